@@ -51,6 +51,9 @@ pub(super) enum Command {
     Init(Init),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+    /// Write the man pages, for a release archive
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
     /// The background half of --detach
     #[command(hide = true)]
     Supervise,

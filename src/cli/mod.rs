@@ -22,7 +22,7 @@ use clap::{CommandFactory, Parser};
 
 use self::arguments::{Arguments, Command};
 use self::printer::Printer;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Hint, Result};
 use crate::os;
 use crate::spec::config::Home;
 
@@ -60,6 +60,9 @@ async fn dispatch(command: Command, printer: &Printer) -> Result<ExitCode> {
         Command::Stop(arguments) => stop::stop(&home, &arguments, printer).await,
         Command::Models(arguments) => models::models(&home, arguments, printer).await,
         Command::Supervise => detach::supervise(home).await,
+        Command::Manual { folder } => clap_mangen::generate_to(Arguments::command(), &folder)
+            .context(format!("cannot write to {}", folder.display()))
+            .hint("name a folder that exists"),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "llmjob", &mut script);

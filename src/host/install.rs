@@ -68,8 +68,8 @@ pub(crate) async fn ensure(shell: &mut Shell, configured: Option<&str>, folders:
     match greet(shell, "llmjob").await? {
         Ok(agent) => Ok(Installed { agent, base: first }),
         Err(_) => Err(Error::new("no llmjob binary runs on the target").because(why).with_hint(format!(
-            "run `cargo install --path .` in a checkout there, or put a build that runs there beside this executable \
-             as llmjob-{}",
+            "use a release archive, which runs on old clusters; or put a build that runs there beside this executable \
+             as llmjob-{}; or run `cargo install --path .` in a checkout there",
             triple(platform)
         ))),
     }
@@ -107,6 +107,8 @@ async fn greet(shell: &mut Shell, word: &str) -> Result<Result<String, String>> 
 /// The files on this machine that may run on `platform`, as `uname -sm` prints it.
 fn builds_for(platform: &str) -> Vec<PathBuf> {
     let Ok(executable) = role::executable() else { return Vec::new() };
+    // macOS names the link that was run, and an archive's agents lie beside the file itself.
+    let executable = executable.canonicalize().unwrap_or(executable);
     let beside = executable.with_file_name(format!("llmjob-{}", triple(platform)));
     let own = (triple(platform) == own_triple()).then_some(executable);
     own.into_iter().chain(beside.exists().then_some(beside)).collect()

@@ -4,9 +4,9 @@ use std::process::Command;
 
 use crate::support::*;
 
-/// In CI, the binary that `cargo install` made.
+/// In a whole run of `scripts/test`, the release archive's binary.
 fn installed() -> Option<String> {
-    std::env::var("LLMJOB_INSTALLED").ok()
+    std::env::var("LLMJOB_BUILDS").ok().map(|builds| builds + "/archive/llmjob")
 }
 
 fn online(mut world: World) -> World {
