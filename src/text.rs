@@ -57,6 +57,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::testing::{hostile, printed_by};
 
     proptest! {
         #![proptest_config(crate::testing::seeded())]
@@ -65,10 +66,16 @@ mod tests {
         fn real_shells_read_quoted_words_back_unchanged(words in prop::collection::vec("[ -~\n\té]{0,12}", 1..6)) {
             for shell in ["sh", "bash"] {
                 let script = format!("printf '%s\\0' {}", quote_all(&words));
-                let output = std::process::Command::new(shell).args(["-c", &script]).output().unwrap();
-                let read = String::from_utf8(output.stdout).unwrap();
+                let read = printed_by(shell, &script);
                 prop_assert_eq!(read.split_terminator('\0').collect::<Vec<_>>(), words.clone());
             }
+        }
+
+        #[test]
+        fn a_real_shell_expands_a_paths_home_and_nothing_else(rest in hostile()) {
+            let read = |path: String| printed_by("sh", &format!("printf %s {}", quote_path(&path)));
+            prop_assert_eq!(read(format!("~/{rest}")), format!("/home/{rest}"));
+            prop_assert_eq!(read(format!("$({rest})/x")), format!("$({rest})/x"));
         }
     }
 

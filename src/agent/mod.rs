@@ -21,7 +21,7 @@ use self::log::Log;
 use self::replica::Replica;
 use crate::engine::driver::Driver;
 use crate::engine::gpus::Inventory;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Hint, Result};
 use crate::link::PROTOCOL;
 use crate::link::messages::{Ending, EngineState, Epitaph, Orders, Report, STOPPING_TIME, closing_time, file};
 use crate::os::keeper::Terminations;
@@ -35,6 +35,8 @@ use crate::tally::Tally;
 pub(crate) const STARTED_VARIABLE: &str = "LLMJOB_STARTED";
 /// For the last report to reach the supervisor.
 const FAREWELL: Duration = Duration::from_millis(500);
+/// NFS caches a folder for up to a minute.
+const DISK_PATIENCE: Duration = Duration::from_secs(65);
 
 struct Agent {
     orders: Orders,
@@ -76,9 +78,25 @@ fn start_time() -> Instant {
     ago.and_then(|ago| Instant::now().checked_sub(ago)).unwrap_or_else(Instant::now)
 }
 
+/// A network file system may show another machine's file late, or give a stale handle for a while.
+async fn on_shared_disk<T>(path: &Path, attempt: impl Fn() -> Result<T>) -> Result<T> {
+    let started = Instant::now();
+    while started.elapsed() < DISK_PATIENCE {
+        if let Ok(done) = attempt() {
+            return Ok(done);
+        }
+        // Listing the folder makes NFS forget that the file was missing a moment ago.
+        path.parent().map(files::entries);
+        tokio::time::sleep(started.elapsed() / 4 + Duration::from_millis(20)).await;
+    }
+    attempt()
+}
+
 async fn serve(folder: &Path, orders_path: &Path, scratch: &Path, log: &Log, started: Instant) -> Result<Ending> {
     let mut terminations = Terminations::listen()?;
-    let orders: Orders = files::read_json(orders_path)?.context(format!("{} is missing", orders_path.display()))?;
+    let read = || files::read_json(orders_path)?.context(format!("{} is missing", orders_path.display()));
+    let orders: Orders =
+        on_shared_disk(orders_path, read).await.hint("login and compute nodes must share that folder")?;
     if orders.protocol != PROTOCOL {
         let problem = format!("this agent speaks protocol {PROTOCOL}, and its supervisor {}", orders.protocol);
         return Err(Error::new(problem).with_hint("use the same release of llmjob on both sides"));
@@ -113,7 +131,8 @@ async fn serve(folder: &Path, orders_path: &Path, scratch: &Path, log: &Log, sta
         started,
     });
     let address = server::listen(&agent, scratch).await?;
-    files::write_json(&folder.join(file::ADDRESS), &address, files::PRIVATE)?;
+    let path = folder.join(file::ADDRESS);
+    on_shared_disk(&path, || files::write_json(&path, &address, files::PRIVATE)).await?;
 
     telemetry::start(&agent, driver, scratch);
     let mut replicas = JoinSet::new();

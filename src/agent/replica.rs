@@ -169,7 +169,8 @@ impl Replica {
         serving.warnings.extend(self.judge(agent, engine.placement(client).await.map_err(Failure::Passing)?)?);
         *lock(&self.ready) = Some(ready.clone());
         self.announce(agent, EngineState::Ready(serving.clone()));
-        agent.log.say(format!("{} is ready", self.order(agent).model.name));
+        let recovery = if serving.continues { "continued" } else { "replayed" };
+        agent.log.say(format!("{} is ready; a stream that breaks can be {recovery}", self.order(agent).model.name));
 
         // A file of the user's own is hashed for the record, now that it is in memory and nobody waits for it.
         let record_digest = async {

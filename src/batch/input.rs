@@ -201,4 +201,15 @@ mod tests {
             assert!(error.to_string().starts_with("cannot use line 3 of") && error.is_usage(), "{line}: {error:#}");
         }
     }
+
+    #[test]
+    fn lines_withstand_damage() {
+        let lines =
+            [r#"{"custom_id":7,"url":"/v1/x","body":{"n":2.0}}"#, "{\"prompt\":\"a\",\"seed\":1}\r\n{\"input\":[1]}"];
+        crate::testing::withstands_damage(&lines, |text| {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, text).unwrap();
+            validate(file.path(), |_| Ok(()))
+        });
+    }
 }

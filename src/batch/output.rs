@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::{File, TryLockError};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,8 @@ use crate::os::files;
 
 /// The version of the `llmjob` field of each line.
 const VERSION: u32 = 1;
+/// Beyond any response that the gateway passes on.
+const LONGEST_LINE: u64 = 1 << 30;
 /// How every line of ours starts, which tells a torn one from a stranger's.
 const START: &str = "{\"id\":\"batch_req_";
 
@@ -99,7 +101,11 @@ impl Output {
     fn take_in(&mut self, path: &Path, file: &File) -> Result<u64> {
         let (mut reader, mut line, mut whole) = (BufReader::new(file), Vec::new(), 0);
         while file.metadata().is_ok_and(|file| file.is_file())
-            && reader.read_until(b'\n', &mut line).context(format!("cannot read {}", path.display()))? > 0
+            && (&mut reader)
+                .take(LONGEST_LINE)
+                .read_until(b'\n', &mut line)
+                .context(format!("cannot read {}", path.display()))?
+                > 0
         {
             // A power cut can leave zeroes where the last writes should be.
             let torn =
@@ -207,5 +213,18 @@ mod tests {
             assert!(Output::open(file.path(), None, 1).is_err());
             assert_eq!(std::fs::read_to_string(&file).unwrap(), text);
         }
+    }
+
+    #[test]
+    fn earlier_results_withstand_damage() {
+        let (line, file) = (
+            r#"{"id":"batch_req_1","custom_id":"a","error":null,"llmjob":{"version":1}}"#,
+            tempfile::NamedTempFile::new().unwrap(),
+        );
+        crate::testing::withstands_damage(&[&format!("{line}\n{line}")], |text| {
+            std::fs::write(&file, text).unwrap();
+            let mut output = Output { files: Vec::new(), done: HashSet::new(), counts: Counts::default() };
+            output.take_in(file.path(), &file.reopen().unwrap())
+        });
     }
 }

@@ -24,6 +24,7 @@ enum Message {
     Event(Event),
     /// Answered by an `Option<String>`.
     Question(String),
+    Notice(String),
     /// The URL, or why there is none.
     Done(Result<String>),
 }
@@ -46,6 +47,7 @@ pub(super) async fn start(charge: Charge, no_wait: bool, printer: &Printer) -> R
         loop {
             match sockets::receive(&mut output).await.context(DIED)? {
                 Message::Event(event) => printer.event(&event),
+                Message::Notice(words) => printer.note("ssh", words),
                 Message::Question(question) => {
                     // The supervisor may end, and say so, while the user has yet to answer.
                     let answer = tokio::select! {
@@ -87,10 +89,13 @@ pub(super) async fn supervise(home: Home) -> Result<()> {
     let mut signals = Terminations::listen()?;
     let (charge, no_wait): (Charge, bool) =
         hear().ok_or(Error::usage("this command is llmjob's own").with_hint("use `serve --detach`"))?;
-    let prompter = Prompter(Some(Arc::new(|question| {
-        say(&Message::Question(question.into()));
-        hear().flatten()
-    })));
+    let prompter = Prompter {
+        answer: Some(Arc::new(|question| {
+            say(&Message::Question(question.into()));
+            hear().flatten()
+        })),
+        show: Some(Arc::new(|words| say(&Message::Notice(words.into())))),
+    };
     let endpoint =
         Endpoint::launch(home, charge, prompter).await.inspect_err(|error| say(&Message::Done(Err(error.clone()))))?;
     let (mut events, mut awaited, mut stopping) = (endpoint.events(), true, false);

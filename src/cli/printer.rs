@@ -150,7 +150,8 @@ impl Printer {
     pub fn ask(&self, question: &str) -> Option<String> {
         let mut terminal =
             std::fs::File::options().read(true).write(true).open("/dev/tty").ok().filter(IsTerminal::is_terminal)?;
-        let secret = !question.contains("(yes/no");
+        let asked = question.lines().next_back().unwrap_or_default();
+        let secret = !asked.contains("(yes/no") && !asked.contains("Please type 'yes'");
         {
             let mut screen = lock(&self.0);
             screen.settle();
@@ -168,8 +169,11 @@ impl Printer {
     }
 
     pub fn prompter(&self) -> Prompter {
-        let printer = self.clone();
-        Prompter(Some(Arc::new(move |question| printer.ask(question))))
+        let (asking, showing) = (self.clone(), self.clone());
+        Prompter {
+            answer: Some(Arc::new(move |question| asking.ask(question))),
+            show: Some(Arc::new(move |words| showing.note("ssh", words))),
+        }
     }
 
     /// Leaves the terminal as it was found.

@@ -1,7 +1,7 @@
 //! HTTP to one engine, over kept connections and never through a proxy.
 
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HOST};
@@ -18,12 +18,16 @@ use crate::os::{lock, owner};
 
 const BROKE: &str = "the engine closed the connection";
 const LARGEST_REPLY: usize = 256 << 20;
+/// Finding a port's owner is slow, and a burst of requests opens many connections.
+const CHECK_LASTS: Duration = Duration::from_secs(1);
 
 pub(crate) struct Client {
     address: Address,
     /// Busy and idle ones alike. Dropping a response, or the wait for one, closes its connection, which is how an
     /// engine learns that its client has left.
     connections: Mutex<Vec<SendRequest<Full<Bytes>>>>,
+    /// When its port was last seen to be ours.
+    checked_at: Mutex<Option<Instant>>,
 }
 
 /// An engine's whole answer to one of our own requests.
@@ -58,7 +62,7 @@ impl Reply {
 
 impl Client {
     pub fn new(address: Address) -> Self {
-        Self { address, connections: Mutex::default() }
+        Self { address, connections: Mutex::default(), checked_at: Mutex::default() }
     }
 
     pub async fn send(&self, mut request: Request<Bytes>) -> Result<Response<Incoming>> {
@@ -89,14 +93,24 @@ impl Client {
 
     async fn connect(&self) -> Result<SendRequest<Full<Bytes>>> {
         let stream = self.address.connect().await.context("the engine is not listening")?;
-        if let Address::Tcp { port, .. } = self.address
-            && owner::is_ours(([127, 0, 0, 1], port).into(), None) == Some(false)
-        {
-            return Err(Error::new(format!("another user's program holds the engine's port {port}")));
-        }
+        self.check_port()?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.context(BROKE)?;
         tokio::spawn(connection);
         Ok(sender)
+    }
+
+    /// A neighbour may have taken an open port between our choosing it and the engine's binding it.
+    fn check_port(&self) -> Result<()> {
+        let (Address::Tcp { port, .. }, mut checked_at) = (&self.address, lock(&self.checked_at)) else {
+            return Ok(());
+        };
+        if checked_at.is_none_or(|at| at.elapsed() > CHECK_LASTS) {
+            if owner::is_ours(([127, 0, 0, 1], *port).into(), None) == Some(false) {
+                return Err(Error::new(format!("another user's program holds the engine's port {port}")));
+            }
+            *checked_at = Some(Instant::now());
+        }
+        Ok(())
     }
 
     pub async fn get(&self, path: &str) -> Result<Reply> {
@@ -108,12 +122,16 @@ impl Client {
     }
 
     /// Asks for `path` until the engine is up and no longer says that it is loading.
-    pub async fn wait_for(&self, path: &str) {
+    pub async fn wait_for(&self, path: &str) -> Result<()> {
         let mut pause = Duration::from_millis(10);
         while !self.get(path).await.is_ok_and(|reply| reply.status != StatusCode::SERVICE_UNAVAILABLE) {
+            if self.address.connect().await.is_ok() {
+                self.check_port()?;
+            }
             tokio::time::sleep(pause).await;
             pause = (pause + pause / 8).min(Duration::from_millis(500));
         }
+        Ok(())
     }
 
     async fn call(&self, method: Method, path: &str, body: Bytes) -> Result<Reply> {

@@ -25,7 +25,7 @@ impl Engine for Custom {
 
     async fn load(&self, client: &Client) -> Result<Proof> {
         let name = &self.0.name;
-        client.wait_for("/v1/models").await;
+        client.wait_for("/v1/models").await?;
         // Some servers list their models while they are still loading them.
         let nothing =
             serde_json::json!({ "model": name, "messages": [{ "role": "user", "content": "Hi" }], "max_tokens": 1 });

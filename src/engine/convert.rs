@@ -56,7 +56,7 @@ async fn run(store: &Store, model: &Stored, program: &Path, folder: &Path) -> Re
     let mut server = Running::start(&invocation, &gpus::SELECTORS, &wiring, drop)?;
     let client = Client::new(wiring.connect);
     let create = async {
-        client.wait_for("/").await;
+        client.wait_for("/").await?;
         client.post("/api/create", &json!({ "model": NAME, "files": inputs, "stream": false })).await?.success()
     };
     let created = tokio::select! {

@@ -195,4 +195,9 @@ mod tests {
         assert_eq!(facts("mi210"), Some((Vendor::Amd, 64)));
         assert_eq!(facts("a1000"), None);
     }
+
+    #[test]
+    fn a_name_withstands_damage() {
+        crate::testing::withstands_damage(&["NVIDIA A100-SXM4-80GB", "a100_1g.10gb", "AMD_Instinct_MI210"], by_name);
+    }
 }

@@ -41,7 +41,8 @@ impl Seen {
         };
         self.layers = offloaded().or(self.layers);
         if let Some(buffer) = line.split_once(" model buffer size").and_then(|(start, _)| start.rsplit(' ').next()) {
-            self.gpu_buffer |= !buffer.starts_with("CPU") && !buffer.ends_with("_Host") && buffer != "BLAS";
+            self.gpu_buffer |=
+                !buffer.starts_with("CPU") && !buffer.ends_with("_Host") && !["BLAS", "AMX"].contains(&buffer);
         }
     }
 
@@ -113,7 +114,7 @@ impl Engine for LlamaCpp {
     }
 
     async fn load(&self, client: &Client) -> Result<Proof> {
-        client.wait_for("/health").await;
+        client.wait_for("/health").await?;
         let proof = proof::of(client, &self.launch.name, self.load.model.shape.embeds).await;
         lock(&self.seen).loaded = proof.is_ok();
         proof
@@ -175,7 +176,12 @@ mod tests {
         assert_eq!(placement(&["offloaded 20/33 layers to GPU", cpu, gpu]), partly);
         let none = Placement::Cpu("llama.cpp found no GPU that it can use".into());
         assert_eq!(
-            placement(&["offloaded 33/33 layers to GPU", cpu, "   CUDA_Host model buffer size = 1.00 MiB"]),
+            placement(&[
+                "offloaded 33/33 layers to GPU",
+                cpu,
+                "CUDA_Host model buffer size = 1 MiB",
+                "AMX model buffer size = 1 MiB"
+            ]),
             none
         );
         assert_eq!(placement(&[cpu]), none);

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 use axum::body::Body;
+use axum::response::IntoResponse;
 use bytes::Bytes;
 use http::{Request, Response, header};
 use serde_json::{Map, Value, json};
@@ -13,12 +14,18 @@ use serde_json::{Map, Value, json};
 use super::proof::{self, Proof};
 use super::{Client, Engine, Invocation, Launch, Load, Placement, strings, too_long, variables};
 use crate::error::{Context, Result};
-use crate::openai::Fields;
+use crate::openai::{ApiError, Fields};
 use crate::os::files;
 use crate::os::sockets::Address;
 use crate::spec::slug;
 use crate::store::gguf::Header;
 use crate::store::{Digest, Role, registry};
+
+/// The name of the bare weights, from which the model is created.
+const SOURCE: &str = "llmjob--source";
+/// A change in any of these makes Ollama load the model again.
+const LOAD_OPTIONS: [&str; 7] =
+    ["num_ctx", "num_gpu", "num_thread", "num_batch", "main_gpu", "use_mmap", "draft_num_predict"];
 
 pub(super) struct Ollama {
     launch: Launch,
@@ -57,19 +64,27 @@ impl Ollama {
 
     /// Creates the model without copying or touching its files.
     ///
-    /// Ollama finds the chat template while it imports, but it also sets the file's time, which fails on another
-    /// user's file. So it imports a sparse copy of the header, and the real file is linked in afterwards. It checks
-    /// no digest, so the file need not be hashed.
+    /// Ollama sets the time of each file that it imports, which fails on another user's. So it gets a sparse copy of
+    /// the header, and the real file is linked in afterwards. It checks no digest, so the file need not be hashed.
     async fn import(&self, client: &Client) -> Result<()> {
         let root = models_in(&self.launch.folder);
         let ggufs = self.load.model.files.iter().filter(|file| matches!(file.role, Role::Weights | Role::Projector));
         let ggufs: Vec<_> = ggufs.map(|file| (file, Digest::of(file.path.as_os_str().as_encoded_bytes()))).collect();
+        ggufs.iter().try_for_each(|(file, digest)| copy_header(&file.path, &registry::blob(&root, *digest)))?;
         let mut request = self.recipe()?;
-        for (index, (file, digest)) in ggufs.iter().enumerate() {
-            copy_header(&file.path, &registry::blob(&root, *digest))?;
-            request["files"][format!("{index}.gguf")] = json!(digest);
-        }
+        let needs_template = request["template"].is_null() && request["renderer"].is_null();
+        let manifest = if needs_template && self.version(client).await.is_some_and(|version| lacks_jinja(&version)) {
+            // Only an import of files finds a template of Ollama's own that is like the file's.
+            let named = ggufs.iter().enumerate().map(|(index, (_, digest))| (format!("{index}.gguf"), json!(digest)));
+            request["files"] = named.collect();
+            None
+        } else {
+            // Newer releases rewrite files that they import, which would fill the disk with the copy's zeros.
+            request["from"] = SOURCE.into();
+            Some(registry::describe(&root, SOURCE, &ggufs)?)
+        };
         client.post("/api/create", &request).await?.success().context("Ollama cannot import the model")?;
+        manifest.map(fs::remove_file);
         ggufs.iter().try_for_each(|(file, digest)| {
             let blob = registry::blob(&root, *digest);
             let linked = fs::remove_file(&blob).and_then(|()| std::os::unix::fs::symlink(&file.path, &blob));
@@ -99,6 +114,35 @@ impl Ollama {
             "renderer": config.get("renderer"), "parser": config.get("parser"),
         }))
     }
+}
+
+/// Whether a release is one before 0.30, which cannot use a GGUF's own chat template. A build from source says 0.0.0.
+fn lacks_jinja(version: &str) -> bool {
+    let minor = version.strip_prefix("0.").and_then(|rest| rest.split('.').next()?.parse::<u32>().ok());
+    minor.is_some_and(|minor| (1..30).contains(&minor))
+}
+
+/// A client must not unload the model, or have it loaded again in another size.
+fn confine_native(fields: &mut Fields) {
+    ["keep_alive", "shift"].into_iter().for_each(|name| fields.remove(name));
+    if let Some(mut options) = fields.get::<Map<String, Value>>("options") {
+        options.retain(|name, _| !LOAD_OPTIONS.contains(&name.as_str()));
+        fields.set("options", &options);
+    }
+    fields.set("truncate", &fields.get("truncate").unwrap_or(false));
+}
+
+/// Makes up for the parts of OpenAI's API that Ollama passes over in silence.
+fn adapt(fields: &mut Fields, path: &str, context: u32) -> Result<(), ApiError> {
+    if fields.get::<u64>("n") > Some(1) {
+        return Err(ApiError::invalid("Ollama gives one choice: send the request n times, or use --engine llamacpp"));
+    }
+    if path.ends_with("/completions") {
+        // With no limit Ollama forgets the start of the context and writes on, for ten times its length.
+        let limit = fields.get::<u64>("max_completion_tokens").or_else(|| fields.get("max_tokens"));
+        fields.set("max_tokens", &limit.unwrap_or(u64::MAX).min(context.into()));
+    }
+    Ok(())
 }
 
 fn copy_header(model: &Path, copy: &Path) -> Result<()> {
@@ -133,7 +177,7 @@ impl Engine for Ollama {
     }
 
     async fn load(&self, client: &Client) -> Result<Proof> {
-        client.wait_for("/").await;
+        client.wait_for("/").await?;
         self.import(client).await?;
         proof::of(client, &self.name, self.load.model.shape.embeds).await
     }
@@ -158,20 +202,28 @@ impl Engine for Ollama {
     async fn forward(&self, client: &Client, mut request: Request<Bytes>) -> Result<Response<Body>> {
         if let Some(mut fields) = Fields::parse(request.body()) {
             fields.set("model", &self.name);
-            if request.uri().path().starts_with("/api/") {
-                // A client must not unload the model, or have it loaded again in another size.
-                fields.remove("keep_alive");
-                if let Some(mut options) = fields.get::<Map<String, Value>>("options") {
-                    options.retain(|name, _| !["num_ctx", "num_gpu", "num_thread"].contains(&name.as_str()));
-                    fields.set("options", &options);
-                }
-                fields.set("truncate", &fields.get("truncate").unwrap_or(false));
-            } else if too_long::would_be_cut(client, request.uri().path(), &fields, self.load.context).await? {
-                return Ok(too_long::refusal(self.load.context));
+            let (path, context) = (request.uri().path(), self.load.context);
+            if path.starts_with("/api/") {
+                confine_native(&mut fields);
+            } else if let Err(refusal) = adapt(&mut fields, path, context) {
+                return Ok(refusal.into_response());
+            } else if too_long::would_be_cut(client, path, &fields, context).await? {
+                return Ok(too_long::refusal(context));
             }
             *request.body_mut() = fields.to_bytes();
             request.headers_mut().remove(header::CONTENT_LENGTH);
         }
         Ok(client.send(request).await?.map(Body::new))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_release_before_0_30_is_given_files_to_import() {
+        assert_eq!(["0.9.6", "0.24.0"].map(lacks_jinja), [true; 2]);
+        assert_eq!(["0.30.0-rc1", "1.2.0", "0.0.0", ""].map(lacks_jinja), [false; 4]);
     }
 }

@@ -40,17 +40,17 @@ pub(super) async fn completes(client: &Client, model: &str) -> Result<Proof> {
 /// Gets a short answer, then cuts it in two and sees whether the engine gives the second half after the first.
 /// An engine that starts again, or echoes the first half, fails that test.
 pub(super) async fn chats(client: &Client, model: &str) -> Result<Proof> {
-    let whole = answer(client, model, None).await?;
+    let whole = answer(client, model).await?;
     let mut continues = false;
     if let Some((cut, _)) = whole.trim_end().rmatch_indices(' ').nth(1) {
         let (first, second) = whole.split_at(cut);
-        let rest = answer(client, model, Some(first)).await.unwrap_or_default();
+        let rest = continuation(client, model, first).await.unwrap_or_default();
         continues = rest.starts_with(second) && !rest.trim_start().starts_with(first.trim());
     }
     Ok(Proof { continues })
 }
 
-async fn answer(client: &Client, model: &str, begun: Option<&str>) -> Result<String> {
+fn question(model: &str, begun: Option<&str>) -> Value {
     let question = ChatCompletionRequestMessage::from(ChatCompletionRequestUserMessage::from(QUESTION));
     let begun = begun.map(|text| ChatCompletionRequestAssistantMessage::from(text).into());
     let messages = std::iter::once(question).chain(begun).collect();
@@ -59,7 +59,23 @@ async fn answer(client: &Client, model: &str, begun: Option<&str>) -> Result<Str
     let mut request = json!(request);
     // Ollama knows only this older name for the limit.
     request["max_tokens"] = TOKENS.into();
-    let reply = client.post("/v1/chat/completions", &request).await?.success()?.json();
+    request
+}
+
+/// This is streamed, as a recovery is: llama.cpp repeats the first half in a plain reply, but not in a stream.
+async fn continuation(client: &Client, model: &str, begun: &str) -> Result<String> {
+    let mut request = question(model, Some(begun));
+    request["stream"] = true.into();
+    let reply = client.post("/v1/chat/completions", &request).await?.success()?;
+    let piece = |line: &str| {
+        let event: Value = serde_json::from_str(line.strip_prefix("data:")?).ok()?;
+        event["choices"][0]["delta"]["content"].as_str().map(String::from)
+    };
+    Ok(reply.text().lines().filter_map(piece).collect())
+}
+
+async fn answer(client: &Client, model: &str) -> Result<String> {
+    let reply = client.post("/v1/chat/completions", &question(model, None)).await?.success()?.json();
     let message = &reply["choices"][0]["message"];
     let said = |field: &str| message[field].as_str().is_some_and(|text| !text.is_empty());
     let counted = reply["usage"]["completion_tokens"].as_u64().is_some_and(|tokens| tokens > 0);

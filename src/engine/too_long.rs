@@ -26,11 +26,19 @@ pub(super) async fn would_be_cut(client: &Client, path: &str, fields: &Fields, c
         .map(|name| fields.raw(name).map_or(0, str::len))
         .iter()
         .sum();
-    if bytes + TEMPLATE_TOKENS.min(context as usize / 2) < context as usize {
+    let may_be_too_long = |bytes| bytes + TEMPLATE_TOKENS.min(context as usize / 2) >= context as usize;
+    if !may_be_too_long(bytes) {
         return Ok(false);
     }
     let (route, mut question) = match path {
-        "/v1/embeddings" => ("/api/embed", json!({ "input": field("input") })),
+        "/v1/embeddings" => {
+            let mut inputs = fields.get("input").unwrap_or_else(|| Vec::from_iter(fields.get::<String>("input")));
+            inputs.retain(|input| may_be_too_long(input.len()));
+            if inputs.is_empty() {
+                return Ok(false);
+            }
+            ("/api/embed", json!({ "input": inputs }))
+        }
         "/v1/completions" => ("/api/generate", json!({ "prompt": text_of(&field("prompt")) })),
         "/v1/chat/completions" => {
             let messages: Vec<_> = field("messages").as_array().into_iter().flatten().map(native_message).collect();
@@ -50,7 +58,8 @@ pub(super) async fn would_be_cut(client: &Client, path: &str, fields: &Fields, c
     if reply.status.is_server_error() {
         return reply.success().map(|_| false);
     }
-    Ok(reply.status == StatusCode::BAD_REQUEST && reply.text().contains("context length"))
+    let names_limit = ["context length", "context size"].iter().any(|words| reply.text().contains(words));
+    Ok(reply.status == StatusCode::BAD_REQUEST && names_limit)
 }
 
 fn native_message(message: &Value) -> Value {

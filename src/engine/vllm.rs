@@ -58,7 +58,7 @@ impl Engine for Vllm {
     }
 
     async fn load(&self, client: &Client) -> Result<Proof> {
-        client.wait_for("/health").await;
+        client.wait_for("/health").await?;
         proof::of(client, &self.0.name, self.1.model.shape.embeds).await
     }
 

@@ -277,4 +277,20 @@ mod tests {
             json!({ "prompt_tokens": 20, "completion_tokens": 7, "total_tokens": 27 })
         );
     }
+
+    #[test]
+    fn events_withstand_damage() {
+        let call = json!({ "index": 0, "function": { "arguments": "é" } });
+        let choice = json!({ "index": 0, "delta": { "content": "é", "tool_calls": [call] }, "finish_reason": "stop" });
+        let sent = sse::event(&json!({ "choices": [choice], "usage": { "prompt_tokens": 3 }, "done": true }));
+        crate::testing::withstands_damage(
+            &[str::from_utf8(&sent).unwrap(), "data: {\"error\":{\"message\":1}}\n\n"],
+            |text| {
+                let event = text.as_bytes();
+                Usage::default().note(event);
+                let finishes = [Dialect::Chat, Dialect::Ollama].map(|dialect| dialect.finishes(event));
+                (finishes, sse::failure(event), Splice::after(event).fit(&sent), Splice::after(&sent).fit(event))
+            },
+        );
+    }
 }

@@ -33,7 +33,12 @@ impl Host {
         } else {
             Installed::in_place()?
         };
-        Ok(Self { ssh: None, installed })
+        Ok(Self::with(installed))
+    }
+
+    /// This machine, with llmjob's files where they are said to be.
+    pub fn with(installed: Installed) -> Self {
+        Self { ssh: None, installed }
     }
 
     pub async fn over_ssh(name: &str, agent: Option<&str>, prompter: Prompter) -> Result<Self> {

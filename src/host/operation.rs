@@ -100,7 +100,7 @@ impl Operation {
     }
 }
 
-async fn run(command: &Command) -> Result<Output> {
+pub(super) async fn run(command: &Command) -> Result<Output> {
     let output = tokio::time::timeout(COMMAND_PATIENCE, command.build().kill_on_drop(true).output()).await;
     let output = output.context(format!("{} does not finish", command.program()))?.context(command.cannot_run())?;
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();

@@ -3,7 +3,6 @@
 use std::process::Stdio;
 use std::time::Duration;
 
-use tokio::io::AsyncReadExt;
 use tokio::net::UnixListener;
 use tokio::process::Child;
 use tokio::sync::Mutex;
@@ -11,19 +10,40 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::askpass::{ASKPASS_SOCKET, Prompter};
+use super::askpass::{ASKPASS_SOCKET, Dialogue, Prompter};
 use super::install::{self, Installed};
-use super::operation::spawn_on_socket;
+use super::operation::{self, Command, spawn_on_socket};
 use super::relay::Relay;
 use super::shell::Shell;
 use crate::error::{Context, Error, Hint, Kind, Result};
 use crate::os::{self, files, process};
 use crate::role::{self, Role};
-use crate::text;
 
-/// What a user's config may turn on for interactive logins, and would break or duplicate here.
-const OPTIONS: [&str; 5] =
-    ["RemoteCommand=none", "ClearAllForwardings=yes", "ForwardX11=no", "ConnectTimeout=30", "ServerAliveInterval=15"];
+/// A user's config may be made for interactive logins. These undo what would break or duplicate here, and every
+/// OpenSSH knows them. A master that is running already is still used. Below `INFO`, ssh hides why it was refused.
+const OPTIONS: [&str; 6] = [
+    "ClearAllForwardings=yes",
+    "ForwardX11=no",
+    "ControlMaster=no",
+    "LogLevel=INFO",
+    "ServerAliveInterval=15",
+    // A second factor can take minutes. After the login, the relay's own heartbeat notices a loss sooner.
+    "ServerAliveCountMax=12",
+];
+/// These are fatal to an OpenSSH that does not know them.
+const NEWER_OPTIONS: [(&str, &str); 4] =
+    [("remotecommand", "none"), ("sessiontype", "default"), ("stdinnull", "no"), ("forkafterauthentication", "no")];
+/// After any of these another try would fail too, and might lock the account.
+const REFUSALS: [&str; 8] = [
+    "Permission denied",
+    "authentication failures",
+    "Authentication failed",
+    "Host key verification failed",
+    "Password change required",
+    "Unable to negotiate",
+    "Bad owner or permissions",
+    "ad configuration option",
+];
 const CLOSED: &str = "the ssh connection is closed";
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -106,22 +126,25 @@ impl Login {
         let folder = files::socket_folder()?;
         let socket = folder.path().join("askpass");
         let questions = UnixListener::bind(&socket).context("cannot listen for ssh's questions")?;
-        let (mut child, stream) = spawn_on_socket(&mut self.command(&socket)?)
+        let (mut child, stream) = spawn_on_socket(&mut self.command(&socket).await?)
             .context("cannot run ssh")
             .hint("install the OpenSSH client")?;
-        let complaints = tokio::spawn(last_words(child.stderr.take()));
+        let mut dialogue = Dialogue::new(questions, child.stderr.take());
 
         let mut shell = Shell::new(stream)?;
         let logged_in = tokio::select! {
             outcome = shell.log_in() => outcome,
-            question = self.prompter.attend(&questions) => {
+            question = dialogue.attend(&self.prompter) => {
                 let unanswered = format!("ssh asked \"{}\", and nobody could answer", question.trim());
                 return Err(self.refusal(&unanswered));
             }
         };
+        let (has_answered, complaints) = (dialogue.has_answered, tokio::spawn(dialogue.last_words()));
         if let Err(error) = logged_in {
             let words = timeout(Duration::from_secs(2), complaints).await.ok().and_then(Result::ok).unwrap_or_default();
-            return Err(self.explain(if words.is_empty() { format!("{error:#}") } else { words }));
+            let words = if words.is_empty() { format!("{error:#}") } else { words };
+            let refused = has_answered || REFUSALS.iter().any(|refusal| words.contains(refusal));
+            return Err(if refused { self.refusal(&words) } else { self.unreachable(&words) });
         }
         let installed = install::ensure(&mut shell, self.agent.as_deref(), install::HOME_FOLDERS).await;
         let installed = installed.context(format!("cannot set llmjob up on {}", self.host))?;
@@ -129,11 +152,13 @@ impl Login {
         Ok((Connection { relay, driver: AbortOnDropHandle::new(tokio::spawn(driver)), child }, installed))
     }
 
-    fn command(&self, askpass_socket: &std::path::Path) -> Result<tokio::process::Command> {
+    async fn command(&self, askpass_socket: &std::path::Path) -> Result<tokio::process::Command> {
+        let config = operation::run(&Command::new(["ssh", "-G", "--", &self.host])).await;
+        let options = options(&config.map(|output| output.stdout).unwrap_or_default());
         let mut command = std::process::Command::new("ssh");
         process::in_own_session(&mut command)
             .arg("-T")
-            .args(OPTIONS.iter().flat_map(|option| ["-o", option]))
+            .args(options.iter().flat_map(|option| ["-o", option]))
             // These two words mean the same in every login shell, tcsh and fish included.
             .args(["--", &self.host, "sh", "-s"])
             .env("SSH_ASKPASS", role::executable()?)
@@ -147,11 +172,7 @@ impl Login {
         Ok(command)
     }
 
-    fn explain(&self, words: String) -> Error {
-        let refusals = ["Permission denied", "authentication failures", "Host key verification failed"];
-        if refusals.iter().any(|refusal| words.contains(refusal)) {
-            return self.refusal(&words);
-        }
+    fn unreachable(&self, words: &str) -> Error {
         Error::new(format!("cannot reach {} over ssh", self.host))
             .because(words)
             .with_hint(format!("check that `ssh {}` works from here; the site may need a VPN", self.host))
@@ -166,13 +187,27 @@ impl Login {
     }
 }
 
-/// Reads ssh's stderr for as long as it lasts, so that ssh never blocks on it.
-async fn last_words(stderr: Option<tokio::process::ChildStderr>) -> String {
-    let (mut words, mut buffer) = (Vec::new(), [0; 1024]);
-    let Some(mut stderr) = stderr else { return String::new() };
-    while let Ok(read @ 1..) = stderr.read(&mut buffer).await {
-        words.extend(&buffer[..read]);
-        words.drain(..words.len().saturating_sub(4096));
+/// The options for a host whose settings `ssh -G` prints as `config`.
+fn options(config: &str) -> Vec<String> {
+    let value = |name: &str| config.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+    let newer = NEWER_OPTIONS.iter().filter(|(name, _)| value(name).is_some());
+    // The clock would run on while the user answers a jump host.
+    let may_time_out = ["proxyjump", "proxycommand", "connecttimeout"]
+        .into_iter()
+        .all(|name| value(name).is_none_or(|value| value == "none"));
+    let usual = OPTIONS.into_iter().chain(may_time_out.then_some("ConnectTimeout=30")).map(String::from);
+    usual.chain(newer.map(|(name, value)| format!("{name}={value}"))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ssh_gets_only_options_that_it_knows_and_no_time_limit_behind_a_jump_host() {
+        let added = |config| options(config).split_off(OPTIONS.len());
+        assert_eq!(added("user me\nconnecttimeout none\n"), ["ConnectTimeout=30"]);
+        assert_eq!(added("connecttimeout 5\nremotecommand tmux\n"), ["remotecommand=none"]);
+        assert_eq!(added("proxyjump gate\nstdinnull yes\n"), ["stdinnull=no"]);
     }
-    text::last_lines(&String::from_utf8_lossy(&words), 5)
 }

@@ -81,6 +81,15 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_table_withstands_damage() {
+        let table = "header\n 0: 0100007F:0050 0100007F:0050 0A 0:0 0:0 0 1000 0 77";
+        let address = SocketAddr::from(([127, 0, 0, 1], 80));
+        crate::testing::withstands_damage(&[table], |text| {
+            [None, Some(address)].map(|remote| owner_in(text, address, remote))
+        });
+    }
+
+    #[test]
     fn an_open_socket_of_ours_is_recognised_and_a_closed_one_is_not() {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let server = listener.local_addr().unwrap();

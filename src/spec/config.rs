@@ -144,4 +144,15 @@ mod tests {
     fn a_newer_format_is_refused() {
         assert_eq!(parse("version = 2").unwrap_err().hint(), Some("upgrade llmjob"));
     }
+
+    #[test]
+    fn a_config_and_the_names_in_it_withstand_damage() {
+        let profile = "version = 1\n[profiles.a]\ntime = 90\nenv = { A = 1 }\ngpu-ids = [0, 1]\ncharges = { x = 0.5 }";
+        crate::testing::withstands_damage(&[profile], parse);
+        let catalogue = crate::store::Catalogue::default();
+        let names = ["slurm:me@hpc", "k8s:context", "a=hf:o/r@main:Q4_K_M", "ollama:me/m:8b", "~/a=b/m.gguf"];
+        crate::testing::withstands_damage(&names, |text| {
+            (text.parse::<super::super::Target>(), super::super::Model::parse(text, &catalogue, &Options::default()))
+        });
+    }
 }

@@ -94,9 +94,9 @@ impl Spec {
     }
 
     /// Answers ssh's questions, such as a password or second factor. The function may block; `None` refuses.
-    /// Without one, a login that asks anything fails.
+    /// Without one, a login that asks anything fails. A question comes after whatever the site printed before it.
     pub fn on_prompt(mut self, answer: impl Fn(&str) -> Option<String> + Send + Sync + 'static) -> Self {
-        self.prompter = Prompter(Some(Arc::new(answer)));
+        self.prompter.answer = Some(Arc::new(answer));
         self
     }
 

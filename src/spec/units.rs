@@ -302,4 +302,19 @@ mod tests {
             prop_assert!(text.parse::<Span>().ok().is_none_or(|span| span.0.as_secs() <= LONGEST));
         }
     }
+
+    #[test]
+    fn units_withstand_damage() {
+        crate::testing::withstands_damage(
+            &["1h30m", "2-12:00:30", "1.5 days", "16.5GiB", "a100:2", "1..8", "auto", "K=V"],
+            |text| {
+                let shown = [show::<Span>, show::<Size>, show::<Gpus>, show::<Replicas>, show::<Port>, show::<Pair>];
+                shown.map(|show| show(text))
+            },
+        );
+    }
+
+    fn show<T: FromStr + ToString>(text: &str) -> Option<String> {
+        text.parse::<T>().ok().map(|value| value.to_string())
+    }
 }

@@ -259,6 +259,7 @@ pub(super) mod tests {
             for (at, byte) in damage {
                 bytes[at] = byte;
             }
+            prop_assert!(crate::testing::peak_memory(|| read(&bytes)) < 1 << 20);
             match read(&bytes) {
                 Ok(header) => prop_assert!(crate::store::Shape::of_gguf(&header, 1).needs(1 << 24, 256).total() < u64::MAX),
                 Err(error) => prop_assert!(error.hint().is_some()),

@@ -164,4 +164,15 @@ mod tests {
         let repo = "README.md config.json model.safetensors onnx/model.safetensors pytorch_model.bin";
         assert_eq!(chosen(repo, None).unwrap(), ["config.json", "model.safetensors"]);
     }
+
+    #[test]
+    fn a_listing_withstands_damage() {
+        let listings = [
+            "Q4_K_M a/m-Q4_K_M-00001-of-00002.gguf a/m-Q4_K_M-00002-of-00002.gguf mmproj-F16.gguf",
+            "x config.json model.safetensors",
+        ];
+        crate::testing::withstands_damage(&listings, |text| {
+            text.split_once(' ').map(|(quant, paths)| (chosen(paths, Some(quant)), chosen(paths, None)))
+        });
+    }
 }

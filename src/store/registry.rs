@@ -1,14 +1,17 @@
 //! Ollama's manifests, in its registry and on disk.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use serde_json::json;
 
 use super::web::{self, Web};
 use super::{Digest, File, Piece, Remote, Role};
 use crate::error::{Error, Result};
+use crate::os;
 
 const MANIFEST_TYPE: &str = "application/vnd.docker.distribution.manifest.v2+json";
+const LAYER_TYPE: &str = "application/vnd.ollama.image.";
 
 #[derive(Deserialize)]
 pub(super) struct Manifest {
@@ -29,7 +32,7 @@ impl Manifest {
         let unsupported = |problem| Err(Error::new(problem).with_hint("name a plain GGUF build of the model"));
         let mut pieces = Vec::new();
         for Layer { media_type, digest, size } in self.layers.into_iter().chain([self.config]) {
-            let (role, name) = match media_type.strip_prefix("application/vnd.ollama.image.") {
+            let (role, name) = match media_type.strip_prefix(LAYER_TYPE) {
                 Some("model") => (Role::Weights, "model.gguf"),
                 Some("projector") => (Role::Projector, "projector.gguf"),
                 Some("template") => (Role::Template, "template"),
@@ -65,12 +68,28 @@ pub(super) async fn files(web: &Web, namespace: &str, model: &str, tag: &str) ->
     Ok(manifest.pieces()?.into_iter().map(remote).collect())
 }
 
+fn manifest_path(root: &Path, name: &str) -> PathBuf {
+    root.join(format!("manifests/registry.ollama.ai/library/{name}/latest"))
+}
+
 /// The files of a model that Ollama has created in its folder `root`.
 pub(crate) fn created(root: &Path, name: &str) -> Option<Vec<File>> {
-    super::elsewhere::in_ollama(root, &root.join(format!("manifests/registry.ollama.ai/library/{name}/latest")))
+    super::elsewhere::in_ollama(root, &manifest_path(root, name))
+}
+
+/// Tells the Ollama in `root` that these GGUF files are a model. Returns the path of its manifest.
+pub(crate) fn describe(root: &Path, name: &str, ggufs: &[(&File, Digest)]) -> Result<PathBuf> {
+    let layer = |(file, digest): &(&File, Digest)| {
+        let kind = if file.role == Role::Projector { "projector" } else { "model" };
+        json!({ "mediaType": format!("{LAYER_TYPE}{kind}"), "digest": digest, "size": file.size })
+    };
+    let (path, layers) = (manifest_path(root, name), Vec::from_iter(ggufs.iter().map(layer)));
+    path.parent().map(os::files::private_folder).transpose()?;
+    let manifest = json!({ "schemaVersion": 2, "mediaType": MANIFEST_TYPE, "layers": layers });
+    os::files::write_json(&path, &manifest, os::files::PRIVATE).map(|()| path)
 }
 
 /// Where Ollama looks for a file in its folder `root`.
-pub(crate) fn blob(root: &Path, digest: Digest) -> std::path::PathBuf {
+pub(crate) fn blob(root: &Path, digest: Digest) -> PathBuf {
     super::elsewhere::ollama_blob(root, digest)
 }

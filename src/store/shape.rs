@@ -127,7 +127,7 @@ impl Shape {
         // An embedding model must take a whole input in one step.
         let step = if self.embeds { context.into() } else { STEP.min(tokens) };
         // For each token of a step: its logits, a few hidden states, and a row of the attention mask.
-        let compute = step * 4 * (self.vocabulary + 4 * self.width) + step * 2 * tokens;
+        let compute = step.saturating_mul(4 * (self.vocabulary + 4 * self.width) + 2 * tokens);
         Estimate { weights: self.weights, cache: slot.saturating_mul(parallel.into()).min(1 << 60), compute }
     }
 }
@@ -172,5 +172,14 @@ pub(super) mod tests {
     fn sliding_layers_keep_only_their_window() {
         let sliding = shape("gemma2", [2, 1024, 8, 8], &[("attention.sliding_window", 512)]);
         assert_eq!(sliding.needs(8192, 1).cache, 4096 * (8192 + 1024));
+    }
+
+    #[test]
+    fn a_models_config_withstands_damage() {
+        let config = r#"{"hidden_size":4096,"num_attention_heads":32,"num_hidden_layers":32,"vocab_size":9,"head_dim":128,"max_position_embeddings":8192}"#;
+        crate::testing::withstands_damage(&[config], |text| {
+            let shape = Shape::of_config(&serde_json::from_str(text).unwrap_or_default(), u64::MAX);
+            [false, true].map(|embeds| Shape { embeds, ..shape.clone() }.needs(u32::MAX, u32::MAX).total())
+        });
     }
 }

@@ -106,6 +106,7 @@ fn foreign_hosts_and_pages_are_refused_unless_configured() {
         [status("host", "box.example:80"), status("host", "[::1]:1"), status("origin", url.trim_end_matches("/v1"))],
         [200; 3]
     );
+    assert_eq!([status("sec-fetch-site", "cross-site"), status("sec-fetch-site", "none")], [403, 200]);
     let asked = ("access-control-request-headers", "authorization,x-stainless-os");
     let preflight =
         http::send("OPTIONS", &url, "/v1/chat/completions", &[("origin", "https://lab.example"), asked], b"");

@@ -40,6 +40,11 @@ fn every_route_works_and_a_long_prompt_is_a_400(engine: &str) {
         let (status, reply) = http::post(&url, path, &request);
         assert!(status == 200 && !reply.to_string().contains("engine_failed"), "{path}: {status} {reply}");
     }
+    let chat = |fields| http::post(&url, "/v1/chat/completions", &fields);
+    let limited = chat(json!({ "model": "chat", "messages": message("Tell a story."), "max_completion_tokens": 2 }));
+    assert_eq!(limited.1["usage"]["completion_tokens"], 2);
+    let (status, two) = chat(json!({ "model": "chat", "messages": message("Hi"), "max_tokens": 2, "n": 2 }));
+    assert!(if engine == "ollama" { status == 400 } else { two["choices"][1].is_object() }, "{two}");
     let digest = format!("sha256:{}", hub::sha256(&fs::read(testbed("models/chat.gguf")).unwrap()));
     let status =
         wait_for("the digest", || Some(world.status()).filter(|status| status["models"][0]["digest"] == digest));
@@ -63,6 +68,7 @@ fn twenty_kills(engine: &str) {
     let (world, _turn) = (World::local(), engine_turn());
     world.provide(engine);
     let url = serve(&world, "--context 256 --parallel 1");
+    assert_has(&world.llmjob("logs").ok(), &[if engine == "ollama" { "be replayed" } else { "be continued" }]);
     let topics = ["the sea", "bread", "trains", "winter", "music"];
     let fields = |round: usize| {
         let question = json!([{ "role": "user", "content": format!("Tell me all about {}.", topics[round % 5]) }]);
@@ -163,12 +169,14 @@ fn a_model_from_ollamas_registry_is_one_file_for_both_engines_and_keeps_its_reci
             .ok();
         paths.push(world.status()["models"][0]["path"].clone());
         if engine == "ollama" {
-            let request = json!({ "model": "ollama:tiny:q8", "messages": [{ "role": "user", "content": "1, 2, 1, 2, 1," }], "options": { "num_predict": 4 } });
+            let request = json!({ "model": "ollama:tiny:q8", "messages": [{ "role": "user", "content": "1, 2, 1, 2, 1," }], "options": { "num_predict": 4 }, "keep_alive": 0 });
             assert_has(http::post(&url, "/api/chat", &request).1.as_str().unwrap(), &["\"done\":true"]);
             assert_has(
                 &http::post(&url, "/api/show", &json!({ "model": "ollama:tiny:q8" })).1.to_string(),
                 &["range .Messages", "stop"],
             );
+            let unloads_at = http::get(&url, "/api/ps").1["models"][0]["expires_at"].as_str().unwrap().to_owned();
+            assert!(unloads_at.as_str() > "2200", "an idle model is dropped at {unloads_at}");
             assert_eq!(http::get(&url, "/api/tags").1["models"][0]["name"], "ollama:tiny:q8");
         }
         world.llmjob("stop").ok();

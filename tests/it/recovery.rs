@@ -88,7 +88,8 @@ fn a_plain_request_is_retried_and_the_dead_engines_children_are_gone_first() {
 #[test]
 fn a_frozen_engine_is_restarted_and_a_slow_one_is_not() {
     let world = World::local();
-    let url = world.serve("--stall 3s");
+    let url = world.serve("--stall 3s --env LOAD_MS=5000");
+    assert_has(&world.status()["history"].to_string(), &["loading"]);
     let slow_stream: Vec<_> = http::stream(&url, json!({ "max_tokens": 5, "pace_ms": 1000 })).collect();
     assert_eq!(http::whole(&slow_stream), http::counting(5));
     assert_eq!(http::chat(&url, json!({ "max_tokens": 1, "pace_ms": 7000, "busy": true })).0, 200);

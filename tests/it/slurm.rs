@@ -1,6 +1,8 @@
 //! A real Slurm cluster and sshd, as alice.
 
 mod endings;
+mod logins;
+mod nodes;
 mod sites;
 
 use std::fs;
@@ -16,7 +18,7 @@ fn real(engine: &str, on: &str) -> String {
 
 /// Everything that bob can try from a host: each listening port and socket, and each place where a key might show.
 const PRYING: &str = r#"
-    for port in $(ss -ltnH | awk '{ sub(/.*:/, "", $4); print $4 }' | grep -vxE '22|2222|681[78]'); do
+    for port in $(ss -ltnH | awk '{ sub(/.*:/, "", $4); print $4 }' | grep -vxE '22|222[23]|681[78]'); do
         for path in / /health /v1/models /api/tags; do
             curl -s -m 3 -o /dev/null -w 'port %{http_code}\n' --noproxy '*' "http://127.0.0.1:$port$path"
             curl -sk -m 3 -o /dev/null -w 'port %{http_code}\n' --noproxy '*' "https://127.0.0.1:$port$path"

@@ -54,12 +54,28 @@ fn a_killed_download_resumes_and_a_purged_file_is_fetched_again() {
 #[test]
 fn two_pulls_at_once_leave_one_correct_file() {
     let bytes = gguf(50 * MIB);
-    let (world, _hub) = with_hub(&bytes);
-    for mut pull in [world.spawn("models pull hf:o/r"), world.spawn("models pull hf:o/r")] {
-        pull.exits(0, &[]);
+    for fault in ["fails", "lies"] {
+        let (mut world, _hub) = with_hub(&bytes);
+        let library = world.faulty_filesystem();
+        world.set("LD_PRELOAD", &library);
+        world.set("FLOCK", fault);
+        for mut pull in [world.spawn("models pull hf:o/r"), world.spawn("models pull hf:o/r")] {
+            pull.exits(0, &[]);
+        }
+        assert_eq!((store(&world, "sha256").len(), store(&world, "partial").len()), (1, 0));
+        assert!(fs::read(world.llmjob("models path hf:o/r").ok()).unwrap() == bytes);
+        http::assert_answers(&world.serve(""));
     }
-    assert_eq!((store(&world, "sha256").len(), store(&world, "partial").len()), (1, 0));
-    assert!(fs::read(world.llmjob("models path hf:o/r").ok()).unwrap() == bytes);
+}
+
+#[test]
+fn downloads_go_through_the_proxy() {
+    let (mut world, hub) = with_hub(&gguf(MIB));
+    // Nothing listens at the hub's own address, and the proxy answers for it.
+    world.set("HF_ENDPOINT", "http://127.0.0.1:9");
+    world.llmjob("models pull hf:o/r").fails(1, &["Connection refused", "https_proxy"]);
+    world.llmjob("models pull hf:o/r").env("http_proxy", &hub.url).ok();
+    assert_eq!(store(&world, "sha256").len(), 1);
 }
 
 #[test]

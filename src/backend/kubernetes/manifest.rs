@@ -97,11 +97,11 @@ impl Site<'_> {
         let setup = if task.serves { setup_script(&self.options.setup) } else { String::new() };
         let script = format!(
             "trap 'exit 143' TERM\n\
-             export {STARTED_VARIABLE}=`date +%s`\n\
-             [ \"`{hello} 2>/dev/null`\" != {greeting} ] || ln -s \"`command -v {own}`\" {AGENT}\n\
+             export {STARTED_VARIABLE}=$(date +%s)\n\
+             [ \"$({hello} 2>/dev/null)\" != {greeting} ] || ln -s \"$(command -v {own})\" {AGENT}\n\
              until [ -e {AGENT} ]; do\n  \
                [ -d {FOLDER}/bin ] && upload={upload} || upload=0\n  \
-               [ `date +%s` -lt $((${STARTED_VARIABLE} + {linger} + upload)) ] || exit {ABANDONED}\n  \
+               [ $(date +%s) -lt $((${STARTED_VARIABLE} + {linger} + upload)) ] || exit {ABANDONED}\n  \
                sleep 0.2\n\
              done\n\
              {setup}{work}\n"
@@ -284,5 +284,24 @@ mod tests {
         assert_eq!(spec["containers"].as_array().unwrap().len(), 1);
         assert_eq!(spec["containers"][0]["env"][1]["name"], "A");
         assert!(spec["securityContext"].get("runAsUser").is_none() && spec["securityContext"]["runAsNonRoot"] == true);
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn users_text_stays_a_value_in_the_pod_and_a_word_in_its_script(text in crate::testing::hostile()) {
+            let folder = tempfile::tempdir().unwrap();
+            let agent = format!("{}/{text}.bin", folder.path().display());
+            let spec = pod(json!({ "agent": agent, "claim": text, "image": text, "runtime-class": text }), "1", None);
+            let container = &spec["containers"][0];
+            assert!(container["image"] == text && spec["runtimeClassName"] == text);
+            assert_eq!(spec["volumes"][3]["persistentVolumeClaim"], json!({ "claimName": text }));
+            // The lines before the wait for the agent, as the kubelet hands them to the shell.
+            let script = container["command"][2].as_str().unwrap().replace("$$", "$");
+            let spies = format!("echo echo {} >{1}; chmod +x {1}; ln() {{ printf '<%s>' \"$2\"; }}", role::greeting(), quote(&agent));
+            let start = script.split("\nuntil [ -e").next().unwrap();
+            assert_eq!(crate::testing::printed_by("sh", &format!("{spies}\n{start}")), format!("<{agent}>"));
+        }
     }
 }

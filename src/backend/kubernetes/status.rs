@@ -228,4 +228,12 @@ mod tests {
         assert!(asking("16384Mi").is_none());
         assert!(asking("16385Mi").is_some());
     }
+
+    #[test]
+    fn a_refusal_withstands_damage() {
+        crate::testing::withstands_damage(
+            &["exceeded quota: q, requested: cpu=500m,memory=4Gi, limited: cpu=8,memory=1k"],
+            refusal,
+        );
+    }
 }

@@ -196,3 +196,44 @@ impl Backend for Batch {
         Some(&self.folders.host)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::backend::setup_script;
+    use crate::host::install::Installed;
+    use crate::testing::{hostile, printed_by, seeded};
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn users_text_changes_neither_the_script_nor_another_option([account, qos, pool, folder] in [(); 4].map(|()| hostile())) {
+            // Some shells' `echo` reads backslashes.
+            let base = format!("/{}", folder.replace('\\', ""));
+            let host = Host::with(Installed { agent: "echo".into(), base: base.clone() });
+            let options = Options { account: Some(account.clone()), qos: Some(qos.clone()), ..Options::default() };
+            let offer = Offer { pool: Some(pool.clone()), ..Offer::plain(Listen::AnyPort, Isolation::Required) };
+            let (submission, _) = crate::supervisor::trial::submission(&options, &offer, 1).unwrap();
+            let batch = Batch::new(Folders::new(host, Vec::new()), options);
+            let arguments = batch.arguments(&submission);
+            prop_assert!(arguments.iter().all(|word| word.starts_with("--")));
+            for word in [format!("--account={account}"), format!("--qos={qos}"), format!("--partition={pool}")] {
+                prop_assert!(arguments.contains(&word));
+            }
+            for shell in ["sh", "bash"] {
+                let expected = format!("--llmjob-role job {base}/jobs/{}\n", submission.name);
+                prop_assert_eq!(printed_by(shell, &batch.script(&submission)), expected);
+            }
+        }
+
+        #[test]
+        fn a_set_up_line_that_fails_is_shown_as_it_was_written(text in hostile()) {
+            let line = format!("false {}", quote(&text));
+            let printed = printed_by("sh", &(setup_script(std::slice::from_ref(&line)) + "echo went on"));
+            prop_assert_eq!(printed, format!("llmjob: this set-up line failed: {line}\n"));
+        }
+    }
+}

@@ -137,4 +137,9 @@ mod tests {
         assert_eq!(rate("TRESBillingWeights=Mem=1"), Some(8192.0));
         assert_eq!(rate("PartitionName=devel"), None);
     }
+
+    #[test]
+    fn billing_weights_withstand_damage() {
+        crate::testing::withstands_damage(&["TRESBillingWeights=CPU=1,Mem=0.25G,GRES/gpu:a100=10"], billing_weights);
+    }
 }

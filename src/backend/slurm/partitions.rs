@@ -121,10 +121,8 @@ impl Partition {
     }
 
     pub fn stock_of_whole_nodes(&self, each: u32) -> (u32, u32) {
-        (
-            self.nodes.iter().filter(|node| node.state.trim_end_matches('~') == "idle").count() as u32 * each,
-            self.nodes.len() as u32 * each,
-        )
+        let idle = self.nodes.iter().filter(|node| node.state.trim_end_matches('~') == "idle").count();
+        [idle, self.nodes.len()].map(|nodes| each.saturating_mul(nodes as u32)).into()
     }
 
     /// The nodes that have GPUs of this kind, or of any, with how many.
@@ -173,5 +171,15 @@ mod tests {
         assert!(mix.is_default && mix.longest_time.is_none());
         assert_eq!((mix.gpu_name(None), mix.node_gpus(None)), (None, Some(4)));
         assert_eq!((mix.gpu_name(Some("t4")), mix.node_cpus(Some("t4"))), (Some("t4".into()), Some(32)));
+    }
+
+    #[test]
+    fn a_listing_withstands_damage() {
+        let listing = "a*|1-00:00:00|NO|64+|mix|gpu:a100:4(S:0,1),gpu:2|gres/gpu:a100=3(IDX:0-2)|OFF\na*|5|EXCLUSIVE|8|idle~|gpu|gpu:0|REQUEUE";
+        crate::testing::withstands_damage(&[listing], |text| {
+            Vec::from_iter(
+                parse(text).iter().map(|one| (one.stock(), one.gpu_name(None), one.stock_of_whole_nodes(u32::MAX))),
+            )
+        });
     }
 }

@@ -175,4 +175,11 @@ mod tests {
         assert_eq!(purged(""), Cause::Cancelled);
         assert_eq!(cause(None, signalled(), ""), Cause::Unknown);
     }
+
+    #[test]
+    fn a_row_withstands_damage() {
+        let rows =
+            ["7|~RUNNING|~n[1-2]|~4:00|~2-12:00:00|~1767225600|~gpu:2|~None|~a", "7|~PENDING|~|~0|~5|~99|~|~QOSMin|~a"];
+        crate::testing::withstands_damage(&rows, |text| Row::parse(text).map(|row| row.live()));
+    }
 }

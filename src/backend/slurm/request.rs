@@ -134,4 +134,15 @@ mod tests {
         assert!(matches!(failed("Invalid account or account/partition combination"), Submitted::Refused(_)));
         assert!(matches!(answer(false, "", ""), Submitted::Unknown(_)));
     }
+
+    #[test]
+    fn an_answer_withstands_damage() {
+        crate::testing::withstands_damage(
+            &["Hello\n123;gpu\n", "sbatch: Job 9 to start at 1767225600 using 4 processors"],
+            |text| {
+                let output = Output { success: true, stdout: text.into(), stderr: text.into() };
+                (submitted(&output), tried(&output))
+            },
+        );
+    }
 }

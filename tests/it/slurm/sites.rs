@@ -4,14 +4,6 @@ use std::fs;
 
 use crate::support::*;
 
-fn append(path: String, text: &str) {
-    fs::write(&path, fs::read_to_string(&path).unwrap_or_default() + text).unwrap();
-}
-
-fn jobs_ever(world: &World) -> usize {
-    world.cluster.on("login root", "/usr/bin/squeue -h -t all -u alice").ok().lines().count()
-}
-
 #[test]
 fn a_chatty_profile_a_banner_and_hostile_variables_change_nothing() {
     let world = World::slurm();
@@ -40,7 +32,7 @@ fn an_sbatch_that_times_out_after_queueing_makes_exactly_one_job() {
     http::assert_answers(&world.serve("--for 1h"));
     world.llmjob("stop").ok();
     world.assert_ended("stopped");
-    assert_eq!(jobs_ever(&world), 1);
+    assert_eq!(world.jobs_ever(), 1);
 }
 
 #[test]
@@ -52,7 +44,7 @@ fn the_link_tells_of_a_running_job_when_squeue_fails_or_is_rationed() {
     http::assert_answers(&url);
     fs::write(world.path("notes/mended"), "").unwrap();
     world.llmjob("stop").ok();
-    assert_eq!(jobs_ever(&world), 1);
+    assert_eq!(world.jobs_ever(), 1);
 
     fs::remove_file(world.path("notes/queries")).unwrap();
     world.configure("[profiles.'slurm:cluster']\npoll = '2m'");
@@ -89,101 +81,67 @@ fn a_set_up_line_that_fails_is_named_and_makes_no_submission_loop() {
     world
         .llmjob(&format!("serve {}", world.stand_in("")))
         .fails(1, &["module: command not found", "failed: module load cuda"]);
-    assert_eq!(jobs_ever(&world), 0);
+    assert_eq!(world.jobs_ever(), 0);
     world.configure("[profiles.'slurm:cluster']\nsetup = ['[ $(hostname) = login ]']");
     world.llmjob(&format!("serve {}", world.stand_in("--for 1h"))).fails(1, &["set-up line failed"]);
-    assert_eq!(jobs_ever(&world), 3);
+    assert_eq!(world.jobs_ever(), 3);
 }
 
 #[test]
-fn a_firewall_before_the_compute_nodes_is_passed_through_srun() {
-    let world = World::slurm_with("SrunPortRange=7000-7100");
-    // Slurm's own ports stay open. The rule lives in the login host's private network.
-    let block =
-        "ip rule add to 10.77.0.0/24 uidrange 42001-42001 ipproto tcp sport 10000-65534 dport 10000-65534 blackhole";
-    world.cluster.on("login root", &format!("PATH=$PATH:/usr/sbin; {block}")).ok();
+fn a_whole_node_site_whose_slurm_knows_no_gpus_is_served_by_the_example_profile() {
+    let conf = "PartitionName=mi210x4 OverSubscribe=EXCLUSIVE PreemptMode=OFF";
+    let mut world = World::slurm_by(&[("CLUSTER_CONF", conf), ("CLUSTER_GRES", "")]);
+    world
+        .llmjob(&format!("serve {}", world.stand_in("-p mi210x4")))
+        .fails(1, &["Invalid generic resource", "gpu-flag"]);
+    world.configure(&fs::read_to_string(repository("examples/config.toml")).unwrap().replace("amd-login", "cluster"));
+    world.target = "--on amd".into();
+    // Only the node's own driver can say which GPUs there are.
+    world.wrap(
+        "nvidia-smi",
+        "[ $(hostname) != login ] && for n in 0 1 2 3; do echo GPU-$n, 65536, 0, 0, 50, 30, Stub; done",
+    );
     let url = world.serve("");
-    assert_eq!(http::whole(&http::stream(&url, json!({ "max_tokens": 500 })).collect::<Vec<_>>()), http::counting(500));
-    assert!(world.cluster.processes().iter().any(|(_, line)| line.starts_with("srun")));
+    wait_until("the node to be filled", || world.status()["models"][0]["replicas"] == 4);
+    let gpus = (0..8).map(|_| {
+        let env = http::post(&url, "/v1/echo", &json!({})).1["env"].to_string();
+        env.split_once("_VISIBLE_DEVICES=").unwrap().1.split('"').next().unwrap().to_owned()
+    });
+    assert_eq!(std::collections::BTreeSet::from_iter(gpus).len(), 4);
+    assert_eq!(world.cluster.on("login root", "squeue -h -o %C").ok(), "16");
+}
+
+#[test]
+fn a_job_on_another_cluster_is_watched_and_cancelled_there() {
+    let world = World::slurm();
+    world.wrap("sbatch", "$real \"$@\" | sed 's/$/;gpu/'");
+    // Without the option, the default cluster answers, and has no such job.
+    let elsewhere = r#"for word; do shift; [ "$word" = --clusters=gpu ] && there=1 || set -- "$@" "$word"; done
+        [ -z "$there" ] || exec $real "$@""#;
+    ["squeue", "scancel"].into_iter().for_each(|program| world.wrap(program, elsewhere));
+    http::assert_answers(&world.serve(""));
+    assert_eq!(world.status()["jobs"][0]["id"], world.cluster.on("login root", "/usr/bin/squeue -h -o %i").ok());
     world.llmjob("stop").ok();
-    world.assert_ended("stopped");
+    assert_eq!(world.cluster.on("login root", "/usr/bin/squeue -h -t all -o %T").ok(), "CANCELLED");
 }
 
 #[test]
-fn tcsh_fish_one_session_a_jump_host_and_a_read_only_home_all_work() {
+fn a_job_that_has_taken_the_id_of_ours_is_never_cancelled() {
     let world = World::slurm();
-    let config = fs::read_to_string(world.path("cluster/etc/sshd_config")).unwrap();
-    fs::write(world.path("cluster/etc/sshd_config"), format!("MaxSessions 1\n{config}")).unwrap();
-    world.cluster.on("login root", "kill -HUP $(cat /run/sshd.pid); chmod 500 ~alice").ok();
-    let config = fs::read_to_string(world.path("cluster/ssh_config")).unwrap();
-    let jump = format!("Host inner\nProxyCommand {} -W login:2222 cluster-bob\n", world.path("cluster/bin/ssh"));
-    fs::write(
-        world.path("cluster/ssh_config"),
-        jump + &config.replace("Host cluster cluster-bob", "Host inner cluster cluster-bob"),
-    )
-    .unwrap();
-    wait_until("sshd", || world.command("ssh").args(["cluster", "true"]).outcome().code == Some(0));
-    let users = fs::read_to_string(world.path("cluster/etc/passwd")).unwrap();
-    for (shell, host) in [("tcsh", "cluster"), ("fish", "inner")] {
-        fs::write(
-            world.path("cluster/etc/passwd"),
-            users.replace("alice:/bin/bash", &format!("alice:/usr/bin/{shell}")),
-        )
-        .unwrap();
-        http::assert_answers(
-            &world
-                .llmjob(&format!("serve m --command 'stand-in --port {{port}}' --on {host} --port auto --detach"))
-                .ok(),
-        );
-        world.llmjob("stop").ok();
-        world.assert_ended("stopped");
-    }
-}
-
-#[test]
-fn a_secret_is_asked_for_once_and_a_refused_login_is_not_repeated() {
-    let world = World::slurm();
+    world.serve("");
+    let id = world.status()["jobs"][0]["id"].clone();
+    world.kill_supervisor();
+    world.cluster.cancel(&id);
+    wait_until("the job to go", || world.cluster.jobs().is_empty());
+    // A controller that has lost its state counts from the start again.
+    world.cluster.on("login root", "scontrol shutdown slurmctld; while pgrep -x slurmctld; do sleep 0.1; done").ok();
+    append(world.path("cluster/etc/slurm/slurm.conf"), &format!("FirstJobId={}\n", id.as_str().unwrap()));
     world
-        .command("ssh-keygen")
-        .args(["-q", "-p", "-P", "", "-N", "open sesame", "-f", &world.path("cluster/id_ed25519")])
+        .cluster
+        .on("login root", &format!("rm {}*; /usr/sbin/slurmctld -c", world.path("cluster/spool/job_state")))
         .ok();
-    let mut terminal = world.on_terminal(&format!("serve --detach {}", world.stand_in("")));
-    terminal.expect("Enter passphrase");
-    terminal.type_in("open sesame\n");
-    assert_eq!(terminal.exit_code(), Some(0));
-    assert!(terminal.screen().matches("Enter passphrase").count() == 1 && !terminal.screen().contains("sesame"));
-
-    let logins = world.ssh_logins();
-    world.kill("-9", |line| line.contains("/ssh -F"));
-    world.wait_for("detached");
-    assert_eq!((world.ssh_logins(), world.cluster.jobs().lines().count()), (logins, 1));
-    let mut terminal = world.on_terminal("attach");
-    terminal.expect("Enter passphrase");
-    terminal.type_in("open sesame\n");
-    terminal.expect("http://127.0.0.1");
+    assert_eq!(world.on_login("sbatch --parsable --hold -o /dev/null --wrap true").ok(), id);
     world.llmjob("stop").ok();
-    assert_eq!((terminal.exit_code(), world.ssh_logins()), (Some(0), logins + 1));
-}
-
-#[test]
-fn an_agent_that_cannot_run_there_is_found_out_before_queueing() {
-    let world = World::slurm();
-    write_script(world.path("bin/old"), "echo 'llmjob protocol 0'");
-    world.configure("[profiles.old]\non = 'cluster'\nagent = 'old'");
-    world.llmjob("serve m.gguf --on old --port auto").fails(1, &["does not speak protocol 1"]);
-    world.wrap("uname", "echo Linux ppc64le");
-    world.llmjob("serve m.gguf --on cluster --port auto").fails(1, &["llmjob-ppc64le-unknown-linux-gnu"]);
-    assert_eq!(jobs_ever(&world), 0);
-}
-
-#[test]
-fn without_namespaces_an_engine_with_no_key_is_refused_on_a_shared_node() {
-    let world = World::slurm();
-    // The job runs in a user namespace that may have no more below it. The limit is that namespace's own.
-    let confine = "[ $(hostname) = login -o -n \"$CONFINED\" ] || CONFINED=1 exec unshare -Ur sh -c 'echo 0 >/proc/sys/user/max_user_namespaces; exec bash -l $0' $0";
-    world.configure(&format!("[profiles.'slurm:cluster']\nsetup = {}", json!([confine])));
-    world
-        .llmjob(&format!("serve {}", world.stand_in("")))
-        .fails(1, &["other users of gpu01 could reach", "--no-isolate"]);
-    http::assert_answers(&world.serve("--no-isolate"));
+    assert_eq!(world.status()["state"], "ended");
+    assert_eq!(world.on_login("squeue -h -o %i,%T").ok(), format!("{},PENDING", id.as_str().unwrap()));
 }

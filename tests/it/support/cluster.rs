@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use super::{LLMJOB, Run, Value, World, json, repository, testbed, wait_until, write_script};
+use super::{LLMJOB, Run, Value, World, append, json, repository, testbed, wait_until, write_script};
 
 pub enum Cluster {
     None,
@@ -27,6 +27,11 @@ impl World {
 
     /// `conf` is added to `slurm.conf`.
     pub fn slurm_with(conf: &str) -> Self {
+        Self::slurm_by(&[("CLUSTER_CONF", conf)])
+    }
+
+    /// `variables` are those of `tests/testbed/slurm-cluster`.
+    pub fn slurm_by(variables: &[(&str, &str)]) -> Self {
         let mut world = Self::local();
         let folder = world.path("cluster");
         let (bin, shared) = (world.path("bin"), format!("{}:{}", world.path("notes"), testbed("")));
@@ -34,7 +39,7 @@ impl World {
             .args(["up", &folder])
             .env("CLUSTER_PATH", format!("{bin}/"))
             .env("CLUSTER_SHARE", shared)
-            .env("CLUSTER_CONF", conf)
+            .envs(variables.iter().copied())
             .ok();
         world.set("PATH", &format!("{folder}/bin:/usr/bin:/bin"));
         (world.cluster, world.target) = (Cluster::Slurm(folder), "--on slurm:cluster".into());
@@ -55,6 +60,15 @@ impl World {
             self.install(LLMJOB.as_ref(), "llmjob");
         }
         self.cluster.on("login alice", line)
+    }
+
+    /// Adds a line to every user's login profile.
+    pub fn add_to_profile(&self, line: &str) {
+        append(self.path("cluster/etc/profile.d/cluster.sh"), &format!("{line}\n"));
+    }
+
+    pub fn jobs_ever(&self) -> usize {
+        self.cluster.on("login root", "/usr/bin/squeue -h -t all -u alice").ok().lines().count()
     }
 
     pub fn ssh_logins(&self) -> usize {

@@ -75,6 +75,10 @@ pub fn write_script(path: impl AsRef<Path>, body: &str) {
     Command::new("sh").args(["-c", "printf %s \"$1\" >\"$0\" && chmod 755 \"$0\""]).arg(path.as_ref()).arg(script).ok();
 }
 
+pub fn append(path: String, text: &str) {
+    fs::write(&path, fs::read_to_string(&path).unwrap_or_default() + text).unwrap();
+}
+
 pub struct Outcome {
     pub code: Option<i32>,
     pub stdout: String,
@@ -165,6 +169,15 @@ impl World {
         let name = if engine == "ollama" { engine } else { "llama-server" };
         std::os::unix::fs::symlink(testbed(&format!("{engine}/bin/{name}")), self.path(&format!("bin/{name}")))
             .unwrap();
+    }
+
+    /// Builds `tests/stand_in/filesystem.c`, and returns the value for `LD_PRELOAD`.
+    pub fn faulty_filesystem(&self) -> String {
+        let library = self.path("bin/filesystem.so");
+        Command::new("cc")
+            .args(["-shared", "-fPIC", &repository("tests/stand_in/filesystem.c"), "-o", &library, "-ldl"])
+            .ok();
+        library
     }
 
     pub fn configure(&self, toml: &str) {
