@@ -3,21 +3,26 @@
 import json
 import os
 import shlex
+import signal
 import socket
+import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import cycle
+from math import inf
 from pathlib import Path
 from typing import Any
 
 FOLDER = Path(os.environ["BENCH_FOLDER"])
 TESTBED = Path(os.environ["LLMJOB_TESTBED"])
+ROUNDS = int(os.environ.get("ROUNDS", "7"))
 STAND_IN = "m --command 'stand-in --port {port}'"
 
 
-def run(line: str) -> str:
-    done = subprocess.run(shlex.split(line), capture_output=True, text=True, check=False)
+def run(line: str, stdin: str = "") -> str:
+    done = subprocess.run(shlex.split(line), input=stdin, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(f"{line}\n{done.stderr}")
     return done.stdout.strip()
@@ -52,22 +57,54 @@ def endpoint(name: str, arguments: str) -> Iterator[str]:
 
 @contextmanager
 def process(line: str) -> Iterator[subprocess.Popen[bytes]]:
-    child = subprocess.Popen(shlex.split(line), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    nowhere = subprocess.DEVNULL
+    child = subprocess.Popen(shlex.split(line), stdin=nowhere, stdout=nowhere, stderr=nowhere, start_new_session=True)
     try:
         yield child
     finally:
-        child.kill()
+        os.killpg(child.pid, signal.SIGKILL)
         child.wait()
 
 
 def load(address: str, clients: int, seconds: float, **fields: object) -> Any:
     body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0} | fields
-    return json.loads(run(f"load {address} {clients} {seconds} {shlex.quote(json.dumps(body))}"))
+    return json.loads(run(f"load {address} {clients} {seconds}", json.dumps(body)))
+
+
+def answers(address: str) -> bool:
+    with suppress(RuntimeError):
+        return bool(load(address, 1, 0, max_tokens=1))
+    return False
+
+
+def interleaved[Way](ways: dict[str, Way], measure: Callable[[Way], float]) -> dict[str, list[float]]:
+    """Measures each way in turn, again and again, so that a slow minute of the machine falls on all alike."""
+    rounds = [{name: measure(way) for name, way in ways.items()} for _ in range(ROUNDS)]
+    return {name: [one[name] for one in rounds] for name in ways}
+
+
+def table(columns: dict[str, dict[str, list[float]]]) -> None:
+    print(f"{'':22}", *(f"{name:>22}" for name in columns))
+    for way in next(iter(columns.values())):
+        print(f"{way:22}", *(f"{statistics.median(column[way]):22,.1f}" for column in columns.values()))
+
+
+def report(what: str, ours: list[float], theirs: list[float], at_least: float = -inf, at_most: float = inf) -> None:
+    """Prints the median and the range of each round's ratio, and whether the median meets its target."""
+    ratios = [a / b for a, b in zip(ours, cycle(theirs))]
+    ratio = statistics.median(ratios)
+    spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
+    target = f"at least {at_least}" if at_most == inf else f"at most {at_most}"
+    print(f"{'met' if at_least <= ratio <= at_most else 'MISSED':7}{what}: {ratio:.2f}{spread}; the target is {target}")
+
+
+def megabytes(pid: int, field: str) -> float:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
 
 
 def peak_megabytes(pid: int) -> float:
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
+    return megabytes(pid, "VmHWM")
 
 
 def cpu_seconds(pid: int) -> float:

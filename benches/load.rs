@@ -1,7 +1,7 @@
-//! A load generator for `scripts/bench`: `load ADDRESS CLIENTS SECONDS BODY`.
+//! A load generator for `scripts/bench`: `load ADDRESS CLIENTS SECONDS <BODY`.
 //!
-//! Each client posts BODY as a chat, again and again, on one connection. A token of the stand-in engine that carries
-//! its send time gives its delay. The figures are printed as JSON.
+//! Each client posts BODY as a chat, once and then until the time is up, on one connection. A token of the stand-in
+//! engine that carries its send time gives its delay. The figures are printed as JSON.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -12,6 +12,9 @@ use memchr::memmem;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
+/// Clients arrive over this long. Started in step, their paced tokens would all fall due at once.
+const RAMP: Duration = Duration::from_millis(100);
+
 /// In microseconds.
 #[derive(Default)]
 struct Tally {
@@ -20,18 +23,22 @@ struct Tally {
     tokens: usize,
 }
 
-async fn client(address: String, body: Bytes, until: Instant) -> Result<Tally> {
+/// The first request's time includes connecting.
+async fn client(address: String, body: Bytes, start: Instant, until: Instant) -> Result<Tally> {
+    tokio::time::sleep_until(start.into()).await;
+    let mut sent = Instant::now();
     let stream = tokio::net::TcpStream::connect(&address).await?;
     stream.set_nodelay(true)?;
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
-    let mut tally = Tally::default();
-    while Instant::now() < until {
+    let (mut tally, key) =
+        (Tally::default(), format!("Bearer {}", std::env::var("OPENAI_API_KEY").unwrap_or_default()));
+    while tally.latencies.is_empty() || sent < until {
         let request = http::Request::post("/v1/chat/completions")
             .header("host", "localhost")
+            .header("authorization", &key)
             .header("content-type", "application/json");
         sender.ready().await?;
-        let sent = Instant::now();
         let mut response = sender.send_request(request.body(Full::new(body.clone()))?).await?;
         if !response.status().is_success() {
             return Err(format!("the server answered {}", response.status()).into());
@@ -44,7 +51,7 @@ async fn client(address: String, body: Bytes, until: Instant) -> Result<Tally> {
                 .filter_map(|at| str::from_utf8(data.get(at + 1..at + 17)?).ok()?.parse().ok());
             tally.token_delays.extend(stamps.map(|stamp: u64| now.saturating_sub(stamp)));
         }
-        tally.latencies.push(sent.elapsed().as_micros() as u64);
+        tally.latencies.push(std::mem::replace(&mut sent, Instant::now()).elapsed().as_micros() as u64);
     }
     Ok(tally)
 }
@@ -56,13 +63,15 @@ fn percentile(mut values: Vec<u64>, percent: usize) -> Option<u64> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let [_, address, clients, seconds, body] = &Vec::from_iter(std::env::args())[..] else {
-        return Err("usage: load ADDRESS CLIENTS SECONDS BODY".into());
+    let [_, address, clients, seconds] = &Vec::from_iter(std::env::args())[..] else {
+        return Err("usage: load ADDRESS CLIENTS SECONDS <BODY".into());
     };
+    let (clients, body): (u32, _) = (clients.parse()?, Bytes::from(std::io::read_to_string(std::io::stdin())?));
     let started = Instant::now();
     let until = started + Duration::from_secs_f64(seconds.parse()?);
+    let start = |number| started + RAMP * number / clients;
     let running: Vec<_> =
-        (0..clients.parse()?).map(|_: u32| tokio::spawn(client(address.clone(), body.clone().into(), until))).collect();
+        (0..clients).map(|number| tokio::spawn(client(address.clone(), body.clone(), start(number), until))).collect();
     let mut all = Tally::default();
     for client in running {
         let tally = client.await??;
@@ -75,6 +84,7 @@ async fn main() -> Result<()> {
         "requests_per_second": all.latencies.len() as f64 / seconds,
         "tokens_per_second": all.tokens as f64 / seconds,
         "latency_p50_us": percentile(all.latencies, 50),
+        "token_delay_max_ms": all.token_delays.iter().max().map(|delay| *delay as f64 / 1e3),
         "token_delay_p99_ms": percentile(all.token_delays, 99).map(|delay| delay as f64 / 1e3),
     });
     println!("{figures}");

@@ -1,4 +1,4 @@
-//! The two pieces of the OpenAI API that gateway and agent share: errors, and a request's top-level fields.
+//! The pieces of the OpenAI API that gateway and agent share: errors, streams, and a request's top-level fields.
 
 use std::collections::BTreeMap;
 
@@ -49,6 +49,12 @@ impl IntoResponse for ApiError {
         }
         response
     }
+}
+
+/// Whether a response is a stream of events, in OpenAI's format or in Ollama's.
+pub(crate) fn is_stream(headers: &http::HeaderMap) -> bool {
+    let kind = headers.get(http::header::CONTENT_TYPE).map_or(&[][..], |kind| kind.as_bytes());
+    kind.starts_with(b"text/event-stream") || kind.starts_with(b"application/x-ndjson")
 }
 
 /// A JSON object whose values stay the very text that the client sent, unless they are set.

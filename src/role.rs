@@ -9,7 +9,7 @@ use clap::ValueEnum;
 
 use crate::error::{Context, Hint, Result};
 use crate::os::sockets::{self, Address};
-use crate::os::{self, keeper};
+use crate::os::{self, keeper, network};
 use crate::{agent, errand, host, link};
 
 const FLAG: &str = "--llmjob-role";
@@ -29,7 +29,7 @@ pub(crate) enum Role {
     /// A job's top process: the reaper above the agent. Takes the job's folder, and perhaps the orders' path.
     Job,
     Agent,
-    /// Takes a socket to bridge a private network to (or nothing), and a command.
+    /// Takes the door of a private network (or nothing), and a command.
     Keeper,
     /// Succeeds if a keeper could have a private network.
     TryIsolation,
@@ -56,7 +56,7 @@ impl Role {
     fn play(self, arguments: &[String]) -> Result<u8> {
         let (first, rest) = arguments.split_first().map_or(("", arguments), |(first, rest)| (first, rest));
         if self == Self::TryIsolation || (self == Self::Keeper && !first.is_empty()) {
-            keeper::isolate().context("cannot enter a private network")?;
+            network::isolate().context("cannot enter a private network")?;
         }
         finish(async {
             match self {
@@ -69,7 +69,7 @@ impl Role {
                 Self::Keeper => {
                     let (program, arguments) = rest.split_first().context("the keeper has no command")?;
                     if !first.is_empty() {
-                        keeper::bridge(first.as_ref())?;
+                        network::open_door(first.as_ref())?;
                     }
                     return keeper::keep(std::process::Command::new(program).args(arguments), ENGINE_GRACE).await;
                 }

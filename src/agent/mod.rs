@@ -1,6 +1,5 @@
 //! The agent: the job's top process. It runs the engines, answers links, and ends the job by its own clock.
 
-mod gather;
 mod log;
 mod outfit;
 pub(crate) mod reaper;
@@ -52,6 +51,8 @@ struct Agent {
     /// How many supervisors are watching.
     watchers: Tally,
     in_flight: Tally,
+    /// Each request takes a descriptor.
+    most_in_flight: usize,
     obtaining: tokio::sync::Mutex<()>,
     stopping: CancellationToken,
 }
@@ -124,6 +125,7 @@ async fn serve(folder: &Path, orders_path: &Path, scratch: &Path, log: &Log, sta
         log: log.clone(),
         watchers: Tally::default(),
         in_flight: Tally::default(),
+        most_in_flight: os::spare_descriptors(),
         obtaining: tokio::sync::Mutex::default(),
         stopping: CancellationToken::new(),
         orders,

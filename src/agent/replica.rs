@@ -140,7 +140,7 @@ impl Replica {
                 log.add(&line);
             }
         })?;
-        let client = Client::new(wiring.connect);
+        let client = Client::new(wiring);
         let ready = Arc::new(Ready { outfit: outfit.clone(), client, in_flight: Tally::default(), pulse: 0.into() });
         let keeper = running.pid();
         let failure = tokio::select! {

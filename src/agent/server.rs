@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
-use http::{Request, StatusCode, Version};
+use http::{HeaderValue, Request, StatusCode, Version, header};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
@@ -17,11 +17,11 @@ use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::Agent;
-use super::gather::Gathered;
 use crate::error::{Context, Result};
+use crate::link::delta::Packer;
 use crate::link::messages::{Listen, Update};
-use crate::link::{DECLINED_HEADER, ENGINE_HEADER, http2};
-use crate::openai::ApiError;
+use crate::link::{DECLINED_HEADER, ENGINE_HEADER, PACKED_HEADER, http2};
+use crate::openai::{self, ApiError};
 use crate::os;
 use crate::os::sockets::{self, Address, Io};
 
@@ -134,25 +134,40 @@ fn watch(agent: Arc<Agent>, mut next_line: u64) -> Body {
 
 async fn forward(agent: &Agent, index: Option<usize>, request: Request<Incoming>) -> Response {
     let ready = index.and_then(|index| agent.replicas.get(index)?.ready());
-    let Some(ready) = ready.filter(|_| agent.report.borrow().ending.is_none()) else {
+    let is_open = agent.report.borrow().ending.is_none() && agent.in_flight.get() < agent.most_in_flight;
+    let Some(ready) = ready.filter(|_| is_open) else {
         return (StatusCode::SERVICE_UNAVAILABLE, [(DECLINED_HEADER, "not ready")]).into_response();
     };
     let counted = (agent.in_flight.enter(), ready.in_flight.enter());
     let (mut head, body) = request.into_parts();
+    let may_pack = head.headers.remove(PACKED_HEADER).is_some();
     let outcome = async {
         head.uri = head.uri.path_and_query().cloned().map(Into::into).unwrap_or_default();
         head.version = Version::HTTP_11;
         let body = body.collect().await.context("the request broke off")?.to_bytes();
         ready.outfit.engine.forward(&ready.client, Request::from_parts(head, body)).await
     };
-    match outcome.await {
-        Ok(response) => response.map(|body| {
-            Body::new(Gathered::new(body).map_frame(move |frame| {
-                let _held = &counted;
-                ready.pulse.fetch_add(1, Relaxed);
-                frame
-            }))
-        }),
-        Err(error) => ApiError::new(StatusCode::BAD_GATEWAY, "engine_failed", format!("{error:#}")).into_response(),
+    let mut response = match outcome.await {
+        Ok(response) => response,
+        Err(error) => {
+            return ApiError::new(StatusCode::BAD_GATEWAY, "engine_failed", format!("{error:#}")).into_response();
+        }
+    };
+    let mut packer = (may_pack && openai::is_stream(response.headers())).then(Packer::default);
+    if packer.is_some() {
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        response.headers_mut().insert(PACKED_HEADER, HeaderValue::from_static("1"));
     }
+    response.map(|body| {
+        Body::new(body.map_frame(move |frame| {
+            let _held = &counted;
+            ready.pulse.fetch_add(1, Relaxed);
+            let Some(packer) = &mut packer else { return frame };
+            frame.map_data(|events| {
+                let mut packed = Vec::with_capacity(events.len() / 8);
+                packer.pack(&events, &mut packed);
+                packed.into()
+            })
+        }))
+    })
 }

@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HOST};
 use http::{HeaderValue, Method, Request, Response, StatusCode};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
-use hyper::client::conn::http1::{self, SendRequest};
-use hyper_util::rt::TokioIo;
+use http_body_util::{BodyExt, Limited};
 use serde_json::Value;
 
+use super::connection::{Answer, Connection, Idle};
+use super::process::Wiring;
 use crate::error::{Context, Error, Result};
 use crate::os::sockets::Address;
 use crate::os::{lock, owner};
@@ -22,10 +21,8 @@ const LARGEST_REPLY: usize = 256 << 20;
 const CHECK_LASTS: Duration = Duration::from_secs(1);
 
 pub(crate) struct Client {
-    address: Address,
-    /// Busy and idle ones alike. Dropping a response, or the wait for one, closes its connection, which is how an
-    /// engine learns that its client has left.
-    connections: Mutex<Vec<SendRequest<Full<Bytes>>>>,
+    wiring: Wiring,
+    idle: Idle,
     /// When its port was last seen to be ours.
     checked_at: Mutex<Option<Instant>>,
 }
@@ -37,7 +34,7 @@ pub(crate) struct Reply {
 }
 
 impl Reply {
-    pub async fn of(response: Response<Incoming>) -> Result<Self> {
+    pub async fn of(response: Response<Answer>) -> Result<Self> {
         let status = response.status();
         let body = Limited::new(response.into_body(), LARGEST_REPLY).collect().await;
         Ok(Self { status, body: body.map_err(|error| Error::new(BROKE).because(error))?.to_bytes() })
@@ -61,47 +58,26 @@ impl Reply {
 }
 
 impl Client {
-    pub fn new(address: Address) -> Self {
-        Self { address, connections: Mutex::default(), checked_at: Mutex::default() }
+    pub fn new(wiring: Wiring) -> Self {
+        Self { wiring, idle: Idle::default(), checked_at: Mutex::default() }
     }
 
-    pub async fn send(&self, mut request: Request<Bytes>) -> Result<Response<Incoming>> {
+    pub async fn send(&self, mut request: Request<Bytes>) -> Result<Response<Answer>> {
         request.headers_mut().insert(HOST, HeaderValue::from_static("localhost"));
-        let idle = {
-            let mut connections = lock(&self.connections);
-            connections.retain(|connection| !connection.is_closed());
-            connections.iter().position(SendRequest::is_ready).map(|index| connections.swap_remove(index))
-        };
-        // The engine may close an idle connection just as it is used.
-        if let Some(connection) = idle
-            && let Ok(response) = self.send_on(connection, request.clone()).await
+        // The engine may have closed an idle connection.
+        if let Some(connection) = self.idle.take()
+            && let Ok(response) = connection.send(request.clone(), &self.idle).await
         {
             return Ok(response);
         }
-        self.send_on(self.connect().await?, request).await
-    }
-
-    async fn send_on(
-        &self,
-        mut connection: SendRequest<Full<Bytes>>,
-        request: Request<Bytes>,
-    ) -> Result<Response<Incoming>> {
-        let response = connection.send_request(request.map(Full::new)).await.context(BROKE)?;
-        lock(&self.connections).push(connection);
-        Ok(response)
-    }
-
-    async fn connect(&self) -> Result<SendRequest<Full<Bytes>>> {
-        let stream = self.address.connect().await.context("the engine is not listening")?;
+        let stream = self.wiring.dial().await.context("the engine is not listening")?;
         self.check_port()?;
-        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.context(BROKE)?;
-        tokio::spawn(connection);
-        Ok(sender)
+        Connection::over(stream).await.context(BROKE)?.send(request, &self.idle).await.context(BROKE)
     }
 
     /// A neighbour may have taken an open port between our choosing it and the engine's binding it.
     fn check_port(&self) -> Result<()> {
-        let (Address::Tcp { port, .. }, mut checked_at) = (&self.address, lock(&self.checked_at)) else {
+        let (Address::Tcp { port, .. }, mut checked_at) = (&self.wiring.connect, lock(&self.checked_at)) else {
             return Ok(());
         };
         if checked_at.is_none_or(|at| at.elapsed() > CHECK_LASTS) {
@@ -125,7 +101,7 @@ impl Client {
     pub async fn wait_for(&self, path: &str) -> Result<()> {
         let mut pause = Duration::from_millis(10);
         while !self.get(path).await.is_ok_and(|reply| reply.status != StatusCode::SERVICE_UNAVAILABLE) {
-            if self.address.connect().await.is_ok() {
+            if self.wiring.is_open() && self.wiring.dial().await.is_ok() {
                 self.check_port()?;
             }
             tokio::time::sleep(pause).await;

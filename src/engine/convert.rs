@@ -54,7 +54,7 @@ async fn run(store: &Store, model: &Stored, program: &Path, folder: &Path) -> Re
     let mut invocation = ollama::server(&program.to_string_lossy(), folder, &wiring.listen);
     invocation.env.push(("TMPDIR".into(), folder.to_string_lossy().into()));
     let mut server = Running::start(&invocation, &gpus::SELECTORS, &wiring, drop)?;
-    let client = Client::new(wiring.connect);
+    let client = Client::new(wiring);
     let create = async {
         client.wait_for("/").await?;
         client.post("/api/create", &json!({ "model": NAME, "files": inputs, "stream": false })).await?.success()

@@ -2,6 +2,7 @@
 
 mod client;
 mod command;
+mod connection;
 pub(crate) mod convert;
 pub(crate) mod driver;
 pub(crate) mod gpus;

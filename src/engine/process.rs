@@ -11,15 +11,16 @@ use tokio::process::Child;
 use super::Invocation;
 use crate::error::{Context, Error, Result};
 use crate::link::messages::Isolation;
-use crate::os::keeper::PRIVATE_PORT;
-use crate::os::sockets::{self, Address};
+use crate::os::network::{self, PRIVATE_PORT};
+use crate::os::sockets::{self, Address, Stream};
 use crate::os::{self, process};
 use crate::role::Role;
 
 /// Settings that the user's shell may hold for another server, and that would change or open up ours.
 const FOREIGN_SETTINGS: [&str; 4] = ["LLAMA_API_KEY", "LLAMA_ARG_HOST", "LLAMA_ARG_PORT", "OLLAMA_ORIGINS"];
 
-/// Where an engine listens, and where we connect. They differ when a keeper bridges a private network.
+/// Where an engine listens, and where we connect. They differ when it is in a private network, behind a door.
+#[derive(Clone)]
 pub(crate) struct Wiring {
     pub listen: Address,
     pub connect: Address,
@@ -42,6 +43,20 @@ impl Wiring {
         let free = std::net::TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr());
         let port = Address::loopback(free.context("cannot find a free port for the engine")?.port());
         Ok(Self { listen: port.clone(), connect: port })
+    }
+
+    fn door(&self) -> Option<&Path> {
+        match &self.connect {
+            Address::Unix(door) if self.listen != self.connect => Some(door),
+            _ => None,
+        }
+    }
+
+    pub(super) async fn dial(&self) -> std::io::Result<Stream> {
+        match self.door() {
+            Some(door) => Ok(Box::new(network::enter(door).await?)),
+            None => self.connect.connect().await,
+        }
     }
 
     pub fn is_open(&self) -> bool {
@@ -69,16 +84,14 @@ impl Running {
         on_line: impl Fn(String) + Send + 'static,
     ) -> Result<Self> {
         let failed = "cannot start the engine";
-        let bridge = match &wiring.connect {
-            Address::Unix(socket) => {
-                std::fs::remove_file(socket).ok();
-                if wiring.listen == wiring.connect { Path::new("") } else { socket }
-            }
-            Address::Tcp { .. } => Path::new(""),
-        };
+        if let Address::Unix(socket) = &wiring.connect {
+            std::fs::remove_file(socket).ok();
+        }
         let (reader, writer) = std::io::pipe().context(failed)?;
         let mut command = Role::Keeper.command()?;
-        process::signal_when_orphaned(&mut command, Signal::TERM).arg(bridge).args(&invocation.argv);
+        process::signal_when_orphaned(&mut command, Signal::TERM)
+            .arg(wiring.door().unwrap_or("".as_ref()))
+            .args(&invocation.argv);
         for name in unset.iter().chain(&FOREIGN_SETTINGS) {
             command.env_remove(name);
         }

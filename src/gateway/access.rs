@@ -88,7 +88,7 @@ impl Access {
 pub(super) async fn admit(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
     let (access, headers) = (&gateway.access, request.headers());
     let is_page = request.uri().path() == "/";
-    let origin = match access.check_source(headers, is_page) {
+    let origin = match super::limits::check_head(&request).and_then(|()| access.check_source(headers, is_page)) {
         Ok(origin) => origin,
         Err(refusal) => return refusal.into_response(),
     };

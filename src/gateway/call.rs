@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
-use bytes::{Bytes, BytesMut};
-use http::header::{self, HeaderMap};
+use bytes::Bytes;
+use http::header::{self, HeaderMap, HeaderName};
 use http::{Method, Request, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
@@ -17,11 +16,14 @@ use super::affinity::Prefixes;
 use super::meter::{ModelMeter, Usage, last_value};
 use super::pool::{Replica, Slot, Want};
 use super::sse::{Dialect, is_given_up};
-use super::{Gateway, recover, stream};
+use super::{Gateway, limits, recover, stream};
+use crate::link::delta::Unpacked;
 use crate::link::{DECLINED_HEADER, ENGINE_HEADER, ORIGIN};
-use crate::openai::{ApiError, Fields};
+use crate::openai::{self, ApiError, Fields};
+use crate::spec::EngineKind;
 
-const LARGEST_REQUEST: usize = 64 << 20;
+/// Parsing more than this would hold up other clients' tokens, so it is done on another thread.
+const LARGE: usize = 256 << 10;
 const LARGEST_RESPONSE: usize = 512 << 20;
 /// A request that keeps taking engines down with it must not do so for ever.
 const MOST_BREAKS: u32 = 6;
@@ -31,22 +33,22 @@ const MOST_SERVER_ERRORS: u32 = 2;
 const PAUSE: Duration = Duration::from_millis(100);
 
 /// Headers that concern one connection, our own key, or what the gateway must be able to read and rewrite.
-const WITHHELD: [&str; 15] = [
-    "connection",
-    "keep-alive",
-    "proxy-connection",
-    "transfer-encoding",
-    "te",
-    "upgrade",
-    "expect",
-    "host",
-    "origin",
-    "content-length",
-    "accept-encoding",
-    "authorization",
-    "x-api-key",
-    "cookie",
-    "access-control-allow-origin",
+static WITHHELD: [HeaderName; 15] = [
+    header::CONNECTION,
+    HeaderName::from_static("keep-alive"),
+    HeaderName::from_static("proxy-connection"),
+    header::TRANSFER_ENCODING,
+    header::TE,
+    header::UPGRADE,
+    header::EXPECT,
+    header::HOST,
+    header::ORIGIN,
+    header::CONTENT_LENGTH,
+    header::ACCEPT_ENCODING,
+    header::AUTHORIZATION,
+    HeaderName::from_static("x-api-key"),
+    header::COOKIE,
+    header::ACCESS_CONTROL_ALLOW_ORIGIN,
 ];
 
 pub(super) struct Call {
@@ -70,12 +72,22 @@ pub(super) struct Call {
 /// An engine's response, and the slot that it holds.
 pub(super) struct Attempt {
     pub slot: Slot,
-    pub response: http::Response<Incoming>,
+    pub response: http::Response<Unpacked>,
 }
 
 fn passed_on(mut headers: HeaderMap) -> HeaderMap {
-    WITHHELD.iter().for_each(|name| drop(headers.remove(*name)));
+    WITHHELD.iter().for_each(|name| drop(headers.remove(name)));
     headers
+}
+
+fn fields_of(body: &[u8]) -> Result<Fields, ApiError> {
+    match Fields::parse(body) {
+        Some(fields) => limits::check_depth(body).map(|()| fields),
+        None if body.trim_ascii_start().starts_with(b"{") => {
+            Err(ApiError::invalid("the request's body is not valid JSON"))
+        }
+        None => Ok(Fields::default()),
+    }
 }
 
 pub(super) fn broken(why: impl std::fmt::Display) -> ApiError {
@@ -84,43 +96,19 @@ pub(super) fn broken(why: impl std::fmt::Display) -> ApiError {
 
 impl Call {
     pub(super) async fn read(gateway: &Gateway, request: Request<Body>) -> Result<Self, ApiError> {
-        let (head, mut body) = request.into_parts();
-        let too_large = || {
-            ApiError::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                "too_large",
-                format!("a request may hold {} MiB", LARGEST_REQUEST >> 20),
-            )
-        };
-        let (mut bytes, mut memory) = (BytesMut::new(), None::<OwnedSemaphorePermit>);
-        while bytes.len() + http_body::Body::size_hint(&body).lower() as usize <= LARGEST_REQUEST {
-            let Some(frame) = body.frame().await else {
-                let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
-                let call =
-                    Self::new(gateway, path, bytes.freeze(), head.headers.contains_key(super::BACKGROUND_HEADER))?;
-                return Ok(Self { method: head.method, headers: passed_on(head.headers), _memory: memory, ..call });
-            };
-            let data = frame.map_err(ApiError::invalid)?.into_data().unwrap_or_default();
-            // The body is held twice: as it came, and by its fields.
-            let permit = gateway.body_memory.clone().try_acquire_many_owned(2 * data.len() as u32).map_err(|_| {
-                ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", "too many large requests are waiting")
-            })?;
-            match &mut memory {
-                Some(memory) => memory.merge(permit),
-                None => memory = Some(permit),
-            }
-            bytes.extend_from_slice(&data);
-        }
-        Err(too_large())
+        let (head, body) = request.into_parts();
+        let (body, memory) = gateway.bodies.read(body).await?;
+        let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
+        let call = Self::new(gateway, path, body, head.headers.contains_key(super::BACKGROUND_HEADER)).await?;
+        Ok(Self { method: head.method, headers: passed_on(head.headers), _memory: Some(memory), ..call })
     }
 
     /// A POST of JSON.
-    pub fn new(gateway: &Gateway, path: &str, body: Bytes, background: bool) -> Result<Self, ApiError> {
-        let fields = Fields::parse(&body);
-        if fields.is_none() && body.trim_ascii_start().starts_with(b"{") {
-            return Err(ApiError::invalid("the request's body is not valid JSON"));
-        }
-        let fields = fields.unwrap_or_default();
+    pub async fn new(gateway: &Gateway, path: &str, body: Bytes, background: bool) -> Result<Self, ApiError> {
+        let fields = match body.clone() {
+            body if body.len() < LARGE => fields_of(&body)?,
+            body => tokio::task::spawn_blocking(move || fields_of(&body)).await.map_err(ApiError::invalid)??,
+        };
         let model = super::find_model(&gateway.models, fields.get::<String>("model").as_deref())?;
         let prompt = ["messages", "prompt", "input"]
             .into_iter()
@@ -157,13 +145,10 @@ impl Call {
             let (mut head, body) = response.into_parts();
             head.headers = passed_on(head.headers);
             head.version = http::Version::HTTP_11;
-            let kind = head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
-            if head.status.is_success()
-                && (kind.starts_with("text/event-stream") || kind.starts_with("application/x-ndjson"))
-            {
+            if head.status.is_success() && openai::is_stream(&head.headers) {
                 return Response::from_parts(head, stream::follow(gateway, self, slot, body));
             }
-            let failure = match self.whole(head.status, body).await {
+            let failure = match self.whole(&slot.replica, head.status, body).await {
                 Ok(_) if head.status == StatusCode::INTERNAL_SERVER_ERROR && server_errors < MOST_SERVER_ERRORS => {
                     server_errors += 1;
                     broken("the engine failed")
@@ -187,7 +172,7 @@ impl Call {
     }
 
     /// Reads a plain response. When its runner dies, Ollama sends what it has as a success, with no reason to finish.
-    async fn whole(&self, status: StatusCode, body: Incoming) -> Result<Bytes, ApiError> {
+    async fn whole(&self, replica: &Replica, status: StatusCode, body: Unpacked) -> Result<Bytes, ApiError> {
         let bytes = Limited::new(body, LARGEST_RESPONSE)
             .collect()
             .await
@@ -197,6 +182,9 @@ impl Call {
             Dialect::Chat | Dialect::Completions => last_value(&bytes, "\"finish_reason\"")
                 .is_some_and(|reason| reason.is_null() || reason.as_str().is_some_and(is_given_up)),
             Dialect::Ollama => last_value(&bytes, "\"done\"").is_some_and(|done| done == false),
+            Dialect::Responses | Dialect::Messages if replica.serving.engine == EngineKind::Ollama.name() => {
+                last_value(&bytes, "\"output_tokens\"").is_some_and(|tokens| tokens == 0)
+            }
             _ => false,
         };
         if unfinished && status.is_success() { Err(broken("the engine did not finish its answer")) } else { Ok(bytes) }
@@ -239,7 +227,7 @@ impl Call {
         }
     }
 
-    pub(super) async fn send(&self, replica: &Replica, body: Bytes) -> Result<http::Response<Incoming>, Failure> {
+    pub(super) async fn send(&self, replica: &Replica, body: Bytes) -> Result<http::Response<Unpacked>, Failure> {
         send(replica, self.method.clone(), &self.path, self.headers.clone(), body).await
     }
 }
@@ -256,7 +244,7 @@ async fn send(
     path: &str,
     mut headers: HeaderMap,
     body: Bytes,
-) -> Result<http::Response<Incoming>, Failure> {
+) -> Result<http::Response<Unpacked>, Failure> {
     headers.insert(ENGINE_HEADER, replica.id.1.into());
     let request = Request::builder().method(method).uri(format!("{ORIGIN}{path}")).body(Full::new(body));
     let mut request = request.map_err(|error| Failure::Broken(ApiError::invalid(error)))?;

@@ -14,6 +14,7 @@ use tokio_util::task::TaskTracker;
 
 use super::Gateway;
 use super::access::Peer;
+use super::limits::{self, Seats};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::{owner, sockets};
 use crate::spec::units::Port;
@@ -95,18 +96,20 @@ impl Listener {
     }
 
     pub async fn serve(self, gateway: Arc<Gateway>, more: axum::Router, closing: CancellationToken) {
-        raise_descriptor_limit();
+        let seats = Seats::new(crate::os::spare_descriptors());
         let (router, connections) =
             (TowerToHyperService::new(super::routes::router(gateway, more)), TaskTracker::new());
         self.accept(&closing, |stream, is_owner| {
+            let Some(seat) = seats.take(is_owner) else { return seats.refuse(stream) };
             let (router, closing) = (router.clone(), closing.clone());
             let service = hyper::service::service_fn(move |mut request| {
                 http::Request::extensions_mut(&mut request).insert(Peer { is_owner });
                 router.call(request)
             });
             connections.spawn(async move {
+                let _held = seat;
                 let mut builder = hyper::server::conn::http1::Builder::new();
-                builder.timer(TokioTimer::new()).header_read_timeout(HEADER_PATIENCE);
+                builder.timer(TokioTimer::new()).header_read_timeout(HEADER_PATIENCE).max_buf_size(limits::BUFFER);
                 let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
                 if closing.run_until_cancelled(connection.as_mut()).await.is_none() {
                     connection.as_mut().graceful_shutdown();
@@ -129,14 +132,4 @@ fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)?.into_std()
-}
-
-/// Each stream holds a descriptor, and the usual soft limit is 1024.
-fn raise_descriptor_limit() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let wanted = maximum.unwrap_or(u64::MAX).min(if cfg!(target_os = "macos") { 10_240 } else { 65_536 });
-    if current.is_some_and(|current| current < wanted) {
-        setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum }).ok();
-    }
 }

@@ -70,6 +70,8 @@ pub(super) fn render(gateway: &Gateway) -> String {
         "1 while every model is served",
         [(Vec::new(), Some(f64::from(status.state == State::Ready)))],
     );
+    let tasks = tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    gauges(&mut registry, "tasks", "The supervisor's asynchronous tasks", [(Vec::new(), Some(tasks as f64))]);
     gauges(&mut registry, "gpu_hours", "GPU-hours held so far", [(Vec::new(), Some(status.gpu_hours))]);
 
     let jobs = || status.jobs.iter().filter_map(|job| Some((("job_id", job.id.clone()?), job.usage.as_ref()?)));

@@ -1,12 +1,13 @@
 //! The gateway: one localhost port that outlives the jobs behind it.
 //!
-//! A request passes through small layers: [`access`] admits it, [`routes`] answers what needs no engine, [`pool`]
+//! A request passes through small layers: [`limits`] and [`access`] admit it, [`routes`] answers what needs no engine, [`pool`]
 //! holds it until a replica can take it, [`call`] sends it and retries, and [`stream`] sees its answer to the end.
 
 mod access;
 mod affinity;
 mod call;
 pub(crate) mod dashboard;
+mod limits;
 pub(crate) mod listener;
 pub(crate) mod meter;
 mod metrics;
@@ -21,9 +22,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
 use self::access::Access;
+use self::limits::Bodies;
 use self::meter::Meters;
 use self::pool::Pool;
 use crate::openai::ApiError;
@@ -33,8 +35,6 @@ use crate::supervisor::status::Status;
 
 /// Marks a request as a batch's, which lets others go first.
 pub(crate) const BACKGROUND_HEADER: &str = "llmjob-background";
-/// The most that all requests' bodies may take in memory together.
-const BODY_MEMORY: usize = 1 << 30;
 
 pub(crate) struct Gateway {
     /// The names that clients ask for. Elsewhere a model is its position here.
@@ -42,7 +42,7 @@ pub(crate) struct Gateway {
     access: Access,
     wait: Duration,
     recover: bool,
-    body_memory: Arc<Semaphore>,
+    bodies: Bodies,
     pub pool: Arc<Pool>,
     pub meters: Meters,
     pub history: Mutex<History>,
@@ -57,7 +57,7 @@ impl Gateway {
             access: Access::new(&spec.options, key),
             wait: spec.options.wait(),
             recover: !spec.options.no_recover,
-            body_memory: Arc::new(Semaphore::new(BODY_MEMORY)),
+            bodies: Bodies::default(),
             pool: Arc::default(),
             meters: Meters::new(&status.clone().borrow().models),
             history: history.into(),
@@ -78,7 +78,7 @@ impl Gateway {
         body: bytes::Bytes,
     ) -> Option<axum::response::Response> {
         self.pool.check_open().ok()?;
-        let response = match call::Call::new(self, path, body, true) {
+        let response = match call::Call::new(self, path, body, true).await {
             Ok(call) => call.perform(self.clone()).await,
             Err(error) => axum::response::IntoResponse::into_response(error),
         };

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http::StatusCode;
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
 use super::affinity::{Affinity, Prefixes};
 use crate::link::Link;
@@ -57,7 +57,11 @@ struct Waiter {
 }
 
 #[derive(Default)]
-pub(crate) struct Pool(Mutex<State>);
+pub(crate) struct Pool {
+    state: Mutex<State>,
+    /// Told of the first request since [`Self::demand`] was last asked.
+    pub woken: Notify,
+}
 
 #[derive(Default)]
 struct State {
@@ -157,7 +161,7 @@ impl Pool {
     /// Changes the state, and then lets in whoever can now be served.
     fn update(self: &Arc<Self>, change: impl FnOnce(&mut State)) {
         let admitted = {
-            let mut state = lock(&self.0);
+            let mut state = lock(&self.state);
             change(&mut state);
             if state.closed {
                 let served: Vec<_> = state.replicas.iter().map(|replica| replica.model).collect();
@@ -177,7 +181,7 @@ impl Pool {
     }
 
     pub fn demand(&self) -> Demand {
-        let mut state = lock(&self.0);
+        let mut state = lock(&self.state);
         state.forget_those_who_left();
         let (mut in_flight, mut slots) = (BTreeMap::new(), BTreeMap::new());
         state.load.iter().for_each(|((job, _), load)| *in_flight.entry(*job).or_default() += load);
@@ -195,7 +199,7 @@ impl Pool {
 
     /// Requests for a model that wait, and that are in flight.
     pub fn pressure(&self, model: usize) -> (usize, usize) {
-        let state = lock(&self.0);
+        let state = lock(&self.state);
         let waiting =
             state.queues.iter().flatten().filter(|waiter| waiter.want.model == model && !waiter.grant.is_closed());
         (waiting.count(), state.serving(model).filter_map(|replica| state.load.get(&replica.id)).sum())
@@ -203,20 +207,20 @@ impl Pool {
 
     /// A replica of a model, for a question that is no work and so neither waits nor counts as demand.
     pub(super) fn any(&self, model: usize) -> Result<Arc<Replica>, ApiError> {
-        let state = lock(&self.0);
+        let state = lock(&self.state);
         state.serving(model).next().filter(|_| !state.closed).cloned().ok_or_else(|| unavailable(state.excuse.clone()))
     }
 
     pub fn slots(&self) -> usize {
-        lock(&self.0).replicas.iter().map(|replica| replica.slots()).sum()
+        lock(&self.state).replicas.iter().map(|replica| replica.slots()).sum()
     }
 
     pub(super) fn is_shared(&self) -> bool {
-        lock(&self.0).replicas.len() > 1
+        lock(&self.state).replicas.len() > 1
     }
 
     pub(super) fn check_open(&self) -> Result<(), ApiError> {
-        let state = lock(&self.0);
+        let state = lock(&self.state);
         if state.closed { Err(unavailable(state.excuse.clone())) } else { Ok(()) }
     }
 
@@ -225,7 +229,9 @@ impl Pool {
         let (grant, mut granted) = oneshot::channel();
         let mut refused = false;
         self.update(|state| {
-            state.wanted = true;
+            if !std::mem::replace(&mut state.wanted, true) {
+                self.woken.notify_one();
+            }
             if state.queues[0].len() >= LONGEST_QUEUE {
                 state.forget_those_who_left();
             }
@@ -246,7 +252,7 @@ impl Pool {
                 outcome => outcome.is_ok(),
             };
             let (excuse, served) = {
-                let state = lock(&self.0);
+                let state = lock(&self.state);
                 (state.excuse.clone(), state.serving(want.model).next().is_some())
             };
             unserved = if served { Duration::ZERO } else { unserved + step };

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use axum::body::Body;
 use bytes::{Bytes, BytesMut};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 use memchr::memmem;
 use serde_json::Value;
 
@@ -17,10 +16,11 @@ use super::pool::Slot;
 use super::recover::{self, Resumed};
 use super::splice::Splice;
 use super::sse::{self, Dialect, Splitter};
+use crate::link::delta::{Packer, Unpacked, Unpacker};
 use crate::openai::ApiError;
 
 const LARGEST_EVENT: usize = 64 << 20;
-/// An answer longer than this is not kept, and so cannot be recovered. It is about 100,000 tokens.
+/// An answer longer than this is not kept, and so cannot be recovered. It is about 150,000 tokens.
 const LONGEST_KEPT: usize = 32 << 20;
 
 struct Follower {
@@ -29,7 +29,7 @@ struct Follower {
     /// `None` once the stream is over, well or badly.
     source: Option<Source>,
     /// What the client has been sent, unless there is no recovering it.
-    sent: Option<Vec<u8>>,
+    sent: Option<Transcript>,
     sent_any: bool,
     answers_left: usize,
     awaits_usage: bool,
@@ -38,16 +38,31 @@ struct Follower {
     break_pending: Option<ApiError>,
 }
 
+/// Packed, it takes about a twentieth of its length.
+#[derive(Default)]
+struct Transcript {
+    packer: Packer,
+    packed: Vec<u8>,
+    length: usize,
+}
+
+impl Transcript {
+    fn add(&mut self, events: &[u8]) {
+        self.packer.pack(events, &mut self.packed);
+        self.length += events.len();
+    }
+}
+
 struct Source {
     _slot: Slot,
-    body: Incoming,
+    body: Unpacked,
     splitter: Splitter,
     /// Fits a recovered stream onto what was sent.
     splice: Option<Splice>,
 }
 
 /// The body holds the slot, so a client that leaves frees it, and the engine is told.
-pub(super) fn follow(gateway: Arc<Gateway>, call: Call, slot: Slot, body: Incoming) -> Body {
+pub(super) fn follow(gateway: Arc<Gateway>, call: Call, slot: Slot, body: Unpacked) -> Body {
     let choices = call.dialect.has_choices();
     let prompts = call
         .fields
@@ -55,7 +70,7 @@ pub(super) fn follow(gateway: Arc<Gateway>, call: Call, slot: Slot, body: Incomi
         .filter(|prompts| prompts.first().is_some_and(|first| !first.is_number()));
     let follower = Follower {
         source: Some(Source { _slot: slot, body, splitter: Splitter::default(), splice: None }),
-        sent: (gateway.recover && choices).then(Vec::new),
+        sent: (gateway.recover && choices).then(Transcript::default),
         sent_any: false,
         answers_left: if choices {
             call.fields.get("n").unwrap_or(1usize).saturating_mul(prompts.map_or(1, |all| all.len()))
@@ -121,8 +136,8 @@ impl Follower {
         if !out.is_empty() && !std::mem::replace(&mut self.sent_any, true) {
             self.call.meter.first_token_after(self.call.asked_at);
         }
-        self.sent.take_if(|sent| sent.len() > LONGEST_KEPT);
-        self.sent.iter_mut().for_each(|sent| sent.extend_from_slice(&out));
+        self.sent.take_if(|sent| sent.length > LONGEST_KEPT);
+        self.sent.iter_mut().for_each(|sent| sent.add(&out));
         out.freeze()
     }
 
@@ -132,7 +147,8 @@ impl Follower {
         if let Some(words) = sse::failure(&event) {
             return Err(broken(words));
         }
-        if dialect.finishes(&event) > 0
+        let mut finishes = dialect.finishes(&event);
+        if finishes > 0
             && last_value(&event, "\"finish_reason\"")
                 .is_some_and(|reason| reason.as_str().is_some_and(sse::is_given_up))
         {
@@ -150,13 +166,14 @@ impl Follower {
         if let Some(splice) = splice {
             // The same request would diverge again, and what was sent cannot be taken back.
             event = splice.fit(&event).inspect_err(|_| self.sent = None)?.as_ref().into();
+            finishes = dialect.finishes(&event);
         }
-        self.answers_left = self.answers_left.saturating_sub(dialect.finishes(&event));
+        self.answers_left = self.answers_left.saturating_sub(finishes);
         if self.answers_left == 0 || dialect == Dialect::Messages {
             self.usage.note(&event);
             let is_usage = dialect.has_choices() && memmem::find(&event, b"\"prompt_tokens\"").is_some();
             self.awaits_usage &= !is_usage;
-            if is_usage && self.call.added_usage && dialect.finishes(&event) == 0 {
+            if is_usage && self.call.added_usage && finishes == 0 {
                 event.clear();
             }
         }
@@ -186,10 +203,11 @@ impl Follower {
             return Err(failure);
         }
         self.call.note_break(failure).await?;
-        let (Attempt { slot, response }, splice) = match self.sent.as_deref().filter(|_| self.sent_any) {
+        let (Attempt { slot, response }, splice) = match self.sent.as_ref().filter(|_| self.sent_any) {
             None => (self.call.attempt(&self.gateway).await?, None),
             Some(sent) => {
-                let resumed = recover::resume(&self.gateway, &mut self.call, sent).await?;
+                let sent = Unpacker::default().unpack(&sent.packed).map_err(broken)?;
+                let resumed = recover::resume(&self.gateway, &mut self.call, &sent).await?;
                 self.call.meter.recoveries.inc();
                 match resumed {
                     Resumed::From(source) => (source.0, Some(source.1)),

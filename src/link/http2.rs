@@ -9,6 +9,8 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 const STREAM_WINDOW: u32 = 2 << 20;
 /// As large as HTTP/2 allows, so that stalled streams never starve the others.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
+/// More than the gateway lets through.
+const HEADER_ROOM: u32 = 64 << 10;
 const HEARTBEAT: Duration = Duration::from_secs(5);
 const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(20);
 
@@ -33,6 +35,7 @@ pub(crate) fn server() -> server::conn::http2::Builder<TokioExecutor> {
         .keep_alive_interval(HEARTBEAT)
         .keep_alive_timeout(HEARTBEAT_PATIENCE)
         .max_concurrent_streams(None)
+        .max_header_list_size(HEADER_ROOM)
         // The peer is authenticated, and many clients that leave at once are no attack.
         .max_pending_accept_reset_streams(1 << 16);
     builder

@@ -1,5 +1,6 @@
 //! The link between supervisor and agent: HTTP/2 inside mutually authenticated TLS, over any byte stream.
 
+pub(crate) mod delta;
 pub(crate) mod http2;
 pub(crate) mod messages;
 pub(crate) mod tls;
@@ -9,15 +10,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
-use http::{HeaderName, Request, Response};
+use http::{HeaderName, HeaderValue, Request, Response};
 use http_body_util::{BodyExt, Full};
-use hyper::body::Incoming;
 use hyper::client::conn::http2::SendRequest;
 use hyper_util::rt::TokioIo;
 use tokio::io::AsyncBufRead;
 use tokio_util::io::StreamReader;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::delta::Unpacked;
 use self::tls::Identity;
 use crate::error::{Context, Result};
 use crate::os::sockets::Stream;
@@ -29,6 +30,8 @@ pub(crate) const PROTOCOL: u32 = 1;
 pub(crate) const ENGINE_HEADER: HeaderName = HeaderName::from_static("llmjob-engine");
 /// On a response: the engine never saw the request, which can be sent elsewhere at no cost.
 pub(crate) const DECLINED_HEADER: HeaderName = HeaderName::from_static("llmjob-declined");
+/// On a request: its answer may be [packed](delta). On a response: it is. Either side may be one that does not know it.
+pub(crate) const PACKED_HEADER: HeaderName = HeaderName::from_static("llmjob-packed");
 pub(crate) const ORIGIN: &str = "https://agent";
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
@@ -53,8 +56,11 @@ impl Link {
         self.sender.is_closed()
     }
 
-    pub async fn send(&self, request: Request<Full<Bytes>>) -> Result<Response<Incoming>> {
-        self.sender.clone().send_request(request).await.context(LOST)
+    pub async fn send(&self, mut request: Request<Full<Bytes>>) -> Result<Response<Unpacked>> {
+        request.headers_mut().insert(PACKED_HEADER, HeaderValue::from_static("1"));
+        let mut response = self.sender.clone().send_request(request).await.context(LOST)?;
+        let is_packed = response.headers_mut().remove(PACKED_HEADER).is_some();
+        Ok(response.map(|body| Unpacked::new(body, is_packed)))
     }
 
     /// The agent's [`messages::Update`]s, with its log from line `from` on. While this is open the job is attended.
@@ -68,7 +74,7 @@ impl Link {
         self.post(&format!("/shorten/{}", time_left.as_secs())).await.map(drop)
     }
 
-    async fn post(&self, path: &str) -> Result<Response<Incoming>> {
+    async fn post(&self, path: &str) -> Result<Response<Unpacked>> {
         self.send(Request::post(format!("{ORIGIN}{path}")).body(Full::default()).context(LOST)?).await
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod files;
 pub(crate) mod keeper;
+pub(crate) mod network;
 pub(crate) mod owner;
 pub(crate) mod process;
 pub(crate) mod sockets;
@@ -37,6 +38,19 @@ pub(crate) fn which(program: &str) -> Option<std::path::PathBuf> {
         std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(program)).find(runnable)
     };
     std::path::absolute(found?).ok()
+}
+
+/// Raises the limit on open files, which is usually 1024, and returns how many of them connections may take.
+pub(crate) fn spare_descriptors() -> usize {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = maximum.unwrap_or(u64::MAX).min(if cfg!(target_os = "macos") { 10_240 } else { 65_536 });
+    if current.is_some_and(|current| current < wanted) {
+        setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum }).ok();
+    }
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(wanted) as usize;
+    // The rest are for saving state, running commands and refusing connections.
+    limit - (limit / 2).min(256)
 }
 
 /// One thread is enough to forward tokens, and saves the hand-offs between several.

@@ -14,9 +14,9 @@ use super::memory::Memory;
 use super::monitor::Monitor;
 use super::planner::{Action, Input, Job, Outcome, Pulse, Traffic};
 use super::record::{HEARTBEAT, Plan};
-use super::status::{Event, shown_id};
+use super::status::{Event, State, shown_id};
 use super::view::{self, Linked};
-use super::{Supervisor, TICK};
+use super::{QUIET_TICK, Supervisor, TICK};
 use crate::backend::{Backend, JobRef, Submitted};
 use crate::error::{Error, Kind, Result};
 use crate::gateway::pool::Replica;
@@ -109,10 +109,14 @@ impl<'a> Driver<'a> {
                     (action, _) => self.perform(action),
                 }
             }
+            let is_quiet = !traffic.demand && matches!(self.supervisor.record.status.state, State::Ready | State::Idle);
             changed = tokio::select! {
+                biased;
+                stop = self.supervisor.stops.within(if is_quiet { QUIET_TICK } else { TICK }) => {
+                    stop.is_some_and(|force| self.hear(News::Input(Input::Stop { force })))
+                }
                 Some(news) = self.news.recv() => self.hear(news),
-                force = self.supervisor.stops.next() => self.hear(News::Input(Input::Stop { force })),
-                () = tokio::time::sleep(TICK) => false,
+                () = self.supervisor.gateway.pool.woken.notified(), if is_quiet => false,
             };
             while let Ok(news) = self.news.try_recv() {
                 changed |= self.hear(news);

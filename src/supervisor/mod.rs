@@ -44,6 +44,8 @@ use crate::spec::units::Port;
 
 /// How often the planner is asked when nothing happens.
 const TICK: Duration = Duration::from_millis(250);
+/// The same while the endpoint waits for requests. A job's report of its use comes sooner, so no timer need fire.
+const QUIET_TICK: Duration = Duration::from_millis(1100);
 
 const HISTORY_GAP: Duration = Duration::from_secs(120);
 
@@ -91,16 +93,17 @@ pub(crate) struct Handle {
 struct Stops {
     own: mpsc::UnboundedReceiver<bool>,
     folder: Folder,
-    checks: tokio::time::Interval,
 }
 
 impl Stops {
-    async fn next(&mut self) -> bool {
-        loop {
-            tokio::select! {
-                Some(force) = self.own.recv() => return force,
-                _ = self.checks.tick() => if self.folder.take_stop_request() { return false },
-            }
+    /// Whether to stop by force, if a request has come or comes within `patience`.
+    async fn within(&mut self, patience: Duration) -> Option<bool> {
+        if self.folder.take_stop_request() {
+            return Some(false);
+        }
+        tokio::select! {
+            Some(force) = self.own.recv() => Some(force),
+            () = tokio::time::sleep(patience) => None,
         }
     }
 }
@@ -197,9 +200,7 @@ impl Supervisor {
             api_key: secrets.api_key.clone(),
             gateway: gateway.clone(),
         };
-        let mut checks = tokio::time::interval(TICK);
-        checks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        let stops = Stops { own, folder: folder.clone(), checks };
+        let stops = Stops { own, folder: folder.clone() };
         let supervisor = Self {
             home,
             folder,
@@ -279,7 +280,7 @@ impl Supervisor {
         };
         let (backend, plan) = tokio::select! {
             biased;
-            _ = self.stops.next() => return match has_jobs {
+            () = async { while self.stops.within(TICK).await.is_none() {} } => return match has_jobs {
                 true => Err(Error::new("interrupted before the target was reached").with_hint("`llmjob stop` releases its jobs")),
                 false => Ok(Outcome::orderly(EndReason::Stopped, "it was stopped before any job was submitted")),
             },

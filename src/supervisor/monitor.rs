@@ -9,7 +9,8 @@ use crate::gateway::Gateway;
 use crate::os::lock;
 use crate::spec::units::{Size, Span};
 
-const EVERY: Duration = Duration::from_secs(1);
+/// A little under a second, so that each of a job's reports leads to a sample.
+const EVERY: Duration = Duration::from_millis(900);
 const LONG_IDLE: Duration = Duration::from_secs(15 * 60);
 const NEAR_LIMIT: f64 = 0.9;
 

@@ -94,6 +94,65 @@ fn a_large_request_passes_without_our_key_and_a_huge_one_is_refused_at_once() {
 }
 
 #[test]
+fn deep_json_and_long_headers_are_refused_and_what_is_just_within_passes() {
+    let world = World::local();
+    let url = world.serve("");
+    let send = |levels: usize, kibibytes: usize| {
+        let body = format!("{{\"a\":{}{}}}", "[".repeat(levels - 1), "]".repeat(levels - 1));
+        http::read(http::send("POST", &url, "/v1/echo", &[("x-long", &"a".repeat(kibibytes << 10))], body.as_bytes()))
+    };
+    assert_eq!(send(100, 31).0, 200);
+    for ((status, reply), expected) in [(send(101, 1), (400, "100 levels")), (send(1 << 20, 1), (400, "100 levels")), (send(2, 32), (431, "32 KiB"))] {
+        assert!(status == expected.0 && reply.to_string().contains(expected.1), "{status} {reply}");
+    }
+}
+
+/// Serves with this limit on open files, as `prlimit` writes it.
+fn serve_within(world: &World, limit: &str) -> String {
+    let arguments = shlex::split(&format!("serve --detach {}", world.stand_in(""))).unwrap();
+    world.command("prlimit").args([&format!("--nofile={limit}"), LLMJOB]).args(arguments).ok()
+}
+
+/// Asks for a stream that waits for the note `go` before it ends.
+fn begin_stream(url: &str) -> http::Response {
+    let ending = hex::encode("data: {\"choices\":[{\"finish_reason\":\"stop\"}]}\n\ndata: [DONE]\n\n");
+    http::open(url, "/v1/chat/completions", &http::request(json!({ "raw": [hex::encode("data: 1\n\n"), null, ending] })))
+}
+
+#[test]
+fn a_low_limit_on_descriptors_is_raised_and_at_the_hard_one_only_newcomers_are_refused() {
+    let world = World::local();
+    let url = serve_within(&world, "64:400");
+    let mut streams: Vec<_> = (0..210).map(|_| begin_stream(&url)).collect();
+    for refused in streams.split_off(200) {
+        let (status, reply) = http::read(refused);
+        assert!(status == 503 && reply.to_string().contains("200 connections"), "{status} {reply}");
+    }
+    std::fs::write(world.path("notes/go"), "").unwrap();
+    streams.into_iter().for_each(|stream| assert_eq!(http::events(stream).last().unwrap(), "[DONE]"));
+    wait_until("a seat", || http::get(&url, "/health").0 == 200);
+    http::assert_answers(&url);
+    world.llmjob("stop").ok();
+    assert_eq!(world.assert_ended("stopped")["warnings"], json!([]));
+}
+
+#[test]
+fn with_no_descriptor_left_at_all_a_client_waits_and_is_then_served() {
+    let world = World::local();
+    let url = world.serve("");
+    let pid = world.status()["pid"].to_string();
+    let limit = |soft: &str| world.command("prlimit").args(["--pid", &pid, &format!("--nofile={soft}:")]).ok();
+    let under_way = begin_stream(&url);
+    limit("3");
+    let mut newcomer = TcpStream::connect(http::address(&url)).unwrap();
+    write!(newcomer, "GET /health HTTP/1.0\r\n\r\n").unwrap();
+    std::fs::write(world.path("notes/go"), "").unwrap();
+    assert_eq!(http::events(under_way).last().unwrap(), "[DONE]");
+    limit("1024");
+    assert_has(&std::io::read_to_string(newcomer).unwrap(), &["200 OK"]);
+}
+
+#[test]
 fn foreign_hosts_and_pages_are_refused_unless_configured() {
     let world = World::local();
     let url = world.serve("--allow-origin https://lab.example --allow-host box.example");

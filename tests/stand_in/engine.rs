@@ -9,6 +9,7 @@
 //! `user`), `quiet_after` (end the stream there as if all were well), `status`, `stamp` (tokens are their send times),
 //! `field` (the delta's key), and `raw`
 //! (hex chunks to send as they are; `null` waits for the note `go`).
+//! A first message that is a JSON object gives such fields too, since some routers drop those that they do not know.
 
 use std::convert::Infallible;
 use std::io::Write;
@@ -146,7 +147,11 @@ impl Drop for Answer {
     }
 }
 
-async fn chat(Json(request): Json<Value>) -> Response {
+async fn chat(Json(mut request): Json<Value>) -> Response {
+    let prompt = request["messages"][0]["content"].as_str().filter(|prompt| prompt.starts_with('{'));
+    if let Some(Ok(Value::Object(fields))) = prompt.map(serde_json::from_str) {
+        request.as_object_mut().unwrap().extend(fields);
+    }
     if let Some(chunks) = request["raw"].as_array() {
         return events(stream::iter(chunks.clone()).then(raw_chunk));
     }

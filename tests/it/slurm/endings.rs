@@ -130,3 +130,13 @@ fn the_agent_learns_of_an_end_time_that_was_moved_up() {
     world.spawn("attach").exits(0, &["walltime"]);
     assert_has(&std::fs::read_to_string(world.path("cluster/log/jobs.log")).unwrap(), &["JobState=COMPLETED"]);
 }
+
+#[test]
+fn a_short_soak_gives_no_wrong_answer_and_leaks_nothing() {
+    let _turn = engine_turn();
+    let build = std::path::Path::new(LLMJOB).parent().unwrap();
+    let mut soak = std::process::Command::new(repository("benches/on-cluster"));
+    let printed = soak.arg(build).args([&repository("benches/soak.py"), "48", "1"]).ok();
+    println!("{printed}");
+    assert_has(&printed, &["killed "]);
+}

@@ -1,0 +1,102 @@
+"""Mixed load with random faults: soak.py SECONDS SEED. Run it through scripts/soak."""
+
+import os
+import random
+import signal
+import sys
+import threading
+import time
+import urllib.request
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from clients import MIX, Client, Told
+from harness import STAND_IN, endpoint, find_role, megabytes, run, status, wait_until
+
+SECONDS, SEED = map(int, sys.argv[1:])
+WALLTIME = min(60, SECONDS // 2)
+# The load stops after each, so that what the gateway holds can be counted at rest.
+PHASES = 4
+# What may come and go with a job's overlap, a query, or the allocator's mood.
+SLACK = {"MB": 15, "descriptors": 8, "tasks": 16}
+
+outcomes: Counter[str] = Counter()
+faults: list[str] = []
+
+
+def keep_asking(client: Client, address: str, dice: random.Random, until: float) -> None:
+    while time.monotonic() < until:
+        try:
+            client(address, dice)
+            outcomes[client.__name__] += 1
+        except Told as error:
+            outcomes["told of an error"] += 1
+            print(f"{client.__name__} was told: {error}")
+        except Exception as error:  # noqa: BLE001
+            faults.append(f"{client.__name__}: {error!r}")
+            return
+
+
+def child_of(pid: int) -> int:
+    return int(run(f"pgrep -n -P {pid}"))
+
+
+def is_ready() -> bool:
+    now = status("soak")
+    if now["state"] in ("ended", "detached"):
+        sys.exit(f"the endpoint is {now['state']}: {now['detail']}")
+    # Jobs that never become ready are rightly given up, so a successor is left to finish loading.
+    loading = any(job["state"] != "ended" and not job["ready_at"] for job in now["jobs"])
+    return bool(now["state"] == "ready" and not loading)
+
+
+def kill(victim: str, supervisor: int) -> None:
+    """The victim may have gone by itself, at a renewal."""
+    wait_until(is_ready)
+    with suppress(RuntimeError, ProcessLookupError):
+        parent = {"engine": lambda: find_role("keeper"), "ssh": lambda: supervisor}.get(victim)
+        os.kill(child_of(parent()) if parent else find_role(victim), signal.SIGKILL)
+        outcomes[f"killed {victim}"] += 1
+
+
+def metric(address: str, name: str) -> float:
+    lines = urllib.request.urlopen(f"http://{address}/metrics").read().decode().splitlines()
+    return next(float(line.split()[-1]) for line in lines if line.startswith(f"llmjob_{name}"))
+
+
+def holdings(address: str, supervisor: int) -> dict[str, float]:
+    wait_until(lambda: is_ready() and metric(address, "in_flight") == 0)
+    descriptors = len(list(Path(f"/proc/{supervisor}/fd").iterdir()))
+    return {"MB": round(megabytes(supervisor, "VmRSS")), "descriptors": descriptors, "tasks": metric(address, "tasks")}
+
+
+print(f"{SECONDS} s with seed {SEED}")
+dice, victims, rests = random.Random(SEED), list[str](), []
+with endpoint("soak", f"{STAND_IN} --on cluster --replicas 2 --time {WALLTIME}s --for 1d") as address:
+    supervisor = status("soak")["pid"]
+    for phase in range(PHASES):
+        until = time.monotonic() + SECONDS / PHASES
+        threads = [
+            threading.Thread(target=keep_asking, args=(client, address, random.Random(dice.random()), until), daemon=True)
+            for client in MIX
+        ]
+        for thread in threads:
+            thread.start()
+        while (pause := dice.uniform(2, 8)) < until - time.monotonic():
+            time.sleep(pause)
+            victims = victims or dice.sample(["engine", "agent", "ssh", "relay"], 4)
+            kill(victims.pop(), supervisor)
+        for thread in threads:
+            thread.join()
+        rests.append(holdings(address, supervisor))
+        print(f"at rest after phase {phase + 1}: {rests[-1]}")
+    reasons = Counter(job["reason"] for job in status("soak")["jobs"])
+    print(f"jobs by how they ended: {dict(reasons)}; {metric(address, 'recoveries'):.0f} streams recovered")
+    print(f"the gateway's peak: {(peak := megabytes(supervisor, 'VmHWM')):.0f} MB")
+
+print(dict(sorted(outcomes.items())))
+faults += [f"{what} grew" for what, slack in SLACK.items() if rests[-1][what] > rests[0][what] + slack]
+faults += [f"no {client.__name__} request ended well" for client in set(MIX) if not outcomes[client.__name__]]
+faults += ["the gateway held a stalled client's answer"] if peak > 150 else []
+sys.exit("\n".join(faults) or None)

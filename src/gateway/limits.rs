@@ -1,0 +1,174 @@
+//! How much one client may ask of the gateway. Past a limit it is refused at once, and the others are still served.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use bytes::{Bytes, BytesMut};
+use http::{Request, StatusCode};
+use http_body_util::BodyExt;
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::openai::ApiError;
+
+const LARGEST_BODY: usize = 64 << 20;
+/// The most that all requests' bodies may take in memory together. Each is held twice: as it came, and by its fields.
+const BODY_MEMORY: usize = 1 << 30;
+/// A client that stops in the middle of its body holds that memory no longer than this.
+const BODY_PATIENCE: Duration = Duration::from_secs(60);
+/// Engines parse JSON by recursion, and a deeper document can crash them.
+const DEEPEST_JSON: usize = 100;
+const LARGEST_HEAD: usize = 32 << 10;
+/// For one connection in each direction. A head that overflows it is refused before it can be read.
+pub(super) const BUFFER: usize = 2 * LARGEST_HEAD;
+const MOST_CONNECTIONS: usize = 8192;
+/// Refused connections that are kept open for a moment: closing one with unread bytes would destroy the refusal.
+const MOST_LINGERING: usize = 32;
+const LINGER: Duration = Duration::from_secs(1);
+
+pub(super) fn check_head<B>(request: &Request<B>) -> Result<(), ApiError> {
+    let headers: usize = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
+    if headers + request.uri().path_and_query().map_or(0, |path| path.as_str().len()) > LARGEST_HEAD {
+        let message = format!("a request's URL and headers may hold {} KiB", LARGEST_HEAD >> 10);
+        return Err(ApiError::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "too_large", message));
+    }
+    Ok(())
+}
+
+/// Takes valid JSON.
+pub(super) fn check_depth(mut json: &[u8]) -> Result<(), ApiError> {
+    let mut depth = 0usize;
+    while let Some((byte, rest)) = json.split_first() {
+        json = rest;
+        match byte {
+            b'[' | b'{' if depth == DEEPEST_JSON => {
+                return Err(ApiError::invalid(format!("a request's JSON may be nested {DEEPEST_JSON} levels deep")));
+            }
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            b'"' => json = after_string(json),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn after_string(mut json: &[u8]) -> &[u8] {
+    while let Some(at) = memchr::memchr2(b'"', b'\\', json) {
+        if json[at] == b'"' {
+            return &json[at + 1..];
+        }
+        json = json.get(at + 2..).unwrap_or_default();
+    }
+    &[]
+}
+
+/// The memory for requests' bodies.
+pub(super) struct Bodies {
+    memory: Arc<Semaphore>,
+    patience: Duration,
+}
+
+impl Default for Bodies {
+    fn default() -> Self {
+        Self { memory: Semaphore::new(BODY_MEMORY).into(), patience: BODY_PATIENCE }
+    }
+}
+
+impl Bodies {
+    /// Reads a body, whose memory is counted until the permit is dropped.
+    pub async fn read(&self, mut body: Body) -> Result<(Bytes, OwnedSemaphorePermit), ApiError> {
+        let reserve = |bytes: usize| {
+            let full = "too many large requests are waiting: send fewer at once";
+            let permit = self.memory.clone().try_acquire_many_owned(2 * bytes as u32);
+            permit.map_err(|_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", full))
+        };
+        let stalled = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the rest of the request never came");
+        let (mut bytes, mut memory) = (BytesMut::new(), reserve(0)?);
+        while http_body::Body::size_hint(&body).lower().saturating_add(bytes.len() as u64) <= LARGEST_BODY as u64 {
+            let Some(frame) = tokio::time::timeout(self.patience, body.frame()).await.map_err(stalled)? else {
+                return Ok((bytes.freeze(), memory));
+            };
+            let data = frame.map_err(ApiError::invalid)?.into_data().unwrap_or_default();
+            memory.merge(reserve(data.len())?);
+            bytes.extend_from_slice(&data);
+        }
+        let message = format!("a request may hold {} MiB", LARGEST_BODY >> 20);
+        Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", message))
+    }
+}
+
+/// The connections that may be open at once.
+pub(super) struct Seats {
+    count: usize,
+    free: Arc<Semaphore>,
+    lingering: Arc<Semaphore>,
+}
+
+impl Seats {
+    pub fn new(descriptors: usize) -> Self {
+        let count = descriptors.min(MOST_CONNECTIONS);
+        Self { count, free: Semaphore::new(count).into(), lingering: Semaphore::new(MOST_LINGERING).into() }
+    }
+
+    /// The last eighth are the owner's, so that no other user of the machine can take them all.
+    pub fn take(&self, is_owner: bool) -> Option<OwnedSemaphorePermit> {
+        let may_sit = is_owner || self.free.available_permits() > self.count / 8;
+        may_sit.then(|| self.free.clone().try_acquire_owned().ok())?
+    }
+
+    pub fn refuse(&self, mut stream: TcpStream) {
+        let message =
+            format!("this endpoint takes {} connections at once: close some, or raise `ulimit -Hn`", self.count);
+        let body =
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "too_many_connections", message).to_json().to_string();
+        let head =
+            "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 5\r\nconnection: close";
+        // A new socket has room for this.
+        rustix::io::write(&stream, format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes()).ok();
+        if let Ok(permit) = self.lingering.clone().try_acquire_owned() {
+            tokio::spawn(tokio::time::timeout(LINGER, async move {
+                let _held = permit;
+                stream.shutdown().await?;
+                tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+            }));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::response::IntoResponse;
+
+    use super::*;
+
+    #[test]
+    fn only_brackets_outside_strings_count_as_depth() {
+        let nested = |levels: usize, inside: &str| "[".repeat(levels) + inside + &"]".repeat(levels);
+        assert!(check_depth(nested(100, r#""[\"[{\\", "[""#).as_bytes()).is_ok());
+        assert!(check_depth(nested(100, r#""\\", {}"#).as_bytes()).is_err());
+        assert!(check_depth(nested(1, &["[]"; 200].join(",")).as_bytes()).is_ok());
+    }
+
+    #[tokio::test]
+    async fn bodies_share_their_memory_and_a_stalled_one_gives_its_part_back() {
+        let bodies = Bodies { memory: Semaphore::new(20).into(), patience: Duration::from_millis(10) };
+        let status = async |body| bodies.read(body).await.unwrap_err().into_response().status();
+        let held = bodies.read("123456".into()).await.unwrap();
+        assert_eq!(status("12345".into()).await, StatusCode::TOO_MANY_REQUESTS);
+        drop(held);
+        let stalled = futures_util::stream::iter([Ok::<_, std::io::Error>("12345")]);
+        let stalled = futures_util::StreamExt::chain(stalled, futures_util::stream::pending());
+        assert_eq!(status(Body::from_stream(stalled)).await, StatusCode::REQUEST_TIMEOUT);
+        assert_eq!(bodies.memory.available_permits(), 20);
+    }
+
+    #[test]
+    fn strangers_cannot_take_the_owners_last_seats() {
+        let seats = Seats::new(16);
+        let taken = [false, true].map(|is_owner| Vec::from_iter(std::iter::from_fn(|| seats.take(is_owner))));
+        assert_eq!(taken.map(|seats| seats.len()), [14, 2]);
+    }
+}
