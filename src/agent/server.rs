@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
-use http::{HeaderValue, Request, StatusCode, Version, header};
+use http::{HeaderValue, Request, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
@@ -143,7 +143,6 @@ async fn forward(agent: &Agent, index: Option<usize>, request: Request<Incoming>
     let may_pack = head.headers.remove(PACKED_HEADER).is_some();
     let outcome = async {
         head.uri = head.uri.path_and_query().cloned().map(Into::into).unwrap_or_default();
-        head.version = Version::HTTP_11;
         let body = body.collect().await.context("the request broke off")?.to_bytes();
         ready.outfit.engine.forward(&ready.client, Request::from_parts(head, body)).await
     };
@@ -155,7 +154,6 @@ async fn forward(agent: &Agent, index: Option<usize>, request: Request<Incoming>
     };
     let mut packer = (may_pack && openai::is_stream(response.headers())).then(Packer::default);
     if packer.is_some() {
-        response.headers_mut().remove(header::CONTENT_LENGTH);
         response.headers_mut().insert(PACKED_HEADER, HeaderValue::from_static("1"));
     }
     response.map(|body| {

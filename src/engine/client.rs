@@ -4,8 +4,8 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, HOST};
-use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http::header::CONTENT_TYPE;
+use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use serde_json::Value;
 
@@ -62,17 +62,16 @@ impl Client {
         Self { wiring, idle: Idle::default(), checked_at: Mutex::default() }
     }
 
-    pub async fn send(&self, mut request: Request<Bytes>) -> Result<Response<Answer>> {
-        request.headers_mut().insert(HOST, HeaderValue::from_static("localhost"));
+    pub async fn send(&self, request: Request<Bytes>) -> Result<Response<Answer>> {
         // The engine may have closed an idle connection.
         if let Some(connection) = self.idle.take()
-            && let Ok(response) = connection.send(request.clone(), &self.idle).await
+            && let Ok(response) = connection.send(&request, &self.idle).await
         {
             return Ok(response);
         }
         let stream = self.wiring.dial().await.context("the engine is not listening")?;
         self.check_port()?;
-        Connection::over(stream).await.context(BROKE)?.send(request, &self.idle).await.context(BROKE)
+        Connection::over(stream).send(&request, &self.idle).await.context(BROKE)
     }
 
     /// A neighbour may have taken an open port between our choosing it and the engine's binding it.

@@ -1,52 +1,71 @@
-//! One HTTP connection to an engine. It has no task of its own: whoever waits for its answer drives it, so a token
-//! costs no hand-off, and dropping the answer closes it, which is how an engine learns that its client has left.
+//! One HTTP connection to an engine. Dropping its answer closes it, which is how an engine learns that a client has left.
+//!
+//! An engine sends each token as a chunk. hyper's client hands chunks over one by one, through a channel, which was
+//! half of the agent's work. Here all that one read brings goes on as one piece.
 
 use std::collections::VecDeque;
+use std::io;
+use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use bytes::{Bytes, BytesMut};
-use futures_util::FutureExt;
+use bytes::Bytes;
 use http::{Request, Response};
-use http_body::{Body, Frame, SizeHint};
-use http_body_util::Full;
-use hyper::body::Incoming;
-use hyper::client::conn::http1;
-use hyper_util::rt::TokioIo;
+use http_body::{Body, Frame};
+use tokio::io::{AsyncRead, AsyncWriteExt, ReadBuf};
 
+use super::framing::{self, Framing};
 use crate::os::lock;
 use crate::os::sockets::Stream;
 
 /// Less than llama.cpp and vLLM keep an idle connection, so that they seldom close one as it is used.
 const KEPT_FOR: Duration = Duration::from_secs(4);
-/// The most that is read ahead of a client, and sent on as one piece.
+/// The most that one read brings, and the longest that a head may be.
 const LARGEST_PIECE: usize = 64 << 10;
 
 pub(super) struct Connection {
-    sender: http1::SendRequest<Full<Bytes>>,
-    /// `None` once it has closed.
-    driver: Option<Box<http1::Connection<TokioIo<Stream>, Full<Bytes>>>>,
+    stream: Stream,
+    unread: Vec<u8>,
 }
 
 impl Connection {
-    pub async fn over(stream: Stream) -> hyper::Result<Self> {
-        let (sender, driver) =
-            http1::Builder::new().max_buf_size(LARGEST_PIECE).handshake(TokioIo::new(stream)).await?;
-        Ok(Self { sender, driver: Some(driver.into()) })
-    }
-
-    fn drive(&mut self, context: &mut Context<'_>) {
-        self.driver.take_if(|driver| driver.poll_unpin(context).is_ready());
+    pub fn over(stream: Stream) -> Self {
+        Self { stream, unread: Vec::new() }
     }
 
     /// Once the answer has been read, the connection goes to `idle`.
-    pub async fn send(mut self, request: Request<Bytes>, idle: &Idle) -> hyper::Result<Response<Answer>> {
-        std::future::poll_fn(|context| (self.drive(context), self.sender.poll_ready(context)).1).await?;
-        let mut response = std::pin::pin!(self.sender.send_request(request.map(Full::new)));
-        let response = std::future::poll_fn(|context| (self.drive(context), response.poll_unpin(context)).1).await?;
-        Ok(response.map(|body| Answer { body, connection: Some(self), idle: idle.clone(), failure: None }))
+    pub async fn send(mut self, request: &Request<Bytes>, idle: &Idle) -> io::Result<Response<Answer>> {
+        let (mut start, body) = (framing::request_head(request), request.body());
+        let (first, rest) = body.split_at(body.len().min(LARGEST_PIECE));
+        start.extend(first);
+        // An engine may refuse a request before it has read it all, so only the lack of an answer is a failure.
+        if self.stream.write_all(&start).await.is_ok() {
+            self.stream.write_all(rest).await.ok();
+        }
+        loop {
+            match framing::response_head(&mut self.unread, request.method())? {
+                Some(interim) if interim.status().is_informational() => {}
+                Some(head) => {
+                    return Ok(head.map(|framing| Answer { framing, connection: Some(self), idle: idle.clone() }));
+                }
+                None if std::future::poll_fn(|context| self.poll_read(context)).await? => {}
+                None => return Err(io::ErrorKind::UnexpectedEof.into()),
+            }
+        }
+    }
+
+    /// Whether more came. The buffer is on the stack, so that a quiet stream holds none.
+    fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<io::Result<bool>> {
+        if self.unread.len() > LARGEST_PIECE {
+            return Poll::Ready(Err(io::Error::other("the engine sent a line without end")));
+        }
+        let mut space = [MaybeUninit::uninit(); LARGEST_PIECE];
+        let mut buffer = ReadBuf::uninit(&mut space);
+        ready!(Pin::new(&mut self.stream).poll_read(context, &mut buffer))?;
+        self.unread.extend(buffer.filled());
+        Poll::Ready(Ok(!buffer.filled().is_empty()))
     }
 }
 
@@ -56,53 +75,44 @@ pub(super) struct Idle(Arc<Mutex<VecDeque<(Instant, Connection)>>>);
 
 impl Idle {
     pub fn take(&self) -> Option<Connection> {
-        let mut idle = lock(&self.0);
-        let stale = idle.partition_point(|(since, _)| since.elapsed() > KEPT_FOR);
+        let (mut idle, now) = (lock(&self.0), Instant::now());
+        let stale = idle.partition_point(|(since, _)| now - *since > KEPT_FOR);
         idle.drain(..stale);
         idle.pop_back().map(|(_, connection)| connection)
     }
 }
 
-/// A response's body. Each piece holds all that has arrived, so a burst of tokens crosses the link as one frame.
+/// A response's body.
 pub(crate) struct Answer {
-    body: Incoming,
-    /// `None` once the body has ended, well or badly.
+    framing: Framing,
+    /// `None` once the body has ended.
     connection: Option<Connection>,
     idle: Idle,
-    /// It follows the bytes that came before it.
-    failure: Option<hyper::Error>,
 }
 
 impl Body for Answer {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = io::Error;
 
-    fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let (this, mut piece) = (self.get_mut(), BytesMut::new());
-        while let Some(connection) = this.connection.as_mut().filter(|_| piece.len() < LARGEST_PIECE) {
-            let mut polled = Pin::new(&mut this.body).poll_frame(context);
-            if polled.is_pending() {
-                connection.drive(context);
-                polled = Pin::new(&mut this.body).poll_frame(context);
+    fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        let Self { framing, connection: open, idle } = self.get_mut();
+        while let Some(connection) = open {
+            let mut piece = Vec::with_capacity(connection.unread.len());
+            framing.decode(&mut connection.unread, &mut piece)?;
+            if framing.has_ended() {
+                let reusable = open.take().filter(|done| framing.keeps_alive && done.unread.is_empty());
+                lock(&idle.0).extend(reusable.map(|connection| (Instant::now(), connection)));
+            } else if piece.is_empty() && !ready!(connection.poll_read(context))? {
+                framing.close()?;
             }
-            match polled {
-                Poll::Ready(Some(Ok(frame))) => piece.extend_from_slice(&frame.into_data().unwrap_or_default()),
-                Poll::Ready(Some(Err(error))) => (this.connection, this.failure) = (None, Some(error)),
-                Poll::Ready(None) => {
-                    lock(&this.idle.0).extend(this.connection.take().map(|done| (Instant::now(), done)))
-                }
-                Poll::Pending if piece.is_empty() => return Poll::Pending,
-                Poll::Pending => break,
+            if !piece.is_empty() {
+                return Poll::Ready(Some(Ok(Frame::data(piece.into()))));
             }
         }
-        Poll::Ready(if piece.is_empty() { this.failure.take().map(Err) } else { Some(Ok(Frame::data(piece.freeze()))) })
+        Poll::Ready(None)
     }
 
     fn is_end_stream(&self) -> bool {
-        self.connection.is_none() && self.failure.is_none()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        self.connection.is_none()
     }
 }

@@ -5,6 +5,7 @@ mod command;
 mod connection;
 pub(crate) mod convert;
 pub(crate) mod driver;
+mod framing;
 pub(crate) mod gpus;
 pub(crate) mod install;
 mod llamacpp;

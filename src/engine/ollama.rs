@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use axum::body::Body;
 use axum::response::IntoResponse;
 use bytes::Bytes;
-use http::{Request, Response, header};
+use http::{Request, Response};
 use serde_json::{Map, Value, json};
 
 use super::proof::{self, Proof};
@@ -211,7 +211,6 @@ impl Engine for Ollama {
                 return Ok(too_long::refusal(context));
             }
             *request.body_mut() = fields.to_bytes();
-            request.headers_mut().remove(header::CONTENT_LENGTH);
         }
         Ok(client.send(request).await?.map(Body::new))
     }

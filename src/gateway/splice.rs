@@ -70,7 +70,7 @@ fn diverged() -> ApiError {
 impl Splice {
     pub fn after(sent: &[u8]) -> Self {
         let (mut splice, mut splitter) = (Self::default(), Splitter::default());
-        splitter.push(sent);
+        splitter.push(Bytes::copy_from_slice(sent));
         while let Some(event) = splitter.next(Dialect::Chat) {
             let Ok(Value::Object(mut event)) = serde_json::from_slice(sse::data(&event)) else { continue };
             for choice in event.get_mut("choices").and_then(Value::as_array_mut).into_iter().flatten() {

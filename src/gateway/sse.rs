@@ -112,8 +112,11 @@ pub(super) struct Splitter {
 }
 
 impl Splitter {
-    pub fn push(&mut self, bytes: &[u8]) {
-        self.buffer.extend_from_slice(bytes);
+    pub fn push(&mut self, bytes: Bytes) {
+        match self.buffer.is_empty() {
+            true => self.buffer = bytes.into(),
+            false => self.buffer.extend_from_slice(&bytes),
+        }
     }
 
     pub fn next(&mut self, dialect: Dialect) -> Option<BytesMut> {
@@ -149,7 +152,7 @@ mod tests {
             let events: Vec<_> = texts.iter().map(|(text, crlf)| format!("id: 1{0}data: {text}{0}{0}", ending(*crlf))).collect();
             let (mut splitter, mut split) = (Splitter::default(), Vec::new());
             for piece in events.concat().as_bytes().chunks(size) {
-                splitter.push(piece);
+                splitter.push(Bytes::copy_from_slice(piece));
                 split.extend(std::iter::from_fn(|| splitter.next(Dialect::Chat)));
             }
             prop_assert_eq!(split, events);

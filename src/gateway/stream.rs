@@ -83,7 +83,7 @@ pub(super) fn follow(gateway: Arc<Gateway>, call: Call, slot: Slot, body: Unpack
         gateway,
         call,
     };
-    Body::from_stream(futures_util::stream::unfold(follower, async |mut follower| {
+    Body::from_stream(futures_util::stream::unfold(Box::new(follower), async |mut follower| {
         follower.next().await.map(|bytes| (Ok::<_, Infallible>(bytes), follower))
     }))
 }
@@ -94,7 +94,7 @@ impl Follower {
             let failure = match self.break_pending.take() {
                 Some(failure) => failure,
                 None => match self.source.as_mut()?.body.frame().await {
-                    Some(Ok(frame)) => match self.take_in(&frame.into_data().unwrap_or_default()) {
+                    Some(Ok(frame)) => match self.take_in(frame.into_data().unwrap_or_default()) {
                         bytes if bytes.is_empty() => continue,
                         bytes => return Some(bytes),
                     },
@@ -105,7 +105,8 @@ impl Follower {
                 },
             };
             self.source = None;
-            match self.resume(failure).await {
+            // Boxed, or its large state would be built anew for each piece of a healthy stream.
+            match Box::pin(self.resume(failure)).await {
                 Ok(None) => {}
                 Ok(Some(ending)) => return Some(ending),
                 Err(error) => {
@@ -117,7 +118,7 @@ impl Follower {
     }
 
     /// The whole events that these bytes complete, as the client is to get them.
-    fn take_in(&mut self, bytes: &[u8]) -> Bytes {
+    fn take_in(&mut self, bytes: Bytes) -> Bytes {
         let (mut out, Some(mut source)) = (BytesMut::new(), self.source.take()) else { return Bytes::new() };
         source.splitter.push(bytes);
         while let Some(event) = source.splitter.next(self.call.dialect) {

@@ -102,7 +102,9 @@ fn deep_json_and_long_headers_are_refused_and_what_is_just_within_passes() {
         http::read(http::send("POST", &url, "/v1/echo", &[("x-long", &"a".repeat(kibibytes << 10))], body.as_bytes()))
     };
     assert_eq!(send(100, 31).0, 200);
-    for ((status, reply), expected) in [(send(101, 1), (400, "100 levels")), (send(1 << 20, 1), (400, "100 levels")), (send(2, 32), (431, "32 KiB"))] {
+    for ((status, reply), expected) in
+        [(send(101, 1), (400, "100 levels")), (send(1 << 20, 1), (400, "100 levels")), (send(2, 32), (431, "32 KiB"))]
+    {
         assert!(status == expected.0 && reply.to_string().contains(expected.1), "{status} {reply}");
     }
 }
@@ -116,7 +118,11 @@ fn serve_within(world: &World, limit: &str) -> String {
 /// Asks for a stream that waits for the note `go` before it ends.
 fn begin_stream(url: &str) -> http::Response {
     let ending = hex::encode("data: {\"choices\":[{\"finish_reason\":\"stop\"}]}\n\ndata: [DONE]\n\n");
-    http::open(url, "/v1/chat/completions", &http::request(json!({ "raw": [hex::encode("data: 1\n\n"), null, ending] })))
+    http::open(
+        url,
+        "/v1/chat/completions",
+        &http::request(json!({ "raw": [hex::encode("data: 1\n\n"), null, ending] })),
+    )
 }
 
 #[test]

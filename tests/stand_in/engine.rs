@@ -28,6 +28,8 @@ use futures_util::{Stream, StreamExt, stream};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
+const MARK: &str = "<token>";
+
 static SLOTS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(var("SLOTS").parse().unwrap_or(1 << 20)));
 static CONTINUES: LazyLock<bool> = LazyLock::new(|| var("CONTINUES") != "0");
 static GPU: LazyLock<String> = LazyLock::new(|| format!("{}/{}", var("SLURMD_NODENAME"), var("CUDA_VISIBLE_DEVICES")));
@@ -108,31 +110,50 @@ async fn raw_chunk(chunk: Value) -> Bytes {
 
 /// One answer under way. It leaves a note if its client leaves first.
 struct Answer {
-    request: Value,
     next: u64,
     end: u64,
     suffix: String,
+    pace: Duration,
+    busy: bool,
+    stamp: bool,
+    /// After which token to exit, and the note that says that this has been done.
+    death: Option<(u64, String)>,
 }
 
 impl Answer {
+    fn new(request: &Value, next: u64, end: u64, suffix: String) -> Self {
+        let once = || format!("died-{}", request["user"].as_str().unwrap_or_default());
+        Self {
+            pace: Duration::from_millis(request["pace_ms"].as_u64().unwrap_or(0)),
+            busy: request["busy"] == true,
+            stamp: request["stamp"] == true,
+            death: request["die_after"].as_u64().map(|after| (after, once())),
+            next,
+            end,
+            suffix,
+        }
+    }
+
     async fn token(&mut self) -> Option<String> {
-        let once = format!("died-{}", self.request["user"].as_str().unwrap_or_default());
-        if self.request["die_after"] == self.next && !note_path(&once).exists() {
-            note(&once, "");
+        if let Some((_, once)) =
+            self.death.as_ref().filter(|(after, once)| *after == self.next && !note_path(once).exists())
+        {
+            note(once, "");
             // What has been written must reach the client first.
             tokio::time::sleep(Duration::from_millis(100)).await;
             std::process::exit(1);
         }
         (self.next < self.end).then_some(())?;
-        let (pace, started) = (Duration::from_millis(self.request["pace_ms"].as_u64().unwrap_or(0)), Instant::now());
-        while self.request["busy"] == true && started.elapsed() < pace {
-            tokio::task::yield_now().await;
-        }
-        if started.elapsed() < pace {
-            tokio::time::sleep(pace).await;
+        if self.busy {
+            let started = Instant::now();
+            while started.elapsed() < self.pace {
+                tokio::task::yield_now().await;
+            }
+        } else if !self.pace.is_zero() {
+            tokio::time::sleep(self.pace).await;
         }
         self.next += 1;
-        if self.request["stamp"] == true {
+        if self.stamp {
             return Some(format!("@{}", std::time::UNIX_EPOCH.elapsed().unwrap().as_micros()));
         }
         Some(format!(" {}{}", self.next - 1, self.suffix))
@@ -165,14 +186,16 @@ async fn chat(Json(mut request): Json<Value>) -> Response {
     let slot = SLOTS.acquire().await.unwrap();
     let last = &request["messages"].as_array().and_then(|all| all.last().cloned()).unwrap_or_default();
     let begun = last["content"].as_str().filter(|_| last["role"] == "assistant" && *CONTINUES);
-    let (first, count) =
-        (begun.map_or(0, |text| text.split_whitespace().count() as u64), request["max_tokens"].as_u64().unwrap_or(8));
+    let (first, count) = (
+        begun.map_or(0, |text| text.split_whitespace().count() as u64),
+        request["max_tokens"].as_u64().or(request["max_completion_tokens"].as_u64()).unwrap_or(8),
+    );
     let seed = request["seed"].as_u64().unwrap_or_else(|| getrandom::u32().unwrap().into());
     let suffix = if request["temperature"].as_f64() > Some(0.0) { format!(":{seed}") } else { String::new() };
     let usage = json!({ "prompt_tokens": 10 + first, "completion_tokens": count, "total_tokens": 10 + first + count });
     let head = json!({ "id": format!("c{}", getrandom::u32().unwrap()), "created": 1, "model": request["model"], "system_fingerprint": *GPU });
-    let mut answer = Answer { next: first, end: first + count, suffix, request };
-    if answer.request["stream"] != true {
+    let mut answer = Answer::new(&request, first, first + count, suffix);
+    if request["stream"] != true {
         let (mut text, mut reply) = (String::new(), head);
         while let Some(token) = answer.token().await {
             text += &token;
@@ -186,33 +209,35 @@ async fn chat(Json(mut request): Json<Value>) -> Response {
     let event = move |fields: String| {
         format!("data: {},\"object\":\"chat.completion.chunk\",{fields}}}\n\n", &head[..head.len() - 1])
     };
-    let choices = answer.request["n"].as_u64().unwrap_or(1);
+    let choices = request["n"].as_u64().unwrap_or(1);
     let each = move |fields: &dyn Fn(u64) -> String| {
         (0..choices).map(|index| format!("\"choices\":[{{\"index\":{index},{}}}]", fields(index))).collect::<Vec<_>>()
     };
     let mut closing: String =
         each(&|_| "\"delta\":{},\"finish_reason\":\"length\"".into()).into_iter().map(&event).collect();
-    if answer.request["stream_options"]["include_usage"] == true {
+    if request["stream_options"]["include_usage"] == true {
         closing += &event(format!("\"choices\":[],\"usage\":{usage}"));
     }
-    let quiet_after = answer.request["quiet_after"].as_u64();
+    let quiet_after = request["quiet_after"].as_u64();
     let closing = Bytes::from(if quiet_after.is_some() { String::new() } else { closing + "data: [DONE]\n\n" });
-    let tokens = stream::unfold((answer, slot, event), move |(mut answer, slot, event)| async move {
-        let token = answer.token().await.filter(|_| quiet_after.is_none_or(|last| answer.next <= last))?;
-        let delta = match answer.request["field"].as_str().unwrap_or("content") {
-            "tool_calls" if answer.next == 1 => {
-                json!({ "tool_calls": [{ "index": 0, "id": format!("t{}", std::process::id()), "function": { "name": "f", "arguments": token } }] })
+    // The events of a token, with a mark in its place.
+    let template = |is_first: bool| {
+        let delta = match request["field"].as_str().unwrap_or("content") {
+            "tool_calls" if is_first => {
+                json!({ "tool_calls": [{ "index": 0, "id": format!("t{}", std::process::id()), "function": { "name": "f", "arguments": MARK } }] })
             }
-            "tool_calls" => json!({ "tool_calls": [{ "index": 0, "function": { "arguments": token } }] }),
-            field => json!({ field: token }),
+            "tool_calls" => json!({ "tool_calls": [{ "index": 0, "function": { "arguments": MARK } }] }),
+            field => json!({ field: MARK }),
         };
-        let logprobs = answer.request["logprobs"].as_bool().map(|_| json!({ "content": [{ "token": token }] }));
-        let text: String =
-            each(&|_| format!("\"delta\":{delta},\"logprobs\":{},\"finish_reason\":null", json!(logprobs)))
-                .into_iter()
-                .map(&event)
-                .collect();
-        Some((Bytes::from(text), (answer, slot, event)))
+        let logprobs = json!(request["logprobs"].as_bool().map(|_| json!({ "content": [{ "token": MARK }] })));
+        let fields = each(&|_| format!("\"delta\":{delta},\"logprobs\":{logprobs},\"finish_reason\":null"));
+        fields.into_iter().map(&event).collect::<String>().split(MARK).map(String::from).collect::<Vec<_>>()
+    };
+    let state = Box::new((answer, slot, [template(false), template(true)]));
+    let tokens = stream::unfold(state, move |mut state| async move {
+        let (answer, _slot, templates) = &mut *state;
+        let token = answer.token().await.filter(|_| quiet_after.is_none_or(|last| answer.next <= last))?;
+        Some((Bytes::from(templates[usize::from(answer.next == 1)].join(&token)), state))
     });
     events(tokens.chain(stream::once(async { closing })))
 }
