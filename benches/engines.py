@@ -36,12 +36,10 @@ def compare(ways: dict[str, str]) -> list[list[float]]:
 
 
 def llamacpp() -> None:
-    """Eight clients of a real llama-server, directly and through llmjob."""
+    """Eight clients of one real llama-server, at its own socket and through llmjob."""
     with endpoint("llama", f"m={MODEL} --on local --engine llamacpp --context 256 --parallel 8") as ours:
-        arguments, port = status("llama")["models"][0]["engine_arguments"], free_port()
-        arguments[arguments.index("--host") + 1] = "127.0.0.1"
-        with serving(f"{shlex.join(arguments)} --port {port}", port) as direct:
-            theirs, through = compare({"direct": direct, "llmjob": ours})
+        arguments = status("llama")["models"][0]["engine_arguments"]
+        theirs, through = compare({"direct": arguments[arguments.index("--host") + 1], "llmjob": ours})
     report("tokens/s, of talking to it directly", through, theirs, at_least=0.98)
 
 

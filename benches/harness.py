@@ -78,8 +78,9 @@ def answers(address: str) -> bool:
 
 
 def interleaved[Way](ways: dict[str, Way], measure: Callable[[Way], float]) -> dict[str, list[float]]:
-    """Measures each way in turn, again and again, so that a slow minute of the machine falls on all alike."""
-    rounds = [{name: measure(way) for name, way in ways.items()} for _ in range(ROUNDS)]
+    """Measures each way in turn, back and forth, so that a slow minute of the machine falls on all alike."""
+    orders = [list(ways)[:: -1 if turn % 2 else 1] for turn in range(ROUNDS)]
+    rounds = [{name: measure(ways[name]) for name in order} for order in orders]
     return {name: [one[name] for one in rounds] for name in ways}
 
 

@@ -1,4 +1,4 @@
-//! A load generator for `scripts/bench`: `load ADDRESS CLIENTS SECONDS <BODY`.
+//! A load generator for `scripts/bench`: `load ADDRESS CLIENTS SECONDS <BODY`. ADDRESS may be a socket's path.
 //!
 //! Each client posts BODY as a chat, once and then until the time is up, on one connection. A token of the stand-in
 //! engine that carries its send time gives its delay. The figures are printed as JSON.
@@ -7,8 +7,11 @@ use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
+use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
 use memchr::memmem;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, UnixStream};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -23,14 +26,23 @@ struct Tally {
     tokens: usize,
 }
 
+async fn speak_http(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<SendRequest<Full<Bytes>>> {
+    let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    Ok(sender)
+}
+
 /// The first request's time includes connecting.
 async fn client(address: String, body: Bytes, start: Instant, until: Instant) -> Result<Tally> {
     tokio::time::sleep_until(start.into()).await;
     let mut sent = Instant::now();
-    let stream = tokio::net::TcpStream::connect(&address).await?;
-    stream.set_nodelay(true)?;
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection);
+    let mut sender = if address.starts_with('/') {
+        speak_http(UnixStream::connect(&address).await?).await?
+    } else {
+        let stream = TcpStream::connect(&address).await?;
+        stream.set_nodelay(true)?;
+        speak_http(stream).await?
+    };
     let (mut tally, key) =
         (Tally::default(), format!("Bearer {}", std::env::var("OPENAI_API_KEY").unwrap_or_default()));
     while tally.latencies.is_empty() || sent < until {
