@@ -9,10 +9,6 @@ from http.client import HTTPConnection, HTTPResponse
 from typing import Any
 
 
-class Told(Exception):
-    """The request failed in a way that makes an SDK raise."""
-
-
 def counting(tokens: int) -> str:
     return "".join(f" {number}" for number in range(tokens))
 
@@ -29,15 +25,13 @@ def chat(address: str, **fields: object) -> Iterator[HTTPResponse]:
         connection.request("POST", "/v1/chat/completions", json.dumps(body), {"content-type": "application/json"})
         with connection.getresponse() as response:
             if response.status != 200:
-                raise Told(response.read())
+                raise ValueError(response.read())
             yield response
 
 
 def deltas(response: HTTPResponse) -> list[Any]:
     """Reads a stream, which must finish once, under one id."""
     data = [line.removeprefix(b"data: ").strip() for line in response if line.strip()]
-    if data and data[-1].startswith(b'{"error"'):
-        raise Told(data[-1])
     expect(data[-1:], [b"[DONE]"])
     events = [json.loads(event) for event in data[:-1]]
     choices = [event["choices"][0] for event in events]

@@ -28,12 +28,13 @@ def run(line: str, stdin: str = "") -> str:
     return done.stdout.strip()
 
 
-def wait_until(condition: Callable[[], object]) -> None:
+def wait_until[Found](condition: Callable[[], Found | None]) -> Found:
     deadline = time.monotonic() + 120
-    while not condition():
+    while not (found := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError
         time.sleep(0.02)
+    return found
 
 
 def free_port() -> int:

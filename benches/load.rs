@@ -17,6 +17,8 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 
 /// Clients arrive over this long. Started in step, their paced tokens would all fall due at once.
 const RAMP: Duration = Duration::from_millis(100);
+/// Enough of a stream to hold its last event.
+const TAIL: usize = 16;
 
 /// In microseconds.
 #[derive(Default)]
@@ -55,6 +57,9 @@ async fn client(address: String, body: Bytes, start: Instant, until: Instant) ->
         if !response.status().is_success() {
             return Err(format!("the server answered {}", response.status()).into());
         }
+        let is_stream =
+            response.headers().get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"text/event"));
+        let mut tail = Vec::new();
         while let Some(frame) = response.frame().await {
             let (data, now) =
                 (frame?.into_data().unwrap_or_default(), SystemTime::UNIX_EPOCH.elapsed()?.as_micros() as u64);
@@ -62,6 +67,11 @@ async fn client(address: String, body: Bytes, start: Instant, until: Instant) ->
             let stamps = memchr::memchr_iter(b'@', &data)
                 .filter_map(|at| str::from_utf8(data.get(at + 1..at + 17)?).ok()?.parse().ok());
             tally.token_delays.extend(stamps.map(|stamp: u64| now.saturating_sub(stamp)));
+            tail.extend(&data[data.len().saturating_sub(TAIL)..]);
+            tail.drain(..tail.len().saturating_sub(TAIL));
+        }
+        if is_stream && !tail.trim_ascii_end().ends_with(b"[DONE]") {
+            return Err("a stream was cut short".into());
         }
         tally.latencies.push(std::mem::replace(&mut sent, Instant::now()).elapsed().as_micros() as u64);
     }

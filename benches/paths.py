@@ -3,7 +3,8 @@
 import json
 import statistics
 import sys
-import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -75,11 +76,13 @@ def wan() -> None:
             return float(load(address, 1, seconds, stream=True, max_tokens=1)["latency_p50_us"] / 1e3)
 
         def delay_beside_upload(address: str) -> float:
-            upload = threading.Timer(0.3, load, (address, 1, 0), {"max_tokens": 1, "image": "A" * 20_000_000})
-            upload.start()
-            longest = load(address, 8, 0, **paced(150, 20))["token_delay_max_ms"]
-            upload.join()
-            return float(longest - 25)
+            with ThreadPoolExecutor() as pool:
+                streams = pool.submit(load, address, 8, 0, **paced(150, 20))
+                time.sleep(0.3)
+                load(address, 1, 0, max_tokens=1, image="A" * 20_000_000)
+                if streams.done():
+                    raise RuntimeError("the upload outlasted the streams")
+                return float(streams.result()["token_delay_max_ms"] - 25)
 
         columns = {
             "first_token_ms": interleaved(ways, lambda address: first_token(address, 0.5)),

@@ -11,7 +11,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from clients import MIX, Client, Told
+from clients import MIX, Client
 from harness import STAND_IN, endpoint, find_role, megabytes, run, status, wait_until
 
 SECONDS, SEED = map(int, sys.argv[1:])
@@ -19,7 +19,9 @@ WALLTIME = min(60, SECONDS // 2)
 # The load stops after each, so that what the gateway holds can be counted at rest.
 PHASES = 4
 # What may come and go with a job's overlap, a query, or the allocator's mood.
-SLACK = {"MB": 15, "descriptors": 8, "tasks": 16}
+SLACK = {"MB": 15, "descriptors": 8, "tasks": 16, "relay's MB": 15, "relay's descriptors": 8, "agent's MB": 15}
+# It may keep a connection to each of its two engines for each client.
+SLACK["agent's descriptors"] = 2 * len(MIX)
 
 outcomes: Counter[str] = Counter()
 faults: list[str] = []
@@ -30,9 +32,6 @@ def keep_asking(client: Client, address: str, dice: random.Random, until: float)
         try:
             client(address, dice)
             outcomes[client.__name__] += 1
-        except Told as error:
-            outcomes["told of an error"] += 1
-            print(f"{client.__name__} was told: {error}")
         except Exception as error:  # noqa: BLE001
             faults.append(f"{client.__name__}: {error!r}")
             return
@@ -65,10 +64,17 @@ def metric(address: str, name: str) -> float:
     return next(float(line.split()[-1]) for line in lines if line.startswith(f"llmjob_{name}"))
 
 
-def holdings(address: str, supervisor: int) -> dict[str, float]:
-    wait_until(lambda: is_ready() and metric(address, "in_flight") == 0)
-    descriptors = len(list(Path(f"/proc/{supervisor}/fd").iterdir()))
-    return {"MB": round(megabytes(supervisor, "VmRSS")), "descriptors": descriptors, "tasks": metric(address, "tasks")}
+def holdings_at_rest(address: str, supervisor: int) -> dict[str, float] | None:
+    """Only the supervisor lasts the whole run. The others show just what they leak between two kills."""
+    if not is_ready() or metric(address, "in_flight"):
+        return None
+    held = {"tasks": metric(address, "tasks")}
+    with suppress(RuntimeError, OSError, StopIteration):  # A job may just be ending.
+        for whose, pid in {"": supervisor, "relay's ": find_role("relay"), "agent's ": find_role("agent")}.items():
+            held[f"{whose}MB"] = round(megabytes(pid, "VmRSS"))
+            held[f"{whose}descriptors"] = len(list(Path(f"/proc/{pid}/fd").iterdir()))
+        return held
+    return None
 
 
 print(f"{SECONDS} s with seed {SEED}")
@@ -89,7 +95,7 @@ with endpoint("soak", f"{STAND_IN} --on cluster --replicas 2 --time {WALLTIME}s 
             kill(victims.pop(), supervisor)
         for thread in threads:
             thread.join()
-        rests.append(holdings(address, supervisor))
+        rests.append(wait_until(lambda: holdings_at_rest(address, supervisor)))
         print(f"at rest after phase {phase + 1}: {rests[-1]}")
     reasons = Counter(job["reason"] for job in status("soak")["jobs"])
     print(f"jobs by how they ended: {dict(reasons)}; {metric(address, 'recoveries'):.0f} streams recovered")

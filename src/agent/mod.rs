@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -51,8 +51,8 @@ struct Agent {
     /// How many supervisors are watching.
     watchers: Tally,
     in_flight: Tally,
-    /// Each request takes a descriptor.
-    most_in_flight: usize,
+    /// Each request takes one.
+    descriptors: Arc<Semaphore>,
     obtaining: tokio::sync::Mutex<()>,
     stopping: CancellationToken,
 }
@@ -125,7 +125,7 @@ async fn serve(folder: &Path, orders_path: &Path, scratch: &Path, log: &Log, sta
         log: log.clone(),
         watchers: Tally::default(),
         in_flight: Tally::default(),
-        most_in_flight: os::spare_descriptors(),
+        descriptors: Semaphore::new(os::spare_descriptors().min(Semaphore::MAX_PERMITS)).into(),
         obtaining: tokio::sync::Mutex::default(),
         stopping: CancellationToken::new(),
         orders,

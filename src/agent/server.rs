@@ -133,12 +133,12 @@ fn watch(agent: Arc<Agent>, mut next_line: u64) -> Body {
 }
 
 async fn forward(agent: &Agent, index: Option<usize>, request: Request<Incoming>) -> Response {
+    let descriptor = agent.descriptors.clone().acquire_owned().await;
     let ready = index.and_then(|index| agent.replicas.get(index)?.ready());
-    let is_open = agent.report.borrow().ending.is_none() && agent.in_flight.get() < agent.most_in_flight;
-    let Some(ready) = ready.filter(|_| is_open) else {
+    let Some(ready) = ready.filter(|_| agent.report.borrow().ending.is_none()) else {
         return (StatusCode::SERVICE_UNAVAILABLE, [(DECLINED_HEADER, "not ready")]).into_response();
     };
-    let counted = (agent.in_flight.enter(), ready.in_flight.enter());
+    let counted = (descriptor, agent.in_flight.enter(), ready.in_flight.enter());
     let (mut head, body) = request.into_parts();
     let may_pack = head.headers.remove(PACKED_HEADER).is_some();
     let outcome = async {

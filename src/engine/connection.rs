@@ -8,7 +8,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -78,7 +78,11 @@ impl Idle {
         let (mut idle, now) = (lock(&self.0), Instant::now());
         let stale = idle.partition_point(|(since, _)| now - *since > KEPT_FOR);
         idle.drain(..stale);
-        idle.pop_back().map(|(_, connection)| connection)
+        // One that has anything to read was closed, or holds bytes that would be taken for the next answer.
+        let mut newest_first = std::iter::from_fn(|| idle.pop_back());
+        newest_first.find_map(|(_, mut kept)| {
+            kept.poll_read(&mut Context::from_waker(Waker::noop())).is_pending().then_some(kept)
+        })
     }
 }
 
@@ -114,5 +118,25 @@ impl Body for Answer {
 
     fn is_end_stream(&self) -> bool {
         self.connection.is_none()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_quiet_open_connection_is_used_again() {
+        let idle = Idle::default();
+        let [mut quiet, mut talkative, closed] = [(); 3].map(|()| {
+            let (ours, engines) = tokio::io::duplex(64);
+            lock(&idle.0).push_back((Instant::now(), Connection::over(Box::new(ours))));
+            engines
+        });
+        talkative.write_all(b"HTTP/1.1 408 Timeout\r\n\r\n").await.unwrap();
+        drop(closed);
+        let kept = idle.take().unwrap();
+        quiet.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
+        assert_eq!(kept.send(&Request::default(), &idle).await.unwrap().status(), 204);
     }
 }

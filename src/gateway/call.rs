@@ -81,8 +81,9 @@ fn passed_on(mut headers: HeaderMap) -> HeaderMap {
 }
 
 fn fields_of(body: &[u8]) -> Result<Fields, ApiError> {
+    limits::check_depth(body)?;
     match Fields::parse(body) {
-        Some(fields) => limits::check_depth(body).map(|()| fields),
+        Some(fields) => Ok(fields),
         None if body.trim_ascii_start().starts_with(b"{") => {
             Err(ApiError::invalid("the request's body is not valid JSON"))
         }

@@ -37,8 +37,12 @@ pub(super) fn check_head<B>(request: &Request<B>) -> Result<(), ApiError> {
     Ok(())
 }
 
-/// Takes valid JSON.
-pub(super) fn check_depth(mut json: &[u8]) -> Result<(), ApiError> {
+/// Passes a body that no engine would take for JSON. Theirs skip a byte-order mark.
+pub(super) fn check_depth(body: &[u8]) -> Result<(), ApiError> {
+    let mut json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii_start();
+    if !matches!(json, [b'[' | b'{', ..]) {
+        return Ok(());
+    }
     let mut depth = 0usize;
     while let Some((byte, rest)) = json.split_first() {
         json = rest;
@@ -150,6 +154,8 @@ mod tests {
         assert!(check_depth(nested(100, r#""[\"[{\\", "[""#).as_bytes()).is_ok());
         assert!(check_depth(nested(100, r#""\\", {}"#).as_bytes()).is_err());
         assert!(check_depth(nested(1, &["[]"; 200].join(",")).as_bytes()).is_ok());
+        assert!(check_depth(format!("\u{feff} {}", nested(101, "")).as_bytes()).is_err());
+        assert!(check_depth(format!("--boundary {}", nested(101, "")).as_bytes()).is_ok());
     }
 
     #[tokio::test]

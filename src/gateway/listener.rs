@@ -87,7 +87,7 @@ impl Listener {
                     let (stream, peer) = sockets::accept(|| listener.accept()).await;
                     stream.set_nodelay(true).ok();
                     // Only Linux can say whose a connection is. Other systems are taken for one person's.
-                    let is_owners = self.address.ip().is_loopback()
+                    let is_owners = peer.ip().to_canonical().is_loopback()
                         && stream.local_addr().is_ok_and(|local| owner::is_ours(peer, Some(local)).unwrap_or(true));
                     handle(stream, is_owners);
                 }
@@ -97,13 +97,15 @@ impl Listener {
 
     pub async fn serve(self, gateway: Arc<Gateway>, more: axum::Router, closing: CancellationToken) {
         let seats = Seats::new(crate::os::spare_descriptors());
+        // Off loopback the owner keeps the last seats, but needs the key like anyone.
+        let is_private = self.address.ip().is_loopback();
         let (router, connections) =
             (TowerToHyperService::new(super::routes::router(gateway, more)), TaskTracker::new());
         self.accept(&closing, |stream, is_owner| {
             let Some(seat) = seats.take(is_owner) else { return seats.refuse(stream) };
             let (router, closing) = (router.clone(), closing.clone());
             let service = hyper::service::service_fn(move |mut request| {
-                http::Request::extensions_mut(&mut request).insert(Peer { is_owner });
+                http::Request::extensions_mut(&mut request).insert(Peer { is_owner: is_owner && is_private });
                 router.call(request)
             });
             connections.spawn(async move {

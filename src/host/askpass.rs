@@ -56,6 +56,12 @@ enum Prompt {
     Notice(String),
 }
 
+#[derive(Debug, PartialEq)]
+pub(super) enum Stuck {
+    Unanswered(String),
+    Silent,
+}
+
 /// One login's exchange with the user.
 pub(super) struct Dialogue {
     prompts: UnixListener,
@@ -72,8 +78,8 @@ impl Dialogue {
         Self { prompts, stderr, words: Vec::new(), unseen: 0, has_answered: false }
     }
 
-    /// Answers questions until one is refused, and returns that one.
-    pub async fn attend(&mut self, user: &Prompter) -> String {
+    /// Answers questions until one is refused, or ssh has been silent for `patience`.
+    pub async fn attend(&mut self, user: &Prompter, patience: Duration) -> Stuck {
         loop {
             // ssh prints a second factor's menu before it asks for the choice.
             let stream = tokio::select! {
@@ -85,11 +91,14 @@ impl Dialogue {
                     user.show.iter().filter(|_| !words.trim().is_empty()).for_each(|show| show(words.trim()));
                     continue;
                 }
+                () = tokio::time::sleep(patience) => return Stuck::Silent,
             };
             let mut stream = BufReader::new(stream);
             match sockets::receive(&mut stream).await {
                 Ok(Prompt::Question(question)) => {
-                    let Some(answer) = user.ask(self.take_unseen() + &question).await else { return question };
+                    let Some(answer) = user.ask(self.take_unseen() + &question).await else {
+                        return Stuck::Unanswered(question);
+                    };
                     self.has_answered = true;
                     sockets::send(&mut stream, &answer).await.ok();
                 }
@@ -139,5 +148,17 @@ pub(crate) async fn ask_supervisor(socket: &Path, text: &str) -> Result<String> 
     match prompt {
         Prompt::Question(_) => sockets::receive(&mut stream).await.context(unanswered),
         Prompt::Notice(_) => Ok(String::new()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_login_that_stays_silent_is_given_up() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut dialogue = Dialogue::new(UnixListener::bind(folder.path().join("askpass")).unwrap(), None);
+        assert_eq!(dialogue.attend(&Prompter::default(), Duration::from_millis(10)).await, Stuck::Silent);
     }
 }

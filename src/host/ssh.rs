@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::askpass::{ASKPASS_SOCKET, Dialogue, Prompter};
+use super::askpass::{ASKPASS_SOCKET, Dialogue, Prompter, Stuck};
 use super::install::{self, Installed};
 use super::operation::{self, Command, spawn_on_socket};
 use super::relay::Relay;
@@ -44,7 +44,12 @@ const REFUSALS: [&str; 8] = [
     "Bad owner or permissions",
     "ad configuration option",
 ];
+/// A jump host that took the user's answer says one of these when the host behind it is down.
+const OUTAGES: [&str; 4] =
+    ["open failed: connect failed", "Connection refused", "No route to host", "Connection timed out"];
 const CLOSED: &str = "the ssh connection is closed";
+/// ssh's own time limit cannot be used behind a jump host, and does not cover a profile that hangs.
+const LONGEST_SILENCE: Duration = Duration::from_secs(300);
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
@@ -134,17 +139,13 @@ impl Login {
         let mut shell = Shell::new(stream)?;
         let logged_in = tokio::select! {
             outcome = shell.log_in() => outcome,
-            question = dialogue.attend(&self.prompter) => {
-                let unanswered = format!("ssh asked \"{}\", and nobody could answer", question.trim());
-                return Err(self.refusal(&unanswered));
-            }
+            stuck = dialogue.attend(&self.prompter, LONGEST_SILENCE) => return Err(self.give_up(stuck)),
         };
         let (has_answered, complaints) = (dialogue.has_answered, tokio::spawn(dialogue.last_words()));
         if let Err(error) = logged_in {
             let words = timeout(Duration::from_secs(2), complaints).await.ok().and_then(Result::ok).unwrap_or_default();
             let words = if words.is_empty() { format!("{error:#}") } else { words };
-            let refused = has_answered || REFUSALS.iter().any(|refusal| words.contains(refusal));
-            return Err(if refused { self.refusal(&words) } else { self.unreachable(&words) });
+            return Err(if is_refusal(&words, has_answered) { self.refusal(&words) } else { self.unreachable(&words) });
         }
         let installed = install::ensure(&mut shell, self.agent.as_deref(), install::HOME_FOLDERS).await;
         let installed = installed.context(format!("cannot set llmjob up on {}", self.host))?;
@@ -172,6 +173,15 @@ impl Login {
         Ok(command)
     }
 
+    fn give_up(&self, stuck: Stuck) -> Error {
+        match stuck {
+            Stuck::Unanswered(question) => {
+                self.refusal(&format!("ssh asked \"{}\", and nobody could answer", question.trim()))
+            }
+            Stuck::Silent => self.unreachable(&format!("the login stood still for {} s", LONGEST_SILENCE.as_secs())),
+        }
+    }
+
     fn unreachable(&self, words: &str) -> Error {
         Error::new(format!("cannot reach {} over ssh", self.host))
             .because(words)
@@ -185,6 +195,12 @@ impl Login {
             .with_hint(format!("check that `ssh {}` lets you in, and run llmjob from a terminal", self.host))
             .of_kind(Kind::LoginRefused)
     }
+}
+
+/// A failure after the user has answered is taken for a wrong answer, unless ssh's `words` say otherwise.
+fn is_refusal(words: &str, has_answered: bool) -> bool {
+    let says = |signs: &[&str]| signs.iter().any(|sign| words.contains(sign));
+    says(&REFUSALS) || (has_answered && !says(&OUTAGES))
 }
 
 /// The options for a host whose settings `ssh -G` prints as `config`.
@@ -202,6 +218,15 @@ fn options(config: &str) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_outage_behind_a_jump_host_is_no_refusal() {
+        let outage = "channel 0: open failed: connect failed: No route to host\nstdio forwarding failed";
+        assert!(!is_refusal(outage, true));
+        assert!(is_refusal("Connection closed by 192.0.2.1 port 22", true));
+        assert!(!is_refusal("Connection closed by 192.0.2.1 port 22", false));
+        assert!(is_refusal("Push timed out\nPermission denied (keyboard-interactive).", true));
+    }
 
     #[test]
     fn ssh_gets_only_options_that_it_knows_and_no_time_limit_behind_a_jump_host() {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use hyper::{client, server};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 
-/// What one stalled stream can hold in memory, and what one upload can have in flight.
+/// What one upload, or the whole link inside the relay, can have in flight.
 const STREAM_WINDOW: u32 = 2 << 20;
 /// As large as HTTP/2 allows, so that stalled streams never starve the others.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;

@@ -35,6 +35,8 @@ pub(crate) const PACKED_HEADER: HeaderName = HeaderName::from_static("llmjob-pac
 pub(crate) const ORIGIN: &str = "https://agent";
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
+/// What a client that stops reading leaves in the gateway. Packed, it is some 20,000 tokens for each round trip.
+const ANSWER_WINDOW: u32 = 256 << 10;
 pub(crate) const LOST: &str = "the link to the job was lost";
 
 /// The supervisor's end. The connection closes when the last clone is dropped.
@@ -48,7 +50,8 @@ impl Link {
     pub async fn open(stream: Stream, identity: &Identity) -> Result<Self> {
         let secured = tokio::time::timeout(HANDSHAKE_PATIENCE, identity.connect(stream)).await;
         let secured = secured.context("the agent does not answer")??;
-        let (sender, driver) = http2::client().handshake(TokioIo::new(secured)).await.context(LOST)?;
+        let handshake = http2::client().initial_stream_window_size(ANSWER_WINDOW).handshake(TokioIo::new(secured));
+        let (sender, driver) = handshake.await.context(LOST)?;
         Ok(Self { sender, _driver: Arc::new(AbortOnDropHandle::new(tokio::spawn(driver))) })
     }
 

@@ -58,13 +58,13 @@ pub(crate) fn open_door(door: &Path) -> Result<()> {
     tokio::spawn(async move {
         loop {
             let (caller, _) = sockets::accept(|| listener.accept()).await;
-            hand_out(&caller).await.ok();
+            tokio::spawn(hand_out(caller));
         }
     });
     Ok(())
 }
 
-async fn hand_out(caller: &UnixStream) -> io::Result<()> {
+async fn hand_out(caller: UnixStream) -> io::Result<()> {
     let connection = TcpStream::connect((Ipv4Addr::LOCALHOST, PRIVATE_PORT)).await?.into_std()?;
     connection.set_nodelay(true)?;
     let (descriptors, mut space) = ([connection.as_fd()], [MaybeUninit::uninit(); ONE_DESCRIPTOR]);
