@@ -94,7 +94,10 @@ fn from_nvml(gpu: &nvml_wrapper::Device) -> Option<Reading> {
         name: gpu.name().ok()?,
         index: 0,
         // The number of its device file, which Slurm goes by and a cgroup does not change.
+        #[cfg(target_os = "linux")]
         node_index: gpu.minor_number().ok(),
+        #[cfg(not(target_os = "linux"))]
+        node_index: None,
         utilisation: gpu.utilization_rates().ok().map(|rates| rates.gpu.into()),
         memory_used: memory.as_ref().map(|memory| memory.used),
         memory_total: memory.map(|memory| memory.total),
