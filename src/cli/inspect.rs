@@ -170,15 +170,18 @@ pub(super) async fn status(home: &Home, arguments: &arguments::Status, printer: 
     Ok(())
 }
 
-/// Options as they would be typed. The values of variables may be secret.
+/// Options as they would be typed: as a flag, or else as a profile's key. The values of variables may be secret.
 fn flags(options: &Options) -> String {
+    let command = <Options as clap::Args>::augment_args(clap::Command::default());
     let words = options.given().into_iter().flat_map(|(key, value)| {
         let values = value.as_array().cloned().unwrap_or(vec![value]).into_iter();
+        let is_flag = command.get_arguments().any(|flag| flag.get_long() == Some(&key));
+        let name = if is_flag { format!("--{key} ") } else { format!("{key}=") };
         values.map(move |value| match value {
             Value::Bool(_) => format!("--{key}"),
             Value::String(pair) if key == "env" => format!("--env {}=...", pair.split('=').next().unwrap_or_default()),
-            Value::String(text) => format!("--{key} {}", quote(&text)),
-            other => format!("--{key} {other}"),
+            Value::String(text) => format!("{name}{}", quote(&text)),
+            other => format!("{name}{other}"),
         })
     });
     Some(words.collect::<Vec<_>>().join(" ")).filter(|flags| !flags.is_empty()).unwrap_or("the defaults".into())
@@ -295,4 +298,21 @@ pub(super) fn env(home: &Home, arguments: &Env, printer: &Printer) -> Result<()>
         variables.iter().for_each(|(name, value)| printer.data(format!("export {name}={}", quote(value))));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_is_a_flag_is_shown_as_one() {
+        let mut options = Options::default();
+        for (key, value) in [("for", "2h"), ("env", "TOKEN=secret"), ("setup", "module load x")] {
+            options.set(key, value.into()).unwrap();
+        }
+        let shown = flags(&options);
+        for part in ["--for 2h", "--env TOKEN=...", " setup='module load x'"] {
+            assert!(shown.contains(part), "{shown}");
+        }
+    }
 }
