@@ -31,6 +31,8 @@ pub(crate) enum Kind {
     Offline,
     /// ssh was denied. Trying again could lock the account.
     LoginRefused,
+    /// No node can take a job now, but one may wait in the queue.
+    OutOfService,
 }
 
 impl Error {

@@ -183,9 +183,12 @@ impl Login {
     }
 
     fn unreachable(&self, words: &str) -> Error {
+        // A mistyped profile is taken for a host.
+        let unknown = words.contains("Could not resolve hostname");
+        let spelling = if unknown { "the spelling of the host or profile, and " } else { "" };
         Error::new(format!("cannot reach {} over ssh", self.host))
             .because(words)
-            .with_hint(format!("check that `ssh {}` works from here; the site may need a VPN", self.host))
+            .with_hint(format!("check {spelling}that `ssh {}` works from here; the site may need a VPN", self.host))
             .of_kind(Kind::Offline)
     }
 

@@ -17,7 +17,7 @@ use crate::engine::gpus::{self, Inventory};
 use crate::engine::{self, install};
 use crate::errand::provision::{Found, Provisioner};
 use crate::errand::{Errand, Errands};
-use crate::error::{Context, Error, Hint, Result};
+use crate::error::{Context, Error, Hint, Kind, Result};
 use crate::link::messages::{Isolation, Work, closing_time};
 use crate::link::tls::Identity;
 use crate::spec::config::Home;
@@ -242,7 +242,7 @@ impl Preparation<'_> {
             self.warn(format!("without a --claim, every job downloads {reference} again"));
         }
         match Store::open(&Settings::default())?.resolve(reference).await {
-            Err(error) if has_claim || error.kind() == crate::error::Kind::Offline => Ok(None),
+            Err(error) if has_claim || error.kind() == Kind::Offline => Ok(None),
             source => Ok(Some(Found::Network(source?))),
         }
     }
@@ -374,7 +374,13 @@ impl Preparation<'_> {
         if let Some(walltime) = walltime.filter(|_| cut) {
             self.note(format!("the budget allows a walltime of {}", Span(walltime)));
         }
-        let start = self.backend.try_out(&blueprint.submission(self.spec, self.identity, 1, 0, walltime)).await?;
+        let start = match self.backend.try_out(&blueprint.submission(self.spec, self.identity, 1, 0, walltime)).await {
+            Err(error) if error.kind() == Kind::OutOfService => {
+                self.warn(format!("{error}; it will wait if the nodes are drained or down"));
+                None
+            }
+            start => start?,
+        };
         if self.dry_run {
             let resources = &blueprint.lanes[0].resources;
             let asked = [

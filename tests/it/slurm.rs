@@ -101,7 +101,11 @@ fn what_can_be_known_before_queueing_is_refused_before_queueing() {
     world.install(&example("stand-in"), "llama-server");
     fails(&format!("{good} --on cluster -p gpuu"), &["unknown partition `gpuu`", "did you mean `gpu`?"]);
     fails(&format!("{good} --on cluster -p devel --time 2h"), &["limit of 30m in devel", "--time 30m --for 2h"]);
-    fails(&format!("{good} --on cluster --gpus 5"), &["Requested node configuration is not available"]);
+    for too_much in ["--gpus 5", "--cpus 17", "--mem 65G"] {
+        let line = format!("{good} --on cluster {too_much}");
+        fails(&line, &["Requested node configuration is not available", "no node there has that much"]);
+        fails(&format!("{line} --dry-run"), &["no node there has that much"]);
+    }
     fails(&format!("{good} --on cluster --jobid 999"), &["no running job 999"]);
     fails(&format!("{good} --on ssh:cluster"), &["login is a login node", "--on slurm:cluster"]);
     fails("/nowhere.gguf --on cluster", &["there is no file /nowhere.gguf on login"]);
@@ -113,6 +117,8 @@ fn what_can_be_known_before_queueing_is_refused_before_queueing() {
     assert_has(&dry_run, &["--gres=gpu:a100:2", "--cpus-per-task=8", "--time=2", "--no-requeue", "--partition=gpu"]);
     fs::rename(world.path("cluster/ssh-22.sock"), world.path("cluster/unplugged")).unwrap();
     fails(&format!("{good} --on cluster"), &["cannot reach cluster over ssh", "ssh cluster"]);
+    write_script(world.path("cluster/bin/ssh"), "echo 'ssh: Could not resolve hostname clutser' >&2; exit 255");
+    fails(&format!("{good} --on clutser"), &["the spelling of the host or profile"]);
     assert_eq!(world.cluster.on("login root", "squeue -h -t all").ok(), "");
 }
 

@@ -12,7 +12,7 @@ use super::queue::{self, Row};
 use super::{partitions, query, request, run, srun_in, words};
 use crate::backend::folder::{Folders, SCRIPT};
 use crate::backend::{Backend, Cause, JOB_PREFIX, JobRef, Offer, Seen, Sighting, Submission, Submitted, Supply};
-use crate::error::{Kind, Result};
+use crate::error::{Error, Kind, Result};
 use crate::host::Host;
 use crate::link::messages::{Isolation, Listen, file};
 use crate::os::sockets::Stream;
@@ -141,7 +141,18 @@ impl Backend for Batch {
             .into_iter()
             .chain(self.arguments(submission))
             .chain(words(["--wrap=true"]));
-        request::tried(&run(&self.folders.host, argv).await?)
+        let answer = run(&self.folders.host, argv).await?;
+        if let Some(list) = submission.pool.as_deref().filter(|_| request::found_no_node(&answer)) {
+            let partitions = partitions::list(&self.folders.host, self.cluster(None)).await?;
+            let chooser = Chooser { host: &self.folders.host, options: &self.options, partitions: &partitions };
+            if chooser.could_ever_hold(list, &submission.resources) {
+                return Err(Error::new(format!("no node in {list} can take the job now"))
+                    .because(answer.stderr.trim())
+                    .with_hint("a job waits for nodes that are drained or down: `sinfo -R` says why they are")
+                    .of_kind(Kind::OutOfService));
+            }
+        }
+        request::tried(&answer)
     }
 
     async fn describe(&self, submission: &Submission) -> Result<String> {

@@ -27,12 +27,24 @@ impl Chooser<'_> {
     }
 
     /// A site that declares no GPUs at all may still have them, on whole nodes.
-    pub fn can_serve(&self, partition: &Partition) -> bool {
-        let Gpus { kind, count } = self.wanted();
+    fn has_gpus(&self, partition: &Partition, Gpus { kind, count }: &Gpus) -> bool {
         let declared = self.partitions.iter().any(|partition| partition.node_gpus(None).is_some());
-        let has_gpus = count == 0 || !declared || partition.node_gpus(kind.as_deref()) >= Some(count);
+        *count == 0 || !declared || partition.node_gpus(kind.as_deref()) >= Some(*count)
+    }
+
+    pub fn can_serve(&self, partition: &Partition) -> bool {
         let too_long = self.options.time.zip(partition.longest_time).is_some_and(|(asked, limit)| asked.0 > limit);
-        has_gpus && !(too_long && self.options.qos.is_none())
+        self.has_gpus(partition, &self.wanted()) && !(too_long && self.options.qos.is_none())
+    }
+
+    /// Whether the partitions in `list` would have a node for the job, were all their nodes in service.
+    pub fn could_ever_hold(&self, list: &str, resources: &Resources) -> bool {
+        // A site that takes no flag for a resource need not have told Slurm how much there is.
+        let is_asked = |flag: &Option<String>| flag.as_deref() != Some("");
+        let cpus = resources.cpus.filter(|_| is_asked(&self.options.cpus_flag));
+        let mem = resources.mem.filter(|_| is_asked(&self.options.mem_flag));
+        let mut named = self.partitions.iter().filter(|partition| list.split(',').any(|name| name == partition.name));
+        named.any(|partition| self.has_gpus(partition, &resources.gpus) && partition.has_room_for(cpus, mem))
     }
 
     /// When a job would start there, or Slurm's refusal.

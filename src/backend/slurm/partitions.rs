@@ -6,11 +6,10 @@ use std::time::Duration;
 use super::{query, words};
 use crate::error::Result;
 use crate::host::Host;
-use crate::spec::units::{Gpus, Span};
+use crate::spec::units::{Gpus, Size, Span};
 
 /// One line for each node of each partition. A size of 0 cuts nothing short.
-const FORMAT: &str =
-    "--Format=Partition:0|,Time:0|,OverSubscribe:0|,CPUs:0|,StateCompact:0|,Gres:0|,GresUsed:0|,PreemptMode:0";
+const FORMAT: &str = "--Format=Partition:0|,Time:0|,OverSubscribe:0|,CPUs:0|,Memory:0|,StateCompact:0|,Gres:0|,GresUsed:0|,PreemptMode:0";
 const USUAL_TIME: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Debug, Default)]
@@ -26,6 +25,7 @@ pub(super) struct Partition {
 #[derive(Clone, Debug)]
 pub(super) struct Node {
     pub cpus: Option<u32>,
+    mebibytes: Option<u64>,
     pub gpus: Vec<Gpus>,
     used: Vec<Gpus>,
     state: String,
@@ -48,10 +48,11 @@ fn parse(listing: &str) -> Vec<Partition> {
     let mut partitions: Vec<Partition> = Vec::new();
     for line in listing.lines() {
         let fields: Vec<_> = line.split('|').map(str::trim).collect();
-        let [marked, time, sharing, cpus, state, gres, used, preemption] = fields[..] else { continue };
+        let [marked, time, sharing, cpus, memory, state, gres, used, preemption] = fields[..] else { continue };
         let name = marked.trim_end_matches('*');
         let node = Node {
             cpus: cpus.trim_end_matches('+').parse().ok(),
+            mebibytes: memory.trim_end_matches('+').parse().ok(),
             gpus: gpus_in(gres),
             used: gpus_in(used),
             state: state.into(),
@@ -101,6 +102,11 @@ impl Partition {
 
     pub fn usual_time(&self) -> Duration {
         self.longest_time.unwrap_or(USUAL_TIME).min(USUAL_TIME)
+    }
+
+    /// Whether any node is this large, in service or not.
+    pub fn has_room_for(&self, cpus: Option<u32>, mem: Option<Size>) -> bool {
+        self.nodes.iter().any(|node| node.cpus >= cpus && node.mebibytes >= mem.map(Size::mebibytes))
     }
 
     /// For each type of GPU: how many are free, and how many there are.
@@ -164,8 +170,9 @@ mod tests {
 
     #[test]
     fn a_partition_with_two_types_of_gpu_names_neither_unless_asked() {
-        let partitions =
-            parse("mix*|infinite|NO|64|idle|gpu:a100:4|gpu:0|OFF\nmix*|infinite|NO|32|mix|gpu:t4:2|gpu:t4:1|OFF");
+        let partitions = parse(
+            "mix*|infinite|NO|64|900|idle|gpu:a100:4|gpu:0|OFF\nmix*|infinite|NO|32|500|mix|gpu:t4:2|gpu:t4:1|OFF",
+        );
         let [mix] = &partitions[..] else { panic!() };
         assert_eq!(Vec::from_iter(mix.stock()), [(Some("a100".into()), (4, 4)), (Some("t4".into()), (1, 2))]);
         assert!(mix.is_default && mix.longest_time.is_none());
@@ -175,7 +182,7 @@ mod tests {
 
     #[test]
     fn a_listing_withstands_damage() {
-        let listing = "a*|1-00:00:00|NO|64+|mix|gpu:a100:4(S:0,1),gpu:2|gres/gpu:a100=3(IDX:0-2)|OFF\na*|5|EXCLUSIVE|8|idle~|gpu|gpu:0|REQUEUE";
+        let listing = "a*|1-00:00:00|NO|64+|900+|mix|gpu:a100:4(S:0,1),gpu:2|gres/gpu:a100=3(IDX:0-2)|OFF\na*|5|EXCLUSIVE|8|1|idle~|gpu|gpu:0|REQUEUE";
         crate::testing::withstands_damage(&[listing], |text| {
             Vec::from_iter(
                 parse(text).iter().map(|one| (one.stock(), one.gpu_name(None), one.stock_of_whole_nodes(u32::MAX))),

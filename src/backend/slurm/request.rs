@@ -90,6 +90,12 @@ pub(super) fn tried(output: &Output) -> Result<Option<Timestamp>, Error> {
     Ok(start.and_then(|seconds| Timestamp::from_second(seconds).ok()))
 }
 
+/// `--test-only` says this of a job that no node could ever hold, but also of one whose nodes are drained or down.
+/// A real submission of the second is queued.
+pub(super) fn found_no_node(output: &Output) -> bool {
+    !output.success && output.stderr.contains("node configuration is not available")
+}
+
 fn refusal(output: &Output) -> Error {
     let words = format!("{}\n{}", output.stdout.trim(), output.stderr.trim());
     let hints = [

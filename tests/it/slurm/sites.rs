@@ -75,6 +75,31 @@ fn a_job_that_can_never_start_is_withdrawn_at_once() {
 }
 
 #[test]
+fn a_job_waits_out_maintenance_and_drained_nodes() {
+    let reserve = "create reservation ReservationName=m StartTime=now Duration=60 Users=root Flags=MAINT Nodes=ALL";
+    let drain = "update NodeName=gpu[01-02] State=DRAIN Reason=repairs";
+    // Slurm's trial of a job gives a start after a reservation, but refuses it for drained nodes.
+    let outages =
+        [(reserve, "delete ReservationName=m", false), (drain, "update NodeName=gpu[01-02] State=RESUME", true)];
+    for (begin, end, is_open_ended) in outages {
+        let world = World::slurm();
+        world.cluster.on("login root", &format!("scontrol {begin}")).ok();
+        let report = world.llmjob("doctor --on cluster").outcome().stdout;
+        let serving = world.spawn(&format!("serve {}", world.stand_in("")));
+        wait_until("a pending job", || !world.cluster.on("login root", "squeue -h -t pending").ok().is_empty());
+        if is_open_ended {
+            assert_has(&report, &["no node in devel can take the job now", "sinfo -R"]);
+            assert_has(&serving.stderr(), &["it will wait if the nodes are drained or down"]);
+        } else {
+            assert_has(&report, &["the GPU flag are accepted"]);
+        }
+        world.cluster.on("login root", &format!("scontrol {end}")).ok();
+        http::assert_answers(world.wait_for("ready")["url"].as_str().unwrap());
+        assert_eq!(world.jobs_ever(), 1);
+    }
+}
+
+#[test]
 fn a_set_up_line_that_fails_is_named_and_makes_no_submission_loop() {
     let world = World::slurm();
     world.configure("[profiles.'slurm:cluster']\nsetup = ['module load cuda']");
