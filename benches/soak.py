@@ -50,9 +50,16 @@ def is_ready() -> bool:
     return bool(now["state"] == "ready" and not loading)
 
 
+def endings() -> list[str]:
+    """A job whose agent was killed has failed. One that was renewed was released, or met its walltime."""
+    return [job["reason"] for job in status("soak")["jobs"] if job["state"] == "ended"]
+
+
 def kill(victim: str, supervisor: int) -> None:
     """The victim may have gone by itself, at a renewal."""
     wait_until(is_ready)
+    if victim == "agent" and endings()[-1:] == ["failed"]:
+        return  # Every other job is left to live until it is renewed.
     with suppress(RuntimeError, ProcessLookupError):
         parent = {"engine": lambda: find_role("keeper"), "ssh": lambda: supervisor}.get(victim)
         os.kill(child_of(parent()) if parent else find_role(victim), signal.SIGKILL)
@@ -97,12 +104,13 @@ with endpoint("soak", f"{STAND_IN} --on cluster --replicas 2 --time {WALLTIME}s 
             thread.join()
         rests.append(wait_until(lambda: holdings_at_rest(address, supervisor)))
         print(f"at rest after phase {phase + 1}: {rests[-1]}")
-    reasons = Counter(job["reason"] for job in status("soak")["jobs"])
+    reasons = Counter(endings())
     print(f"jobs by how they ended: {dict(reasons)}; {metric(address, 'recoveries'):.0f} streams recovered")
     print(f"the gateway's peak: {(peak := megabytes(supervisor, 'VmHWM')):.0f} MB")
 
 print(dict(sorted(outcomes.items())))
 faults += [f"{what} grew" for what, slack in SLACK.items() if rests[-1][what] > rests[0][what] + slack]
 faults += [f"no {client.__name__} request ended well" for client in set(MIX) if not outcomes[client.__name__]]
+faults += [] if reasons["released"] + reasons["walltime"] else ["no job was renewed"]
 faults += ["the gateway held a stalled client's answer"] if peak > 150 else []
 sys.exit("\n".join(faults) or None)
