@@ -38,11 +38,16 @@ impl Batch {
         arguments
     }
 
+    async fn chooser(&self) -> Result<Chooser<'_>> {
+        let partitions = partitions::list(&self.folders.host, self.cluster(None)).await?;
+        Ok(Chooser { host: &self.folders.host, options: &self.options, partitions })
+    }
+
     /// The partition that is named; else the default, if it can serve; else the best. With the reason for that choice.
     async fn partition(&self, chooser: &Chooser<'_>) -> Result<(Option<Partition>, Option<String>)> {
         let by_site = query(&self.folders.host, words(["printenv", "SBATCH_PARTITION"])).await.ok();
         let named = request::given(&self.options, "-p", "--partition").or(self.options.partition.as_deref());
-        let (all, named) = (chooser.partitions, named.or(by_site.as_deref().map(str::trim)));
+        let (all, named) = (&chooser.partitions, named.or(by_site.as_deref().map(str::trim)));
         let default = all.iter().find(|partition| partition.is_default);
         let why = match named {
             Some(list) if list != "auto" => {
@@ -103,8 +108,7 @@ impl Batch {
 #[async_trait]
 impl Backend for Batch {
     async fn offer(&self) -> Result<Offer> {
-        let partitions = partitions::list(&self.folders.host, self.cluster(None)).await?;
-        let chooser = Chooser { host: &self.folders.host, options: &self.options, partitions: &partitions };
+        let chooser = self.chooser().await?;
         let (partition, choice) = self.partition(&chooser).await?;
         let partition = partition.as_ref();
         let kind = self.options.gpus.as_ref().and_then(|gpus| gpus.kind.as_deref());
@@ -132,8 +136,7 @@ impl Backend for Batch {
     }
 
     async fn supply(&self) -> Result<Vec<Supply>> {
-        let partitions = partitions::list(&self.folders.host, self.cluster(None)).await?;
-        Ok(Chooser { host: &self.folders.host, options: &self.options, partitions: &partitions }.supply().await)
+        Ok(self.chooser().await?.supply().await)
     }
 
     async fn try_out(&self, submission: &Submission) -> Result<Option<Timestamp>> {
@@ -142,15 +145,14 @@ impl Backend for Batch {
             .chain(self.arguments(submission))
             .chain(words(["--wrap=true"]));
         let answer = run(&self.folders.host, argv).await?;
-        if let Some(list) = submission.pool.as_deref().filter(|_| request::found_no_node(&answer)) {
-            let partitions = partitions::list(&self.folders.host, self.cluster(None)).await?;
-            let chooser = Chooser { host: &self.folders.host, options: &self.options, partitions: &partitions };
-            if chooser.could_ever_hold(list, &submission.resources) {
-                return Err(Error::new(format!("no node in {list} can take the job now"))
-                    .because(answer.stderr.trim())
-                    .with_hint("a job waits for nodes that are drained or down: `sinfo -R` says why they are")
-                    .of_kind(Kind::OutOfService));
-            }
+        if request::found_no_node(&answer)
+            && let Some(list) = &submission.pool
+            && self.chooser().await?.could_ever_hold(list, &submission.resources)
+        {
+            return Err(Error::new(format!("no node in {list} can take the job now"))
+                .because(answer.stderr.trim())
+                .with_hint("a job waits for nodes that are drained or down: `sinfo -R` says why they are")
+                .of_kind(Kind::OutOfService));
         }
         request::tried(&answer)
     }

@@ -13,7 +13,7 @@ use crate::spec::units::{GIB, Gpus, Size, Span};
 pub(super) struct Chooser<'a> {
     pub host: &'a Host,
     pub options: &'a Options,
-    pub partitions: &'a [Partition],
+    pub partitions: Vec<Partition>,
 }
 
 /// A job to ask about before the real one's size is known.
@@ -85,7 +85,7 @@ impl Chooser<'_> {
 
     pub async fn supply(&self) -> Vec<Supply> {
         let mut supplies = Vec::new();
-        for partition in self.partitions {
+        for partition in &self.partitions {
             let mut kinds = partition.stock();
             // Where the site declares no GPUs, a profile can say how many a node has.
             if let Some(each) = self.options.node_gpus.filter(|_| kinds.is_empty()) {
