@@ -33,6 +33,8 @@ pub(crate) enum Kind {
     LoginRefused,
     /// No node can take a job now, but one may wait in the queue.
     OutOfService,
+    /// A later release wrote the file, which must be left as it is.
+    TooNew,
 }
 
 impl Error {

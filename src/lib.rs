@@ -36,6 +36,7 @@ mod error;
 mod gateway;
 mod host;
 mod link;
+mod logging;
 mod openai;
 mod os;
 mod role;

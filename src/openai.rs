@@ -6,9 +6,12 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http::StatusCode;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
+
+/// OpenAI's and Anthropic's SDKs obey this on a response, whatever its status.
+pub(crate) const SHOULD_RETRY_HEADER: &str = "x-should-retry";
 
 /// An error in the shape that OpenAI's clients raise.
 #[derive(Clone, Debug)]
@@ -16,11 +19,25 @@ pub(crate) struct ApiError {
     status: StatusCode,
     code: &'static str,
     message: String,
+    is_final: bool,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
-        Self { status, code, message: message.to_string() }
+        Self { status, code, message: message.to_string(), is_final: false }
+    }
+
+    /// Tells clients not to send the request again.
+    pub fn for_good(self) -> Self {
+        Self { is_final: true, ..self }
+    }
+
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
+    pub fn code(&self) -> &'static str {
+        self.code
     }
 
     pub fn invalid(message: impl ToString) -> Self {
@@ -47,41 +64,64 @@ impl IntoResponse for ApiError {
         if matches!(self.status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS) {
             response.headers_mut().insert(http::header::RETRY_AFTER, 5.into());
         }
+        if self.is_final {
+            response.headers_mut().insert(SHOULD_RETRY_HEADER, http::HeaderValue::from_static("false"));
+        }
         response
     }
 }
 
-/// Whether a response is a stream of events, in OpenAI's format or in Ollama's.
-pub(crate) fn is_stream(headers: &http::HeaderMap) -> bool {
-    let kind = headers.get(http::header::CONTENT_TYPE).map_or(&[][..], |kind| kind.as_bytes());
-    kind.starts_with(b"text/event-stream") || kind.starts_with(b"application/x-ndjson")
+pub(crate) fn has_content_type(headers: &http::HeaderMap, kind: &str) -> bool {
+    let given = headers.get(http::header::CONTENT_TYPE).and_then(|given| given.as_bytes().get(..kind.len()));
+    given.is_some_and(|given| given.eq_ignore_ascii_case(kind.as_bytes()))
 }
 
-/// A JSON object whose values stay the very text that the client sent, unless they are set.
-#[derive(Clone, Debug, Default, serde::Deserialize)]
-pub(crate) struct Fields(BTreeMap<String, Box<RawValue>>);
+/// Whether a response is a stream of events, in OpenAI's format or in Ollama's.
+pub(crate) fn is_stream(headers: &http::HeaderMap) -> bool {
+    has_content_type(headers, "text/event-stream") || has_content_type(headers, "application/x-ndjson")
+}
+
+pub(crate) fn is_json(bytes: &[u8]) -> bool {
+    serde_json::from_slice::<IgnoredAny>(bytes).is_ok()
+}
+
+/// A JSON object whose values stay the very bytes that the client sent, unless they are set. None is copied.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Fields(BTreeMap<String, Bytes>);
 
 impl Fields {
-    pub fn parse(bytes: &[u8]) -> Option<Self> {
-        serde_json::from_slice(bytes).ok().map(Self)
+    pub fn parse(json: &Bytes) -> serde_json::Result<Self> {
+        let values: BTreeMap<String, &RawValue> = serde_json::from_slice(json)?;
+        Ok(Self(values.into_iter().map(|(name, value)| (name, json.slice_ref(value.get().as_bytes()))).collect()))
     }
 
     /// `None` if the field is absent or of another type.
     pub fn get<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        serde_json::from_str(self.0.get(name)?.get()).ok()
+        serde_json::from_slice(self.0.get(name)?).ok()
+    }
+
+    /// `None` if the field is absent or no object.
+    pub fn object(&self, name: &str) -> Option<Self> {
+        Self::parse(self.0.get(name)?).ok()
     }
 
     /// Whether the field is there and says something.
     pub fn has(&self, name: &str) -> bool {
-        self.0.get(name).is_some_and(|raw| !matches!(raw.get(), "null" | "false" | "[]"))
+        self.raw(name).is_some_and(|raw| !matches!(raw, b"null" | b"false" | b"[]"))
     }
 
-    pub fn raw(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(|raw| raw.get())
+    pub fn raw(&self, name: &str) -> Option<&[u8]> {
+        self.0.get(name).map(|raw| &raw[..])
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
     }
 
     pub fn set(&mut self, name: &str, value: &impl Serialize) {
-        self.0.extend(serde_json::value::to_raw_value(value).map(|raw| (name.into(), raw)));
+        if let Ok(json) = serde_json::to_vec(value) {
+            self.0.insert(name.into(), json.into());
+        }
     }
 
     pub fn remove(&mut self, name: &str) {
@@ -89,6 +129,18 @@ impl Fields {
     }
 
     pub fn to_bytes(&self) -> Bytes {
-        serde_json::to_vec(&self.0).unwrap_or_default().into()
+        let length: usize = self.0.iter().map(|(name, value)| name.len() + value.len() + 4).sum();
+        let mut json = Vec::with_capacity(length + 2);
+        json.push(b'{');
+        for (name, value) in &self.0 {
+            if json.len() > 1 {
+                json.push(b',');
+            }
+            serde_json::to_writer(&mut json, name).ok();
+            json.push(b':');
+            json.extend_from_slice(value);
+        }
+        json.push(b'}');
+        json.into()
     }
 }

@@ -1,4 +1,4 @@
-//! The job's log. It goes to the job's output, and its recent lines are kept for the supervisor.
+//! The job's log. It goes to the job's output, up to a limit, and its recent lines are kept for the supervisor.
 
 use std::collections::VecDeque;
 use std::io::Write;
@@ -6,17 +6,30 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
+use crate::os::log_writer::LogWriter;
+use crate::spec::units::Size;
+
 const KEPT_LINES: usize = 2000;
 const LONGEST_LINE: usize = 2000;
+/// The job's output lies in the user's quota. Past this it gets nothing more, but for the last lines at the end.
+const LARGEST_OUTPUT: u64 = 4 << 20;
+const LAST_LINES: usize = 100;
 
-#[derive(Clone, Default)]
-pub(super) struct Log(Arc<watch::Sender<Lines>>);
+#[derive(Clone)]
+pub(super) struct Log {
+    lines: Arc<watch::Sender<Lines>>,
+    output: LogWriter,
+}
 
 #[derive(Default)]
 pub(super) struct Lines {
     recent: VecDeque<String>,
     /// How many there have been.
     count: u64,
+    /// The bytes that have gone to the job's output.
+    written: u64,
+    /// The number of the first line that did not.
+    first_withheld: Option<u64>,
 }
 
 impl Lines {
@@ -28,6 +41,12 @@ impl Lines {
 }
 
 impl Log {
+    pub fn to_stderr() -> Self {
+        // A full disk must not end a job that can still serve.
+        let output = LogWriter::start(|lines| drop(std::io::stderr().write_all(lines.as_bytes())));
+        Self { lines: Arc::default(), output }
+    }
+
     /// A line of the agent's own.
     pub fn say(&self, words: impl std::fmt::Display) {
         self.add(&format!("llmjob {:.0}: {words}", jiff::Timestamp::now()));
@@ -35,9 +54,15 @@ impl Log {
 
     pub fn add(&self, line: &str) {
         let line: String = line.chars().take(LONGEST_LINE).collect();
-        // A full disk must not end a job that can still serve.
-        std::io::stderr().write_all(format!("{line}\n").as_bytes()).ok();
-        self.0.send_modify(|lines| {
+        self.lines.send_modify(|lines| {
+            if lines.written < LARGEST_OUTPUT {
+                lines.written += line.len() as u64 + 1;
+                self.output.add(line.clone());
+            } else if lines.first_withheld.is_none() {
+                lines.first_withheld = Some(lines.count);
+                let limit = Size(LARGEST_OUTPUT).rounded();
+                self.output.add(format!("llmjob: this output has reached {limit}; `llmjob logs` has the latest lines"));
+            }
             lines.count += 1;
             lines.recent.push_back(line);
             if lines.recent.len() > KEPT_LINES {
@@ -46,16 +71,24 @@ impl Log {
         });
     }
 
+    /// Writes out the last lines, which tell why the job ended.
+    pub async fn close(&self) {
+        self.output.flush().await;
+        let first_withheld = self.lines.borrow().first_withheld;
+        if let Some(first) = first_withheld {
+            let withheld = self.lines.borrow().count - first;
+            self.output.add(self.tail(LAST_LINES.min(withheld as usize)));
+            self.output.flush().await;
+        }
+    }
+
     pub fn subscribe(&self) -> watch::Receiver<Lines> {
-        self.0.subscribe()
+        self.lines.subscribe()
     }
 
     pub fn tail(&self, count: usize) -> String {
-        let lines = self.0.borrow();
-        lines
-            .since(lines.count.saturating_sub(count as u64))
-            .map(|(_, line)| line.as_str())
-            .collect::<Vec<_>>()
-            .join("\n")
+        let lines = self.lines.borrow();
+        let last = lines.since(lines.count.saturating_sub(count as u64));
+        last.map(|(_, line)| line.as_str()).collect::<Vec<_>>().join("\n")
     }
 }

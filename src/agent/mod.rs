@@ -60,14 +60,10 @@ struct Agent {
 /// Takes the job's folder, the path of its orders, and a private folder on this node.
 pub(crate) async fn run(arguments: &[String]) -> Result<u8> {
     let [folder, orders, scratch] = arguments else { return Err(Error::new("the agent is started by its reaper")) };
-    let (folder, log, started) = (Path::new(folder), Log::default(), start_time());
+    let (folder, log, started) = (Path::new(folder), Log::to_stderr(), start_time());
     let ending = serve(folder, orders.as_ref(), scratch.as_ref(), &log, started).await.unwrap_or_else(Ending::Failed);
-    log.say(match &ending {
-        Ending::Walltime => "ended at its walltime".into(),
-        Ending::Signalled | Ending::Died => "ended by a signal".into(),
-        Ending::Abandoned => "ended: no supervisor came back in time".into(),
-        Ending::Failed(error) => format!("failed: {error}"),
-    });
+    log.say(&ending);
+    log.close().await;
     let status = u8::from(matches!(ending, Ending::Failed(_)));
     files::write_json(&folder.join(file::EPITAPH), &Epitaph { ending, ran: started.elapsed() }, files::PRIVATE)?;
     Ok(status)
@@ -159,19 +155,21 @@ async fn serve(folder: &Path, orders_path: &Path, scratch: &Path, log: &Log, sta
 impl Agent {
     /// Stops taking requests ahead of the deadline, and returns when those in flight are done or time is up.
     async fn out_of_time(&self) {
-        self.until_deadline_less(closing_time(self.orders.walltime.unwrap_or_default())).await;
+        self.until_deadline_less(closing_time).await;
         self.log.say("the walltime is near: finishing the requests in flight");
         self.report.send_modify(|report| report.ending = Some(Ending::Walltime));
         tokio::select! {
             () = self.in_flight.reaches(|count| count == 0) => {}
-            () = self.until_deadline_less(STOPPING_TIME) => {}
+            () = self.until_deadline_less(|_| STOPPING_TIME) => {}
         }
     }
 
-    async fn until_deadline_less(&self, margin: Duration) {
+    /// `margin` is given the job's whole length, which changes if its deadline is moved up.
+    async fn until_deadline_less(&self, margin: impl Fn(Duration) -> Duration) {
         let mut deadline = self.deadline.subscribe();
         loop {
-            let left = deadline.borrow_and_update().map(|at| at.saturating_duration_since(Instant::now() + margin));
+            let end = *deadline.borrow_and_update();
+            let left = end.map(|end| end.saturating_duration_since(Instant::now() + margin(end - self.started)));
             if tokio::time::timeout(left.unwrap_or(Duration::MAX), deadline.changed()).await.is_err() {
                 return;
             }

@@ -14,6 +14,11 @@ const TERMINATED: u8 = 143;
 const AGENT_GRACE: Duration = Duration::from_secs(4);
 
 pub(crate) async fn run(folder: &Path, orders: Option<&Path>) -> Result<u8> {
+    // A job that was requeued has had its turn, and one that was withdrawn is not wanted.
+    if [file::EPITAPH, file::CLOSED].iter().any(|note| folder.join(note).exists()) {
+        say("this job is not wanted any more, so it exits").await;
+        return Ok(0);
+    }
     let started = std::time::Instant::now();
     let scratch = files::socket_folder()?;
     let mut agent = Role::Agent.command()?;
@@ -22,7 +27,7 @@ pub(crate) async fn run(folder: &Path, orders: Option<&Path>) -> Result<u8> {
     std::fs::remove_file(folder.join(file::ADDRESS)).ok();
     let epitaph = folder.join(file::EPITAPH);
     if !epitaph.exists() {
-        super::log::Log::default().say(format!("the agent died with status {status}; its engines were stopped"));
+        say(&format!("the agent died with status {status}; its engines were stopped")).await;
         files::write_json(&epitaph, &Epitaph { ending: Ending::Died, ran: started.elapsed() }, files::PRIVATE)?;
     }
     // A pod's folder goes with it, but Kubernetes keeps this file's contents in the pod's status.
@@ -34,4 +39,10 @@ pub(crate) async fn run(folder: &Path, orders: Option<&Path>) -> Result<u8> {
         }
     }
     Ok(status)
+}
+
+async fn say(words: &str) {
+    let log = super::log::Log::to_stderr();
+    log.say(words);
+    log.close().await;
 }

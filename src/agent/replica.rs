@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -21,7 +21,8 @@ use crate::store::upkeep::LEASE_RENEWAL;
 use crate::store::{Digest, Progress};
 use crate::tally::Tally;
 
-/// Runs in a row that fail without having served, before the GPUs are given up.
+/// Runs in a row that fail before any request has reached them, before the GPUs are given up. An engine that has
+/// proved itself and then fails on a request is not at fault: the gateway finds the request, and fails that.
 const MOST_FAILURES: u32 = 4;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// A run this long was a success, even if nobody used it.
@@ -46,6 +47,20 @@ pub(super) struct Ready {
     pub in_flight: Tally,
     /// Counts the pieces of responses that have come from it.
     pub pulse: AtomicU64,
+    /// Counts the requests that have reached it.
+    pub requests: AtomicU64,
+    /// Set when it has failed a request, until it is known to be alive.
+    pub is_in_doubt: AtomicBool,
+}
+
+impl Ready {
+    /// A server can outlive its model by seconds, and fail every request meanwhile. One that is slow to say is alive.
+    pub async fn check_alive(&self) -> bool {
+        let placement = timeout(SHORTEST_PROBE_GAP, self.outfit.engine.placement(&self.client)).await;
+        let is_dead = matches!(placement, Ok(Err(_) | Ok(Placement::Unloaded)));
+        self.is_in_doubt.store(is_dead, Relaxed);
+        !is_dead
+    }
 }
 
 enum Failure {
@@ -97,13 +112,13 @@ impl Replica {
         loop {
             self.announce(agent, EngineState::Loading { detail });
             let started = Instant::now();
-            let (failure, served) = self.run_once(agent, outfit).await?;
+            let (failure, was_used) = self.run_once(agent, outfit).await?;
             let error = match failure {
                 None => return Ok(()),
                 Some(Failure::Lasting(error)) => return Err(error),
                 Some(Failure::Passing(error)) => error,
             };
-            failures = if served || started.elapsed() > STEADY { 1 } else { failures + 1 };
+            failures = if was_used || started.elapsed() > STEADY { 1 } else { failures + 1 };
             if failures == MOST_FAILURES {
                 let hint = error.hint().unwrap_or("`llmjob logs` has the engine's whole output");
                 let problem = format!("{error:#}, {failures} times in a row");
@@ -118,7 +133,7 @@ impl Replica {
         }
     }
 
-    /// Returns why the engine ended, unless the agent is stopping, and whether it had served a client.
+    /// Returns why the engine ended, unless the agent is stopping, and whether a request had reached it.
     async fn run_once(&self, agent: &Agent, outfit: &Arc<Outfit>) -> Result<(Option<Failure>, bool)> {
         let work = &agent.orders.work;
         let wiring = Wiring::choose(outfit.engine.takes_socket(), work.isolation, &self.folder).await?;
@@ -141,7 +156,14 @@ impl Replica {
             }
         })?;
         let client = Client::new(wiring);
-        let ready = Arc::new(Ready { outfit: outfit.clone(), client, in_flight: Tally::default(), pulse: 0.into() });
+        let ready = Arc::new(Ready {
+            outfit: outfit.clone(),
+            client,
+            in_flight: Tally::default(),
+            pulse: 0.into(),
+            requests: 0.into(),
+            is_in_doubt: false.into(),
+        });
         let keeper = running.pid();
         let failure = tokio::select! {
             biased;
@@ -152,7 +174,7 @@ impl Replica {
         *lock(&self.ready) = None;
         self.announce(agent, EngineState::Loading { detail: "the engine has stopped".into() });
         running.stop().await;
-        Ok((failure, ready.pulse.load(Relaxed) > 0))
+        Ok((failure, ready.requests.load(Relaxed) > 0))
     }
 
     async fn attend(

@@ -17,7 +17,7 @@ use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::Agent;
-use crate::error::{Context, Result};
+use crate::error::{Context, Kind, Result};
 use crate::link::delta::Packer;
 use crate::link::messages::{Listen, Update};
 use crate::link::{DECLINED_HEADER, ENGINE_HEADER, PACKED_HEADER, http2};
@@ -29,6 +29,9 @@ use crate::os::sockets::{self, Address, Io};
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
 /// Reports go out this often at least, which keeps the supervisor's idea of the deadline right.
 const REPORT_GAP: Duration = Duration::from_secs(15);
+
+/// In bytes a second. Of an engine that floods its output, the supervisor gets this much and the latest lines.
+const LOG_RATE: f64 = 256.0 * 1024.0;
 
 /// Starts accepting links, and returns where.
 pub(super) async fn listen(agent: &Arc<Agent>, scratch: &Path) -> Result<Address> {
@@ -96,15 +99,18 @@ fn watch(agent: Arc<Agent>, mut next_line: u64) -> Body {
         let mut reports_due = tokio::time::interval(REPORT_GAP);
         reports_due.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let mut report_due = true;
+        let mut lines_due_at = Instant::now();
         loop {
             let last = agent.stopping.is_cancelled();
-            let mut updates: Vec<_> = lines
-                .borrow_and_update()
-                .since(next_line)
-                .map(|(number, line)| Update::Log(number, line.clone()))
-                .collect();
-            if let Some(Update::Log(number, _)) = updates.last() {
-                next_line = number + 1;
+            let mut updates = Vec::new();
+            if last || Instant::now() >= lines_due_at {
+                let mut bytes = 0;
+                for (number, line) in lines.borrow_and_update().since(next_line) {
+                    updates.push(Update::Log(number, line.clone()));
+                    next_line = number + 1;
+                    bytes += line.len() + 32;
+                }
+                lines_due_at = Instant::now() + Duration::from_secs_f64(bytes as f64 / LOG_RATE);
             }
             updates.extend((report_due || last).then(|| Update::Report(agent.current_report())));
             for update in &updates {
@@ -121,7 +127,7 @@ fn watch(agent: Arc<Agent>, mut next_line: u64) -> Body {
                     sockets::send(&mut writer, &Update::Usage(latest)).await?;
                     false
                 }
-                _ = lines.changed() => false,
+                _ = async { tokio::time::sleep_until(lines_due_at).await; lines.changed().await } => false,
             };
         }
     });
@@ -132,12 +138,24 @@ fn watch(agent: Arc<Agent>, mut next_line: u64) -> Body {
     }))
 }
 
+fn engine_failed(why: impl ToString) -> Response {
+    ApiError::new(StatusCode::BAD_GATEWAY, "engine_failed", why).into_response()
+}
+
+fn declined() -> Response {
+    (StatusCode::SERVICE_UNAVAILABLE, [(DECLINED_HEADER, "not ready")]).into_response()
+}
+
 async fn forward(agent: &Agent, index: Option<usize>, request: Request<Incoming>) -> Response {
     let descriptor = agent.descriptors.clone().acquire_owned().await;
     let ready = index.and_then(|index| agent.replicas.get(index)?.ready());
     let Some(ready) = ready.filter(|_| agent.report.borrow().ending.is_none()) else {
-        return (StatusCode::SERVICE_UNAVAILABLE, [(DECLINED_HEADER, "not ready")]).into_response();
+        return declined();
     };
+    if ready.is_in_doubt.load(Relaxed) && !ready.check_alive().await {
+        return declined();
+    }
+    ready.requests.fetch_add(1, Relaxed);
     let counted = (descriptor, agent.in_flight.enter(), ready.in_flight.enter());
     let (mut head, body) = request.into_parts();
     let may_pack = head.headers.remove(PACKED_HEADER).is_some();
@@ -148,10 +166,19 @@ async fn forward(agent: &Agent, index: Option<usize>, request: Request<Incoming>
     };
     let mut response = match outcome.await {
         Ok(response) => response,
+        // It has died, and will soon be known to have.
+        Err(error) if error.kind() == Kind::Offline => {
+            ready.requests.fetch_sub(1, Relaxed);
+            return declined();
+        }
         Err(error) => {
-            return ApiError::new(StatusCode::BAD_GATEWAY, "engine_failed", format!("{error:#}")).into_response();
+            ready.is_in_doubt.store(true, Relaxed);
+            return engine_failed(format!("{error:#}"));
         }
     };
+    if response.status() == StatusCode::INTERNAL_SERVER_ERROR && !ready.check_alive().await {
+        return engine_failed("the engine has lost its model");
+    }
     let mut packer = (may_pack && openai::is_stream(response.headers())).then(Packer::default);
     if packer.is_some() {
         response.headers_mut().insert(PACKED_HEADER, HeaderValue::from_static("1"));

@@ -5,18 +5,23 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use super::{Cause, JobRef, Seen, Submission, setup_script};
+use super::{Cause, JOB_PREFIX, JobRef, Seen, Submission, setup_script};
 use crate::agent::STARTED_VARIABLE;
 use crate::error::{Context, Result};
 use crate::host::{Command, Host};
 use crate::link::messages::{Epitaph, file};
+use crate::os::process::{Liveness, Process};
 use crate::os::sockets::{Address, Stream};
 use crate::role::Role;
-use crate::text::quote_all;
+use crate::text::{quote, quote_all};
 
 pub(super) const SCRIPT: &str = "job.sh";
 /// Notes the process that runs the script, where no scheduler does.
-pub(super) const PROCESS: &str = "process.json";
+const PROCESS: &str = "process.json";
+
+/// The folders of jobs that have ended are kept for this many days, and only this many of them.
+const KEPT_DAYS: u32 = 14;
+const KEPT_FOLDERS: u32 = 20;
 
 pub(super) struct Folders {
     pub host: Host,
@@ -43,9 +48,22 @@ impl Folders {
 
     /// `preamble` is comment lines.
     pub fn script(&self, job: &str, preamble: &str) -> String {
-        let agent = Role::Job.argv(&self.host.installed.agent, &[&format!("{}/{job}", self.root())]);
+        let agent = self.top_process(job);
         let (shell, setup) = (self.shell().join(" "), setup_script(&self.setup));
         format!("#!{shell}\n{preamble}export {STARTED_VARIABLE}=\"$(date +%s)\"\n{setup}exec {}\n", quote_all(&agent))
+    }
+
+    fn top_process(&self, job: &str) -> Vec<String> {
+        Role::Job.argv(&self.host.installed.agent, &[&format!("{}/{job}", self.root())])
+    }
+
+    /// The process that [`Self::launch`] started, by its note; or, if that is lost or damaged, by its arguments.
+    pub async fn process(&self, job: &str) -> Result<Option<(Process, Liveness)>> {
+        self.host.probe(self.path(job, PROCESS), self.top_process(job).split_off(1)).await
+    }
+
+    pub async fn terminate(&self, job: &str) -> Result<()> {
+        self.host.terminate(self.path(job, PROCESS), self.top_process(job).split_off(1)).await
     }
 
     /// The words that run a job's script, even from a folder that is mounted `noexec`.
@@ -56,6 +74,8 @@ impl Folders {
     pub async fn write(&self, submission: &Submission, script: String) -> Result<()> {
         let orders = serde_json::to_string(&submission.orders).context("cannot encode the job's orders")?;
         let path = |file| self.path(&submission.name, file);
+        // This may make the room that the new job needs.
+        self.prune().await?;
         tokio::try_join!(self.host.write(path(file::ORDERS), orders), self.host.write(path(SCRIPT), script)).map(drop)
     }
 
@@ -95,15 +115,44 @@ impl Folders {
         self.ending(job).await.map(|(cause, ran)| Seen::Ended { cause, ran })
     }
 
+    /// Keeps a submission that is still under way from making a job: `sbatch` fails if it has yet to read the script,
+    /// and else the job finds its folder closed.
+    pub async fn withdraw(&self, job: &JobRef) -> Result<()> {
+        self.run_in(&job.name, &format!("mv {SCRIPT} {SCRIPT}.withdrawn; touch {}", file::CLOSED)).await
+    }
+
     /// A job that never started leaves its orders, with their keys.
     pub async fn sweep(&self, job: &JobRef) -> Result<String> {
-        self.host.run(Command::new(["rm", "-f", &self.path(&job.name, file::ORDERS)])).await?;
-        Ok(self.log(job).await?.unwrap_or_default())
+        let log = self.log(job).await.unwrap_or_default().unwrap_or_default();
+        self.run_in(&job.name, &format!("rm -f {}; touch {}", file::ORDERS, file::CLOSED)).await?;
+        self.prune().await?;
+        Ok(log)
+    }
+
+    /// Removes the folders of jobs that ended long ago. Only that of a job which has been swept goes sooner, since a
+    /// supervisor may yet come back to learn why another ended.
+    pub async fn prune(&self) -> Result<()> {
+        let (orders, address, epitaph, closed) = (file::ORDERS, file::ADDRESS, file::EPITAPH, file::CLOSED);
+        let script = format!(
+            "find . -mindepth 1 -maxdepth 1 -type d -name '{JOB_PREFIX}*' -mtime +{KEPT_DAYS} | while read -r job; do \
+               if [ -e \"$job/{closed}\" ] || [ -e \"$job/{epitaph}\" ] || \
+                 ! {{ [ -e \"$job/{orders}\" ] || [ -e \"$job/{address}\" ]; }}; then rm -rf \"$job\"; fi; done; \
+             ls -t {JOB_PREFIX}*/{closed} 2>/dev/null | sed 1,{KEPT_FOLDERS}d | while read -r mark; do \
+               rm -rf \"${{mark%/*}}\"; done"
+        );
+        self.run_in(".", &script).await
+    }
+
+    /// Does some housekeeping in a job's folder, which may be gone or read-only.
+    async fn run_in(&self, job: &str, script: &str) -> Result<()> {
+        let script = format!("cd {} || exit; {script}", quote(&self.path(job, "")));
+        self.host.run_unlogged(Command::new(["sh", "-c", &script])).await.map(drop)
     }
 
     pub async fn errands(&self) -> Result<Stream> {
         let errands = quote_all(&Role::Errands.argv(&self.host.installed.agent, &[]));
         let script = format!("exec 2>&1\n{}exec {errands}", setup_script(&self.setup));
+        tracing::info!("opening the store");
         self.host.pipe(Command::new(self.shell().into_iter().chain(["-c", &script]))).await
     }
 }

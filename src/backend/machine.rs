@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use super::folder::{Folders, PROCESS};
+use super::folder::Folders;
 use super::{Backend, JobRef, Offer, Seen, Sighting, Submission, Submitted, Supply, slurm};
 use crate::engine::gpus::Device;
 use crate::errand::Errands;
@@ -26,8 +26,8 @@ impl Machine {
     }
 
     async fn sight(&self, job: &JobRef) -> Result<Sighting> {
-        let Some((process, liveness)) = self.folders.host.probe(self.folders.path(&job.name, PROCESS)).await? else {
-            return Ok(Sighting { id: None, seen: Seen::Absent });
+        let Some((process, liveness)) = self.folders.process(&job.name).await? else {
+            return Ok(Sighting { id: None, seen: Seen::Absent, grant: None });
         };
         let seen = match liveness {
             Liveness::Alive => Seen::Running { node: process.host, elapsed: None, time_left: None },
@@ -37,7 +37,7 @@ impl Machine {
             }
             Liveness::Gone | Liveness::Elsewhere => self.folders.ended(job).await?,
         };
-        Ok(Sighting { id: Some(process.pid.to_string()), seen })
+        Ok(Sighting { id: Some(process.pid.to_string()), seen, grant: None })
     }
 }
 
@@ -85,7 +85,7 @@ impl Backend for Machine {
     }
 
     async fn cancel(&self, job: &JobRef) -> Result<()> {
-        self.folders.host.terminate(self.folders.path(&job.name, PROCESS)).await
+        self.folders.terminate(&job.name).await
     }
 
     async fn dial(&self, job: &JobRef) -> Result<Option<Stream>> {
@@ -100,8 +100,7 @@ impl Backend for Machine {
     async fn list(&self) -> Result<Vec<JobRef>> {
         let mut running = Vec::new();
         for name in self.folders.host.list(self.folders.root()).await? {
-            if let Some((process, Liveness::Alive)) = self.folders.host.probe(self.folders.path(&name, PROCESS)).await?
-            {
+            if let Some((process, Liveness::Alive)) = self.folders.process(&name).await? {
                 running.push(JobRef { name, id: Some(process.pid.to_string()) });
             }
         }

@@ -63,9 +63,15 @@ impl Tariff {
         Self { per_node: multiplier, ..Self::default() }
     }
 
-    pub fn rate(&self, Resources { gpus, cpus, mem, .. }: &Resources) -> f64 {
+    /// For a job of one node.
+    pub fn rate(&self, resources: &Resources) -> f64 {
+        self.rate_across(1, resources)
+    }
+
+    /// `resources` are those of all the nodes together.
+    fn rate_across(&self, nodes: u32, Resources { gpus, cpus, mem, .. }: &Resources) -> f64 {
         let gibibytes = mem.map_or(0.0, |mem| mem.0 as f64 / GIB as f64);
-        self.per_node
+        self.per_node * f64::from(nodes)
             + self.per_cpu * f64::from(cpus.unwrap_or(1))
             + self.per_gibibyte * gibibytes
             + self.per_gpu * f64::from(gpus.count)
@@ -152,7 +158,7 @@ impl Submitted {
     }
 }
 
-/// A job is matched on both, since ids are reused.
+/// A job, by the unique name that it was submitted under. Its id alone would not do, since ids are reused.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct JobRef {
     pub name: String,
@@ -164,6 +170,19 @@ pub(crate) struct JobRef {
 pub(crate) struct Sighting {
     pub id: Option<String>,
     pub seen: Seen,
+    pub grant: Option<Grant>,
+}
+
+/// What the scheduler says that a job has, or will have. It need not be what was asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Grant {
+    /// On all its nodes. `None` where the scheduler counts none, as at sites that do not tell it of their GPUs.
+    pub gpus: Option<u32>,
+    pub nodes: u32,
+    /// `None` if it has no limit.
+    pub time_limit: Option<Duration>,
+    /// In the site's own units, where it has a tariff.
+    pub hourly_charge: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -181,12 +200,23 @@ pub(crate) enum Seen {
         elapsed: Option<Duration>,
         time_left: Option<Duration>,
     },
+    /// The scheduler has put it back in the queue, where it may have started again.
+    Requeued {
+        ran: Option<Duration>,
+    },
     /// On its way out, for a cause that cannot be told yet.
     Ending,
     Ended {
         cause: Cause,
         ran: Option<Duration>,
     },
+}
+
+impl Seen {
+    /// Whether it holds GPUs or may yet get some, and nobody is taking it down.
+    pub fn is_live(&self) -> bool {
+        !matches!(self, Self::Absent | Self::Ending | Self::Ended { .. })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -211,6 +241,21 @@ impl From<Ending> for Cause {
             Ending::Abandoned => Self::Abandoned,
             Ending::Failed(error) => Self::Failed(error),
             Ending::Died => Self::lost("the agent was killed", ""),
+        }
+    }
+}
+
+/// Leaves out an error's causes, which may quote the engine's output.
+impl std::fmt::Display for Cause {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Walltime => f.write_str("walltime"),
+            Self::Cancelled => f.write_str("cancelled"),
+            Self::Preempted => f.write_str("preempted"),
+            Self::Abandoned => f.write_str("abandoned"),
+            Self::Lost(error) => write!(f, "lost ({error})"),
+            Self::Failed(error) => write!(f, "failed ({error})"),
+            Self::Unknown => f.write_str("unknown"),
         }
     }
 }
@@ -242,8 +287,13 @@ pub(crate) trait Backend: Send + Sync {
     /// One sighting for each job, in order, from as few queries as can be.
     async fn observe(&self, jobs: &[JobRef]) -> Result<Vec<Sighting>>;
 
-    /// May be repeated, and may follow a submission that never happened.
+    /// May be repeated, and may follow a submission that never happened or is still under way.
     async fn cancel(&self, job: &JobRef) -> Result<()>;
+
+    /// Lowers a job's time limit. Only a backend whose sightings have a [`Grant`] is asked to.
+    async fn limit(&self, _job: &JobRef, _walltime: Duration) -> Result<()> {
+        Ok(())
+    }
 
     /// A byte stream to the job's agent. `None` while the agent has not started.
     async fn dial(&self, job: &JobRef) -> Result<Option<Stream>>;

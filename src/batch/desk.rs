@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use super::output::{Counts, Output};
-use super::{check_model, input};
-use crate::error::{Error, Result};
+use super::output::{Counts, Job, Output};
+use super::{Model, input, model_of};
+use crate::error::{Error, Hint, Result};
 use crate::gateway::Gateway;
 use crate::os::{self, files, lock};
 
@@ -77,16 +77,17 @@ struct Saved<T> {
 
 pub(crate) struct Desk {
     folder: PathBuf,
-    pub(super) gateway: Arc<Gateway>,
+    gateway: Arc<Gateway>,
+    models: Vec<Model>,
     /// Oldest first.
     batches: Mutex<Vec<Batch>>,
     changes: watch::Sender<()>,
 }
 
 impl Desk {
-    pub fn open(folder: PathBuf, gateway: Arc<Gateway>) -> Result<Arc<Self>> {
-        let desk = Self { folder, gateway, batches: Mutex::default(), changes: watch::Sender::default() };
-        let mut batches: Vec<Batch> = desk.load("batch_")?;
+    pub fn open(folder: PathBuf, gateway: Arc<Gateway>, models: Vec<Model>) -> Result<Arc<Self>> {
+        let desk = Self { folder, gateway, models, batches: Mutex::default(), changes: watch::Sender::default() };
+        let mut batches: Vec<Batch> = desk.load("batch_").hint("if that file is damaged, remove it")?;
         batches.sort_by(|a, b| a.id.cmp(&b.id));
         *lock(&desk.batches) = batches;
         Ok(desk.into())
@@ -186,15 +187,23 @@ impl Desk {
     }
 
     async fn process(&self, batch: &Batch) -> Result<bool> {
-        let (input, models, endpoint) =
-            (self.contents(&batch.input_file_id), self.gateway.models().to_vec(), batch.endpoint.clone());
-        let ([results, errors], path) = (Self::result_ids(&batch.id).map(|id| self.contents(&id)), input.clone());
+        let [results, errors] = Self::result_ids(&batch.id).map(|id| self.contents(&id));
+        let job = Job {
+            input: self.contents(&batch.input_file_id),
+            results,
+            errors: Some(errors),
+            models: self.models.clone(),
+            retry_failed: false,
+        };
+        let (checked, endpoint) = (job.clone(), batch.endpoint.clone());
         let mut output = os::blocking(move || {
-            let total = input::validate(&path, |item| match item.url == endpoint {
-                true => check_model(&models, item),
-                false => Err(Error::new(format!("its url is not the batch's endpoint, {endpoint}"))),
+            let total = input::validate(&checked.input, |item| {
+                if item.url != endpoint {
+                    return Err(Error::new(format!("its url is not the batch's endpoint, {endpoint}")));
+                }
+                model_of(&checked.models, item).map(drop)
             })?;
-            Output::open(&results, Some(&errors), total)
+            Output::resume(&checked, total)
         })
         .await?;
         self.update(&batch.id, |batch| {
@@ -202,10 +211,10 @@ impl Desk {
                 batch.advance(Stage::InProgress);
             }
         })?;
-        super::run(&input, &mut output, &self.gateway, |counts| {
-            drop(self.update(&batch.id, |batch| batch.request_counts = counts))
-        })
-        .await
+        let report = |counts| drop(self.update(&batch.id, |batch| batch.request_counts = counts));
+        let is_finished = super::run(&job, &mut output, &self.gateway, report).await?;
+        os::blocking(move || output.finish()).await?;
+        Ok(is_finished)
     }
 
     /// Lists whatever results there are, also of a batch that was cancelled or failed.

@@ -1,26 +1,44 @@
-//! A batch's input: JSON lines in OpenAI's batch format, or plain ones with a `prompt`, `messages` or `input`.
+//! A batch's input: JSON objects in OpenAI's batch format, or plain ones with a `prompt`, `messages` or `input`.
 
 use std::collections::HashSet;
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{BufRead, BufReader, Read};
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use super::mistakes::{self, FORMAT_HINT};
+use super::records::Records;
 use crate::error::{Context, Error, Hint, Kind, Result};
 use crate::openai::Fields;
+use crate::store::Digest;
 
-const LONGEST_LINE: u64 = 64 << 20;
+const LONGEST_LINE: usize = 64 << 20;
 const CHAT: &str = "/v1/chat/completions";
 const NUMBERS: [&str; 6] = ["max_tokens", "max_completion_tokens", "n", "seed", "temperature", "top_p"];
-const FORMAT_HINT: &str =
-    r#"each line is {"custom_id", "url", "body"} as in OpenAI's batch format, or has "prompt" or "messages""#;
+/// These are unambiguous without their `/v1`.
+const ROUTES: [&str; 4] = ["chat/completions", "completions", "embeddings", "responses"];
 
 pub(crate) struct Item {
     pub custom_id: String,
     pub url: String,
     pub body: Fields,
+}
+
+impl Item {
+    pub fn model(&self) -> Option<String> {
+        self.body.get("model")
+    }
+
+    /// Stands for what is asked, whatever its spacing or the order of its keys. The model is recorded beside it.
+    pub(super) fn fingerprint(&self) -> u64 {
+        let value = |name: &str| self.body.get(name).unwrap_or_else(|| json!(self.body.raw(name)));
+        let asked = self.body.names().filter(|name| *name != "model").map(|name| (name.to_owned(), value(name)));
+        let mut request = json!([self.url, Value::Object(asked.collect())]);
+        request.sort_all_objects();
+        u64::from_str_radix(&Digest::of(request.to_string()).hex()[..16], 16).unwrap_or_default()
+    }
 }
 
 /// Stands for a `custom_id`, so that a million of them take little memory.
@@ -40,9 +58,9 @@ impl Key {
 
 pub(super) struct Items {
     path: PathBuf,
-    reader: BufReader<File>,
+    records: Records<BufReader<File>>,
+    /// Where the latest item starts.
     line: u64,
-    /// Of lines that are not blank.
     count: u64,
 }
 
@@ -54,63 +72,29 @@ impl Items {
             let problem = format!("{} is not a plain file", path.display());
             return Err(Error::usage(problem).with_hint("the input is read twice, so save it to a file first"));
         }
-        Ok(Self { path: path.into(), reader: BufReader::new(file), line: 0, count: 0 })
+        Ok(Self { path: path.into(), records: Records::new(BufReader::new(file), LONGEST_LINE), line: 0, count: 0 })
     }
 
     fn at_line(&self, error: Error) -> Error {
         error.of_kind(Kind::Usage).during(format!("cannot use line {} of {}", self.line, self.path.display()))
     }
 
-    fn parse(&mut self, bytes: &[u8]) -> Result<Item> {
+    fn read(&mut self) -> Result<Option<Item>> {
+        let record = self.records.read().context("it cannot be read").hint("check the disk that it is on")?;
+        self.line = record.as_ref().map_or(self.records.line(), |record| record.line);
+        let Some(record) = record else {
+            if self.records.is_in_array() {
+                return Err(Error::new("the file's array is never closed").with_hint("check whether it was cut short"));
+            }
+            return Ok(None);
+        };
         self.count += 1;
-        if bytes.starts_with(&[0xff, 0xfe]) || bytes.starts_with(&[0xfe, 0xff]) {
-            return Err(Error::new("the file is UTF-16").with_hint("save it as UTF-8"));
+        let json = record.bytes.into();
+        match Fields::parse(&json) {
+            Ok(fields) => item(fields, self.count).map(Some),
+            Err(_) if json.len() >= LONGEST_LINE => Err(wrong("it has no end within 64 MiB")),
+            Err(error) => Err(mistakes::explain(&json, &error)),
         }
-        let mut fields: Fields = serde_json::from_slice(bytes).map_err(|error| {
-            Error::new("it is not a JSON object")
-                .because(error.to_string().replace(" at line 1 ", " at "))
-                .with_hint(FORMAT_HINT)
-        })?;
-        let wrong = |problem: &str| Error::new(problem).with_hint(FORMAT_HINT);
-        let custom_id = match fields.get::<Value>("custom_id") {
-            None => format!("request-{}", self.count),
-            Some(Value::String(id)) if !id.is_empty() => id,
-            Some(Value::Number(id)) => id.to_string(),
-            Some(_) => return Err(wrong("its custom_id is empty, or is not text")),
-        };
-        let (url, mut body) = if fields.has("body") {
-            let url =
-                fields.get::<String>("url").filter(|url| url.starts_with("/v1/") && url.parse::<http::Uri>().is_ok());
-            let body = fields.get::<Fields>("body").ok_or_else(|| wrong("its body is not a JSON object"))?;
-            if fields.get::<String>("method").is_some_and(|method| method != "POST") {
-                return Err(wrong("its method is not POST"));
-            }
-            (url.ok_or_else(|| wrong("its url does not start with /v1/"))?, body)
-        } else {
-            fields.remove("custom_id");
-            if let Some(prompt) = fields.get::<String>("prompt").filter(|_| !fields.has("messages")) {
-                fields.remove("prompt");
-                fields.set("messages", &json!([{ "role": "user", "content": prompt }]));
-            }
-            match (fields.raw("messages"), fields.has("input")) {
-                (Some(messages), _) if messages.starts_with('[') => (CHAT.into(), fields),
-                (None, true) => ("/v1/embeddings".into(), fields),
-                _ => return Err(wrong("it has no body, no prompt text and no list of messages")),
-            }
-        };
-        // Engines ignore a value of the wrong type, which would spoil a whole run without a word.
-        for name in NUMBERS.into_iter().filter(|name| body.has(name)).collect::<Vec<_>>() {
-            let not_a_number =
-                || Error::new(format!("its {name} is not a number")).with_hint("write it without quotes");
-            let number: f64 = body.get(name).ok_or_else(not_a_number)?;
-            if number.fract() == 0.0 && body.get::<i128>(name).is_none() {
-                body.set(name, &(number as i64));
-            }
-        }
-        if body.has("stream") {
-            return Err(Error::new("it asks for a stream").with_hint("a batch holds whole answers: leave `stream` out"));
-        }
-        Ok(Item { custom_id, url, body })
     }
 }
 
@@ -118,23 +102,81 @@ impl Iterator for Items {
     type Item = Result<Item>;
 
     fn next(&mut self) -> Option<Result<Item>> {
-        let mut bytes = Vec::new();
-        loop {
-            bytes.clear();
-            self.line += 1;
-            let item = match (&mut self.reader).take(LONGEST_LINE).read_until(b'\n', &mut bytes) {
-                Ok(0) => return None,
-                Ok(length) if length as u64 == LONGEST_LINE => {
-                    Err(Error::new("it is longer than 64 MiB").with_hint(FORMAT_HINT))
-                }
-                // Files that have been joined have a byte order mark in the middle too.
-                Ok(_) => match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
-                    [] => continue,
-                    line => self.parse(line),
-                },
-                Err(error) => Err(Error::new(error)),
-            };
-            return Some(item.map_err(|error| self.at_line(error)));
+        self.read().map_err(|error| self.at_line(error)).transpose()
+    }
+}
+
+fn wrong(problem: &str) -> Error {
+    Error::new(problem).with_hint(FORMAT_HINT)
+}
+
+/// `position` counts from 1.
+fn item(mut fields: Fields, position: u64) -> Result<Item> {
+    let custom_id = match fields.get::<Value>("custom_id") {
+        None => format!("request-{position}"),
+        Some(Value::String(id)) if !id.is_empty() => id,
+        Some(Value::Number(id)) => id.to_string(),
+        Some(_) => return Err(wrong("its custom_id is empty, or is not text")),
+    };
+    fields.remove("custom_id");
+    let (url, mut body) = if fields.has("body") { in_batch_format(&fields)? } else { plain(fields)? };
+    // Engines ignore a value of the wrong type, which would spoil a whole run without a word.
+    for name in NUMBERS {
+        if !body.has(name) {
+            continue;
+        }
+        let number: f64 =
+            body.get(name).context(format!("its {name} is not a number")).hint("write it without quotes")?;
+        if number.fract() == 0.0 && body.get::<i128>(name).is_none() {
+            body.set(name, &(number as i64));
+        }
+    }
+    if body.has("stream") {
+        return Err(Error::new("it asks for a stream").with_hint("a batch holds whole answers: leave `stream` out"));
+    }
+    Ok(Item { custom_id, url, body })
+}
+
+fn in_batch_format(fields: &Fields) -> Result<(String, Fields)> {
+    let Some(body) = fields.object("body") else {
+        let is_text = fields.get::<String>("body").is_some();
+        return Err(wrong(if is_text {
+            "its body is in quotes, and must be an object"
+        } else {
+            "its body is not an object"
+        }));
+    };
+    if let Some(method) = fields.get::<String>("method").filter(|method| !method.trim().eq_ignore_ascii_case("POST")) {
+        return Err(Error::new(format!("its method is {method:?}")).with_hint("a batch takes only POST"));
+    }
+    let url = match fields.get::<String>("url") {
+        Some(url) => route(&url).ok_or_else(|| wrong("its url is no path that starts with /v1/"))?,
+        None if body.has("messages") => CHAT.into(),
+        None => return Err(wrong("it has no url")),
+    };
+    Ok((url, body))
+}
+
+fn route(url: &str) -> Option<String> {
+    let path = url.trim().trim_matches('/');
+    let path = if ROUTES.contains(&path) { format!("/v1/{path}") } else { format!("/{path}") };
+    Some(path).filter(|path| path.starts_with("/v1/") && path.parse::<http::Uri>().is_ok())
+}
+
+fn plain(mut fields: Fields) -> Result<(String, Fields)> {
+    if let Some(prompt) = fields.get::<String>("prompt").filter(|_| !fields.has("messages")) {
+        fields.remove("prompt");
+        fields.set("messages", &json!([{ "role": "user", "content": prompt }]));
+    }
+    match fields.raw("messages") {
+        Some([b'[', ..]) => Ok((CHAT.into(), fields)),
+        Some(_) => Err(wrong("its messages are not a list")),
+        None if fields.has("input") => Ok(("/v1/embeddings".into(), fields)),
+        None if fields.raw("prompt").is_some() => Err(wrong("its prompt is empty, or is not text")),
+        None => {
+            let names: Vec<_> = fields.names().take(8).collect();
+            let others = if names.is_empty() { String::new() } else { format!(", only {}", names.join(", ")) };
+            Err(wrong(&format!("it has no body, prompt, messages or input{others}")))
         }
     }
 }
@@ -200,6 +242,55 @@ mod tests {
             let error = read(&format!("{{\"custom_id\":\"a\",\"prompt\":\"x\"}}\n\n{line}\n")).unwrap_err();
             assert!(error.to_string().starts_with("cannot use line 3 of") && error.is_usage(), "{line}: {error:#}");
         }
+    }
+
+    #[test]
+    fn what_is_unambiguous_is_accepted() {
+        let line = |method: &str, url: &str| format!(r#"{{"method":"{method}",{url}"body":{{"messages":[{{}}]}}}}"#);
+        let usual = line("POST", r#""url":"/v1/chat/completions","#);
+        let twice = read(&format!("{usual}\n{usual}")).unwrap();
+        let urls = [r#""url":"v1/chat/completions","#, r#""url":"/chat/completions/","#, ""];
+        for other in urls.map(|url| line("post", url)) {
+            assert_eq!(read(&format!("[\n  {usual},\n  {other}\n]")).unwrap(), twice);
+        }
+    }
+
+    #[test]
+    fn the_cause_of_each_usual_mistake_is_named() {
+        let cases = [
+            (r#"{"prompt": "NaN", "seed": NaN}"#, "NaN"),
+            (r#"{"prompt": "it's", "echo": False}"#, "Python's True, False or None"),
+            ("{'prompt': 'a'}", "single quotes"),
+            ("{\u{201c}prompt\u{201d}: 1}", "curly quotes"),
+            (r#"{"prompt": "a", }"#, "a comma after"),
+            ("{\"prompt\": \"a\nb\"}", "line break"),
+            ("{\"prompt\": \"a\"\n{\"prompt\": \"b\"}", "no end"),
+            (r#"[{"prompt": "a"},"#, "never closed"),
+            ("id,prompt\n1,a", "a table's row"),
+            ("# prompts", "comment"),
+            (r#"{"text": "a", "id": 1}"#, "only id, text"),
+            (r#"{"prompt": null}"#, "prompt is empty"),
+            (r#"{"url": "/v1/x", "body": "{}"}"#, "in quotes"),
+            (r#"{"method": "GET", "url": "/v1/x", "body": {"a": 1}}"#, "\"GET\""),
+        ];
+        for (text, cause) in cases {
+            let error = read(text).unwrap_err();
+            assert!(format!("{error:#}").contains(cause) && error.hint().is_some(), "{text}: {error:#}");
+        }
+    }
+
+    #[test]
+    fn a_fingerprint_follows_what_is_asked_and_not_how_it_is_written() {
+        let of = |line: &'static str| item(Fields::parse(&line.into()).unwrap(), 1).unwrap().fingerprint();
+        let france = of(r#"{"prompt":"France","seed":1}"#);
+        // Outputs hold this, so it must be the same in every release.
+        assert_eq!(format!("{france:016x}"), "438088dc5340a916");
+        assert_eq!(
+            of(r#"{"seed": 1.0, "model": "m", "messages": [ {"content": "Fr\u0061nce", "role": "user"} ]}"#),
+            france
+        );
+        assert_ne!(of(r#"{"prompt":"Japan","seed":1}"#), france);
+        assert_ne!(of(r#"{"prompt":"France","seed":2}"#), france);
     }
 
     #[test]

@@ -2,38 +2,99 @@
 
 pub(crate) mod api;
 mod desk;
+mod earlier;
 pub(crate) mod input;
+mod mistakes;
 pub(crate) mod output;
+mod records;
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
-use serde_json::{Map, Value, json};
 
 pub(crate) use self::desk::Desk;
+pub(crate) use self::earlier::Origin;
 use self::input::{Item, Items};
-use self::output::{Counts, Output};
+use self::output::{Counts, Job, Output};
 use crate::error::{Error, Result};
 use crate::gateway::Gateway;
 use crate::gateway::pool::Replica;
+use crate::openai::SHOULD_RETRY_HEADER;
+use crate::spec::Resolved;
+use crate::store::Digest;
 
 /// Beyond the slots, so that the gateway's queue is never empty and can call for more replicas.
 const SPARE_REQUESTS: usize = 16;
 const MOST_REQUESTS: usize = 2048;
-const ATTEMPTS: u32 = 3;
+/// No more lines are read while those under way hold this many bytes.
+const MOST_BYTES: usize = 32 << 20;
+/// The pauses after a passing error double, and add up to half a minute.
+const ATTEMPTS: u32 = 7;
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const REPORT_EVERY: Duration = Duration::from_millis(500);
+/// For the agent to hash a model's file.
+const HASHING_TIMEOUT: Duration = Duration::from_secs(1800);
+
+/// A model, as far as it can be told from others before it is loaded.
+#[derive(Clone, Debug)]
+pub(crate) struct Model {
+    pub name: String,
+    /// Where its weights come from.
+    pub source: String,
+}
+
+impl Model {
+    pub fn all_of(spec: &Resolved) -> Vec<Self> {
+        // A command may hold a secret, and an output is passed around.
+        let words = shlex::split(spec.options.command.as_deref().unwrap_or_default()).unwrap_or_default();
+        let command = format!("command:{}", &Digest::of(words.join("\0")).hex()[..16]);
+        let model = |model: &crate::spec::Model| Self {
+            name: model.name.clone(),
+            source: model.reference.as_ref().map_or(command.clone(), ToString::to_string),
+        };
+        spec.models.iter().map(model).collect()
+    }
+}
+
+/// The model that a line is for.
+pub(crate) fn model_of<'a>(served: &'a [Model], item: &Item) -> Result<&'a Model> {
+    let names: Vec<_> = served.iter().map(|model| model.name.clone()).collect();
+    match crate::gateway::find_model(&names, item.model().as_deref()) {
+        Ok(at) => Ok(&served[at]),
+        Err(error) => Err(Error::new(error.message()).with_hint("serve the model under that name, as ALIAS=MODEL")),
+    }
+}
 
 /// An endpoint's whole answer to one line.
 pub(crate) struct Answer {
-    pub status: u16,
+    pub status: StatusCode,
     pub body: Bytes,
-    /// The model, engine and GPU that gave it.
-    pub origin: Map<String, Value>,
+    pub origin: Origin,
+    /// Set if asking again may go better: the least time to wait first.
+    retry_after: Option<Duration>,
+}
+
+impl Answer {
+    pub fn new(status: StatusCode, headers: &HeaderMap, body: Bytes) -> Self {
+        let is_passing = matches!(status.as_u16(), 408 | 429 | 500 | 502..)
+            && headers.get(SHOULD_RETRY_HEADER).is_none_or(|advice| advice != "false");
+        let asked = headers.get(http::header::RETRY_AFTER).and_then(|seconds| seconds.to_str().ok()?.parse().ok());
+        let retry_after = is_passing.then(|| Duration::from_secs(asked.unwrap_or(0)));
+        Self { status, body, origin: Origin::default(), retry_after }
+    }
+
+    fn tie_to(&mut self, item: &Item, model: &Model) {
+        self.origin.version = earlier::VERSION.into();
+        self.origin.request = Some(format!("{:016x}", item.fingerprint()));
+        self.origin.model = Some(model.name.clone());
+        self.origin.source = Some(model.source.clone());
+    }
 }
 
 /// Where a batch's requests go.
@@ -43,101 +104,112 @@ pub(crate) trait Server {
 
     /// How many requests its engines work on at once, as far as is known now.
     fn slots(&self) -> usize;
+
+    /// The digest of a model's weights, once it is known.
+    fn digest(&self, model: &str) -> Option<String>;
 }
 
 impl Server for Arc<Gateway> {
     async fn answer(&self, url: &str, body: Bytes) -> Option<Answer> {
         let (head, body) = self.perform_in_background(url, body).await?.into_parts();
-        let origin = head.extensions.get::<Arc<Replica>>().map(|replica| {
-            let serving = &replica.serving;
-            origin(
-                &self.models()[replica.model],
-                &serving.digest,
-                Some(&serving.engine),
-                &serving.version,
-                replica.gpu.as_ref(),
-            )
-        });
-        Some(Answer {
-            status: head.status.as_u16(),
-            body: body.collect().await.ok()?.to_bytes(),
-            origin: origin.unwrap_or_default(),
-        })
+        let mut answer = Answer::new(head.status, &head.headers, body.collect().await.ok()?.to_bytes());
+        if let Some(replica) = head.extensions.get::<Arc<Replica>>() {
+            answer.origin.digest.clone_from(&replica.serving.digest);
+            answer.origin.engine = Some(replica.serving.engine.clone());
+            answer.origin.engine_version.clone_from(&replica.serving.version);
+            answer.origin.gpu.clone_from(&replica.gpu);
+        }
+        Some(answer)
     }
 
     fn slots(&self) -> usize {
         self.pool.slots()
     }
-}
 
-pub(crate) fn origin(
-    model: &str,
-    digest: &Option<String>,
-    engine: Option<&String>,
-    version: &Option<String>,
-    gpu: Option<&String>,
-) -> Map<String, Value> {
-    let facts = [
-        ("model", json!(model)),
-        ("digest", json!(digest)),
-        ("engine", json!(engine)),
-        ("engine_version", json!(version)),
-        ("gpu", json!(gpu)),
-    ];
-    facts.into_iter().map(|(name, value)| (name.into(), value)).collect()
-}
-
-/// Refuses a line for a model that is not among `served`.
-pub(crate) fn check_model(served: &[String], item: &Item) -> Result<()> {
-    let found = crate::gateway::find_model(served, item.body.get::<String>("model").as_deref());
-    found
-        .map(drop)
-        .map_err(|error| Error::new(error.message()).with_hint("serve the model under that name, as ALIAS=MODEL"))
-}
-
-async fn ask(server: &impl Server, item: Item) -> Option<(String, Answer)> {
-    let (body, mut attempt) = (item.body.to_bytes(), 1);
-    loop {
-        let answer = server.answer(&item.url, body.clone()).await?;
-        if answer.status < 500 || answer.status == 501 || attempt == ATTEMPTS {
-            return Some((item.custom_id, answer));
-        }
-        tokio::time::sleep(Duration::from_millis(500) * attempt).await;
-        attempt += 1;
+    fn digest(&self, model: &str) -> Option<String> {
+        self.status.borrow().models.iter().find(|known| known.name == model)?.digest.clone()
     }
 }
 
-/// Gets a result for each line of `input` that has none in `output`. Returns whether every line now has one.
-pub(crate) async fn run(
-    input: &Path,
-    output: &mut Output,
-    server: &impl Server,
-    report: impl Fn(Counts),
-) -> Result<bool> {
-    let (mut items, mut under_way, mut open) = (Items::open(input)?, FuturesUnordered::new(), true);
-    let (mut ticks, mut window) = (tokio::time::interval(REPORT_EVERY), SPARE_REQUESTS);
+/// A line's last answer.
+struct Outcome {
+    custom_id: String,
+    /// The size of its request.
+    bytes: usize,
+    answer: Option<Answer>,
+}
+
+async fn ask(server: &impl Server, item: Item, body: Bytes, model: &Model) -> Outcome {
+    let mut answer = server.answer(&item.url, body.clone()).await;
+    for attempt in 1..ATTEMPTS {
+        let Some(least) = answer.as_ref().and_then(|answer| answer.retry_after) else { break };
+        // Lines that failed together should not come back together.
+        let jitter = Duration::from_millis(u64::from(getrandom::u32().unwrap_or(0) % 250));
+        tokio::time::sleep((FIRST_PAUSE * (1 << (attempt - 1))).max(least).min(LONGEST_PAUSE) + jitter).await;
+        answer = server.answer(&item.url, body.clone()).await;
+    }
+    answer.iter_mut().for_each(|answer| answer.tie_to(&item, model));
+    Outcome { custom_id: item.custom_id, bytes: body.len(), answer }
+}
+
+/// A file of the user's own is hashed only once it serves, so the first answers may have to wait for that.
+async fn await_digest(server: &impl Server, model: &str) -> Result<String> {
+    let started = tokio::time::Instant::now();
+    while started.elapsed() < HASHING_TIMEOUT {
+        if let Some(digest) = server.digest(model) {
+            return Ok(digest);
+        }
+        tokio::time::sleep(REPORT_EVERY).await;
+    }
+    Err(Error::new(format!("cannot tell whether {model} is the model that gave the earlier results"))
+        .with_hint("name another output file"))
+}
+
+/// Gets a result for each line of the input that has none in `output`. Returns whether every line now has one.
+pub(crate) async fn run(job: &Job, output: &mut Output, server: &impl Server, report: impl Fn(Counts)) -> Result<bool> {
+    let mut items = Items::open(&job.input)?;
+    let mut under_way = FuturesUnordered::new();
+    let mut bytes_under_way = 0;
+    let mut window = SPARE_REQUESTS;
+    let mut is_served = true;
+    let mut ticks = tokio::time::interval(REPORT_EVERY);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
-        while open && under_way.len() < window {
-            match items.next().transpose()? {
+        while is_served && under_way.len() < window && bytes_under_way < MOST_BYTES {
+            let Some(item) = items.next().transpose()? else { break };
+            if output.earlier.has(&item.custom_id) {
                 // Clients may be waiting on this thread while a long run is skipped.
-                Some(item) if output.has(&item.custom_id) => tokio::task::coop::consume_budget().await,
-                Some(item) => under_way.push(ask(server, item)),
-                None => break,
+                tokio::task::coop::consume_budget().await;
+                continue;
             }
+            let model = model_of(&job.models, &item)?;
+            let body = item.body.to_bytes();
+            bytes_under_way += body.len();
+            under_way.push(ask(server, item, body, model));
         }
         tokio::select! {
-            answered = under_way.next() => match answered {
-                Some(Some((custom_id, answer))) => output.add(&custom_id, &answer)?,
-                Some(None) => open = false,
-                None => break,
-            },
+            outcome = under_way.next() => {
+                let Some(Outcome { custom_id, bytes, answer }) = outcome else { break };
+                bytes_under_way -= bytes;
+                match answer {
+                    Some(answer) => file_answer(output, server, &custom_id, answer).await?,
+                    None => is_served = false,
+                }
+            }
             _ = ticks.tick() => {
                 window = (server.slots() * 2 + SPARE_REQUESTS).min(MOST_REQUESTS);
+                output.check_undisturbed()?;
                 report(output.counts);
             }
         }
     }
     report(output.counts);
-    output.sync().map(|()| open)
+    Ok(is_served)
+}
+
+async fn file_answer(output: &mut Output, server: &impl Server, custom_id: &str, mut answer: Answer) -> Result<()> {
+    if answer.status.is_success() && output.earlier.needs_digest(&answer.origin) {
+        answer.origin.digest = Some(await_digest(server, answer.origin.model.as_deref().unwrap_or_default()).await?);
+    }
+    output.add(custom_id, &answer)
 }

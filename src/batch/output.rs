@@ -1,25 +1,18 @@
 //! A batch's results, in OpenAI's format. The file is its own record of progress: a line is done once it is there.
 
-use std::collections::HashSet;
-use std::fs::{File, TryLockError};
-use std::io::{BufRead, BufReader, Read, Write};
+use std::fs::{self, File, TryLockError};
+use std::io::{BufWriter, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::Answer;
-use super::input::Key;
+use super::earlier::{Earlier, Origin, read_results};
+use super::{Answer, Model, input, model_of};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::files;
-
-/// The version of the `llmjob` field of each line.
-const VERSION: u32 = 1;
-/// Beyond any response that the gateway passes on.
-const LONGEST_LINE: u64 = 1 << 30;
-/// How every line of ours starts, which tells a torn one from a stranger's.
-const START: &str = "{\"id\":\"batch_req_";
 
 /// How far a batch has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,10 +28,22 @@ impl Counts {
     }
 }
 
+/// A batch's files, and the models that are to answer it.
+#[derive(Clone)]
+pub(crate) struct Job {
+    pub input: PathBuf,
+    pub results: PathBuf,
+    /// Where failures go, if not among the results.
+    pub errors: Option<PathBuf>,
+    pub models: Vec<Model>,
+    /// Whether to drop earlier failures, and ask their lines again.
+    pub retry_failed: bool,
+}
+
 pub(crate) struct Output {
-    /// For successes, and for errors unless they have a file of their own.
-    files: Vec<(PathBuf, File)>,
-    done: HashSet<Key>,
+    results: Sink,
+    errors: Option<Sink>,
+    pub(super) earlier: Earlier,
     pub counts: Counts,
 }
 
@@ -48,7 +53,7 @@ struct Line<'a> {
     custom_id: &'a str,
     response: Response<'a>,
     error: Value,
-    llmjob: Value,
+    llmjob: &'a Origin,
 }
 
 #[derive(Serialize)]
@@ -58,173 +63,268 @@ struct Response<'a> {
     body: &'a RawValue,
 }
 
-#[derive(Deserialize)]
-struct Earlier {
-    custom_id: String,
-    error: Option<serde::de::IgnoredAny>,
-    llmjob: Marks,
-}
-
-#[derive(Deserialize)]
-struct Marks {
-    version: u64,
-}
-
 impl Output {
-    /// Opens the results of any earlier run, and drops a last line that a crash tore.
-    pub fn open(results: &Path, errors: Option<&Path>, total: u64) -> Result<Self> {
-        let mut output =
-            Self { files: Vec::new(), done: HashSet::new(), counts: Counts { total, ..Counts::default() } };
-        for path in [results].into_iter().chain(errors) {
-            let unwritable = format!("cannot write {}", path.display());
-            let file = File::options()
-                .create(true)
-                .read(true)
-                .append(true)
-                .open(path)
-                .context(&unwritable)
-                .hint(files::SPACE_HINT)?;
-            if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-                return Err(Error::new(format!("another batch is writing {}", path.display()))
-                    .with_hint("wait for it, or stop it"));
-            }
-            let whole = output.take_in(path, &file)?;
-            file.set_len(whole)
-                .context(&unwritable)
-                .hint("the output must be a plain file, since a batch resumes from it")?;
-            output.files.push((path.into(), file));
-        }
-        Ok(output)
-    }
-
-    /// Returns the length of the file's whole lines.
-    fn take_in(&mut self, path: &Path, file: &File) -> Result<u64> {
-        let (mut reader, mut line, mut whole) = (BufReader::new(file), Vec::new(), 0);
-        while file.metadata().is_ok_and(|file| file.is_file())
-            && (&mut reader)
-                .take(LONGEST_LINE)
-                .read_until(b'\n', &mut line)
-                .context(format!("cannot read {}", path.display()))?
-                > 0
-        {
-            // A power cut can leave zeroes where the last writes should be.
-            let torn =
-                !line.ends_with(b"\n") && line.iter().zip(START.bytes()).all(|(byte, ours)| [ours, 0].contains(byte));
-            match serde_json::from_slice::<Earlier>(&line) {
-                _ if torn => break,
-                Ok(earlier) => {
-                    files::check_version(path, earlier.llmjob.version, VERSION)?;
-                    self.count(Key::of(&earlier.custom_id), earlier.error.is_none());
+    /// Takes over the results of any earlier run, unless they are not this job's. Then the files are left as they are.
+    pub fn resume(job: &Job, total: u64) -> Result<Self> {
+        let mut results = Sink::open(&job.results)?;
+        let mut errors = job.errors.as_deref().map(Sink::open).transpose()?;
+        let mut earlier = Earlier::default();
+        let mut untidy = Vec::new();
+        for sink in [&mut results].into_iter().chain(&mut errors) {
+            let mut drops_any = false;
+            let is_tidy = read_results(&sink.path, |line, _| {
+                if job.retry_failed && line.has_failed() {
+                    drops_any = true;
+                    return Ok(());
                 }
-                Err(_) if line.trim_ascii().is_empty() => {}
-                Err(_) => {
-                    let problem = format!("{} holds something other than a batch's results", path.display());
-                    return Err(Error::usage(problem).with_hint("name another output file, or remove that one"));
-                }
+                earlier.take_in(line, &sink.path)
+            })?;
+            if drops_any || !is_tidy {
+                untidy.push(sink);
             }
-            whole += line.len() as u64;
-            line.clear();
         }
-        Ok(whole)
+        check_belongs(&earlier, job)?;
+        for sink in untidy {
+            sink.rewrite(job.retry_failed)?;
+        }
+        let failed = earlier.failed();
+        let counts = Counts { total, completed: earlier.len() - failed, failed };
+        Ok(Self { results, errors, earlier, counts })
     }
 
-    fn count(&mut self, key: Key, succeeded: bool) {
-        if self.done.insert(key) {
-            *(if succeeded { &mut self.counts.completed } else { &mut self.counts.failed }) += 1;
-        }
-    }
-
-    pub fn has(&self, custom_id: &str) -> bool {
-        self.done.contains(&Key::of(custom_id))
+    /// How many earlier results could not be checked against their requests.
+    pub fn unchecked(&self) -> u64 {
+        self.earlier.untied()
     }
 
     pub(super) fn add(&mut self, custom_id: &str, answer: &Answer) -> Result<()> {
         let text = String::from_utf8_lossy(&answer.body);
         // Outside its strings, JSON may hold newlines, and a line may not.
         let body = RawValue::from_string(text.replace(['\n', '\r'], " ")).ok();
-        let succeeded = (200..300).contains(&answer.status) && body.is_some();
-        let error = (!succeeded).then(|| {
+        let succeeded = answer.status.is_success() && body.is_some();
+        let mut error = Value::Null;
+        if succeeded {
+            self.earlier.check_digest(&answer.origin, &self.results.path)?;
+        } else {
             let told = serde_json::from_str::<Value>(&text).unwrap_or_default();
-            json!({ "code": answer.status.to_string(), "message": told["error"]["message"].as_str().unwrap_or(&text) })
-        });
-        let mut marks = json!({ "version": VERSION });
-        marks.as_object_mut().into_iter().for_each(|marks| marks.extend(answer.origin.clone()));
-        let id = crate::os::random_hex(12)?;
-        let response =
-            Response { status_code: answer.status, request_id: &id, body: body.as_deref().unwrap_or(RawValue::NULL) };
-        let line = Line { id: format!("batch_req_{id}"), custom_id, response, error: error.into(), llmjob: marks };
-        let mut bytes = serde_json::to_vec(&line).context("cannot encode a result")?;
-        bytes.push(b'\n');
-        if let Some((path, file)) = if succeeded { self.files.first_mut() } else { self.files.last_mut() } {
-            file.write_all(&bytes).map_err(|error| {
-                Error::new(format!("cannot write {}", path.display()))
-                    .because(error)
-                    .with_hint("make room, and run it again: it resumes")
-            })?;
+            error = json!({ "code": answer.status.as_str(), "message": told["error"]["message"].as_str().unwrap_or(&text) });
         }
-        self.count(Key::of(custom_id), succeeded);
+        let id = crate::os::random_hex(12)?;
+        let body = body.as_deref().unwrap_or(RawValue::NULL);
+        let response = Response { status_code: answer.status.as_u16(), request_id: &id, body };
+        let line = Line { id: format!("batch_req_{id}"), custom_id, response, error, llmjob: &answer.origin };
+        let line = serde_json::to_vec(&line).context("cannot encode a result")?;
+        if succeeded {
+            self.results.append(line)?;
+            self.counts.completed += 1;
+        } else {
+            self.errors.as_mut().unwrap_or(&mut self.results).append(line)?;
+            self.counts.failed += 1;
+        }
         Ok(())
     }
 
-    pub(super) fn sync(&self) -> Result<()> {
-        self.files.iter().try_for_each(|(path, file)| {
-            file.sync_data().context(format!("cannot write {}", path.display())).hint(files::SPACE_HINT)
-        })
+    fn sinks(&self) -> impl Iterator<Item = &Sink> {
+        [&self.results].into_iter().chain(&self.errors)
+    }
+
+    /// Fails if another program has replaced, changed or removed a file, so that results would go astray.
+    pub(super) fn check_undisturbed(&self) -> Result<()> {
+        match self.sinks().find(|sink| !sink.is_undisturbed()) {
+            Some(sink) => Err(disturbed(&sink.path)),
+            None => Ok(()),
+        }
+    }
+
+    /// Makes sure that the files at their paths hold every result that has been counted, on the disk.
+    pub fn finish(&self) -> Result<()> {
+        self.check_undisturbed()?;
+        let mut found = 0;
+        for sink in self.sinks() {
+            sink.file.sync_data().context(format!("cannot write {}", sink.path.display())).hint(files::SPACE_HINT)?;
+            read_results(&sink.path, |_, _| {
+                found += 1;
+                Ok(())
+            })?;
+        }
+        if found == self.counts.done() { Ok(()) } else { Err(disturbed(&self.results.path)) }
+    }
+}
+
+fn disturbed(path: &Path) -> Error {
+    Error::new(format!("another program has changed {} while results were being added", path.display()))
+        .with_hint("close it there, and run the same command again: it resumes from what the file holds")
+}
+
+fn check_belongs(earlier: &Earlier, job: &Job) -> Result<()> {
+    if earlier.len() == 0 {
+        return Ok(());
+    }
+    let mut known = 0;
+    input::validate(&job.input, |item| {
+        known += u64::from(earlier.has(&item.custom_id));
+        earlier.check(item, model_of(&job.models, item)?, &job.results)
+    })?;
+    if known < earlier.len() {
+        let problem = format!("{} holds results of another input", job.results.display());
+        return Err(Error::usage(problem).with_hint("name another output file"));
+    }
+    Ok(())
+}
+
+/// One file of results, which no other batch may write meanwhile.
+struct Sink {
+    path: PathBuf,
+    file: File,
+    length: u64,
+}
+
+impl Sink {
+    fn open(path: &Path) -> Result<Self> {
+        if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
+            let problem = format!("{} is not a plain file", path.display());
+            return Err(
+                Error::usage(problem).with_hint("the output must be a plain file, since a batch resumes from it")
+            );
+        }
+        let opened = File::options().create(true).append(true).open(path);
+        let file = opened.context(format!("cannot write {}", path.display())).hint(files::SPACE_HINT)?;
+        if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+            let problem = format!("another batch is writing {}", path.display());
+            return Err(Error::new(problem).with_hint("wait for it, or stop it"));
+        }
+        let length = file.metadata().map_or(0, |file| file.len());
+        Ok(Self { path: path.into(), file, length })
+    }
+
+    fn append(&mut self, mut line: Vec<u8>) -> Result<()> {
+        line.push(b'\n');
+        let written = self.file.write_all(&line).context(format!("cannot write {}", self.path.display()));
+        written.hint("make room, and run it again: it resumes")?;
+        self.length += line.len() as u64;
+        Ok(())
+    }
+
+    fn is_undisturbed(&self) -> bool {
+        let (Ok(ours), Ok(at_path)) = (self.file.metadata(), fs::metadata(&self.path)) else { return false };
+        (ours.dev(), ours.ino(), self.length) == (at_path.dev(), at_path.ino(), at_path.len())
+    }
+
+    /// Replaces the file, whole or not at all, by one with a result to a line.
+    fn rewrite(&mut self, drops_failures: bool) -> Result<()> {
+        let unwritable = format!("cannot rewrite {}", self.path.display());
+        let target = self.path.canonicalize().context(&unwritable)?;
+        let draft = tempfile::NamedTempFile::new_in(target.parent().unwrap_or(&target));
+        let draft = draft.context(&unwritable).hint(files::SPACE_HINT)?;
+        let mut writer = BufWriter::new(draft.as_file());
+        read_results(&self.path, |line, json| {
+            if drops_failures && line.has_failed() {
+                return Ok(());
+            }
+            let mut json: Vec<_> = json.iter().copied().filter(|byte| !matches!(byte, b'\n' | b'\r')).collect();
+            json.push(b'\n');
+            writer.write_all(&json).context(&unwritable).hint(files::SPACE_HINT)
+        })?;
+        let flushed = writer.into_inner().map(drop).map_err(|error| error.into_error());
+        let replace = || {
+            flushed?;
+            draft.as_file().set_permissions(self.file.metadata()?.permissions())?;
+            draft.as_file().sync_all()?;
+            draft.persist(&target).map_err(|error| error.error)
+        };
+        replace().context(&unwritable).hint(files::SPACE_HINT)?;
+        *self = Self::open(&self.path)?;
+        Ok(())
     }
 }
 
 /// A child that is being started shares the file for a moment, so closing it would not release the lock at once.
-impl Drop for Output {
+impl Drop for Sink {
     fn drop(&mut self) {
-        self.files.iter().for_each(|(_, file)| drop(file.unlock()));
+        self.file.unlock().ok();
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use http::StatusCode;
+
     use super::*;
 
-    #[test]
-    fn a_file_cut_anywhere_resumes_with_only_its_whole_lines() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        let mut output = Output::open(file.path(), None, 2).unwrap();
-        for (id, status) in [("a", 200), ("b", 400)] {
-            output.add(id, &Answer { status, body: "{\n}".into(), origin: Default::default() }).unwrap();
+    /// A job of the lines `a` and `b`, of which the first has been answered and the second has failed.
+    fn finished(folder: &Path) -> (Job, String) {
+        let model = Model { name: "m".into(), source: "m.gguf".into() };
+        let job = Job {
+            input: folder.join("in"),
+            results: folder.join("out"),
+            errors: None,
+            models: vec![model.clone()],
+            retry_failed: false,
+        };
+        fs::write(&job.input, r#"{"custom_id":"a","prompt":"x"} {"custom_id":"b","prompt":"y"}"#).unwrap();
+        let mut output = Output::resume(&job, 2).unwrap();
+        for (item, status) in input::Items::open(&job.input).unwrap().zip([StatusCode::OK, StatusCode::BAD_REQUEST]) {
+            let mut answer = Answer::new(status, &Default::default(), "{\n}".into());
+            let item = item.unwrap();
+            answer.tie_to(&item, &model);
+            output.add(&item.custom_id, &answer).unwrap();
         }
-        drop(output);
-        let whole = std::fs::read_to_string(&file).unwrap();
-        for cut in 0..=whole.len() {
-            std::fs::write(&file, &whole[..cut]).unwrap();
-            let (counts, lines) =
-                (Output::open(file.path(), None, 2).unwrap().counts, whole[..cut].matches('\n').count() as u64);
-            assert_eq!((counts.completed, counts.failed), (lines.min(1), lines / 2));
-            assert_eq!(
-                std::fs::read_to_string(&file).unwrap(),
-                whole[..whole[..cut].rfind('\n').map_or(0, |at| at + 1)]
-            );
+        let text = fs::read_to_string(&job.results).unwrap();
+        (job, text)
+    }
+
+    fn resume(job: &Job, text: &str) -> Result<(u64, String)> {
+        fs::write(&job.results, text).unwrap();
+        let done = Output::resume(job, 2)?.counts.done();
+        Ok((done, fs::read_to_string(&job.results).unwrap()))
+    }
+
+    #[test]
+    fn a_file_cut_anywhere_resumes_with_only_its_whole_results() {
+        let folder = tempfile::tempdir().unwrap();
+        let (job, whole) = finished(folder.path());
+        for cut in 0..whole.len() {
+            let kept = &whole[..whole[..=cut].rfind('\n').map_or(0, |at| at + 1)];
+            let after = ["", "\n", "\0\0"][if whole[cut..].starts_with('\n') { 0 } else { cut % 3 }];
+            let expected = (kept.lines().count() as u64, kept.into());
+            assert_eq!(resume(&job, &format!("{}{after}", &whole[..cut])), Ok(expected), "{cut}");
+        }
+    }
+
+    #[test]
+    fn a_file_that_was_saved_again_keeps_each_result_on_a_line_of_its_own() {
+        let folder = tempfile::tempdir().unwrap();
+        let (job, whole) = finished(folder.path());
+        let parse = |text: &str| text.lines().map(|line| serde_json::from_str(line).unwrap()).collect::<Vec<Value>>();
+        let indented: String = parse(&whole).iter().map(|line| format!("{line:#}\n")).collect();
+        let spaced = whole.replace("\":", "\": ").trim_end().to_owned();
+        for saved in [indented, spaced, format!("\u{feff}{}", whole.replace('\n', "\r\n\r\n")), whole.replace('\n', "")]
+        {
+            let (done, text) = resume(&job, &saved).unwrap();
+            assert!(done == 2 && text.ends_with("}\n") && parse(&text) == parse(&whole), "{text}");
         }
     }
 
     #[test]
     fn a_file_that_is_not_ours_is_left_alone() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        for text in ["notes", "{\"prompt\":\"x\"}\n"] {
-            std::fs::write(&file, text).unwrap();
-            assert!(Output::open(file.path(), None, 1).is_err());
-            assert_eq!(std::fs::read_to_string(&file).unwrap(), text);
+        let folder = tempfile::tempdir().unwrap();
+        let (job, whole) = finished(folder.path());
+        let torn_in_the_middle = format!("{}\n{whole}", &whole[..whole.find("\"error\"").unwrap()]);
+        for text in ["notes", "{\"prompt\":\"x\"}\n", "{\"id\":\"batch_req_1\"}", &torn_in_the_middle, &whole.repeat(2)]
+        {
+            assert!(resume(&job, text).is_err(), "{text}");
+            assert_eq!(fs::read_to_string(&job.results).unwrap(), text);
         }
     }
 
     #[test]
     fn earlier_results_withstand_damage() {
-        let (line, file) = (
-            r#"{"id":"batch_req_1","custom_id":"a","error":null,"llmjob":{"version":1}}"#,
-            tempfile::NamedTempFile::new().unwrap(),
-        );
-        crate::testing::withstands_damage(&[&format!("{line}\n{line}")], |text| {
-            std::fs::write(&file, text).unwrap();
-            let mut output = Output { files: Vec::new(), done: HashSet::new(), counts: Counts::default() };
-            output.take_in(file.path(), &file.reopen().unwrap())
+        let folder = tempfile::tempdir().unwrap();
+        let (job, whole) = finished(folder.path());
+        crate::testing::withstands_damage(&[&whole], |text| {
+            fs::write(&job.results, text).unwrap();
+            let mut earlier = Earlier::default();
+            read_results(&job.results, |line, _| earlier.take_in(line, &job.results))
         });
     }
 }

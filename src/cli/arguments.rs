@@ -17,6 +17,9 @@ use crate::spec::{self, Options, Spec, Target};
 pub(super) struct Arguments {
     #[command(subcommand)]
     pub command: Command,
+    /// Print the supervisor's log to stderr as it is written: each command that is run, and each decision
+    #[arg(short, long, global = true)]
+    pub verbose: bool,
 }
 
 #[derive(Subcommand)]
@@ -31,7 +34,7 @@ pub(super) enum Command {
     Ls(List),
     /// Show an endpoint's state, jobs and history
     Status(Status),
-    /// Print the output of an endpoint's jobs
+    /// Print the output of an endpoint's jobs, or the log of its supervisor or its requests
     Logs(Logs),
     /// Print the variables that point OpenAI clients at an endpoint
     Env(Env),
@@ -110,6 +113,9 @@ pub(super) struct Batch {
     /// Use this running endpoint, and leave it running
     #[arg(long, value_name = "NAME", conflicts_with = "models")]
     pub endpoint: Option<String>,
+    /// Ask again each line whose result is an error
+    #[arg(long)]
+    pub retry_failed: bool,
     #[command(flatten)]
     pub options: Box<Options>,
 }
@@ -192,6 +198,12 @@ pub(super) struct Logs {
     /// Keep printing until the endpoint ends
     #[arg(short, long)]
     pub follow: bool,
+    /// Print each command that was run, and each decision with its reason
+    #[arg(long, conflicts_with = "requests")]
+    pub supervisor: bool,
+    /// Print a line for each request
+    #[arg(long)]
+    pub requests: bool,
 }
 
 #[derive(Args)]

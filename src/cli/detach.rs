@@ -10,8 +10,9 @@ use tokio::io::BufReader;
 
 use super::Printer;
 use crate::endpoint::Endpoint;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Hint, Result};
 use crate::host::Prompter;
+use crate::logging;
 use crate::os::keeper::Terminations;
 use crate::os::{process, sockets};
 use crate::spec::config::Home;
@@ -25,11 +26,21 @@ enum Message {
     /// Answered by an `Option<String>`.
     Question(String),
     Notice(String),
+    Log(String),
     /// The URL, or why there is none.
     Done(Result<String>),
 }
 
+/// From the command to the supervisor that it has started.
+#[derive(Serialize, Deserialize)]
+struct Start {
+    charge: Charge,
+    no_wait: bool,
+    verbose: bool,
+}
+
 const DIED: &str = "the background supervisor died";
+const DIED_HINT: &str = "`llmjob logs --supervisor` has its last steps, and `llmjob stop` releases any job";
 
 pub(super) async fn start(charge: Charge, no_wait: bool, printer: &Printer) -> Result<()> {
     let mut signals = Terminations::listen()?;
@@ -41,11 +52,12 @@ pub(super) async fn start(charge: Charge, no_wait: bool, printer: &Printer) -> R
         .stderr(Stdio::null());
     let mut child = tokio::process::Command::from(command).spawn().context("cannot start the background supervisor")?;
     let (mut input, mut output) = child.stdin.take().zip(child.stdout.take().map(BufReader::new)).context(DIED)?;
-    sockets::send(&mut input, &(charge, no_wait)).await.context(DIED)?;
+    sockets::send(&mut input, &Start { charge, no_wait, verbose: logging::is_echoed() }).await.context(DIED)?;
     let pid = child.id().unwrap_or_default();
     let converse = async {
         loop {
-            match sockets::receive(&mut output).await.context(DIED)? {
+            match sockets::receive(&mut output).await.context(DIED).hint(DIED_HINT)? {
+                Message::Log(lines) => printer.log(&lines),
                 Message::Event(event) => printer.event(&event),
                 Message::Notice(words) => printer.note("ssh", words),
                 Message::Question(question) => {
@@ -87,8 +99,11 @@ fn hear<T: serde::de::DeserializeOwned>() -> Option<T> {
 /// The background process. Once the first has gone, what it says is lost and its questions are refused.
 pub(super) async fn supervise(home: Home) -> Result<()> {
     let mut signals = Terminations::listen()?;
-    let (charge, no_wait): (Charge, bool) =
+    let Start { charge, no_wait, verbose } =
         hear().ok_or(Error::usage("this command is llmjob's own").with_hint("use `serve --detach`"))?;
+    if verbose {
+        logging::echo_with(|lines| say(&Message::Log(lines.into())));
+    }
     let prompter = Prompter {
         answer: Some(Arc::new(|question| {
             say(&Message::Question(question.into()));

@@ -1,13 +1,12 @@
-//! `ls`, `status`, `logs` and `env`.
+//! `ls`, `status` and `env`.
 
-use std::io::{Read, Seek, SeekFrom};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
 use super::Printer;
-use super::arguments::{self, Env, List, Logs};
+use super::arguments::{self, Env, List};
 use crate::error::{Context, Error, Hint, Result};
 use crate::gateway::dashboard;
 use crate::os;
@@ -17,7 +16,7 @@ use crate::spec::config::Home;
 use crate::spec::units::{Size, Span};
 use crate::supervisor::history::History;
 use crate::supervisor::record::{Folder, Record};
-use crate::supervisor::status::{JobStatus, ModelStatus, State, Status, Usage};
+use crate::supervisor::status::{Event, JobStatus, ModelStatus, State, Status, Usage};
 use crate::supervisor::{blueprint, unattended};
 use crate::text::{clock, counted, printable, quote, quote_all};
 
@@ -65,7 +64,7 @@ impl Snapshot {
         let saved = || Self {
             status: record.status.clone(),
             history: folder.history(),
-            log: dashboard::log_tail(&folder.log_path()),
+            log: dashboard::log_tail(&folder.job_log().path),
         };
         live.await.unwrap_or_else(saved)
     }
@@ -78,6 +77,9 @@ pub(super) async fn list(home: &Home, arguments: &List, printer: &Printer) -> Re
         .chain(Folder::all(home))
         .map(async |(folder, record)| unattended::refresh(&folder, record).await.status);
     let mut statuses = futures_util::future::join_all(refreshed).await;
+    for (folder, error) in Folder::unreadable(home) {
+        printer.event(&Event::Warning(format!("{error:#}; `llmjob stop {}` releases its jobs", folder.name())));
+    }
     statuses.retain(|status| arguments.all || status.state != State::Ended);
     if arguments.place.on.is_some() {
         let reached = arguments.place.reach(home, Options::default(), printer).await?;
@@ -239,35 +241,6 @@ fn describe_job(job: &JobStatus) -> String {
         format!("from {}{}", clock(start), job.ends_at.map(|end| format!(" to {}", clock(end))).unwrap_or_default())
     });
     [Some(state), job.reason.clone(), Some(gpus), times].into_iter().flatten().collect::<Vec<_>>().join(", ")
-}
-
-pub(super) async fn logs(home: &Home, arguments: &Logs, printer: &Printer) -> Result<()> {
-    let (folder, record) = Folder::find(home, arguments.endpoint.name.as_deref())?;
-    let (mut record, mut position) = (unattended::refresh(&folder, record).await, 0);
-    loop {
-        let mut fresh = Vec::new();
-        if let Ok(mut file) = std::fs::File::open(folder.log_path()) {
-            // A log that has shrunk has been begun again.
-            position = if file.metadata().is_ok_and(|file| file.len() < position) { 0 } else { position };
-            file.seek(SeekFrom::Start(position)).and_then(|_| file.read_to_end(&mut fresh)).ok();
-        }
-        if let Some(end) = memchr::memrchr(b'\n', &fresh) {
-            printer.data(printable(&String::from_utf8_lossy(&fresh[..end])));
-            position += end as u64 + 1;
-        }
-        if !arguments.follow || !record.is_supervised() {
-            break;
-        }
-        tokio::time::sleep(Duration::from_millis(300)).await;
-        record = folder.read()?.unwrap_or(record);
-    }
-    if position == 0 {
-        printer.note(
-            "note",
-            format!("no job has printed anything; the endpoint is {}: {}", record.status.state, record.status.detail),
-        );
-    }
-    Ok(())
 }
 
 /// The Python SDK would send even loopback requests through a proxy.

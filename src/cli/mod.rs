@@ -7,6 +7,7 @@ mod doctor;
 mod forward;
 mod gpus;
 mod inspect;
+mod logs;
 mod models;
 mod printer;
 #[cfg(test)]
@@ -23,15 +24,24 @@ use clap::{CommandFactory, Parser};
 use self::arguments::{Arguments, Command};
 use self::printer::Printer;
 use crate::error::{Context, Error, Hint, Result};
+use crate::logging::{self, ThreadLog};
 use crate::os;
 use crate::spec::config::Home;
 
 /// Runs the `llmjob` command.
 pub fn main() -> ExitCode {
-    let command = Arguments::parse().command;
+    let Arguments { command, verbose } = Arguments::parse();
     let printer = Printer::new();
+    let log = verbose.then(|| {
+        let printer = printer.clone();
+        logging::echo_with(move |lines| printer.log(lines));
+        ThreadLog::open(None)
+    });
     let outcome = os::runtime().and_then(|runtime| {
         let outcome = runtime.block_on(dispatch(command, &printer));
+        if let Some(log) = &log {
+            runtime.block_on(log.flush());
+        }
         runtime.shutdown_background();
         outcome
     });
@@ -55,7 +65,7 @@ async fn dispatch(command: Command, printer: &Printer) -> Result<ExitCode> {
         Command::Init(arguments) => doctor::init(&home, &arguments, printer).await,
         Command::Ls(arguments) => inspect::list(&home, &arguments, printer).await,
         Command::Status(arguments) => inspect::status(&home, &arguments, printer).await,
-        Command::Logs(arguments) => inspect::logs(&home, &arguments, printer).await,
+        Command::Logs(arguments) => logs::logs(&home, &arguments, printer).await,
         Command::Env(arguments) => inspect::env(&home, &arguments, printer),
         Command::Stop(arguments) => stop::stop(&home, &arguments, printer).await,
         Command::Models(arguments) => models::models(&home, arguments, printer).await,

@@ -13,7 +13,7 @@ use crate::spec::{Model, Options};
 use crate::store::upkeep::{Claim, Listing, Presence, Removed};
 use crate::store::{Catalogue, Progress, Reference, Stored};
 use crate::supervisor::prepare;
-use crate::supervisor::record::Folder;
+use crate::supervisor::record::{Folder, Record};
 use crate::text::{clock, counted};
 
 struct Visit<'a> {
@@ -118,18 +118,18 @@ impl Visit<'_> {
         Ok(self.site.obtain(reference, found).await?.path())
     }
 
-    /// The models of this user's endpoints on the target.
+    /// The models of this machine's endpoints that may use the store. One target can go by several names.
     fn claims(&self) -> Vec<Claim> {
-        let live = Folder::all(self.home).into_iter().map(|(_, record)| record);
-        let specs = live
-            .filter(|record| !record.has_ended() && record.spec.target == self.reached.target)
-            .map(|record| record.spec);
-        let claims = |spec: crate::spec::Resolved| {
-            spec.models
-                .into_iter()
-                .filter_map(move |model| Some(Claim { endpoint: spec.name.clone(), reference: model.reference? }))
+        let shares_store = |record: &Record| {
+            let has_path = record.plan.as_ref().is_some_and(|plan| plan.blueprint.store == self.site.target.site.store);
+            record.spec.target == self.reached.target
+                || (has_path && record.spec.options.claim == self.reached.options.claim)
         };
-        specs.flat_map(claims).collect()
+        let records = Folder::all(self.home).into_iter().map(|(_, record)| record);
+        records
+            .filter(|record| !record.has_ended() && shares_store(record))
+            .flat_map(|record| Claim::all_of(&record.spec))
+            .collect()
     }
 
     fn report_removal(&self, removed: &Removed) {

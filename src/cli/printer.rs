@@ -18,6 +18,8 @@ use crate::supervisor::status::{Change, Event, State};
 use crate::text::{printable, wording};
 
 const LABEL_WIDTH: usize = 10;
+/// For an error that nobody foresaw. The tests fail on any that gets it.
+const LAST_RESORT: &str = "this was not foreseen: run the command again with -v, which shows each step";
 
 #[derive(Clone)]
 pub(super) struct Printer(Arc<Mutex<Screen>>);
@@ -88,6 +90,15 @@ impl Printer {
         lock(&self.0).line(label, Color::Cyan, &text.to_string());
     }
 
+    /// Lines of a log. They go above the line that is being redrawn, and leave a prompt as it is.
+    pub fn log(&self, lines: &str) {
+        let write = || writeln!(std::io::stderr(), "{}", printable(lines)).ok();
+        match &lock(&self.0).live {
+            Some(bar) => bar.suspend(write),
+            None => write(),
+        };
+    }
+
     pub fn event(&self, event: &Event) {
         let mut screen = lock(&self.0);
         match event {
@@ -143,7 +154,7 @@ impl Printer {
         };
         part("error:", Color::Red, &error.to_string());
         error.causes().for_each(|cause| part("  caused by:", Color::Red, &cause.to_string()));
-        part("hint:", Color::Cyan, error.hint().unwrap_or("run the command again; `llmjob doctor` checks a target"));
+        part("hint:", Color::Cyan, error.hint().unwrap_or(LAST_RESORT));
     }
 
     /// Asks on the terminal itself, whatever stdin and stderr are. `None` if there is no terminal.

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::connection::{Answer, Connection, Idle};
 use super::process::Wiring;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Kind, Result};
 use crate::os::sockets::Address;
 use crate::os::{lock, owner};
 
@@ -62,14 +62,18 @@ impl Client {
         Self { wiring, idle: Idle::default(), checked_at: Mutex::default() }
     }
 
+    /// An error of the kind [`Kind::Offline`] means that the engine never saw the request.
     pub async fn send(&self, request: Request<Bytes>) -> Result<Response<Answer>> {
+        let kept = self.idle.take();
+        let was_sent = kept.is_some();
         // The engine may have closed an idle connection.
-        if let Some(connection) = self.idle.take()
+        if let Some(connection) = kept
             && let Ok(response) = connection.send(&request, &self.idle).await
         {
             return Ok(response);
         }
-        let stream = self.wiring.dial().await.context("the engine is not listening")?;
+        let stream = self.wiring.dial().await.context("the engine is not listening");
+        let stream = stream.map_err(|error| error.of_kind(if was_sent { Kind::Failed } else { Kind::Offline }))?;
         self.check_port()?;
         Connection::over(stream).send(&request, &self.idle).await.context(BROKE)
     }

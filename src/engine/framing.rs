@@ -7,6 +7,8 @@ use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode};
 use httparse::Status;
 
+use crate::link::UNFRAMED_HEADER;
+
 const MOST_HEADERS: usize = 100;
 
 fn invalid(what: impl ToString) -> io::Error {
@@ -48,6 +50,9 @@ pub(super) fn response_head(bytes: &mut Vec<u8>, method: &Method) -> io::Result<
     bytes.drain(..length);
     if method == Method::HEAD || matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED) {
         response.body_mut().next = Part::Last(0);
+    }
+    if response.body().next == Part::UntilClosed {
+        response.headers_mut().insert(UNFRAMED_HEADER, HeaderValue::from_static("1"));
     }
     *response.status_mut() = status;
     Ok(Some(response))

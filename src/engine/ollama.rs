@@ -8,12 +8,13 @@ use async_trait::async_trait;
 use axum::body::Body;
 use axum::response::IntoResponse;
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use serde_json::{Map, Value, json};
 
+use super::client::Reply;
 use super::proof::{self, Proof};
 use super::{Client, Engine, Invocation, Launch, Load, Placement, strings, too_long, variables};
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::openai::{ApiError, Fields};
 use crate::os::files;
 use crate::os::sockets::Address;
@@ -116,6 +117,8 @@ impl Ollama {
     }
 }
 
+const RUNNER_DEATHS: [&str; 2] = ["runner has unexpectedly stopped", "runner process has terminated"];
+
 /// Whether a release is one before 0.30, which cannot use a GGUF's own chat template. A build from source says 0.0.0.
 fn lacks_jinja(version: &str) -> bool {
     let minor = version.strip_prefix("0.").and_then(|rest| rest.split('.').next()?.parse::<u32>().ok());
@@ -200,7 +203,7 @@ impl Engine for Ollama {
     }
 
     async fn forward(&self, client: &Client, mut request: Request<Bytes>) -> Result<Response<Body>> {
-        if let Some(mut fields) = Fields::parse(request.body()) {
+        if let Ok(mut fields) = Fields::parse(request.body()) {
             fields.set("model", &self.name);
             let (path, context) = (request.uri().path(), self.load.context);
             if path.starts_with("/api/") {
@@ -212,7 +215,17 @@ impl Engine for Ollama {
             }
             *request.body_mut() = fields.to_bytes();
         }
-        Ok(client.send(request).await?.map(Body::new))
+        let response = client.send(request).await?;
+        if response.status() != StatusCode::INTERNAL_SERVER_ERROR {
+            return Ok(response.map(Body::new));
+        }
+        let headers = response.headers().clone();
+        let reply = Reply::of(response).await?;
+        // Ollama itself lives on, and starts another runner for the next request.
+        if RUNNER_DEATHS.iter().any(|words| reply.text().contains(words)) {
+            return Err(Error::new("Ollama's runner has died"));
+        }
+        Ok((reply.status, headers, reply.body).into_response())
     }
 }
 

@@ -23,7 +23,7 @@ pub(super) fn refusal(context: u32) -> Response<Body> {
 pub(super) async fn would_be_cut(client: &Client, path: &str, fields: &Fields, context: u32) -> Result<bool> {
     let field = |name| fields.get::<Value>(name).unwrap_or_default();
     let bytes: usize = ["messages", "tools", "prompt", "input", "system", "instructions"]
-        .map(|name| fields.raw(name).map_or(0, str::len))
+        .map(|name| fields.raw(name).map_or(0, <[u8]>::len))
         .iter()
         .sum();
     let may_be_too_long = |bytes| bytes + TEMPLATE_TOKENS.min(context as usize / 2) >= context as usize;

@@ -18,7 +18,7 @@ use crate::engine::gpus::Inventory;
 use crate::engine::install::{Build, Platform};
 use crate::error::{Context, Error, Result};
 use crate::os::sockets::{self, Stream};
-use crate::store::upkeep::Claim;
+use crate::store::upkeep::{Claim, Reservation};
 use crate::store::{Piece, Progress, Reference, Reporter, Settings, Source};
 use crate::text;
 
@@ -57,6 +57,8 @@ pub(crate) enum Errand {
     Remove(Reference, Vec<Claim>),
     /// `Removed`
     Prune(Option<Duration>, Vec<Claim>),
+    /// `()`
+    Reserve(Reservation),
 }
 
 /// What a machine is like.

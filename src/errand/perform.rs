@@ -85,6 +85,7 @@ async fn perform(store: &Store, errand: Errand, report: Reporter<'_>) -> Result<
         Errand::InstallFromConda(build) => json!(build.install_from_conda(store, report).await?),
         Errand::FetchArchives(build, platform) => json!(build.fetch_archives(&platform, store, report).await?),
         Errand::Unpack(build, archives) => json!(build.unpack(store, &archives)?),
+        Errand::Reserve(reservation) => json!(store.reserve(&reservation)?),
         Errand::List(claims) => json!(store.list(&claims)),
         Errand::Remove(reference, claims) => json!(store.remove(&reference, &claims)?),
         Errand::Prune(unused, claims) => json!(store.prune(unused, &claims)?),

@@ -10,6 +10,7 @@ use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Method, StatusCode};
 
 use super::Gateway;
+use super::request_log::Entry;
 use crate::openai::ApiError;
 use crate::spec::Options;
 use crate::store::Digest;
@@ -85,12 +86,17 @@ impl Access {
     }
 }
 
+fn refuse(gateway: &Gateway, request: &Request, refusal: ApiError) -> Response {
+    Entry::begin(gateway, request.method(), request.uri().path()).fail(&refusal);
+    refusal.into_response()
+}
+
 pub(super) async fn admit(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
     let (access, headers) = (&gateway.access, request.headers());
     let is_page = request.uri().path() == "/";
     let origin = match super::limits::check_head(&request).and_then(|()| access.check_source(headers, is_page)) {
         Ok(origin) => origin,
-        Err(refusal) => return refusal.into_response(),
+        Err(refusal) => return refuse(&gateway, &request, refusal),
     };
     let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
         let asked =
@@ -108,7 +114,7 @@ pub(super) async fn admit(State(gateway): State<Arc<Gateway>>, request: Request,
         next.run(request).await
     } else {
         let message = "this endpoint needs its key, which its owner gets from `llmjob env`";
-        ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message).into_response()
+        refuse(&gateway, &request, ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
     };
     if let Some(origin) = origin {
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);

@@ -13,10 +13,10 @@ const GENERATION: usize = 1 << 15;
 pub(super) struct Prefixes(Vec<u64>);
 
 impl Prefixes {
-    pub fn of(model: usize, prompt: &str) -> Self {
+    pub fn of(model: usize, prompt: &[u8]) -> Self {
         let mut hasher = DefaultHasher::new();
         hasher.write_usize(model);
-        let blocks = prompt.as_bytes().chunks_exact(BLOCK).take(MOST_BLOCKS);
+        let blocks = prompt.chunks_exact(BLOCK).take(MOST_BLOCKS);
         Self(blocks.map(|block| (hasher.write(block), hasher.finish()).1).collect())
     }
 }

@@ -6,31 +6,31 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use http::header::{self, HeaderMap, HeaderName};
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Method, Request, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use super::affinity::Prefixes;
-use super::meter::{ModelMeter, Usage, last_value};
-use super::pool::{Replica, Slot, Want};
-use super::sse::{Dialect, is_given_up};
+use super::failures::{Failure, Failures, broken};
+use super::meter::{ModelMeter, last_value};
+use super::pool::{Class, Replica, Slot, Want};
+use super::request_log::Entry;
+use super::sse::{self, Dialect, is_given_up};
 use super::{Gateway, limits, recover, stream};
 use crate::link::delta::Unpacked;
-use crate::link::{DECLINED_HEADER, ENGINE_HEADER, ORIGIN};
+use crate::link::{DECLINED_HEADER, ENGINE_HEADER, ORIGIN, UNFRAMED_HEADER};
 use crate::openai::{self, ApiError, Fields};
 use crate::spec::EngineKind;
 
 /// Parsing more than this would hold up other clients' tokens, so it is done on another thread.
 const LARGE: usize = 256 << 10;
 const LARGEST_RESPONSE: usize = 512 << 20;
-/// A request that keeps taking engines down with it must not do so for ever.
-const MOST_BREAKS: u32 = 6;
-/// An engine's own 500 may be its dying words, or may be its answer.
+/// An engine's own 500 may be a passing fault, or may be its answer.
 const MOST_SERVER_ERRORS: u32 = 2;
-/// For the news of a failure to reach the pool.
-const PAUSE: Duration = Duration::from_millis(100);
+/// The last parts of routes that are posted to, and make the model do no work.
+const QUESTIONS: [&str; 6] = ["health", "tokenize", "detokenize", "count_tokens", "input_tokens", "cancel"];
 
 /// Headers that concern one connection, our own key, or what the gateway must be able to read and rewrite.
 static WITHHELD: [HeaderName; 15] = [
@@ -56,17 +56,18 @@ pub(super) struct Call {
     /// With its query.
     path: String,
     headers: HeaderMap,
-    pub(super) body: Bytes,
+    pub body: Bytes,
     /// Empty if the body is not a JSON object.
-    pub(super) fields: Fields,
-    pub(super) dialect: Dialect,
+    pub fields: Fields,
+    pub dialect: Dialect,
     want: Want,
-    pub(super) meter: ModelMeter,
-    pub(super) asked_at: Instant,
-    breaks: u32,
+    pub meter: ModelMeter,
+    pub entry: Entry,
+    pub failures: Failures,
     /// Whether the gateway asked for the stream's usage, which the client must then not see.
-    pub(super) added_usage: bool,
-    _memory: Option<OwnedSemaphorePermit>,
+    pub added_usage: bool,
+    /// For its body, and for the copies that continuing its stream takes.
+    pub memory: Vec<OwnedSemaphorePermit>,
 }
 
 /// An engine's response, and the slot that it holds.
@@ -80,106 +81,188 @@ fn passed_on(mut headers: HeaderMap) -> HeaderMap {
     headers
 }
 
-fn fields_of(body: &[u8]) -> Result<Fields, ApiError> {
-    limits::check_depth(body)?;
+fn fields_of(body: &Bytes) -> Result<Fields, ApiError> {
+    limits::check_shape(body)?;
     match Fields::parse(body) {
-        Some(fields) => Ok(fields),
-        None if body.trim_ascii_start().starts_with(b"{") => {
+        Ok(fields) => Ok(fields),
+        Err(_) if body.trim_ascii_start().starts_with(b"{") => {
             Err(ApiError::invalid("the request's body is not valid JSON"))
         }
-        None => Ok(Fields::default()),
+        Err(_) => Ok(Fields::default()),
     }
 }
 
-pub(super) fn broken(why: impl std::fmt::Display) -> ApiError {
-    ApiError::new(StatusCode::BAD_GATEWAY, "engine_failed", format!("{why:#}; `llmjob logs` may say why"))
+/// Whether a request gives the model something to work on. Any route may, since a `command` engine has its own.
+fn is_inference(method: &Method, route: &str, body: &[u8], fields: &Fields) -> bool {
+    let last_part = route.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+    let has_input = match body.trim_ascii_start() {
+        [] => false,
+        [b'{', ..] => fields.names().any(|name| name != "model"),
+        _ => true,
+    };
+    method == Method::POST && has_input && !QUESTIONS.contains(&last_part)
 }
 
-impl Call {
-    pub(super) async fn read(gateway: &Gateway, request: Request<Body>) -> Result<Self, ApiError> {
-        let (head, body) = request.into_parts();
+/// Answers a client's request.
+pub(super) async fn serve(gateway: Arc<Gateway>, request: Request<Body>) -> Response {
+    let (head, body) = request.into_parts();
+    let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
+    let class = if head.headers.contains_key(super::BACKGROUND_HEADER) { Class::Batch } else { Class::Client };
+    let mut entry = Entry::begin(&gateway, &head.method, path);
+    let read = async {
+        gateway.pool.check_open()?;
         let (body, memory) = gateway.bodies.read(body).await?;
-        let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
-        let call = Self::new(gateway, path, body, head.headers.contains_key(super::BACKGROUND_HEADER)).await?;
-        Ok(Self { method: head.method, headers: passed_on(head.headers), _memory: Some(memory), ..call })
+        Ok((Parsed::of(&gateway, &head.method, path, body, class).await?, memory))
+    };
+    match read.await {
+        Ok((parsed, memory)) => {
+            let mut call = Call::new(&gateway, head.method, path, parsed, entry);
+            call.headers = passed_on(head.headers);
+            call.memory.push(memory);
+            call.perform(gateway).await
+        }
+        Err(refusal) => {
+            entry.fail(&refusal);
+            refusal.into_response()
+        }
     }
+}
 
-    /// A POST of JSON.
-    pub async fn new(gateway: &Gateway, path: &str, body: Bytes, background: bool) -> Result<Self, ApiError> {
+/// Answers one line of a batch.
+pub(super) async fn serve_in_background(gateway: Arc<Gateway>, path: &str, body: Bytes) -> Response {
+    let mut entry = Entry::begin(&gateway, &Method::POST, path);
+    match Parsed::of(&gateway, &Method::POST, path, body, Class::Batch).await {
+        Ok(parsed) => {
+            let mut call = Call::new(&gateway, Method::POST, path, parsed, entry);
+            call.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            call.perform(gateway).await
+        }
+        Err(refusal) => {
+            entry.fail(&refusal);
+            refusal.into_response()
+        }
+    }
+}
+
+/// A request's body, and what it asks of the pool.
+struct Parsed {
+    body: Bytes,
+    fields: Fields,
+    dialect: Dialect,
+    want: Want,
+}
+
+impl Parsed {
+    async fn of(gateway: &Gateway, method: &Method, path: &str, body: Bytes, class: Class) -> Result<Self, ApiError> {
         let fields = match body.clone() {
             body if body.len() < LARGE => fields_of(&body)?,
             body => tokio::task::spawn_blocking(move || fields_of(&body)).await.map_err(ApiError::invalid)??,
         };
-        let model = super::find_model(&gateway.models, fields.get::<String>("model").as_deref())?;
-        let prompt = ["messages", "prompt", "input"]
-            .into_iter()
-            .find_map(|name| fields.raw(name))
-            .filter(|_| gateway.pool.is_shared());
-        Ok(Self {
-            method: Method::POST,
-            headers: HeaderMap::from_iter([(
-                header::CONTENT_TYPE,
-                header::HeaderValue::from_static("application/json"),
-            )]),
-            dialect: Dialect::of(path.split('?').next().unwrap_or(path)),
+        let route = path.split('?').next().unwrap_or(path);
+        let is_question = class == Class::Client && !is_inference(method, route, &body, &fields);
+        let model = match fields.get::<String>("model") {
+            None if is_question => 0,
+            name => super::find_model(&gateway.models, name.as_deref())?,
+        };
+        let prompt = ["messages", "prompt", "input"].into_iter().find_map(|name| fields.raw(name));
+        let want = Want {
+            model,
+            prefixes: Prefixes::of(model, prompt.filter(|_| gateway.pool.is_shared()).unwrap_or_default()),
+            class: if is_question { Class::Question } else { class },
+            suspicion: 0,
+        };
+        Ok(Self { body, fields, dialect: Dialect::of(route), want })
+    }
+}
+
+impl Call {
+    fn new(gateway: &Gateway, method: Method, path: &str, parsed: Parsed, mut entry: Entry) -> Self {
+        let Parsed { body, fields, dialect, want } = parsed;
+        entry.model = Some(gateway.models[want.model].clone());
+        let meter =
+            if want.class == Class::Question { ModelMeter::unread() } else { gateway.meters.0[want.model].clone() };
+        Self {
+            method,
             path: path.into(),
-            want: Want { model, prefixes: Prefixes::of(model, prompt.unwrap_or_default()), background },
-            meter: gateway.meters.0[model].clone(),
-            asked_at: Instant::now(),
-            breaks: 0,
-            added_usage: false,
-            _memory: None,
+            headers: HeaderMap::new(),
             body,
             fields,
-        })
+            dialect,
+            want,
+            meter,
+            entry,
+            failures: Failures::default(),
+            added_usage: false,
+            memory: Vec::new(),
+        }
     }
 
-    pub async fn perform(mut self, gateway: Arc<Gateway>) -> Response {
+    async fn perform(mut self, gateway: Arc<Gateway>) -> Response {
         self.meter.requests.inc();
-        let meter = self.meter.clone();
         let mut server_errors = 0;
-        let response = loop {
+        let error = loop {
             let Attempt { slot, response } = match self.attempt(&gateway).await {
                 Ok(attempt) => attempt,
-                Err(error) => break error.into_response(),
+                Err(error) => break error,
             };
             let (mut head, body) = response.into_parts();
+            let is_framed = head.headers.remove(UNFRAMED_HEADER).is_none();
             head.headers = passed_on(head.headers);
             head.version = http::Version::HTTP_11;
-            if head.status.is_success() && openai::is_stream(&head.headers) {
-                return Response::from_parts(head, stream::follow(gateway, self, slot, body));
+            if head.status.is_success() && self.is_streamed(&head.headers) {
+                self.entry.status = Some(head.status);
+                return Response::from_parts(head, stream::follow(gateway, self, slot, body, is_framed));
             }
-            let failure = match self.whole(&slot.replica, head.status, body).await {
+            let failure = match self.whole(&slot.replica, head.status, body, is_framed).await {
                 Ok(_) if head.status == StatusCode::INTERNAL_SERVER_ERROR && server_errors < MOST_SERVER_ERRORS => {
                     server_errors += 1;
-                    broken("the engine failed")
+                    Failure::ServerError
                 }
                 Ok(bytes) => {
-                    let mut usage = Usage::default();
-                    usage.note(&bytes);
-                    meter.count(usage);
+                    self.entry.usage.note(&bytes);
+                    self.entry.finish(head.status);
+                    self.meter.errors.inc_by((!head.status.is_success()).into());
                     head.extensions.insert(slot.replica.clone());
-                    break Response::from_parts(head, bytes.into());
+                    return Response::from_parts(head, bytes.into());
                 }
-                Err(error) => error,
+                Err(error) => Failure::Broken(error),
             };
-            drop(slot);
-            if let Err(error) = self.note_break(failure).await {
-                break error.into_response();
+            if let Err(error) = self.count_failure(failure, slot).await {
+                break error;
             }
         };
-        meter.errors.inc_by((!response.status().is_success()).into());
-        response
+        self.fail(&error);
+        error.into_response()
+    }
+
+    pub fn fail(&mut self, error: &ApiError) {
+        self.meter.errors.inc();
+        self.entry.fail(error);
+    }
+
+    /// A client that asked for a stream reads events, whatever type a careless server gives them.
+    fn is_streamed(&self, headers: &HeaderMap) -> bool {
+        let expects_events = self.dialect != Dialect::Other && self.fields.has("stream");
+        openai::is_stream(headers) || (expects_events && !openai::has_content_type(headers, "application/json"))
     }
 
     /// Reads a plain response. When its runner dies, Ollama sends what it has as a success, with no reason to finish.
-    async fn whole(&self, replica: &Replica, status: StatusCode, body: Unpacked) -> Result<Bytes, ApiError> {
-        let bytes = Limited::new(body, LARGEST_RESPONSE)
-            .collect()
-            .await
-            .map_err(|_| broken("the answer broke off"))?
-            .to_bytes();
-        let unfinished = match self.dialect {
+    async fn whole(
+        &self,
+        replica: &Replica,
+        status: StatusCode,
+        body: Unpacked,
+        is_framed: bool,
+    ) -> Result<Bytes, ApiError> {
+        let collected = Limited::new(body, LARGEST_RESPONSE).collect().await;
+        let bytes = collected.map_err(|_| broken("the answer broke off"))?.to_bytes();
+        if !status.is_success() {
+            return Ok(bytes);
+        }
+        if !is_framed && self.looks_cut(&bytes) {
+            return Err(broken("the answer broke off"));
+        }
+        let is_unfinished = match self.dialect {
             Dialect::Chat | Dialect::Completions => last_value(&bytes, "\"finish_reason\"")
                 .is_some_and(|reason| reason.is_null() || reason.as_str().is_some_and(is_given_up)),
             Dialect::Ollama => last_value(&bytes, "\"done\"").is_some_and(|done| done == false),
@@ -188,55 +271,55 @@ impl Call {
             }
             _ => false,
         };
-        if unfinished && status.is_success() { Err(broken("the engine did not finish its answer")) } else { Ok(bytes) }
+        if is_unfinished { Err(broken("the engine did not finish its answer")) } else { Ok(bytes) }
     }
 
-    /// Counts a failure, and gives it back if there have been too many.
-    pub(super) async fn note_break(&mut self, failure: ApiError) -> Result<(), ApiError> {
-        self.breaks += 1;
-        if self.breaks >= MOST_BREAKS {
-            return Err(failure);
+    /// For a body that ends only by its connection closing. Of audio or plain text, nothing can be told.
+    fn looks_cut(&self, body: &[u8]) -> bool {
+        let body = body.trim_ascii();
+        if body.starts_with(b"data:") || body.starts_with(b"event:") {
+            return !sse::is_last_of_any(sse::last_event(body));
         }
-        tokio::time::sleep(PAUSE * self.breaks).await;
-        Ok(())
+        let should_be_json = self.dialect != Dialect::Other || matches!(body, [b'{', ..]);
+        should_be_json && !openai::is_json(body)
     }
 
-    pub(super) async fn acquire(&self, gateway: &Gateway) -> Result<Slot, ApiError> {
-        gateway.pool.acquire(&self.want, if self.want.background { Duration::MAX } else { gateway.wait }).await
+    pub async fn count_failure(&mut self, failure: Failure, slot: Slot) -> Result<(), ApiError> {
+        let counted = self.failures.count(failure, slot).await;
+        self.entry.retries = self.failures.breaks - u32::from(counted.is_err());
+        self.want.suspicion = self.failures.suspicion();
+        counted
+    }
+
+    pub async fn acquire(&mut self, gateway: &Gateway) -> Result<Slot, ApiError> {
+        let patience = if self.want.class == Class::Batch { Duration::MAX } else { gateway.wait };
+        let queued_at = Instant::now();
+        let slot = gateway.pool.acquire(&self.want, patience).await;
+        self.entry.waited += queued_at.elapsed();
+        slot.inspect(|slot| self.entry.replica = Some(slot.replica.id))
     }
 
     /// Sends the request as the client made it, until an engine answers.
-    pub(super) async fn attempt(&mut self, gateway: &Gateway) -> Result<Attempt, ApiError> {
+    pub async fn attempt(&mut self, gateway: &Gateway) -> Result<Attempt, ApiError> {
         loop {
             let slot = self.acquire(gateway).await?;
             recover::prepare(self, &slot.replica.serving, gateway.recover);
             match self.send(&slot.replica, self.body.clone()).await {
                 Ok(response) => return Ok(Attempt { slot, response }),
-                Err(failure) => self.shrug_off(slot, failure).await?,
+                Err(failure) => self.count_failure(failure, slot).await?,
             }
         }
     }
 
-    pub(super) async fn shrug_off(&mut self, slot: Slot, failure: Failure) -> Result<(), ApiError> {
-        drop(slot);
-        match failure {
-            Failure::Declined => {
-                tokio::time::sleep(PAUSE / 4).await;
-                Ok(())
-            }
-            Failure::Broken(error) => self.note_break(error).await,
-        }
-    }
-
-    pub(super) async fn send(&self, replica: &Replica, body: Bytes) -> Result<http::Response<Unpacked>, Failure> {
+    pub async fn send(&self, replica: &Replica, body: Bytes) -> Result<http::Response<Unpacked>, Failure> {
         send(replica, self.method.clone(), &self.path, self.headers.clone(), body).await
     }
 }
 
-pub(super) enum Failure {
-    /// The engine never saw the request.
-    Declined,
-    Broken(ApiError),
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.meter.count(self.entry.usage);
+    }
 }
 
 async fn send(

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use http::{Request, StatusCode};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, Limited};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -14,8 +14,11 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::openai::ApiError;
 
 const LARGEST_BODY: usize = 64 << 20;
-/// The most that all requests' bodies may take in memory together. Each is held twice: as it came, and by its fields.
-const BODY_MEMORY: usize = 1 << 30;
+/// The most that all clients' bodies may hold together. With a batch's lines, and the copy of the one body that is
+/// being rewritten, that makes 512 MiB.
+const BODY_MEMORY: usize = 384 << 20;
+/// Each field of a body takes memory of its own, far beyond the few bytes that can make one.
+const MOST_FIELDS: usize = 256;
 /// A client that stops in the middle of its body holds that memory no longer than this.
 const BODY_PATIENCE: Duration = Duration::from_secs(60);
 /// Engines parse JSON by recursion, and a deeper document can crash them.
@@ -38,12 +41,13 @@ pub(super) fn check_head<B>(request: &Request<B>) -> Result<(), ApiError> {
 }
 
 /// Passes a body that no engine would take for JSON. Theirs skip a byte-order mark.
-pub(super) fn check_depth(body: &[u8]) -> Result<(), ApiError> {
+pub(super) fn check_shape(body: &[u8]) -> Result<(), ApiError> {
     let mut json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii_start();
     if !matches!(json, [b'[' | b'{', ..]) {
         return Ok(());
     }
     let mut depth = 0usize;
+    let mut fields = 0;
     while let Some((byte, rest)) = json.split_first() {
         json = rest;
         match byte {
@@ -52,6 +56,10 @@ pub(super) fn check_depth(body: &[u8]) -> Result<(), ApiError> {
             }
             b'[' | b'{' => depth += 1,
             b']' | b'}' => depth = depth.saturating_sub(1),
+            b':' if depth == 1 && fields == MOST_FIELDS => {
+                return Err(ApiError::invalid(format!("a request may have {MOST_FIELDS} fields")));
+            }
+            b':' if depth == 1 => fields += 1,
             b'"' => json = after_string(json),
             _ => {}
         }
@@ -82,25 +90,49 @@ impl Default for Bodies {
 }
 
 impl Bodies {
-    /// Reads a body, whose memory is counted until the permit is dropped.
+    /// Counts some memory until the permit is dropped.
+    pub fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, ApiError> {
+        let permit = self.memory.clone().try_acquire_many_owned(bytes.try_into().unwrap_or(u32::MAX));
+        let full = "too many large requests are waiting: send fewer at once";
+        permit.map_err(|_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", full))
+    }
+
+    /// Reads a body. One that states its length has all its memory set aside first, so that of many large ones some
+    /// get through, and not a part of each.
     pub async fn read(&self, mut body: Body) -> Result<(Bytes, OwnedSemaphorePermit), ApiError> {
-        let reserve = |bytes: usize| {
-            let full = "too many large requests are waiting: send fewer at once";
-            let permit = self.memory.clone().try_acquire_many_owned(2 * bytes as u32);
-            permit.map_err(|_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", full))
-        };
         let stalled = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the rest of the request never came");
-        let (mut bytes, mut memory) = (BytesMut::new(), reserve(0)?);
-        while http_body::Body::size_hint(&body).lower().saturating_add(bytes.len() as u64) <= LARGEST_BODY as u64 {
+        let mut bytes = Vec::new();
+        let mut memory = self.reserve(0)?;
+        let mut piece = Bytes::new();
+        loop {
+            let stated = http_body::Body::size_hint(&body).lower().try_into().unwrap_or(usize::MAX);
+            let length = (bytes.len() + piece.len()).saturating_add(stated);
+            if length > LARGEST_BODY {
+                break;
+            }
+            match self.reserve(length.saturating_sub(memory.num_permits())) {
+                Ok(more) => memory.merge(more),
+                Err(refusal) => {
+                    drop((bytes, memory));
+                    self.discard(body).await;
+                    return Err(refusal);
+                }
+            }
+            bytes.reserve(length - bytes.len());
+            bytes.extend_from_slice(&piece);
             let Some(frame) = tokio::time::timeout(self.patience, body.frame()).await.map_err(stalled)? else {
-                return Ok((bytes.freeze(), memory));
+                return Ok((bytes.into(), memory));
             };
-            let data = frame.map_err(ApiError::invalid)?.into_data().unwrap_or_default();
-            memory.merge(reserve(data.len())?);
-            bytes.extend_from_slice(&data);
+            piece = frame.map_err(ApiError::invalid)?.into_data().unwrap_or_default();
         }
         let message = format!("a request may hold {} MiB", LARGEST_BODY >> 20);
         Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", message))
+    }
+
+    /// Most clients read no answer until they have sent their whole body, and would miss the refusal.
+    async fn discard(&self, body: Body) {
+        let mut body = Limited::new(body, LARGEST_BODY);
+        while let Ok(Some(Ok(_))) = tokio::time::timeout(self.patience, body.frame()).await {}
     }
 }
 
@@ -151,16 +183,24 @@ mod tests {
     #[test]
     fn only_brackets_outside_strings_count_as_depth() {
         let nested = |levels: usize, inside: &str| "[".repeat(levels) + inside + &"]".repeat(levels);
-        assert!(check_depth(nested(100, r#""[\"[{\\", "[""#).as_bytes()).is_ok());
-        assert!(check_depth(nested(100, r#""\\", {}"#).as_bytes()).is_err());
-        assert!(check_depth(nested(1, &["[]"; 200].join(",")).as_bytes()).is_ok());
-        assert!(check_depth(format!("\u{feff} {}", nested(101, "")).as_bytes()).is_err());
-        assert!(check_depth(format!("--boundary {}", nested(101, "")).as_bytes()).is_ok());
+        assert!(check_shape(nested(100, r#""[\"[{\\", "[""#).as_bytes()).is_ok());
+        assert!(check_shape(nested(100, r#""\\", {}"#).as_bytes()).is_err());
+        assert!(check_shape(nested(1, &["[]"; 200].join(",")).as_bytes()).is_ok());
+        assert!(check_shape(format!("\u{feff} {}", nested(101, "")).as_bytes()).is_err());
+        assert!(check_shape(format!("--boundary {}", nested(101, "")).as_bytes()).is_ok());
+    }
+
+    #[test]
+    fn only_a_bodys_own_fields_are_counted() {
+        let object = |fields: usize| format!("{{{}}}", vec![r#""a":":""#; fields].join(","));
+        assert!(check_shape(object(MOST_FIELDS).as_bytes()).is_ok());
+        assert!(check_shape(object(MOST_FIELDS + 1).as_bytes()).is_err());
+        assert!(check_shape(format!(r#"{{"logit_bias":{}}}"#, object(10_000)).as_bytes()).is_ok());
     }
 
     #[tokio::test]
     async fn bodies_share_their_memory_and_a_stalled_one_gives_its_part_back() {
-        let bodies = Bodies { memory: Semaphore::new(20).into(), patience: Duration::from_millis(10) };
+        let bodies = Bodies { memory: Semaphore::new(10).into(), patience: Duration::from_millis(10) };
         let status = async |body| bodies.read(body).await.unwrap_err().into_response().status();
         let held = bodies.read("123456".into()).await.unwrap();
         assert_eq!(status("12345".into()).await, StatusCode::TOO_MANY_REQUESTS);
@@ -168,7 +208,7 @@ mod tests {
         let stalled = futures_util::stream::iter([Ok::<_, std::io::Error>("12345")]);
         let stalled = futures_util::StreamExt::chain(stalled, futures_util::stream::pending());
         assert_eq!(status(Body::from_stream(stalled)).await, StatusCode::REQUEST_TIMEOUT);
-        assert_eq!(bodies.memory.available_permits(), 20);
+        assert_eq!(bodies.memory.available_permits(), 10);
     }
 
     #[test]

@@ -66,6 +66,11 @@ impl super::Gateway {
 }
 
 impl ModelMeter {
+    /// For a request that is not to be counted.
+    pub(super) fn unread() -> Self {
+        Meters::new(&[ModelStatus::default()]).0.remove(0)
+    }
+
     /// How many streams have begun, and the sum of their delays in seconds.
     pub fn delays(&self) -> (u64, f64) {
         (self.streams.get(), self.first_token_micros.get() as f64 / 1e6)

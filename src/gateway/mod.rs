@@ -7,12 +7,14 @@ mod access;
 mod affinity;
 mod call;
 pub(crate) mod dashboard;
+mod failures;
 mod limits;
 pub(crate) mod listener;
 pub(crate) mod meter;
 mod metrics;
 pub(crate) mod pool;
 mod recover;
+mod request_log;
 mod routes;
 mod splice;
 mod sse;
@@ -29,6 +31,7 @@ use self::limits::Bodies;
 use self::meter::Meters;
 use self::pool::Pool;
 use crate::openai::ApiError;
+use crate::os::log_writer::LogWriter;
 use crate::spec::Resolved;
 use crate::supervisor::history::History;
 use crate::supervisor::status::Status;
@@ -46,12 +49,21 @@ pub(crate) struct Gateway {
     pub pool: Arc<Pool>,
     pub meters: Meters,
     pub history: Mutex<History>,
-    status: watch::Receiver<Status>,
+    pub status: watch::Receiver<Status>,
+    /// The jobs' output, whose end the dashboard shows.
     log: PathBuf,
+    pub request_log: LogWriter,
 }
 
 impl Gateway {
-    pub fn new(spec: &Resolved, key: String, status: watch::Receiver<Status>, history: History, log: PathBuf) -> Self {
+    pub fn new(
+        spec: &Resolved,
+        key: String,
+        status: watch::Receiver<Status>,
+        history: History,
+        log: PathBuf,
+        request_log: LogWriter,
+    ) -> Self {
         let models: Vec<_> = spec.models.iter().map(|model| model.name.clone()).collect();
         Self {
             access: Access::new(&spec.options, key),
@@ -62,13 +74,10 @@ impl Gateway {
             meters: Meters::new(&status.clone().borrow().models),
             history: history.into(),
             log,
+            request_log,
             models,
             status,
         }
-    }
-
-    pub fn models(&self) -> &[String] {
-        &self.models
     }
 
     /// Performs a batch's request. `None` if the endpoint ends first.
@@ -78,10 +87,7 @@ impl Gateway {
         body: bytes::Bytes,
     ) -> Option<axum::response::Response> {
         self.pool.check_open().ok()?;
-        let response = match call::Call::new(self, path, body, true).await {
-            Ok(call) => call.perform(self.clone()).await,
-            Err(error) => axum::response::IntoResponse::into_response(error),
-        };
+        let response = call::serve_in_background(self.clone(), path, body).await;
         (!response.status().is_server_error() || self.pool.check_open().is_ok()).then_some(response)
     }
 }

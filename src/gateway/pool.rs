@@ -21,6 +21,9 @@ const LONGEST_QUEUE: usize = 4096;
 /// What an engine that does not tell its slots is taken to have, for sizing a batch and for scaling.
 pub(crate) const ASSUMED_SLOTS: usize = 8;
 
+/// Each further crash that a request is part of divides the company that it may have by this.
+const NARROWING: usize = 8;
+
 /// A job's number, and an engine's position in it.
 pub(crate) type ReplicaId = (u32, usize);
 
@@ -47,8 +50,41 @@ impl Replica {
 pub(super) struct Want {
     pub model: usize,
     pub prefixes: Prefixes,
+    pub class: Class,
+    /// Above 0 for a request that may be what keeps crashing engines.
+    pub suspicion: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Class {
+    Client,
     /// A batch's request, which lets clients' go first.
-    pub background: bool,
+    Batch,
+    /// It is no work for the model. So it does not wait, takes no slot, and neither wakes an endpoint nor keeps it awake.
+    Question,
+}
+
+impl Want {
+    /// The most requests, itself included, that a replica may have while it has this one.
+    fn company(&self, replica: &Replica) -> Option<usize> {
+        (self.suspicion > 0).then(|| (replica.slots() / NARROWING.saturating_pow(self.suspicion)).max(1))
+    }
+}
+
+/// The requests in flight on one replica.
+#[derive(Default)]
+struct Load {
+    count: usize,
+    /// How many it has been given since it last had none.
+    admitted: u64,
+    /// The company that each suspect among them may have.
+    limits: Vec<usize>,
+}
+
+/// One request's part in a [`Load`].
+struct Share {
+    replica: Arc<Replica>,
+    limit: Option<usize>,
 }
 
 struct Waiter {
@@ -67,7 +103,7 @@ pub(crate) struct Pool {
 struct State {
     replicas: Vec<Arc<Replica>>,
     /// Requests in flight, also on replicas that take no more.
-    load: BTreeMap<ReplicaId, usize>,
+    load: BTreeMap<ReplicaId, Load>,
     /// Clients' requests, then batches'.
     queues: [VecDeque<Waiter>; 2],
     affinity: Affinity<ReplicaId>,
@@ -81,8 +117,10 @@ struct State {
 
 /// The right to one request on a replica. Dropping it lets the next in.
 pub(super) struct Slot {
-    pool: Arc<Pool>,
+    /// `None` for a question, which is not counted.
+    pool: Option<Arc<Pool>>,
     pub replica: Arc<Replica>,
+    limit: Option<usize>,
 }
 
 /// What the pool has seen since it was last asked.
@@ -103,13 +141,22 @@ impl State {
         self.replicas.iter().filter(move |replica| replica.model == model && !replica.link.is_closed())
     }
 
-    /// The replica that has the prompt's prefix cached unless it is much busier, else the least busy.
-    fn choose(&mut self, want: &Want) -> Option<Arc<Replica>> {
+    fn in_flight(&self, replica: &Replica) -> usize {
+        self.load.get(&replica.id).map_or(0, |load| load.count)
+    }
+
+    fn has_room(&self, replica: &Replica, want: &Want) -> bool {
         // A batch must leave room for clients' requests to go first, so it never queues inside an engine unasked.
-        let most = |replica: &Replica| replica.capacity().or(want.background.then_some(ASSUMED_SLOTS));
-        let load = |replica: &Replica| self.load.get(&replica.id).copied().unwrap_or(0);
-        let free: Vec<_> =
-            self.serving(want.model).filter(|replica| most(replica).is_none_or(|most| load(replica) < most)).collect();
+        let capacity = replica.capacity().or((want.class == Class::Batch).then_some(ASSUMED_SLOTS));
+        let of_suspects = self.load.get(&replica.id).into_iter().flat_map(|load| load.limits.iter().copied());
+        let mut limits = capacity.into_iter().chain(want.company(replica)).chain(of_suspects);
+        limits.all(|limit| self.in_flight(replica) < limit)
+    }
+
+    /// The replica that has the prompt's prefix cached unless it is much busier, else the least busy.
+    fn choose(&mut self, want: &Want) -> Option<Share> {
+        let load = |replica: &Replica| self.in_flight(replica);
+        let free: Vec<_> = self.serving(want.model).filter(|replica| self.has_room(replica, want)).collect();
         let least = free
             .iter()
             .cycle()
@@ -124,12 +171,16 @@ impl State {
         let chosen = Arc::clone(favourite.filter(tolerable).unwrap_or(least));
         self.turn += usize::from(favourite.is_none());
         self.affinity.remember(&want.prefixes, chosen.id);
-        *self.load.entry(chosen.id).or_default() += 1;
-        Some(chosen)
+        let limit = want.company(&chosen);
+        let load = self.load.entry(chosen.id).or_default();
+        load.count += 1;
+        load.admitted += 1;
+        load.limits.extend(limit);
+        Some(Share { replica: chosen, limit })
     }
 
     /// Takes from the queues every request that can be served now, in order.
-    fn admit(&mut self) -> Vec<(oneshot::Sender<Slot>, Arc<Replica>)> {
+    fn admit(&mut self) -> Vec<(oneshot::Sender<Slot>, Share)> {
         let (mut admitted, mut full) = (Vec::new(), Vec::new());
         let models = self.replicas.iter().map(|replica| replica.model).collect::<std::collections::BTreeSet<_>>();
         for class in 0..self.queues.len() {
@@ -138,10 +189,10 @@ impl State {
             while let Some(waiter) = queue.get(at).filter(|_| models.iter().any(|model| !full.contains(model))) {
                 if waiter.grant.is_closed() {
                     queue.remove(at);
-                } else if let Some(replica) =
+                } else if let Some(share) =
                     (!full.contains(&waiter.want.model)).then(|| self.choose(&waiter.want)).flatten()
                 {
-                    admitted.extend(queue.remove(at).map(|waiter| (waiter.grant, replica)));
+                    admitted.extend(queue.remove(at).map(|waiter| (waiter.grant, share)));
                 } else {
                     full.extend(Some(waiter.want.model).filter(|model| !full.contains(model)));
                     at += 1;
@@ -170,8 +221,8 @@ impl Pool {
             state.admit()
         };
         // Outside the lock: a slot that nobody takes is dropped, which comes back here.
-        for (grant, replica) in admitted {
-            grant.send(Slot { pool: self.clone(), replica }).ok();
+        for (grant, Share { replica, limit }) in admitted {
+            grant.send(Slot { pool: Some(self.clone()), replica, limit }).ok();
         }
     }
 
@@ -184,7 +235,7 @@ impl Pool {
         let mut state = lock(&self.state);
         state.forget_those_who_left();
         let (mut in_flight, mut slots) = (BTreeMap::new(), BTreeMap::new());
-        state.load.iter().for_each(|((job, _), load)| *in_flight.entry(*job).or_default() += load);
+        state.load.iter().for_each(|((job, _), load)| *in_flight.entry(*job).or_default() += load.count);
         for replica in &state.replicas {
             *slots.entry(replica.id.0).or_default() += replica.slots();
         }
@@ -202,7 +253,7 @@ impl Pool {
         let state = lock(&self.state);
         let waiting =
             state.queues.iter().flatten().filter(|waiter| waiter.want.model == model && !waiter.grant.is_closed());
-        (waiting.count(), state.serving(model).filter_map(|replica| state.load.get(&replica.id)).sum())
+        (waiting.count(), state.serving(model).map(|replica| state.in_flight(replica)).sum())
     }
 
     /// A replica of a model, for a question that is no work and so neither waits nor counts as demand.
@@ -226,6 +277,10 @@ impl Pool {
 
     /// Waits its turn behind busy replicas for as long as that takes, and up to `patience` while there are none.
     pub(super) async fn acquire(self: &Arc<Self>, want: &Want, patience: Duration) -> Result<Slot, ApiError> {
+        if want.class == Class::Question {
+            return Ok(Slot { pool: None, replica: self.any(want.model)?, limit: None });
+        }
+        let is_batch = want.class == Class::Batch;
         let (grant, mut granted) = oneshot::channel();
         let mut refused = false;
         self.update(|state| {
@@ -235,9 +290,9 @@ impl Pool {
             if state.queues[0].len() >= LONGEST_QUEUE {
                 state.forget_those_who_left();
             }
-            refused = !want.background && state.queues[0].len() >= LONGEST_QUEUE;
+            refused = !is_batch && state.queues[0].len() >= LONGEST_QUEUE;
             if !refused {
-                state.queues[usize::from(want.background)].push_back(Waiter { want: want.clone(), grant });
+                state.queues[usize::from(is_batch)].push_back(Waiter { want: want.clone(), grant });
             }
         });
         if refused {
@@ -263,11 +318,26 @@ impl Pool {
     }
 }
 
+impl Slot {
+    /// Whether the replica has had no other request since it took this one.
+    pub fn has_been_alone(&self) -> bool {
+        let Some(pool) = &self.pool else { return false };
+        lock(&pool.state).load.get(&self.replica.id).is_some_and(|load| load.admitted == 1)
+    }
+}
+
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.pool.update(|state| {
-            state.load.entry(self.replica.id).and_modify(|load| *load -= 1);
-            state.load.retain(|_, load| *load > 0);
+        let Some(pool) = &self.pool else { return };
+        pool.update(|state| {
+            let Some(load) = state.load.get_mut(&self.replica.id) else { return };
+            load.count -= 1;
+            if let Some(at) = load.limits.iter().position(|limit| Some(*limit) == self.limit) {
+                load.limits.swap_remove(at);
+            }
+            if load.count == 0 {
+                state.load.remove(&self.replica.id);
+            }
         });
     }
 }
@@ -281,8 +351,10 @@ mod tests {
 
     #[tokio::test]
     async fn past_the_bound_a_client_is_told_to_retry_until_someone_leaves() {
-        let (pool, want) =
-            (Arc::<Pool>::default(), Want { model: 0, prefixes: Prefixes::default(), background: false });
+        let (pool, want) = (
+            Arc::<Pool>::default(),
+            Want { model: 0, prefixes: Prefixes::default(), class: Class::Client, suspicion: 0 },
+        );
         let ask = || Box::pin(pool.acquire(&want, Duration::from_secs(600)));
         let mut waiting: Vec<_> = (0..LONGEST_QUEUE).map(|_| ask()).collect();
         assert!(waiting.iter_mut().all(|request| request.now_or_never().is_none()));

@@ -5,7 +5,8 @@ use http_body_util::BodyExt;
 use serde_json::{Value, json};
 
 use super::Gateway;
-use super::call::{Attempt, Call, Failure, broken};
+use super::call::{Attempt, Call};
+use super::failures::{Failure, broken};
 use super::meter::Usage;
 use super::pool::Replica;
 use super::splice::Splice;
@@ -31,6 +32,23 @@ const BEYOND_PLAIN_TEXT: [&str; 12] = [
 ];
 const TOKEN_LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "n_predict"];
 
+/// To build the request that continues a stream takes this many copies of its body.
+const COPIES: usize = 3;
+
+/// All that is read of a message, whose content may be large.
+#[derive(serde::Deserialize)]
+struct Message {
+    role: Role,
+}
+
+#[derive(PartialEq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Role {
+    Assistant,
+    #[serde(other)]
+    Other,
+}
+
 pub(super) enum Resumed {
     From(Box<(Attempt, Splice)>),
     /// Every token had been sent, and only these closing events were missing.
@@ -46,13 +64,12 @@ fn can_continue(call: &Call, serving: &Serving) -> bool {
     let plain = || !BEYOND_PLAIN_TEXT.iter().any(|name| fields.has(name)) && fields.get("n").unwrap_or(1) == 1;
     let open_ended = || match call.dialect {
         Dialect::Chat => fields
-            .get::<Vec<Fields>>("messages")
-            .and_then(|all| all.last()?.get::<String>("role"))
-            .is_some_and(|role| role != "assistant"),
+            .get::<Vec<Message>>("messages")
+            .is_some_and(|all| all.last().is_some_and(|last| last.role != Role::Assistant)),
         // Ollama wraps a completion's prompt in the chat template.
         _ => {
             serving.engine != EngineKind::Ollama.name()
-                && fields.raw("prompt").is_some_and(|prompt| prompt.starts_with('"'))
+                && fields.raw("prompt").is_some_and(|prompt| prompt.starts_with(b"\""))
         }
     };
     serving.continues && plain() && open_ended()
@@ -78,16 +95,22 @@ pub(super) fn prepare(call: &mut Call, serving: &Serving, recover: bool) {
     }
     if add_seed || add_usage {
         call.body = call.fields.to_bytes();
+        // The fields would otherwise keep the old body in memory.
+        call.fields = Fields::parse(&call.body).unwrap_or_default();
     }
 }
 
 /// `sent` is the events that the client has had.
 pub(super) async fn resume(gateway: &Gateway, call: &mut Call, sent: &[u8]) -> Result<Resumed, ApiError> {
+    call.memory.truncate(1);
+    let copies = gateway.bodies.reserve(COPIES * call.body.len());
+    let has_room = copies.is_ok();
+    call.memory.extend(copies);
     loop {
         let slot = call.acquire(gateway).await?;
         let mut splice = Splice::after(sent);
         let attempt = async {
-            let text = splice.plain_text().filter(|_| can_continue(call, &slot.replica.serving));
+            let text = splice.plain_text().filter(|_| has_room && can_continue(call, &slot.replica.serving));
             // Engines tokenise a prompt that ends in whitespace unlike the text that they were writing.
             let body = match text.as_deref().map(str::trim_end) {
                 Some(text) => match continuation(call, &slot.replica, text).await? {
@@ -110,7 +133,7 @@ pub(super) async fn resume(gateway: &Gateway, call: &mut Call, sent: &[u8]) -> R
                 let usage = (asks_for_usage(&call.fields) && !call.added_usage).then_some(usage);
                 return Ok(Resumed::AtTheEnd(splice.closing_events(call.dialect, usage)));
             }
-            Err(failure) => call.shrug_off(slot, failure).await?,
+            Err(failure) => call.count_failure(failure, slot).await?,
         }
     }
 }

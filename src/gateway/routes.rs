@@ -8,8 +8,7 @@ use axum::routing::{any, get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 
-use super::call::{self, Call};
-use super::{Gateway, access, dashboard, find_model, metrics};
+use super::{Gateway, access, call, dashboard, find_model, metrics, request_log};
 use crate::openai::ApiError;
 
 type Shared = State<Arc<Gateway>>;
@@ -17,22 +16,26 @@ type Answer<T = Response> = Result<T, ApiError>;
 
 /// `more` are routes that others answer, behind the same access rules.
 pub(super) fn router(gateway: Arc<Gateway>, more: Router) -> Router {
-    let native = ["chat", "generate", "embed", "embeddings"];
-    let router = native.iter().fold(Router::new(), |router, verb| router.route(&format!("/api/{verb}"), post(infer)));
-    router
+    Router::new()
         .route("/", get(page))
         .route("/dashboard.json", get(page_data))
         .route("/metrics", get(prometheus))
         .route("/health", get(health))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
-        .route("/v1/{*rest}", any(infer))
         .route("/api/tags", get(native_list))
         .route("/api/ps", get(native_list))
         .route("/api/version", get(native_question))
         .route("/api/show", post(native_question))
         .merge(more.with_state(()))
         .fallback(unknown)
+        .layer(axum::middleware::from_fn_with_state(gateway.clone(), request_log::note))
+        // These log their own requests, when the answer has ended.
+        .route("/v1/{*rest}", any(pass_on))
+        .route("/api/chat", post(pass_on))
+        .route("/api/generate", post(pass_on))
+        .route("/api/embed", post(pass_on))
+        .route("/api/embeddings", post(pass_on))
         .method_not_allowed_fallback(unknown)
         .layer(axum::middleware::from_fn_with_state(gateway.clone(), access::admit))
         .with_state(gateway)
@@ -46,10 +49,8 @@ async fn unknown(request: Request) -> ApiError {
     })
 }
 
-async fn infer(State(gateway): Shared, request: Request) -> Answer {
-    gateway.pool.check_open()?;
-    let call = Call::read(&gateway, request).await?;
-    Ok(call.perform(gateway).await)
+async fn pass_on(State(gateway): Shared, request: Request) -> Response {
+    call::serve(gateway, request).await
 }
 
 async fn page() -> impl IntoResponse {

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use serde_json::{Map, Value, json};
 
-use super::call::broken;
+use super::failures::broken;
 use super::meter::Usage;
 use super::sse::{self, Dialect, Splitter};
 use crate::openai::ApiError;

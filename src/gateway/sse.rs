@@ -72,6 +72,32 @@ impl Dialect {
     }
 }
 
+/// Whether an event is whole, and is one with which any API that we know of ends its stream.
+pub(super) fn is_last_of_any(event: &[u8]) -> bool {
+    let known = [Dialect::Chat, Dialect::Responses, Dialect::Messages, Dialect::Ollama];
+    // Such as OpenAI's `transcript.text.done` and `image_generation.completed`.
+    let is_final_type = |kind: &str| kind.ends_with(".done") || kind.ends_with(".completed");
+    let has_final_type = || {
+        let data = serde_json::from_slice::<Value>(payload(event));
+        data.is_ok_and(|data| data["type"].as_str().is_some_and(is_final_type))
+    };
+    is_whole(event) && (is_done(event) || known.iter().any(|dialect| dialect.finishes(event) > 0) || has_final_type())
+}
+
+pub(super) fn is_done(event: &[u8]) -> bool {
+    data(event) == b"[DONE]"
+}
+
+/// For an event that lacks its blank line: whether that is all that it lacks.
+pub(super) fn is_whole(event: &[u8]) -> bool {
+    is_done(event) || crate::openai::is_json(payload(event))
+}
+
+/// Of a stream that has been read to its end, and trimmed.
+pub(super) fn last_event(stream: &[u8]) -> &[u8] {
+    &stream[memmem::rfind(stream, b"\ndata:").map_or(0, |at| at + 1)..]
+}
+
 /// Whether a `finish_reason` means that the engine dropped the answer, as vLLM does when it is told to stop.
 pub(super) fn is_given_up(reason: &str) -> bool {
     ["abort", "error"].contains(&reason)
@@ -93,9 +119,14 @@ pub(super) fn data(event: &[u8]) -> &[u8] {
         .trim_ascii()
 }
 
+/// An event's JSON, in either format.
+fn payload(event: &[u8]) -> &[u8] {
+    if event.starts_with(b"{") { event } else { data(event) }
+}
+
 /// The engine's own words, if this event reports a failure.
 pub(super) fn failure(event: &[u8]) -> Option<String> {
-    let payload = if event.starts_with(b"{") { event } else { data(event) };
+    let payload = payload(event);
     let first_key = payload.strip_prefix(b"{")?.trim_ascii_start();
     let error =
         first_key.starts_with(b"\"error\"").then(|| serde_json::from_slice::<Value>(payload).ok())??["error"].take();

@@ -7,11 +7,12 @@ use axum::body::Body;
 use bytes::{Bytes, BytesMut};
 use http_body_util::BodyExt;
 use memchr::memmem;
-use serde_json::Value;
+use serde::de::IgnoredAny;
 
 use super::Gateway;
-use super::call::{Attempt, Call, broken};
-use super::meter::{Usage, last_value};
+use super::call::{Attempt, Call};
+use super::failures::{Failure, broken};
+use super::meter::last_value;
 use super::pool::Slot;
 use super::recover::{self, Resumed};
 use super::splice::Splice;
@@ -33,7 +34,8 @@ struct Follower {
     sent_any: bool,
     answers_left: usize,
     awaits_usage: bool,
-    usage: Usage,
+    /// Whether the engine's response can tell its end from a cut. If not, only its events can.
+    is_framed: bool,
     /// Learned after the events before it were queued for the client.
     break_pending: Option<ApiError>,
 }
@@ -54,31 +56,34 @@ impl Transcript {
 }
 
 struct Source {
-    _slot: Slot,
+    slot: Slot,
     body: Unpacked,
     splitter: Splitter,
     /// Fits a recovered stream onto what was sent.
     splice: Option<Splice>,
 }
 
+/// How many answers a request asks for. A prompt can be a list of prompts, or one list of tokens.
+fn answers_to(call: &Call) -> usize {
+    if !call.dialect.has_choices() {
+        return 1;
+    }
+    let listed = call.fields.raw("prompt").and_then(|prompt| prompt.strip_prefix(b"["));
+    let is_list_of_prompts = listed.is_some_and(|listed| matches!(listed.trim_ascii_start(), [b'"' | b'[', ..]));
+    let prompts = call.fields.get::<Vec<IgnoredAny>>("prompt").filter(|_| is_list_of_prompts);
+    call.fields.get("n").unwrap_or(1usize).saturating_mul(prompts.map_or(1, |all| all.len()))
+}
+
 /// The body holds the slot, so a client that leaves frees it, and the engine is told.
-pub(super) fn follow(gateway: Arc<Gateway>, call: Call, slot: Slot, body: Unpacked) -> Body {
+pub(super) fn follow(gateway: Arc<Gateway>, call: Call, slot: Slot, body: Unpacked, is_framed: bool) -> Body {
     let choices = call.dialect.has_choices();
-    let prompts = call
-        .fields
-        .get::<Vec<Value>>("prompt")
-        .filter(|prompts| prompts.first().is_some_and(|first| !first.is_number()));
     let follower = Follower {
-        source: Some(Source { _slot: slot, body, splitter: Splitter::default(), splice: None }),
+        source: Some(Source { slot, body, splitter: Splitter::default(), splice: None }),
         sent: (gateway.recover && choices).then(Transcript::default),
         sent_any: false,
-        answers_left: if choices {
-            call.fields.get("n").unwrap_or(1usize).saturating_mul(prompts.map_or(1, |all| all.len()))
-        } else {
-            1
-        },
+        answers_left: answers_to(&call),
         awaits_usage: choices && !call.added_usage && recover::asks_for_usage(&call.fields),
-        usage: Usage::default(),
+        is_framed,
         break_pending: None,
         gateway,
         call,
@@ -104,13 +109,13 @@ impl Follower {
                     },
                 },
             };
-            self.source = None;
+            let slot = self.source.take()?.slot;
             // Boxed, or its large state would be built anew for each piece of a healthy stream.
-            match Box::pin(self.resume(failure)).await {
+            match Box::pin(self.resume(failure, slot)).await {
                 Ok(None) => {}
                 Ok(Some(ending)) => return Some(ending),
                 Err(error) => {
-                    self.call.meter.errors.inc();
+                    self.call.fail(&error);
                     return Some(self.call.dialect.error_event(&error));
                 }
             }
@@ -134,9 +139,14 @@ impl Follower {
             self.break_pending = Some(broken("the engine sent an event without end"));
         }
         self.source = Some(source);
-        if !out.is_empty() && !std::mem::replace(&mut self.sent_any, true) {
-            self.call.meter.first_token_after(self.call.asked_at);
+        if !out.is_empty() {
+            self.call.failures.note_progress();
+            if !std::mem::replace(&mut self.sent_any, true) {
+                self.call.meter.first_token_after(self.call.entry.arrived_at());
+            }
         }
+        // Clients hang up as soon as they have the last event.
+        self.call.entry.is_finished = self.answers_left == 0;
         self.sent.take_if(|sent| sent.length > LONGEST_KEPT);
         self.sent.iter_mut().for_each(|sent| sent.add(&out));
         out.freeze()
@@ -148,14 +158,14 @@ impl Follower {
         if let Some(words) = sse::failure(&event) {
             return Err(broken(words));
         }
-        let mut finishes = dialect.finishes(&event);
+        let mut finishes = self.finishes(&event);
         if finishes > 0
             && last_value(&event, "\"finish_reason\"")
                 .is_some_and(|reason| reason.as_str().is_some_and(sse::is_given_up))
         {
             return Err(broken("the engine gave the answer up"));
         }
-        if dialect.has_choices() && sse::data(&event) == b"[DONE]" {
+        if dialect.has_choices() && sse::is_done(&event) {
             // An engine that has finished in good order without the usage will not send it another time either.
             self.awaits_usage = false;
             return if self.answers_left == 0 {
@@ -171,7 +181,7 @@ impl Follower {
         }
         self.answers_left = self.answers_left.saturating_sub(finishes);
         if self.answers_left == 0 || dialect == Dialect::Messages {
-            self.usage.note(&event);
+            self.call.entry.usage.note(&event);
             let is_usage = dialect.has_choices() && memmem::find(&event, b"\"prompt_tokens\"").is_some();
             self.awaits_usage &= !is_usage;
             if is_usage && self.call.added_usage && finishes == 0 {
@@ -181,39 +191,48 @@ impl Follower {
         Ok(event)
     }
 
+    /// How many answers an event finishes.
+    fn finishes(&self, event: &[u8]) -> usize {
+        match self.call.dialect {
+            Dialect::Other if !self.is_framed => sse::is_last_of_any(event).into(),
+            dialect => dialect.finishes(event),
+        }
+    }
+
     /// At the end of the engine's body: the last bytes for the client, or why the answer is not whole.
-    fn close(&mut self, clean: bool) -> Result<Bytes, ApiError> {
-        let rest = self
-            .source
-            .take()
-            .map(|source| Bytes::copy_from_slice(source.splitter.unfinished()))
-            .filter(|_| clean)
-            .unwrap_or_default();
+    fn close(&mut self, is_clean: bool) -> Result<Bytes, ApiError> {
+        let rest = self.source.as_ref().map_or(&[][..], |source| source.splitter.unfinished());
+        let is_proven = self.call.dialect == Dialect::Other && self.is_framed && is_clean;
         // Some servers leave out the last event's blank line.
-        self.answers_left = self.answers_left.saturating_sub(self.call.dialect.finishes(&rest));
-        let whole = match self.call.dialect {
-            Dialect::Other => clean,
-            _ => self.answers_left == 0 && !self.awaits_usage,
-        };
-        if whole { Ok(rest) } else { Err(broken("the answer broke off")) }
+        let keeps_rest = is_proven || (is_clean && sse::is_whole(rest));
+        let rest = if keeps_rest { Bytes::copy_from_slice(rest) } else { Bytes::new() };
+        self.answers_left = self.answers_left.saturating_sub(self.finishes(&rest));
+        if !is_proven && (self.answers_left > 0 || self.awaits_usage) {
+            return Err(broken("the answer broke off"));
+        }
+        self.source = None;
+        self.call.entry.is_finished = true;
+        Ok(rest)
     }
 
     /// Finds a new source, or else the stream's last events.
-    async fn resume(&mut self, failure: ApiError) -> Result<Option<Bytes>, ApiError> {
+    async fn resume(&mut self, failure: ApiError, slot: Slot) -> Result<Option<Bytes>, ApiError> {
         if self.sent_any && self.sent.is_none() {
             return Err(failure);
         }
-        self.call.note_break(failure).await?;
+        self.call.count_failure(Failure::Broken(failure), slot).await?;
         let (Attempt { slot, response }, splice) = match self.sent.as_ref().filter(|_| self.sent_any) {
             None => (self.call.attempt(&self.gateway).await?, None),
             Some(sent) => {
                 let sent = Unpacker::default().unpack(&sent.packed).map_err(broken)?;
                 let resumed = recover::resume(&self.gateway, &mut self.call, &sent).await?;
                 self.call.meter.recoveries.inc();
+                self.call.entry.recoveries += 1;
                 match resumed {
                     Resumed::From(source) => (source.0, Some(source.1)),
                     Resumed::AtTheEnd(events) => {
-                        self.usage.note(&events);
+                        self.call.entry.usage.note(&events);
+                        self.call.entry.is_finished = true;
                         return Ok(Some(events));
                     }
                 }
@@ -223,13 +242,7 @@ impl Follower {
             self.break_pending =
                 Some(broken(format!("the answer broke off, and then the engine answered {}", response.status())));
         }
-        self.source = Some(Source { _slot: slot, body: response.into_body(), splitter: Splitter::default(), splice });
+        self.source = Some(Source { slot, body: response.into_body(), splitter: Splitter::default(), splice });
         Ok(None)
-    }
-}
-
-impl Drop for Follower {
-    fn drop(&mut self) {
-        self.call.meter.count(self.usage);
     }
 }

@@ -36,8 +36,10 @@ impl Installed {
 
 /// Finds or uploads the agent, and proves that it runs there before anything is queued.
 pub(crate) async fn ensure(shell: &mut Shell, configured: Option<&str>, folders: &str) -> Result<Installed> {
+    // A folder that has become read-only comes last. Its agent can still release jobs.
     let script = format!(
-        "uname -sm; for d in {folders}; do (umask 077; mkdir -p \"$d/bin\") 2>/dev/null && [ -w \"$d/bin\" ] && echo \"$d\"; done"
+        "uname -sm; for d in {folders}; do (umask 077; mkdir -p \"$d/bin\") 2>/dev/null && [ -w \"$d/bin\" ] && echo \"$d\"; done; \
+         for d in {folders}; do [ -d \"$d/bin\" ] && ! [ -w \"$d/bin\" ] && echo \"$d\"; done"
     );
     let (Ok(listing) | Err(listing)) = shell.run(&script).await?;
     let mut lines = listing.lines();

@@ -8,13 +8,16 @@ pub(crate) mod shell;
 mod ssh;
 
 use serde::de::DeserializeOwned;
+use tokio::time::Instant;
+use tracing::{info, warn};
 
 pub(crate) use self::askpass::{ASKPASS_SOCKET, Prompter, ask_supervisor};
 use self::install::Installed;
-use self::operation::Operation;
 pub(crate) use self::operation::{Command, Output};
+use self::operation::{Operation, Sought};
 use self::ssh::Ssh;
 use crate::error::{Context, Result};
+use crate::logging;
 use crate::os::process::{Liveness, Process};
 use crate::os::sockets::{Address, Stream};
 
@@ -53,23 +56,46 @@ impl Host {
         }
     }
 
-    /// Runs a command to its end.
+    /// Runs a command to its end, and logs its answer.
     pub async fn run(&self, command: Command) -> Result<Output> {
+        let line = logging::command_line(&command.argv);
+        // One that hangs must be in the log too.
+        info!("running {line}");
+        let program = command.argv.first().cloned().unwrap_or_default();
+        let started = Instant::now();
+        let outcome = self.run_unlogged(command).await;
+        let took = started.elapsed();
+        match &outcome {
+            Ok(Output { success, stdout, stderr }) => {
+                let (stdout, stderr) = (logging::excerpt(stdout), logging::excerpt(stderr));
+                info!(success, ?took, stdout, stderr, "{program} has answered");
+            }
+            Err(error) => warn!(?took, error = format!("{error:#}"), "{program} has not answered"),
+        }
+        outcome
+    }
+
+    /// For housekeeping among llmjob's own files.
+    pub async fn run_unlogged(&self, command: Command) -> Result<Output> {
         self.ask(Operation::Run(command)).await
     }
 
     /// Starts a command that outlives us, with its output in `log`, and notes it in the file `record`.
     pub async fn launch(&self, command: Command, log: String, record: String) -> Result<Process> {
+        info!("launching {}", logging::command_line(&command.argv));
         self.ask(Operation::Launch { command, log, record }).await
     }
 
-    /// Whether the process that [`Self::launch`] noted in `record` still runs. `None` if it was never started.
-    pub async fn probe(&self, record: String) -> Result<Option<(Process, Liveness)>> {
-        self.ask(Operation::Probe { record }).await
+    /// Whether the process that [`Self::launch`] noted in `record` still runs, or else one with these `arguments`.
+    /// `None` if there is no trace of it.
+    pub async fn probe(&self, record: String, arguments: Vec<String>) -> Result<Option<(Process, Liveness)>> {
+        self.ask(Operation::Probe(Sought { record, arguments })).await
     }
 
-    pub async fn terminate(&self, record: String) -> Result<()> {
-        self.ask(Operation::Terminate { record }).await
+    /// Signals the process that [`Self::probe`] would find.
+    pub async fn terminate(&self, record: String, arguments: Vec<String>) -> Result<()> {
+        info!(record, "terminating a process");
+        self.ask(Operation::Terminate(Sought { record, arguments })).await
     }
 
     /// The end of a text file, or `None` if there is no such file.

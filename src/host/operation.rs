@@ -68,12 +68,32 @@ pub(super) enum Operation {
     Run(Command),
     Pipe(Command),
     Launch { command: Command, log: String, record: String },
-    Probe { record: String },
-    Terminate { record: String },
+    Probe(Sought),
+    Terminate(Sought),
     Read { path: String },
     Write { path: String, text: String },
     List { folder: String },
     Connect(Address),
+}
+
+/// A process that was launched.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Sought {
+    /// The file in which it was noted.
+    pub record: String,
+    /// What it is known by if that file is lost or damaged.
+    #[serde(default)]
+    pub arguments: Vec<String>,
+}
+
+impl Sought {
+    fn find(&self) -> Option<Process> {
+        let noted = files::read_json(self.record.as_ref()).ok().flatten();
+        if noted.is_some() || self.arguments.is_empty() {
+            return noted;
+        }
+        Process::with_arguments(&self.arguments)
+    }
 }
 
 /// An operation's answer, and the stream that it opened.
@@ -86,12 +106,8 @@ impl Operation {
             Self::Connect(address) => return Ok((Value::Null, Some(connect(&address).await?))),
             Self::Run(command) => json!(run(&command).await?),
             Self::Launch { command, log, record } => json!(launch(&command, log.as_ref(), record.as_ref())?),
-            Self::Probe { record } => {
-                json!(
-                    files::read_json::<Process>(record.as_ref())?.map(|process| (process.clone(), process.liveness()))
-                )
-            }
-            Self::Terminate { record } => json!(files::read_json(record.as_ref())?.as_ref().map(Process::terminate)),
+            Self::Probe(sought) => json!(sought.find().map(|process| (process.clone(), process.liveness()))),
+            Self::Terminate(sought) => json!(sought.find().as_ref().map(Process::terminate)),
             Self::Read { path } => json!(os::blocking(move || read(path.as_ref())).await?),
             Self::Write { path, text } => json!(os::blocking(move || write(path.as_ref(), &text)).await?),
             Self::List { folder } => files::entries(folder.as_ref()).iter().map(|path| files::name(path)).collect(),

@@ -128,6 +128,17 @@ impl Ssh {
 
 impl Login {
     async fn perform(&self) -> Result<(Connection, Installed)> {
+        let started = Instant::now();
+        let outcome = self.log_in().await;
+        let took = started.elapsed();
+        match &outcome {
+            Ok((_, installed)) => tracing::info!(?took, agent = installed.agent, "ssh has logged in"),
+            Err(error) => tracing::warn!(?took, error = format!("{error:#}"), "ssh has failed"),
+        }
+        outcome
+    }
+
+    async fn log_in(&self) -> Result<(Connection, Installed)> {
         let folder = files::socket_folder()?;
         let socket = folder.path().join("askpass");
         let questions = UnixListener::bind(&socket).context("cannot listen for ssh's questions")?;
@@ -168,6 +179,8 @@ impl Login {
             // Before 8.4, OpenSSH uses SSH_ASKPASS only if there is a display.
             .env("DISPLAY", os::var("DISPLAY").unwrap_or_else(|| "none".into()))
             .stderr(Stdio::piped());
+        let arguments: Vec<_> = command.get_args().map(|word| word.to_string_lossy()).collect();
+        tracing::info!("running ssh {}", crate::text::quote_all(&arguments));
         let mut command = tokio::process::Command::from(command);
         command.kill_on_drop(true);
         Ok(command)

@@ -156,6 +156,18 @@ pub(crate) enum Ending {
     Died,
 }
 
+/// Leaves out an error's causes, which may quote the engine's output.
+impl std::fmt::Display for Ending {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Walltime => f.write_str("ended at its walltime"),
+            Self::Signalled | Self::Died => f.write_str("ended by a signal"),
+            Self::Abandoned => f.write_str("ended: no supervisor came back in time"),
+            Self::Failed(error) => write!(f, "failed: {error}"),
+        }
+    }
+}
+
 /// What an agent leaves in its folder.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Epitaph {
@@ -184,4 +196,6 @@ pub(crate) mod file {
     pub const ADDRESS: &str = "address.json";
     pub const EPITAPH: &str = "end.json";
     pub const LOG: &str = "log";
+    /// The supervisor is done with the job. If it starts after all, or again, it must exit at once.
+    pub const CLOSED: &str = "closed";
 }

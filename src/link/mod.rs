@@ -32,6 +32,8 @@ pub(crate) const ENGINE_HEADER: HeaderName = HeaderName::from_static("llmjob-eng
 pub(crate) const DECLINED_HEADER: HeaderName = HeaderName::from_static("llmjob-declined");
 /// On a request: its answer may be [packed](delta). On a response: it is. Either side may be one that does not know it.
 pub(crate) const PACKED_HEADER: HeaderName = HeaderName::from_static("llmjob-packed");
+/// On a response: the engine gave it neither a length nor chunks, so only its content can tell whether it is whole.
+pub(crate) const UNFRAMED_HEADER: HeaderName = HeaderName::from_static("llmjob-unframed");
 pub(crate) const ORIGIN: &str = "https://agent";
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::error::{Context, Error, Hint, Result};
+use crate::error::{Context, Error, Hint, Kind, Result};
 
 pub(crate) const PRIVATE: u32 = 0o600;
 pub(crate) const SHARED: u32 = 0o644;
@@ -70,7 +70,7 @@ pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path, newest: u32) -> R
 pub(crate) fn check_version(path: &Path, found: u64, newest: u32) -> Result<()> {
     if found > newest.into() {
         let problem = format!("{} has format version {found}, and this llmjob reads up to {newest}", path.display());
-        return Err(Error::new(problem).with_hint("upgrade llmjob"));
+        return Err(Error::new(problem).with_hint("upgrade llmjob").of_kind(Kind::TooNew));
     }
     Ok(())
 }

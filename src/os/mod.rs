@@ -1,7 +1,9 @@
 //! What every role needs from the operating system.
 
+pub(crate) mod clock;
 pub(crate) mod files;
 pub(crate) mod keeper;
+pub(crate) mod log_writer;
 pub(crate) mod network;
 pub(crate) mod owner;
 pub(crate) mod process;

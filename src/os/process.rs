@@ -5,6 +5,7 @@ use std::process::Command;
 
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
 
 /// Names one process for good: a pid alone is reused, and means nothing on another login node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +43,33 @@ impl Process {
             signal(self.pid, Signal::TERM);
         }
     }
+
+    /// The file name of the program that it runs, while it is alive on this machine.
+    pub fn program(&self) -> Option<String> {
+        if self.liveness() != Liveness::Alive {
+            return None;
+        }
+        let pid = sysinfo::Pid::from_u32(self.pid);
+        let processes = command_lines(ProcessesToUpdate::Some(&[pid]));
+        Some(super::files::name(processes.process(pid)?.cmd().first()?.as_ref()))
+    }
+
+    /// The process on this machine that was given exactly these arguments.
+    pub fn with_arguments(arguments: &[String]) -> Option<Self> {
+        let all = command_lines(ProcessesToUpdate::All);
+        let was_given = |process: &&sysinfo::Process| {
+            let given = process.cmd().iter().skip(1).map(|word| word.to_string_lossy());
+            given.eq(arguments.iter().map(String::as_str))
+        };
+        all.processes().values().find(was_given).map(|process| Self::of(process.pid().as_u32()))
+    }
+}
+
+fn command_lines(which: ProcessesToUpdate) -> System {
+    let mut system = System::new();
+    let wanted = ProcessRefreshKind::nothing().without_tasks().with_cmd(UpdateKind::Always);
+    system.refresh_processes_specifics(which, true, wanted);
+    system
 }
 
 /// Sends a signal. A process that has already gone needs none.

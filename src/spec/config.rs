@@ -7,7 +7,7 @@ use etcetera::BaseStrategy;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::Options;
+use super::{Options, Target};
 use crate::error::{Context, Error, Hint, Kind, Result};
 use crate::os::{self, files};
 
@@ -37,6 +37,8 @@ pub(crate) struct Config {
     pub default: Option<String>,
     pub catalogues: Vec<String>,
     pub profiles: BTreeMap<String, Options>,
+    /// Files that name hosts which the user has reached before.
+    host_lists: Vec<PathBuf>,
 }
 
 #[derive(Default, Deserialize)]
@@ -56,7 +58,30 @@ impl Config {
         if !path.exists() {
             return Ok(Self::default());
         }
-        Self::parse(&read_text(&path)?, &path)
+        let of_ssh = ["~/.ssh/config", "~/.ssh/known_hosts"].into_iter().filter_map(|path| files::expand(path).ok());
+        let host_lists = of_ssh.chain([home.state.join("targets.json")]).collect();
+        Ok(Self { host_lists, ..Self::parse(&read_text(&path)?, &path)? })
+    }
+
+    /// Any word that is no profile is taken for a host. So one that is a slip of the pen for a profile is refused,
+    /// unless it is known to be a host.
+    pub(super) fn check_is_no_slip(&self, word: &str) -> Result<()> {
+        let is_written_out = word.parse::<Target>().is_ok_and(|target| target.ssh_host() != Some(word));
+        if is_written_out || self.profiles.contains_key(word) {
+            return Ok(());
+        }
+        match self.profiles.keys().find(|name| is_slip(word, name)) {
+            Some(name) if !self.knows_host(word) => Err(Error::usage(format!("there is no profile `{word}`"))
+                .with_hint(format!("did you mean `{name}`? For a host of that name, write slurm:{}", word.trim()))),
+            _ => Ok(()),
+        }
+    }
+
+    fn knows_host(&self, host: &str) -> bool {
+        let lists = self.host_lists.iter().filter_map(|path| std::fs::read_to_string(path).ok());
+        let of_profiles = self.profiles.values().filter_map(|profile| profile.on.clone());
+        let is_separator = |c: char| c.is_whitespace() || ",:\"".contains(c);
+        lists.chain(of_profiles).any(|text| text.split(is_separator).any(|word| word == host))
     }
 
     fn parse(text: &str, path: &Path) -> Result<Self> {
@@ -81,8 +106,21 @@ impl Config {
             }
             profiles.insert(name, options);
         }
-        Ok(Self { default: document.default, catalogues: document.catalogues, profiles })
+        Ok(Self { default: document.default, catalogues: document.catalogues, profiles, host_lists: Vec::new() })
     }
+}
+
+/// Whether `word` is `name` in other case, or with a letter or two wrong. Hosts often differ by a number.
+fn is_slip(word: &str, name: &str) -> bool {
+    let plain = |text: &str| text.trim().to_lowercase().replace(['-', '_'], "");
+    let digits = |text: &str| text.replace(|c: char| !c.is_ascii_digit(), "");
+    let (word, name) = (plain(word), plain(name));
+    let allowed = match name.chars().count() {
+        ..3 => 0,
+        3..8 => 1,
+        _ => 2,
+    };
+    digits(&word) == digits(&name) && strsim::osa_distance(&word, &name) <= allowed
 }
 
 /// Reads a text file that a person wrote, with or without a byte order mark.
@@ -138,6 +176,19 @@ mod tests {
     fn a_wrong_value_gives_its_line() {
         let error = parse("[profiles.hpc]\ntime = '1:30'").unwrap_err();
         assert!(format!("{error:#}").starts_with("cannot read config.toml, line 2: `time` has a wrong value: 1:30 is"));
+    }
+
+    #[test]
+    fn a_slip_for_a_profile_is_not_taken_for_a_host() {
+        let config = parse("[profiles.lab]\non = 'local'\n[profiles.big_cluster]\non = 'slurm:lap'").unwrap();
+        for (word, name) in
+            [("LAB", "lab"), ("lba", "lab"), ("labb", "lab"), ("lab ", "lab"), ("big-clustr", "big_cluster")]
+        {
+            assert!(config.check_is_no_slip(word).unwrap_err().hint().unwrap().contains(&format!("`{name}`")));
+        }
+        for word in ["lab", "lab2", "lap", "slurm:LAB", "lab.example.edu", "local"] {
+            assert_eq!(config.check_is_no_slip(word), Ok(()));
+        }
     }
 
     #[test]

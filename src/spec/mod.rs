@@ -130,7 +130,10 @@ pub(crate) fn locate(config: &Config, flags: &Options) -> Result<(Target, Option
     let mut options = profile.cloned().unwrap_or_default().overlaid(flags)?;
     options.on = None;
     let target = match profile.and_then(|profile| profile.on.as_ref()).or(word) {
-        Some(word) => word.parse()?,
+        Some(word) => {
+            config.check_is_no_slip(word)?;
+            word.parse()?
+        }
         None if options.jobid.is_some() => Target::Slurm(None),
         None => {
             let (target, allocation) = Target::ambient();

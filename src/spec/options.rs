@@ -278,6 +278,27 @@ impl Options {
         self.stall.map_or(Duration::from_secs(5 * 60), |span| span.0)
     }
 
+    /// The least time between queries to the scheduler.
+    pub fn poll(&self) -> Duration {
+        self.poll.map_or(Duration::ZERO, |span| span.0)
+    }
+
+    /// Only what it takes to reach the target, and to find and price the jobs there. The rest may have gone stale, as
+    /// when a claim has been deleted, and must not stand in the way.
+    pub fn for_reaching(&self) -> Self {
+        Self {
+            agent: self.agent.clone(),
+            namespace: self.namespace.clone(),
+            jobid: self.jobid,
+            sbatch_arg: self.sbatch_arg.clone(),
+            poll: self.poll,
+            node_gpus: self.node_gpus,
+            charge: self.charge,
+            charges: self.charges.clone(),
+            ..Self::default()
+        }
+    }
+
     /// What an hour of one job costs in a partition, as the profile has it.
     pub fn charge_in(&self, partition: Option<&str>) -> Option<f64> {
         self.charges

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Digest, File, Piece, RECORD, Record, Reference, Store, elsewhere, link_path, partial, read_record};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::files;
+use crate::spec::Resolved;
 
 /// A job renews its lease this often.
 pub(crate) const LEASE_RENEWAL: Duration = Duration::from_secs(60);
@@ -24,6 +25,33 @@ const GRACE: Duration = Duration::from_secs(3600);
 pub(crate) struct Claim {
     pub endpoint: String,
     pub reference: Reference,
+}
+
+impl Claim {
+    pub fn all_of(spec: &Resolved) -> Vec<Self> {
+        let references = spec.models.iter().filter_map(|model| model.reference.clone());
+        references.map(|reference| Self { endpoint: spec.name.clone(), reference }).collect()
+    }
+}
+
+/// An endpoint's claims, for the times when it has no job to hold leases.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Reservation {
+    /// Unique to the endpoint.
+    pub holder: String,
+    pub claims: Vec<Claim>,
+    /// `None` gives the claims up.
+    pub lasts: Option<Duration>,
+}
+
+/// A file in `leases/`.
+#[derive(Serialize, Deserialize)]
+struct Held {
+    #[serde(flatten)]
+    claim: Claim,
+    /// How long it holds beyond a lease's usual length, from when it was written.
+    #[serde(default)]
+    lasts: Duration,
 }
 
 /// Keeps a model from being removed, for as long as it is renewed.
@@ -82,16 +110,39 @@ impl Store {
         Some(Lease { file, model: if model.is_dir() { model } else { model.parent()? }.into(), claim })
     }
 
+    pub fn reserve(&self, reservation: &Reservation) -> Result<()> {
+        for (position, claim) in reservation.claims.iter().enumerate() {
+            let name = format!("{}-{position}.json", reservation.holder);
+            let Some(lasts) = reservation.lasts else {
+                fs::remove_file(self.root.join("leases").join(name)).ok();
+                continue;
+            };
+            let reference = self.canonical_reference(&claim.reference);
+            if self.root.join(Self::model_folder(&reference)).exists() {
+                let held = Held { claim: Claim { reference, ..claim.clone() }, lasts };
+                files::write_json(&self.folder("leases")?.join(name), &held, files::SHARED)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The leases and reservations that hold now, each with its file.
+    fn held(&self) -> Vec<(PathBuf, Claim)> {
+        let read = |path: PathBuf| {
+            let held: Held = files::read_json(&path).ok()??;
+            (files::age(&path)? < LEASE_LENGTH.saturating_add(held.lasts)).then_some((path, held.claim))
+        };
+        files::entries(&self.root.join("leases")).into_iter().filter_map(read).collect()
+    }
+
     fn records(&self) -> Vec<(PathBuf, Record)> {
         let folders = files::entries(&self.root.join("models")).into_iter();
         folders.filter_map(|folder| read_record(&folder).map(|record| (folder, record))).collect()
     }
 
-    /// `claims` are those of the asker's own endpoints, which hold no lease while they are queued or idle.
+    /// `claims` are those of the asker's own endpoints, which may have no lease or reservation here.
     pub fn list(&self, claims: &[Claim]) -> Vec<Listing> {
-        let leases = files::entries(&self.root.join("leases")).into_iter();
-        let leases = leases.filter(|path| files::age(path).is_some_and(|age| age < LEASE_LENGTH));
-        let claims = leases.filter_map(|path| files::read_json(&path).ok()?).chain(claims.iter().cloned());
+        let claims = self.held().into_iter().map(|(_, claim)| claim).chain(claims.iter().cloned());
         let claims: Vec<_> = claims.map(|claim: Claim| (self.canonical_reference(&claim.reference), claim)).collect();
         let used_by = |reference: &Reference| {
             let users =
@@ -140,7 +191,12 @@ impl Store {
         }
         if let Some(endpoint) = listing.used_by.first() {
             let problem = format!("the endpoint {endpoint} uses {reference}");
-            return Err(Error::new(problem).with_hint(format!("run `llmjob stop {endpoint}` first")));
+            let mut hint = format!("run `llmjob stop {endpoint}` first");
+            let is_askers = claims.iter().any(|claim| claim.endpoint == *endpoint);
+            if let Some((file, _)) = self.held().iter().find(|(_, claim)| claim.endpoint == *endpoint && !is_askers) {
+                hint += &format!(", where it was started; if it is gone, remove {}", file.display());
+            }
+            return Err(Error::new(problem).with_hint(hint));
         }
         self.measure(|| self.discard(&self.root.join(Self::model_folder(&reference))).map(|()| vec![reference]))
     }

@@ -6,26 +6,33 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
+use tracing::{Instrument, Span, info, info_span, warn};
 
 use super::follower::{Brief, Follower};
+use super::job_log::{Author, JobLog};
 use super::memory::Memory;
 use super::monitor::Monitor;
 use super::planner::{Action, Input, Job, Outcome, Pulse, Traffic};
 use super::record::{HEARTBEAT, Plan};
 use super::status::{Event, State, shown_id};
 use super::view::{self, Linked};
-use super::{QUIET_TICK, Supervisor, TICK};
-use crate::backend::{Backend, JobRef, Submitted};
+use super::{QUIET_TICK, Supervisor, TICK, reservation};
+use crate::backend::{Backend, JobRef, Submission, Submitted};
 use crate::error::{Error, Kind, Result};
 use crate::gateway::pool::Replica;
 use crate::link::Link;
 use crate::link::messages::{EngineState, Report, Update};
+use crate::os::clock::Reading;
 use crate::os::lock;
 
 /// For the logs of the last jobs to be fetched, and their remains removed.
 const SWEEP_PATIENCE: Duration = Duration::from_secs(45);
+
+/// The driver runs at least once a second. After a gap this long, it has been asleep.
+const SLEEP: Duration = Duration::from_secs(3);
 
 pub(super) enum News {
     Input(Input),
@@ -43,8 +50,7 @@ pub(super) struct Driver<'a> {
     plan: Plan,
     followers: BTreeMap<u32, Follower>,
     linked: BTreeMap<u32, Linked>,
-    /// The last line of each job's log that came over its link.
-    last_lines: BTreeMap<u32, String>,
+    job_log: JobLog,
     trouble: Option<Error>,
     sender: mpsc::UnboundedSender<News>,
     news: mpsc::UnboundedReceiver<News>,
@@ -53,20 +59,23 @@ pub(super) struct Driver<'a> {
     /// The jobs that have been swept up after.
     swept: BTreeSet<u32>,
     saved_at: Instant,
+    last_reading: Reading,
+    /// The endpoint's end and whether it was idle when its models were last reserved, and the task that did so.
+    reserved_for: Option<(Option<Timestamp>, bool)>,
+    reserving: Option<JoinHandle<()>>,
 }
 
 impl<'a> Driver<'a> {
     pub fn new(supervisor: &'a mut Supervisor, backend: Arc<dyn Backend>, plan: Plan) -> Self {
         let (sender, news) = mpsc::unbounded_channel();
-        let (followers, linked, last_lines) = Default::default();
         let swept = plan.planner.jobs().iter().filter(|job| job.has_ended()).map(|job| job.number).collect();
         Self {
+            job_log: JobLog::open(supervisor.folder.job_log()),
             supervisor,
             backend,
             plan,
-            followers,
-            linked,
-            last_lines,
+            followers: BTreeMap::new(),
+            linked: BTreeMap::new(),
             trouble: None,
             sender,
             news,
@@ -74,6 +83,9 @@ impl<'a> Driver<'a> {
             monitor: Monitor::new(),
             swept,
             saved_at: Instant::now(),
+            last_reading: Reading::now(),
+            reserved_for: None,
+            reserving: None,
         }
     }
 
@@ -89,22 +101,24 @@ impl<'a> Driver<'a> {
                 slots: demand.slots,
             };
             self.monitor.note_work(traffic.demand && !traffic.slots.is_empty());
+            let reading = self.read_clock();
+            let actions = self.plan.planner.plan(&traffic, reading);
             if self.monitor.is_due() {
                 self.sample();
             }
-            let actions = self.plan.planner.plan(&traffic, Timestamp::now());
             self.follow_jobs();
             let saved = match changed || !actions.is_empty() || self.saved_at.elapsed() > HEARTBEAT {
                 true => self.publish().await,
                 false => Ok(()),
             };
+            self.reserve_models();
             for action in actions {
                 match (action, &saved) {
                     (Action::Finish(outcome), _) => break 'running Ok(outcome),
                     (Action::GiveUp, _) => break 'running Err(self.unconfirmed()),
                     // A job that is not on record could be lost. Everything else is safer done than not.
                     (Action::Submit(number), Err(error)) => {
-                        self.absorb(Input::Submitted(number, Submitted::Refused(error.clone())))
+                        self.absorb(Input::Submitted(number, Submitted::Refused(error.clone())));
                     }
                     (action, _) => self.perform(action),
                 }
@@ -140,8 +154,40 @@ impl<'a> Driver<'a> {
                 self.hear(news);
             }
         }
+        if let Some(reserving) = self.reserving.take() {
+            reserving.await.ok();
+        }
+        self.job_log.flush().await;
         self.publish().await.ok();
         outcome
+    }
+
+    /// The planner must hear of a sleep before anything else. A clock that jumps may be one that has caught up on a sleep.
+    fn read_clock(&mut self) -> Reading {
+        let reading = Reading::now();
+        let earlier = std::mem::replace(&mut self.last_reading, reading);
+        let passed = reading.since(&earlier);
+        let on_the_wall = reading.wall.duration_since(earlier.wall);
+        if passed.max(on_the_wall.unsigned_abs()) >= SLEEP {
+            info!(?passed, ?on_the_wall, reason = "llmjob has slept, or the clock was set", "checking the jobs");
+            self.plan.planner.absorb(Input::Woke, reading);
+        }
+        reading
+    }
+
+    fn reserve_models(&mut self) {
+        let terms = (self.plan.planner.ends_by(), self.plan.planner.state() == State::Idle);
+        if self.reserved_for.replace(terms) == Some(terms) || self.plan.planner.is_stopping() {
+            return;
+        }
+        let Some(request) = reservation::Request::of(&self.supervisor.record) else { return };
+        let (earlier, backend) = (self.reserving.take(), self.backend.clone());
+        self.reserving = Some(tokio::spawn(async move {
+            if let Some(earlier) = earlier {
+                earlier.await.ok();
+            }
+            request.send(&*backend).await;
+        }));
     }
 
     fn unconfirmed(&self) -> Error {
@@ -152,7 +198,11 @@ impl<'a> Driver<'a> {
     }
 
     fn absorb(&mut self, input: Input) {
-        self.plan.planner.absorb(input, Timestamp::now());
+        for warning in view::warnings_about(&input, &self.plan.planner) {
+            self.supervisor.warn_once(&warning);
+        }
+        let reading = self.read_clock();
+        self.plan.planner.absorb(input, reading);
     }
 
     /// Returns whether the news may have changed the endpoint's status.
@@ -170,10 +220,8 @@ impl<'a> Driver<'a> {
             }
             News::Update(number, link, Update::Report(report)) => self.reported(number, link, report),
             News::Update(number, _, Update::Log(line, text)) => {
-                self.plan.logged.insert(number, line + 1);
-                self.head_log(number);
-                self.supervisor.folder.log(&text);
-                self.last_lines.insert(number, text);
+                let expected = self.plan.logged.insert(number, line + 1).unwrap_or(0);
+                self.job_log.add_line(author(&self.plan, number), line.saturating_sub(expected), text);
                 return false;
             }
             News::Update(number, _, Update::Usage(usage)) => {
@@ -184,29 +232,20 @@ impl<'a> Driver<'a> {
                 self.linked.remove(&number);
                 self.absorb(Input::LinkLost(number));
             }
-            News::Trouble(error) => return self.trouble.replace(error.clone()) != Some(error),
-            News::Swept(number, log) => {
-                // What came after the link's last line is the agent's farewell, and the scheduler's.
-                let unseen = match (self.plan.logged.contains_key(&number), self.last_lines.remove(&number)) {
-                    (false, _) => Some(log.as_str()),
-                    (true, last) => last.and_then(|last| Some(log.rsplit_once(&last)?.1)),
-                };
-                if let Some(unseen) = unseen.map(str::trim).filter(|unseen| !unseen.is_empty()) {
-                    self.head_log(number);
-                    self.supervisor.folder.log(unseen);
+            News::Trouble(error) => {
+                let is_new = self.trouble.as_ref() != Some(&error);
+                if is_new {
+                    warn!(error = format!("{error:#}"), "this will be tried again");
                 }
+                self.trouble = Some(error);
+                return is_new;
+            }
+            News::Swept(number, output) => {
+                self.job_log.add_rest(author(&self.plan, number), self.plan.logged.contains_key(&number), &output);
                 return false;
             }
         }
         true
-    }
-
-    /// Says in the log whose lines follow, unless the last ones were the same job's.
-    fn head_log(&mut self, number: u32) {
-        if self.supervisor.logging.replace(number) != Some(number) {
-            let id = self.plan.planner.job(number).and_then(|job| job.id.as_deref()).map_or("?", shown_id);
-            self.supervisor.folder.log(&format!("==> job {id} <=="));
-        }
     }
 
     fn reported(&mut self, number: u32, link: Link, report: Report) {
@@ -315,60 +354,75 @@ impl<'a> Driver<'a> {
         saved
     }
 
+    fn job_ref(&self, number: u32) -> Option<JobRef> {
+        self.plan.planner.job(number).map(|job| self.plan.blueprint.job_ref(job))
+    }
+
+    fn submission(&self, number: u32) -> Option<Submission> {
+        let job = self.plan.planner.job(number)?;
+        let Supervisor { record, secrets, .. } = &*self.supervisor;
+        Some(self.plan.blueprint.submission(&record.spec, &secrets.link.agent, number, job.lane, job.walltime))
+    }
+
+    /// Starts an action in the background. Its result comes back as news.
     fn perform(&mut self, action: Action) {
-        let (plan, backend) = (&self.plan, self.backend.clone());
-        let job_ref = |number| plan.planner.job(number).map(|job| plan.blueprint.job_ref(job));
-        let submission = |number| {
-            let (job, Supervisor { record, secrets, .. }) = (plan.planner.job(number)?, &*self.supervisor);
-            Some(plan.blueprint.submission(&record.spec, &secrets.link.agent, number, job.lane, job.walltime))
-        };
+        let backend = self.backend.clone();
+        let span = |number: u32| info_span!("job", number);
         match action {
             Action::Submit(number) => {
-                if let Some(submission) = submission(number) {
-                    if number as usize > plan.blueprint.lanes.len() {
-                        self.supervisor.tell(Event::Note("submitting the next job".into()));
-                    }
-                    self.spawn(
-                        async move { Ok(Some(Input::Submitted(number, backend.submit(&submission).await))) },
-                        None,
-                    );
+                let Some(submission) = self.submission(number) else { return };
+                let is_first_try = self.plan.planner.job(number).is_some_and(|job| job.unsent_since.is_none());
+                if is_first_try && number as usize > self.plan.blueprint.lanes.len() {
+                    self.supervisor.tell(Event::Note("submitting the next job".into()));
                 }
+                self.spawn(span(number), async move {
+                    Ok(Some(Input::Submitted(number, backend.submit(&submission).await)))
+                });
             }
             Action::Forecast(number) => {
-                if let Some(submission) = submission(number) {
-                    self.spawn(
-                        async move { Ok(backend.try_out(&submission).await.ok().flatten().map(Input::Forecast)) },
-                        None,
-                    );
-                }
+                let Some(submission) = self.submission(number) else { return };
+                let forecast =
+                    async move { Ok(backend.try_out(&submission).await.ok().flatten().map(Input::Forecast)) };
+                self.spawn(info_span!("forecast"), forecast);
             }
             Action::Observe(numbers) => {
-                let jobs: Vec<JobRef> = numbers.iter().copied().filter_map(job_ref).collect();
-                let observe = async move {
-                    Ok(Some(Input::Observed(numbers.into_iter().zip(backend.observe(&jobs).await?).collect())))
-                };
-                self.spawn(observe, Some(Input::Observed(Vec::new())));
+                let jobs: Vec<_> = numbers.iter().filter_map(|number| self.job_ref(*number)).collect();
+                let news = self.sender.clone();
+                self.spawn(Span::none(), async move {
+                    // The planner waits for an answer, even an empty one.
+                    let unanswered = |_: &Error| drop(news.send(News::Input(Input::Observed(Vec::new()))));
+                    let sightings = backend.observe(&jobs).await.inspect_err(unanswered)?;
+                    Ok(Some(Input::Observed(numbers.into_iter().zip(sightings).collect())))
+                });
             }
             Action::Cancel(number) => {
-                if let Some(job) = job_ref(number) {
-                    self.spawn(async move { backend.cancel(&job).await.map(|()| None) }, None);
-                }
+                let Some(job) = self.job_ref(number) else { return };
+                self.spawn(span(number), async move { backend.cancel(&job).await.map(|()| None) });
             }
-            Action::Shorten(number, time_left) => {
-                if let Some(link) = self.linked.get(&number).map(|linked| linked.link.clone()) {
-                    self.spawn(async move { link.shorten(time_left).await.map(|()| None) }, None);
-                }
+            Action::Limit { job: number, walltime } => {
+                let Some(job) = self.job_ref(number) else { return };
+                self.spawn(span(number), async move { backend.limit(&job, walltime).await.map(|()| None) });
+            }
+            Action::Shorten { job: number, time_left } => {
+                let Some(link) = self.linked.get(&number).map(|linked| linked.link.clone()) else { return };
+                self.spawn(span(number), async move { link.shorten(time_left).await.map(|()| None) });
             }
             Action::Finish(_) | Action::GiveUp => {}
         }
     }
 
-    /// Does some I/O in the background. If it fails, the planner gets `on_failure` in place of its result.
-    fn spawn(&self, work: impl Future<Output = Result<Option<Input>>> + Send + 'static, on_failure: Option<Input>) {
+    fn spawn(&self, span: Span, work: impl Future<Output = Result<Option<Input>>> + Send + 'static) {
         let news = self.sender.clone();
         tokio::spawn(async move {
-            let (input, trouble) = work.await.map_or_else(|error| (on_failure, Some(error)), |input| (input, None));
-            input.map(News::Input).into_iter().chain(trouble.map(News::Trouble)).for_each(|one| drop(news.send(one)));
+            match work.instrument(span).await {
+                Ok(Some(input)) => drop(news.send(News::Input(input))),
+                Ok(None) => {}
+                Err(error) => drop(news.send(News::Trouble(error))),
+            }
         });
     }
+}
+
+fn author(plan: &Plan, number: u32) -> Author<'_> {
+    Author { number, id: plan.planner.job(number).and_then(|job| job.id.as_deref()).map_or("?", shown_id) }
 }

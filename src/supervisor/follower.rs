@@ -45,7 +45,9 @@ impl Follower {
                 match brief.connect(&job).await {
                     Ok(None) => {}
                     Ok(Some(link)) => {
-                        brief.listen(link).await.ok();
+                        tracing::info!(job = brief.number, "the link is up");
+                        let error = brief.listen(link).await.err().map(|error| format!("{error:#}"));
+                        tracing::info!(job = brief.number, error, "the link is down");
                         brief.tell(News::Unlinked(brief.number));
                         waiting_since = Instant::now();
                     }

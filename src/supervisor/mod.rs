@@ -4,13 +4,16 @@ pub(crate) mod blueprint;
 mod driver;
 mod follower;
 pub(crate) mod history;
+mod job_log;
 mod memory;
 mod monitor;
 mod packing;
 mod planner;
 pub(crate) mod prepare;
 pub(crate) mod record;
+mod reservation;
 pub(crate) mod status;
+pub(crate) mod stopping;
 pub(crate) mod trial;
 pub(crate) mod unattended;
 mod view;
@@ -19,14 +22,14 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use tokio::sync::{broadcast, mpsc, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::{info, warn};
 
 use self::driver::Driver;
-use self::planner::{Input, Outcome};
+use self::planner::Outcome;
 use self::prepare::{Preparation, Teller};
 use self::record::{Folder, HEARTBEAT, Record, Secrets};
 use self::status::{EndReason, Event, State, Status};
@@ -36,7 +39,10 @@ use crate::error::{Error, Result};
 use crate::gateway::Gateway;
 use crate::gateway::listener::Listener;
 use crate::host::Prompter;
+use crate::logging::ThreadLog;
 use crate::os;
+use crate::os::clock::Reading;
+use crate::os::log_writer::LogWriter;
 use crate::os::process::Process;
 use crate::spec::Resolved;
 use crate::spec::config::Home;
@@ -56,8 +62,6 @@ pub(crate) enum Charge {
     Serve(Box<Resolved>),
     /// A detached endpoint, on its old port unless another is given.
     Attach(String, Option<Port>),
-    /// A detached endpoint, only in order to end it.
-    Stop(String),
 }
 
 pub(crate) struct Supervisor {
@@ -74,8 +78,6 @@ pub(crate) struct Supervisor {
     events: broadcast::Sender<Event>,
     status: watch::Sender<Status>,
     warned: HashSet<String>,
-    /// The job whose lines are the last in the log.
-    logging: Option<u32>,
     _lock: std::fs::File,
 }
 
@@ -122,7 +124,7 @@ impl Supervisor {
     pub fn claim(home: Home, charge: Charge, prompter: Prompter) -> Result<(Self, Handle)> {
         let name = match &charge {
             Charge::Serve(spec) => &spec.name,
-            Charge::Attach(name, _) | Charge::Stop(name) => name,
+            Charge::Attach(name, _) => name,
         };
         let folder = Folder::of(&home, name)?;
         let (lock, existing) = (folder.lock_patiently()?, folder.read()?.filter(|record| !record.has_ended()));
@@ -150,7 +152,6 @@ impl Supervisor {
                 let asked = match charge {
                     Charge::Serve(spec) => spec.options.port.filter(|port| Some(*port) != record.spec.options.port),
                     Charge::Attach(_, port) => *port,
-                    Charge::Stop(_) => None,
                 };
                 let port = asked.unwrap_or(Port::Fixed(record.port));
                 (false, record, Some(port))
@@ -158,11 +159,9 @@ impl Supervisor {
         };
         let others = Folder::all(&home).into_iter().filter(|(_, other)| !other.has_ended() && other.spec.name != *name);
         let siblings: Vec<_> = others.map(|(_, other)| other.port).collect();
-        let only_stops = matches!(charge, Charge::Stop(_));
-        let listener = (!only_stops).then(|| Listener::bind(record.spec.options.bind, port, &siblings)).transpose()?;
-        if let Some(listener) = &listener {
-            (record.port, record.status.url) = (listener.address.port(), listener.url());
-        }
+        let listener = Listener::bind(record.spec.options.bind, port, &siblings)?;
+        record.port = listener.address.port();
+        record.status.url = listener.url();
         let secrets = if is_new {
             Secrets::generate().and_then(|secrets| folder.begin(&home, &secrets).map(|()| secrets))
         } else {
@@ -173,25 +172,22 @@ impl Supervisor {
         let state = if record.plan.is_some() { State::Reconnecting } else { State::Queued };
         record.status.change(state, format!("preparing {}", record.spec.target));
         folder.save(&record)?;
+        folder.save_locator(&record);
 
         let (status, (events, first_events), (stop, own)) =
             (watch::Sender::new(record.status.clone()), broadcast::channel(1024), mpsc::unbounded_channel());
         if let Some(plan) = &mut record.plan {
-            plan.planner.resume(Timestamp::now());
-        }
-        match &mut record.plan {
-            Some(plan) if only_stops => plan.planner.absorb(Input::Stop { force: false }, Timestamp::now()),
-            None if only_stops => drop(stop.send(false)),
-            _ => {}
+            plan.planner.resume(Reading::now());
         }
         let gateway = Arc::new(Gateway::new(
             &record.spec,
             secrets.api_key.clone(),
             status.subscribe(),
             folder.history(),
-            folder.log_path(),
+            folder.job_log().path,
+            LogWriter::to_file(folder.request_log()),
         ));
-        let desk = Desk::open(folder.batches(), gateway.clone())?;
+        let desk = Desk::open(folder.batches(), gateway.clone(), batch::Model::all_of(&record.spec))?;
         gateway.pool.set(Vec::new(), format!("the endpoint is {state}: {}", record.status.detail), false);
         let handle = Handle {
             stop,
@@ -207,7 +203,7 @@ impl Supervisor {
             record,
             secrets,
             prompter,
-            listener,
+            listener: Some(listener),
             gateway,
             desk,
             history_saved_at: Instant::now(),
@@ -215,7 +211,6 @@ impl Supervisor {
             events,
             status,
             warned: HashSet::new(),
-            logging: None,
             _lock: lock,
         };
         Ok((supervisor, handle))
@@ -223,6 +218,16 @@ impl Supervisor {
 
     /// Runs to the endpoint's end. By the time that this returns, the port is free and no process of ours is left.
     pub async fn run(mut self) -> Result<EndReason> {
+        let log = ThreadLog::open(Some(self.folder.supervisor_log()));
+        let (spec, is_adopted) = (&self.record.spec, self.record.plan.is_some());
+        info!(
+            version = env!("CARGO_PKG_VERSION"),
+            endpoint = spec.name,
+            on = %spec.target,
+            url = self.record.status.url,
+            is_adopted,
+            "supervising"
+        );
         let closing = CancellationToken::new();
         let serving = self.listener.take().map(|listener| {
             tokio::spawn(listener.serve(self.gateway.clone(), batch::api::router(self.desk.clone()), closing.clone()))
@@ -237,8 +242,16 @@ impl Supervisor {
             serving.await.ok();
         }
         if let Some(backend) = backend {
+            if outcome.is_ok() {
+                reservation::cancel(&*backend, &self.record).await;
+            }
             backend.close().await;
         }
+        match &outcome {
+            Ok(outcome) => info!(reason = %outcome.reason, detail, "the endpoint has ended"),
+            Err(error) => warn!(reason = format!("{error:#}"), "leaving the endpoint detached"),
+        }
+        tokio::join!(log.flush(), self.gateway.request_log.flush());
         (self.record.supervisor, self.record.status.pid) = (None, None);
         match outcome {
             Ok(Outcome { reason, error, .. }) => {
@@ -254,7 +267,10 @@ impl Supervisor {
     async fn supervise(&mut self, backend: &mut Option<Arc<dyn Backend>>) -> Result<Outcome> {
         let (spec, events, adopted) = (self.record.spec.clone(), self.events.clone(), self.record.plan.clone());
         let has_jobs = adopted.is_some();
-        let tell = move |event| drop(events.send(event));
+        let tell = move |event| {
+            log_event(&event);
+            events.send(event).ok();
+        };
         let set_up = async {
             let backend =
                 backend.insert(backend::connect(&spec.target, &spec.options, self.prompter.clone()).await?).clone();
@@ -285,15 +301,21 @@ impl Supervisor {
                 false => Ok(Outcome::orderly(EndReason::Stopped, "it was stopped before any job was submitted")),
             },
             set_up = set_up => match set_up {
-                Err(error) if !has_jobs => return Ok(Outcome::bad(EndReason::Failed, error)),
+                Err(error) if !has_jobs => {
+                    warn!(error = format!("{error:#}"), "no job can be submitted");
+                    return Ok(Outcome::bad(EndReason::Failed, error));
+                }
                 set_up => set_up?,
             },
             never = heartbeat => never,
         };
+        self.record.plan = Some(plan.clone());
+        self.folder.save_locator(&self.record);
         Driver::new(self, backend, plan).run().await
     }
 
     fn tell(&self, event: Event) {
+        log_event(&event);
         self.events.send(event).ok();
     }
 
@@ -322,6 +344,16 @@ impl Supervisor {
     }
 }
 
+fn log_event(event: &Event) {
+    match event {
+        Event::Changed(change) => info!(detail = change.detail, "the endpoint is {}", change.state),
+        Event::Note(note) => info!("{note}"),
+        Event::Warning(warning) => warn!("{warning}"),
+        Event::Transfer { what, done, total } if done == total => info!(bytes = total, "finished {what}"),
+        Event::Transfer { .. } => {}
+    }
+}
+
 /// What would be submitted. The reasons for each choice go to `tell`.
 pub(crate) async fn dry_run(home: &Home, spec: &Resolved, prompter: Prompter, tell: Teller<'_>) -> Result<String> {
     let (backend, identity) =
@@ -329,7 +361,7 @@ pub(crate) async fn dry_run(home: &Home, spec: &Resolved, prompter: Prompter, te
     let described = async {
         let mut plan =
             Preparation { spec, home, backend: &*backend, identity: &identity, tell, dry_run: true }.run().await?;
-        plan.planner.plan(&planner::Traffic::default(), Timestamp::now());
+        plan.planner.plan(&planner::Traffic::default(), Reading::now());
         let mut text = String::new();
         for job in plan.planner.jobs() {
             text += &backend

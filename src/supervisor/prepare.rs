@@ -2,14 +2,13 @@
 //! download, is done here, before any GPU is charged.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use jiff::Timestamp;
 
 use super::blueprint::{self, Blueprint};
 use super::memory::Memory;
 use super::packing::{self, Candidate, Hardware};
-use super::planner::{Planner, Policy};
+use super::planner::{Planner, Policy, Terms};
 use super::record::Plan;
 use super::status::Event;
 use crate::backend::{Backend, Offer, POD_STORE, Tariff};
@@ -206,7 +205,7 @@ impl Preparation<'_> {
             queue_timeout: length(options.queue_timeout).or(offer.queue_timeout),
             budget: options.budget.map(|hours| (hours * 3600.0) as u64),
             time_step: offer.time_step,
-            poll_floor: length(options.poll).unwrap_or(Duration::ZERO),
+            poll_floor: options.poll(),
         })
     }
 
@@ -367,11 +366,11 @@ impl Preparation<'_> {
     }
 
     async fn try_out(&self, blueprint: &Blueprint, planner: &Planner) -> Result<()> {
-        let (walltime, cut) = planner.walltime_for(0, Timestamp::now()).map_err(|_| {
+        let Terms { walltime, cut_by_budget } = planner.terms_for(0, Timestamp::now()).map_err(|_| {
             Error::usage("the --budget does not cover even the shortest job")
                 .with_hint("raise it, or ask for fewer GPUs")
         })?;
-        if let Some(walltime) = walltime.filter(|_| cut) {
+        if let Some(walltime) = walltime.filter(|_| cut_by_budget) {
             self.note(format!("the budget allows a walltime of {}", Span(walltime)));
         }
         let start = match self.backend.try_out(&blueprint.submission(self.spec, self.identity, 1, 0, walltime)).await {

@@ -5,7 +5,6 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -17,17 +16,19 @@ use super::planner::Planner;
 use super::status::{State, Status};
 use crate::error::{Context, Error, Hint, Result};
 use crate::link::tls::Keys;
+use crate::os::log_writer::LogFile;
 use crate::os::process::{Liveness, Process};
 use crate::os::{self, files};
 use crate::spec::config::Home;
-use crate::spec::{self, Resolved};
+use crate::spec::{self, Options, Resolved, Target};
 
 const VERSION: u32 = 1;
 /// A supervisor saves at least this often, which is how other machines know that it lives.
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(30);
+const NO_ENDPOINT_HINT: &str = "start one with `llmjob serve MODEL`";
 const BATCHES: &str = "batches";
-/// The log is begun again at this size, and one older part is kept.
-const LARGEST_LOG: u64 = 16 << 20;
+const STATE: &str = "state.json";
+const LOCATOR: &str = "target.json";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Record {
@@ -50,6 +51,29 @@ pub(crate) struct Plan {
     pub logged: BTreeMap<u32, u64>,
 }
 
+/// Where an endpoint's jobs are. It is saved apart from the state, so that they can be released if that is lost.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Locator {
+    version: u32,
+    pub target: Target,
+    pub options: Options,
+    /// Starts the name of each job. `None` until one could be submitted.
+    pub stem: Option<String>,
+    pub supervisor: Option<Process>,
+}
+
+impl Locator {
+    pub fn of(record: &Record) -> Self {
+        Self {
+            version: VERSION,
+            target: record.spec.target.clone(),
+            options: record.spec.options.for_reaching(),
+            stem: record.plan.as_ref().map(|plan| plan.blueprint.stem.clone()),
+            supervisor: record.supervisor.clone(),
+        }
+    }
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Secrets {
     version: u32,
@@ -69,6 +93,13 @@ impl Record {
     pub fn new(spec: Resolved) -> Self {
         let status = Status::new(&spec);
         Self { version: VERSION, spec, supervisor: None, port: 0, status, plan: None, error: None }
+    }
+
+    /// All that can still be said of an endpoint whose state is lost.
+    pub fn in_place_of_damaged(name: String, target: Target) -> Self {
+        let mut record = Self::new(Resolved { name, target, models: Vec::new(), options: Options::default() });
+        record.status.warnings.push("its state was damaged, so its jobs and their cost are not known".into());
+        record
     }
 
     pub fn has_ended(&self) -> bool {
@@ -95,6 +126,20 @@ impl Folder {
         Ok(Self(home.state.join("endpoints").join(spec::checked_name(name.into())?)))
     }
 
+    pub fn name(&self) -> String {
+        files::name(&self.0)
+    }
+
+    /// Every endpoint's folder, whatever it holds.
+    pub fn every(home: &Home) -> Vec<Self> {
+        files::entries(&home.state.join("endpoints")).into_iter().filter(|path| path.is_dir()).map(Self).collect()
+    }
+
+    /// The endpoints whose state cannot be read. Any of them may have jobs.
+    pub fn unreadable(home: &Home) -> Vec<(Self, Error)> {
+        Self::every(home).into_iter().filter_map(|folder| folder.read().err().map(|error| (folder, error))).collect()
+    }
+
     /// Every endpoint that can be read, oldest first.
     pub fn all(home: &Home) -> Vec<(Self, Record)> {
         Self::read_all(home.state.join("endpoints"))
@@ -112,37 +157,57 @@ impl Folder {
         all
     }
 
-    /// The endpoint with this name; else the only one that has not ended; else the one that ended last.
-    pub fn find(home: &Home, name: Option<&str>) -> Result<(Self, Record)> {
+    /// The endpoint with this name; else the only one that is not known to have ended; else the one that ended last.
+    pub fn choose(home: &Home, name: Option<&str>) -> Result<Self> {
         let all = Self::all(home);
         if let Some(name) = name {
-            let unknown = || spec::unknown("endpoint", name, all.iter().map(|(_, record)| record.spec.name.as_str()));
             let folder = Self::of(home, name)?;
-            return folder
-                .read()?
-                .map(|record| (folder, record))
-                .ok_or_else(|| unknown().of_kind(crate::error::Kind::Failed));
+            if matches!(folder.read(), Ok(None)) {
+                let known = all.iter().map(|(_, record)| record.spec.name.as_str());
+                return Err(spec::unknown("endpoint", name, known).of_kind(crate::error::Kind::Failed));
+            }
+            return Ok(folder);
         }
-        let (ended, mut live): (Vec<_>, Vec<_>) = all.into_iter().partition(|(_, record)| record.has_ended());
+        let (ended, live): (Vec<_>, Vec<_>) = all.into_iter().partition(|(_, record)| record.has_ended());
+        let unreadable = Self::unreadable(home).into_iter().map(|(folder, _)| folder);
+        let mut live: Vec<_> = live.into_iter().map(|(folder, _)| folder).chain(unreadable).collect();
         if live.len() > 1 {
-            let names: Vec<_> = live.iter().map(|(_, record)| record.spec.name.as_str()).collect();
+            let names: Vec<_> = live.iter().map(Self::name).collect();
             return Err(
                 Error::usage("there are several endpoints").with_hint(format!("name one of {}", names.join(", ")))
             );
         }
         let latest = ended.into_iter().max_by_key(|(_, record)| record.status.history.last().map(|change| change.at));
-        live.pop().or(latest).context("there is no endpoint").hint("start one with `llmjob serve MODEL`")
+        live.pop().or(latest.map(|(folder, _)| folder)).context("there is no endpoint").hint(NO_ENDPOINT_HINT)
+    }
+
+    /// As [`Self::choose`], for an endpoint whose state must be readable.
+    pub fn find(home: &Home, name: Option<&str>) -> Result<(Self, Record)> {
+        let folder = Self::choose(home, name)?;
+        let record = folder.read()?.context("there is no endpoint").hint(NO_ENDPOINT_HINT)?;
+        Ok((folder, record))
+    }
+
+    fn read_as_saved(&self) -> Result<Option<Record>> {
+        let path = self.0.join(STATE);
+        // The locator is written after the state, and removed before it.
+        let had_state = self.0.join(LOCATOR).exists();
+        match files::read_versioned::<Record>(&path, VERSION)? {
+            None if had_state && self.0.join(LOCATOR).exists() => {
+                Err(Error::new(format!("{} is missing", path.display())))
+            }
+            Some(Record { plan: Some(plan), .. }) if !plan.planner.is_sound(plan.blueprint.lanes.len()) => {
+                Err(Error::new(format!("{} contradicts itself", path.display())))
+            }
+            record => Ok(record),
+        }
     }
 
     /// An endpoint whose supervisor has died reads as detached.
     pub fn read(&self) -> Result<Option<Record>> {
-        let path = self.0.join("state.json");
-        let hint = format!(
-            "if it is damaged, release its jobs with `llmjob stop NAME --on TARGET` and remove {}",
-            self.0.display()
-        );
-        let Some(mut record) = files::read_versioned::<Record>(&path, VERSION)
-            .map_err(|error| error.during("cannot read an endpoint's state").with_hint(hint))?
+        let (path, name) = (self.0.join(STATE), self.name());
+        let saved = self.read_as_saved().context(format!("the state of {name} is unusable"));
+        let Some(mut record) = saved.hint(format!("`llmjob stop {name}` releases its jobs, and frees the name"))?
         else {
             return Ok(None);
         };
@@ -162,19 +227,37 @@ impl Folder {
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {
-        files::write_json(&self.0.join("state.json"), record, files::PRIVATE)
+        files::write_json(&self.0.join(STATE), record, files::PRIVATE)
+    }
+
+    pub fn set_damaged_state_aside(&self) -> Result<()> {
+        let path = self.0.join(STATE);
+        match fs::rename(&path, self.0.join("state.json.damaged")) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            renamed => renamed.context(format!("cannot rename {}", path.display())),
+        }
+    }
+
+    /// The state says all of this too, so the endpoint can do without.
+    pub fn save_locator(&self, record: &Record) {
+        files::write_json(&self.0.join(LOCATOR), &Locator::of(record), files::PRIVATE).ok();
+    }
+
+    pub fn locator(&self) -> Option<Locator> {
+        files::read_versioned(&self.0.join(LOCATOR), VERSION).ok()?
     }
 
     pub fn secrets(&self) -> Result<Secrets> {
         let path = self.0.join("secrets.json");
-        files::read_versioned(&path, VERSION)?
-            .context(format!("{} is missing", path.display()))
-            .hint("stop the endpoint, and serve again")
+        let secrets = files::read_versioned(&path, VERSION);
+        let secrets = secrets.and_then(|secrets| secrets.context(format!("{} is missing", path.display())));
+        secrets.hint(format!("end the endpoint with `llmjob stop {}`, and serve again", self.name()))
     }
 
     /// Makes room for a new endpoint under this name, and keeps the last one's record. Its batches carry over.
     pub fn begin(&self, home: &Home, secrets: &Secrets) -> Result<()> {
-        if self.0.join("state.json").exists() {
+        fs::remove_file(self.0.join(LOCATOR)).ok();
+        if self.0.join(STATE).exists() {
             let archive = home.state.join("archive").join(format!("{}-{}", files::name(&self.0), os::random_hex(4)?));
             files::private_folder(&archive)?;
             for path in
@@ -202,6 +285,12 @@ impl Folder {
         Ok((!matches!(file.try_lock(), Err(TryLockError::WouldBlock))).then_some(file))
     }
 
+    /// Whether some process holds the lock. To find out takes no writing.
+    pub fn is_locked(&self) -> bool {
+        File::open(self.0.join("lock"))
+            .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+
     /// Blocks while the holder is no supervisor: it may be a `status` that is asking the target.
     pub fn lock_patiently(&self) -> Result<Option<File>> {
         let started = std::time::Instant::now();
@@ -221,9 +310,12 @@ impl Folder {
         files::replace(&self.0.join("stop"), b"", files::PRIVATE)
     }
 
+    pub fn has_stop_request(&self) -> bool {
+        self.0.join("stop").exists()
+    }
+
     pub fn take_stop_request(&self) -> bool {
-        let path = self.0.join("stop");
-        path.exists() && fs::remove_file(path).is_ok()
+        self.has_stop_request() && fs::remove_file(self.0.join("stop")).is_ok()
     }
 
     /// Charts can do without a history that cannot be read.
@@ -239,16 +331,16 @@ impl Folder {
         self.0.join(BATCHES)
     }
 
-    pub fn log_path(&self) -> PathBuf {
-        self.0.join("log")
+    /// The jobs' output.
+    pub fn job_log(&self) -> LogFile {
+        LogFile::at(self.0.join("log"))
     }
 
-    /// A full disk loses log lines, and nothing else.
-    pub fn log(&self, text: &str) {
-        let Ok(mut file) = File::options().create(true).append(true).open(self.log_path()) else { return };
-        file.write_all(format!("{text}\n").as_bytes()).ok();
-        if file.metadata().is_ok_and(|file| file.len() > LARGEST_LOG) {
-            fs::rename(self.log_path(), self.0.join("log.1")).ok();
-        }
+    pub fn supervisor_log(&self) -> LogFile {
+        LogFile::at(self.0.join("supervisor.log"))
+    }
+
+    pub fn request_log(&self) -> LogFile {
+        LogFile::at(self.0.join("requests.log"))
     }
 }

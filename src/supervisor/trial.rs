@@ -58,9 +58,9 @@ pub(crate) async fn run(
         report = tokio::time::timeout(patience, meet(backend, &job, identity)) => {
             report.context("the job did not start in time").hint("try when `llmjob gpus` shows some free").flatten()
         }
-        _ = signals.next() => Err(Error::new("interrupted")),
+        _ = signals.next() => Err(Error::new("interrupted").with_hint("run it again when you can wait for a job")),
     };
-    super::unattended::release(backend, &job).await.and(report)
+    super::unattended::release(backend, &job, Duration::ZERO).await.and(report)
 }
 
 async fn meet(backend: &dyn Backend, job: &[JobRef; 1], identity: &Identity) -> Result<Report> {

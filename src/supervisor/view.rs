@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::planner::{Job, Outcome, Phase};
+use super::planner::{Input, Job, Outcome, Phase, Planner};
 use super::record::{Plan, Record};
 use super::status::{Change, JobStatus, ModelStatus, State, Status, Usage, shown_id};
-use crate::backend::Cause;
+use crate::backend::{Cause, Grant, Seen, Submitted};
 use crate::error::Error;
 use crate::gateway::pool::Replica;
 use crate::link::Link;
 use crate::link::messages::{Ending, EngineState, Report};
 use crate::spec::Resolved;
+use crate::spec::units::Span;
 use crate::text::{clock, counted, wording};
 
 /// The history keeps its first changes, and its latest.
@@ -102,7 +103,7 @@ pub(super) fn headline(
     let trouble = trouble.map(|error| format!(" ({error:#})")).unwrap_or_default();
     let detail = match state {
         State::Ready => {
-            let until = planner.until().map(|end| format!(" until {}", clock(end))).unwrap_or_default();
+            let until = ends_at(plan).map(|end| format!(" until {}", clock(end))).unwrap_or_default();
             let mut jobs: Vec<_> =
                 kept.filter(|job| replicas.iter().any(|replica| replica.id.0 == job.number)).map(job_name).collect();
             jobs.retain(|_| planner.jobs().len() > 1);
@@ -139,7 +140,7 @@ fn loading(plan: &Plan, job: &Job, linked: Option<&Linked>, trouble: &str) -> St
     let node = job.node.as_deref().unwrap_or("its node");
     let Some(Linked { report, .. }) = linked else {
         // A dial or two fail while any agent starts.
-        let overdue = job.held(Timestamp::now()) > Duration::from_secs(10);
+        let overdue = job.held(plan.planner.clock().now()) > Duration::from_secs(10);
         return format!("{} has started on {node}{}", job_name(job), if overdue { trouble } else { "" });
     };
     let layout = &plan.blueprint.lanes[job.lane];
@@ -167,12 +168,12 @@ pub(super) fn fill(status: &mut Status, plan: &Plan, linked: &BTreeMap<u32, Link
             (model.context, model.parallel) = (serving.context, serving.parallel);
         }
     }
-    let now = Timestamp::now();
+    let now = plan.planner.clock().now();
+    let on_the_wall = |at| plan.planner.clock().on_the_wall(at);
     let describe = |job: &Job| {
         let (state, reason) = match &job.phase {
-            Phase::Submitting | Phase::Unsent { .. } | Phase::Unconfirmed { .. } => {
-                ("queued", Some("being submitted".into()))
-            }
+            Phase::Unsent { error, .. } => ("queued", Some(format!("to be submitted again ({error:#})"))),
+            Phase::Submitting | Phase::Unconfirmed { .. } => ("queued", Some("being submitted".into())),
             Phase::Queued { reason, .. } => ("queued", Some(reason.clone())),
             Phase::Running { .. } => ("running", None),
             Phase::Ending => ("ending", None),
@@ -188,10 +189,10 @@ pub(super) fn fill(status: &mut Status, plan: &Plan, linked: &BTreeMap<u32, Link
             node: job.node.clone(),
             gpus: job.gpus,
             gpu: gpu.or_else(|| status.jobs.get(job.number as usize - 1)?.gpu.clone()),
-            submitted_at: job.submitted_at,
-            started_at: job.started_at,
-            ready_at: job.ready_at,
-            ends_at: job.ends_at(),
+            submitted_at: on_the_wall(job.submitted_at),
+            started_at: job.started_at.map(on_the_wall),
+            ready_at: job.ready_at.map(on_the_wall),
+            ends_at: job.ends_at().map(on_the_wall),
             usage: linked
                 .get(&job.number)
                 .and_then(|linked| linked.usage.clone())
@@ -199,25 +200,67 @@ pub(super) fn fill(status: &mut Status, plan: &Plan, linked: &BTreeMap<u32, Link
         }
     };
     status.jobs = plan.planner.jobs().iter().map(describe).collect();
-    status.gpu_hours = plan
-        .planner
-        .jobs()
-        .iter()
-        .map(|job| job.held(now).as_secs_f64() * f64::from(job.gpus) / 3600.0)
-        .fold(0.0, |sum, hours| sum + hours);
-    status.idle_share = (status.gpu_hours > 0.0).then(|| (1.0 - status.busy_gpu_hours / status.gpu_hours).max(0.0));
-    let hours = || {
-        plan.planner
-            .jobs()
-            .iter()
-            .map(|job| (job.held(now).as_secs_f64() / 3600.0, &plan.blueprint.lanes[job.lane].resources))
+    // An empty sum would be -0.
+    let total = |hourly: &dyn Fn(&Job) -> f64| {
+        plan.planner.jobs().iter().fold(0.0, |sum, job| sum + job.held(now).as_secs_f64() / 3600.0 * hourly(job))
     };
-    status.node_hours = hours().fold(0.0, |sum, (hours, _)| sum + hours);
-    status.charge = plan
-        .blueprint
-        .tariff
-        .map(|tariff| hours().fold(0.0, |sum, (hours, resources)| sum + hours * tariff.rate(resources)));
-    status.ends_at = plan.planner.until();
+    status.gpu_hours = total(&|job| job.gpus.into());
+    status.idle_share = (status.gpu_hours > 0.0).then(|| (1.0 - status.busy_gpu_hours / status.gpu_hours).max(0.0));
+    status.node_hours = total(&|job| job.grant.map_or(1, |grant| grant.nodes).into());
+    let hourly_charge = |job: &Job| {
+        let as_asked = plan.blueprint.tariff.map(|tariff| tariff.rate(&plan.blueprint.lanes[job.lane].resources));
+        job.grant.and_then(|grant| grant.hourly_charge).or(as_asked)
+    };
+    let has_tariff =
+        plan.blueprint.tariff.is_some() || plan.planner.jobs().iter().any(|job| hourly_charge(job).is_some());
+    status.charge = has_tariff.then(|| total(&|job| hourly_charge(job).unwrap_or(0.0)));
+    status.ends_at = ends_at(plan);
+}
+
+fn ends_at(plan: &Plan) -> Option<Timestamp> {
+    plan.planner.until().map(|end| plan.planner.clock().on_the_wall(end))
+}
+
+/// What the user should hear of an input, before the planner takes it in.
+pub(super) fn warnings_about(input: &Input, planner: &Planner) -> Vec<String> {
+    let retrying = |error: &Error| format!("cannot get the next job, and will keep trying: {error:#}");
+    let mut warnings = Vec::new();
+    match input {
+        Input::Submitted(_, Submitted::Refused(error)) if planner.has_served() => warnings.push(retrying(error)),
+        Input::Observed(sightings) => {
+            for (number, sighting) in sightings {
+                let Some(job) = planner.job(*number).filter(|job| job.is_kept()) else { continue };
+                if let Seen::Stuck(error) = &sighting.seen
+                    && planner.outlasts_faults()
+                {
+                    warnings.push(retrying(error));
+                }
+                if let Some(grant) = sighting.grant.filter(|_| job.grant.is_none()) {
+                    warnings.extend(differences(job, grant, planner.policy().time_step));
+                }
+            }
+        }
+        _ => {}
+    }
+    warnings
+}
+
+fn differences(job: &Job, grant: Grant, time_step: Duration) -> Vec<String> {
+    let mut differences = Vec::new();
+    if let Some(gpus) = grant.gpus.filter(|gpus| *gpus != job.gpus) {
+        differences.push(format!("{}, where llmjob asked for {}; that is what counts", counted(gpus, "GPU"), job.gpus));
+    }
+    if grant.nodes > 1 {
+        differences.push(format!("{} nodes, of which llmjob uses one", grant.nodes));
+    }
+    if let Some((limit, asked)) = grant.time_limit.zip(job.walltime_in_steps(time_step)).filter(|(a, b)| a != b) {
+        differences.push(format!(
+            "a time limit of {}, where --time gave {}; the lower holds",
+            Span(limit),
+            Span(asked)
+        ));
+    }
+    differences.into_iter().map(|difference| format!("the scheduler has given the job {difference}")).collect()
 }
 
 /// Where the agent sees no limit, what the job asked for stands as one. A plain machine was asked for nothing.
@@ -235,6 +278,8 @@ fn with_limits(usage: Usage, plan: &Plan, job: &Job) -> Usage {
 pub(super) fn walltime_warning(plan: &Plan) -> Option<String> {
     let (end, start) = (plan.planner.until()?, plan.planner.jobs().first()?.started_at?);
     let notice = (end.duration_since(start).unsigned_abs() / 3).min(WALLTIME_WARNING);
-    let near = !plan.planner.is_stopping() && end.checked_sub(notice).is_ok_and(|from| Timestamp::now() >= from);
+    let near =
+        !plan.planner.is_stopping() && end.checked_sub(notice).is_ok_and(|from| plan.planner.clock().now() >= from);
+    let end = plan.planner.clock().on_the_wall(end);
     near.then(|| format!("the endpoint's time is nearly up, at {}; next time, --for keeps it longer", clock(end)))
 }

@@ -86,3 +86,118 @@ fn real_sdk_batches_survive_the_supervisors_restart() {
     world.llmjob("attach --detach").ok();
     world.python("tests/sdk/batches.py", &url).args(["finish", &id]).ok();
 }
+
+fn write_prompts(world: &World, prompts: &[&str]) {
+    let line = |prompt| format!("{}\n", json!({ "prompt": prompt, "max_tokens": 2 }));
+    world.write("home/in.jsonl", prompts.iter().map(line).collect::<String>());
+}
+
+/// On a running endpoint, which saves starting one each time.
+fn batch(world: &World, options: &str) -> std::process::Command {
+    world.llmjob(&format!("batch in.jsonl -o out.jsonl --endpoint m {options}"))
+}
+
+#[test]
+fn an_output_is_refused_for_other_requests_or_another_model() {
+    let world = World::local();
+    world.serve("");
+    write_prompts(&world, &["France", "Italy"]);
+    batch(&world, "").ok();
+    let before = world.read("home/out.jsonl");
+    for changed in [&["Japan", "France", "Italy"][..], &["Italy", "France"], &["France", "Spain"]] {
+        write_prompts(&world, changed);
+        batch(&world, "").fails(2, &["answers another request", "name another output file"]);
+    }
+    write_prompts(&world, &["France", "Italy", "Japan"]);
+    let with =
+        |model, command| world.llmjob(&format!("batch in.jsonl -o out.jsonl {model} --on local --command '{command}'"));
+    with("n", "stand-in --port {port}").fails(2, &["from the model m, not n"]);
+    with("m", "stand-in --port {port} --other").fails(2, &["from another model"]);
+    assert_eq!(world.read("home/out.jsonl"), before);
+    batch(&world, "").ok();
+    assert!(world.read("home/out.jsonl").starts_with(&before) && results(&world).len() == 3);
+}
+
+#[test]
+fn an_output_that_was_saved_again_is_completed() {
+    let world = World::local();
+    world.serve("");
+    let savings: [fn(&[Value]) -> String; 4] = [
+        |lines| format!("{}\n{}", lines[0], lines[1]),
+        |lines| format!("\u{feff}{}\r\n\r\n {} \r\n", lines[0], lines[1]),
+        |lines| format!("{:#}\n{:#}", lines[0], lines[1]),
+        |lines| format!("{}\n{}", lines[0], &lines[1].to_string()[..70]),
+    ];
+    for save in savings {
+        fs::remove_file(world.path("home/out.jsonl")).ok();
+        write_input(&world, 2, 0);
+        batch(&world, "").ok();
+        world.write("home/out.jsonl", save(&results(&world)));
+        write_input(&world, 4, 0);
+        batch(&world, "").ok();
+        assert_one_result_each(&world, 4);
+    }
+}
+
+#[test]
+fn an_output_that_is_replaced_meanwhile_is_no_success() {
+    let world = World::local();
+    world.serve("--parallel 1");
+    write_input(&world, 60, 50);
+    let mut run = world.spawn("batch in.jsonl -o out.jsonl --endpoint m");
+    wait_until("a result", || !results(&world).is_empty());
+    world.write("home/draft", world.read("home/out.jsonl"));
+    fs::rename(world.path("home/draft"), world.path("home/out.jsonl")).unwrap();
+    run.exits(1, &["out.jsonl"]);
+    batch(&world, "").ok();
+    assert_one_result_each(&world, 60);
+}
+
+#[test]
+fn one_line_that_crashes_the_engine_is_the_only_one_that_fails() {
+    let world = World::local();
+    let line =
+        |n| format!("{}\n", json!({ "custom_id": format!("r{n}"), "prompt": "Hi", "pace_ms": 10, "crash": n == 17 }));
+    world.write("home/in.jsonl", (0..60).map(line).collect::<String>());
+    world.spawn(&format!("batch in.jsonl -o out.jsonl {}", world.stand_in(""))).exits(0, &["59 answered and 1 failed"]);
+    let failed = results(&world).into_iter().find(|line| line["error"].is_object()).unwrap();
+    assert_eq!(failed["custom_id"], "r17");
+}
+
+#[test]
+fn a_passing_error_is_waited_out_and_a_lasting_one_can_be_asked_again() {
+    let world = World::local();
+    world.serve("");
+    world.write(
+        "home/in.jsonl",
+        "{\"prompt\":\"a\",\"status\":500,\"times\":10}\n{\"prompt\":\"b\",\"status\":429,\"times\":4}",
+    );
+    assert_has(&batch(&world, "").outcome().stderr, &["2 answered and 0 failed"]);
+
+    fs::remove_file(world.path("home/out.jsonl")).unwrap();
+    world.write("home/in.jsonl", "{\"prompt\":\"a\",\"status\":400}\n");
+    batch(&world, "").fails(1, &["every line has failed", "--retry-failed"]);
+    append(world.path("home/in.jsonl"), "{\"prompt\":\"b\"}\n");
+    world.write("notes/mended", "");
+    assert_has(&batch(&world, "").outcome().stderr, &["1 answered and 1 failed"]);
+    let kept = results(&world).remove(1);
+    assert_has(&batch(&world, "--retry-failed").outcome().stderr, &["2 answered and 0 failed"]);
+    assert!(results(&world).len() == 2 && results(&world).contains(&kept));
+}
+
+#[test]
+fn an_input_is_accepted_if_it_is_unambiguous_and_else_its_fault_is_named() {
+    let world = World::local();
+    world.serve("");
+    let request = json!({ "custom_id": "r0", "method": "post", "url": "/v1/chat/completions", "body": http::request(json!({ "max_tokens": 2 })) });
+    for input in [format!("{request}"), format!("{:#}", json!([request]))] {
+        world.write("home/in.jsonl", input);
+        batch(&world, "").ok();
+        assert_one_result_each(&world, 1);
+        fs::remove_file(world.path("home/out.jsonl")).unwrap();
+    }
+    for (input, cause) in [("{\"prompt\": NaN}", "pandas writes a missing value"), ("{'prompt': 'a'}", "json.dumps")] {
+        world.write("home/in.jsonl", input);
+        batch(&world, "").fails(2, &["line 1", cause]);
+    }
+}

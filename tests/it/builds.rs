@@ -5,10 +5,11 @@ use std::fs;
 use crate::support::*;
 
 fn built(path: &str) -> String {
-    format!("{}/{path}", std::env::var("LLMJOB_BUILDS").expect("run this through scripts/test, with no filter"))
+    format!("{}/{path}", std::env::var("LLMJOB_BUILDS").expect("run this through scripts/test --full"))
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn each_serves_from_slurm() {
     let world = World::slurm();
     for program in ["archive/llmjob", "package/bin/llmjob", "git/bin/llmjob"].map(built) {
@@ -20,6 +21,7 @@ fn each_serves_from_slurm() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn the_archive_has_completions_and_a_manual() {
     let read = |path: &str| fs::read_to_string(built(&format!("archive/{path}"))).unwrap();
     for script in ["llmjob.bash", "_llmjob", "llmjob.fish"] {

@@ -195,3 +195,28 @@ fn a_client_that_stops_reading_holds_up_nobody_else() {
         );
     }
 }
+
+#[test]
+fn many_large_bodies_at_once_stay_within_the_stated_memory() {
+    let world = World::local();
+    let url = world.serve("--parallel 1");
+    let holder = begin_stream(&url);
+    let body = json!({ "image": "A".repeat(30 << 20) }).to_string();
+    let statuses: Vec<_> = std::thread::scope(|scope| {
+        let send = || http::send("POST", &url, "/v1/echo", &[], body.as_bytes()).status().as_u16();
+        let clients: Vec<_> = (0..24).map(|_| scope.spawn(send)).collect();
+        wait_until("every body to be held or refused", || {
+            let refused = clients.iter().filter(|client| client.is_finished()).count() as u64;
+            refused + http::get(&url, "/dashboard.json").1["status"]["models"][0]["counts"]["queued"].as_u64().unwrap()
+                == 24
+        });
+        world.write("notes/go", "");
+        drop(holder);
+        clients.into_iter().map(|client| client.join().unwrap()).collect()
+    });
+    assert_eq!(std::collections::BTreeSet::from_iter(statuses), [200, 429].into());
+    let process = std::fs::read_to_string(format!("/proc/{}/status", world.status()["pid"])).unwrap();
+    let peak_kibibytes: u64 =
+        process.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap();
+    assert!(peak_kibibytes < 512 << 10, "{peak_kibibytes} KiB");
+}

@@ -76,8 +76,6 @@ fn what_cannot_clear_fails_and_what_can_says_why() {
         world.llmjob("stop").ok();
         world.assert_ended("stopped");
     };
-    waits("--image localhost/absent:test", "cannot pull the image yet");
-    waits("--node-selector gpu.nvidia.com/class=H100", "didn't match Pod's node affinity/selector");
     let claim = json!({ "accessModes": ["ReadWriteMany"], "resources": { "requests": { "storage": "9Pi" } } });
     world.cluster.apply(json!({ "apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": { "name": "unbound" }, "spec": claim }));
     waits("--claim unbound", "unbound immediate PersistentVolumeClaims");
@@ -170,4 +168,20 @@ fn an_eviction_is_known_for_one_even_after_its_pod_has_gone() {
     world.cluster.preempt(&job);
     wait_until("the pod to go", || !world.cluster.jobs().contains("pod/"));
     world.assert_ended("preempted");
+}
+
+#[test]
+fn a_pod_that_never_started_is_charged_nothing() {
+    let world = World::kubernetes();
+    let waits = [
+        ("--image localhost/absent:test", "cannot pull the image yet"),
+        ("--node-selector gpu.nvidia.com/class=H100", "didn't match Pod's node affinity/selector"),
+    ];
+    for (options, reason) in waits {
+        world.serve(&format!("--no-wait --gpus 1 {options}"));
+        wait_until(reason, || world.status()["detail"].as_str().unwrap().contains(reason));
+        world.llmjob("stop").ok();
+        let status = world.assert_ended("stopped");
+        assert_eq!((&status["gpu_hours"], &status["node_hours"]), (&json!(0.0), &json!(0.0)));
+    }
 }

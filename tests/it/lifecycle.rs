@@ -24,6 +24,9 @@ suite!(
     ctrl_c_leaves_nothing,
     at_walltime_a_stream_in_flight_finishes,
     a_cancelled_job_is_never_replaced,
+    a_job_that_was_cancelled_while_the_supervisor_slept_is_never_replaced,
+    setting_the_clock_ends_nothing,
+    stop_releases_a_job_whose_state_is_cut_short,
     a_job_whose_supervisor_died_is_adopted_and_then_ends_after_lingering,
     jobs_are_found_and_stopped_when_the_local_state_is_gone,
     an_engine_that_keeps_crashing_releases_the_job_and_shows_its_log,
@@ -84,6 +87,44 @@ fn a_cancelled_job_is_never_replaced(world: &World) {
     assert_eq!(world.assert_ended("cancelled")["jobs"].as_array().unwrap().len(), 1);
 }
 
+fn a_job_that_was_cancelled_while_the_supervisor_slept_is_never_replaced(world: &World) {
+    world.serve("--idle 6s --for 1h");
+    let status = world.status();
+    let supervisor = status["pid"].as_u64().unwrap();
+    signal(supervisor, Signal::STOP);
+    world.cluster.cancel(&status["jobs"][0]["id"]);
+    // The length of the sleep is the point: it must outlast --idle.
+    std::thread::sleep(std::time::Duration::from_secs(8));
+    signal(supervisor, Signal::CONT);
+    wait_until("a decision", || ["ended", "idle"].contains(&world.status()["state"].as_str().unwrap()));
+    assert_eq!(world.status()["state"], "ended");
+    assert_eq!(world.assert_ended("cancelled")["jobs"].as_array().unwrap().len(), 1);
+}
+
+fn setting_the_clock_ends_nothing(world: &World) {
+    let mut serve = world.llmjob(&format!("serve --detach {}", world.stand_in("--time 10m --for 30m --idle 20m")));
+    let url = serve.env("LD_PRELOAD", world.preload("clock")).env("CLOCK_ERROR", world.path("clock")).ok();
+    for (times, seconds) in [(1, "3600"), (2, "-7200")] {
+        world.write("clock", seconds);
+        wait_until("the clock to be noticed", || world.supervisor_log().matches("the clock was set").count() >= times);
+        http::assert_answers(&url);
+    }
+    let status = world.wait_for("ready");
+    assert!(status["jobs"].as_array().unwrap().len() == 1 && status["gpu_hours"].as_f64() < Some(0.1), "{status:#}");
+    world.llmjob("stop").ok();
+    world.assert_ended("stopped");
+}
+
+fn stop_releases_a_job_whose_state_is_cut_short(world: &World) {
+    world.serve("");
+    world.kill_supervisor();
+    world.write("state/endpoints/m/state.json", &world.read("state/endpoints/m/state.json")[..40]);
+    world.llmjob("status").fails(1, &["the state of m is unusable", "llmjob stop m"]);
+    world.llmjob("stop --all").ok();
+    world.assert_released();
+    assert_eq!(world.status()["end_reason"], "stopped");
+}
+
 fn a_job_whose_supervisor_died_is_adopted_and_then_ends_after_lingering(world: &World) {
     let url = world.serve("--linger 12s");
     for adopt in ["attach --detach".into(), format!("serve --detach {}", world.stand_in("--linger 12s"))] {
@@ -126,11 +167,16 @@ fn an_engine_that_keeps_crashing_releases_the_job_and_shows_its_log(world: &Worl
 
 fn an_idle_endpoint_gives_its_job_back_and_wakes_only_for_inference(world: &World) {
     let url = world.serve("--idle 3s");
-    let poll = || ["/v1/models", "/health", "/api/tags", "/metrics", "/"].map(|path| http::get(&url, path).0);
+    let poll = || {
+        http::post(&url, "/v1/messages/count_tokens", &http::request(json!({})));
+        http::post(&url, "/v1/ping", &json!({}));
+        let paths = ["/v1/models", "/health", "/v1/health", "/v1/status?all", "/api/tags", "/metrics", "/"];
+        paths.map(|path| http::get(&url, path).0)
+    };
     wait_until("the job to go", || {
         (poll(), world.status()["jobs"][0]["state"] == "ended" && world.cluster.jobs().is_empty()).1
     });
-    assert_eq!(poll()[..2], [200, 503]);
+    assert_eq!(poll()[..4], [200, 503, 503, 503]);
     assert_eq!(world.wait_for("idle")["jobs"].as_array().unwrap().len(), 1);
     http::assert_answers(&url);
     world.llmjob("stop").ok();

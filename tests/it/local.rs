@@ -165,3 +165,35 @@ fn state_from_a_newer_release_is_refused_and_left_alone() {
     world.llmjob(&format!("serve {}", world.stand_in(""))).fails(1, &["format version 2", "upgrade llmjob"]);
     assert_eq!(fs::read_to_string(world.path("state/endpoints/m/state.json")).unwrap(), r#"{"version": 2}"#);
 }
+
+#[test]
+fn a_slip_for_a_profile_is_not_taken_for_a_host() {
+    let world = World::local();
+    write_script(world.path("bin/ssh"), &format!("echo >>{}", world.path("notes/ssh")));
+    world.configure("default = 'LAB'\n[profiles.lab]\non = 'local'");
+    for command in ["serve m.gguf", "gpus", "models ls --on lba"] {
+        world.llmjob(command).fails(2, &["there is no profile", "did you mean `lab`?"]);
+    }
+    assert!(world.notes("ssh").is_empty());
+}
+
+#[test]
+fn the_model_of_an_idle_endpoint_is_not_removed() {
+    let mut world = with_stand_in_engines();
+    let hub = hub::Hub::serving(&mut world);
+    hub.repository("o/r", &[("m-Q4_K_M.gguf", &hub::gguf(4096))]);
+    let url = world.llmjob("serve m=hf:o/r --on local --gpus 0 --idle 1s --port auto --detach").ok();
+    wait_until("the job to go", || world.wait_for("idle")["jobs"][0]["state"] == "ended");
+    for state in ["state", "another-machine"] {
+        let llmjob = |line| {
+            let mut command = world.llmjob(line);
+            command.env("LLMJOB_HOME", world.path(state));
+            command
+        };
+        llmjob("models rm hf:o/r --on local").fails(1, &["the endpoint m uses", "llmjob stop m"]);
+        assert_eq!(llmjob("models prune --unused 0s --on local --json").json()["models"], json!([]));
+    }
+    http::assert_answers(&url);
+    world.llmjob("stop").ok();
+    world.llmjob("models rm hf:o/r --on local").ok();
+}

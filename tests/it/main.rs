@@ -1,7 +1,8 @@
 //! The real binary, against real clusters and engines. `scripts/test` installs and starts what these need.
 //!
 //! A test's path says what that is: `slurm` and `kubernetes` need root and their cluster, `real_` needs the engines
-//! and models, `real_hub` the network, and `builds` what `scripts/test-builds` makes. The rest run anywhere.
+//! and models, and `real_hub` the network. The rest run anywhere. Those marked `ignore` are slow, or need what
+//! `scripts/test-builds` makes, and run with `scripts/test --full`.
 
 mod batch;
 mod builds;
@@ -9,11 +10,14 @@ mod gateway;
 mod kubernetes;
 mod lifecycle;
 mod local;
+mod logs;
 mod monitoring;
 mod real_engines;
 mod real_hub;
 mod recovery;
+mod released;
 mod replicas;
 mod slurm;
+mod stop;
 mod store;
 mod support;

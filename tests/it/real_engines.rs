@@ -64,7 +64,8 @@ fn ollama_answers_on_every_route() {
     every_route_works_and_a_long_prompt_is_a_400("ollama");
 }
 
-fn twenty_kills(engine: &str) {
+/// Returns how many of the streams came out as they do without a kill.
+fn streams_survive_kills(engine: &str, kills: usize) -> usize {
     let (world, _turn) = (World::local(), engine_turn());
     world.provide(engine);
     let url = serve(&world, "--context 256 --parallel 1");
@@ -74,9 +75,9 @@ fn twenty_kills(engine: &str) {
         let question = json!([{ "role": "user", "content": format!("Tell me all about {}.", topics[round % 5]) }]);
         json!({ "messages": question, "max_tokens": 40, "stream_options": { "include_usage": true } })
     };
-    let calm: Vec<Vec<_>> = (0..5).map(|round| http::stream(&url, fields(round)).collect()).collect();
+    let calm: Vec<Vec<_>> = (0..kills.min(5)).map(|round| http::stream(&url, fields(round)).collect()).collect();
     let mut equal = 0;
-    for round in 0..20 {
+    for round in 0..kills {
         let mut stream = http::stream(&url, fields(round));
         let mut events: Vec<_> = stream.by_ref().take(2 + round).collect();
         // Of Ollama, the runner and the server die in turn.
@@ -98,18 +99,23 @@ fn twenty_kills(engine: &str) {
             equal += 1;
         }
     }
-    println!("{engine}: {equal} of 20 equal the uninterrupted text");
-    assert!(equal >= 17, "{equal}");
+    println!("{engine}: {equal} of {kills} equal the uninterrupted text");
+    equal
 }
 
 #[test]
-fn llamacpp_streams_survive_twenty_kills() {
-    twenty_kills("llamacpp");
+fn streams_survive_three_kills() {
+    for engine in ["llamacpp", "ollama"] {
+        assert!(streams_survive_kills(engine, 3) >= 2);
+    }
 }
 
 #[test]
-fn ollama_streams_survive_twenty_kills() {
-    twenty_kills("ollama");
+#[ignore = "scripts/test --full"]
+fn streams_survive_twenty_kills() {
+    for engine in ["llamacpp", "ollama"] {
+        assert!(streams_survive_kills(engine, 20) >= 17);
+    }
 }
 
 #[test]

@@ -102,3 +102,40 @@ fn a_frozen_engine_is_restarted_and_a_slow_one_is_not() {
     assert_eq!(world.notes("pids").len(), 2);
     assert_has(&world.llmjob("logs").ok(), &["made no progress for 3s"]);
 }
+
+#[test]
+fn a_request_that_crashes_the_engine_fails_alone() {
+    let world = World::local();
+    let url = world.serve("");
+    for stream in [false, true] {
+        let bystander = std::thread::spawn({
+            let url = url.clone();
+            move || Vec::from_iter(http::stream(&url, json!({ "max_tokens": 20, "pace_ms": 50 })))
+        });
+        let request = http::request(json!({ "crash": true, "stream": stream }));
+        let response = http::open(&url, "/v1/chat/completions", &request);
+        assert_eq!(response.headers()["x-should-retry"], "false");
+        let (status, reply) = http::read(response);
+        assert!(status == 502 && reply.to_string().contains("fails on this request each time"), "{status} {reply}");
+        assert_eq!(http::whole(&bystander.join().unwrap()), http::counting(20));
+    }
+    http::assert_answers(&url);
+}
+
+#[test]
+fn an_answer_with_neither_length_nor_chunks_raises_only_if_it_is_cut() {
+    let world = World::local();
+    let url = world.serve("--no-recover");
+    for path in ["/v1/chat/completions", "/v1/own"] {
+        let last_event = |mut fields: Value| {
+            fields["stream"] = true.into();
+            fields["unframed"] = true.into();
+            http::events(http::open(&url, path, &http::request(fields))).last().unwrap()
+        };
+        assert_eq!(last_event(json!({})), "[DONE]");
+        for cut in [json!({ "quiet_after": 2 }), json!({ "die_after": 2, "user": path.replace('/', "") })] {
+            let event = last_event(cut);
+            assert!(event["error"]["message"].is_string(), "{path}: {event}");
+        }
+    }
+}

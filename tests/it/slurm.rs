@@ -1,8 +1,10 @@
 //! A real Slurm cluster and sshd, as alice.
 
 mod endings;
+mod grants;
 mod logins;
 mod nodes;
+mod outages;
 mod sites;
 
 use std::fs;

@@ -56,7 +56,7 @@ fn two_pulls_at_once_leave_one_correct_file() {
     let bytes = gguf(50 * MIB);
     for fault in ["fails", "lies"] {
         let (mut world, _hub) = with_hub(&bytes);
-        let library = world.faulty_filesystem();
+        let library = world.preload("filesystem");
         world.set("LD_PRELOAD", &library);
         world.set("FLOCK", fault);
         for mut pull in [world.spawn("models pull hf:o/r"), world.spawn("models pull hf:o/r")] {

@@ -4,11 +4,14 @@
 //! Its answer is " 0 1 2 ...". If the temperature is above 0, each number also carries the seed, or a random one.
 //!
 //! Variables: `PLACEMENT` (full, partial, none), `CONTINUES=0`, `SLOTS`, `LOAD_MS`, `ORPHAN=1` (start a child that
-//! ignores TERM), `CRASH=1` (exit at once), and `NOTES` (a folder for what a test wants to know).
+//! ignores TERM), `CRASH=1` (exit at once), `FLOOD=1` (print 10 MB at once), and `NOTES` (a folder for what a test wants
+//! to know).
+//!
 //! Request fields: `pace_ms`, `busy` (spin while pacing), `die_after` (exit after that many tokens, once for each
-//! `user`), `quiet_after` (end the stream there as if all were well), `status`, `stamp` (tokens are their send times),
-//! `field` (the delta's key), and `raw`
-//! (hex chunks to send as they are; `null` waits for the note `go`).
+//! `user`), `crash` (exit, every time), `quiet_after` (end the stream there as if all were well), `unframed` (end the
+//! response by closing the connection), `status` (until the note `mended` exists, or only the first `times`), `stamp`
+//! (tokens are their send times), `field` (the delta's key), and `raw` (hex chunks to send as they are; `null` waits
+//! for the note `go`).
 //! A first message that is a JSON object gives such fields too, since some routers drop those that they do not know.
 
 use std::convert::Infallible;
@@ -60,6 +63,12 @@ async fn main() {
         let script = "trap '' TERM; echo $$ >>$NOTES/orphans; exec sleep 600";
         std::process::Command::new("setsid").args(["--fork", "sh", "-c", script]).status().unwrap();
     }
+    if !var("FLOOD").is_empty() {
+        std::thread::spawn(|| {
+            (0..10_000).for_each(|line| eprintln!("{line:0>1000}"));
+            note("flooded", "");
+        });
+    }
     tokio::time::sleep(Duration::from_millis(var("LOAD_MS").parse().unwrap_or(0))).await;
     let (layers, on_gpu) = match var("PLACEMENT").as_str() {
         "partial" => (20, 600),
@@ -73,6 +82,7 @@ async fn main() {
     eprintln!("0.00.726.940 I load_tensors:   CPU_Mapped model buffer size =   281.81 MiB \x1b[31m<b>bold</b>");
     let router = Router::new()
         .route("/v1/chat/completions", post(chat))
+        .route("/v1/own", post(chat))
         .route("/v1/embeddings", post(async || Json(json!({ "data": [{ "embedding": [0.5] }] }))))
         .route("/v1/echo", post(echo))
         .route("/api/create", post(async || "{}"))
@@ -168,7 +178,24 @@ impl Drop for Answer {
     }
 }
 
-async fn chat(Json(mut request): Json<Value>) -> Response {
+async fn chat(Json(request): Json<Value>) -> Response {
+    let is_unframed = request["unframed"] == true;
+    let mut response = answer(request).await;
+    if is_unframed {
+        *response.version_mut() = axum::http::Version::HTTP_10;
+    }
+    response
+}
+
+/// Whether a request that asks for an error is still to get it.
+fn is_failing(request: &Value) -> bool {
+    let failures = format!("failures-{}", request["status"]);
+    let so_far = std::fs::read_to_string(note_path(&failures)).unwrap_or_default().lines().count() as u64;
+    note(&failures, "");
+    request["times"].as_u64().is_none_or(|times| so_far < times) && !note_path("mended").exists()
+}
+
+async fn answer(mut request: Value) -> Response {
     let prompt = request["messages"][0]["content"].as_str().filter(|prompt| prompt.starts_with('{'));
     if let Some(Ok(Value::Object(fields))) = prompt.map(serde_json::from_str) {
         request.as_object_mut().unwrap().extend(fields);
@@ -176,7 +203,10 @@ async fn chat(Json(mut request): Json<Value>) -> Response {
     if let Some(chunks) = request["raw"].as_array() {
         return events(stream::iter(chunks.clone()).then(raw_chunk));
     }
-    if let Some(status) = request["status"].as_u64() {
+    if request["crash"] == true {
+        std::process::exit(1);
+    }
+    if let Some(status) = request["status"].as_u64().filter(|_| is_failing(&request)) {
         return (StatusCode::from_u16(status as u16).unwrap(), Json(json!({ "error": { "message": "as asked" } })))
             .into_response();
     }

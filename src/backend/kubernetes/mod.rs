@@ -13,7 +13,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Event, Node, PersistentVolumeClaim, Pod, ResourceQuota, Secret};
-use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, LogParams, PostParams};
+use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, LogParams, Patch, PatchParams, PostParams};
 use kube::config::KubeConfigOptions;
 use kube::{Api, Client, Config};
 use serde_json::{Value, json};
@@ -53,8 +53,17 @@ pub(super) struct Kubernetes {
     helpers: Mutex<Vec<JobRef>>,
 }
 
-/// Bounds a request, and puts its failure in the server's own words.
+/// Makes a request, and logs how it went.
 async fn ask<T>(what: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    let started = tokio::time::Instant::now();
+    let outcome = ask_unlogged(what, request).await;
+    let error = outcome.as_ref().err().map(|error| format!("{error:#}"));
+    tracing::info!(took = ?started.elapsed(), error, "asked the cluster to {what}");
+    outcome
+}
+
+/// Bounds a request, and puts its failure in the server's own words.
+async fn ask_unlogged<T>(what: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     match tokio::time::timeout(REQUEST_PATIENCE, request).await.context(format!("cannot {what}")).hint(ACCESS_HINT)? {
         Err(kube::Error::Api(status)) => Err(Error::new(format!("cannot {what}")).because(status.message)),
         outcome => outcome.context(format!("cannot {what}")),
@@ -147,13 +156,23 @@ impl Kubernetes {
         self.api::<K>().create(&PostParams { dry_run, ..PostParams::default() }, &object).await
     }
 
+    /// It is asked over and over while a job waits, so it is not logged.
     async fn running_pod(&self, job: &JobRef) -> Result<Option<String>> {
-        let pods = self.find::<Pod>(selecting(std::slice::from_ref(job))).await?;
-        let running = pods.iter().find(|pod| status::container_state(pod)["running"].is_object());
-        Ok(running.and_then(|pod| pod["metadata"]["name"].as_str()).map(Into::into))
+        let (pods, params) = (self.api::<Pod>(), selecting(std::slice::from_ref(job)));
+        let found = ask_unlogged(&format!("list pods in {}", self.namespace), pods.list(&params)).await?;
+        let running = found.items.into_iter().find(|pod| status::container_state(&pod.data)["running"].is_object());
+        Ok(running.and_then(|pod| pod.metadata.name))
     }
 
-    async fn sight(&self, job: &JobRef, jobs: &[Value], pods: &[Value]) -> Result<Sighting> {
+    /// The time by the API server's clock, which a pod's times can be compared with. This machine's may be hours off.
+    async fn cluster_time(&self) -> Option<Timestamp> {
+        let request = http::Request::get("/version").body(kube::client::Body::empty()).ok()?;
+        let response = ask_unlogged("tell the time", self.client.send(request)).await.ok()?;
+        let date = response.headers().get(http::header::DATE)?;
+        jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(date.as_bytes()).ok()
+    }
+
+    async fn sight(&self, job: &JobRef, jobs: &[Value], pods: &[Value], now: Option<Timestamp>) -> Result<Sighting> {
         let own = |objects: &[Value]| {
             objects
                 .iter()
@@ -162,7 +181,7 @@ impl Kubernetes {
                 .unwrap_or_default()
         };
         let (object, pod) = (own(jobs), own(pods));
-        let seen_with = |event| Objects { job: &object, pod: &pod, event: &event }.seen(Timestamp::now());
+        let seen_with = |event| Objects { job: &object, pod: &pod, event: &event }.seen(now);
         let seen = match (seen_with(Value::Null), lock(&self.outfitted).get(&job.name).cloned()) {
             (Seen::Queued { .. } | Seen::Running { .. }, Some(Err(error))) => Seen::Stuck(error),
             (seen, _) => seen,
@@ -179,7 +198,8 @@ impl Kubernetes {
             }
             seen => seen,
         };
-        Ok(Sighting { id: (seen != Seen::Absent).then(|| job.name.clone()), seen })
+        let grant = Objects { job: &object, pod: &pod, event: &Value::Null }.grant();
+        Ok(Sighting { id: (seen != Seen::Absent).then(|| job.name.clone()), seen, grant })
     }
 
     async fn exec(&self, pod: &str, argv: Vec<String>) -> Result<Stream> {
@@ -215,7 +235,9 @@ impl Kubernetes {
             }
             Ok(())
         };
-        tokio::time::timeout(REQUEST_PATIENCE, gone).await.context(format!("the Job {} is slow to go", job.name))?
+        let slow =
+            tokio::time::timeout(REQUEST_PATIENCE, gone).await.context(format!("the Job {} is slow to go", job.name));
+        slow.hint("`kubectl describe pod` shows what holds its pod up")?
     }
 }
 
@@ -284,6 +306,7 @@ impl Backend for Kubernetes {
 
     async fn submit(&self, submission: &Submission) -> Submitted {
         let name = &submission.name;
+        tracing::info!("creating the Job {name} in {}", self.namespace);
         let uid =
             match tokio::time::timeout(REQUEST_PATIENCE, self.create::<Job>(self.site().job(&task(submission)), false))
                 .await
@@ -312,7 +335,18 @@ impl Backend for Kubernetes {
     async fn observe(&self, jobs: &[JobRef]) -> Result<Vec<Sighting>> {
         // In this order, a Job that has finished is never seen without the pod that says why.
         let (objects, pods) = (self.find::<Job>(selecting(jobs)).await?, self.find::<Pod>(selecting(jobs)).await?);
-        futures_util::future::try_join_all(jobs.iter().map(|job| self.sight(job, &objects, &pods))).await
+        let now = self.cluster_time().await;
+        futures_util::future::try_join_all(jobs.iter().map(|job| self.sight(job, &objects, &pods, now))).await
+    }
+
+    async fn limit(&self, job: &JobRef, walltime: Duration) -> Result<()> {
+        let patch = Patch::Merge(json!({ "spec": { "activeDeadlineSeconds": walltime.as_secs() } }));
+        for pod in self.find::<Pod>(selecting(std::slice::from_ref(job))).await? {
+            let name = pod["metadata"]["name"].as_str().unwrap_or_default();
+            ask(&format!("lower the deadline of {name}"), self.pods().patch(name, &PatchParams::default(), &patch))
+                .await?;
+        }
+        Ok(())
     }
 
     async fn cancel(&self, job: &JobRef) -> Result<()> {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::manifest::{ABANDONED, CONTAINER};
-use crate::backend::{Cause, Seen};
+use crate::backend::{Cause, Grant, Seen};
 use crate::error::Error;
 use crate::link::messages::Epitaph;
 
@@ -39,26 +39,41 @@ pub(super) fn container_state(pod: &Value) -> &Value {
     statuses.into_iter().find(|status| status["name"] == CONTAINER).map_or(&Value::Null, |status| &status["state"])
 }
 
-fn between(start: &Value, end: Timestamp) -> Option<Duration> {
-    Some(end.duration_since(text(start).parse().ok()?).try_into().unwrap_or_default())
+/// Whether our container has ever run. One that was killed while it waited is `terminated` too, but with no start.
+fn has_started(state: &Value) -> bool {
+    let start = text(&state["terminated"]["startedAt"]).parse::<Timestamp>();
+    state["running"].is_object() || start.is_ok_and(|start| start > Timestamp::UNIX_EPOCH)
 }
 
 impl Objects<'_> {
-    pub fn seen(&self, now: Timestamp) -> Seen {
+    /// What the pod has, after the profile's patch and the cluster's own.
+    pub fn grant(&self) -> Option<Grant> {
+        let limits =
+            self.pod["spec"]["containers"].as_array()?.iter().map(|container| &container["resources"]["limits"]);
+        let of_gpus = limits.filter_map(Value::as_object).flatten().filter(|(name, _)| name.ends_with("/gpu"));
+        let gpus = of_gpus.filter_map(|(_, count)| text(count).parse().ok()).reduce(u32::saturating_add);
+        let time_limit = self.pod["spec"]["activeDeadlineSeconds"].as_u64().map(Duration::from_secs);
+        Some(Grant { gpus, nodes: 1, time_limit, hourly_charge: None })
+    }
+
+    /// `now` is by the cluster's own clock, if that could be read.
+    pub fn seen(&self, now: Option<Timestamp>) -> Seen {
         let Self { job, pod, .. } = *self;
         let state = container_state(pod);
         let deleted = |object: &Value| object["metadata"]["deletionTimestamp"].is_string();
         let ended = state["terminated"].is_object() || pod["status"]["phase"] == "Failed";
-        let elapsed =
-            between(&pod["status"]["startTime"], text(&state["terminated"]["finishedAt"]).parse().unwrap_or(now));
+        let start = text(&pod["status"]["startTime"]).parse().ok();
+        let end = text(&state["terminated"]["finishedAt"]).parse().ok().or(now);
+        let elapsed = start.zip(end).map(|(start, end)| end.duration_since(start).try_into().unwrap_or_default());
+        let ran = elapsed.filter(|_| has_started(state));
         if job.is_null() && pod.is_null() {
             Seen::Absent
         } else if !ended && (job.is_null() || deleted(job) || deleted(pod)) {
             Seen::Ending
         } else if job.is_null() || deleted(job) {
-            Seen::Ended { cause: Cause::Cancelled, ran: elapsed }
+            Seen::Ended { cause: Cause::Cancelled, ran }
         } else if ended {
-            Seen::Ended { cause: self.cause_in_pod(&state["terminated"], deleted(pod)), ran: elapsed }
+            Seen::Ended { cause: self.cause_in_pod(&state["terminated"], deleted(pod)), ran }
         } else if state["running"].is_object() {
             let limit = pod["spec"]["activeDeadlineSeconds"].as_u64().map(Duration::from_secs);
             let time_left = limit.zip(elapsed).map(|(limit, elapsed)| limit.saturating_sub(elapsed));
@@ -188,7 +203,7 @@ mod tests {
     fn cause(status: Value) -> Cause {
         let objects =
             Objects { job: &json!({ "metadata": {} }), pod: &json!({ "status": status }), event: &Value::Null };
-        match objects.seen(Timestamp::UNIX_EPOCH) {
+        match objects.seen(None) {
             Seen::Ended { cause, .. } => cause,
             other => panic!("{other:?}"),
         }

@@ -1,20 +1,23 @@
 //! A batch job for each allocation.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
 
 use super::choice::Chooser;
+use super::grant::Grants;
 use super::partitions::Partition;
 use super::queue::{self, Row};
 use super::{partitions, query, request, run, srun_in, words};
 use crate::backend::folder::{Folders, SCRIPT};
-use crate::backend::{Backend, Cause, JOB_PREFIX, JobRef, Offer, Seen, Sighting, Submission, Submitted, Supply};
+use crate::backend::{Backend, Cause, JobRef, Offer, Seen, Sighting, Submission, Submitted, Supply};
 use crate::error::{Error, Kind, Result};
 use crate::host::Host;
 use crate::link::messages::{Isolation, Listen, file};
+use crate::os::lock;
 use crate::os::sockets::Stream;
 use crate::spec::{self, Options};
 use crate::text::quote;
@@ -22,19 +25,23 @@ use crate::text::quote;
 pub(crate) struct Batch {
     folders: Folders,
     options: Options,
+    grants: Grants,
+    /// For each job's name, the live jobs that the last query showed under it.
+    last_seen: Mutex<HashMap<String, Vec<Row>>>,
 }
 
 impl Batch {
     pub(in crate::backend) fn new(folders: Folders, options: Options) -> Self {
-        Self { folders, options }
+        Self { folders, options, grants: Grants::default(), last_seen: Mutex::default() }
     }
 
     fn arguments(&self, submission: &Submission) -> Vec<String> {
         let Submission { name, pool, resources, orders } = submission;
         let log = self.folders.path(name, file::LOG).replace('%', "%%");
         let mut arguments = request::arguments(&self.options, pool.as_deref(), resources, orders.walltime);
-        // These come last, since the job could not be found again if the user's own arguments changed them.
-        arguments.extend([format!("--job-name={name}"), format!("--output={log}")]);
+        // These come last, so that the user's own cannot change where the job and Slurm's notices about it are found.
+        arguments.extend([format!("--job-name={name}"), format!("--output={log}"), format!("--error={log}")]);
+        arguments.push("--open-mode=append".into());
         arguments
     }
 
@@ -88,26 +95,61 @@ impl Batch {
         })
     }
 
+    /// The jobs that llmjob submitted to these clusters, from one query to each.
+    async fn own_rows(&self, clusters: BTreeSet<Option<String>>) -> Result<Vec<Row>> {
+        let mut rows = Vec::new();
+        for cluster in clusters {
+            rows.extend(queue::rows(&self.folders.host, cluster).await?);
+        }
+        rows.retain(|row| row.submitted_as().is_some());
+        let mut live = HashMap::<_, Vec<_>>::new();
+        for row in rows.iter().filter(|row| row.live().is_some()) {
+            live.entry(row.submitted_as().unwrap_or_default().to_owned()).or_default().push(row.clone());
+        }
+        *lock(&self.last_seen) = live;
+        Ok(rows)
+    }
+
     async fn sight(&self, job: &JobRef, rows: &[Row]) -> Result<Sighting> {
-        // The name is unique. An id can be reused, or misread from a site's banner.
-        let row = rows.iter().find(|row| row.name == job.name);
-        let id = row.map(|row| job.id.clone().filter(|id| queue::split_id(id).0 == row.id).unwrap_or(row.id.clone()));
-        if let Some(seen) = row.and_then(Row::live) {
-            return Ok(Sighting { id, seen });
+        // An id can be reused, or misread from a site's banner. So it only picks among copies, should there be any.
+        let has_its_id = |row: &Row| job.id.as_deref().is_some_and(|id| queue::split_id(id).0 == row.id);
+        let copies = rows.iter().filter(|row| row.submitted_as() == Some(&job.name));
+        let row = copies.max_by_key(|row| (row.live().is_some(), has_its_id(row)));
+        let id = row.and_then(|row| if has_its_id(row) { job.id.clone() } else { Some(row.id.clone()) });
+        let grant = match row {
+            Some(row) => Some(self.grants.of(&row.allocation, self.chooser()).await),
+            None => None,
+        };
+        let was_requeued = row.is_some_and(|row| row.was_requeued);
+        let live = row.and_then(Row::live);
+        if let Some(seen) = live.clone().filter(|seen| !was_requeued || *seen == Seen::Ending) {
+            return Ok(Sighting { id, seen, grant });
         }
         let (epitaph, log) = tokio::try_join!(self.folders.epitaph(job), self.folders.log(job))?;
-        let ran = row.and_then(|row| row.elapsed).or(epitaph.as_ref().map(|epitaph| epitaph.ran));
+        let by_agent = epitaph.as_ref().map(|epitaph| epitaph.ran);
+        // Slurm counts only the latest run.
+        let ran = row.filter(|_| !was_requeued).and_then(|row| row.elapsed).or(by_agent);
         let seen = match queue::cause(row.map(|row| row.state.as_str()), epitaph, log.as_deref().unwrap_or_default()) {
+            _ if live.is_some() => Seen::Requeued { ran },
             Cause::Unknown if row.is_none() && log.is_none() => Seen::Absent,
             cause => Seen::Ended { cause, ran },
         };
-        Ok(Sighting { id, seen })
+        Ok(Sighting { id, seen, grant })
+    }
+
+    /// With the name as a filter, an id that has been reused cancels nothing.
+    async fn scancel(&self, job: &JobRef, name: &str, id: Option<&str>) -> Result<()> {
+        let mut argv = words(["scancel", &format!("--name={name}")]);
+        argv.extend(self.cluster(Some(job)));
+        argv.extend(id.map(String::from));
+        query(&self.folders.host, argv).await.map(drop)
     }
 }
 
 #[async_trait]
 impl Backend for Batch {
     async fn offer(&self) -> Result<Offer> {
+        request::check_users_arguments(&self.options)?;
         let chooser = self.chooser().await?;
         let (partition, choice) = self.partition(&chooser).await?;
         let partition = partition.as_ref();
@@ -171,20 +213,34 @@ impl Backend for Batch {
     }
 
     async fn observe(&self, jobs: &[JobRef]) -> Result<Vec<Sighting>> {
-        let names = format!("--name={}", jobs.iter().map(|job| job.name.as_str()).collect::<Vec<_>>().join(","));
-        let mut rows = Vec::new();
-        for cluster in jobs.iter().map(|job| self.cluster(Some(job))).collect::<BTreeSet<_>>() {
-            rows.extend(queue::rows(&self.folders.host, cluster.into_iter().chain([names.clone()])).await?);
-        }
+        let rows = self.own_rows(jobs.iter().map(|job| self.cluster(Some(job))).collect()).await?;
         futures_util::future::try_join_all(jobs.iter().map(|job| self.sight(job, &rows))).await
     }
 
     async fn cancel(&self, job: &JobRef) -> Result<()> {
-        // With the name as a filter, an id that has been reused cancels nothing.
-        let id = job.id.as_deref().map(|id| queue::split_id(id).0.to_owned());
-        let argv =
-            words(["scancel", &format!("--name={}", job.name)]).into_iter().chain(self.cluster(Some(job))).chain(id);
-        query(&self.folders.host, argv.collect()).await.map(drop)
+        if job.id.is_none() {
+            self.folders.withdraw(job).await?;
+        }
+        let seen = lock(&self.last_seen).get(&job.name).cloned().unwrap_or_default();
+        if seen.is_empty() {
+            return self.scancel(job, &job.name, job.id.as_deref().map(|id| queue::split_id(id).0)).await;
+        }
+        for row in seen {
+            self.scancel(job, &row.name, Some(&row.id)).await?;
+        }
+        Ok(())
+    }
+
+    async fn limit(&self, job: &JobRef, walltime: Duration) -> Result<()> {
+        let seen = lock(&self.last_seen).get(&job.name).cloned().unwrap_or_default();
+        for row in seen {
+            let mut argv = words(["scontrol"]);
+            argv.extend(self.cluster(Some(job)));
+            let minutes = walltime.as_secs().div_ceil(60);
+            argv.extend(words(["update", &format!("JobId={}", row.id), &format!("TimeLimit={minutes}")]));
+            query(&self.folders.host, argv).await?;
+        }
+        Ok(())
     }
 
     async fn dial(&self, job: &JobRef) -> Result<Option<Stream>> {
@@ -196,9 +252,9 @@ impl Backend for Batch {
     }
 
     async fn list(&self) -> Result<Vec<JobRef>> {
-        let rows = queue::rows(&self.folders.host, self.cluster(None)).await?.into_iter();
-        let ours = rows.filter(|row| row.name.starts_with(JOB_PREFIX) && row.live().is_some());
-        Ok(ours.map(|row| JobRef { name: row.name, id: Some(row.id) }).collect())
+        let rows = self.own_rows(BTreeSet::from([self.cluster(None)])).await?;
+        let job_ref = |row: &Row| Some(JobRef { name: row.submitted_as()?.into(), id: Some(row.id.clone()) });
+        Ok(rows.iter().filter(|row| row.live().is_some()).filter_map(job_ref).collect())
     }
 
     async fn errands(&self) -> Result<Stream> {

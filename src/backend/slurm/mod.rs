@@ -2,6 +2,7 @@
 
 mod batch;
 mod choice;
+mod grant;
 mod partitions;
 mod queue;
 mod request;
@@ -87,6 +88,7 @@ async fn dial(folders: &Folders, job: &JobRef, srun: Option<Vec<String>>) -> Res
                 &format!("--nodelist={host}"),
             ]));
             argv.extend(Role::Bridge.argv(&folders.host.installed.agent, &[&port.to_string()]));
+            tracing::info!(reason = "the node cannot be reached directly", "running {}", crate::text::quote_all(&argv));
             folders.host.pipe(command(argv)).await.map(Some)
         }
         (connected, ..) => connected.map(Some),

@@ -4,26 +4,55 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::grant::Allocation;
 use super::{query, words};
-use crate::backend::{Cause, Seen};
+use crate::backend::folder::SCRIPT;
+use crate::backend::{Cause, JOB_PREFIX, Seen};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::link::messages::{Ending, Epitaph};
 use crate::spec::units::Span;
 
-/// The reason and the name can hold anything, so they come last and the separator is unusual.
-const FORMAT: &str = "--format=%i|~%T|~%N|~%M|~%L|~%S|~%b|~%r|~%j";
+/// The last three can hold anything, so the separator is unusual.
+const FIELDS: [&str; 22] = [
+    "JobID",
+    "State",
+    "NodeList",
+    "TimeUsed",
+    "TimeLeft",
+    "StartTime",
+    "EndTime",
+    "RestartCnt",
+    "Partition",
+    "TimeLimit",
+    "NumNodes",
+    "NumTasks",
+    "Sockets",
+    "OverSubscribe",
+    "tres-alloc",
+    "tres-per-job",
+    "tres-per-node",
+    "tres-per-socket",
+    "tres-per-task",
+    "Reason",
+    "Command",
+    "Name",
+];
+const SEPARATOR: &str = "|~";
 
 #[derive(Clone, Debug)]
 pub(super) struct Row {
     pub id: String,
+    /// Its owner can change this.
     pub name: String,
+    script: String,
     pub state: String,
     nodes: String,
     pub elapsed: Option<Duration>,
     pub time_left: Option<Duration>,
     start: Option<Timestamp>,
-    pub gres: String,
+    pub was_requeued: bool,
+    pub allocation: Allocation,
     reason: String,
 }
 
@@ -32,29 +61,66 @@ pub(super) fn split_id(id: &str) -> (&str, Option<String>) {
     id.split_once(';').map_or((id, None), |(id, cluster)| (id, Some(format!("--clusters={cluster}"))))
 }
 
-/// This user's jobs that match `filters`, those that have lately ended included.
-pub(super) async fn rows(host: &Host, filters: impl IntoIterator<Item = String>) -> Result<Vec<Row>> {
-    let mut argv = words(["squeue", "--noheader", "--all", "--me", "--states=all", FORMAT]);
-    argv.extend(filters);
+/// This user's jobs, those that have lately ended included. `cluster` is the option that names another cluster.
+pub(super) async fn rows(host: &Host, cluster: Option<String>) -> Result<Vec<Row>> {
+    // A size of 0 cuts nothing short.
+    let format = format!("--Format={}:0", FIELDS.join(&format!(":0{SEPARATOR},")));
+    let mut argv = words(["squeue", "--noheader", "--all", "--me", "--states=all", &format]);
+    argv.extend(cluster);
     Ok(query(host, argv).await?.lines().filter_map(Row::parse).collect())
 }
 
 impl Row {
     fn parse(line: &str) -> Option<Self> {
-        let fields: Vec<_> = line.trim().splitn(9, "|~").collect();
-        let [id, state, nodes, elapsed, left, start, gres, reason, name] = fields[..] else { return None };
-        let length = |text| Span::from_slurm(text).map(|span| span.0);
+        let values: Vec<_> = line.trim().splitn(FIELDS.len(), SEPARATOR).collect();
+        if values.len() < FIELDS.len() {
+            return None;
+        }
+        let field = |name: &str| FIELDS.iter().position(|field| *field == name).map_or("", |at| values[at].trim());
+        let length = |name| Span::from_slurm(field(name)).map(|span| span.0);
+        // A job that has not started may give a range.
+        let count = |name| field(name).rsplit('-').next().and_then(|count| count.parse().ok()).unwrap_or(1);
+        let moment = |name| field(name).parse().ok().and_then(|seconds| Timestamp::from_second(seconds).ok());
+        // `TimeLeft` goes by the limit in whole minutes, so it misses an end that was moved to an exact time.
+        let until_end = || {
+            let whole_length = Duration::try_from(moment("EndTime")?.duration_since(moment("StartTime")?)).ok()?;
+            Some(whole_length.saturating_sub(length("TimeUsed")?))
+        };
         Some(Self {
-            id: id.into(),
-            name: name.into(),
-            state: state.into(),
-            nodes: nodes.into(),
-            elapsed: length(elapsed),
-            time_left: length(left),
-            start: start.parse().ok().and_then(|seconds| Timestamp::from_second(seconds).ok()),
-            gres: gres.into(),
-            reason: reason.into(),
+            id: field("JobID").into(),
+            name: field("Name").into(),
+            script: field("Command").into(),
+            state: field("State").into(),
+            nodes: field("NodeList").into(),
+            elapsed: length("TimeUsed"),
+            time_left: length("TimeLeft").map(|left| left.min(until_end().unwrap_or(left))),
+            start: moment("StartTime"),
+            was_requeued: field("RestartCnt").parse().is_ok_and(|restarts: u32| restarts > 0),
+            reason: field("Reason").into(),
+            allocation: Allocation {
+                partition: field("Partition").into(),
+                time_limit: length("TimeLimit"),
+                nodes: count("NumNodes"),
+                tasks: count("NumTasks"),
+                sockets_per_node: count("Sockets"),
+                is_exclusive: field("OverSubscribe") == "NO",
+                totals: field("tres-alloc").into(),
+                gpus_per_job: field("tres-per-job").into(),
+                gpus_per_node: field("tres-per-node").into(),
+                gpus_per_socket: field("tres-per-socket").into(),
+                gpus_per_task: field("tres-per-task").into(),
+            },
         })
+    }
+
+    /// The name under which llmjob submitted it, if it did.
+    ///
+    /// That is its script's folder, which nobody can change. Where a site's wrapper submits a copy of the script, only
+    /// the job's name is left to go by.
+    pub fn submitted_as(&self) -> Option<&str> {
+        let folder = self.script.strip_suffix(SCRIPT).and_then(|path| path.strip_suffix('/')?.rsplit_once("/jobs/"));
+        let marks = [folder.map_or("", |(_, name)| name), &self.name];
+        marks.into_iter().find(|name| name.starts_with(JOB_PREFIX) && !name.contains('/'))
     }
 
     /// `None` once the job has ended. A state that we do not know is taken for a wait.
@@ -123,6 +189,7 @@ pub(super) fn cause(state: Option<&str>, epitaph: Option<Epitaph>, log: &str) ->
             Cause::Failed(Error::new("the job ran out of memory").with_hint("ask for more --mem"))
         }
         (Some("CANCELLED"), _) => Cause::Cancelled,
+        _ if due_to("DUE TO JOB REQUEUE") => Cause::Preempted,
         _ if due_to("DUE TO TIME LIMIT") => Cause::Walltime,
         _ if due_to("DUE TO NODE FAILURE") => Cause::lost("the job's node failed", ""),
         _ if notice.is_some() => Cause::Cancelled,
@@ -137,8 +204,21 @@ pub(super) fn cause(state: Option<&str>, epitaph: Option<Epitaph>, log: &str) ->
 mod tests {
     use super::*;
 
+    const ALLOCATION: &str = "N/A|~0|~gpu|~1:00:00|~1|~1|~*|~OK|~cpu=4,mem=5G|~N/A|~gres:gpu:2|~N/A|~N/A";
+
     fn live(state: &str, times: &str, reason: &str) -> Option<Seen> {
-        Row::parse(&format!("7|~{state}|~b04-[09-10]|~{times}|~gres:gpu:2|~{reason}|~a|~b")).unwrap().live()
+        Row::parse(&format!("7|~{state}|~b04-[09-10]|~{times}|~{ALLOCATION}|~{reason}|~/a.sh|~a|~b")).unwrap().live()
+    }
+
+    #[test]
+    fn a_job_is_known_by_its_script_and_else_by_its_name() {
+        let known_as = |script: &str, name: &str| {
+            let row = Row::parse(&format!("7|~PENDING|~|~0|~5|~N/A|~{ALLOCATION}|~None|~{script}|~{name}")).unwrap();
+            row.submitted_as().map(String::from)
+        };
+        assert_eq!(known_as("/jobs/me/jobs/llmjob-a-1/job.sh", "llmjob-b-1").unwrap(), "llmjob-a-1");
+        assert_eq!(known_as("/tmp/copy.sh", "llmjob-b-1").unwrap(), "llmjob-b-1");
+        assert_eq!(known_as("/home/jobs/training/job.sh", "mine"), None);
     }
 
     #[test]
@@ -157,6 +237,12 @@ mod tests {
     }
 
     #[test]
+    fn an_end_that_was_moved_to_an_exact_time_counts() {
+        let line = format!("7|~RUNNING|~n|~0:04|~0:56|~1000|~{ALLOCATION}|~None|~a|~b").replacen("N/A", "1022", 1);
+        assert_eq!(Row::parse(&line).unwrap().time_left, Some(Duration::from_secs(18)));
+    }
+
+    #[test]
     fn only_a_limit_on_each_job_is_hopeless() {
         assert_eq!(hopeless("QOSMaxGRESPerJob"), Some("--gpus or --qos"));
         for reason in ["QOSMaxGRESPerUser", "QOSMaxJobsPerUserLimit", "AssocGrpGRES", "ReqNodeNotAvail, Reserved"] {
@@ -172,14 +258,18 @@ mod tests {
         };
         assert_eq!(purged("DUE TO PREEMPTION "), Cause::Preempted);
         assert_eq!(purged("DUE TO TIME LIMIT "), Cause::Walltime);
+        assert_eq!(purged("DUE TO JOB REQUEUE "), Cause::Preempted);
         assert_eq!(purged(""), Cause::Cancelled);
         assert_eq!(cause(None, signalled(), ""), Cause::Unknown);
     }
 
     #[test]
     fn a_row_withstands_damage() {
-        let rows =
-            ["7|~RUNNING|~n[1-2]|~4:00|~2-12:00:00|~1767225600|~gpu:2|~None|~a", "7|~PENDING|~|~0|~5|~99|~|~QOSMin|~a"];
-        crate::testing::withstands_damage(&rows, |text| Row::parse(text).map(|row| row.live()));
+        let running =
+            format!("7|~RUNNING|~n[1-2]|~4:00|~2-12:00:00|~1767225600|~{ALLOCATION}|~None|~/jobs/a/job.sh|~a");
+        let pending = format!("7|~PENDING|~|~0|~5|~99|~{ALLOCATION}|~QOSMin|~(null)|~a");
+        crate::testing::withstands_damage(&[&running, &pending], |text| {
+            Row::parse(text).map(|row| (row.live(), row.submitted_as().is_some()))
+        });
     }
 }

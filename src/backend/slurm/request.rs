@@ -45,7 +45,13 @@ pub(super) fn arguments(
     {
         argv.extend(value.map(|value| format!("--{flag}={value}")));
     }
-    // `--sbatch-arg '-C a100'` means two words, and `--sbatch-arg '--comment=a b'` one.
+    argv.extend(users_arguments(options));
+    argv
+}
+
+/// `--sbatch-arg '-C a100'` means two words, and `--sbatch-arg '--comment=a b'` one.
+fn users_arguments(options: &Options) -> Vec<String> {
+    let mut argv = Vec::new();
     for argument in &options.sbatch_arg {
         match argument.split_once(' ').filter(|(flag, _)| flag.starts_with('-') && !flag.contains('=')) {
             Some((flag, value)) => argv.extend(words([flag, value.trim()])),
@@ -53,6 +59,30 @@ pub(super) fn arguments(
         }
     }
     argv
+}
+
+/// Refuses those of the user's own arguments that would make something other than one job which runs our script.
+/// Whatever else they change is read back from the job.
+pub(super) fn check_users_arguments(options: &Options) -> Result<(), Error> {
+    // `sbatch` takes any beginning of a long option that is not also another's.
+    let unusable = [
+        ("--array", "--ar", Some("-a"), "for several copies of a model, use --replicas"),
+        ("--wait", "--wait", Some("-W"), "leave it out: llmjob follows the job itself"),
+        ("--wrap", "--wr", None, "for a server of your own, use --command"),
+        ("--test-only", "--te", None, "use --dry-run"),
+    ];
+    for word in users_arguments(options) {
+        let name = word.split('=').next().unwrap_or_default();
+        for (long, shortest, short, hint) in unusable {
+            let is_long = long.starts_with(name) && name.starts_with(shortest);
+            if is_long || short.is_some_and(|short| word.starts_with(short)) {
+                return Err(
+                    Error::usage(format!("llmjob cannot follow a job that has sbatch's {long}")).with_hint(hint)
+                );
+            }
+        }
+    }
+    Ok(())
 }
 
 /// The value that the user's own `sbatch` arguments give an option.
@@ -75,6 +105,7 @@ pub(super) fn submitted(output: &Output) -> Submitted {
     let refused = output.stderr.contains("error:") && !DOUBTS.iter().any(|doubt| output.stderr.contains(doubt));
     match ids[..] {
         [id] if output.success => Submitted::Accepted { id: id.into() },
+        _ if !output.success && output.stderr.contains("(connect failure)") => Submitted::Unsent(refusal(output)),
         _ if refused && !output.success => Submitted::Refused(refusal(output)),
         _ => Submitted::Unknown(refusal(output)),
     }
@@ -139,6 +170,21 @@ mod tests {
         assert!(matches!(failed("Socket timed out on send/recv operation"), Submitted::Unknown(_)));
         assert!(matches!(failed("Invalid account or account/partition combination"), Submitted::Refused(_)));
         assert!(matches!(answer(false, "", ""), Submitted::Unknown(_)));
+        assert!(matches!(failed("Unable to contact slurm controller (receive failure)"), Submitted::Unknown(_)));
+        assert!(matches!(failed("Unable to contact slurm controller (connect failure)"), Submitted::Unsent(_)));
+    }
+
+    #[test]
+    fn arguments_that_make_no_single_job_are_refused_however_they_are_spelt() {
+        let check = |argument: &str| {
+            check_users_arguments(&Options { sbatch_arg: vec![argument.into()], ..Options::default() })
+        };
+        for argument in ["--array=1-4", "--arr 1-4", "-a1-4", "-W", "--wait", "--wrap=true", "--test"] {
+            assert!(check(argument).is_err(), "{argument}");
+        }
+        for argument in ["--wait-all-nodes=1", "--account=a", "-A a", "--comment=--array", "--gres=gpu:4", "--tmp=1"] {
+            assert!(check(argument).is_ok(), "{argument}");
+        }
     }
 
     #[test]

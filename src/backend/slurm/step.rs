@@ -4,7 +4,7 @@ use async_trait::async_trait;
 
 use super::queue::{self, Row};
 use super::{command, partitions, query, srun_in, words};
-use crate::backend::folder::{Folders, PROCESS};
+use crate::backend::folder::Folders;
 use crate::backend::{Backend, Cause, JOB_PREFIX, JobRef, Offer, Seen, Sighting, Submission, Submitted, Supply};
 use crate::error::{Context, Hint, Result};
 use crate::host::Host;
@@ -25,7 +25,7 @@ impl Step {
 
     async fn allocation(&self) -> Result<Option<Row>> {
         // Asking by id would fail once the job is purged.
-        Ok(queue::rows(&self.folders.host, []).await?.into_iter().find(|row| row.id == self.allocation))
+        Ok(queue::rows(&self.folders.host, None).await?.into_iter().find(|row| row.id == self.allocation))
     }
 
     /// The ids and names of the allocation's running steps.
@@ -45,7 +45,7 @@ impl Step {
     }
 
     async fn sight(&self, job: &JobRef, allocation: Option<&Row>, steps: &[(String, String)]) -> Result<Sighting> {
-        let srun = self.folders.host.probe(self.folders.path(&job.name, PROCESS)).await?.map(|(_, liveness)| liveness);
+        let srun = self.folders.process(&job.name).await?.map(|(_, liveness)| liveness);
         let seen = match (allocation.and_then(Row::live), srun) {
             (Some(Seen::Ending), _) => Seen::Ending,
             (Some(Seen::Running { node, time_left, .. }), _) if steps.iter().any(|(_, name)| *name == job.name) => {
@@ -66,7 +66,7 @@ impl Step {
                 }
             }
         };
-        Ok(Sighting { id: Some(self.allocation.clone()), seen })
+        Ok(Sighting { id: Some(self.allocation.clone()), seen, grant: None })
     }
 }
 
@@ -76,7 +76,7 @@ impl Backend for Step {
         let row = self.allocation().await?.filter(|row| row.state == "RUNNING");
         let row = row.context(format!("you have no running job {}", self.allocation));
         let row = row.hint("`squeue --me` lists your jobs; leave out --jobid to get a new one")?;
-        let gpus = partitions::gpus_in(&row.gres).into_iter().next();
+        let gpus = partitions::gpus_in(&row.allocation.gpus_per_node).into_iter().next();
         Ok(Offer {
             scheduled: true,
             usual_time: row.time_left,
@@ -118,7 +118,7 @@ impl Backend for Step {
     async fn cancel(&self, job: &JobRef) -> Result<()> {
         match self.steps().await?.into_iter().find(|(_, name)| *name == job.name) {
             Some((step, _)) => query(&self.folders.host, words(["scancel", "--signal=TERM", &step])).await.map(drop),
-            None => self.folders.host.terminate(self.folders.path(&job.name, PROCESS)).await,
+            None => self.folders.terminate(&job.name).await,
         }
     }
 

@@ -3,118 +3,165 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use tracing::info;
 
-use super::{Contact, FORCED_PATIENCE, Input, Outcome, Phase, Planner, Pulse, after, since};
+use super::{Contact, FORCED_PATIENCE, Input, Outcome, Phase, Planner, Pulse, STOP_PATIENCE, after, since};
 use crate::backend::{Cause, Seen, Sighting, Submitted};
 use crate::error::Error;
-use crate::link::messages::Ending;
+use crate::os::clock::Reading;
 use crate::spec::units::Span;
 use crate::supervisor::status::EndReason;
 
-/// A controller that timed out may still take the job. It is given this long, and this many queries, to show up.
-const SETTLING: Duration = Duration::from_secs(30);
+/// A submission with no clear answer may still make a job. It is looked for as long as `sbatch` may run, or for a
+/// shorter time once it has been withdrawn; and in either case by this many queries.
+const SETTLING: Duration = Duration::from_secs(200);
+const SETTLING_WITHDRAWN: Duration = Duration::from_secs(30);
 const SETTLING_QUERIES: u32 = 5;
+/// After that it is still watched for, so that it can be cancelled if it turns up.
+const LATEST_ARRIVAL: Duration = Duration::from_secs(1800);
 /// Schedulers remember a job that ended by itself for longer than this. One that vanishes sooner was deleted; one that
 /// has not been seen for longer may have come and gone.
 const MEMORY: Duration = Duration::from_secs(240);
-const MOST_FAILURES: u32 = 3;
-const FIRST_PAUSE: Duration = Duration::from_secs(2);
+/// A report may have lain in a buffer. It proves only that its job ran this long ago.
+const REPORT_DELAY: Duration = Duration::from_secs(5);
+/// A job that ran, and for this long has been neither linked nor anything but queued, was put back in the queue.
+const BACK_IN_QUEUE: Duration = Duration::from_secs(15);
+/// A submission is tried again soon at first, and then ever more rarely.
+const SHORTEST_RETRY: Duration = Duration::from_secs(2);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
 impl Planner {
-    pub fn absorb(&mut self, input: Input, now: Timestamp) {
-        let now = self.clock(now);
+    pub fn absorb(&mut self, input: Input, reading: Reading) {
+        let now = self.clock.advance(reading);
         match input {
             Input::Submitted(number, outcome) => {
-                self.with_live_job(number, |this, at| this.submitted(at, outcome, now))
-            }
-            Input::Observed(sightings) => {
-                self.polling = false;
-                for (number, sighting) in sightings {
-                    self.with_live_job(number, |this, at| this.sighted(at, sighting, now));
+                if let Some(at) = self.position_of_live(number) {
+                    self.submitted(at, outcome, now);
                 }
             }
-            Input::Reported(number, pulse) => self.with_live_job(number, |this, at| this.reported(at, pulse, now)),
-            Input::LinkLost(number) => self.with_live_job(number, |this, at| {
-                if let Phase::Running { contact, .. } = &mut this.jobs[at].phase {
-                    (*contact, this.changed_at) = (Contact::Lost, now);
+            Input::Observed(sightings) => self.observed(sightings, now),
+            Input::Reported(number, pulse) => {
+                if let Some(at) = self.position_of_live(number) {
+                    self.reported(at, pulse, now);
                 }
-            }),
-            Input::Forecast(start) => self.forecast = since(now, after(start, self.setback)),
+            }
+            Input::LinkLost(number) => {
+                if let Some(at) = self.position_of_live(number)
+                    && let Phase::Running { contact, .. } = &mut self.jobs[at].phase
+                {
+                    *contact = Contact::Lost;
+                    self.changed_at = now;
+                }
+            }
+            Input::Forecast(start) => self.forecast = since(reading.wall, start),
+            Input::Woke => self.woke(now),
             Input::Stop { force } => {
                 self.begin_stop(Outcome::orderly(EndReason::Stopped, "it was stopped"), now);
-                if let Some(stop) = self.stop.as_mut().filter(|_| force) {
+                if force && let Some(stop) = &mut self.stop {
                     stop.give_up_at = stop.give_up_at.min(after(now, FORCED_PATIENCE));
-                    self.release(|_| true, Duration::ZERO, now);
+                    self.release(|_| true, Duration::ZERO, "the stop was forced", now);
                 }
             }
         }
     }
 
-    fn with_live_job(&mut self, number: u32, update: impl FnOnce(&mut Self, usize)) {
-        if self.job(number).is_some_and(|job| !job.has_ended()) {
-            update(self, number as usize - 1);
+    fn position_of_live(&self, number: u32) -> Option<usize> {
+        self.job(number).filter(|job| !job.has_ended()).map(|_| number as usize - 1)
+    }
+
+    /// Anything may have happened meanwhile, and whatever was on its way to us is old news.
+    pub(super) fn woke(&mut self, now: Timestamp) {
+        self.query_is_stale = self.polling;
+        self.check_jobs(now);
+        if let Some(stop) = &mut self.stop {
+            stop.give_up_at = stop.give_up_at.max(after(now, STOP_PATIENCE));
         }
     }
 
     fn submitted(&mut self, at: usize, outcome: Submitted, now: Timestamp) {
         self.changed_at = now;
+        let has_served = self.has_served();
         let job = &mut self.jobs[at];
         // The agent can be heard from before a slow `sbatch` returns.
-        let waiting = job.phase == Phase::Submitting;
+        let is_waiting = job.phase == Phase::Submitting;
         match outcome {
             Submitted::Accepted { id } => {
-                (job.id, job.seen_at) = (Some(id), now);
-                if waiting {
+                info!(job = job.number, id, "the scheduler has the job");
+                job.id = Some(id);
+                job.seen_at = now;
+                if is_waiting {
                     job.phase = Phase::Queued { reason: "submitted".into(), expected: None };
                 }
             }
-            Submitted::Unknown(error) if waiting => job.phase = Phase::Unconfirmed { error, since: now, misses: 0 },
-            Submitted::Refused(error) if waiting => {
-                let lane = job.lane;
-                self.lanes[lane].no_overlap |= self.kept_in(lane).len() > 1;
-                self.end(at, Cause::Lost(error), Some(Duration::ZERO), now);
+            _ if !is_waiting => {}
+            Submitted::Unknown(error) => {
+                info!(
+                    job = job.number,
+                    reason = format!("{error:#}"),
+                    "looking for a job that may have been submitted"
+                );
+                job.phase = Phase::Unconfirmed { error, since: now, misses: 0 };
             }
-            Submitted::Unsent(error) if waiting => {
-                job.phase = Phase::Unsent { error, retry_at: after(now, FIRST_PAUSE) }
+            Submitted::Refused(error) if !has_served => self.end(at, Cause::Lost(error), Some(Duration::ZERO), now),
+            // The same request was good before, so a refusal now is a passing one: a drained partition, or a limit.
+            Submitted::Refused(error) | Submitted::Unsent(error) => {
+                let failing_for = since(*job.unsent_since.get_or_insert(now), now);
+                let pause = (failing_for / 4).clamp(SHORTEST_RETRY, LONGEST_RETRY);
+                info!(job = job.number, reason = format!("{error:#}"), ?pause, "the submission will be tried again");
+                job.phase = Phase::Unsent { error, retry_at: after(now, pause) };
             }
-            Submitted::Unknown(_) | Submitted::Refused(_) | Submitted::Unsent(_) => {}
         }
     }
 
-    fn sighted(&mut self, at: usize, Sighting { id, seen }: Sighting, now: Timestamp) {
+    fn observed(&mut self, sightings: Vec<(u32, Sighting)>, now: Timestamp) {
+        let asked_at = if self.polling { self.polled_at } else { now };
+        self.polling = false;
+        if std::mem::take(&mut self.query_is_stale) {
+            return;
+        }
+        for (number, sighting) in sightings {
+            let Some(job) = self.job(number) else { continue };
+            let at = number as usize - 1;
+            if !job.has_ended() {
+                self.sighted(at, sighting, asked_at, now);
+            } else if job.watched_until.is_some() && sighting.seen.is_live() {
+                info!(job = number, "a job that was withdrawn has turned up after all");
+                let job = &mut self.jobs[at];
+                job.id = sighting.id;
+                job.phase = Phase::Queued { reason: "withdrawn".into(), expected: None };
+                self.changed_at = now;
+            }
+        }
+    }
+
+    fn sighted(&mut self, at: usize, Sighting { id, seen, grant }: Sighting, asked_at: Timestamp, now: Timestamp) {
         let job = &mut self.jobs[at];
         job.id = id.or(job.id.take());
-        let recent = since(job.seen_at, now) < MEMORY;
+        job.confirmed_at = job.confirmed_at.max(asked_at);
+        if let Some(grant) = grant {
+            self.count_grant(at, grant, now);
+        }
+        let job = &mut self.jobs[at];
         match seen {
             // An agent that still talks to us is alive, whatever the scheduler has forgotten.
             Seen::Absent | Seen::Ended { cause: Cause::Unknown, .. } if job.is_linked() => {}
-            Seen::Absent => match &mut job.phase {
-                Phase::Unconfirmed { error, since: doubted_at, misses } => {
-                    *misses += 1;
-                    if *misses >= SETTLING_QUERIES && since(*doubted_at, now) >= SETTLING {
-                        let (cause, ran) = if recent {
-                            (Cause::Lost(error.clone()), Some(Duration::ZERO))
-                        } else {
-                            (Cause::Unknown, None)
-                        };
-                        self.end(at, cause, ran, now);
-                    }
-                }
-                _ => self.end(at, if recent { Cause::Cancelled } else { Cause::Unknown }, None, now),
-            },
+            // The job has turned up since the question was asked.
+            Seen::Absent if job.seen_at > asked_at => {}
+            Seen::Absent => self.absent(at, now),
             Seen::Ended { cause, ran } => self.end(at, cause, ran, now),
-            Seen::Ending => (job.phase, job.seen_at) = (Phase::Ending, now),
-            Seen::Stuck(error) => self.give_up(at, error, now),
-            // The answer may be older than the link's news.
-            Seen::Queued { .. } if job.started_at.is_some() => {}
-            Seen::Queued { reason, expected } => {
+            Seen::Ending => {
+                job.phase = Phase::Ending;
                 job.seen_at = now;
-                job.phase = Phase::Queued { reason: reason.clone(), expected };
-                if let Some(limit) = self.policy.queue_timeout.filter(|limit| since(job.submitted_at, now) >= *limit) {
-                    let error = Error::new(format!("the job did not start within {}", Span(limit))).because(reason);
-                    self.give_up(at, error.with_hint("raise --queue-timeout, or ask for less; see `llmjob gpus`"), now);
+            }
+            Seen::Requeued { ran } => self.requeued(at, ran, now),
+            Seen::Stuck(error) => self.stuck(at, error, now),
+            // The answer may be older than the link's news.
+            Seen::Queued { .. } if job.started_at.is_some() => {
+                if !job.is_linked() && since(job.seen_at, asked_at) >= BACK_IN_QUEUE {
+                    self.requeued(at, None, now);
                 }
             }
+            Seen::Queued { reason, expected } => self.queued(at, reason, expected, now),
             Seen::Running { node, elapsed, time_left } => {
                 job.node = Some(node);
                 self.started(at, elapsed.unwrap_or_default(), now);
@@ -125,9 +172,54 @@ impl Planner {
         }
     }
 
+    fn absent(&mut self, at: usize, now: Timestamp) {
+        let job = &mut self.jobs[at];
+        let was_seen_lately = since(job.seen_at, now) < MEMORY;
+        let Phase::Unconfirmed { error, since: doubted_at, misses } = &mut job.phase else {
+            let cause = if was_seen_lately { Cause::Cancelled } else { Cause::Unknown };
+            return self.end(at, cause, None, now);
+        };
+        if was_seen_lately {
+            job.seen_at = now;
+        }
+        *misses += 1;
+        let settling = if job.release.is_some() { SETTLING_WITHDRAWN } else { SETTLING };
+        if *misses < SETTLING_QUERIES || since(*doubted_at, now) < settling {
+            return;
+        }
+        let cause = if was_seen_lately { Cause::Lost(error.clone()) } else { Cause::Unknown };
+        match job.release {
+            // It is withdrawn first, and then looked for again.
+            None => {
+                *misses = 0;
+                self.never_arrived(at, cause, now);
+            }
+            Some(release) if release.cancelled_at.is_some() => {
+                job.watched_until = Some(after(now, LATEST_ARRIVAL));
+                self.end(at, cause, was_seen_lately.then_some(Duration::ZERO), now);
+            }
+            Some(_) => {}
+        }
+    }
+
+    fn queued(&mut self, at: usize, reason: String, expected: Option<Timestamp>, now: Timestamp) {
+        let job = &mut self.jobs[at];
+        job.seen_at = now;
+        job.phase = Phase::Queued { reason: reason.clone(), expected };
+        if let Some(limit) = self.policy.queue_timeout
+            && since(job.submitted_at, now) >= limit
+        {
+            let error = Error::new(format!("the job did not start within {}", Span(limit)))
+                .because(reason)
+                .with_hint("raise --queue-timeout, or ask for less; see `llmjob gpus`");
+            self.give_up(at, Outcome::bad(EndReason::Failed, error), now);
+        }
+    }
+
     fn reported(&mut self, at: usize, pulse: Pulse, now: Timestamp) {
         self.started(at, pulse.elapsed, now);
         let job = &mut self.jobs[at];
+        job.confirmed_at = job.confirmed_at.max(now.checked_sub(REPORT_DELAY).unwrap_or(now));
         // A pod's own host name is not its node's.
         job.node.get_or_insert(pulse.node);
         if let Phase::Running { contact, ends_at, .. } = &mut job.phase {
@@ -139,11 +231,16 @@ impl Planner {
             }
         }
         if job.last_word != pulse.ending {
-            (job.last_word, self.changed_at) = (pulse.ending, now);
+            info!(job = job.number, reason = pulse.ending.as_ref().map(ToString::to_string), "the agent is ending");
+            job.last_word = pulse.ending;
+            self.changed_at = now;
         }
         if pulse.ready && job.ready_at.is_none() {
             job.ready_at = Some(now);
-            self.lanes[job.lane].failures = 0;
+            info!(job = job.number, loading = ?job.load_time().unwrap_or_default(), "the job is ready");
+            let lane = &mut self.lanes[job.lane];
+            lane.failures = 0;
+            lane.setbacks = 0;
             self.ends_by = self.ends_by.or(self.policy.keep_for.map(|length| after(now, length)));
             self.active_at = now;
         }
@@ -152,58 +249,17 @@ impl Planner {
     fn started(&mut self, at: usize, elapsed: Duration, now: Timestamp) {
         let job = &mut self.jobs[at];
         job.seen_at = now;
-        if job.started_at.is_none() && job.phase != Phase::Ending {
-            let start = now.checked_sub(elapsed).unwrap_or(now).max(job.submitted_at);
-            let ends_at = job.walltime.map(|walltime| after(start, walltime));
-            (job.started_at, job.phase) =
-                (Some(start), Phase::Running { contact: Contact::Awaited, ends_at, due_at: None });
-            if self.policy.keep_for.is_none() {
-                self.ends_by = self.ends_by.or(self.policy.walltime.map(|walltime| after(start, walltime)));
-            }
-            self.changed_at = now;
+        if job.started_at.is_some() || job.phase == Phase::Ending {
+            return;
         }
-    }
-
-    /// Withdraws a job that will not start, and asks for no other in its place.
-    fn give_up(&mut self, at: usize, error: Error, now: Timestamp) {
-        let (number, lane) = (self.jobs[at].number, self.jobs[at].lane);
-        if self.jobs[at].is_kept() {
-            self.lanes[lane].closed.get_or_insert(Outcome::bad(EndReason::Failed, error));
-            self.release(|job| job.number == number, Duration::ZERO, now);
+        let start = now.checked_sub(elapsed).unwrap_or(now).max(job.submitted_at);
+        let ends_at = job.walltime.map(|walltime| after(start, walltime));
+        job.started_at = Some(start);
+        job.phase = Phase::Running { contact: Contact::Awaited, ends_at, due_at: None };
+        info!(job = job.number, queued = ?job.queue_wait().unwrap_or_default(), "the job has started");
+        if self.policy.keep_for.is_none() {
+            self.ends_by = self.ends_by.or(self.policy.walltime.map(|walltime| after(start, walltime)));
         }
-    }
-
-    fn end(&mut self, at: usize, cause: Cause, ran: Option<Duration>, now: Timestamp) {
-        let job = &mut self.jobs[at];
-        let cause = match (cause, job.last_word.clone()) {
-            (Cause::Unknown, Some(word)) | (Cause::Lost(_), Some(word @ Ending::Failed(_))) => word.into(),
-            (cause, _) => cause,
-        };
-        // Where nobody can say, it is charged for as long as it could have run.
-        let longest = since(job.started_at.unwrap_or(job.seen_at), now).min(job.walltime.unwrap_or(Duration::MAX));
-        let was_kept = job.is_kept();
-        job.phase = Phase::Ended { at: now, cause: cause.clone(), ran: ran.unwrap_or(longest) };
         self.changed_at = now;
-        if !was_kept {
-            return;
-        }
-        let (number, lane_index, was_ready) = (job.number, job.lane, job.ready_at.is_some());
-        let outcome = Outcome::from((&*job, cause.clone()));
-        let lane = &mut self.lanes[lane_index];
-        if !was_ready && cause != Cause::Preempted {
-            lane.failures += 1;
-        }
-        lane.not_before = (!was_ready).then(|| after(now, FIRST_PAUSE * (1 << lane.failures.min(MOST_FAILURES))));
-        let replaceable = matches!(cause, Cause::Walltime | Cause::Preempted | Cause::Abandoned | Cause::Lost(_));
-        if replaceable && self.policy.keep_for.is_some() && lane.failures < MOST_FAILURES && lane.closed.is_none() {
-            return;
-        }
-        // The last job to end gives the reason, but a failure is never hidden.
-        if lane.closed.as_ref().is_none_or(|earlier| earlier.error.is_none()) {
-            lane.closed = Some(outcome);
-        }
-        if !replaceable {
-            self.release(|job| job.lane == lane_index && job.number > number, Duration::ZERO, now);
-        }
     }
 }

@@ -1,11 +1,15 @@
 //! Which jobs should exist. The planner does no I/O and reads no clock: observations go in, and actions come out.
 //!
 //! An endpoint has one or more *lanes*. A lane is a succession of like jobs, of which one serves at a time.
-//! The whole planner is saved before any of its actions is carried out.
+//! The whole planner is saved before any of its actions is carried out. Each decision is logged with its reason.
 
 mod absorb;
+mod budget;
+mod clock;
 mod demand;
 mod job;
+mod losses;
+mod queries;
 mod renewal;
 #[cfg(test)]
 mod simulation;
@@ -18,12 +22,17 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use tracing::info;
+
+pub(crate) use self::budget::Terms;
+use self::clock::Clock;
 use self::job::Release;
 pub(crate) use self::job::{Contact, Job, Phase};
 use super::status::{EndReason, State};
 use crate::backend::{Cause, Sighting, Submitted};
 use crate::error::Error;
 use crate::link::messages::Ending;
+use crate::os::clock::Reading;
 
 /// How long requests in flight get when the endpoint stops.
 const STOP_DRAIN: Duration = Duration::from_secs(30);
@@ -31,11 +40,6 @@ const STOP_DRAIN: Duration = Duration::from_secs(30);
 const STOP_PATIENCE: Duration = Duration::from_secs(90);
 const FORCED_PATIENCE: Duration = Duration::from_secs(10);
 const CANCEL_AGAIN: Duration = Duration::from_secs(5);
-/// Queries come quickly just after something has happened, and then ever more rarely.
-const SHORTEST_POLL: Duration = Duration::from_millis(250);
-const LONGEST_POLL: Duration = Duration::from_secs(30);
-/// While every job's link is up, a query can only tell of a changed end time.
-const QUIET_POLL: Duration = Duration::from_secs(120);
 
 /// What the user asked for, and the target's terms.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -59,11 +63,19 @@ pub(crate) struct Lane {
     resting: bool,
     /// Why it gets no more jobs.
     closed: Option<Outcome>,
-    /// The site has refused a second job beside the first, so successors follow without overlap.
-    no_overlap: bool,
-    /// Jobs in a row that ended without ever being ready.
+    /// Jobs in a row that failed without ever being ready.
     failures: u32,
+    /// Jobs in a row that were never ready, whoever's fault that was. Each makes the pause before the next longer.
+    #[serde(default)]
+    setbacks: u32,
     not_before: Option<Timestamp>,
+}
+
+impl Lane {
+    /// Whether it should have a job.
+    fn is_open(&self) -> bool {
+        self.closed.is_none() && !self.resting
+    }
 }
 
 /// How an endpoint, or a lane, ended.
@@ -100,6 +112,8 @@ pub(crate) enum Input {
     LinkLost(u32),
     /// When the scheduler expects that a new job would start.
     Forecast(Timestamp),
+    /// The supervisor has not run for a while: its machine slept, or its process was suspended.
+    Woke,
     Stop {
         force: bool,
     },
@@ -133,7 +147,15 @@ pub(crate) enum Action {
     Observe(Vec<u32>),
     Cancel(u32),
     /// Tell the job's agent that it has only this long.
-    Shorten(u32, Duration),
+    Shorten {
+        job: u32,
+        time_left: Duration,
+    },
+    /// Have the scheduler lower the job's time limit.
+    Limit {
+        job: u32,
+        walltime: Duration,
+    },
     /// Ask when a job like this one would start.
     Forecast(u32),
     /// Every job is gone.
@@ -164,9 +186,16 @@ pub(crate) struct Planner {
     polled_at: Timestamp,
     #[serde(skip)]
     polling: bool,
-    /// The latest time seen, and how far the clock has been set back. The planner's own time never runs backwards.
-    latest: Timestamp,
-    setback: Duration,
+    /// Whether the query under way was asked before a sleep.
+    #[serde(skip)]
+    query_is_stale: bool,
+    /// Nothing is submitted or released on the strength of what was known before this.
+    #[serde(skip)]
+    checking_since: Timestamp,
+    #[serde(skip)]
+    wishes_to_release: bool,
+    #[serde(flatten)]
+    clock: Clock,
 }
 
 fn after(at: Timestamp, length: Duration) -> Timestamp {
@@ -193,38 +222,65 @@ impl Planner {
         self.jobs.get((number as usize).checked_sub(1)?)
     }
 
+    /// All of the planner's times are by this clock.
+    pub fn clock(&self) -> &Clock {
+        &self.clock
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
     pub fn is_stopping(&self) -> bool {
         self.stop.is_some()
     }
 
+    pub fn has_served(&self) -> bool {
+        self.jobs.iter().any(|job| job.ready_at.is_some())
+    }
+
+    fn renews(&self) -> bool {
+        self.policy.keep_for.is_some() && self.lanes.iter().any(Lane::is_open)
+    }
+
+    /// The latest that the endpoint can end, once that is settled.
+    pub fn ends_by(&self) -> Option<Timestamp> {
+        self.ends_by
+    }
+
     /// When the endpoint will end, as far as is known.
     pub fn until(&self) -> Option<Timestamp> {
-        let renews =
-            self.policy.keep_for.is_some() && self.lanes.iter().any(|lane| lane.closed.is_none() && !lane.resting);
+        if self.renews() || self.asleep {
+            return self.ends_by;
+        }
         let last_job = self.jobs.iter().filter(|job| job.is_kept()).filter_map(Job::ends_at).max();
-        if renews || self.asleep { self.ends_by } else { last_job.into_iter().chain(self.ends_by).min() }
+        last_job.into_iter().chain(self.ends_by).min()
     }
 
     pub fn state(&self) -> State {
         let kept = || self.jobs.iter().filter(|job| job.is_kept());
         let in_contact = |contact| kept().any(|job| job.contact() == Some(contact) && job.last_word.is_none());
-        let coming = kept().any(|job| job.started_at.is_none());
-        let renews =
-            self.policy.keep_for.is_some() && self.lanes.iter().any(|lane| lane.closed.is_none() && !lane.resting);
-        match () {
-            () if self.stop.is_some() => State::Draining,
-            () if in_contact(Contact::Ready) => State::Ready,
-            () if self.asleep => State::Idle,
-            () if in_contact(Contact::Loading) || in_contact(Contact::Awaited) => State::Loading,
-            () if in_contact(Contact::Lost) => State::Reconnecting,
-            () if coming || self.jobs.is_empty() || (renews && kept().next().is_none()) => State::Queued,
-            () => State::Draining,
+        let is_coming = kept().any(|job| job.started_at.is_none());
+        if self.stop.is_some() {
+            State::Draining
+        } else if in_contact(Contact::Ready) {
+            State::Ready
+        } else if self.asleep {
+            State::Idle
+        } else if in_contact(Contact::Loading) || in_contact(Contact::Awaited) {
+            State::Loading
+        } else if in_contact(Contact::Lost) {
+            State::Reconnecting
+        } else if is_coming || self.jobs.is_empty() || (self.renews() && kept().next().is_none()) {
+            State::Queued
+        } else {
+            State::Draining
         }
     }
 
     /// Forgets what was only true of the supervisor that saved this planner.
-    pub fn resume(&mut self, now: Timestamp) {
-        let now = self.clock(now);
+    pub fn resume(&mut self, reading: Reading) {
+        let now = self.clock.advance(reading);
         for job in &mut self.jobs {
             match &mut job.phase {
                 Phase::Submitting => {
@@ -235,50 +291,48 @@ impl Planner {
                 _ => {}
             }
         }
-        if let Some(stop) = &mut self.stop {
-            stop.give_up_at = after(now, STOP_PATIENCE);
-        }
-        (self.polling, self.polled_at, self.changed_at) = (false, Timestamp::UNIX_EPOCH, now);
+        self.polling = false;
+        self.polled_at = Timestamp::UNIX_EPOCH;
+        self.woke(now);
     }
 
-    fn clock(&mut self, reading: Timestamp) -> Timestamp {
-        self.setback = self.setback.max(since(reading, self.latest));
-        self.latest = after(reading, self.setback);
-        self.latest
-    }
-
-    pub fn plan(&mut self, traffic: &Traffic, now: Timestamp) -> Vec<Action> {
-        let now = self.clock(now);
-        if let Some(outcome) = self.outcome(now) {
+    pub fn plan(&mut self, traffic: &Traffic, reading: Reading) -> Vec<Action> {
+        if let Some(outcome) = self.outcome(reading) {
             return vec![Action::Finish(outcome)];
         }
+        let now = self.clock.now();
         if self.stop.as_ref().is_some_and(|stop| now >= stop.give_up_at) {
             return vec![Action::GiveUp];
         }
         let mut actions = Vec::new();
         if self.stop.is_none() {
             self.follow_demand(traffic, now);
-            for lane in 0..self.lanes.len() {
-                actions.extend(self.tend(lane, now));
-            }
         }
-        // A submission that is tried again must not follow a job that someone may have cancelled meanwhile.
-        let in_doubt =
-            self.jobs.iter().any(|job| job.is_kept() && job.started_at.is_some() && !job.is_in_good_standing());
-        actions.extend(self.jobs.iter_mut().filter_map(|job| Self::see_to(job, traffic, in_doubt, now)));
+        if self.stop.is_none() && self.is_informed() {
+            for lane in 0..self.lanes.len() {
+                actions.extend(self.keep_served(lane, now));
+            }
+            actions.extend(self.retry_submissions(now));
+        }
+        actions.extend(self.enforce_walltimes(now));
+        for job in &mut self.jobs {
+            actions.extend(shorten_if_due_sooner(job, now));
+            actions.extend(cancel_once_drained(job, traffic, now));
+        }
         actions.extend(self.poll(now));
         actions
     }
 
     /// How the endpoint has ended, if it has.
-    pub fn outcome(&mut self, now: Timestamp) -> Option<Outcome> {
+    pub fn outcome(&mut self, reading: Reading) -> Option<Outcome> {
+        let now = self.clock.advance(reading);
         // A job that is out of touch may have ended for a reason of its own, which a query will soon tell.
-        let out_of_touch = self.jobs.iter().any(|job| job.is_kept() && job.started_at.is_some() && !job.is_linked());
-        let undecided =
-            self.lanes.iter().any(|lane| lane.closed.is_none() && !lane.resting) || self.jobs.iter().any(Job::is_kept);
+        let is_out_of_touch = |job: &Job| job.is_kept() && job.started_at.is_some() && !job.is_linked();
+        let awaits_news = self.jobs.iter().any(is_out_of_touch) || !self.is_informed();
+        let undecided = self.lanes.iter().any(Lane::is_open) || self.jobs.iter().any(Job::is_kept);
         if self.ends_by.is_some_and(|end| now >= end)
             && undecided
-            && (!out_of_touch || since(self.changed_at, now) > STOP_PATIENCE)
+            && (!awaits_news || since(self.changed_at, now) > STOP_PATIENCE)
         {
             self.begin_stop(Outcome::orderly(EndReason::Walltime, "its time is up"), now);
         }
@@ -287,77 +341,73 @@ impl Planner {
         if self.jobs.iter().any(|job| !job.has_ended() && (patient || job.phase != Phase::Ending)) {
             return None;
         }
-        match &self.stop {
-            Some(stop) => Some(stop.outcome.clone()),
-            None if undecided => None,
-            None => self
-                .jobs
-                .iter()
-                .rev()
-                .filter(|job| self.lanes[job.lane].closed.is_some())
-                .max_by_key(|job| job.ends_at())
-                .map_or(&self.lanes[0], |job| &self.lanes[job.lane])
-                .closed
-                .clone(),
+        if let Some(stop) = &self.stop {
+            return Some(stop.outcome.clone());
         }
+        if undecided {
+            return None;
+        }
+        let in_closed_lanes = self.jobs.iter().rev().filter(|job| self.lanes[job.lane].closed.is_some());
+        let last_lane = in_closed_lanes.max_by_key(|job| job.ends_at()).map_or(0, |job| job.lane);
+        self.lanes.get(last_lane)?.closed.clone()
+    }
+
+    /// Whether it holds together. What has been read from a file may not.
+    pub fn is_sound(&self, lanes: usize) -> bool {
+        let is_in_place = |(at, job): (usize, &Job)| job.number as usize == at + 1 && job.lane < lanes;
+        self.lanes.len() == lanes && self.jobs.iter().enumerate().all(is_in_place)
     }
 
     fn begin_stop(&mut self, outcome: Outcome, now: Timestamp) {
         if self.stop.is_none() {
+            info!(reason = outcome.detail, "ending the endpoint");
             let give_up_at = after(now, STOP_DRAIN + STOP_PATIENCE + self.policy.poll_floor * 2);
             self.stop = Some(Stop { outcome, give_up_at });
-            self.release(|_| true, STOP_DRAIN, now);
+            self.release(|_| true, STOP_DRAIN, "the endpoint is ending", now);
         }
     }
 
-    fn release(&mut self, which: impl Fn(&Job) -> bool, drain: Duration, now: Timestamp) {
+    fn release(&mut self, which: impl Fn(&Job) -> bool, drain: Duration, reason: &str, now: Timestamp) {
         for job in self.jobs.iter_mut().filter(|job| !job.has_ended() && which(job)) {
+            info!(job = job.number, reason, ?drain, "releasing the job");
             let release = job.release.get_or_insert(Release { drain_until: Timestamp::MAX, cancelled_at: None });
             release.drain_until = release.drain_until.min(after(now, drain));
             self.changed_at = now;
         }
     }
+}
 
-    fn see_to(job: &mut Job, traffic: &Traffic, in_doubt: bool, now: Timestamp) -> Option<Action> {
-        if let Phase::Running { contact: Contact::Loading | Contact::Ready, ends_at, due_at: Some(due) } =
-            &mut job.phase
-            && ends_at.is_none_or(|end| since(*due, end) > Duration::from_secs(2))
-        {
-            *ends_at = Some(*due);
-            return Some(Action::Shorten(job.number, since(now, *due)));
-        }
-        match job.phase {
-            Phase::Unsent { .. } if job.release.is_some() => {
-                job.phase = Phase::Ended { at: now, cause: Cause::Cancelled, ran: Duration::ZERO }
-            }
-            Phase::Unsent { retry_at, .. } if now >= retry_at && !in_doubt => {
-                (job.phase, job.submitted_at, job.seen_at) = (Phase::Submitting, now, now);
-                return Some(Action::Submit(job.number));
-            }
-            _ => {}
-        }
-        let cancellable = matches!(job.phase, Phase::Unconfirmed { .. } | Phase::Queued { .. } | Phase::Running { .. });
-        let release = job.release.as_mut().filter(|_| cancellable)?;
-        let drained = !traffic.in_flight.contains_key(&job.number) || now >= release.drain_until;
-        (drained && release.cancelled_at.is_none_or(|at| since(at, now) >= CANCEL_AGAIN)).then(|| {
-            release.cancelled_at = Some(now);
-            Action::Cancel(job.number)
-        })
+fn shorten_if_due_sooner(job: &mut Job, now: Timestamp) -> Option<Action> {
+    let due = job.earlier_end().filter(|_| job.is_linked())?;
+    if let Phase::Running { ends_at, .. } = &mut job.phase {
+        *ends_at = Some(due);
     }
+    let time_left = since(now, due);
+    info!(
+        job = job.number,
+        ?time_left,
+        reason = "its time limit is lower than it was told",
+        "moving the agent's end up"
+    );
+    Some(Action::Shorten { job: job.number, time_left })
+}
 
-    fn poll(&mut self, now: Timestamp) -> Option<Action> {
-        let watched = || self.jobs.iter().filter(|job| !job.has_ended() && job.was_sent());
-        let cancelled_at = watched().filter_map(|job| job.release?.cancelled_at).max();
-        let quiet = cancelled_at.is_none() && self.polled_at > self.changed_at && watched().all(Job::is_serving);
-        let calm = since(self.changed_at.max(cancelled_at.unwrap_or_default()), now);
-        let gap = if quiet { QUIET_POLL } else { (calm / 4).clamp(SHORTEST_POLL, LONGEST_POLL) };
-        let jobs: Vec<_> = watched().map(|job| job.number).collect();
-        if self.polling || jobs.is_empty() || since(self.polled_at, now) < gap.max(self.policy.poll_floor) {
+fn cancel_once_drained(job: &mut Job, traffic: &Traffic, now: Timestamp) -> Option<Action> {
+    let release = job.release.as_mut()?;
+    match job.phase {
+        Phase::Unconfirmed { .. } | Phase::Queued { .. } | Phase::Running { .. } => {}
+        Phase::Submitting | Phase::Ending | Phase::Ended { .. } => return None,
+        Phase::Unsent { .. } => {
+            job.phase = Phase::Ended { at: now, cause: Cause::Cancelled, ran: Duration::ZERO };
             return None;
         }
-        (self.polling, self.polled_at) = (true, now);
-        Some(Action::Observe(jobs))
     }
+    let is_drained = !traffic.in_flight.contains_key(&job.number) || now >= release.drain_until;
+    if !is_drained || release.cancelled_at.is_some_and(|at| since(at, now) < CANCEL_AGAIN) {
+        return None;
+    }
+    release.cancelled_at = Some(now);
+    Some(Action::Cancel(job.number))
 }
 
 impl From<(&Job, Cause)> for Outcome {

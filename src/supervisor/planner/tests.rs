@@ -135,3 +135,79 @@ fn a_saved_planner_carries_on_where_it_was() {
     world.planner = serde_json::from_str::<Planner>(&serde_json::to_string(&world.planner).unwrap()).unwrap();
     assert_eq!((reason(&mut world), world.unserved), (EndReason::Walltime, Some(0)));
 }
+
+#[test]
+fn a_cancellation_during_a_sleep_is_not_taken_for_idleness_or_a_time_to_renew() {
+    for (idle, nap) in [(Some(Duration::from_secs(10)), 13), (None, 250)] {
+        let mut world = world(Policy { idle, ..policy(330, Some(HOUR)) });
+        world.run(35, 1);
+        world.demand = false;
+        world.sleep(nap, |world| world.strike(0, Cause::Cancelled));
+        world.demand = true;
+        assert_eq!((reason(&mut world), world.jobs.len()), (EndReason::Cancelled, 1));
+    }
+}
+
+#[test]
+fn a_drained_partition_is_tried_ever_more_rarely_for_as_long_as_for_lasts() {
+    let mut world = world(policy(600, Some(10 * HOUR)));
+    world.run(100, 1);
+    world.drained_until = 2 * HOUR;
+    assert!(world.run(2 * HOUR, 1).is_none());
+    assert_eq!((world.planner.state(), world.planner.jobs().len()), (State::Ready, 2));
+    assert!((20..150).contains(&world.submissions), "{}", world.submissions);
+    let gap = world.unserved;
+    assert_eq!((reason(&mut world), world.unserved), (EndReason::Walltime, gap), "later jobs overlap again");
+}
+
+#[test]
+fn setting_the_clock_neither_shortens_nor_lengthens_an_endpoint() {
+    let lifetime = |error: i64| {
+        let mut world = world(policy(600, Some(HOUR)));
+        world.run(100, 1);
+        world.clock_error = error;
+        assert_eq!(reason(&mut world), EndReason::Walltime);
+        (world.now, world.jobs.len())
+    };
+    assert_eq!([lifetime(2 * HOUR as i64), lifetime(-2 * HOUR as i64)], [lifetime(0); 2]);
+}
+
+#[test]
+fn a_job_that_the_controller_takes_late_is_used_and_one_that_it_takes_too_late_never_runs() {
+    for (lateness, jobs) in [(45, 1), (170, 1), (900, 2)] {
+        let mut world = world(policy(2 * HOUR, Some(HOUR)));
+        world.queue_wait = 60;
+        world.next_lateness = Some(lateness);
+        world.run(1200, 1);
+        assert_eq!((world.planner.state(), world.jobs.len()), (State::Ready, jobs));
+        assert_eq!(world.jobs.iter().filter(|job| job.ran(world.now) > 0).count(), 1);
+        assert!(jobs == 1 || world.jobs[0].end.as_ref().unwrap().1 == Cause::Cancelled);
+    }
+}
+
+#[test]
+fn a_requeued_job_is_a_preempted_one_and_leaves_no_copy() {
+    for (keep_for, ending) in [(None, EndReason::Preempted), (Some(600), EndReason::Walltime)] {
+        let mut world = world(policy(HOUR, keep_for));
+        world.run(100, 1);
+        world.requeue(0);
+        assert_eq!((reason(&mut world), world.jobs.len()), (ending, 1 + usize::from(keep_for.is_some())));
+    }
+}
+
+#[test]
+fn a_budget_counts_the_gpus_that_were_granted() {
+    let mut world = world(Policy { budget: Some(HOUR), ..policy(HOUR / 2, Some(10 * HOUR)) });
+    world.granted_gpus = 4 * GPUS;
+    world.run(5, 1);
+    assert_eq!(world.jobs[0].time_limit, 420, "the scheduler's own limit holds it");
+    assert_eq!(reason(&mut world), EndReason::Budget);
+    assert!(world.jobs.iter().map(|job| job.ran(world.now) * u64::from(job.gpus)).sum::<u64>() <= HOUR);
+}
+
+#[test]
+fn a_time_limit_that_the_site_has_lowered_is_renewed_in_time() {
+    let mut world = world(policy(4 * HOUR, Some(HOUR)));
+    world.longest_time_limit = 240;
+    assert_eq!((reason(&mut world), world.unserved), (EndReason::Walltime, Some(0)));
+}

@@ -46,21 +46,29 @@ fn a_killed_agent_or_a_preemption_ends_an_endpoint_without_for() {
 }
 
 #[test]
+fn real_sdk_clients_lose_nothing_across_a_walltime_of_llama_server() {
+    clients_lose_nothing_across_walltimes(1);
+}
+
+#[test]
+#[ignore = "scripts/test --full"]
 fn real_sdk_clients_lose_nothing_across_three_walltimes_of_llama_server() {
+    clients_lose_nothing_across_walltimes(3);
+}
+
+fn clients_lose_nothing_across_walltimes(walltimes: usize) {
     let (world, _turn) = (World::slurm(), engine_turn());
     world.provide("llamacpp");
     let options =
         "--on cluster --allow-cpu --cpus 1 --context 256 --parallel 8 --time 40s --for 1h --port auto --detach";
     let url = world.llmjob(&format!("serve {} {options}", testbed("models/chat.gguf"))).ok();
-    world.under_load(&url, false, || (2..=4).for_each(|job| drop(world.wait_for_job(job))));
+    world.under_load(&url, false, || (2..=walltimes + 1).for_each(|job| drop(world.wait_for_job(job))));
     world.llmjob("stop").ok();
     let status = world.assert_ended("stopped");
     let time =
         |job: usize, field: &str| status["jobs"][job][field].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
-    println!(
-        "overlaps: {:?}",
-        [0, 1, 2].map(|job| time(job, "ends_at").duration_since(time(job + 1, "started_at")).as_secs_f32())
-    );
+    let overlap = |job| time(job, "ends_at").duration_since(time(job + 1, "started_at")).as_secs_f32();
+    println!("overlaps: {:?}", Vec::from_iter((0..walltimes).map(overlap)));
 }
 
 #[test]
@@ -132,6 +140,7 @@ fn the_agent_learns_of_an_end_time_that_was_moved_up() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn a_short_soak_gives_no_wrong_answer_and_leaks_nothing() {
     let _turn = engine_turn();
     let build = std::path::Path::new(LLMJOB).parent().unwrap();

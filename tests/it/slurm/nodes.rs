@@ -52,7 +52,7 @@ fn a_neighbour_who_answers_on_the_engines_port_is_not_taken_for_it() {
 #[test]
 fn notes_that_come_late_or_stale_fail_no_job() {
     let world = World::slurm();
-    world.add_to_profile(&format!("export LD_PRELOAD={} STALE={}", world.faulty_filesystem(), world.path("notes")));
+    world.add_to_profile(&format!("export LD_PRELOAD={} STALE={}", world.preload("filesystem"), world.path("notes")));
     http::assert_answers(&world.serve(""));
     world.llmjob("stop").ok();
     world.assert_ended("stopped");

@@ -129,7 +129,7 @@ fn a_whole_node_site_whose_slurm_knows_no_gpus_is_served_by_the_example_profile(
     let url = world.serve("");
     wait_until("the node to be filled", || world.status()["models"][0]["replicas"] == 4);
     let gpus = (0..8).map(|_| {
-        let env = http::post(&url, "/v1/echo", &json!({})).1["env"].to_string();
+        let env = http::post(&url, "/v1/echo", &json!({ "prompt": "Hi" })).1["env"].to_string();
         env.split_once("_VISIBLE_DEVICES=").unwrap().1.split('"').next().unwrap().to_owned()
     });
     assert_eq!(std::collections::BTreeSet::from_iter(gpus).len(), 4);

@@ -19,7 +19,9 @@ pub use serde_json::{Value, json};
 use self::cluster::Cluster;
 
 pub const LLMJOB: &str = env!("CARGO_BIN_EXE_llmjob");
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
+/// How the hint starts that an error gets if it has none of its own.
+const LAST_RESORT: &str = "hint: this was not foreseen";
 
 pub fn repository(path: &str) -> String {
     format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
@@ -46,7 +48,7 @@ pub fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = check() {
             return found;
         }
-        assert!(started.elapsed() < PATIENCE, "timed out waiting for {what}");
+        assert!(started.elapsed() < TIMEOUT, "timed out waiting for {what}");
         std::thread::sleep(Duration::from_millis(100));
     }
 }
@@ -101,15 +103,29 @@ pub trait Run {
         serde_json::from_str(&self.ok()).unwrap()
     }
 
-    /// Checks for this status, no data, and one error with a hint that together hold `parts`.
+    /// Checks for this status, no data, and one error with a hint of its own that together hold `parts`.
     #[track_caller]
     fn fails(&mut self, expected: i32, parts: &[&str]) {
         let Outcome { code, stdout, stderr } = self.outcome();
         assert_eq!((code, stdout.as_str()), (Some(expected), ""), "{stderr}");
-        let count = |start| stderr.lines().filter(|line| line.starts_with(start)).count();
-        assert_eq!((count("error: "), count("hint: ")), (1, 1), "{stderr}");
-        assert_has(&stderr[stderr.find("error: ").unwrap()..], parts);
+        assert_has(explained_error(&stderr), parts);
     }
+}
+
+/// The one error in what llmjob printed, which must have a hint of its own.
+#[track_caller]
+fn explained_error(stderr: &str) -> &str {
+    let count = |start| stderr.lines().filter(|line| line.starts_with(start)).count();
+    assert_eq!((count("error: "), count("hint: "), count(LAST_RESORT)), (1, 1, 0), "{stderr}");
+    &stderr[stderr.find("error: ").unwrap()..]
+}
+
+#[test]
+#[should_panic = "not foreseen"]
+fn an_error_without_a_hint_of_its_own_fails_a_test() {
+    let printer = include_str!("../../../src/cli/printer.rs");
+    let (_, hint) = printer.split_once("const LAST_RESORT: &str =").unwrap();
+    explained_error(&format!("error: it broke\nhint: {}", hint.split('"').nth(1).unwrap()));
 }
 
 impl Run for Command {
@@ -171,13 +187,20 @@ impl World {
             .unwrap();
     }
 
-    /// Builds `tests/stand_in/filesystem.c`, and returns the value for `LD_PRELOAD`.
-    pub fn faulty_filesystem(&self) -> String {
-        let library = self.path("bin/filesystem.so");
-        Command::new("cc")
-            .args(["-shared", "-fPIC", &repository("tests/stand_in/filesystem.c"), "-o", &library, "-ldl"])
-            .ok();
+    /// Builds `tests/stand_in/NAME.c`, and returns the value for `LD_PRELOAD`.
+    pub fn preload(&self, name: &str) -> String {
+        let source = repository(&format!("tests/stand_in/{name}.c"));
+        let library = self.path(&format!("bin/{name}.so"));
+        Command::new("cc").args(["-shared", "-fPIC", &source, "-o", &library, "-ldl"]).ok();
         library
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
     }
 
     pub fn configure(&self, toml: &str) {
@@ -243,6 +266,10 @@ impl World {
         })
     }
 
+    pub fn supervisor_log(&self) -> String {
+        self.llmjob("logs --supervisor").ok()
+    }
+
     pub fn kill_supervisor(&self) {
         let pid = self.status()["pid"].as_u64().unwrap();
         signal(pid, Signal::KILL);
@@ -280,13 +307,19 @@ impl World {
             .for_each(|pid| drop(self.cluster.on("login root", &format!("kill {signal_name} {pid}")).outcome()));
     }
 
+    /// Checks that the scheduler holds no job, and that no process is left.
+    #[track_caller]
+    pub fn assert_released(&self) {
+        assert_eq!(self.cluster.jobs(), "");
+        wait_until("every process to exit", || self.processes().is_empty() && self.cluster.processes().is_empty());
+    }
+
     /// Waits for the end, and checks its reason and that nothing at all is left. Returns the status.
     #[track_caller]
     pub fn assert_ended(&self, reason: &str) -> Value {
         let status = self.wait_for("ended");
         assert_eq!(status["end_reason"], reason, "{status:#}");
-        assert_eq!(self.cluster.jobs(), "");
-        wait_until("every process to exit", || self.processes().is_empty() && self.cluster.processes().is_empty());
+        self.assert_released();
         assert!(
             std::net::TcpStream::connect(http::address(status["url"].as_str().unwrap())).is_err(),
             "the port is still open"
@@ -328,19 +361,11 @@ pub fn assert_sdk_output(output: &str) {
 impl Drop for World {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let tail = |line: &str| {
-                self.llmjob(line)
-                    .outcome()
-                    .stdout
-                    .lines()
-                    .rev()
-                    .take(45)
-                    .map(|line| format!("{line}\n"))
-                    .collect::<Vec<_>>()
-            };
-            [tail("status"), tail("logs")]
-                .into_iter()
-                .for_each(|lines| eprintln!("{}", lines.into_iter().rev().collect::<String>()));
+            for command in ["status", "logs", "logs --supervisor"] {
+                let printed = self.llmjob(command).outcome().stdout;
+                let lines: Vec<_> = printed.lines().collect();
+                eprintln!("{}\n", lines[lines.len().saturating_sub(45)..].join("\n"));
+            }
         }
         self.processes().into_iter().for_each(|(pid, _)| signal(pid, Signal::KILL));
     }
@@ -364,7 +389,11 @@ impl Foreground {
     pub fn exits(&mut self, code: i32, parts: &[&str]) {
         let status = wait_for("llmjob to exit", || self.child.try_wait().unwrap());
         assert_eq!(status.code(), Some(code), "{}", self.stderr());
-        assert_has(&self.stderr(), parts);
+        let stderr = self.stderr();
+        if code != 0 {
+            explained_error(&stderr);
+        }
+        assert_has(&stderr, parts);
     }
 }
 

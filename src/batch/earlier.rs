@@ -1,0 +1,186 @@
+//! The results that an output holds already, and whether they answer this input from these models.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::BufReader;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::Model;
+use super::input::{Item, Key};
+use super::records::Records;
+use crate::error::{Context, Error, Hint, Result};
+use crate::os::files;
+
+/// The version of the `llmjob` field of each result.
+pub(super) const VERSION: u32 = 1;
+/// Beyond any response that the gateway passes on.
+const LONGEST_RESULT: usize = 1 << 30;
+/// How every result of ours starts, which tells a torn one from a stranger's.
+const START: &str = "{\"id\":\"batch_req_";
+const ANOTHER_OUTPUT: &str = "name another output file, or remove that one";
+
+/// The `llmjob` field of a result: what it answers, and what gave it. The first release wrote no `request` or `source`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Origin {
+    pub version: u64,
+    pub request: Option<String>,
+    pub model: Option<String>,
+    pub source: Option<String>,
+    pub digest: Option<String>,
+    pub engine: Option<String>,
+    pub engine_version: Option<String>,
+    pub gpu: Option<String>,
+}
+
+/// As much of a result as resuming needs.
+#[derive(Deserialize)]
+pub(super) struct Line {
+    custom_id: String,
+    error: Option<serde::de::IgnoredAny>,
+    llmjob: Origin,
+}
+
+impl Line {
+    pub fn has_failed(&self) -> bool {
+        self.error.is_some()
+    }
+}
+
+/// Calls `take` with each result in a file, and with its JSON. A last one that a crash tore is left out.
+///
+/// Returns whether the file is laid out as we write it, so that more can be added at its end.
+pub(super) fn read_results(path: &Path, mut take: impl FnMut(Line, &[u8]) -> Result<()>) -> Result<bool> {
+    let unreadable = || format!("cannot read {}", path.display());
+    let file = File::open(path).context(unreadable()).hint(files::SPACE_HINT)?;
+    let length = file.metadata().map_or(0, |file| file.len());
+    let mut records = Records::new(BufReader::new(file), LONGEST_RESULT);
+    let mut next = || records.read().context(unreadable()).hint(files::SPACE_HINT);
+    let mut count = 0;
+    let mut tidy_length = 0;
+    let mut is_tidy = true;
+    while let Some(record) = next()? {
+        let line: Line = match serde_json::from_slice(&record.bytes) {
+            Ok(line) => line,
+            Err(error) if is_torn(&record.bytes, &error) && next()?.is_none() => return Ok(false),
+            Err(_) => {
+                let problem = format!("{} holds something other than a batch's results", path.display());
+                return Err(Error::usage(problem)
+                    .because(format!("line {} is none", record.line))
+                    .with_hint(ANOTHER_OUTPUT));
+            }
+        };
+        files::check_version(path, line.llmjob.version, VERSION)?;
+        take(line, &record.bytes)?;
+        count += 1;
+        tidy_length += record.bytes.len() as u64 + 1;
+        is_tidy &= record.line == count;
+    }
+    Ok(is_tidy && tidy_length == length && records.line() == count + 1)
+}
+
+/// A power cut can leave zeroes where the last writes should be, and an editor may since have added a newline.
+fn is_torn(record: &[u8], error: &serde_json::Error) -> bool {
+    let record = record.trim_ascii_end();
+    let unspaced = record.iter().filter(|byte| **byte != b' ');
+    let starts_like_ours = unspaced.zip(START.bytes()).all(|(byte, ours)| [ours, 0].contains(byte));
+    let is_whole = error.is_data() && crate::openai::is_json(record);
+    starts_like_ours && !is_whole && !record.contains(&b'\n')
+}
+
+#[derive(Clone, PartialEq)]
+struct Maker {
+    name: Option<String>,
+    source: Option<String>,
+}
+
+struct Answered {
+    request: Option<u64>,
+    /// A position among the makers, of which there are few.
+    maker: usize,
+    has_failed: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Earlier {
+    answered: HashMap<Key, Answered>,
+    makers: Vec<Maker>,
+    /// For each model's name, the weights that gave its answers.
+    digests: HashMap<String, String>,
+}
+
+impl Earlier {
+    pub fn take_in(&mut self, line: Line, path: &Path) -> Result<()> {
+        let has_failed = line.has_failed();
+        if !has_failed {
+            self.check_digest(&line.llmjob, path)?;
+        }
+        let Origin { request, model, source, .. } = line.llmjob;
+        let maker = Maker { name: model, source };
+        let maker = self.makers.iter().position(|known| *known == maker).unwrap_or_else(|| {
+            self.makers.push(maker);
+            self.makers.len() - 1
+        });
+        let request = request.map(|hex| u64::from_str_radix(&hex, 16).unwrap_or_default());
+        if self.answered.insert(Key::of(&line.custom_id), Answered { request, maker, has_failed }).is_some() {
+            let problem = format!("{} has two results for {:?}", path.display(), line.custom_id);
+            return Err(Error::usage(problem).with_hint("remove one of them"));
+        }
+        Ok(())
+    }
+
+    pub fn len(&self) -> u64 {
+        self.answered.len() as u64
+    }
+
+    pub fn failed(&self) -> u64 {
+        self.answered.values().filter(|answered| answered.has_failed).count() as u64
+    }
+
+    /// How many results do not say which request they answer.
+    pub fn untied(&self) -> u64 {
+        self.answered.values().filter(|answered| answered.request.is_none()).count() as u64
+    }
+
+    pub fn has(&self, custom_id: &str) -> bool {
+        self.answered.contains_key(&Key::of(custom_id))
+    }
+
+    /// Refuses a result under this item's id that answers another request, or is from another model.
+    pub fn check(&self, item: &Item, model: &Model, path: &Path) -> Result<()> {
+        let Some(answered) = self.answered.get(&Key::of(&item.custom_id)) else { return Ok(()) };
+        let Maker { name, source } = &self.makers[answered.maker];
+        let its_result = format!("its result in {}", path.display());
+        let (problem, remedy) = if let Some(name) = name.as_ref().filter(|name| **name != model.name) {
+            (format!("{its_result} is from the model {name}, not {}", model.name), "or name that model")
+        } else if let Some(source) = source.as_ref().filter(|source| **source != model.source) {
+            (format!("{its_result} is from another model, {source}, not {}", model.source), "or name that model")
+        } else if answered.request.is_some_and(|request| request != item.fingerprint()) {
+            let problem = format!("{its_result}, {:?}, answers another request", item.custom_id);
+            (problem, "or add new lines only at the end, or give each line a custom_id that stays with it")
+        } else {
+            return Ok(());
+        };
+        let remedy = if answered.has_failed { "or ask the failed lines again with --retry-failed" } else { remedy };
+        Err(Error::usage(problem).with_hint(format!("name another output file; {remedy}")))
+    }
+
+    /// Whether an answer cannot be checked yet, since its model's weights are still being hashed.
+    pub fn needs_digest(&self, origin: &Origin) -> bool {
+        origin.digest.is_none() && origin.model.as_ref().is_some_and(|model| self.digests.contains_key(model))
+    }
+
+    /// Refuses an answer from other weights than the model's answers so far, as when its file has been replaced.
+    pub fn check_digest(&mut self, origin: &Origin, path: &Path) -> Result<()> {
+        let (Some(model), Some(digest)) = (&origin.model, &origin.digest) else { return Ok(()) };
+        let earlier = self.digests.entry(model.clone()).or_insert_with(|| digest.clone());
+        if earlier != digest {
+            let problem = format!("{} holds answers from another model called {model}", path.display());
+            let weights = format!("its weights were {earlier}, and now they are {digest}");
+            return Err(Error::usage(problem).because(weights).with_hint(ANOTHER_OUTPUT));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,44 @@
+//! The planner's own time. It starts at the wall clock's, and from then on only passes: setting the clock moves nothing.
+
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::after;
+use crate::os::clock::Reading;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Clock {
+    latest: Timestamp,
+    /// The machine's clocks at that time.
+    #[serde(default)]
+    reading: Option<Reading>,
+    /// In state that was saved without a reading: how far the planner's time was ahead of the wall clock.
+    setback: Duration,
+}
+
+impl Clock {
+    pub(super) fn advance(&mut self, reading: Reading) -> Timestamp {
+        self.latest = match self.reading.replace(reading) {
+            Some(earlier) => after(self.latest, reading.since(&earlier)),
+            None => self.latest.max(after(reading.wall, self.setback)),
+        };
+        self.latest
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.latest
+    }
+
+    /// How far the wall clock is ahead, in whole seconds: the two clocks are never read at quite the same moment.
+    fn lead(&self) -> SignedDuration {
+        let lead = self.reading.map(|reading| reading.wall.duration_since(self.latest));
+        SignedDuration::from_secs(lead.unwrap_or_default().as_secs())
+    }
+
+    /// One of the planner's times, as the wall clock would show it now.
+    pub fn on_the_wall(&self, at: Timestamp) -> Timestamp {
+        at.checked_add(self.lead()).unwrap_or(at)
+    }
+}
