@@ -28,7 +28,9 @@ struct Tally {
     tokens: usize,
 }
 
-async fn speak_http(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<SendRequest<Full<Bytes>>> {
+async fn speak_http(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+) -> Result<SendRequest<Full<Bytes>>> {
     let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
     Ok(sender)
@@ -45,35 +47,56 @@ async fn client(address: String, body: Bytes, start: Instant, until: Instant) ->
         stream.set_nodelay(true)?;
         speak_http(stream).await?
     };
-    let (mut tally, key) =
-        (Tally::default(), format!("Bearer {}", std::env::var("OPENAI_API_KEY").unwrap_or_default()));
+    let (mut tally, key) = (
+        Tally::default(),
+        format!(
+            "Bearer {}",
+            std::env::var("OPENAI_API_KEY").unwrap_or_default()
+        ),
+    );
     while tally.latencies.is_empty() || sent < until {
         let request = http::Request::post("/v1/chat/completions")
             .header("host", "localhost")
             .header("authorization", &key)
             .header("content-type", "application/json");
         sender.ready().await?;
-        let mut response = sender.send_request(request.body(Full::new(body.clone()))?).await?;
+        let mut response = sender
+            .send_request(request.body(Full::new(body.clone()))?)
+            .await?;
         if !response.status().is_success() {
             return Err(format!("the server answered {}", response.status()).into());
         }
-        let is_stream =
-            response.headers().get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"text/event"));
+        let is_stream = response
+            .headers()
+            .get("content-type")
+            .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event"));
         let mut tail = Vec::new();
         while let Some(frame) = response.frame().await {
-            let (data, now) =
-                (frame?.into_data().unwrap_or_default(), SystemTime::UNIX_EPOCH.elapsed()?.as_micros() as u64);
+            let (data, now) = (
+                frame?.into_data().unwrap_or_default(),
+                SystemTime::UNIX_EPOCH.elapsed()?.as_micros() as u64,
+            );
             tally.tokens += memmem::find_iter(&data, b"\"content\"").count();
-            let stamps = memchr::memchr_iter(b'@', &data)
-                .filter_map(|at| str::from_utf8(data.get(at + 1..at + 17)?).ok()?.parse().ok());
-            tally.token_delays.extend(stamps.map(|stamp: u64| now.saturating_sub(stamp)));
+            let stamps = memchr::memchr_iter(b'@', &data).filter_map(|at| {
+                str::from_utf8(data.get(at + 1..at + 17)?)
+                    .ok()?
+                    .parse()
+                    .ok()
+            });
+            tally
+                .token_delays
+                .extend(stamps.map(|stamp: u64| now.saturating_sub(stamp)));
             tail.extend(&data[data.len().saturating_sub(TAIL)..]);
             tail.drain(..tail.len().saturating_sub(TAIL));
         }
         if is_stream && !tail.trim_ascii_end().ends_with(b"[DONE]") {
             return Err("a stream was cut short".into());
         }
-        tally.latencies.push(std::mem::replace(&mut sent, Instant::now()).elapsed().as_micros() as u64);
+        tally.latencies.push(
+            std::mem::replace(&mut sent, Instant::now())
+                .elapsed()
+                .as_micros() as u64,
+        );
     }
     Ok(tally)
 }
@@ -88,12 +111,16 @@ async fn main() -> Result<()> {
     let [_, address, clients, seconds] = &Vec::from_iter(std::env::args())[..] else {
         return Err("usage: load ADDRESS CLIENTS SECONDS <BODY".into());
     };
-    let (clients, body): (u32, _) = (clients.parse()?, Bytes::from(std::io::read_to_string(std::io::stdin())?));
+    let (clients, body): (u32, _) = (
+        clients.parse()?,
+        Bytes::from(std::io::read_to_string(std::io::stdin())?),
+    );
     let started = Instant::now();
     let until = started + Duration::from_secs_f64(seconds.parse()?);
     let start = |number| started + RAMP * number / clients;
-    let running: Vec<_> =
-        (0..clients).map(|number| tokio::spawn(client(address.clone(), body.clone(), start(number), until))).collect();
+    let running: Vec<_> = (0..clients)
+        .map(|number| tokio::spawn(client(address.clone(), body.clone(), start(number), until)))
+        .collect();
     let mut all = Tally::default();
     for client in running {
         let tally = client.await??;

@@ -5,7 +5,9 @@
 
 use async_openai::Client;
 use async_openai::config::OpenAIConfig;
-use async_openai::types::chat::{ChatCompletionRequestUserMessage, CreateChatCompletionRequestArgs};
+use async_openai::types::chat::{
+    ChatCompletionRequestUserMessage, CreateChatCompletionRequestArgs,
+};
 use futures_util::StreamExt;
 use llmjob::{Endpoint, Event, Spec};
 
@@ -20,7 +22,9 @@ fn main() -> Result {
 async fn chat() -> Result {
     let mut arguments = std::env::args().skip(1);
     let model = arguments.next().ok_or("usage: embed MODEL [TARGET]")?;
-    let spec = Spec::new(format!("helper={model}")).on(arguments.next().unwrap_or("local".into())).port(0);
+    let spec = Spec::new(format!("helper={model}"))
+        .on(arguments.next().unwrap_or("local".into()))
+        .port(0);
     let endpoint = Endpoint::start(spec).await?;
     tokio::spawn(endpoint.events().for_each(async |event| {
         if let Event::Changed(change) = event {
@@ -29,8 +33,11 @@ async fn chat() -> Result {
     }));
     endpoint.ready().await?;
 
-    let client =
-        Client::with_config(OpenAIConfig::new().with_api_base(endpoint.url()).with_api_key(endpoint.api_key()));
+    let client = Client::with_config(
+        OpenAIConfig::new()
+            .with_api_base(endpoint.url())
+            .with_api_key(endpoint.api_key()),
+    );
     let question = ChatCompletionRequestUserMessage::from("What is the capital of France?");
     let request = CreateChatCompletionRequestArgs::default()
         .model("helper")

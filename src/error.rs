@@ -7,7 +7,8 @@ use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+/// What most of llmjob's functions return.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failed operation, the chain of its causes, and a hint.
 ///
@@ -38,11 +39,18 @@ pub(crate) enum Kind {
 }
 
 impl Error {
-    pub(crate) fn new(message: impl Display) -> Self {
-        Self { message: message.to_string(), cause: None, hint: None, kind: Kind::Failed }
+    /// An operation that failed.
+    pub fn new(message: impl Display) -> Self {
+        Self {
+            message: message.to_string(),
+            cause: None,
+            hint: None,
+            kind: Kind::Failed,
+        }
     }
 
-    pub(crate) fn usage(message: impl Display) -> Self {
+    /// A request that is wrong in itself.
+    pub fn usage(message: impl Display) -> Self {
         Self::new(message).of_kind(Kind::Usage)
     }
 
@@ -50,21 +58,43 @@ impl Error {
         Self { kind, ..self }
     }
 
-    pub(crate) fn with_hint(self, hint: impl Display) -> Self {
-        Self { hint: Some(hint.to_string()), ..self }
+    /// Says what the user can do about it.
+    #[must_use]
+    pub fn with_hint(self, hint: impl Display) -> Self {
+        Self {
+            hint: Some(hint.to_string()),
+            ..self
+        }
+    }
+
+    /// Gives it a hint, unless it has one.
+    pub(crate) fn or_hint(self, hint: impl Display) -> Self {
+        if self.hint().is_some() {
+            self
+        } else {
+            self.with_hint(hint)
+        }
     }
 
     /// Passes on another program's own words, if it said any.
-    pub(crate) fn because(self, words: impl Display) -> Self {
+    #[must_use]
+    pub fn because(self, words: impl Display) -> Self {
         match words.to_string().trim() {
             "" => self,
-            words => Self { cause: Some(Box::new(Self::new(words))), ..self },
+            words => Self {
+                cause: Some(Box::new(Self::new(words))),
+                ..self
+            },
         }
     }
 
     /// Makes this error the cause of a wider one.
     pub(crate) fn during(self, operation: impl Display) -> Self {
-        Self { kind: self.kind, cause: Some(Box::new(self)), ..Self::new(operation) }
+        Self {
+            kind: self.kind,
+            cause: Some(Box::new(self)),
+            ..Self::new(operation)
+        }
     }
 
     pub(crate) fn kind(&self) -> Kind {
@@ -73,7 +103,10 @@ impl Error {
 
     /// What the user can do about it. The hint nearest the root cause is the most specific.
     pub fn hint(&self) -> Option<&str> {
-        self.cause.as_ref().and_then(|cause| cause.hint()).or(self.hint.as_deref())
+        self.cause
+            .as_ref()
+            .and_then(|cause| cause.hint())
+            .or(self.hint.as_deref())
     }
 
     /// Whether the request itself was wrong, so that repeating it cannot help.
@@ -81,12 +114,16 @@ impl Error {
         self.kind == Kind::Usage
     }
 
-    pub(crate) fn causes(&self) -> impl Iterator<Item = &Error> {
+    /// Its causes, nearest first.
+    pub fn causes(&self) -> impl Iterator<Item = &Error> {
         std::iter::successors(self.cause.as_deref(), |error| error.cause.as_deref())
     }
 
     fn capture(error: &dyn std::error::Error) -> Self {
-        Self { cause: error.source().map(|source| Box::new(Self::capture(source))), ..Self::new(error) }
+        Self {
+            cause: error.source().map(|source| Box::new(Self::capture(source))),
+            ..Self::new(error)
+        }
     }
 }
 
@@ -94,7 +131,8 @@ impl Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)?;
         if f.alternate() {
-            self.causes().try_for_each(|cause| write!(f, ": {}", cause.message))?;
+            self.causes()
+                .try_for_each(|cause| write!(f, ": {}", cause.message))?;
         }
         Ok(())
     }
@@ -115,7 +153,8 @@ impl<T, E: std::error::Error + 'static> Context<T> for Result<T, E> {
     fn context(self, operation: impl Display) -> Result<T> {
         self.map_err(|error| {
             let ours = (&error as &dyn Any).downcast_ref::<Error>().cloned();
-            ours.unwrap_or_else(|| Error::capture(&error)).during(operation)
+            ours.unwrap_or_else(|| Error::capture(&error))
+                .during(operation)
         })
     }
 }
@@ -143,9 +182,17 @@ mod tests {
 
     #[test]
     fn wrapping_keeps_the_kind_and_the_most_specific_hint() {
-        let inner: Result<()> = Err(Error::usage("bad port").because("99999").with_hint("use 1 to 65535"));
-        let error = inner.context("cannot read the profile").hint("see the manual").unwrap_err();
-        assert_eq!(format!("{error:#}"), "cannot read the profile: bad port: 99999");
+        let inner: Result<()> = Err(Error::usage("bad port")
+            .because("99999")
+            .with_hint("use 1 to 65535"));
+        let error = inner
+            .context("cannot read the profile")
+            .hint("see the manual")
+            .unwrap_err();
+        assert_eq!(
+            format!("{error:#}"),
+            "cannot read the profile: bad port: 99999"
+        );
         assert_eq!(error.hint(), Some("use 1 to 65535"));
         assert!(error.is_usage());
     }

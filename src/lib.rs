@@ -1,7 +1,8 @@
 //! Serve a language model from a Slurm or Kubernetes GPU allocation on one localhost URL.
 //!
 //! A [`Spec`] says what to serve and where. An [`Endpoint`] gets the allocation, starts and checks the engine, serves
-//! OpenAI clients, and gives the GPUs back.
+//! OpenAI clients, and gives the GPUs back. A [`Client`] lists, changes and stops endpoints, whichever process has
+//! started them.
 //!
 //! ```no_run
 //! use llmjob::{Endpoint, Spec};
@@ -17,41 +18,70 @@
 //!     })
 //! }
 //! ```
+//!
+//! The features `kubernetes` and `cli` are on by default. Without the first, a `k8s` target is refused; without the
+//! second, the `llmjob` command is not built.
 
 #![warn(missing_docs)]
 #![cfg_attr(
     not(test),
-    warn(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::print_stdout, clippy::print_stderr)
+    warn(
+        clippy::unwrap_used,
+        clippy::expect_used,
+        clippy::panic,
+        clippy::print_stdout,
+        clippy::print_stderr
+    )
 )]
 
+// The command line names this crate as any other program would.
+#[cfg(feature = "cli")]
+extern crate self as llmjob;
+
 mod agent;
-mod backend;
+mod api;
 mod batch;
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
-mod endpoint;
+mod config;
 mod engine;
-mod errand;
 mod error;
 mod gateway;
-mod host;
+mod gpu;
 mod link;
 mod logging;
 mod openai;
 mod os;
-mod role;
-mod spec;
+mod provision;
+mod scheduler;
 mod store;
 mod supervisor;
-mod tally;
 #[cfg(test)]
 mod testing;
-mod text;
+pub mod text;
+mod transport;
+mod types;
 
-pub use endpoint::Endpoint;
-pub use error::Error;
-pub use role::init;
-pub use spec::Spec;
-pub use supervisor::status::{
+pub use api::{
+    Batch, Changes, Check, Checkup, Client, Endpoint, Forward, Inspection, Log, LogEcho, LogReader,
+    ModelSource, OpenBatch, Place, Program, Setting, Site, Spec, Stopped, StoredModel, Until,
+    Verdict, init,
+};
+pub use batch::output::Counts as BatchCounts;
+pub use config::CatalogueEntry;
+pub use error::{Error, Result};
+pub use os::signals::Terminations;
+pub use scheduler::Supply;
+pub use store::upkeep::{Presence, Removed};
+pub use types::history::History;
+pub use types::status::{
     Change, Counts, EndReason, Event, GpuUsage, JobStatus, ModelStatus, State, Status, Usage,
 };
+pub use types::units;
+
+/// The options that flags, profiles and [`Spec::option`] share, for a program that offers them to its own users.
+pub mod options {
+    pub use crate::api::option_groups as groups;
+    pub use crate::types::options::{Arity, Group, Key, ModelSetting};
+}

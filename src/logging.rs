@@ -24,6 +24,12 @@ pub(crate) fn echo_with(show: impl Fn(&str) + Send + Sync + 'static) {
     ECHO.set(Arc::new(show)).ok();
 }
 
+pub(crate) fn echo(lines: &str) {
+    if let Some(show) = ECHO.get() {
+        show(lines);
+    }
+}
+
 pub(crate) fn is_echoed() -> bool {
     ECHO.get().is_some()
 }
@@ -41,16 +47,19 @@ impl ThreadLog {
             if let Some(file) = &file {
                 file.append(lines);
             }
-            if let Some(show) = ECHO.get() {
-                show(lines.trim_end());
-            }
+            echo(lines.trim_end());
         });
         let shared = writer.clone();
-        let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(move || Events(shared.clone()));
+        let lines = tracing_subscriber::fmt::layer()
+            .with_target(false)
+            .with_writer(move || Events(shared.clone()));
         // Libraries' events can hold headers.
         let only_ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), Level::INFO);
         let dispatch = Dispatch::new(tracing_subscriber::registry().with(lines).with(only_ours));
-        Self { writer, _installed: tracing::dispatcher::set_default(&dispatch) }
+        Self {
+            writer,
+            _installed: tracing::dispatcher::set_default(&dispatch),
+        }
     }
 
     pub async fn flush(&self) {
@@ -63,7 +72,11 @@ struct Events(LogWriter);
 
 impl io::Write for Events {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
-        self.0.add(String::from_utf8_lossy(event).trim_end().replace('\n', "\\n"));
+        self.0.add(
+            String::from_utf8_lossy(event)
+                .trim_end()
+                .replace('\n', "\\n"),
+        );
         Ok(event.len())
     }
 
@@ -76,7 +89,11 @@ impl io::Write for Events {
 pub(crate) fn excerpt(answer: &str) -> Option<String> {
     let answer = answer.trim();
     match answer.char_indices().nth(LONGEST_EXCERPT) {
-        Some((end, _)) => Some(format!("{}... and {} more bytes", &answer[..end], answer.len() - end)),
+        Some((end, _)) => Some(format!(
+            "{}... and {} more bytes",
+            &answer[..end],
+            answer.len() - end
+        )),
         None => Some(answer.to_owned()).filter(|answer| !answer.is_empty()),
     }
 }
@@ -86,11 +103,17 @@ pub(crate) fn command_line(argv: &[String]) -> String {
     let mut shown = Vec::new();
     let mut follows_export = false;
     for word in argv {
-        let variables = if follows_export { Some(word.as_str()) } else { word.strip_prefix("--export=") };
-        shown.push(match variables.and_then(|variables| variables.split_once('=')) {
-            Some((_, values)) => format!("{}...", &word[..word.len() - values.len()]),
-            None => word.clone(),
-        });
+        let variables = if follows_export {
+            Some(word.as_str())
+        } else {
+            word.strip_prefix("--export=")
+        };
+        shown.push(
+            match variables.and_then(|variables| variables.split_once('=')) {
+                Some((_, values)) => format!("{}...", &word[..word.len() - values.len()]),
+                None => word.clone(),
+            },
+        );
         follows_export = word == "--export";
     }
     crate::text::quote_all(&shown)
@@ -102,7 +125,14 @@ mod tests {
 
     #[test]
     fn the_values_of_exported_variables_are_left_out() {
-        let argv = ["sbatch", "--export=ALL", "--export=ALL,A=secret,B=2", "--export", "C=secret", "--qos=a=b"];
+        let argv = [
+            "sbatch",
+            "--export=ALL",
+            "--export=ALL,A=secret,B=2",
+            "--export",
+            "C=secret",
+            "--qos=a=b",
+        ];
         assert_eq!(
             command_line(&argv.map(String::from)),
             "sbatch --export=ALL --export=ALL,A=... --export 'C=...' --qos=a=b"

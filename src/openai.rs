@@ -24,12 +24,20 @@ pub(crate) struct ApiError {
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
-        Self { status, code, message: message.to_string(), is_final: false }
+        Self {
+            status,
+            code,
+            message: message.to_string(),
+            is_final: false,
+        }
     }
 
     /// Tells clients not to send the request again.
     pub fn for_good(self) -> Self {
-        Self { is_final: true, ..self }
+        Self {
+            is_final: true,
+            ..self
+        }
     }
 
     pub fn status(&self) -> StatusCode {
@@ -48,12 +56,23 @@ impl ApiError {
         Self::new(StatusCode::NOT_FOUND, "not_found", message)
     }
 
+    pub fn too_long(context: u32) -> Self {
+        let message = format!(
+            "the input is longer than the context of {context} tokens: shorten it, or serve with a larger --context"
+        );
+        Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
+    }
+
     pub fn message(&self) -> &str {
         &self.message
     }
 
     pub fn to_json(&self) -> Value {
-        let kind = if self.status.is_server_error() { "server_error" } else { "invalid_request_error" };
+        let kind = if self.status.is_server_error() {
+            "server_error"
+        } else {
+            "invalid_request_error"
+        };
         json!({ "error": { "message": self.message, "type": kind, "param": null, "code": self.code } })
     }
 }
@@ -61,24 +80,57 @@ impl ApiError {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, axum::Json(self.to_json())).into_response();
-        if matches!(self.status, StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS) {
-            response.headers_mut().insert(http::header::RETRY_AFTER, 5.into());
+        if matches!(
+            self.status,
+            StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS
+        ) {
+            response
+                .headers_mut()
+                .insert(http::header::RETRY_AFTER, 5.into());
         }
         if self.is_final {
-            response.headers_mut().insert(SHOULD_RETRY_HEADER, http::HeaderValue::from_static("false"));
+            response
+                .headers_mut()
+                .insert(SHOULD_RETRY_HEADER, http::HeaderValue::from_static("false"));
         }
         response
     }
 }
 
+/// The model among those `served` that a request names. It may leave the name out where there is only one.
+pub(crate) fn find_model<'a, M>(
+    served: &'a [M],
+    name_of: impl Fn(&M) -> &str,
+    name: Option<&str>,
+) -> Result<&'a M, ApiError> {
+    let names = || served.iter().map(&name_of).collect::<Vec<_>>().join(", ");
+    let named = |name: &str| served.iter().find(|model| name_of(model) == name);
+    match (name, served) {
+        (None, [only]) => Ok(only),
+        (None, _) => Err(ApiError::invalid(format!("name a model: {}", names()))),
+        (Some(name), _) => named(name)
+            .or_else(|| named(name.strip_suffix(":latest")?))
+            .ok_or_else(|| {
+                let message = format!(
+                    "the model `{name}` is not served here; this endpoint serves {}",
+                    names()
+                );
+                ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message)
+            }),
+    }
+}
+
 pub(crate) fn has_content_type(headers: &http::HeaderMap, kind: &str) -> bool {
-    let given = headers.get(http::header::CONTENT_TYPE).and_then(|given| given.as_bytes().get(..kind.len()));
+    let given = headers
+        .get(http::header::CONTENT_TYPE)
+        .and_then(|given| given.as_bytes().get(..kind.len()));
     given.is_some_and(|given| given.eq_ignore_ascii_case(kind.as_bytes()))
 }
 
 /// Whether a response is a stream of events, in OpenAI's format or in Ollama's.
 pub(crate) fn is_stream(headers: &http::HeaderMap) -> bool {
-    has_content_type(headers, "text/event-stream") || has_content_type(headers, "application/x-ndjson")
+    has_content_type(headers, "text/event-stream")
+        || has_content_type(headers, "application/x-ndjson")
 }
 
 pub(crate) fn is_json(bytes: &[u8]) -> bool {
@@ -92,7 +144,12 @@ pub(crate) struct Fields(BTreeMap<String, Bytes>);
 impl Fields {
     pub fn parse(json: &Bytes) -> serde_json::Result<Self> {
         let values: BTreeMap<String, &RawValue> = serde_json::from_slice(json)?;
-        Ok(Self(values.into_iter().map(|(name, value)| (name, json.slice_ref(value.get().as_bytes()))).collect()))
+        Ok(Self(
+            values
+                .into_iter()
+                .map(|(name, value)| (name, json.slice_ref(value.get().as_bytes())))
+                .collect(),
+        ))
     }
 
     /// `None` if the field is absent or of another type.
@@ -107,7 +164,8 @@ impl Fields {
 
     /// Whether the field is there and says something.
     pub fn has(&self, name: &str) -> bool {
-        self.raw(name).is_some_and(|raw| !matches!(raw, b"null" | b"false" | b"[]"))
+        self.raw(name)
+            .is_some_and(|raw| !matches!(raw, b"null" | b"false" | b"[]"))
     }
 
     pub fn raw(&self, name: &str) -> Option<&[u8]> {
@@ -129,7 +187,11 @@ impl Fields {
     }
 
     pub fn to_bytes(&self) -> Bytes {
-        let length: usize = self.0.iter().map(|(name, value)| name.len() + value.len() + 4).sum();
+        let length: usize = self
+            .0
+            .iter()
+            .map(|(name, value)| name.len() + value.len() + 4)
+            .sum();
         let mut json = Vec::with_capacity(length + 2);
         json.push(b'{');
         for (name, value) in &self.0 {

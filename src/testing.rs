@@ -9,7 +9,12 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 /// Property tests are quick, and the same on every run.
 pub(crate) fn seeded() -> Config {
-    Config { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() }
+    Config {
+        cases: 128,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
 }
 
 /// Text that means something to a shell, to an option parser or to the kubelet.
@@ -19,13 +24,16 @@ pub(crate) fn hostile() -> impl Strategy<Value = String> {
 
 /// What a real shell prints for a script.
 pub(crate) fn printed_by(shell: &str, script: &str) -> String {
-    let output = std::process::Command::new(shell).args(["-c", script]).env("HOME", "/home").output().unwrap();
+    let output = std::process::Command::new(shell)
+        .args(["-c", script])
+        .env("HOME", "/home")
+        .output()
+        .unwrap();
     String::from_utf8(output.stdout).unwrap()
 }
 
 /// What tends to break a parser: the edges of number types, separators, and characters of several bytes.
-const SPLINTERS: &str =
-    "0 -1 99999 4294967295 18446744073709551615 1e999 NaN . .. : , ; - = / | |~ ( ) [ ] { } \" \\ \n \r\n \0 é 😀 İ";
+const SPLINTERS: &str = "0 -1 99999 4294967295 18446744073709551615 1e999 NaN . .. : , ; - = / | |~ ( ) [ ] { } \" \\ \n \r\n \0 é 😀 İ";
 /// A parser may hold this much at once for an input of a few hundred bytes.
 const MOST_MEMORY: usize = 16 << 20;
 
@@ -41,12 +49,15 @@ pub(crate) fn withstands_damage<T>(samples: &[&str], parse: impl Fn(&str) -> T) 
         }
         String::from_iter(text)
     };
-    let outcome =
-        TestRunner::new(Config { cases: 2000, ..seeded() }).run(&(any::<Index>(), edits).prop_map(damage), |text| {
-            let peak = peak_memory(|| parse(&text));
-            prop_assert!(peak < MOST_MEMORY, "it took {peak} bytes");
-            Ok(())
-        });
+    let outcome = TestRunner::new(Config {
+        cases: 2000,
+        ..seeded()
+    })
+    .run(&(any::<Index>(), edits).prop_map(damage), |text| {
+        let peak = peak_memory(|| parse(&text));
+        prop_assert!(peak < MOST_MEMORY, "it took {peak} bytes");
+        Ok(())
+    });
     outcome.unwrap_or_else(|failure| panic!("{failure}"));
 }
 
@@ -86,6 +97,7 @@ unsafe impl GlobalAlloc for Counting {
 #[should_panic(expected = "it took")]
 fn a_parser_that_trusts_a_length_is_found_out() {
     withstands_damage(&["1"], |text| {
-        text.parse::<u32>().map(|length| Vec::<u8>::with_capacity(length.min(1 << 25) as usize))
+        text.parse::<u32>()
+            .map(|length| Vec::<u8>::with_capacity(length.min(1 << 25) as usize))
     });
 }

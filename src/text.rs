@@ -1,45 +1,71 @@
 //! Text on its way to a shell or a terminal.
 
 /// Quotes a word for any POSIX shell.
-pub(crate) fn quote(word: &str) -> String {
-    let plain = |c: char| c.is_ascii_alphanumeric() || "_-./:,@%+".contains(c) || (c == '=' && word.starts_with('-'));
-    if !word.is_empty() && word.chars().all(plain) { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+pub fn quote(word: &str) -> String {
+    let plain = |c: char| {
+        c.is_ascii_alphanumeric() || "_-./:,@%+".contains(c) || (c == '=' && word.starts_with('-'))
+    };
+    if !word.is_empty() && word.chars().all(plain) {
+        word.into()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
 }
 
-pub(crate) fn quote_all<S: AsRef<str>>(words: &[S]) -> String {
-    words.iter().map(|word| quote(word.as_ref())).collect::<Vec<_>>().join(" ")
+/// Words as one line for a shell.
+pub fn quote_all<S: AsRef<str>>(words: &[S]) -> String {
+    words
+        .iter()
+        .map(|word| quote(word.as_ref()))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 /// Quotes a path, leaving a leading `~` or `$NAME` for the shell to expand.
 pub(crate) fn quote_path(path: &str) -> String {
     let (first, rest) = path.split_once('/').unwrap_or((path, ""));
-    let name =
-        if first == "~" { Some("HOME") } else { first.strip_prefix('$').map(|name| name.trim_matches(['{', '}'])) };
-    match name.filter(|name| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')) {
+    let name = if first == "~" {
+        Some("HOME")
+    } else {
+        first
+            .strip_prefix('$')
+            .map(|name| name.trim_matches(['{', '}']))
+    };
+    match name.filter(|name| {
+        !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    }) {
         Some(name) => format!("\"${name}\"/{}", quote(rest)),
         None => quote(path),
     }
 }
 
 /// Removes escape sequences and control characters, so that another program's words cannot drive the terminal.
-pub(crate) fn printable(text: &str) -> String {
-    console::strip_ansi_codes(text).chars().filter(|c| !c.is_control() || matches!(c, '\n' | '\t')).collect()
+pub fn printable(text: &str) -> String {
+    console::strip_ansi_codes(text)
+        .chars()
+        .filter(|c| !c.is_control() || matches!(c, '\n' | '\t'))
+        .collect()
 }
 
 /// The last `count` lines that are not blank.
-pub(crate) fn last_lines(text: &str, count: usize) -> String {
-    let mut lines: Vec<_> = text.lines().rev().filter(|line| !line.trim().is_empty()).take(count).collect();
+pub fn last_lines(text: &str, count: usize) -> String {
+    let mut lines: Vec<_> = text
+        .lines()
+        .rev()
+        .filter(|line| !line.trim().is_empty())
+        .take(count)
+        .collect();
     lines.reverse();
     lines.join("\n")
 }
 
 /// What stays the same in a message while its figures move.
-pub(crate) fn wording(text: &str) -> String {
+pub fn wording(text: &str) -> String {
     text.replace(|c: char| c.is_ascii_digit(), "")
 }
 
 /// `1 GPU`, `2 GPUs`.
-pub(crate) fn counted(count: impl Into<u64>, noun: &str) -> String {
+pub fn counted(count: impl Into<u64>, noun: &str) -> String {
     match count.into() {
         1 => format!("1 {noun}"),
         count => format!("{count} {noun}s"),
@@ -47,9 +73,14 @@ pub(crate) fn counted(count: impl Into<u64>, noun: &str) -> String {
 }
 
 /// A moment in local time, with the date unless it is today.
-pub(crate) fn clock(at: jiff::Timestamp) -> String {
+pub fn clock(at: jiff::Timestamp) -> String {
     let at = at.to_zoned_datetime(jiff::tz::TimeZone::system());
-    at.strftime(if at.date() == jiff::ZonedDateTime::now().date() { "%H:%M" } else { "%b %-d %H:%M" }).to_string()
+    at.strftime(if at.date() == jiff::ZonedDateTime::now().date() {
+        "%H:%M"
+    } else {
+        "%b %-d %H:%M"
+    })
+    .to_string()
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use crate::os::log_writer::LogWriter;
-use crate::spec::units::Size;
+use crate::types::units::Size;
 
 const KEPT_LINES: usize = 2000;
 const LONGEST_LINE: usize = 2000;
@@ -36,7 +36,9 @@ impl Lines {
     /// The lines that are still kept, from number `first` on.
     pub fn since(&self, first: u64) -> impl Iterator<Item = (u64, &String)> {
         let oldest = self.count - self.recent.len() as u64;
-        (oldest..).zip(&self.recent).skip(first.saturating_sub(oldest) as usize)
+        (oldest..)
+            .zip(&self.recent)
+            .skip(first.saturating_sub(oldest) as usize)
     }
 }
 
@@ -44,7 +46,10 @@ impl Log {
     pub fn to_stderr() -> Self {
         // A full disk must not end a job that can still serve.
         let output = LogWriter::start(|lines| drop(std::io::stderr().write_all(lines.as_bytes())));
-        Self { lines: Arc::default(), output }
+        Self {
+            lines: Arc::default(),
+            output,
+        }
     }
 
     /// A line of the agent's own.
@@ -61,7 +66,9 @@ impl Log {
             } else if lines.first_withheld.is_none() {
                 lines.first_withheld = Some(lines.count);
                 let limit = Size(LARGEST_OUTPUT).rounded();
-                self.output.add(format!("llmjob: this output has reached {limit}; `llmjob logs` has the latest lines"));
+                self.output.add(format!(
+                    "llmjob: this output has reached {limit}; `llmjob logs` has the latest lines"
+                ));
             }
             lines.count += 1;
             lines.recent.push_back(line);
@@ -77,7 +84,8 @@ impl Log {
         let first_withheld = self.lines.borrow().first_withheld;
         if let Some(first) = first_withheld {
             let withheld = self.lines.borrow().count - first;
-            self.output.add(self.tail(LAST_LINES.min(withheld as usize)));
+            self.output
+                .add(self.tail(LAST_LINES.min(withheld as usize)));
             self.output.flush().await;
         }
     }
@@ -89,6 +97,8 @@ impl Log {
     pub fn tail(&self, count: usize) -> String {
         let lines = self.lines.borrow();
         let last = lines.since(lines.count.saturating_sub(count as u64));
-        last.map(|(_, line)| line.as_str()).collect::<Vec<_>>().join("\n")
+        last.map(|(_, line)| line.as_str())
+            .collect::<Vec<_>>()
+            .join("\n")
     }
 }

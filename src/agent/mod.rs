@@ -1,47 +1,51 @@
 //! The agent: the job's top process. It runs the engines, answers links, and ends the job by its own clock.
 
+mod counter;
+mod fleet;
 mod log;
-mod outfit;
 pub(crate) mod reaper;
 mod replica;
 mod server;
+mod setup;
 mod telemetry;
 
+use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use tokio::sync::{Semaphore, watch};
-use tokio::task::JoinSet;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use self::counter::Counter;
+use self::fleet::Fleet;
 use self::log::Log;
 use self::replica::Replica;
-use crate::engine::driver::Driver;
-use crate::engine::gpus::Inventory;
 use crate::error::{Context, Error, Hint, Result};
-use crate::link::PROTOCOL;
-use crate::link::messages::{Ending, EngineState, Epitaph, Orders, Report, STOPPING_TIME, closing_time, file};
-use crate::os::keeper::Terminations;
+use crate::gpu::{Driver, Inventory};
+use crate::os::signals::Terminations;
 use crate::os::{self, files};
-use crate::spec::units::Span;
 use crate::store::Store;
-use crate::supervisor::status::Usage;
-use crate::tally::Tally;
+use crate::types::status::Usage;
+use crate::types::units::Span;
+use crate::types::{
+    Ending, ExitRecord, Orders, PROTOCOL, ReplicaId, ReplicaSet, ReplicaState, Report,
+    STARTED_VARIABLE, STOPPING_TIME, closing_time, job_files,
+};
 
-/// Set by the job's script before its set-up lines, which spend walltime too. In seconds since 1970.
-pub(crate) const STARTED_VARIABLE: &str = "LLMJOB_STARTED";
 /// For the last report to reach the supervisor.
-const FAREWELL: Duration = Duration::from_millis(500);
+const LAST_REPORT_TIMEOUT: Duration = Duration::from_millis(500);
 /// NFS caches a folder for up to a minute.
-const DISK_PATIENCE: Duration = Duration::from_secs(65);
+const DISK_TIMEOUT: Duration = Duration::from_secs(65);
 
 struct Agent {
     orders: Orders,
     store: Store,
     inventory: Inventory,
-    replicas: Vec<Replica>,
+    /// The replicas that should run, and those that do.
+    assignment: watch::Sender<ReplicaSet>,
+    replicas: Mutex<BTreeMap<ReplicaId, Arc<Replica>>>,
     log: Log,
     started: Instant,
     deadline: watch::Sender<Option<Instant>>,
@@ -49,8 +53,8 @@ struct Agent {
     report: watch::Sender<Report>,
     usage: watch::Sender<Option<Usage>>,
     /// How many supervisors are watching.
-    watchers: Tally,
-    in_flight: Tally,
+    watchers: Counter,
+    in_flight: Counter,
     /// Each request takes one.
     descriptors: Arc<Semaphore>,
     obtaining: tokio::sync::Mutex<()>,
@@ -59,26 +63,42 @@ struct Agent {
 
 /// Takes the job's folder, the path of its orders, and a private folder on this node.
 pub(crate) async fn run(arguments: &[String]) -> Result<u8> {
-    let [folder, orders, scratch] = arguments else { return Err(Error::new("the agent is started by its reaper")) };
-    let (folder, log, started) = (Path::new(folder), Log::to_stderr(), start_time());
-    let ending = serve(folder, orders.as_ref(), scratch.as_ref(), &log, started).await.unwrap_or_else(Ending::Failed);
+    let [folder, orders, scratch] = arguments else {
+        return Err(Error::new("the agent is started by its reaper"));
+    };
+    let folder = Path::new(folder);
+    let log = Log::to_stderr();
+    let started = start_time();
+    let ending = serve(folder, orders.as_ref(), scratch.as_ref(), &log, started)
+        .await
+        .unwrap_or_else(Ending::Failed);
     log.say(&ending);
     log.close().await;
     let status = u8::from(matches!(ending, Ending::Failed(_)));
-    files::write_json(&folder.join(file::EPITAPH), &Epitaph { ending, ran: started.elapsed() }, files::PRIVATE)?;
+    files::write_json(
+        &folder.join(job_files::EXIT_RECORD),
+        &ExitRecord {
+            ending,
+            ran: started.elapsed(),
+        },
+        files::PRIVATE,
+    )?;
     Ok(status)
 }
 
 fn start_time() -> Instant {
-    let stated = os::var(STARTED_VARIABLE).and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs);
+    let stated = os::var(STARTED_VARIABLE)
+        .and_then(|seconds| seconds.parse().ok())
+        .map(Duration::from_secs);
     let ago = stated.and_then(|since| SystemTime::UNIX_EPOCH.checked_add(since)?.elapsed().ok());
-    ago.and_then(|ago| Instant::now().checked_sub(ago)).unwrap_or_else(Instant::now)
+    ago.and_then(|ago| Instant::now().checked_sub(ago))
+        .unwrap_or_else(Instant::now)
 }
 
 /// A network file system may show another machine's file late, or give a stale handle for a while.
 async fn on_shared_disk<T>(path: &Path, attempt: impl Fn() -> Result<T>) -> Result<T> {
     let started = Instant::now();
-    while started.elapsed() < DISK_PATIENCE {
+    while started.elapsed() < DISK_TIMEOUT {
         if let Ok(done) = attempt() {
             return Ok(done);
         }
@@ -89,38 +109,68 @@ async fn on_shared_disk<T>(path: &Path, attempt: impl Fn() -> Result<T>) -> Resu
     attempt()
 }
 
-async fn serve(folder: &Path, orders_path: &Path, scratch: &Path, log: &Log, started: Instant) -> Result<Ending> {
+async fn serve(
+    folder: &Path,
+    orders_path: &Path,
+    scratch: &Path,
+    log: &Log,
+    started: Instant,
+) -> Result<Ending> {
     let mut terminations = Terminations::listen()?;
-    let read = || files::read_json(orders_path)?.context(format!("{} is missing", orders_path.display()));
-    let orders: Orders =
-        on_shared_disk(orders_path, read).await.hint("login and compute nodes must share that folder")?;
+    let read =
+        || files::read_json(orders_path)?.context(format!("{} is missing", orders_path.display()));
+    let orders: Orders = on_shared_disk(orders_path, read)
+        .await
+        .hint("login and compute nodes must share that folder")?;
     if orders.protocol != PROTOCOL {
-        let problem = format!("this agent speaks protocol {PROTOCOL}, and its supervisor {}", orders.protocol);
+        let problem = format!(
+            "this agent speaks protocol {PROTOCOL}, and its supervisor {}",
+            orders.protocol
+        );
         return Err(Error::new(problem).with_hint("use the same release of llmjob on both sides"));
     }
     // The keys need not lie on a shared disk any longer.
     std::fs::remove_file(orders_path).ok();
 
     let driver = Driver::find();
-    let inventory = Inventory::take(&driver, &orders.work.gpu_ids);
-    let engines = &orders.work.engines;
+    let inventory = Inventory::take(&driver, &orders.gpu_ids);
+    let specs = &orders.replicas.specs;
     let report = Report {
         node: os::hostname(),
-        gpus: inventory.at(&orders.work.gpu_positions()).filter_map(|device| device.gpu.clone()).collect(),
-        can_isolate: engines.is_empty() && crate::engine::process::can_isolate().await,
-        engines: vec![EngineState::Loading { detail: "starting".into() }; engines.len()],
+        gpus: inventory
+            .at(&orders.replicas.gpu_positions())
+            .filter_map(|device| device.gpu.clone())
+            .collect(),
+        can_isolate: specs.is_empty() && crate::engine::process::can_isolate().await,
+        generation: orders.replicas.generation,
+        replicas: specs
+            .iter()
+            .map(|spec| {
+                (
+                    spec.id,
+                    ReplicaState::Loading {
+                        detail: "starting".into(),
+                    },
+                )
+            })
+            .collect(),
         ..Report::default()
     };
-    log.say(format!("llmjob {} on {}", env!("CARGO_PKG_VERSION"), report.node));
+    log.say(format!(
+        "llmjob {} on {}",
+        env!("CARGO_PKG_VERSION"),
+        report.node
+    ));
     let agent = Arc::new(Agent {
         store: Store::open(&orders.store)?,
-        replicas: (0..engines.len()).map(|index| Replica::new(index, scratch.join(index.to_string()))).collect(),
+        assignment: watch::Sender::new(orders.replicas.clone()),
+        replicas: Mutex::default(),
         deadline: watch::Sender::new(orders.walltime.map(|walltime| started + walltime)),
         report: watch::Sender::new(report),
         usage: watch::Sender::new(None),
         log: log.clone(),
-        watchers: Tally::default(),
-        in_flight: Tally::default(),
+        watchers: Counter::default(),
+        in_flight: Counter::default(),
         descriptors: Semaphore::new(os::spare_descriptors().min(Semaphore::MAX_PERMITS)).into(),
         obtaining: tokio::sync::Mutex::default(),
         stopping: CancellationToken::new(),
@@ -129,26 +179,29 @@ async fn serve(folder: &Path, orders_path: &Path, scratch: &Path, log: &Log, sta
         started,
     });
     let address = server::listen(&agent, scratch).await?;
-    let path = folder.join(file::ADDRESS);
+    let path = folder.join(job_files::ADDRESS);
     on_shared_disk(&path, || files::write_json(&path, &address, files::PRIVATE)).await?;
 
     telemetry::start(&agent, driver, scratch);
-    let mut replicas = JoinSet::new();
-    for index in 0..agent.replicas.len() {
-        let agent = agent.clone();
-        replicas.spawn(async move { agent.replicas[index].run(&agent).await });
-    }
+    let mut fleet = Fleet::default();
     let ending = tokio::select! {
         biased;
         _ = terminations.next() => Ending::Signalled,
         () = agent.out_of_time() => Ending::Walltime,
         () = agent.abandoned() => Ending::Abandoned,
-        Some(Err(error)) = async { Some(replicas.join_next().await?.context("a replica's task failed").flatten()) } => Ending::Failed(error),
+        error = fleet.follow(&agent, scratch) => Ending::Failed(error),
     };
-    agent.report.send_modify(|report| report.ending = Some(ending.clone()));
+    agent
+        .report
+        .send_modify(|report| report.ending = Some(ending.clone()));
     agent.stopping.cancel();
-    while replicas.join_next().await.is_some() {}
-    tokio::time::timeout(FAREWELL, agent.watchers.reaches(|count| count == 0)).await.ok();
+    fleet.finish().await;
+    tokio::time::timeout(
+        LAST_REPORT_TIMEOUT,
+        agent.watchers.reaches(|count| count == 0),
+    )
+    .await
+    .ok();
     Ok(ending)
 }
 
@@ -156,8 +209,10 @@ impl Agent {
     /// Stops taking requests ahead of the deadline, and returns when those in flight are done or time is up.
     async fn out_of_time(&self) {
         self.until_deadline_less(closing_time).await;
-        self.log.say("the walltime is near: finishing the requests in flight");
-        self.report.send_modify(|report| report.ending = Some(Ending::Walltime));
+        self.log
+            .say("the walltime is near: finishing the requests in flight");
+        self.report
+            .send_modify(|report| report.ending = Some(Ending::Walltime));
         tokio::select! {
             () = self.in_flight.reaches(|count| count == 0) => {}
             () = self.until_deadline_less(|_| STOPPING_TIME) => {}
@@ -169,8 +224,13 @@ impl Agent {
         let mut deadline = self.deadline.subscribe();
         loop {
             let end = *deadline.borrow_and_update();
-            let left = end.map(|end| end.saturating_duration_since(Instant::now() + margin(end - self.started)));
-            if tokio::time::timeout(left.unwrap_or(Duration::MAX), deadline.changed()).await.is_err() {
+            let left = end.map(|end| {
+                end.saturating_duration_since(Instant::now() + margin(end - self.started))
+            });
+            if tokio::time::timeout(left.unwrap_or(Duration::MAX), deadline.changed())
+                .await
+                .is_err()
+            {
                 return;
             }
         }
@@ -179,14 +239,38 @@ impl Agent {
     /// Returns when no supervisor has watched for the whole of `--linger`.
     async fn abandoned(&self) {
         let linger = self.orders.linger;
-        while tokio::time::timeout(linger, self.watchers.reaches(|count| count > 0)).await.is_ok() {
+        while tokio::time::timeout(linger, self.watchers.reaches(|count| count > 0))
+            .await
+            .is_ok()
+        {
             self.watchers.reaches(|count| count == 0).await;
-            self.log.say(format!("the supervisor has left: waiting {} for one", Span(linger)));
+            self.log.say(format!(
+                "the supervisor has left: waiting {} for one",
+                Span(linger)
+            ));
+        }
+    }
+
+    /// A set that is no later than the present one was overtaken on its way.
+    fn assign(&self, replicas: ReplicaSet) {
+        if replicas.generation > self.assignment.borrow().generation {
+            self.log.say(format!(
+                "the supervisor has changed the replicas: there are to be {}",
+                replicas.specs.len()
+            ));
+            self.assignment.send_replace(replicas);
         }
     }
 
     fn current_report(&self) -> Report {
-        let time_left = self.deadline.borrow().map(|at| at.saturating_duration_since(Instant::now()));
-        Report { elapsed: self.started.elapsed(), time_left, ..self.report.borrow().clone() }
+        let time_left = self
+            .deadline
+            .borrow()
+            .map(|at| at.saturating_duration_since(Instant::now()));
+        Report {
+            elapsed: self.started.elapsed(),
+            time_left,
+            ..self.report.borrow().clone()
+        }
     }
 }

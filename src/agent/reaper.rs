@@ -4,9 +4,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::error::Result;
-use crate::link::messages::{Ending, Epitaph, file};
-use crate::os::{files, keeper};
-use crate::role::Role;
+use crate::os::role::Role;
+use crate::os::{files, process_tree};
+use crate::types::{Ending, ExitRecord, job_files};
 
 /// The status that a shell gives a process which TERM ended.
 const TERMINATED: u8 = 143;
@@ -15,26 +15,50 @@ const AGENT_GRACE: Duration = Duration::from_secs(4);
 
 pub(crate) async fn run(folder: &Path, orders: Option<&Path>) -> Result<u8> {
     // A job that was requeued has had its turn, and one that was withdrawn is not wanted.
-    if [file::EPITAPH, file::CLOSED].iter().any(|note| folder.join(note).exists()) {
+    if [job_files::EXIT_RECORD, job_files::CLOSED]
+        .iter()
+        .any(|note| folder.join(note).exists())
+    {
         say("this job is not wanted any more, so it exits").await;
         return Ok(0);
     }
     let started = std::time::Instant::now();
     let scratch = files::socket_folder()?;
     let mut agent = Role::Agent.command()?;
-    agent.arg(folder).arg(orders.unwrap_or(&folder.join(file::ORDERS))).arg(scratch.path());
-    let status = keeper::keep(&mut agent, AGENT_GRACE).await?;
-    std::fs::remove_file(folder.join(file::ADDRESS)).ok();
-    let epitaph = folder.join(file::EPITAPH);
-    if !epitaph.exists() {
-        say(&format!("the agent died with status {status}; its engines were stopped")).await;
-        files::write_json(&epitaph, &Epitaph { ending: Ending::Died, ran: started.elapsed() }, files::PRIVATE)?;
+    agent
+        .arg(folder)
+        .arg(orders.unwrap_or(&folder.join(job_files::ORDERS)))
+        .arg(scratch.path());
+    let status = process_tree::run(&mut agent, AGENT_GRACE).await?;
+    std::fs::remove_file(folder.join(job_files::ADDRESS)).ok();
+    let exit_record = folder.join(job_files::EXIT_RECORD);
+    if !exit_record.exists() {
+        say(&format!(
+            "the agent died with status {status}; its engines were stopped"
+        ))
+        .await;
+        files::write_json(
+            &exit_record,
+            &ExitRecord {
+                ending: Ending::Died,
+                ran: started.elapsed(),
+            },
+            files::PRIVATE,
+        )?;
     }
     // A pod's folder goes with it, but Kubernetes keeps this file's contents in the pod's status.
     if orders.is_some() {
-        std::fs::read(&epitaph).and_then(|words| std::fs::write("/dev/termination-log", words)).ok();
+        std::fs::read(&exit_record)
+            .and_then(|words| std::fs::write("/dev/termination-log", words))
+            .ok();
         // An evicted pod is gone in a moment, and its Job notes the eviction only if the pod failed.
-        if matches!(files::read_json(&epitaph), Ok(Some(Epitaph { ending: Ending::Signalled, .. }))) {
+        if matches!(
+            files::read_json(&exit_record),
+            Ok(Some(ExitRecord {
+                ending: Ending::Signalled,
+                ..
+            }))
+        ) {
             return Ok(TERMINATED);
         }
     }

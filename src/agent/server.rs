@@ -19,14 +19,14 @@ use tokio_rustls::TlsAcceptor;
 use super::Agent;
 use crate::error::{Context, Kind, Result};
 use crate::link::delta::Packer;
-use crate::link::messages::{Listen, Update};
-use crate::link::{DECLINED_HEADER, ENGINE_HEADER, PACKED_HEADER, http2};
+use crate::link::{ASSIGN_PATH, DECLINED_HEADER, ENGINE_HEADER, PACKED_HEADER, http2};
 use crate::openai::{self, ApiError};
-use crate::os;
 use crate::os::sockets::{self, Address, Io};
+use crate::os::{self, lock};
+use crate::types::{Listen, ReplicaId, Report, Update};
 
 /// A stranger who connects and says nothing holds a descriptor no longer than this.
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Reports go out this often at least, which keeps the supervisor's idea of the deadline right.
 const REPORT_GAP: Duration = Duration::from_secs(15);
 
@@ -35,7 +35,8 @@ const LOG_RATE: f64 = 256.0 * 1024.0;
 
 /// Starts accepting links, and returns where.
 pub(super) async fn listen(agent: &Arc<Agent>, scratch: &Path) -> Result<Address> {
-    let (agent, acceptor) = (agent.clone(), agent.orders.identity.acceptor()?);
+    let agent = agent.clone();
+    let acceptor = agent.orders.identity.acceptor()?;
     let failed = "cannot listen for the supervisor";
     let listener = match agent.orders.listen {
         Listen::UnixSocket => {
@@ -61,27 +62,63 @@ pub(super) async fn listen(agent: &Arc<Agent>, scratch: &Path) -> Result<Address
             tokio::spawn(converse(agent.clone(), acceptor.clone(), stream));
         }
     });
-    Ok(Address::Tcp { host: os::var("SLURMD_NODENAME").unwrap_or_else(os::hostname), port })
+    Ok(Address::Tcp {
+        host: os::var("SLURMD_NODENAME").unwrap_or_else(os::hostname),
+        port,
+    })
 }
 
 async fn converse(agent: Arc<Agent>, acceptor: TlsAcceptor, stream: impl Io + 'static) {
-    let Ok(Ok(stream)) = timeout(HANDSHAKE_PATIENCE, acceptor.accept(stream)).await else { return };
+    let Ok(Ok(stream)) = timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await else {
+        return;
+    };
     let service = hyper::service::service_fn(move |request| {
         let agent = agent.clone();
         async move { Ok::<_, Infallible>(answer(agent, request).await) }
     });
-    http2::server().serve_connection(TokioIo::new(stream), service).await.ok();
+    http2::server()
+        .serve_connection(TokioIo::new(stream), service)
+        .await
+        .ok();
 }
 
 async fn answer(agent: Arc<Agent>, mut request: Request<Incoming>) -> Response {
-    if let Some(index) = request.headers_mut().remove(ENGINE_HEADER) {
-        return forward(&agent, index.to_str().ok().and_then(|index| index.parse().ok()), request).await;
+    if let Some(id) = request.headers_mut().remove(ENGINE_HEADER) {
+        return forward(
+            &agent,
+            id.to_str()
+                .ok()
+                .and_then(|id| id.parse().ok())
+                .map(ReplicaId),
+            request,
+        )
+        .await;
     }
-    match request.uri().path().rsplit_once('/').and_then(|(verb, number)| Some((verb, number.parse().ok()?))) {
+    if request.uri().path() == ASSIGN_PATH {
+        let body = request
+            .into_body()
+            .collect()
+            .await
+            .unwrap_or_default()
+            .to_bytes();
+        let Ok(replicas) = serde_json::from_slice(&body) else {
+            return StatusCode::BAD_REQUEST.into_response();
+        };
+        agent.assign(replicas);
+        return StatusCode::OK.into_response();
+    }
+    match request
+        .uri()
+        .path()
+        .rsplit_once('/')
+        .and_then(|(verb, number)| Some((verb, number.parse().ok()?)))
+    {
         Some(("/watch", first_line)) => watch(agent, first_line).into_response(),
         Some(("/shorten", seconds)) => {
             let sooner = Instant::now().checked_add(Duration::from_secs(seconds));
-            agent.deadline.send_modify(|deadline| *deadline = deadline.iter().copied().chain(sooner).min());
+            agent
+                .deadline
+                .send_modify(|deadline| *deadline = deadline.iter().copied().chain(sooner).min());
             agent.report.send_modify(|_| {});
             StatusCode::OK.into_response()
         }
@@ -93,7 +130,8 @@ async fn answer(agent: Arc<Agent>, mut request: Request<Incoming>) -> Response {
 fn watch(agent: Arc<Agent>, mut next_line: u64) -> Body {
     let (mut writer, reader) = tokio::io::duplex(64 << 10);
     let watcher = agent.watchers.enter();
-    let (mut reports, mut lines) = (agent.report.subscribe(), agent.log.subscribe());
+    let mut reports = agent.report.subscribe();
+    let mut lines = agent.log.subscribe();
     let mut usage = agent.usage.subscribe();
     tokio::spawn(async move {
         let mut reports_due = tokio::time::interval(REPORT_GAP);
@@ -124,7 +162,7 @@ fn watch(agent: Arc<Agent>, mut next_line: u64) -> Body {
                 _ = reports_due.tick() => true,
                 _ = usage.changed() => {
                     let latest = usage.borrow().clone().unwrap_or_default();
-                    sockets::send(&mut writer, &Update::Usage(latest)).await?;
+                    sockets::send(&mut writer, &Update::<Report>::Usage(latest)).await?;
                     false
                 }
                 _ = async { tokio::time::sleep_until(lines_due_at).await; lines.changed().await } => false,
@@ -143,12 +181,20 @@ fn engine_failed(why: impl ToString) -> Response {
 }
 
 fn declined() -> Response {
-    (StatusCode::SERVICE_UNAVAILABLE, [(DECLINED_HEADER, "not ready")]).into_response()
+    (
+        StatusCode::SERVICE_UNAVAILABLE,
+        [(DECLINED_HEADER, "not ready")],
+    )
+        .into_response()
 }
 
-async fn forward(agent: &Agent, index: Option<usize>, request: Request<Incoming>) -> Response {
+async fn forward(
+    agent: &Agent,
+    replica: Option<ReplicaId>,
+    request: Request<Incoming>,
+) -> Response {
     let descriptor = agent.descriptors.clone().acquire_owned().await;
-    let ready = index.and_then(|index| agent.replicas.get(index)?.ready());
+    let ready = replica.and_then(|id| lock(&agent.replicas).get(&id)?.ready());
     let Some(ready) = ready.filter(|_| agent.report.borrow().ending.is_none()) else {
         return declined();
     };
@@ -160,9 +206,22 @@ async fn forward(agent: &Agent, index: Option<usize>, request: Request<Incoming>
     let (mut head, body) = request.into_parts();
     let may_pack = head.headers.remove(PACKED_HEADER).is_some();
     let outcome = async {
-        head.uri = head.uri.path_and_query().cloned().map(Into::into).unwrap_or_default();
-        let body = body.collect().await.context("the request broke off")?.to_bytes();
-        ready.outfit.engine.forward(&ready.client, Request::from_parts(head, body)).await
+        head.uri = head
+            .uri
+            .path_and_query()
+            .cloned()
+            .map(Into::into)
+            .unwrap_or_default();
+        let body = body
+            .collect()
+            .await
+            .context("the request broke off")?
+            .to_bytes();
+        ready
+            .setup
+            .server
+            .forward(&ready.client, Request::from_parts(head, body))
+            .await
     };
     let mut response = match outcome.await {
         Ok(response) => response,
@@ -181,13 +240,17 @@ async fn forward(agent: &Agent, index: Option<usize>, request: Request<Incoming>
     }
     let mut packer = (may_pack && openai::is_stream(response.headers())).then(Packer::default);
     if packer.is_some() {
-        response.headers_mut().insert(PACKED_HEADER, HeaderValue::from_static("1"));
+        response
+            .headers_mut()
+            .insert(PACKED_HEADER, HeaderValue::from_static("1"));
     }
     response.map(|body| {
         Body::new(body.map_frame(move |frame| {
             let _held = &counted;
-            ready.pulse.fetch_add(1, Relaxed);
-            let Some(packer) = &mut packer else { return frame };
+            ready.pieces.fetch_add(1, Relaxed);
+            let Some(packer) = &mut packer else {
+                return frame;
+            };
             frame.map_data(|events| {
                 let mut packed = Vec::with_capacity(events.len() / 8);
                 packer.pack(&events, &mut packed);

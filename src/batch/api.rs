@@ -11,27 +11,36 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 
-use super::desk::{Batch, Desk, Stage, StoredFile};
+use super::store::{Batch, BatchStore, Stage, StoredFile};
 use crate::openai::ApiError;
 
 const LARGEST_FILE: usize = 2 << 30;
 
-type Shared = State<Arc<Desk>>;
+type Shared = State<Arc<BatchStore>>;
 type Answer<T = Json<Value>> = Result<T, ApiError>;
 
-pub(crate) fn router(desk: Arc<Desk>) -> Router {
+pub(crate) fn router(store: Arc<BatchStore>) -> Router {
     Router::new()
-        .route("/v1/files", get(list_files).post(upload).layer(DefaultBodyLimit::max(LARGEST_FILE)))
+        .route(
+            "/v1/files",
+            get(list_files)
+                .post(upload)
+                .layer(DefaultBodyLimit::max(LARGEST_FILE)),
+        )
         .route("/v1/files/{id}", get(file).delete(delete_file))
         .route("/v1/files/{id}/content", get(content))
         .route("/v1/batches", get(list_batches).post(create))
         .route("/v1/batches/{id}", get(batch))
         .route("/v1/batches/{id}/cancel", post(cancel))
-        .with_state(desk)
+        .with_state(store)
 }
 
 fn failed(error: impl std::fmt::Display) -> ApiError {
-    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "storage_failed", format!("{error:#}"))
+    ApiError::new(
+        StatusCode::INTERNAL_SERVER_ERROR,
+        "storage_failed",
+        format!("{error:#}"),
+    )
 }
 
 fn object(kind: &str, value: &impl Serialize) -> Value {
@@ -55,14 +64,22 @@ impl Page {
     fn of(&self, objects: impl DoubleEndedIterator<Item = Value>) -> Json<Value> {
         let mut data: Vec<_> = objects
             .rev()
-            .filter(|object| self.purpose.as_ref().is_none_or(|purpose| object["purpose"] == *purpose))
+            .filter(|object| {
+                self.purpose
+                    .as_ref()
+                    .is_none_or(|purpose| object["purpose"] == *purpose)
+            })
             .collect();
         data.drain(
             ..self.after.as_ref().map_or(0, |after| {
-                data.iter().position(|object| object["id"] == *after).map_or(data.len(), |at| at + 1)
+                data.iter()
+                    .position(|object| object["id"] == *after)
+                    .map_or(data.len(), |at| at + 1)
             }),
         );
-        let has_more = !data.split_off(self.limit.unwrap_or(100).min(data.len())).is_empty();
+        let has_more = !data
+            .split_off(self.limit.unwrap_or(100).min(data.len()))
+            .is_empty();
         let id = |object: Option<&Value>| object.map(|object| object["id"].clone());
         Json(
             json!({ "object": "list", "first_id": id(data.first()), "last_id": id(data.last()), "has_more": has_more, "data": data }),
@@ -71,66 +88,94 @@ impl Page {
 }
 
 /// An id from a client becomes part of a path only once it has been found among ours.
-fn find_file(desk: &Desk, id: &str) -> Answer<StoredFile> {
-    desk.files()
+fn find_file(store: &BatchStore, id: &str) -> Answer<StoredFile> {
+    store
+        .files()
         .map_err(failed)?
         .into_iter()
         .find(|file| file.id == id)
         .ok_or_else(|| ApiError::not_found(format!("there is no file {id}")))
 }
 
-fn find_batch(desk: &Desk, id: &str) -> Answer<Batch> {
-    desk.batches()
+fn find_batch(store: &BatchStore, id: &str) -> Answer<Batch> {
+    store
+        .batches()
         .into_iter()
         .find(|batch| batch.id == id)
         .ok_or_else(|| ApiError::not_found(format!("there is no batch {id}")))
 }
 
-async fn upload(State(desk): Shared, mut form: Multipart) -> Answer {
-    let id = desk.new_id("file-").map_err(failed)?;
-    let draft = tempfile::TempPath::try_from_path(desk.contents(&id).with_extension("part")).map_err(failed)?;
+async fn upload(State(store): Shared, mut form: Multipart) -> Answer {
+    let id = store.new_id("file-").map_err(failed)?;
+    let draft = tempfile::TempPath::try_from_path(store.contents(&id).with_extension("part"))
+        .map_err(failed)?;
     let (mut filename, mut purpose) = (None, "batch".to_owned());
     while let Some(mut field) = form.next_field().await.map_err(ApiError::invalid)? {
         if field.name() == Some("file") {
             filename = Some(field.file_name().unwrap_or("upload").to_owned());
             let mut file = tokio::fs::File::create(&draft).await.map_err(failed)?;
-            while let Some(chunk) = field
-                .chunk()
-                .await
-                .map_err(|error| ApiError::new(error.status(), "invalid_request", error.body_text()))?
-            {
+            while let Some(chunk) = field.chunk().await.map_err(|error| {
+                ApiError::new(error.status(), "invalid_request", error.body_text())
+            })? {
                 file.write_all(&chunk).await.map_err(failed)?;
             }
-            file.flush().await.and(file.sync_all().await).map_err(failed)?;
+            file.flush()
+                .await
+                .and(file.sync_all().await)
+                .map_err(failed)?;
         } else if field.name() == Some("purpose") {
-            purpose =
-                String::from_utf8_lossy(&field.chunk().await.map_err(ApiError::invalid)?.unwrap_or_default()).into();
+            purpose = String::from_utf8_lossy(
+                &field
+                    .chunk()
+                    .await
+                    .map_err(ApiError::invalid)?
+                    .unwrap_or_default(),
+            )
+            .into();
         }
     }
     let filename = filename.ok_or_else(|| ApiError::invalid("the form has no `file`"))?;
-    draft.persist(desk.contents(&id)).map_err(failed)?;
-    Ok(Json(object("file", &desk.add_file(id, filename, purpose).map_err(failed)?)))
+    draft.persist(store.contents(&id)).map_err(failed)?;
+    Ok(Json(object(
+        "file",
+        &store.add_file(id, filename, purpose).map_err(failed)?,
+    )))
 }
 
-async fn list_files(State(desk): Shared, Query(page): Query<Page>) -> Answer {
-    Ok(page.of(desk.files().map_err(failed)?.iter().map(|file| object("file", file))))
+async fn list_files(State(store): Shared, Query(page): Query<Page>) -> Answer {
+    Ok(page.of(store
+        .files()
+        .map_err(failed)?
+        .iter()
+        .map(|file| object("file", file))))
 }
 
-async fn file(State(desk): Shared, Path(id): Path<String>) -> Answer {
-    Ok(Json(object("file", &find_file(&desk, &id)?)))
+async fn file(State(store): Shared, Path(id): Path<String>) -> Answer {
+    Ok(Json(object("file", &find_file(&store, &id)?)))
 }
 
-async fn content(State(desk): Shared, Path(id): Path<String>) -> Answer<Body> {
-    let file = tokio::fs::File::open(desk.contents(&find_file(&desk, &id)?.id)).await.map_err(failed)?;
-    Ok(Body::from_stream(tokio_util::io::ReaderStream::with_capacity(file, 256 << 10)))
+async fn content(State(store): Shared, Path(id): Path<String>) -> Answer<Body> {
+    let file = tokio::fs::File::open(store.contents(&find_file(&store, &id)?.id))
+        .await
+        .map_err(failed)?;
+    Ok(Body::from_stream(
+        tokio_util::io::ReaderStream::with_capacity(file, 256 << 10),
+    ))
 }
 
-async fn delete_file(State(desk): Shared, Path(id): Path<String>) -> Answer {
-    let id = find_file(&desk, &id)?.id;
-    if let Some(batch) = desk.batches().iter().find(|batch| batch.is_open() && batch.input_file_id == id) {
-        return Err(ApiError::invalid(format!("{} still reads this file: cancel it first", batch.id)));
+async fn delete_file(State(store): Shared, Path(id): Path<String>) -> Answer {
+    let id = find_file(&store, &id)?.id;
+    if let Some(batch) = store
+        .batches()
+        .iter()
+        .find(|batch| batch.is_open() && batch.input_file_id == id)
+    {
+        return Err(ApiError::invalid(format!(
+            "{} still reads this file: cancel it first",
+            batch.id
+        )));
     }
-    desk.remove_file(&id);
+    store.remove_file(&id);
     Ok(Json(json!({ "id": id, "object": "file", "deleted": true })))
 }
 
@@ -143,12 +188,16 @@ struct Order {
     metadata: Value,
 }
 
-async fn create(State(desk): Shared, body: Bytes) -> Answer {
-    let Order { input_file_id, endpoint, completion_window, metadata } =
-        serde_json::from_slice(&body).map_err(ApiError::invalid)?;
+async fn create(State(store): Shared, body: Bytes) -> Answer {
+    let Order {
+        input_file_id,
+        endpoint,
+        completion_window,
+        metadata,
+    } = serde_json::from_slice(&body).map_err(ApiError::invalid)?;
     let batch = Batch {
-        input_file_id: find_file(&desk, &input_file_id)?.id,
-        id: desk.new_id("batch_").map_err(failed)?,
+        input_file_id: find_file(&store, &input_file_id)?.id,
+        id: store.new_id("batch_").map_err(failed)?,
         endpoint,
         completion_window,
         metadata,
@@ -160,27 +209,35 @@ async fn create(State(desk): Shared, body: Bytes) -> Answer {
         errors: Value::Null,
         times: Default::default(),
     };
-    desk.add_batch(batch.clone()).map_err(failed)?;
+    store.add_batch(batch.clone()).map_err(failed)?;
     Ok(Json(object("batch", &batch)))
 }
 
-async fn list_batches(State(desk): Shared, Query(page): Query<Page>) -> Json<Value> {
-    page.of(desk.batches().iter().map(|batch| object("batch", batch)))
+async fn list_batches(State(store): Shared, Query(page): Query<Page>) -> Json<Value> {
+    page.of(store.batches().iter().map(|batch| object("batch", batch)))
 }
 
-async fn batch(State(desk): Shared, Path(id): Path<String>) -> Answer {
-    Ok(Json(object("batch", &find_batch(&desk, &id)?)))
+async fn batch(State(store): Shared, Path(id): Path<String>) -> Answer {
+    Ok(Json(object("batch", &find_batch(&store, &id)?)))
 }
 
-async fn cancel(State(desk): Shared, Path(id): Path<String>) -> Answer {
-    let is_current = desk.batches().iter().find(|batch| batch.is_open()).is_some_and(|batch| batch.id == id);
-    let cancelled = match find_batch(&desk, &id)? {
+async fn cancel(State(store): Shared, Path(id): Path<String>) -> Answer {
+    let is_current = store
+        .batches()
+        .iter()
+        .find(|batch| batch.is_open())
+        .is_some_and(|batch| batch.id == id);
+    let cancelled = match find_batch(&store, &id)? {
         batch if matches!(batch.status, Stage::Cancelling | Stage::Cancelled) => Ok(Some(batch)),
         batch if !batch.is_open() => {
-            return Err(ApiError::new(StatusCode::CONFLICT, "invalid_request", "the batch has finished"));
+            return Err(ApiError::new(
+                StatusCode::CONFLICT,
+                "invalid_request",
+                "the batch has finished",
+            ));
         }
-        _ if is_current => desk.update(&id, |batch| batch.advance(Stage::Cancelling)),
-        _ => desk.close(&id, Ok(Stage::Cancelled)),
+        _ if is_current => store.update(&id, |batch| batch.advance(Stage::Cancelling)),
+        _ => store.close(&id, Ok(Stage::Cancelled)),
     };
     Ok(Json(object("batch", &cancelled.map_err(failed)?)))
 }

@@ -52,9 +52,14 @@ impl Line {
 /// Calls `take` with each result in a file, and with its JSON. A last one that a crash tore is left out.
 ///
 /// Returns whether the file is laid out as we write it, so that more can be added at its end.
-pub(super) fn read_results(path: &Path, mut take: impl FnMut(Line, &[u8]) -> Result<()>) -> Result<bool> {
+pub(super) fn read_results(
+    path: &Path,
+    mut take: impl FnMut(Line, &[u8]) -> Result<()>,
+) -> Result<bool> {
     let unreadable = || format!("cannot read {}", path.display());
-    let file = File::open(path).context(unreadable()).hint(files::SPACE_HINT)?;
+    let file = File::open(path)
+        .context(unreadable())
+        .hint(files::SPACE_HINT)?;
     let length = file.metadata().map_or(0, |file| file.len());
     let mut records = Records::new(BufReader::new(file), LONGEST_RESULT);
     let mut next = || records.read().context(unreadable()).hint(files::SPACE_HINT);
@@ -66,7 +71,10 @@ pub(super) fn read_results(path: &Path, mut take: impl FnMut(Line, &[u8]) -> Res
             Ok(line) => line,
             Err(error) if is_torn(&record.bytes, &error) && next()?.is_none() => return Ok(false),
             Err(_) => {
-                let problem = format!("{} holds something other than a batch's results", path.display());
+                let problem = format!(
+                    "{} holds something other than a batch's results",
+                    path.display()
+                );
                 return Err(Error::usage(problem)
                     .because(format!("line {} is none", record.line))
                     .with_hint(ANOTHER_OUTPUT));
@@ -85,7 +93,9 @@ pub(super) fn read_results(path: &Path, mut take: impl FnMut(Line, &[u8]) -> Res
 fn is_torn(record: &[u8], error: &serde_json::Error) -> bool {
     let record = record.trim_ascii_end();
     let unspaced = record.iter().filter(|byte| **byte != b' ');
-    let starts_like_ours = unspaced.zip(START.bytes()).all(|(byte, ours)| [ours, 0].contains(byte));
+    let starts_like_ours = unspaced
+        .zip(START.bytes())
+        .all(|(byte, ours)| [ours, 0].contains(byte));
     let is_whole = error.is_data() && crate::openai::is_json(record);
     starts_like_ours && !is_whole && !record.contains(&b'\n')
 }
@@ -117,15 +127,42 @@ impl Earlier {
         if !has_failed {
             self.check_digest(&line.llmjob, path)?;
         }
-        let Origin { request, model, source, .. } = line.llmjob;
-        let maker = Maker { name: model, source };
-        let maker = self.makers.iter().position(|known| *known == maker).unwrap_or_else(|| {
-            self.makers.push(maker);
-            self.makers.len() - 1
-        });
+        let Origin {
+            request,
+            model,
+            source,
+            ..
+        } = line.llmjob;
+        let maker = Maker {
+            name: model,
+            source,
+        };
+        let maker = self
+            .makers
+            .iter()
+            .position(|known| *known == maker)
+            .unwrap_or_else(|| {
+                self.makers.push(maker);
+                self.makers.len() - 1
+            });
         let request = request.map(|hex| u64::from_str_radix(&hex, 16).unwrap_or_default());
-        if self.answered.insert(Key::of(&line.custom_id), Answered { request, maker, has_failed }).is_some() {
-            let problem = format!("{} has two results for {:?}", path.display(), line.custom_id);
+        if self
+            .answered
+            .insert(
+                Key::of(&line.custom_id),
+                Answered {
+                    request,
+                    maker,
+                    has_failed,
+                },
+            )
+            .is_some()
+        {
+            let problem = format!(
+                "{} has two results for {:?}",
+                path.display(),
+                line.custom_id
+            );
             return Err(Error::usage(problem).with_hint("remove one of them"));
         }
         Ok(())
@@ -136,12 +173,18 @@ impl Earlier {
     }
 
     pub fn failed(&self) -> u64 {
-        self.answered.values().filter(|answered| answered.has_failed).count() as u64
+        self.answered
+            .values()
+            .filter(|answered| answered.has_failed)
+            .count() as u64
     }
 
     /// How many results do not say which request they answer.
     pub fn untied(&self) -> u64 {
-        self.answered.values().filter(|answered| answered.request.is_none()).count() as u64
+        self.answered
+            .values()
+            .filter(|answered| answered.request.is_none())
+            .count() as u64
     }
 
     pub fn has(&self, custom_id: &str) -> bool {
@@ -150,36 +193,76 @@ impl Earlier {
 
     /// Refuses a result under this item's id that answers another request, or is from another model.
     pub fn check(&self, item: &Item, model: &Model, path: &Path) -> Result<()> {
-        let Some(answered) = self.answered.get(&Key::of(&item.custom_id)) else { return Ok(()) };
+        let Some(answered) = self.answered.get(&Key::of(&item.custom_id)) else {
+            return Ok(());
+        };
         let Maker { name, source } = &self.makers[answered.maker];
         let its_result = format!("its result in {}", path.display());
-        let (problem, remedy) = if let Some(name) = name.as_ref().filter(|name| **name != model.name) {
-            (format!("{its_result} is from the model {name}, not {}", model.name), "or name that model")
+        let (problem, remedy) = if let Some(name) =
+            name.as_ref().filter(|name| **name != model.name)
+        {
+            (
+                format!("{its_result} is from the model {name}, not {}", model.name),
+                "or name that model",
+            )
         } else if let Some(source) = source.as_ref().filter(|source| **source != model.source) {
-            (format!("{its_result} is from another model, {source}, not {}", model.source), "or name that model")
-        } else if answered.request.is_some_and(|request| request != item.fingerprint()) {
-            let problem = format!("{its_result}, {:?}, answers another request", item.custom_id);
-            (problem, "or add new lines only at the end, or give each line a custom_id that stays with it")
+            (
+                format!(
+                    "{its_result} is from another model, {source}, not {}",
+                    model.source
+                ),
+                "or name that model",
+            )
+        } else if answered
+            .request
+            .is_some_and(|request| request != item.fingerprint())
+        {
+            let problem = format!(
+                "{its_result}, {:?}, answers another request",
+                item.custom_id
+            );
+            (
+                problem,
+                "or add new lines only at the end, or give each line a custom_id that stays with it",
+            )
         } else {
             return Ok(());
         };
-        let remedy = if answered.has_failed { "or ask the failed lines again with --retry-failed" } else { remedy };
+        let remedy = if answered.has_failed {
+            "or ask the failed lines again with --retry-failed"
+        } else {
+            remedy
+        };
         Err(Error::usage(problem).with_hint(format!("name another output file; {remedy}")))
     }
 
     /// Whether an answer cannot be checked yet, since its model's weights are still being hashed.
     pub fn needs_digest(&self, origin: &Origin) -> bool {
-        origin.digest.is_none() && origin.model.as_ref().is_some_and(|model| self.digests.contains_key(model))
+        origin.digest.is_none()
+            && origin
+                .model
+                .as_ref()
+                .is_some_and(|model| self.digests.contains_key(model))
     }
 
     /// Refuses an answer from other weights than the model's answers so far, as when its file has been replaced.
     pub fn check_digest(&mut self, origin: &Origin, path: &Path) -> Result<()> {
-        let (Some(model), Some(digest)) = (&origin.model, &origin.digest) else { return Ok(()) };
-        let earlier = self.digests.entry(model.clone()).or_insert_with(|| digest.clone());
+        let (Some(model), Some(digest)) = (&origin.model, &origin.digest) else {
+            return Ok(());
+        };
+        let earlier = self
+            .digests
+            .entry(model.clone())
+            .or_insert_with(|| digest.clone());
         if earlier != digest {
-            let problem = format!("{} holds answers from another model called {model}", path.display());
+            let problem = format!(
+                "{} holds answers from another model called {model}",
+                path.display()
+            );
             let weights = format!("its weights were {earlier}, and now they are {digest}");
-            return Err(Error::usage(problem).because(weights).with_hint(ANOTHER_OUTPUT));
+            return Err(Error::usage(problem)
+                .because(weights)
+                .with_hint(ANOTHER_OUTPUT));
         }
         Ok(())
     }

@@ -16,7 +16,14 @@ use crate::store::Digest;
 
 const LONGEST_LINE: usize = 64 << 20;
 const CHAT: &str = "/v1/chat/completions";
-const NUMBERS: [&str; 6] = ["max_tokens", "max_completion_tokens", "n", "seed", "temperature", "top_p"];
+const NUMBERS: [&str; 6] = [
+    "max_tokens",
+    "max_completion_tokens",
+    "n",
+    "seed",
+    "temperature",
+    "top_p",
+];
 /// These are unambiguous without their `/v1`.
 const ROUTES: [&str; 4] = ["chat/completions", "completions", "embeddings", "responses"];
 
@@ -33,8 +40,16 @@ impl Item {
 
     /// Stands for what is asked, whatever its spacing or the order of its keys. The model is recorded beside it.
     pub(super) fn fingerprint(&self) -> u64 {
-        let value = |name: &str| self.body.get(name).unwrap_or_else(|| json!(self.body.raw(name)));
-        let asked = self.body.names().filter(|name| *name != "model").map(|name| (name.to_owned(), value(name)));
+        let value = |name: &str| {
+            self.body
+                .get(name)
+                .unwrap_or_else(|| json!(self.body.raw(name)))
+        };
+        let asked = self
+            .body
+            .names()
+            .filter(|name| *name != "model")
+            .map(|name| (name.to_owned(), value(name)));
         let mut request = json!([self.url, Value::Object(asked.collect())]);
         request.sort_all_objects();
         u64::from_str_radix(&Digest::of(request.to_string()).hex()[..16], 16).unwrap_or_default()
@@ -66,25 +81,43 @@ pub(super) struct Items {
 
 impl Items {
     pub fn open(path: &Path) -> Result<Self> {
-        let file =
-            File::open(path).context(format!("cannot read {}", path.display())).hint("check the input's path")?;
+        let file = File::open(path)
+            .context(format!("cannot read {}", path.display()))
+            .hint("check the input's path")?;
         if !file.metadata().is_ok_and(|file| file.is_file()) {
             let problem = format!("{} is not a plain file", path.display());
-            return Err(Error::usage(problem).with_hint("the input is read twice, so save it to a file first"));
+            return Err(Error::usage(problem)
+                .with_hint("the input is read twice, so save it to a file first"));
         }
-        Ok(Self { path: path.into(), records: Records::new(BufReader::new(file), LONGEST_LINE), line: 0, count: 0 })
+        Ok(Self {
+            path: path.into(),
+            records: Records::new(BufReader::new(file), LONGEST_LINE),
+            line: 0,
+            count: 0,
+        })
     }
 
     fn at_line(&self, error: Error) -> Error {
-        error.of_kind(Kind::Usage).during(format!("cannot use line {} of {}", self.line, self.path.display()))
+        error.of_kind(Kind::Usage).during(format!(
+            "cannot use line {} of {}",
+            self.line,
+            self.path.display()
+        ))
     }
 
     fn read(&mut self) -> Result<Option<Item>> {
-        let record = self.records.read().context("it cannot be read").hint("check the disk that it is on")?;
-        self.line = record.as_ref().map_or(self.records.line(), |record| record.line);
+        let record = self
+            .records
+            .read()
+            .context("it cannot be read")
+            .hint("check the disk that it is on")?;
+        self.line = record
+            .as_ref()
+            .map_or(self.records.line(), |record| record.line);
         let Some(record) = record else {
             if self.records.is_in_array() {
-                return Err(Error::new("the file's array is never closed").with_hint("check whether it was cut short"));
+                return Err(Error::new("the file's array is never closed")
+                    .with_hint("check whether it was cut short"));
             }
             return Ok(None);
         };
@@ -119,22 +152,33 @@ fn item(mut fields: Fields, position: u64) -> Result<Item> {
         Some(_) => return Err(wrong("its custom_id is empty, or is not text")),
     };
     fields.remove("custom_id");
-    let (url, mut body) = if fields.has("body") { in_batch_format(&fields)? } else { plain(fields)? };
+    let (url, mut body) = if fields.has("body") {
+        in_batch_format(&fields)?
+    } else {
+        plain(fields)?
+    };
     // Engines ignore a value of the wrong type, which would spoil a whole run without a word.
     for name in NUMBERS {
         if !body.has(name) {
             continue;
         }
-        let number: f64 =
-            body.get(name).context(format!("its {name} is not a number")).hint("write it without quotes")?;
+        let number: f64 = body
+            .get(name)
+            .context(format!("its {name} is not a number"))
+            .hint("write it without quotes")?;
         if number.fract() == 0.0 && body.get::<i128>(name).is_none() {
             body.set(name, &(number as i64));
         }
     }
     if body.has("stream") {
-        return Err(Error::new("it asks for a stream").with_hint("a batch holds whole answers: leave `stream` out"));
+        return Err(Error::new("it asks for a stream")
+            .with_hint("a batch holds whole answers: leave `stream` out"));
     }
-    Ok(Item { custom_id, url, body })
+    Ok(Item {
+        custom_id,
+        url,
+        body,
+    })
 }
 
 fn in_batch_format(fields: &Fields) -> Result<(String, Fields)> {
@@ -146,11 +190,18 @@ fn in_batch_format(fields: &Fields) -> Result<(String, Fields)> {
             "its body is not an object"
         }));
     };
-    if let Some(method) = fields.get::<String>("method").filter(|method| !method.trim().eq_ignore_ascii_case("POST")) {
-        return Err(Error::new(format!("its method is {method:?}")).with_hint("a batch takes only POST"));
+    if let Some(method) = fields
+        .get::<String>("method")
+        .filter(|method| !method.trim().eq_ignore_ascii_case("POST"))
+    {
+        return Err(
+            Error::new(format!("its method is {method:?}")).with_hint("a batch takes only POST")
+        );
     }
     let url = match fields.get::<String>("url") {
-        Some(url) => route(&url).ok_or_else(|| wrong("its url is no path that starts with /v1/"))?,
+        Some(url) => {
+            route(&url).ok_or_else(|| wrong("its url is no path that starts with /v1/"))?
+        }
         None if body.has("messages") => CHAT.into(),
         None => return Err(wrong("it has no url")),
     };
@@ -159,12 +210,19 @@ fn in_batch_format(fields: &Fields) -> Result<(String, Fields)> {
 
 fn route(url: &str) -> Option<String> {
     let path = url.trim().trim_matches('/');
-    let path = if ROUTES.contains(&path) { format!("/v1/{path}") } else { format!("/{path}") };
+    let path = if ROUTES.contains(&path) {
+        format!("/v1/{path}")
+    } else {
+        format!("/{path}")
+    };
     Some(path).filter(|path| path.starts_with("/v1/") && path.parse::<http::Uri>().is_ok())
 }
 
 fn plain(mut fields: Fields) -> Result<(String, Fields)> {
-    if let Some(prompt) = fields.get::<String>("prompt").filter(|_| !fields.has("messages")) {
+    if let Some(prompt) = fields
+        .get::<String>("prompt")
+        .filter(|_| !fields.has("messages"))
+    {
         fields.remove("prompt");
         fields.set("messages", &json!([{ "role": "user", "content": prompt }]));
     }
@@ -175,8 +233,14 @@ fn plain(mut fields: Fields) -> Result<(String, Fields)> {
         None if fields.raw("prompt").is_some() => Err(wrong("its prompt is empty, or is not text")),
         None => {
             let names: Vec<_> = fields.names().take(8).collect();
-            let others = if names.is_empty() { String::new() } else { format!(", only {}", names.join(", ")) };
-            Err(wrong(&format!("it has no body, prompt, messages or input{others}")))
+            let others = if names.is_empty() {
+                String::new()
+            } else {
+                format!(", only {}", names.join(", "))
+            };
+            Err(wrong(&format!(
+                "it has no body, prompt, messages or input{others}"
+            )))
         }
     }
 }
@@ -187,13 +251,17 @@ pub(crate) fn validate(path: &Path, mut check: impl FnMut(&Item) -> Result<()>) 
     while let Some(item) = items.next().transpose()? {
         if !ids.insert(Key::of(&item.custom_id)) {
             let problem = format!("an earlier line has the custom_id {:?} too", item.custom_id);
-            return Err(items
-                .at_line(Error::new(problem).with_hint("results are matched by custom_id, so each must be unique")));
+            return Err(items.at_line(
+                Error::new(problem)
+                    .with_hint("results are matched by custom_id, so each must be unique"),
+            ));
         }
         check(&item).map_err(|error| items.at_line(error))?;
     }
     match ids.len() {
-        0 => Err(Error::usage(format!("{} has no requests", path.display())).with_hint(FORMAT_HINT)),
+        0 => {
+            Err(Error::usage(format!("{} has no requests", path.display())).with_hint(FORMAT_HINT))
+        }
         count => Ok(count as u64),
     }
 }
@@ -226,32 +294,59 @@ mod tests {
         let plain = read(&format!("{}\n{}\n", lines[0], lines[1])).unwrap();
         assert_eq!(
             plain[1],
-            ("7".into(), CHAT.into(), json!({ "messages": [{ "role": "user", "content": "y" }], "seed": 1 }))
+            (
+                "7".into(),
+                CHAT.into(),
+                json!({ "messages": [{ "role": "user", "content": "y" }], "seed": 1 })
+            )
         );
-        assert_eq!(read(&format!("\u{feff}{}\r\n\r\n  \r\n{}", lines[0], lines[1])).unwrap(), plain);
+        assert_eq!(
+            read(&format!("\u{feff}{}\r\n\r\n  \r\n{}", lines[0], lines[1])).unwrap(),
+            plain
+        );
     }
 
     #[test]
     fn a_bad_line_is_named() {
-        let bad =
-            ["{\"prompt\":", "[1]", "{}", r#"{"custom_id":"a","prompt":"again"}"#, r#"{"prompt":"x","stream":true}"#];
-        for line in bad
-            .into_iter()
-            .chain([r#"{"prompt":"x","max_tokens":"9"}"#, r#"{"url":"http://other/v1/x","body":{"a":1}}"#])
-        {
-            let error = read(&format!("{{\"custom_id\":\"a\",\"prompt\":\"x\"}}\n\n{line}\n")).unwrap_err();
-            assert!(error.to_string().starts_with("cannot use line 3 of") && error.is_usage(), "{line}: {error:#}");
+        let bad = [
+            "{\"prompt\":",
+            "[1]",
+            "{}",
+            r#"{"custom_id":"a","prompt":"again"}"#,
+            r#"{"prompt":"x","stream":true}"#,
+        ];
+        for line in bad.into_iter().chain([
+            r#"{"prompt":"x","max_tokens":"9"}"#,
+            r#"{"url":"http://other/v1/x","body":{"a":1}}"#,
+        ]) {
+            let error = read(&format!(
+                "{{\"custom_id\":\"a\",\"prompt\":\"x\"}}\n\n{line}\n"
+            ))
+            .unwrap_err();
+            assert!(
+                error.to_string().starts_with("cannot use line 3 of") && error.is_usage(),
+                "{line}: {error:#}"
+            );
         }
     }
 
     #[test]
     fn what_is_unambiguous_is_accepted() {
-        let line = |method: &str, url: &str| format!(r#"{{"method":"{method}",{url}"body":{{"messages":[{{}}]}}}}"#);
+        let line = |method: &str, url: &str| {
+            format!(r#"{{"method":"{method}",{url}"body":{{"messages":[{{}}]}}}}"#)
+        };
         let usual = line("POST", r#""url":"/v1/chat/completions","#);
         let twice = read(&format!("{usual}\n{usual}")).unwrap();
-        let urls = [r#""url":"v1/chat/completions","#, r#""url":"/chat/completions/","#, ""];
+        let urls = [
+            r#""url":"v1/chat/completions","#,
+            r#""url":"/chat/completions/","#,
+            "",
+        ];
         for other in urls.map(|url| line("post", url)) {
-            assert_eq!(read(&format!("[\n  {usual},\n  {other}\n]")).unwrap(), twice);
+            assert_eq!(
+                read(&format!("[\n  {usual},\n  {other}\n]")).unwrap(),
+                twice
+            );
         }
     }
 
@@ -259,7 +354,10 @@ mod tests {
     fn the_cause_of_each_usual_mistake_is_named() {
         let cases = [
             (r#"{"prompt": "NaN", "seed": NaN}"#, "NaN"),
-            (r#"{"prompt": "it's", "echo": False}"#, "Python's True, False or None"),
+            (
+                r#"{"prompt": "it's", "echo": False}"#,
+                "Python's True, False or None",
+            ),
             ("{'prompt': 'a'}", "single quotes"),
             ("{\u{201c}prompt\u{201d}: 1}", "curly quotes"),
             (r#"{"prompt": "a", }"#, "a comma after"),
@@ -271,22 +369,34 @@ mod tests {
             (r#"{"text": "a", "id": 1}"#, "only id, text"),
             (r#"{"prompt": null}"#, "prompt is empty"),
             (r#"{"url": "/v1/x", "body": "{}"}"#, "in quotes"),
-            (r#"{"method": "GET", "url": "/v1/x", "body": {"a": 1}}"#, "\"GET\""),
+            (
+                r#"{"method": "GET", "url": "/v1/x", "body": {"a": 1}}"#,
+                "\"GET\"",
+            ),
         ];
         for (text, cause) in cases {
             let error = read(text).unwrap_err();
-            assert!(format!("{error:#}").contains(cause) && error.hint().is_some(), "{text}: {error:#}");
+            assert!(
+                format!("{error:#}").contains(cause) && error.hint().is_some(),
+                "{text}: {error:#}"
+            );
         }
     }
 
     #[test]
     fn a_fingerprint_follows_what_is_asked_and_not_how_it_is_written() {
-        let of = |line: &'static str| item(Fields::parse(&line.into()).unwrap(), 1).unwrap().fingerprint();
+        let of = |line: &'static str| {
+            item(Fields::parse(&line.into()).unwrap(), 1)
+                .unwrap()
+                .fingerprint()
+        };
         let france = of(r#"{"prompt":"France","seed":1}"#);
         // Outputs hold this, so it must be the same in every release.
         assert_eq!(format!("{france:016x}"), "438088dc5340a916");
         assert_eq!(
-            of(r#"{"seed": 1.0, "model": "m", "messages": [ {"content": "Fr\u0061nce", "role": "user"} ]}"#),
+            of(
+                r#"{"seed": 1.0, "model": "m", "messages": [ {"content": "Fr\u0061nce", "role": "user"} ]}"#
+            ),
             france
         );
         assert_ne!(of(r#"{"prompt":"Japan","seed":1}"#), france);
@@ -295,8 +405,10 @@ mod tests {
 
     #[test]
     fn lines_withstand_damage() {
-        let lines =
-            [r#"{"custom_id":7,"url":"/v1/x","body":{"n":2.0}}"#, "{\"prompt\":\"a\",\"seed\":1}\r\n{\"input\":[1]}"];
+        let lines = [
+            r#"{"custom_id":7,"url":"/v1/x","body":{"n":2.0}}"#,
+            "{\"prompt\":\"a\",\"seed\":1}\r\n{\"input\":[1]}",
+        ];
         crate::testing::withstands_damage(&lines, |text| {
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, text).unwrap();

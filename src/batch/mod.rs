@@ -1,32 +1,26 @@
 //! Pushing a file of requests through an endpoint: for `llmjob batch`, and behind OpenAI's Batch API.
 
 pub(crate) mod api;
-mod desk;
 mod earlier;
 pub(crate) mod input;
 mod mistakes;
 pub(crate) mod output;
 mod records;
+mod store;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use http::{HeaderMap, StatusCode};
-use http_body_util::BodyExt;
 
-pub(crate) use self::desk::Desk;
 pub(crate) use self::earlier::Origin;
 use self::input::{Item, Items};
 use self::output::{Counts, Job, Output};
+pub(crate) use self::store::BatchStore;
 use crate::error::{Error, Result};
-use crate::gateway::Gateway;
-use crate::gateway::pool::Replica;
-use crate::openai::SHOULD_RETRY_HEADER;
-use crate::spec::Resolved;
-use crate::store::Digest;
+use crate::openai::{self, SHOULD_RETRY_HEADER};
 
 /// Beyond the slots, so that the gateway's queue is never empty and can call for more replicas.
 const SPARE_REQUESTS: usize = 16;
@@ -49,26 +43,11 @@ pub(crate) struct Model {
     pub source: String,
 }
 
-impl Model {
-    pub fn all_of(spec: &Resolved) -> Vec<Self> {
-        // A command may hold a secret, and an output is passed around.
-        let words = shlex::split(spec.options.command.as_deref().unwrap_or_default()).unwrap_or_default();
-        let command = format!("command:{}", &Digest::of(words.join("\0")).hex()[..16]);
-        let model = |model: &crate::spec::Model| Self {
-            name: model.name.clone(),
-            source: model.reference.as_ref().map_or(command.clone(), ToString::to_string),
-        };
-        spec.models.iter().map(model).collect()
-    }
-}
-
 /// The model that a line is for.
 pub(crate) fn model_of<'a>(served: &'a [Model], item: &Item) -> Result<&'a Model> {
-    let names: Vec<_> = served.iter().map(|model| model.name.clone()).collect();
-    match crate::gateway::find_model(&names, item.model().as_deref()) {
-        Ok(at) => Ok(&served[at]),
-        Err(error) => Err(Error::new(error.message()).with_hint("serve the model under that name, as ALIAS=MODEL")),
-    }
+    openai::find_model(served, |model| &model.name, item.model().as_deref()).map_err(|error| {
+        Error::new(error.message()).with_hint("serve the model under that name, as ALIAS=MODEL")
+    })
 }
 
 /// An endpoint's whole answer to one line.
@@ -83,10 +62,19 @@ pub(crate) struct Answer {
 impl Answer {
     pub fn new(status: StatusCode, headers: &HeaderMap, body: Bytes) -> Self {
         let is_passing = matches!(status.as_u16(), 408 | 429 | 500 | 502..)
-            && headers.get(SHOULD_RETRY_HEADER).is_none_or(|advice| advice != "false");
-        let asked = headers.get(http::header::RETRY_AFTER).and_then(|seconds| seconds.to_str().ok()?.parse().ok());
+            && headers
+                .get(SHOULD_RETRY_HEADER)
+                .is_none_or(|advice| advice != "false");
+        let asked = headers
+            .get(http::header::RETRY_AFTER)
+            .and_then(|seconds| seconds.to_str().ok()?.parse().ok());
         let retry_after = is_passing.then(|| Duration::from_secs(asked.unwrap_or(0)));
-        Self { status, body, origin: Origin::default(), retry_after }
+        Self {
+            status,
+            body,
+            origin: Origin::default(),
+            retry_after,
+        }
     }
 
     fn tie_to(&mut self, item: &Item, model: &Model) {
@@ -102,33 +90,13 @@ pub(crate) trait Server {
     /// `None` if the endpoint has ended, which leaves the line without a result.
     fn answer(&self, url: &str, body: Bytes) -> impl Future<Output = Option<Answer>> + Send;
 
+    fn served_models(&self) -> Vec<Model>;
+
     /// How many requests its engines work on at once, as far as is known now.
     fn slots(&self) -> usize;
 
     /// The digest of a model's weights, once it is known.
     fn digest(&self, model: &str) -> Option<String>;
-}
-
-impl Server for Arc<Gateway> {
-    async fn answer(&self, url: &str, body: Bytes) -> Option<Answer> {
-        let (head, body) = self.perform_in_background(url, body).await?.into_parts();
-        let mut answer = Answer::new(head.status, &head.headers, body.collect().await.ok()?.to_bytes());
-        if let Some(replica) = head.extensions.get::<Arc<Replica>>() {
-            answer.origin.digest.clone_from(&replica.serving.digest);
-            answer.origin.engine = Some(replica.serving.engine.clone());
-            answer.origin.engine_version.clone_from(&replica.serving.version);
-            answer.origin.gpu.clone_from(&replica.gpu);
-        }
-        Some(answer)
-    }
-
-    fn slots(&self) -> usize {
-        self.pool.slots()
-    }
-
-    fn digest(&self, model: &str) -> Option<String> {
-        self.status.borrow().models.iter().find(|known| known.name == model)?.digest.clone()
-    }
 }
 
 /// A line's last answer.
@@ -142,14 +110,28 @@ struct Outcome {
 async fn ask(server: &impl Server, item: Item, body: Bytes, model: &Model) -> Outcome {
     let mut answer = server.answer(&item.url, body.clone()).await;
     for attempt in 1..ATTEMPTS {
-        let Some(least) = answer.as_ref().and_then(|answer| answer.retry_after) else { break };
+        let Some(least) = answer.as_ref().and_then(|answer| answer.retry_after) else {
+            break;
+        };
         // Lines that failed together should not come back together.
         let jitter = Duration::from_millis(u64::from(getrandom::u32().unwrap_or(0) % 250));
-        tokio::time::sleep((FIRST_PAUSE * (1 << (attempt - 1))).max(least).min(LONGEST_PAUSE) + jitter).await;
+        tokio::time::sleep(
+            (FIRST_PAUSE * (1 << (attempt - 1)))
+                .max(least)
+                .min(LONGEST_PAUSE)
+                + jitter,
+        )
+        .await;
         answer = server.answer(&item.url, body.clone()).await;
     }
-    answer.iter_mut().for_each(|answer| answer.tie_to(&item, model));
-    Outcome { custom_id: item.custom_id, bytes: body.len(), answer }
+    answer
+        .iter_mut()
+        .for_each(|answer| answer.tie_to(&item, model));
+    Outcome {
+        custom_id: item.custom_id,
+        bytes: body.len(),
+        answer,
+    }
 }
 
 /// A file of the user's own is hashed only once it serves, so the first answers may have to wait for that.
@@ -161,12 +143,19 @@ async fn await_digest(server: &impl Server, model: &str) -> Result<String> {
         }
         tokio::time::sleep(REPORT_EVERY).await;
     }
-    Err(Error::new(format!("cannot tell whether {model} is the model that gave the earlier results"))
-        .with_hint("name another output file"))
+    Err(Error::new(format!(
+        "cannot tell whether {model} is the model that gave the earlier results"
+    ))
+    .with_hint("name another output file"))
 }
 
 /// Gets a result for each line of the input that has none in `output`. Returns whether every line now has one.
-pub(crate) async fn run(job: &Job, output: &mut Output, server: &impl Server, report: impl Fn(Counts)) -> Result<bool> {
+pub(crate) async fn run(
+    job: &Job,
+    output: &mut Output,
+    server: &impl Server,
+    report: impl Fn(Counts),
+) -> Result<bool> {
     let mut items = Items::open(&job.input)?;
     let mut under_way = FuturesUnordered::new();
     let mut bytes_under_way = 0;
@@ -176,7 +165,9 @@ pub(crate) async fn run(job: &Job, output: &mut Output, server: &impl Server, re
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         while is_served && under_way.len() < window && bytes_under_way < MOST_BYTES {
-            let Some(item) = items.next().transpose()? else { break };
+            let Some(item) = items.next().transpose()? else {
+                break;
+            };
             if output.earlier.has(&item.custom_id) {
                 // Clients may be waiting on this thread while a long run is skipped.
                 tokio::task::coop::consume_budget().await;
@@ -207,9 +198,15 @@ pub(crate) async fn run(job: &Job, output: &mut Output, server: &impl Server, re
     Ok(is_served)
 }
 
-async fn file_answer(output: &mut Output, server: &impl Server, custom_id: &str, mut answer: Answer) -> Result<()> {
+async fn file_answer(
+    output: &mut Output,
+    server: &impl Server,
+    custom_id: &str,
+    mut answer: Answer,
+) -> Result<()> {
     if answer.status.is_success() && output.earlier.needs_digest(&answer.origin) {
-        answer.origin.digest = Some(await_digest(server, answer.origin.model.as_deref().unwrap_or_default()).await?);
+        answer.origin.digest =
+            Some(await_digest(server, answer.origin.model.as_deref().unwrap_or_default()).await?);
     }
     output.add(custom_id, &answer)
 }

@@ -16,13 +16,18 @@ use crate::os::files;
 
 /// How far a batch has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Counts {
+#[non_exhaustive]
+pub struct Counts {
+    /// The lines of its input.
     pub total: u64,
+    /// Those that have an answer.
     pub completed: u64,
+    /// Those whose result is an error.
     pub failed: u64,
 }
 
 impl Counts {
+    /// The lines that have a result of either kind.
     pub fn done(&self) -> u64 {
         self.completed + self.failed
     }
@@ -88,8 +93,17 @@ impl Output {
             sink.rewrite(job.retry_failed)?;
         }
         let failed = earlier.failed();
-        let counts = Counts { total, completed: earlier.len() - failed, failed };
-        Ok(Self { results, errors, earlier, counts })
+        let counts = Counts {
+            total,
+            completed: earlier.len() - failed,
+            failed,
+        };
+        Ok(Self {
+            results,
+            errors,
+            earlier,
+            counts,
+        })
     }
 
     /// How many earlier results could not be checked against their requests.
@@ -104,21 +118,35 @@ impl Output {
         let succeeded = answer.status.is_success() && body.is_some();
         let mut error = Value::Null;
         if succeeded {
-            self.earlier.check_digest(&answer.origin, &self.results.path)?;
+            self.earlier
+                .check_digest(&answer.origin, &self.results.path)?;
         } else {
             let told = serde_json::from_str::<Value>(&text).unwrap_or_default();
             error = json!({ "code": answer.status.as_str(), "message": told["error"]["message"].as_str().unwrap_or(&text) });
         }
         let id = crate::os::random_hex(12)?;
         let body = body.as_deref().unwrap_or(RawValue::NULL);
-        let response = Response { status_code: answer.status.as_u16(), request_id: &id, body };
-        let line = Line { id: format!("batch_req_{id}"), custom_id, response, error, llmjob: &answer.origin };
+        let response = Response {
+            status_code: answer.status.as_u16(),
+            request_id: &id,
+            body,
+        };
+        let line = Line {
+            id: format!("batch_req_{id}"),
+            custom_id,
+            response,
+            error,
+            llmjob: &answer.origin,
+        };
         let line = serde_json::to_vec(&line).context("cannot encode a result")?;
         if succeeded {
             self.results.append(line)?;
             self.counts.completed += 1;
         } else {
-            self.errors.as_mut().unwrap_or(&mut self.results).append(line)?;
+            self.errors
+                .as_mut()
+                .unwrap_or(&mut self.results)
+                .append(line)?;
             self.counts.failed += 1;
         }
         Ok(())
@@ -141,19 +169,31 @@ impl Output {
         self.check_undisturbed()?;
         let mut found = 0;
         for sink in self.sinks() {
-            sink.file.sync_data().context(format!("cannot write {}", sink.path.display())).hint(files::SPACE_HINT)?;
+            sink.file
+                .sync_data()
+                .context(format!("cannot write {}", sink.path.display()))
+                .hint(files::SPACE_HINT)?;
             read_results(&sink.path, |_, _| {
                 found += 1;
                 Ok(())
             })?;
         }
-        if found == self.counts.done() { Ok(()) } else { Err(disturbed(&self.results.path)) }
+        if found == self.counts.done() {
+            Ok(())
+        } else {
+            Err(disturbed(&self.results.path))
+        }
     }
 }
 
 fn disturbed(path: &Path) -> Error {
-    Error::new(format!("another program has changed {} while results were being added", path.display()))
-        .with_hint("close it there, and run the same command again: it resumes from what the file holds")
+    Error::new(format!(
+        "another program has changed {} while results were being added",
+        path.display()
+    ))
+    .with_hint(
+        "close it there, and run the same command again: it resumes from what the file holds",
+    )
 }
 
 fn check_belongs(earlier: &Earlier, job: &Job) -> Result<()> {
@@ -183,30 +223,40 @@ impl Sink {
     fn open(path: &Path) -> Result<Self> {
         if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
             let problem = format!("{} is not a plain file", path.display());
-            return Err(
-                Error::usage(problem).with_hint("the output must be a plain file, since a batch resumes from it")
-            );
+            return Err(Error::usage(problem)
+                .with_hint("the output must be a plain file, since a batch resumes from it"));
         }
         let opened = File::options().create(true).append(true).open(path);
-        let file = opened.context(format!("cannot write {}", path.display())).hint(files::SPACE_HINT)?;
+        let file = opened
+            .context(format!("cannot write {}", path.display()))
+            .hint(files::SPACE_HINT)?;
         if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
             let problem = format!("another batch is writing {}", path.display());
             return Err(Error::new(problem).with_hint("wait for it, or stop it"));
         }
         let length = file.metadata().map_or(0, |file| file.len());
-        Ok(Self { path: path.into(), file, length })
+        Ok(Self {
+            path: path.into(),
+            file,
+            length,
+        })
     }
 
     fn append(&mut self, mut line: Vec<u8>) -> Result<()> {
         line.push(b'\n');
-        let written = self.file.write_all(&line).context(format!("cannot write {}", self.path.display()));
+        let written = self
+            .file
+            .write_all(&line)
+            .context(format!("cannot write {}", self.path.display()));
         written.hint("make room, and run it again: it resumes")?;
         self.length += line.len() as u64;
         Ok(())
     }
 
     fn is_undisturbed(&self) -> bool {
-        let (Ok(ours), Ok(at_path)) = (self.file.metadata(), fs::metadata(&self.path)) else { return false };
+        let (Ok(ours), Ok(at_path)) = (self.file.metadata(), fs::metadata(&self.path)) else {
+            return false;
+        };
         (ours.dev(), ours.ino(), self.length) == (at_path.dev(), at_path.ino(), at_path.len())
     }
 
@@ -221,14 +271,26 @@ impl Sink {
             if drops_failures && line.has_failed() {
                 return Ok(());
             }
-            let mut json: Vec<_> = json.iter().copied().filter(|byte| !matches!(byte, b'\n' | b'\r')).collect();
+            let mut json: Vec<_> = json
+                .iter()
+                .copied()
+                .filter(|byte| !matches!(byte, b'\n' | b'\r'))
+                .collect();
             json.push(b'\n');
-            writer.write_all(&json).context(&unwritable).hint(files::SPACE_HINT)
+            writer
+                .write_all(&json)
+                .context(&unwritable)
+                .hint(files::SPACE_HINT)
         })?;
-        let flushed = writer.into_inner().map(drop).map_err(|error| error.into_error());
+        let flushed = writer
+            .into_inner()
+            .map(drop)
+            .map_err(|error| error.into_error());
         let replace = || {
             flushed?;
-            draft.as_file().set_permissions(self.file.metadata()?.permissions())?;
+            draft
+                .as_file()
+                .set_permissions(self.file.metadata()?.permissions())?;
             draft.as_file().sync_all()?;
             draft.persist(&target).map_err(|error| error.error)
         };
@@ -253,7 +315,10 @@ mod tests {
 
     /// A job of the lines `a` and `b`, of which the first has been answered and the second has failed.
     fn finished(folder: &Path) -> (Job, String) {
-        let model = Model { name: "m".into(), source: "m.gguf".into() };
+        let model = Model {
+            name: "m".into(),
+            source: "m.gguf".into(),
+        };
         let job = Job {
             input: folder.join("in"),
             results: folder.join("out"),
@@ -261,9 +326,16 @@ mod tests {
             models: vec![model.clone()],
             retry_failed: false,
         };
-        fs::write(&job.input, r#"{"custom_id":"a","prompt":"x"} {"custom_id":"b","prompt":"y"}"#).unwrap();
+        fs::write(
+            &job.input,
+            r#"{"custom_id":"a","prompt":"x"} {"custom_id":"b","prompt":"y"}"#,
+        )
+        .unwrap();
         let mut output = Output::resume(&job, 2).unwrap();
-        for (item, status) in input::Items::open(&job.input).unwrap().zip([StatusCode::OK, StatusCode::BAD_REQUEST]) {
+        for (item, status) in input::Items::open(&job.input)
+            .unwrap()
+            .zip([StatusCode::OK, StatusCode::BAD_REQUEST])
+        {
             let mut answer = Answer::new(status, &Default::default(), "{\n}".into());
             let item = item.unwrap();
             answer.tie_to(&item, &model);
@@ -285,9 +357,17 @@ mod tests {
         let (job, whole) = finished(folder.path());
         for cut in 0..whole.len() {
             let kept = &whole[..whole[..=cut].rfind('\n').map_or(0, |at| at + 1)];
-            let after = ["", "\n", "\0\0"][if whole[cut..].starts_with('\n') { 0 } else { cut % 3 }];
+            let after = ["", "\n", "\0\0"][if whole[cut..].starts_with('\n') {
+                0
+            } else {
+                cut % 3
+            }];
             let expected = (kept.lines().count() as u64, kept.into());
-            assert_eq!(resume(&job, &format!("{}{after}", &whole[..cut])), Ok(expected), "{cut}");
+            assert_eq!(
+                resume(&job, &format!("{}{after}", &whole[..cut])),
+                Ok(expected),
+                "{cut}"
+            );
         }
     }
 
@@ -295,13 +375,27 @@ mod tests {
     fn a_file_that_was_saved_again_keeps_each_result_on_a_line_of_its_own() {
         let folder = tempfile::tempdir().unwrap();
         let (job, whole) = finished(folder.path());
-        let parse = |text: &str| text.lines().map(|line| serde_json::from_str(line).unwrap()).collect::<Vec<Value>>();
-        let indented: String = parse(&whole).iter().map(|line| format!("{line:#}\n")).collect();
+        let parse = |text: &str| {
+            text.lines()
+                .map(|line| serde_json::from_str(line).unwrap())
+                .collect::<Vec<Value>>()
+        };
+        let indented: String = parse(&whole)
+            .iter()
+            .map(|line| format!("{line:#}\n"))
+            .collect();
         let spaced = whole.replace("\":", "\": ").trim_end().to_owned();
-        for saved in [indented, spaced, format!("\u{feff}{}", whole.replace('\n', "\r\n\r\n")), whole.replace('\n', "")]
-        {
+        for saved in [
+            indented,
+            spaced,
+            format!("\u{feff}{}", whole.replace('\n', "\r\n\r\n")),
+            whole.replace('\n', ""),
+        ] {
             let (done, text) = resume(&job, &saved).unwrap();
-            assert!(done == 2 && text.ends_with("}\n") && parse(&text) == parse(&whole), "{text}");
+            assert!(
+                done == 2 && text.ends_with("}\n") && parse(&text) == parse(&whole),
+                "{text}"
+            );
         }
     }
 
@@ -310,8 +404,13 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let (job, whole) = finished(folder.path());
         let torn_in_the_middle = format!("{}\n{whole}", &whole[..whole.find("\"error\"").unwrap()]);
-        for text in ["notes", "{\"prompt\":\"x\"}\n", "{\"id\":\"batch_req_1\"}", &torn_in_the_middle, &whole.repeat(2)]
-        {
+        for text in [
+            "notes",
+            "{\"prompt\":\"x\"}\n",
+            "{\"id\":\"batch_req_1\"}",
+            &torn_in_the_middle,
+            &whole.repeat(2),
+        ] {
             assert!(resume(&job, text).is_err(), "{text}");
             assert_eq!(fs::read_to_string(&job.results).unwrap(), text);
         }

@@ -48,7 +48,13 @@ impl Nesting {
 
 impl<R: BufRead> Records<R> {
     pub fn new(reader: R, longest: usize) -> Self {
-        Self { reader, longest, line: 1, is_at_start: true, is_in_array: false }
+        Self {
+            reader,
+            longest,
+            line: 1,
+            is_at_start: true,
+            is_in_array: false,
+        }
     }
 
     /// The line that reading has reached.
@@ -62,13 +68,17 @@ impl<R: BufRead> Records<R> {
     }
 
     pub fn read(&mut self) -> io::Result<Option<Record>> {
-        let Some(first) = self.skip_separators()? else { return Ok(None) };
+        let Some(first) = self.skip_separators()? else {
+            return Ok(None);
+        };
         self.is_at_start = false;
         let mut bytes = Vec::new();
         if first == b'{' {
             self.read_object(&mut bytes)?;
         } else {
-            (&mut self.reader).take(self.longest as u64).read_until(b'\n', &mut bytes)?;
+            (&mut self.reader)
+                .take(self.longest as u64)
+                .read_until(b'\n', &mut bytes)?;
         }
         let line = self.line;
         self.line += memchr::memchr_iter(b'\n', &bytes).count() as u64;

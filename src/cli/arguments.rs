@@ -1,15 +1,14 @@
-//! The commands and their flags. The options of an endpoint are in [`Options`].
+//! The commands and their flags. The options of an endpoint are in [`Flags`].
 
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
+use llmjob::options::ModelSetting;
+use llmjob::units::{Port, Replicas, Span};
+use llmjob::{Client, Result, Until};
 
-use super::Printer;
-use crate::backend::{self, Backend};
-use crate::error::Result;
-use crate::spec::config::{Config, Home};
-use crate::spec::units::{Port, Span};
-use crate::spec::{self, Options, Spec, Target};
+use super::flags::Flags;
+use super::set::{NewEnd, OrOff};
 
 /// Serve a language model from a Slurm or Kubernetes GPU allocation on one localhost URL.
 #[derive(Parser)]
@@ -30,6 +29,10 @@ pub(super) enum Command {
     Run(Run),
     /// Get an answer for each line of a JSONL file, and resume if run again
     Batch(Batch),
+    /// Change a running endpoint: its end, its replicas, its models or its limits
+    Set(Set),
+    /// Wait until an endpoint is ready, and any change to it has taken effect
+    Wait(Wait),
     /// List endpoints, and jobs that have lost theirs
     Ls(List),
     /// Show an endpoint's state, jobs and history
@@ -57,13 +60,9 @@ pub(super) enum Command {
     /// Write the man pages, for a release archive
     #[command(hide = true)]
     Manual { folder: PathBuf },
-    /// The background half of --detach
-    #[command(hide = true)]
-    Supervise,
 }
 
-const MODEL_HELP: &str =
-    "[ALIAS=]REF: a catalogue name, ollama:NAME[:TAG], hf:OWNER/REPO[@REVISION][:QUANT], or a GGUF path on the target";
+const MODEL_HELP: &str = "[ALIAS=]REF: a catalogue name, ollama:NAME[:TAG], hf:OWNER/REPO[@REVISION][:QUANT], or a GGUF path on the target";
 
 #[derive(Args)]
 pub(super) struct Serve {
@@ -75,7 +74,7 @@ pub(super) struct Serve {
     #[arg(long, conflicts_with = "detach")]
     pub dry_run: bool,
     #[command(flatten)]
-    pub options: Box<Options>,
+    pub flags: Flags,
 }
 
 #[derive(Args, Clone, Copy)]
@@ -96,7 +95,7 @@ pub(super) struct Run {
     #[arg(value_name = "CMD", last = true, required = true)]
     pub words: Vec<std::ffi::OsString>,
     #[command(flatten)]
-    pub options: Box<Options>,
+    pub flags: Flags,
 }
 
 #[derive(Args)]
@@ -117,7 +116,46 @@ pub(super) struct Batch {
     #[arg(long)]
     pub retry_failed: bool,
     #[command(flatten)]
-    pub options: Box<Options>,
+    pub flags: Flags,
+}
+
+#[derive(Args)]
+pub(super) struct Set {
+    #[command(flatten)]
+    pub endpoint: Named,
+    /// End this long from now; or with +, this much later than it would have. Jobs are renewed until then
+    #[arg(long = "for", value_name = "[+]T")]
+    pub keep_for: Option<NewEnd>,
+    /// Copies of each model that has no count of its own
+    #[arg(long, value_name = "N|MIN..MAX")]
+    pub replicas: Option<Replicas>,
+    /// Serve this model too: in the jobs that run if they have the room, and else in new ones
+    #[arg(long, value_name = "MODEL")]
+    pub add: Vec<String>,
+    /// Stop serving the model of this name, once its requests are answered
+    #[arg(long, value_name = "MODEL")]
+    pub remove: Vec<String>,
+    /// An added model's own value of any option under Engine or Resources
+    #[arg(long, value_name = "NAME.KEY=VALUE")]
+    pub model_option: Vec<ModelSetting>,
+    /// Give the GPUs back after this long without requests
+    #[arg(long, value_name = "T|off")]
+    pub idle: Option<OrOff<Span>>,
+    /// The cap on GPU-hours, those already spent included
+    #[arg(long, value_name = "GPU_HOURS|off")]
+    pub budget: Option<OrOff<f64>>,
+    /// The walltime of later jobs
+    #[arg(long, value_name = "T")]
+    pub time: Option<OrOff<Span>>,
+}
+
+#[derive(Args)]
+pub(super) struct Wait {
+    #[command(flatten)]
+    pub endpoint: Named,
+    /// Give up after this long, and leave the endpoint as it is [default: never]
+    #[arg(long, value_name = "T")]
+    pub timeout: Option<Span>,
 }
 
 #[derive(Args)]
@@ -299,34 +337,61 @@ pub(super) enum ModelsVerb {
     },
 }
 
-pub(super) fn spec(models: Vec<String>, options: Options, printer: &Printer) -> Spec {
-    let mut spec = Spec::from_parts(models, options);
-    spec.prompter = printer.prompter();
-    spec
+impl Background {
+    /// `None` for the foreground.
+    pub fn until(self) -> Option<Until> {
+        match (self.detach, self.no_wait) {
+            (false, _) => None,
+            (true, true) => Some(Until::Queued),
+            (true, false) => Some(Until::Ready),
+        }
+    }
 }
 
-/// A target that has been reached.
-pub(super) struct Reached {
-    pub target: Target,
-    pub options: Options,
-    pub backend: std::sync::Arc<dyn Backend>,
+impl Named {
+    pub fn resolve(&self, client: &Client) -> Result<String> {
+        match &self.name {
+            Some(name) => Ok(name.clone()),
+            None => client.default_name(),
+        }
+    }
 }
 
 impl Place {
-    /// Lays `flags` and this place over the target's profile, and connects.
-    pub async fn reach(&self, home: &Home, flags: Options, printer: &Printer) -> Result<Reached> {
-        let flags = Options { on: self.on.clone(), namespace: self.namespace.clone(), ..flags };
-        let (target, options) = spec::locate(&Config::load(home)?, &flags)?;
-        let backend = backend::connect(&target, &options, printer.prompter()).await?;
-        Ok(Reached { target, options, backend })
+    pub fn resolve(&self) -> llmjob::Place {
+        with_given(
+            llmjob::Place::new(),
+            [("on", &self.on), ("namespace", &self.namespace)],
+        )
     }
 }
 
-impl Reached {
-    /// Does some work, unless interrupted, and then closes the connection.
-    pub async fn visit<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let outcome = super::interruptible(work).await;
-        self.backend.close().await;
-        outcome
+impl Models {
+    pub fn place(&self) -> llmjob::Place {
+        let place = with_given(
+            self.place.resolve(),
+            [
+                ("store", &self.store),
+                ("claim", &self.claim),
+                ("image", &self.image),
+            ],
+        );
+        if self.no_install {
+            place.option("no-install", true)
+        } else {
+            place
+        }
     }
+}
+
+fn with_given<const N: usize>(
+    mut place: llmjob::Place,
+    flags: [(&str, &Option<String>); N],
+) -> llmjob::Place {
+    for (key, value) in flags {
+        if let Some(value) = value {
+            place = place.option(key, value.as_str());
+        }
+    }
+    place
 }

@@ -1,10 +1,11 @@
-//! The command line. This is the only code that prints.
+//! The command line. This is the only code that prints, and it uses nothing but the public API.
 
 mod arguments;
+mod attended;
 mod batch;
-mod detach;
+mod describe;
 mod doctor;
-mod forward;
+mod flags;
 mod gpus;
 mod inspect;
 mod logs;
@@ -14,37 +15,24 @@ mod printer;
 mod reference;
 mod run;
 mod serve;
+mod set;
 mod stop;
 mod top;
 
+use std::fmt::Display;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use llmjob::{Client, Error, LogEcho, Result, Site, Terminations};
 
 use self::arguments::{Arguments, Command};
 use self::printer::Printer;
-use crate::error::{Context, Error, Hint, Result};
-use crate::logging::{self, ThreadLog};
-use crate::os;
-use crate::spec::config::Home;
 
 /// Runs the `llmjob` command.
 pub fn main() -> ExitCode {
     let Arguments { command, verbose } = Arguments::parse();
     let printer = Printer::new();
-    let log = verbose.then(|| {
-        let printer = printer.clone();
-        logging::echo_with(move |lines| printer.log(lines));
-        ThreadLog::open(None)
-    });
-    let outcome = os::runtime().and_then(|runtime| {
-        let outcome = runtime.block_on(dispatch(command, &printer));
-        if let Some(log) = &log {
-            runtime.block_on(log.flush());
-        }
-        runtime.shutdown_background();
-        outcome
-    });
+    let outcome = run_command(command, verbose, &printer);
     printer.finish();
     outcome.unwrap_or_else(|error| {
         printer.error(&error);
@@ -52,48 +40,74 @@ pub fn main() -> ExitCode {
     })
 }
 
+fn run_command(command: Command, is_verbose: bool, printer: &Printer) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
+    let runtime = runtime.map_err(failed("cannot start the async runtime"))?;
+    let echo = is_verbose.then(|| {
+        let printer = printer.clone();
+        LogEcho::start(move |lines| printer.log(lines))
+    });
+    let outcome = runtime.block_on(dispatch(command, printer));
+    if let Some(echo) = &echo {
+        runtime.block_on(echo.flush());
+    }
+    // A thread may still be waiting for an answer on the terminal.
+    runtime.shutdown_background();
+    outcome
+}
+
 async fn dispatch(command: Command, printer: &Printer) -> Result<ExitCode> {
-    let home = Home::find()?;
+    let client = &printer.attend_to(Client::new()?);
     match command {
-        Command::Run(arguments) => return run::run(&home, arguments, printer).await,
-        Command::Serve(arguments) => serve::serve(&home, arguments, printer).await,
-        Command::Attach(arguments) => serve::attach(&home, arguments, printer).await,
-        Command::Batch(arguments) => batch::batch(&home, arguments, printer).await,
-        Command::Top(endpoint) => top::top(&home, &endpoint).await,
-        Command::Gpus(arguments) => gpus::gpus(&home, &arguments, printer).await,
-        Command::Doctor(arguments) => doctor::doctor(&home, &arguments, printer).await,
-        Command::Init(arguments) => doctor::init(&home, &arguments, printer).await,
-        Command::Ls(arguments) => inspect::list(&home, &arguments, printer).await,
-        Command::Status(arguments) => inspect::status(&home, &arguments, printer).await,
-        Command::Logs(arguments) => logs::logs(&home, &arguments, printer).await,
-        Command::Env(arguments) => inspect::env(&home, &arguments, printer),
-        Command::Stop(arguments) => stop::stop(&home, &arguments, printer).await,
-        Command::Models(arguments) => models::models(&home, arguments, printer).await,
-        Command::Supervise => detach::supervise(home).await,
-        Command::Manual { folder } => clap_mangen::generate_to(Arguments::command(), &folder)
-            .context(format!("cannot write to {}", folder.display()))
-            .hint("name a folder that exists"),
+        Command::Run(arguments) => return run::run(client, arguments, printer).await,
+        Command::Serve(arguments) => serve::serve(client, arguments, printer).await?,
+        Command::Attach(arguments) => serve::attach(client, arguments, printer).await?,
+        Command::Set(arguments) => set::set(client, arguments, printer).await?,
+        Command::Wait(arguments) => set::wait(client, &arguments).await?,
+        Command::Batch(arguments) => batch::batch(client, arguments, printer).await?,
+        Command::Top(endpoint) => top::top(client, &endpoint).await?,
+        Command::Gpus(arguments) => gpus::gpus(client, &arguments, printer).await?,
+        Command::Doctor(arguments) => doctor::doctor(client, &arguments, printer).await?,
+        Command::Init(arguments) => doctor::init(client, &arguments, printer).await?,
+        Command::Ls(arguments) => inspect::list(client, &arguments, printer).await?,
+        Command::Status(arguments) => inspect::status(client, &arguments, printer).await?,
+        Command::Logs(arguments) => logs::logs(client, &arguments, printer).await?,
+        Command::Env(arguments) => inspect::env(client, &arguments, printer)?,
+        Command::Stop(arguments) => stop::stop(client, &arguments, printer).await?,
+        Command::Models(arguments) => models::models(client, &arguments, printer).await?,
+        Command::Manual { folder } => {
+            let written = clap_mangen::generate_to(Arguments::command(), &folder);
+            let unwritable = failed(format!("cannot write to {}", folder.display()));
+            written.map_err(|error| unwritable(error).with_hint("name a folder that exists"))?;
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "llmjob", &mut script);
             printer.data(String::from_utf8_lossy(&script).trim_end());
-            Ok(())
         }
     }
-    .map(|()| ExitCode::SUCCESS)
+    Ok(ExitCode::SUCCESS)
 }
 
-/// For an endpoint on this machine, which no proxy stands before.
-fn local_client() -> Result<reqwest::Client> {
-    crate::link::tls::install_provider();
-    reqwest::Client::builder().no_proxy().tls_certs_only([]).build().context("cannot make an HTTP client")
+/// Names the operation that an I/O error interrupted.
+fn failed(operation: impl Display) -> impl FnOnce(std::io::Error) -> Error {
+    move |cause| Error::new(operation).because(cause)
 }
 
 /// Does some work that leaves nothing to clean up but a connection, unless the user interrupts it.
 async fn interruptible<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let mut signals = os::keeper::Terminations::listen()?;
+    let mut signals = Terminations::listen()?;
     tokio::select! {
         outcome = work => outcome,
         _ = signals.next() => Err(Error::new("interrupted").with_hint("run the command again; a transfer will resume")),
     }
+}
+
+/// Does some work at a site, unless the user interrupts it, and then closes the connection.
+async fn visit<T>(site: &Site, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let outcome = interruptible(work).await;
+    site.close().await;
+    outcome
 }

@@ -2,185 +2,142 @@
 
 use std::path::PathBuf;
 
-use super::Printer;
-use super::arguments::{Models, ModelsVerb, Reached};
-use crate::errand::Errand;
-use crate::errand::provision::Provisioner;
-use crate::error::{Context, Error, Hint, Result};
-use crate::spec::config::{Config, Home};
-use crate::spec::units::Size;
-use crate::spec::{Model, Options};
-use crate::store::upkeep::{Claim, Listing, Presence, Removed};
-use crate::store::{Catalogue, Progress, Reference, Stored};
-use crate::supervisor::prepare;
-use crate::supervisor::record::{Folder, Record};
-use crate::text::{clock, counted};
+use llmjob::text::{clock, counted};
+use llmjob::units::Size;
+use llmjob::{CatalogueEntry, Client, ModelSource, Presence, Removed, Result, Site, StoredModel};
 
-struct Visit<'a> {
-    home: &'a Home,
-    reached: &'a Reached,
-    catalogue: &'a Catalogue,
-    site: Provisioner<'a>,
-    json: bool,
+use super::arguments::{Models, ModelsVerb};
+use super::describe::or_dash;
+use super::{Printer, visit};
+
+struct Report<'a> {
     printer: &'a Printer,
+    is_json: bool,
 }
 
-pub(super) async fn models(home: &Home, arguments: Models, printer: &Printer) -> Result<()> {
-    let Models { verb, place, store, claim, image, no_install, json } = arguments;
-    let catalogue = Catalogue::load(home, &Config::load(home)?)?;
-    let named = match &verb {
+pub(super) async fn models(client: &Client, arguments: &Models, printer: &Printer) -> Result<()> {
+    let report = Report {
+        printer,
+        is_json: arguments.json,
+    };
+    let named = match &arguments.verb {
         ModelsVerb::Ls { catalogue: true } => {
-            list_catalogue(&catalogue, json, printer);
+            report.catalogue(&client.catalogue()?);
             return Ok(());
         }
-        ModelsVerb::Pull { models } | ModelsVerb::Push { models } | ModelsVerb::Rm { models } => models.as_slice(),
+        ModelsVerb::Pull { models } | ModelsVerb::Push { models } | ModelsVerb::Rm { models } => {
+            models.as_slice()
+        }
         ModelsVerb::Path { model } => model.as_slice(),
         ModelsVerb::Ls { .. } | ModelsVerb::Prune { .. } => &[],
     };
-    let parse = |text: &String| Model::parse(text, &catalogue, &Options::default()).map(|model| model.reference);
-    let references: Vec<_> = named.iter().map(parse).filter_map(Result::transpose).collect::<Result<_>>()?;
-    let reached = place.reach(home, Options { store, claim, image, no_install, ..Options::default() }, printer).await?;
-    let report = |progress: Progress| printer.event(&progress.into());
-    let work = async {
-        let site = prepare::provisioner(home, &reached.target, &reached.options, &*reached.backend, &report).await?;
-        Visit { home, reached: &reached, catalogue: &catalogue, site, json, printer }.perform(&verb, &references).await
-    };
-    reached.visit(work).await
-}
-
-fn list_catalogue(catalogue: &Catalogue, json: bool, printer: &Printer) {
-    let entries: Vec<_> = catalogue
-        .entries
+    let sources = named
         .iter()
-        .filter(|entry| catalogue.find(&entry.name).is_some_and(|found| std::ptr::eq(found, *entry)))
-        .collect();
-    if json {
-        return printer.json(&entries);
-    }
-    let fact = |fact: &Option<String>| fact.clone().unwrap_or("-".into());
-    let rows = entries.iter().map(|entry| {
-        [entry.name.clone(), fact(&entry.kind), fact(&entry.size), fact(&entry.licence), entry.source.to_string()]
-    });
-    printer.table(["NAME", "KIND", "SIZE", "LICENCE", "SOURCE"], rows);
+        .map(|model| client.model_source(model))
+        .collect::<Result<Vec<_>>>()?;
+    let site = client.reach(&arguments.place()).await?;
+    visit(&site, perform(&site, &arguments.verb, &sources, &report)).await
 }
 
-impl Visit<'_> {
-    async fn perform(mut self, verb: &ModelsVerb, references: &[Reference]) -> Result<()> {
-        let mut paths = Vec::new();
-        match verb {
-            ModelsVerb::Ls { .. } => return self.list().await,
-            ModelsVerb::Prune { unused } => {
-                let removed = self.site.ask(Errand::Prune(unused.map(|span| span.0), self.claims())).await?;
-                self.report_removal(&removed);
-                return Ok(());
-            }
-            ModelsVerb::Rm { .. } => {
-                let mut all = Removed::default();
-                for reference in references {
-                    let removed: Removed = self.site.ask(Errand::Remove(reference.clone(), self.claims())).await?;
-                    all = Removed { bytes: all.bytes + removed.bytes, models: [all.models, removed.models].concat() };
-                }
-                self.report_removal(&all);
-                return Ok(());
-            }
-            ModelsVerb::Path { model: None } => paths.push(self.site.target.site.store.clone()),
-            ModelsVerb::Path { .. } | ModelsVerb::Pull { .. } | ModelsVerb::Push { .. } => {
-                for reference in references {
-                    paths.push(self.path_of(verb, reference).await?);
-                }
+async fn perform(
+    site: &Site,
+    verb: &ModelsVerb,
+    sources: &[ModelSource],
+    report: &Report<'_>,
+) -> Result<()> {
+    match verb {
+        ModelsVerb::Ls { .. } => {
+            let models = site.models().await?;
+            if models.is_empty() && !report.is_json {
+                let store = site.store_path().await?;
+                let note = format!(
+                    "{} holds no models; `llmjob models ls --catalogue` lists some to pull",
+                    store.display()
+                );
+                report.printer.note("note", note);
+            } else {
+                report.models(&models);
             }
         }
-        if self.json {
-            self.printer.json(&paths);
-        } else {
-            paths.iter().for_each(|path| self.printer.data(path.display()));
+        ModelsVerb::Pull { .. } => report.paths(&site.pull(sources).await?),
+        ModelsVerb::Push { .. } => report.paths(&site.push(sources).await?),
+        ModelsVerb::Rm { .. } => report.removal(&site.remove(sources).await?),
+        ModelsVerb::Prune { unused } => {
+            report.removal(&site.prune(unused.map(|span| span.0)).await?)
         }
-        Ok(())
+        ModelsVerb::Path { .. } => match sources.first() {
+            Some(model) => report.paths(&[site.model_path(model).await?]),
+            None => report.paths(&[site.store_path().await?]),
+        },
     }
+    Ok(())
+}
 
-    async fn path_of(&mut self, verb: &ModelsVerb, reference: &Reference) -> Result<PathBuf> {
-        let found = match verb {
-            ModelsVerb::Pull { .. } => self.site.find(reference).await?,
-            ModelsVerb::Push { .. } => {
-                let local = Error::usage("push copies to another machine")
-                    .with_hint("add --on TARGET; a file here is served where it is");
-                self.site.find_here(reference, local).await?
-            }
-            _ => {
-                let stored: Option<Stored> = self.site.ask(Errand::Locate(reference.clone())).await?;
-                return stored
-                    .map(|stored| stored.path())
-                    .context(format!("{reference} is not on {}", self.reached.target))
-                    .hint("get it with `llmjob models pull`");
-            }
+impl Report<'_> {
+    fn catalogue(&self, entries: &[CatalogueEntry]) {
+        if self.is_json {
+            return self.printer.json(&entries);
+        }
+        let row = |entry: &CatalogueEntry| {
+            [
+                entry.name.clone(),
+                or_dash(entry.kind.as_ref()),
+                or_dash(entry.size.as_ref()),
+                or_dash(entry.licence.as_ref()),
+                entry.source(),
+            ]
         };
-        prepare::remember_store(self.home, &self.reached.target, &self.site)?;
-        Ok(self.site.obtain(reference, found).await?.path())
-    }
-
-    /// The models of this machine's endpoints that may use the store. One target can go by several names.
-    fn claims(&self) -> Vec<Claim> {
-        let shares_store = |record: &Record| {
-            let has_path = record.plan.as_ref().is_some_and(|plan| plan.blueprint.store == self.site.target.site.store);
-            record.spec.target == self.reached.target
-                || (has_path && record.spec.options.claim == self.reached.options.claim)
-        };
-        let records = Folder::all(self.home).into_iter().map(|(_, record)| record);
-        records
-            .filter(|record| !record.has_ended() && shares_store(record))
-            .flat_map(|record| Claim::all_of(&record.spec))
-            .collect()
-    }
-
-    fn report_removal(&self, removed: &Removed) {
-        if self.json {
-            return self.printer.json(removed);
-        }
-        self.printer.note(
-            "removed",
-            format!("{}, freeing {}", counted(removed.models.len() as u64, "model"), Size(removed.bytes).rounded()),
+        self.printer.table(
+            ["NAME", "KIND", "SIZE", "LICENCE", "SOURCE"],
+            entries.iter().map(row),
         );
     }
 
-    async fn list(&mut self) -> Result<()> {
-        let listings: Vec<Listing> = self.site.ask(Errand::List(self.claims())).await?;
-        let name = |listing: &Listing| {
-            let entry = self.catalogue.entries.iter().rfind(|entry| entry.source == listing.reference);
-            entry.map_or(listing.reference.to_string(), |entry| entry.name.clone())
-        };
-        if self.json {
-            let named = |listing: &Listing| {
-                let mut entry = serde_json::json!(listing);
-                entry["name"] = name(listing).into();
-                entry
-            };
-            self.printer.json(&listings.iter().map(named).collect::<Vec<_>>());
-        } else if listings.is_empty() {
-            self.printer.note(
-                "note",
-                format!(
-                    "{} holds no models; `llmjob models ls --catalogue` lists some to pull",
-                    self.site.target.site.store.display()
-                ),
-            );
-        } else {
-            let row = |listing: &Listing| {
-                let mark = match listing.state {
-                    Presence::Stored => "",
-                    Presence::Incomplete => " (incomplete)",
-                    Presence::External => " (external)",
-                };
-                let used_by = if listing.used_by.is_empty() { "-".into() } else { listing.used_by.join(",") };
-                [
-                    name(listing) + mark,
-                    Size(listing.size).rounded(),
-                    listing.last_used.map_or("-".into(), clock),
-                    used_by,
-                    listing.path.display().to_string(),
-                ]
-            };
-            self.printer.table(["MODEL", "SIZE", "LAST USED", "USED BY", "PATH"], listings.iter().map(row));
+    fn models(&self, models: &[StoredModel]) {
+        if self.is_json {
+            return self.printer.json(&models);
         }
-        Ok(())
+        let row = |model: &StoredModel| {
+            let mark = match model.state {
+                Presence::Incomplete => " (incomplete)",
+                Presence::External => " (external)",
+                _ => "",
+            };
+            [
+                format!("{}{mark}", model.name),
+                Size(model.size).rounded(),
+                or_dash(model.last_used.map(clock)),
+                if model.used_by.is_empty() {
+                    "-".into()
+                } else {
+                    model.used_by.join(",")
+                },
+                model.path.display().to_string(),
+            ]
+        };
+        self.printer.table(
+            ["MODEL", "SIZE", "LAST USED", "USED BY", "PATH"],
+            models.iter().map(row),
+        );
+    }
+
+    fn paths(&self, paths: &[PathBuf]) {
+        if self.is_json {
+            return self.printer.json(&paths);
+        }
+        for path in paths {
+            self.printer.data(path.display());
+        }
+    }
+
+    fn removal(&self, removed: &Removed) {
+        if self.is_json {
+            return self.printer.json(removed);
+        }
+        let models = counted(removed.models.len() as u64, "model");
+        self.printer.note(
+            "removed",
+            format!("{models}, freeing {}", Size(removed.bytes).rounded()),
+        );
     }
 }

@@ -2,27 +2,27 @@
 
 use std::fmt::Display;
 use std::io::{BufRead, BufReader, IsTerminal, Write};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use console::{Color, Style};
 use indicatif::{ProgressBar, ProgressStyle};
+use llmjob::text::{printable, wording};
+use llmjob::units::Size;
+use llmjob::{Change, Client, Error, Event, State};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use serde::Serialize;
 
-use crate::error::Error;
-use crate::host::Prompter;
-use crate::os::lock;
-use crate::spec::units::Size;
-use crate::supervisor::status::{Change, Event, State};
-use crate::text::{printable, wording};
-
 const LABEL_WIDTH: usize = 10;
+const SMALLEST_SHOWN_TRANSFER: u64 = 1 << 20;
 /// For an error that nobody foresaw. The tests fail on any that gets it.
-const LAST_RESORT: &str = "this was not foreseen: run the command again with -v, which shows each step";
+const LAST_RESORT: &str =
+    "this was not foreseen: run the command again with -v, which shows each step";
 
 #[derive(Clone)]
-pub(super) struct Printer(Arc<Mutex<Screen>>);
+pub(super) struct Printer {
+    screen: Arc<Mutex<Screen>>,
+}
 
 #[derive(Default)]
 struct Screen {
@@ -46,26 +46,92 @@ impl Screen {
 
     fn line(&mut self, label: &str, colour: Color, text: &str) {
         self.settle();
-        let label = Style::new().for_stderr().fg(colour).bold().apply_to(format!("{label:LABEL_WIDTH$}"));
-        writeln!(std::io::stderr(), "{label} {}", printable(text).replace('\n', &format!("\n{:LABEL_WIDTH$} ", "")))
-            .ok();
+        let label = Style::new()
+            .for_stderr()
+            .fg(colour)
+            .bold()
+            .apply_to(format!("{label:LABEL_WIDTH$}"));
+        writeln!(
+            std::io::stderr(),
+            "{label} {}",
+            printable(text).replace('\n', &format!("\n{:LABEL_WIDTH$} ", ""))
+        )
+        .ok();
     }
 
-    fn animate(&mut self, template: &str, length: u64) -> &ProgressBar {
-        let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    /// Returns whether this is another subject than the last line's.
+    fn turn_to(&mut self, subject: String) -> bool {
+        let is_new = self.subject != subject;
+        self.subject = subject;
+        is_new
+    }
+
+    fn transfer(&mut self, what: &str, done: u64, total: u64) {
+        if self.turn_to(what.into()) && total >= SMALLEST_SHOWN_TRANSFER {
+            let (verb, file) = what.split_once(' ').unwrap_or(("moving", what));
+            self.line(
+                verb.trim_end_matches("ing"),
+                Color::Cyan,
+                &format!("{file}, {}", Size(total).rounded()),
+            );
+            self.animate(
+                "           [{bar:30}] {bytes} at {bytes_per_sec}, {eta} left",
+                total,
+            );
+        }
+        if let Some(bar) = &self.live {
+            bar.set_position(done);
+        }
+    }
+
+    fn change(&mut self, Change { state, detail, .. }: &Change) {
+        let is_ready = *state == State::Ready;
+        let subject = if is_ready {
+            detail.clone()
+        } else {
+            wording(detail)
+        };
+        if !self.turn_to(format!("{state} {subject}")) {
+            if let Some(bar) = &self.live {
+                bar.set_message(printable(detail));
+            }
+            return;
+        }
+        self.line(
+            &state.to_string(),
+            if is_ready { Color::Green } else { Color::Blue },
+            detail,
+        );
+        if matches!(
+            state,
+            State::Queued | State::Loading | State::Reconnecting | State::Draining
+        ) {
+            self.animate("           {spinner} {elapsed} {wide_msg}", 0);
+        }
+    }
+
+    fn animate(&mut self, template: &str, length: u64) {
+        let style =
+            ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
         let bar = ProgressBar::new(length).with_style(style.progress_chars("=> "));
         bar.enable_steady_tick(Duration::from_millis(500));
-        self.live.insert(bar)
+        self.live = Some(bar);
     }
 }
 
 impl Printer {
     pub fn new() -> Self {
-        Self(Arc::default())
+        Self {
+            screen: Arc::default(),
+        }
+    }
+
+    fn screen(&self) -> MutexGuard<'_, Screen> {
+        self.screen.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn data(&self, text: impl Display) {
-        lock(&self.0).settle();
+        self.screen().settle();
         writeln!(std::io::stdout(), "{text}").ok();
     }
 
@@ -74,97 +140,111 @@ impl Printer {
     }
 
     /// Rows in aligned columns.
-    pub fn table<const N: usize>(&self, header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
-        let rows: Vec<_> =
-            [header.map(String::from)].into_iter().chain(rows).map(|row| row.map(|cell| printable(&cell))).collect();
-        let widths: [usize; N] =
-            std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    pub fn table<const N: usize>(
+        &self,
+        header: [&str; N],
+        rows: impl IntoIterator<Item = [String; N]>,
+    ) {
+        let rows: Vec<_> = [header.map(String::from)]
+            .into_iter()
+            .chain(rows)
+            .map(|row| row.map(|cell| printable(&cell)))
+            .collect();
+        let widths: [usize; N] = std::array::from_fn(|column| {
+            rows.iter()
+                .map(|row| row[column].chars().count())
+                .max()
+                .unwrap_or(0)
+        });
         for row in rows {
             self.data(
-                row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>().trim_end(),
+                row.iter()
+                    .zip(widths)
+                    .map(|(cell, width)| format!("{cell:width$}  "))
+                    .collect::<String>()
+                    .trim_end(),
             );
         }
     }
 
     pub fn note(&self, label: &str, text: impl Display) {
-        lock(&self.0).line(label, Color::Cyan, &text.to_string());
+        self.screen().line(label, Color::Cyan, &text.to_string());
     }
 
     /// Lines of a log. They go above the line that is being redrawn, and leave a prompt as it is.
     pub fn log(&self, lines: &str) {
         let write = || writeln!(std::io::stderr(), "{}", printable(lines)).ok();
-        match &lock(&self.0).live {
+        match &self.screen().live {
             Some(bar) => bar.suspend(write),
             None => write(),
         };
     }
 
     pub fn event(&self, event: &Event) {
-        let mut screen = lock(&self.0);
+        let mut screen = self.screen();
         match event {
             Event::Note(text) => screen.line("note", Color::Cyan, text),
             Event::Warning(text) => screen.line("warning", Color::Yellow, text),
-            Event::Transfer { what, done, total } => {
-                if std::mem::replace(&mut screen.subject, what.clone()) != *what && *total >= 1 << 20 {
-                    let (verb, file) = what.split_once(' ').unwrap_or(("moving", what));
-                    screen.line(
-                        verb.trim_end_matches("ing"),
-                        Color::Cyan,
-                        &format!("{file}, {}", Size(*total).rounded()),
-                    );
-                    screen.animate("           [{bar:30}] {bytes} at {bytes_per_sec}, {eta} left", *total);
-                }
-                screen.live.iter().for_each(|bar| bar.set_position(*done));
-            }
-            Event::Changed(Change { state, detail, .. }) => {
-                let subject =
-                    format!("{state} {}", if *state == State::Ready { detail.clone() } else { wording(detail) });
-                if std::mem::replace(&mut screen.subject, subject.clone()) == subject {
-                    screen.live.iter().for_each(|bar| bar.set_message(printable(detail)));
-                    return;
-                }
-                screen.line(
-                    &state.to_string(),
-                    if *state == State::Ready { Color::Green } else { Color::Blue },
-                    detail,
-                );
-                if matches!(state, State::Queued | State::Loading | State::Reconnecting | State::Draining) {
-                    screen.animate("           {spinner} {elapsed} {wide_msg}", 0);
-                }
-            }
+            Event::Transfer {
+                what, done, total, ..
+            } => screen.transfer(what, *done, *total),
+            Event::Changed(change) => screen.change(change),
+            #[allow(
+                unreachable_patterns,
+                reason = "outside the library, there may be more kinds of event"
+            )]
+            _ => {}
         }
     }
 
     /// A line that counts something up, redrawn on a terminal.
     pub fn progress(&self, done: u64, total: u64, message: String) {
-        let mut screen = lock(&self.0);
-        if screen.live.as_ref().is_none_or(|bar| bar.length() != Some(total)) {
+        let mut screen = self.screen();
+        if screen
+            .live
+            .as_ref()
+            .is_none_or(|bar| bar.length() != Some(total))
+        {
             screen.settle();
             screen.animate("           [{bar:30}] {wide_msg}", total);
         }
-        screen.live.iter().for_each(|bar| (bar.set_position(done), bar.set_message(message.clone())).1);
+        if let Some(bar) = &screen.live {
+            bar.set_position(done);
+            bar.set_message(message);
+        }
     }
 
     pub fn error(&self, error: &Error) {
-        let mut screen = lock(&self.0);
+        let mut screen = self.screen();
         screen.settle();
         let part = |label: &str, colour, text: &str| {
             let label = Style::new().for_stderr().fg(colour).bold().apply_to(label);
-            writeln!(std::io::stderr(), "{label} {}", printable(text).replace('\n', "\n    ")).ok();
+            writeln!(
+                std::io::stderr(),
+                "{label} {}",
+                printable(text).replace('\n', "\n    ")
+            )
+            .ok();
         };
         part("error:", Color::Red, &error.to_string());
-        error.causes().for_each(|cause| part("  caused by:", Color::Red, &cause.to_string()));
+        for cause in error.causes() {
+            part("  caused by:", Color::Red, &cause.to_string());
+        }
         part("hint:", Color::Cyan, error.hint().unwrap_or(LAST_RESORT));
     }
 
     /// Asks on the terminal itself, whatever stdin and stderr are. `None` if there is no terminal.
-    pub fn ask(&self, question: &str) -> Option<String> {
-        let mut terminal =
-            std::fs::File::options().read(true).write(true).open("/dev/tty").ok().filter(IsTerminal::is_terminal)?;
+    fn ask(&self, question: &str) -> Option<String> {
+        let mut terminal = std::fs::File::options()
+            .read(true)
+            .write(true)
+            .open("/dev/tty")
+            .ok()
+            .filter(IsTerminal::is_terminal)?;
         let asked = question.lines().next_back().unwrap_or_default();
         let secret = !asked.contains("(yes/no") && !asked.contains("Please type 'yes'");
         {
-            let mut screen = lock(&self.0);
+            let mut screen = self.screen();
             screen.settle();
             let settings = termios::tcgetattr(&terminal).ok()?;
             let mut hidden = settings.clone();
@@ -175,20 +255,23 @@ impl Printer {
         }
         write!(terminal, "{}", printable(question)).ok()?;
         let answer = BufReader::new(&terminal).lines().next();
-        lock(&self.0).settle();
+        self.screen().settle();
         answer?.ok()
     }
 
-    pub fn prompter(&self) -> Prompter {
-        let (asking, showing) = (self.clone(), self.clone());
-        Prompter {
-            answer: Some(Arc::new(move |question| asking.ask(question))),
-            show: Some(Arc::new(move |words| showing.note("ssh", words))),
-        }
+    /// Has a client's events and ssh's questions come to this terminal.
+    pub fn attend_to(&self, client: Client) -> Client {
+        let for_events = self.clone();
+        let for_prompts = self.clone();
+        let for_notices = self.clone();
+        client
+            .on_event(move |event| for_events.event(&event))
+            .on_prompt(move |question| for_prompts.ask(question))
+            .on_notice(move |words| for_notices.note("ssh", words))
     }
 
     /// Leaves the terminal as it was found.
     pub fn finish(&self) {
-        lock(&self.0).settle();
+        self.screen().settle();
     }
 }

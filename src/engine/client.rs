@@ -36,8 +36,15 @@ pub(crate) struct Reply {
 impl Reply {
     pub async fn of(response: Response<Answer>) -> Result<Self> {
         let status = response.status();
-        let body = Limited::new(response.into_body(), LARGEST_REPLY).collect().await;
-        Ok(Self { status, body: body.map_err(|error| Error::new(BROKE).because(error))?.to_bytes() })
+        let body = Limited::new(response.into_body(), LARGEST_REPLY)
+            .collect()
+            .await;
+        Ok(Self {
+            status,
+            body: body
+                .map_err(|error| Error::new(BROKE).because(error))?
+                .to_bytes(),
+        })
     }
 
     pub fn text(&self) -> std::borrow::Cow<'_, str> {
@@ -59,7 +66,11 @@ impl Reply {
 
 impl Client {
     pub fn new(wiring: Wiring) -> Self {
-        Self { wiring, idle: Idle::default(), checked_at: Mutex::default() }
+        Self {
+            wiring,
+            idle: Idle::default(),
+            checked_at: Mutex::default(),
+        }
     }
 
     /// An error of the kind [`Kind::Offline`] means that the engine never saw the request.
@@ -72,20 +83,37 @@ impl Client {
         {
             return Ok(response);
         }
-        let stream = self.wiring.dial().await.context("the engine is not listening");
-        let stream = stream.map_err(|error| error.of_kind(if was_sent { Kind::Failed } else { Kind::Offline }))?;
+        let stream = self
+            .wiring
+            .dial()
+            .await
+            .context("the engine is not listening");
+        let stream = stream.map_err(|error| {
+            error.of_kind(if was_sent {
+                Kind::Failed
+            } else {
+                Kind::Offline
+            })
+        })?;
         self.check_port()?;
-        Connection::over(stream).send(&request, &self.idle).await.context(BROKE)
+        Connection::over(stream)
+            .send(&request, &self.idle)
+            .await
+            .context(BROKE)
     }
 
     /// A neighbour may have taken an open port between our choosing it and the engine's binding it.
     fn check_port(&self) -> Result<()> {
-        let (Address::Tcp { port, .. }, mut checked_at) = (&self.wiring.connect, lock(&self.checked_at)) else {
+        let (Address::Tcp { port, .. }, mut checked_at) =
+            (&self.wiring.connect, lock(&self.checked_at))
+        else {
             return Ok(());
         };
         if checked_at.is_none_or(|at| at.elapsed() > CHECK_LASTS) {
             if owner::is_ours(([127, 0, 0, 1], *port).into(), None) == Some(false) {
-                return Err(Error::new(format!("another user's program holds the engine's port {port}")));
+                return Err(Error::new(format!(
+                    "another user's program holds the engine's port {port}"
+                )));
             }
             *checked_at = Some(Instant::now());
         }
@@ -103,7 +131,11 @@ impl Client {
     /// Asks for `path` until the engine is up and no longer says that it is loading.
     pub async fn wait_for(&self, path: &str) -> Result<()> {
         let mut pause = Duration::from_millis(10);
-        while !self.get(path).await.is_ok_and(|reply| reply.status != StatusCode::SERVICE_UNAVAILABLE) {
+        while !self
+            .get(path)
+            .await
+            .is_ok_and(|reply| reply.status != StatusCode::SERVICE_UNAVAILABLE)
+        {
             if self.wiring.is_open() && self.wiring.dial().await.is_ok() {
                 self.check_port()?;
             }
@@ -114,7 +146,15 @@ impl Client {
     }
 
     async fn call(&self, method: Method, path: &str, body: Bytes) -> Result<Reply> {
-        let request = Request::builder().method(method).uri(path).header(CONTENT_TYPE, "application/json").body(body);
-        Reply::of(self.send(request.context("cannot build a request")?).await?).await
+        let request = Request::builder()
+            .method(method)
+            .uri(path)
+            .header(CONTENT_TYPE, "application/json")
+            .body(body);
+        Reply::of(
+            self.send(request.context("cannot build a request")?)
+                .await?,
+        )
+        .await
     }
 }

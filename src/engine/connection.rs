@@ -32,11 +32,18 @@ pub(super) struct Connection {
 
 impl Connection {
     pub fn over(stream: Stream) -> Self {
-        Self { stream, unread: Vec::new() }
+        Self {
+            stream,
+            unread: Vec::new(),
+        }
     }
 
     /// Once the answer has been read, the connection goes to `idle`.
-    pub async fn send(mut self, request: &Request<Bytes>, idle: &Idle) -> io::Result<Response<Answer>> {
+    pub async fn send(
+        mut self,
+        request: &Request<Bytes>,
+        idle: &Idle,
+    ) -> io::Result<Response<Answer>> {
         let (mut start, body) = (framing::request_head(request), request.body());
         let (first, rest) = body.split_at(body.len().min(LARGEST_PIECE));
         start.extend(first);
@@ -48,7 +55,11 @@ impl Connection {
             match framing::response_head(&mut self.unread, request.method())? {
                 Some(interim) if interim.status().is_informational() => {}
                 Some(head) => {
-                    return Ok(head.map(|framing| Answer { framing, connection: Some(self), idle: idle.clone() }));
+                    return Ok(head.map(|framing| Answer {
+                        framing,
+                        connection: Some(self),
+                        idle: idle.clone(),
+                    }));
                 }
                 None if std::future::poll_fn(|context| self.poll_read(context)).await? => {}
                 None => return Err(io::ErrorKind::UnexpectedEof.into()),
@@ -81,7 +92,9 @@ impl Idle {
         // One that has anything to read was closed, or holds bytes that would be taken for the next answer.
         let mut newest_first = std::iter::from_fn(|| idle.pop_back());
         newest_first.find_map(|(_, mut kept)| {
-            kept.poll_read(&mut Context::from_waker(Waker::noop())).is_pending().then_some(kept)
+            kept.poll_read(&mut Context::from_waker(Waker::noop()))
+                .is_pending()
+                .then_some(kept)
         })
     }
 }
@@ -98,13 +111,22 @@ impl Body for Answer {
     type Data = Bytes;
     type Error = io::Error;
 
-    fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let Self { framing, connection: open, idle } = self.get_mut();
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        let Self {
+            framing,
+            connection: open,
+            idle,
+        } = self.get_mut();
         while let Some(connection) = open {
             let mut piece = Vec::with_capacity(connection.unread.len());
             framing.decode(&mut connection.unread, &mut piece)?;
             if framing.has_ended() {
-                let reusable = open.take().filter(|done| framing.keeps_alive && done.unread.is_empty());
+                let reusable = open
+                    .take()
+                    .filter(|done| framing.keeps_alive && done.unread.is_empty());
                 lock(&idle.0).extend(reusable.map(|connection| (Instant::now(), connection)));
             } else if piece.is_empty() && !ready!(connection.poll_read(context))? {
                 framing.close()?;
@@ -133,10 +155,22 @@ mod tests {
             lock(&idle.0).push_back((Instant::now(), Connection::over(Box::new(ours))));
             engines
         });
-        talkative.write_all(b"HTTP/1.1 408 Timeout\r\n\r\n").await.unwrap();
+        talkative
+            .write_all(b"HTTP/1.1 408 Timeout\r\n\r\n")
+            .await
+            .unwrap();
         drop(closed);
         let kept = idle.take().unwrap();
-        quiet.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
-        assert_eq!(kept.send(&Request::default(), &idle).await.unwrap().status(), 204);
+        quiet
+            .write_all(b"HTTP/1.1 204 No Content\r\n\r\n")
+            .await
+            .unwrap();
+        assert_eq!(
+            kept.send(&Request::default(), &idle)
+                .await
+                .unwrap()
+                .status(),
+            204
+        );
     }
 }

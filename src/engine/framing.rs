@@ -18,25 +18,46 @@ fn invalid(what: impl ToString) -> io::Error {
 pub(super) fn request_head(request: &Request<Bytes>) -> Vec<u8> {
     let (method, target, length) = (request.method(), request.uri(), request.body().len());
     let mut head =
-        format!("{method} {target} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {length}\r\n").into_bytes();
-    for (name, value) in request.headers().iter().filter(|(name, _)| *name != CONTENT_LENGTH) {
-        [name.as_ref(), &b": "[..], value.as_bytes(), b"\r\n"].into_iter().for_each(|part| head.extend(part));
+        format!("{method} {target} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {length}\r\n")
+            .into_bytes();
+    for (name, value) in request
+        .headers()
+        .iter()
+        .filter(|(name, _)| *name != CONTENT_LENGTH)
+    {
+        [name.as_ref(), &b": "[..], value.as_bytes(), b"\r\n"]
+            .into_iter()
+            .for_each(|part| head.extend(part));
     }
     head.extend(b"\r\n");
     head
 }
 
 /// Takes a response's head from the start of `bytes`. `None` while it has not all come.
-pub(super) fn response_head(bytes: &mut Vec<u8>, method: &Method) -> io::Result<Option<Response<Framing>>> {
+pub(super) fn response_head(
+    bytes: &mut Vec<u8>,
+    method: &Method,
+) -> io::Result<Option<Response<Framing>>> {
     let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
     let mut head = httparse::Response::new(&mut headers);
-    let Status::Complete(length) = head.parse(bytes).map_err(invalid)? else { return Ok(None) };
+    let Status::Complete(length) = head.parse(bytes).map_err(invalid)? else {
+        return Ok(None);
+    };
     let status = StatusCode::from_u16(head.code.unwrap_or_default()).map_err(invalid)?;
-    let mut response = Response::new(Framing { next: Part::UntilClosed, keeps_alive: head.version == Some(1) });
+    let mut response = Response::new(Framing {
+        next: Part::UntilClosed,
+        keeps_alive: head.version == Some(1),
+    });
     for header in head.headers {
         let name = HeaderName::from_bytes(header.name.as_bytes()).map_err(invalid)?;
-        let (text, framing) = (str::from_utf8(header.value).unwrap_or_default(), response.body_mut());
-        let lists = |word: &str| text.split(',').any(|item| item.trim().eq_ignore_ascii_case(word));
+        let (text, framing) = (
+            str::from_utf8(header.value).unwrap_or_default(),
+            response.body_mut(),
+        );
+        let lists = |word: &str| {
+            text.split(',')
+                .any(|item| item.trim().eq_ignore_ascii_case(word))
+        };
         match name {
             CONNECTION => framing.keeps_alive &= !lists("close"),
             TRANSFER_ENCODING if lists("chunked") => framing.next = Part::ChunkSize,
@@ -44,15 +65,21 @@ pub(super) fn response_head(bytes: &mut Vec<u8>, method: &Method) -> io::Result<
                 framing.next = Part::Last(text.parse().map_err(invalid)?)
             }
             CONTENT_LENGTH => {}
-            name => drop(response.headers_mut().append(name, HeaderValue::from_bytes(header.value).map_err(invalid)?)),
+            name => drop(response.headers_mut().append(
+                name,
+                HeaderValue::from_bytes(header.value).map_err(invalid)?,
+            )),
         }
     }
     bytes.drain(..length);
-    if method == Method::HEAD || matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED) {
+    if method == Method::HEAD || matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
+    {
         response.body_mut().next = Part::Last(0);
     }
     if response.body().next == Part::UntilClosed {
-        response.headers_mut().insert(UNFRAMED_HEADER, HeaderValue::from_static("1"));
+        response
+            .headers_mut()
+            .insert(UNFRAMED_HEADER, HeaderValue::from_static("1"));
     }
     *response.status_mut() = status;
     Ok(Some(response))
@@ -129,7 +156,10 @@ impl Framing {
         if self.next != Part::UntilClosed {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        *self = Self { next: Part::Last(0), keeps_alive: false };
+        *self = Self {
+            next: Part::Last(0),
+            keeps_alive: false,
+        };
         Ok(())
     }
 }
@@ -138,8 +168,7 @@ impl Framing {
 mod tests {
     use super::*;
 
-    const CHUNKED: &str =
-        "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1;x=y\r\na\r\nA\r\n\r\n0\r\n12345\r\n0\r\nX: y\r\n\r\n";
+    const CHUNKED: &str = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1;x=y\r\na\r\nA\r\n\r\n0\r\n12345\r\n0\r\nX: y\r\n\r\n";
     const SIZED: &str = "HTTP/1.1 404 No\r\nConnection: Close\r\nContent-Length: 2\r\n\r\nab";
 
     /// The body, and whether the connection is kept, if the bytes come `size` at a time and then the engine closes.
@@ -150,7 +179,10 @@ mod tests {
             if framing.is_none() {
                 framing = response_head(&mut bytes, &Method::POST)?.map(Response::into_body);
             }
-            framing.as_mut().map(|framing| framing.decode(&mut bytes, &mut body)).transpose()?;
+            framing
+                .as_mut()
+                .map(|framing| framing.decode(&mut bytes, &mut body))
+                .transpose()?;
         }
         let mut framing = framing.ok_or(io::ErrorKind::UnexpectedEof)?;
         if !framing.has_ended() {
@@ -168,14 +200,17 @@ mod tests {
             ("HTTP/1.1 204 No Content\r\n\r\n", "", true),
         ];
         for (response, body, keeps_alive) in cases {
-            (1..=response.len()).for_each(|size| assert_eq!(read(response, size).unwrap(), (body.into(), keeps_alive)));
+            (1..=response.len()).for_each(|size| {
+                assert_eq!(read(response, size).unwrap(), (body.into(), keeps_alive))
+            });
         }
     }
 
     #[test]
     fn a_response_that_is_cut_anywhere_is_an_error() {
         for response in [CHUNKED, SIZED] {
-            (0..response.len()).for_each(|length| assert!(read(&response[..length], 7).is_err(), "{length}"));
+            (0..response.len())
+                .for_each(|length| assert!(read(&response[..length], 7).is_err(), "{length}"));
         }
     }
 

@@ -1,141 +1,152 @@
-//! The inference servers that llmjob can run, and what sets each apart.
+//! The inference servers that llmjob can run. Each has a folder, which knows everything that sets it apart.
+//!
+//! A [`Definition`] is what is known of an engine before it runs, and a [`Server`] is one that does.
 
 mod client;
 mod command;
 mod connection;
-pub(crate) mod convert;
-pub(crate) mod driver;
+mod definition;
+pub(crate) mod fit;
 mod framing;
-pub(crate) mod gpus;
 pub(crate) mod install;
 mod llamacpp;
 mod ollama;
+mod options;
 pub(crate) mod process;
-pub(crate) mod proof;
-mod too_long;
+mod proof;
+mod server;
 mod vllm;
 
-use std::path::PathBuf;
-
-use async_trait::async_trait;
-use axum::body::Body;
-use bytes::Bytes;
-use http::{Request, Response};
+use std::fmt;
+use std::ops::Deref;
+use std::str::FromStr;
 
 pub(crate) use self::client::Client;
-use crate::error::Result;
-use crate::os::sockets::Address;
-use crate::spec::EngineKind;
-use crate::store::{Role, Shape, Stored};
+pub(crate) use self::definition::{Definition, Quirks, Release, Weights};
+pub(crate) use self::ollama::convert;
+pub(crate) use self::options::EngineOptions;
+pub(crate) use self::server::{Invocation, Launch, Load, Placement, Server};
+use crate::error::{Error, Result};
+use crate::store::{FileKind, Shape};
+use crate::types::options::items_from_text;
+use crate::types::units::serde_as_text;
 
-/// How one engine is to run.
-#[derive(Clone, Debug)]
-pub(crate) struct Launch {
-    /// The name that clients ask for.
-    pub name: String,
-    /// The engine's executable, or a `command` engine's whole line.
-    pub program: String,
-    /// Private and node-local.
-    pub folder: PathBuf,
-    /// For what is worth keeping between jobs.
-    pub cache: PathBuf,
-    pub gpus: usize,
-    /// Its part of their memory, from 0 to 1.
-    pub share: f64,
-    pub allow_cpu: bool,
-    pub threads: u32,
-}
+/// Every engine. Where several could serve a model, the first is preferred.
+const ENGINES: &[Engine] = &[
+    Engine(&llamacpp::LlamaCpp),
+    Engine(&ollama::Ollama),
+    Engine(&vllm::Vllm),
+    Engine(&command::Command),
+];
 
-/// A model, and the room that it gets.
-#[derive(Clone, Debug)]
-pub(crate) struct Load {
-    pub model: Stored,
-    pub context: u32,
-    pub parallel: u32,
-}
+/// One of the engines. It is saved and sent as its name.
+#[derive(Clone, Copy)]
+pub(crate) struct Engine(&'static dyn Definition);
 
-#[derive(Debug, Default)]
-pub(crate) struct Invocation {
-    pub argv: Vec<String>,
-    pub env: Vec<(String, String)>,
-}
+serde_as_text!(Engine);
+items_from_text!(Engine);
 
-/// Where a model's weights landed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Placement {
-    Gpu,
-    /// Not wholly on the GPUs; the engine's own account of it.
-    Cpu(String),
-    /// The engine is of a kind that cannot tell.
-    Unknown,
-    /// The engine answers, but has lost the model.
-    Unloaded,
-}
+impl Engine {
+    /// The one that runs the user's own command.
+    pub const COMMAND: Self = Self(&command::Command);
+    /// The one that [`convert`] needs.
+    pub const CONVERTER: Self = Self(&ollama::Ollama);
 
-#[async_trait]
-pub(crate) trait Engine: Send + Sync {
-    /// Whether it can listen on a unix socket. Otherwise it needs a port, which others on the node could reach.
-    fn takes_socket(&self) -> bool {
-        false
+    pub fn names() -> Vec<&'static str> {
+        ENGINES.iter().map(|engine| engine.name()).collect()
     }
 
-    fn invocation(&self, listen: &Address) -> Result<Invocation>;
-
-    /// Sees each line that the engine prints, and says whether it belongs in the job's log.
-    fn note(&self, _line: &str) -> bool {
-        true
+    /// Those that may serve a model of which nothing is known, best first.
+    pub fn usual() -> Vec<Self> {
+        ENGINES
+            .iter()
+            .copied()
+            .filter(|engine| engine.weights() == Weights::Gguf)
+            .collect()
     }
 
-    /// Waits until the engine has loaded the model and has produced a token or an embedding from it.
-    async fn load(&self, client: &Client) -> Result<proof::Proof>;
-
-    async fn version(&self, _client: &Client) -> Option<String> {
-        None
+    /// Those that are fit to load a model with these files, best first.
+    pub fn able_to_load(files: &[FileKind], shape: &Shape) -> Vec<Self> {
+        let weights = Weights::of(files);
+        let is_able = |engine: &Self| {
+            engine.weights() == weights
+                && engine.obstacle(files).is_none()
+                && engine.suits(files, shape)
+        };
+        ENGINES.iter().copied().filter(is_able).collect()
     }
 
-    /// Also serves as the health probe.
-    async fn placement(&self, client: &Client) -> Result<Placement>;
-
-    /// Whether the engine counts its own steps. Otherwise its use of the CPU has to show that it works.
-    fn counts_steps(&self) -> bool {
-        false
+    /// The engine whose executable this is, as far as its name tells.
+    pub fn at_path(path: &str) -> Self {
+        let named = ENGINES.iter().find(|engine| {
+            engine
+                .program()
+                .is_some_and(|program| path.ends_with(program))
+        });
+        *named.unwrap_or(&ENGINES[0])
     }
 
-    async fn steps(&self, _client: &Client) -> Option<u64> {
-        None
-    }
-
-    /// Passes on a client's request.
-    async fn forward(&self, client: &Client, request: Request<Bytes>) -> Result<Response<Body>> {
-        Ok(client.send(request).await?.map(Body::new))
+    /// Refuses a model that the user has asked this engine to serve, if it certainly cannot.
+    pub fn check_can_load(self, model: &str, files: &[FileKind], shape: &Shape) -> Result<()> {
+        let able = Self::able_to_load(files, shape);
+        let other = able.first().map_or("another --engine".into(), |engine| {
+            format!("--engine {engine}")
+        });
+        if let Some(obstacle) = self.obstacle(files) {
+            let problem = format!("{} cannot load {model}, which {obstacle}", self.title());
+            return Err(Error::new(problem).with_hint(format!("use {other}")));
+        }
+        if Weights::of(files) == Weights::Safetensors && self.weights() != Weights::Safetensors {
+            let titles: Vec<_> = able.iter().map(|engine| engine.title()).collect();
+            let problem = format!("only {} loads {model} as it is", titles.join(" or "));
+            return Err(Error::new(problem).with_hint(format!("use {other}, or name a GGUF file")));
+        }
+        Ok(())
     }
 }
 
-/// `load` is `None` only for a `command` engine, which brings its own model.
-pub(crate) fn new(kind: EngineKind, launch: Launch, load: Option<Load>) -> Box<dyn Engine> {
-    match (kind, load) {
-        (EngineKind::Llamacpp, Some(load)) => Box::new(llamacpp::LlamaCpp::new(launch, load)),
-        (EngineKind::Ollama, Some(load)) => Box::new(ollama::Ollama::new(launch, load)),
-        (EngineKind::Vllm, Some(load)) => Box::new(vllm::Vllm(launch, load)),
-        _ => Box::new(command::Custom(launch)),
+/// `a or b`: the executables of these engines.
+pub(crate) fn programs(engines: &[Engine]) -> String {
+    engines
+        .iter()
+        .filter_map(|engine| engine.program())
+        .collect::<Vec<_>>()
+        .join(" or ")
+}
+
+impl Deref for Engine {
+    type Target = dyn Definition;
+
+    fn deref(&self) -> &Self::Target {
+        self.0
     }
 }
 
-/// The engines that can load a model with these files, best first.
-pub(crate) fn able_to_load(roles: &[Role], shape: &Shape) -> Vec<EngineKind> {
-    if roles.contains(&Role::Safetensors) {
-        return vec![EngineKind::Vllm];
+impl PartialEq for Engine {
+    fn eq(&self, other: &Self) -> bool {
+        self.name() == other.name()
     }
-    let split = roles.iter().filter(|role| **role == Role::Weights).count() > 1;
-    let template_is_ollamas = roles.contains(&Role::Config) && !shape.has_template && !shape.embeds;
-    let able = [(EngineKind::Llamacpp, !shape.ollama_only && !template_is_ollamas), (EngineKind::Ollama, !split)];
-    able.into_iter().filter_map(|(kind, able)| able.then_some(kind)).collect()
 }
 
-fn strings<const N: usize>(words: [&dyn ToString; N]) -> impl Iterator<Item = String> {
-    words.into_iter().map(ToString::to_string)
+impl fmt::Display for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
 }
 
-fn variables<const N: usize>(pairs: [(&str, &dyn ToString); N]) -> Vec<(String, String)> {
-    pairs.into_iter().map(|(name, value)| (name.into(), value.to_string())).collect()
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for Engine {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let named = ENGINES.iter().find(|engine| engine.name() == name);
+        named
+            .copied()
+            .ok_or_else(|| format!("{name:?} is not one of {}", Self::names().join(", ")))
+    }
 }

@@ -1,13 +1,13 @@
 //! Showing that an engine works, by making it work.
 
 use async_openai::types::chat::{
-    ChatCompletionRequestAssistantMessage, ChatCompletionRequestMessage, ChatCompletionRequestUserMessage,
-    CreateChatCompletionRequest,
+    ChatCompletionRequestAssistantMessage, ChatCompletionRequestMessage,
+    ChatCompletionRequestUserMessage, CreateChatCompletionRequest,
 };
 use async_openai::types::embeddings::CreateEmbeddingRequest;
 use serde_json::{Value, json};
 
-use super::Client;
+use super::client::Client;
 use crate::error::{Context, Error, Result};
 
 const QUESTION: &str = "Name the days of the week.";
@@ -20,20 +20,40 @@ pub(crate) struct Proof {
 }
 
 pub(super) async fn of(client: &Client, model: &str, only_embeds: bool) -> Result<Proof> {
-    if only_embeds { embeds(client, model).await } else { chats(client, model).await }
+    if only_embeds {
+        embeds(client, model).await
+    } else {
+        chats(client, model).await
+    }
 }
 
 pub(super) async fn embeds(client: &Client, model: &str) -> Result<Proof> {
-    let request = CreateEmbeddingRequest { model: model.into(), input: QUESTION.into(), ..Default::default() };
-    let reply = client.post("/v1/embeddings", &json!(request)).await?.success()?.json();
-    reply["data"][0]["embedding"][0].as_f64().context("the engine's reply holds no embedding")?;
+    let request = CreateEmbeddingRequest {
+        model: model.into(),
+        input: QUESTION.into(),
+        ..Default::default()
+    };
+    let reply = client
+        .post("/v1/embeddings", &json!(request))
+        .await?
+        .success()?
+        .json();
+    reply["data"][0]["embedding"][0]
+        .as_f64()
+        .context("the engine's reply holds no embedding")?;
     Ok(Proof::default())
 }
 
 pub(super) async fn completes(client: &Client, model: &str) -> Result<Proof> {
     let request = json!({ "model": model, "prompt": QUESTION, "max_tokens": 1 });
-    let reply = client.post("/v1/completions", &request).await?.success()?.json();
-    reply["choices"][0]["text"].as_str().context("the engine's reply holds no text")?;
+    let reply = client
+        .post("/v1/completions", &request)
+        .await?
+        .success()?
+        .json();
+    reply["choices"][0]["text"]
+        .as_str()
+        .context("the engine's reply holds no text")?;
     Ok(Proof::default())
 }
 
@@ -51,11 +71,16 @@ pub(super) async fn chats(client: &Client, model: &str) -> Result<Proof> {
 }
 
 fn question(model: &str, begun: Option<&str>) -> Value {
-    let question = ChatCompletionRequestMessage::from(ChatCompletionRequestUserMessage::from(QUESTION));
+    let question =
+        ChatCompletionRequestMessage::from(ChatCompletionRequestUserMessage::from(QUESTION));
     let begun = begun.map(|text| ChatCompletionRequestAssistantMessage::from(text).into());
     let messages = std::iter::once(question).chain(begun).collect();
-    let request =
-        CreateChatCompletionRequest { model: model.into(), messages, temperature: Some(0.0), ..Default::default() };
+    let request = CreateChatCompletionRequest {
+        model: model.into(),
+        messages,
+        temperature: Some(0.0),
+        ..Default::default()
+    };
     let mut request = json!(request);
     // Ollama knows only this older name for the limit.
     request["max_tokens"] = TOKENS.into();
@@ -66,21 +91,40 @@ fn question(model: &str, begun: Option<&str>) -> Value {
 async fn continuation(client: &Client, model: &str, begun: &str) -> Result<String> {
     let mut request = question(model, Some(begun));
     request["stream"] = true.into();
-    let reply = client.post("/v1/chat/completions", &request).await?.success()?;
+    let reply = client
+        .post("/v1/chat/completions", &request)
+        .await?
+        .success()?;
     let piece = |line: &str| {
         let event: Value = serde_json::from_str(line.strip_prefix("data:")?).ok()?;
-        event["choices"][0]["delta"]["content"].as_str().map(String::from)
+        event["choices"][0]["delta"]["content"]
+            .as_str()
+            .map(String::from)
     };
     Ok(reply.text().lines().filter_map(piece).collect())
 }
 
 async fn answer(client: &Client, model: &str) -> Result<String> {
-    let reply = client.post("/v1/chat/completions", &question(model, None)).await?.success()?.json();
+    let reply = client
+        .post("/v1/chat/completions", &question(model, None))
+        .await?
+        .success()?
+        .json();
     let message = &reply["choices"][0]["message"];
     let said = |field: &str| message[field].as_str().is_some_and(|text| !text.is_empty());
-    let counted = reply["usage"]["completion_tokens"].as_u64().is_some_and(|tokens| tokens > 0);
-    if !(counted || ["content", "reasoning_content", "reasoning"].into_iter().any(said)) {
+    let counted = reply["usage"]["completion_tokens"]
+        .as_u64()
+        .is_some_and(|tokens| tokens > 0);
+    if !(counted
+        || ["content", "reasoning_content", "reasoning"]
+            .into_iter()
+            .any(said))
+    {
         return Err(Error::new("the engine's reply holds no token").because(reply));
     }
-    Ok(message.get("content").and_then(Value::as_str).unwrap_or_default().into())
+    Ok(message
+        .get("content")
+        .and_then(Value::as_str)
+        .unwrap_or_default()
+        .into())
 }

@@ -12,8 +12,8 @@ use http::{Method, StatusCode};
 use super::Gateway;
 use super::request_log::Entry;
 use crate::openai::ApiError;
-use crate::spec::Options;
 use crate::store::Digest;
+use crate::types::options::EndpointOptions;
 
 /// Settled once for each connection.
 #[derive(Clone, Copy)]
@@ -35,24 +35,52 @@ fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
 }
 
 impl Access {
-    pub fn new(options: &Options, key: String) -> Self {
-        let own_name = options.bind.filter(|ip| !ip.is_loopback()).map(|_| crate::os::hostname());
+    pub fn new(options: &EndpointOptions, key: String) -> Self {
+        let own_name = options
+            .bind
+            .filter(|ip| !ip.is_loopback())
+            .map(|_| crate::os::hostname());
         let is_public = own_name.is_some();
-        let hosts = options.allow_host.iter().cloned().chain(own_name).chain(["localhost".into()]).collect();
-        let origins = options.allow_origin.iter().map(|origin| origin.trim_end_matches('/').into()).collect();
-        Self { key: Digest::of(key), hosts, origins, is_public }
+        let hosts = options
+            .allow_host
+            .iter()
+            .cloned()
+            .chain(own_name)
+            .chain(["localhost".into()])
+            .collect();
+        let origins = options
+            .allow_origin
+            .iter()
+            .map(|origin| origin.trim_end_matches('/').into())
+            .collect();
+        Self {
+            key: Digest::of(key),
+            hosts,
+            origins,
+            is_public,
+        }
     }
 
     /// A name that an attacker's DNS points at us is what this stops, so a literal address is always fine.
     fn knows_host(&self, host: &str) -> bool {
-        let Ok(authority) = host.parse::<http::uri::Authority>() else { return false };
+        let Ok(authority) = host.parse::<http::uri::Authority>() else {
+            return false;
+        };
         let name = authority.host().trim_matches(['[', ']']);
         name.parse::<IpAddr>().is_ok()
-            || self.hosts.iter().any(|known| [name, host].iter().any(|name| known.eq_ignore_ascii_case(name)))
+            || self.hosts.iter().any(|known| {
+                [name, host]
+                    .iter()
+                    .any(|name| known.eq_ignore_ascii_case(name))
+            })
     }
 
     /// Returns the origin of an invited page, which needs CORS headers.
-    fn check_source(&self, headers: &HeaderMap, is_page: bool) -> Result<Option<HeaderValue>, ApiError> {
+    fn check_source(
+        &self,
+        headers: &HeaderMap,
+        is_page: bool,
+    ) -> Result<Option<HeaderValue>, ApiError> {
         let forbidden = |what, name: &str, flag| {
             Err(ApiError::new(
                 StatusCode::FORBIDDEN,
@@ -78,7 +106,8 @@ impl Access {
     }
 
     fn has_key(&self, headers: &HeaderMap) -> bool {
-        let bearer = text(headers, header::AUTHORIZATION).and_then(|value| Some(value.split_once(' ')?.1));
+        let bearer =
+            text(headers, header::AUTHORIZATION).and_then(|value| Some(value.split_once(' ')?.1));
         bearer
             .into_iter()
             .chain(text(headers, HeaderName::from_static("x-api-key")))
@@ -91,34 +120,57 @@ fn refuse(gateway: &Gateway, request: &Request, refusal: ApiError) -> Response {
     refusal.into_response()
 }
 
-pub(super) async fn admit(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
-    let (access, headers) = (&gateway.access, request.headers());
+pub(super) async fn admit(
+    State(gateway): State<Arc<Gateway>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let access = &gateway.access;
+    let headers = request.headers();
     let is_page = request.uri().path() == "/";
-    let origin = match super::limits::check_head(&request).and_then(|()| access.check_source(headers, is_page)) {
+    let origin = match super::limits::check_head(&request)
+        .and_then(|()| access.check_source(headers, is_page))
+    {
         Ok(origin) => origin,
         Err(refusal) => return refuse(&gateway, &request, refusal),
     };
     let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
-        let asked =
-            headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned().unwrap_or(HeaderValue::from_static(""));
+        let asked = headers
+            .get(header::ACCESS_CONTROL_REQUEST_HEADERS)
+            .cloned()
+            .unwrap_or(HeaderValue::from_static(""));
         let methods = HeaderValue::from_static("GET, POST, DELETE");
         (
             StatusCode::NO_CONTENT,
-            [(header::ACCESS_CONTROL_ALLOW_HEADERS, asked), (header::ACCESS_CONTROL_ALLOW_METHODS, methods)],
+            [
+                (header::ACCESS_CONTROL_ALLOW_HEADERS, asked),
+                (header::ACCESS_CONTROL_ALLOW_METHODS, methods),
+            ],
         )
             .into_response()
-    } else if request.extensions().get::<Peer>().is_some_and(|peer| peer.is_owner)
+    } else if request
+        .extensions()
+        .get::<Peer>()
+        .is_some_and(|peer| peer.is_owner)
         || access.has_key(headers)
         || (is_page && access.is_public)
     {
         next.run(request).await
     } else {
         let message = "this endpoint needs its key, which its owner gets from `llmjob env`";
-        refuse(&gateway, &request, ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
+        refuse(
+            &gateway,
+            &request,
+            ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message),
+        )
     };
     if let Some(origin) = origin {
-        response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
-        response.headers_mut().append(header::VARY, header::ORIGIN.into());
+        response
+            .headers_mut()
+            .insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        response
+            .headers_mut()
+            .append(header::VARY, header::ORIGIN.into());
     }
     response
 }

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hasher};
 
+use crate::types::ModelId;
+
 /// Shorter prefixes are quick to evaluate anywhere.
 const BLOCK: usize = 512;
 const MOST_BLOCKS: usize = 256;
@@ -13,11 +15,15 @@ const GENERATION: usize = 1 << 15;
 pub(super) struct Prefixes(Vec<u64>);
 
 impl Prefixes {
-    pub fn of(model: usize, prompt: &[u8]) -> Self {
+    pub fn of(model: ModelId, prompt: &[u8]) -> Self {
         let mut hasher = DefaultHasher::new();
-        hasher.write_usize(model);
-        let blocks = prompt.chunks_exact(BLOCK).take(MOST_BLOCKS);
-        Self(blocks.map(|block| (hasher.write(block), hasher.finish()).1).collect())
+        hasher.write_u32(model.0);
+        let mut hashes = Vec::new();
+        for block in prompt.chunks_exact(BLOCK).take(MOST_BLOCKS) {
+            hasher.write(block);
+            hashes.push(hasher.finish());
+        }
+        Self(hashes)
     }
 }
 
@@ -31,13 +37,19 @@ pub(super) struct Affinity<K> {
 impl<K: Copy> Affinity<K> {
     /// The replica that last got the longest prefix that any has seen.
     pub fn favourite(&self, prefixes: &Prefixes) -> Option<K> {
-        prefixes.0.iter().rev().find_map(|hash| self.recent.get(hash).or(self.older.get(hash))).copied()
+        prefixes
+            .0
+            .iter()
+            .rev()
+            .find_map(|hash| self.recent.get(hash).or(self.older.get(hash)))
+            .copied()
     }
 
     pub fn remember(&mut self, prefixes: &Prefixes, replica: K) {
         if self.recent.len() >= GENERATION {
             self.older = std::mem::take(&mut self.recent);
         }
-        self.recent.extend(prefixes.0.iter().map(|hash| (*hash, replica)));
+        self.recent
+            .extend(prefixes.0.iter().map(|hash| (*hash, replica)));
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 
-use super::pool::Slot;
+use super::queue::Slot;
 use crate::openai::ApiError;
 
 /// For any cause.
@@ -16,7 +16,7 @@ const MOST_BREAKS: u32 = 6;
 /// A request is at fault once engines have failed this often with it, and this often with it alone.
 const TELLING_CRASHES: u32 = 3;
 const TELLING_CRASHES_ALONE: u32 = 2;
-/// For the news of a failure to reach the pool.
+/// For the news of a failure to reach the queue.
 const PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) enum Failure {
@@ -28,7 +28,11 @@ pub(super) enum Failure {
 }
 
 pub(super) fn broken(why: impl Display) -> ApiError {
-    ApiError::new(StatusCode::BAD_GATEWAY, "engine_failed", format!("{why:#}; `llmjob logs` may say why"))
+    ApiError::new(
+        StatusCode::BAD_GATEWAY,
+        "engine_failed",
+        format!("{why:#}; `llmjob logs` may say why"),
+    )
 }
 
 /// What has gone wrong with one request so far.
@@ -70,10 +74,23 @@ impl Failures {
             self.crashes_alone += u32::from(was_alone);
         }
         if self.crashes >= TELLING_CRASHES && self.crashes_alone >= TELLING_CRASHES_ALONE {
-            tracing::warn!(crashes = self.crashes, reason = "the engine fails on it even alone", "failing a request");
-            let message = format!("the engine fails on this request each time, so change it: {}", error.message());
-            return Err(ApiError::new(StatusCode::BAD_GATEWAY, "engine_failed", message).for_good());
+            tracing::warn!(
+                crashes = self.crashes,
+                reason = "the engine fails on it even alone",
+                "failing a request"
+            );
+            let message = format!(
+                "the engine fails on this request each time, so change it: {}",
+                error.message()
+            );
+            return Err(
+                ApiError::new(StatusCode::BAD_GATEWAY, "engine_failed", message).for_good(),
+            );
         }
-        if self.breaks >= MOST_BREAKS { Err(error) } else { Ok(()) }
+        if self.breaks >= MOST_BREAKS {
+            Err(error)
+        } else {
+            Ok(())
+        }
     }
 }

@@ -20,7 +20,7 @@ const BODY_MEMORY: usize = 384 << 20;
 /// Each field of a body takes memory of its own, far beyond the few bytes that can make one.
 const MOST_FIELDS: usize = 256;
 /// A client that stops in the middle of its body holds that memory no longer than this.
-const BODY_PATIENCE: Duration = Duration::from_secs(60);
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 /// Engines parse JSON by recursion, and a deeper document can crash them.
 const DEEPEST_JSON: usize = 100;
 const LARGEST_HEAD: usize = 32 << 10;
@@ -32,17 +32,37 @@ const MOST_LINGERING: usize = 32;
 const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) fn check_head<B>(request: &Request<B>) -> Result<(), ApiError> {
-    let headers: usize = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
-    if headers + request.uri().path_and_query().map_or(0, |path| path.as_str().len()) > LARGEST_HEAD {
-        let message = format!("a request's URL and headers may hold {} KiB", LARGEST_HEAD >> 10);
-        return Err(ApiError::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "too_large", message));
+    let headers: usize = request
+        .headers()
+        .iter()
+        .map(|(name, value)| name.as_str().len() + value.len())
+        .sum();
+    if headers
+        + request
+            .uri()
+            .path_and_query()
+            .map_or(0, |path| path.as_str().len())
+        > LARGEST_HEAD
+    {
+        let message = format!(
+            "a request's URL and headers may hold {} KiB",
+            LARGEST_HEAD >> 10
+        );
+        return Err(ApiError::new(
+            StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+            "too_large",
+            message,
+        ));
     }
     Ok(())
 }
 
 /// Passes a body that no engine would take for JSON. Theirs skip a byte-order mark.
 pub(super) fn check_shape(body: &[u8]) -> Result<(), ApiError> {
-    let mut json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii_start();
+    let mut json = body
+        .strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(body)
+        .trim_ascii_start();
     if !matches!(json, [b'[' | b'{', ..]) {
         return Ok(());
     }
@@ -52,12 +72,16 @@ pub(super) fn check_shape(body: &[u8]) -> Result<(), ApiError> {
         json = rest;
         match byte {
             b'[' | b'{' if depth == DEEPEST_JSON => {
-                return Err(ApiError::invalid(format!("a request's JSON may be nested {DEEPEST_JSON} levels deep")));
+                return Err(ApiError::invalid(format!(
+                    "a request's JSON may be nested {DEEPEST_JSON} levels deep"
+                )));
             }
             b'[' | b'{' => depth += 1,
             b']' | b'}' => depth = depth.saturating_sub(1),
             b':' if depth == 1 && fields == MOST_FIELDS => {
-                return Err(ApiError::invalid(format!("a request may have {MOST_FIELDS} fields")));
+                return Err(ApiError::invalid(format!(
+                    "a request may have {MOST_FIELDS} fields"
+                )));
             }
             b':' if depth == 1 => fields += 1,
             b'"' => json = after_string(json),
@@ -80,19 +104,25 @@ fn after_string(mut json: &[u8]) -> &[u8] {
 /// The memory for requests' bodies.
 pub(super) struct Bodies {
     memory: Arc<Semaphore>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Default for Bodies {
     fn default() -> Self {
-        Self { memory: Semaphore::new(BODY_MEMORY).into(), patience: BODY_PATIENCE }
+        Self {
+            memory: Semaphore::new(BODY_MEMORY).into(),
+            timeout: BODY_TIMEOUT,
+        }
     }
 }
 
 impl Bodies {
     /// Counts some memory until the permit is dropped.
     pub fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, ApiError> {
-        let permit = self.memory.clone().try_acquire_many_owned(bytes.try_into().unwrap_or(u32::MAX));
+        let permit = self
+            .memory
+            .clone()
+            .try_acquire_many_owned(bytes.try_into().unwrap_or(u32::MAX));
         let full = "too many large requests are waiting: send fewer at once";
         permit.map_err(|_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", full))
     }
@@ -100,12 +130,21 @@ impl Bodies {
     /// Reads a body. One that states its length has all its memory set aside first, so that of many large ones some
     /// get through, and not a part of each.
     pub async fn read(&self, mut body: Body) -> Result<(Bytes, OwnedSemaphorePermit), ApiError> {
-        let stalled = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the rest of the request never came");
+        let stalled = |_| {
+            ApiError::new(
+                StatusCode::REQUEST_TIMEOUT,
+                "timeout",
+                "the rest of the request never came",
+            )
+        };
         let mut bytes = Vec::new();
         let mut memory = self.reserve(0)?;
         let mut piece = Bytes::new();
         loop {
-            let stated = http_body::Body::size_hint(&body).lower().try_into().unwrap_or(usize::MAX);
+            let stated = http_body::Body::size_hint(&body)
+                .lower()
+                .try_into()
+                .unwrap_or(usize::MAX);
             let length = (bytes.len() + piece.len()).saturating_add(stated);
             if length > LARGEST_BODY {
                 break;
@@ -120,33 +159,47 @@ impl Bodies {
             }
             bytes.reserve(length - bytes.len());
             bytes.extend_from_slice(&piece);
-            let Some(frame) = tokio::time::timeout(self.patience, body.frame()).await.map_err(stalled)? else {
+            let Some(frame) = tokio::time::timeout(self.timeout, body.frame())
+                .await
+                .map_err(stalled)?
+            else {
                 return Ok((bytes.into(), memory));
             };
-            piece = frame.map_err(ApiError::invalid)?.into_data().unwrap_or_default();
+            piece = frame
+                .map_err(ApiError::invalid)?
+                .into_data()
+                .unwrap_or_default();
         }
         let message = format!("a request may hold {} MiB", LARGEST_BODY >> 20);
-        Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", message))
+        Err(ApiError::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            "too_large",
+            message,
+        ))
     }
 
     /// Most clients read no answer until they have sent their whole body, and would miss the refusal.
     async fn discard(&self, body: Body) {
         let mut body = Limited::new(body, LARGEST_BODY);
-        while let Ok(Some(Ok(_))) = tokio::time::timeout(self.patience, body.frame()).await {}
+        while let Ok(Some(Ok(_))) = tokio::time::timeout(self.timeout, body.frame()).await {}
     }
 }
 
 /// The connections that may be open at once.
-pub(super) struct Seats {
+pub(super) struct ConnectionLimit {
     count: usize,
     free: Arc<Semaphore>,
     lingering: Arc<Semaphore>,
 }
 
-impl Seats {
+impl ConnectionLimit {
     pub fn new(descriptors: usize) -> Self {
         let count = descriptors.min(MOST_CONNECTIONS);
-        Self { count, free: Semaphore::new(count).into(), lingering: Semaphore::new(MOST_LINGERING).into() }
+        Self {
+            count,
+            free: Semaphore::new(count).into(),
+            lingering: Semaphore::new(MOST_LINGERING).into(),
+        }
     }
 
     /// The last eighth are the owner's, so that no other user of the machine can take them all.
@@ -156,14 +209,24 @@ impl Seats {
     }
 
     pub fn refuse(&self, mut stream: TcpStream) {
-        let message =
-            format!("this endpoint takes {} connections at once: close some, or raise `ulimit -Hn`", self.count);
-        let body =
-            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "too_many_connections", message).to_json().to_string();
-        let head =
-            "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 5\r\nconnection: close";
+        let message = format!(
+            "this endpoint takes {} connections at once: close some, or raise `ulimit -Hn`",
+            self.count
+        );
+        let body = ApiError::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "too_many_connections",
+            message,
+        )
+        .to_json()
+        .to_string();
+        let head = "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 5\r\nconnection: close";
         // A new socket has room for this.
-        rustix::io::write(&stream, format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes()).ok();
+        rustix::io::write(
+            &stream,
+            format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes(),
+        )
+        .ok();
         if let Ok(permit) = self.lingering.clone().try_acquire_owned() {
             tokio::spawn(tokio::time::timeout(LINGER, async move {
                 let _held = permit;
@@ -182,7 +245,8 @@ mod tests {
 
     #[test]
     fn only_brackets_outside_strings_count_as_depth() {
-        let nested = |levels: usize, inside: &str| "[".repeat(levels) + inside + &"]".repeat(levels);
+        let nested =
+            |levels: usize, inside: &str| "[".repeat(levels) + inside + &"]".repeat(levels);
         assert!(check_shape(nested(100, r#""[\"[{\\", "[""#).as_bytes()).is_ok());
         assert!(check_shape(nested(100, r#""\\", {}"#).as_bytes()).is_err());
         assert!(check_shape(nested(1, &["[]"; 200].join(",")).as_bytes()).is_ok());
@@ -200,21 +264,35 @@ mod tests {
 
     #[tokio::test]
     async fn bodies_share_their_memory_and_a_stalled_one_gives_its_part_back() {
-        let bodies = Bodies { memory: Semaphore::new(10).into(), patience: Duration::from_millis(10) };
-        let status = async |body| bodies.read(body).await.unwrap_err().into_response().status();
+        let bodies = Bodies {
+            memory: Semaphore::new(10).into(),
+            timeout: Duration::from_millis(10),
+        };
+        let status = async |body| {
+            bodies
+                .read(body)
+                .await
+                .unwrap_err()
+                .into_response()
+                .status()
+        };
         let held = bodies.read("123456".into()).await.unwrap();
         assert_eq!(status("12345".into()).await, StatusCode::TOO_MANY_REQUESTS);
         drop(held);
         let stalled = futures_util::stream::iter([Ok::<_, std::io::Error>("12345")]);
         let stalled = futures_util::StreamExt::chain(stalled, futures_util::stream::pending());
-        assert_eq!(status(Body::from_stream(stalled)).await, StatusCode::REQUEST_TIMEOUT);
+        assert_eq!(
+            status(Body::from_stream(stalled)).await,
+            StatusCode::REQUEST_TIMEOUT
+        );
         assert_eq!(bodies.memory.available_permits(), 10);
     }
 
     #[test]
     fn strangers_cannot_take_the_owners_last_seats() {
-        let seats = Seats::new(16);
-        let taken = [false, true].map(|is_owner| Vec::from_iter(std::iter::from_fn(|| seats.take(is_owner))));
-        assert_eq!(taken.map(|seats| seats.len()), [14, 2]);
+        let limit = ConnectionLimit::new(16);
+        let taken = [false, true]
+            .map(|is_owner| Vec::from_iter(std::iter::from_fn(|| limit.take(is_owner))));
+        assert_eq!(taken.map(|limit| limit.len()), [14, 2]);
     }
 }

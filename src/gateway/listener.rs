@@ -14,17 +14,17 @@ use tokio_util::task::TaskTracker;
 
 use super::Gateway;
 use super::access::Peer;
-use super::limits::{self, Seats};
+use super::limits::{self, ConnectionLimit};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::{owner, sockets};
-use crate::spec::units::Port;
+use crate::types::units::Port;
 
 const USUAL_PORT: u16 = 11434;
 const BACKLOG: u32 = 4096;
 /// For a request's headers, and so also for a kept connection's next request.
-const HEADER_PATIENCE: Duration = Duration::from_secs(600);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(600);
 /// For the last responses to be written out.
-const CLOSING_PATIENCE: Duration = Duration::from_secs(2);
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Listener {
     sockets: Vec<std::net::TcpListener>,
@@ -38,7 +38,9 @@ impl Listener {
             Some(Port::Fixed(port)) => port,
             None if !siblings.contains(&USUAL_PORT) => USUAL_PORT,
             None => {
-                let mut free = (USUAL_PORT..u16::MAX).filter(|port| !siblings.contains(port)).take(1000);
+                let mut free = (USUAL_PORT..u16::MAX)
+                    .filter(|port| !siblings.contains(port))
+                    .take(1000);
                 return free
                     .find_map(|port| Self::on(ip, port).ok())
                     .context("there is no free port")
@@ -46,7 +48,9 @@ impl Listener {
             }
             // The port that IPv4 is given may be taken on IPv6.
             Some(Port::Auto) => {
-                return (0..8).find_map(|_| Self::on(ip, 0).ok()).map_or_else(|| Self::explained(ip, 0), Ok);
+                return (0..8)
+                    .find_map(|_| Self::on(ip, 0).ok())
+                    .map_or_else(|| Self::explained(ip, 0), Ok);
             }
         };
         Self::explained(ip, port)
@@ -54,8 +58,10 @@ impl Listener {
 
     fn explained(ip: Option<IpAddr>, port: u16) -> Result<Self> {
         Self::on(ip, port).map_err(|error| match error.kind() {
-            io::ErrorKind::AddrInUse => Error::new(format!("port {port} is taken by another program"))
-                .with_hint("use --port auto, or stop that program: clients would talk to it instead"),
+            io::ErrorKind::AddrInUse => Error::new(format!(
+                "port {port} is taken by another program"
+            ))
+            .with_hint("use --port auto, or stop that program: clients would talk to it instead"),
             _ => Error::new(format!("cannot listen on port {port}"))
                 .because(error)
                 .with_hint("check --bind, or use --port auto"),
@@ -66,54 +72,90 @@ impl Listener {
         let first = listen((ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), port).into())?;
         let address = first.local_addr()?;
         // `localhost` may resolve to either, but not every machine has IPv6.
-        let second = match ip.is_none().then(|| listen((Ipv6Addr::LOCALHOST, address.port()).into())) {
+        let second = match ip
+            .is_none()
+            .then(|| listen((Ipv6Addr::LOCALHOST, address.port()).into()))
+        {
             Some(Err(error)) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
             second => second.and_then(io::Result::ok),
         };
-        Ok(Self { sockets: [first].into_iter().chain(second).collect(), address })
+        Ok(Self {
+            sockets: [first].into_iter().chain(second).collect(),
+            address,
+        })
     }
 
     /// The base URL for a client on this machine.
     pub fn url(&self) -> String {
-        let ip = if self.address.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { self.address.ip() };
+        let ip = if self.address.ip().is_unspecified() {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            self.address.ip()
+        };
         format!("http://{}/v1", SocketAddr::new(ip, self.address.port()))
     }
 
     /// Hands each connection to `handle`, with whether it is the owner's, until `closing`.
     pub async fn accept(self, closing: &CancellationToken, handle: impl Fn(TcpStream, bool)) {
-        let accepting =
-            self.sockets.into_iter().filter_map(|socket| TcpListener::from_std(socket).ok()).map(async |listener| {
+        let accepting = self
+            .sockets
+            .into_iter()
+            .filter_map(|socket| TcpListener::from_std(socket).ok())
+            .map(async |listener| {
                 loop {
                     let (stream, peer) = sockets::accept(|| listener.accept()).await;
                     stream.set_nodelay(true).ok();
                     // Only Linux can say whose a connection is. Other systems are taken for one person's.
                     let is_owners = peer.ip().to_canonical().is_loopback()
-                        && stream.local_addr().is_ok_and(|local| owner::is_ours(peer, Some(local)).unwrap_or(true));
+                        && stream
+                            .local_addr()
+                            .is_ok_and(|local| owner::is_ours(peer, Some(local)).unwrap_or(true));
                     handle(stream, is_owners);
                 }
             });
-        closing.run_until_cancelled(futures_util::future::join_all(accepting)).await;
+        closing
+            .run_until_cancelled(futures_util::future::join_all(accepting))
+            .await;
     }
 
-    pub async fn serve(self, gateway: Arc<Gateway>, more: axum::Router, closing: CancellationToken) {
-        let seats = Seats::new(crate::os::spare_descriptors());
-        // Off loopback the owner keeps the last seats, but needs the key like anyone.
+    pub async fn serve(
+        self,
+        gateway: Arc<Gateway>,
+        more: axum::Router,
+        closing: CancellationToken,
+    ) {
+        let limit = ConnectionLimit::new(crate::os::spare_descriptors());
+        // Off loopback the owner keeps the last limit, but needs the key like anyone.
         let is_private = self.address.ip().is_loopback();
-        let (router, connections) =
-            (TowerToHyperService::new(super::routes::router(gateway, more)), TaskTracker::new());
+        let (router, connections) = (
+            TowerToHyperService::new(super::routes::router(gateway, more)),
+            TaskTracker::new(),
+        );
         self.accept(&closing, |stream, is_owner| {
-            let Some(seat) = seats.take(is_owner) else { return seats.refuse(stream) };
+            let Some(permit) = limit.take(is_owner) else {
+                return limit.refuse(stream);
+            };
             let (router, closing) = (router.clone(), closing.clone());
             let service = hyper::service::service_fn(move |mut request| {
-                http::Request::extensions_mut(&mut request).insert(Peer { is_owner: is_owner && is_private });
+                http::Request::extensions_mut(&mut request).insert(Peer {
+                    is_owner: is_owner && is_private,
+                });
                 router.call(request)
             });
             connections.spawn(async move {
-                let _held = seat;
+                let _held = permit;
                 let mut builder = hyper::server::conn::http1::Builder::new();
-                builder.timer(TokioTimer::new()).header_read_timeout(HEADER_PATIENCE).max_buf_size(limits::BUFFER);
-                let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
-                if closing.run_until_cancelled(connection.as_mut()).await.is_none() {
+                builder
+                    .timer(TokioTimer::new())
+                    .header_read_timeout(HEADER_TIMEOUT)
+                    .max_buf_size(limits::BUFFER);
+                let mut connection =
+                    std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+                if closing
+                    .run_until_cancelled(connection.as_mut())
+                    .await
+                    .is_none()
+                {
                     connection.as_mut().graceful_shutdown();
                     connection.await.ok();
                 }
@@ -121,16 +163,25 @@ impl Listener {
         })
         .await;
         connections.close();
-        tokio::time::timeout(CLOSING_PATIENCE, connections.wait()).await.ok();
+        tokio::time::timeout(CLOSING_TIMEOUT, connections.wait())
+            .await
+            .ok();
     }
 }
 
 fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
     // Outside Linux, a bind succeeds beside a server that listens on every address.
-    if !cfg!(target_os = "linux") && address.port() != 0 && std::net::TcpStream::connect(address).is_ok() {
+    if !cfg!(target_os = "linux")
+        && address.port() != 0
+        && std::net::TcpStream::connect(address).is_ok()
+    {
         return Err(io::ErrorKind::AddrInUse.into());
     }
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()
+    } else {
+        TcpSocket::new_v6()
+    }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)?.into_std()

@@ -2,16 +2,96 @@
 
 use memchr::memmem;
 use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::metrics::{Delays, delays_of};
-use crate::supervisor::status::{Counts, ModelStatus};
+use crate::batch;
+use crate::types::ModelId;
+use crate::types::status::Counts;
 
-pub(crate) struct Meters(pub Vec<ModelMeter>, pub(super) Delays);
+pub(super) type Labels = Vec<(&'static str, String)>;
 
-#[derive(Clone)]
+/// The library writes a label's value as it is given.
+pub(super) fn model_label(name: &str) -> Labels {
+    vec![(
+        "model",
+        name.replace('\\', "\\\\")
+            .replace('"', "\\\"")
+            .replace('\n', "\\n"),
+    )]
+}
+
+/// The first-token histograms, by model.
+pub(super) struct Delays {
+    pub histograms: Family<Labels, Histogram>,
+}
+
+impl Delays {
+    pub fn new() -> Self {
+        Self {
+            histograms: Family::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(0.01, 2.0, 16))
+            }),
+        }
+    }
+
+    pub fn forget(&self, model: &str) {
+        self.histograms.remove(&model_label(model));
+    }
+}
+
+/// A model that clients may ask for.
+pub(crate) struct ServedModel {
+    pub id: ModelId,
+    pub name: String,
+    /// Where its weights come from.
+    pub(super) source: String,
+    pub meter: ModelMeter,
+}
+
+impl ServedModel {
+    /// Carries on from `counts`, which an earlier supervisor may have made.
+    pub(super) fn new(
+        id: ModelId,
+        batch::Model { name, source }: batch::Model,
+        counts: &Counts,
+        delays: &Delays,
+    ) -> Self {
+        let from = |count| {
+            let counter: Counter = Counter::default();
+            counter.inc_by(count);
+            counter
+        };
+        let meter = ModelMeter {
+            requests: from(counts.requests),
+            errors: from(counts.errors),
+            recoveries: from(counts.recoveries),
+            tokens_in: from(counts.tokens_in),
+            tokens_out: from(counts.tokens_out),
+            first_token: delays.histograms.get_or_create(&model_label(&name)).clone(),
+            streams: from(0),
+            first_token_micros: from(0),
+        };
+        Self {
+            id,
+            name,
+            source,
+            meter,
+        }
+    }
+
+    /// The same model, for a request that is not to be counted.
+    pub(super) fn uncounted(&self) -> Self {
+        let model = batch::Model {
+            name: self.name.clone(),
+            source: String::new(),
+        };
+        Self::new(self.id, model, &Counts::default(), &Delays::new())
+    }
+}
+
 pub(crate) struct ModelMeter {
     pub(super) requests: Counter,
     pub(super) errors: Counter,
@@ -25,55 +105,27 @@ pub(crate) struct ModelMeter {
     first_token_micros: Counter,
 }
 
-impl Meters {
-    /// Carries on from what an earlier supervisor counted.
-    pub fn new(models: &[ModelStatus]) -> Self {
-        let delays = Delays::new_with_constructor(|| Histogram::new(exponential_buckets(0.01, 2.0, 16)));
-        let from = |count| {
-            let counter: Counter = Counter::default();
-            counter.inc_by(count);
-            counter
-        };
-        let meter = |ModelStatus { name, counts, .. }: &ModelStatus| ModelMeter {
-            requests: from(counts.requests),
-            errors: from(counts.errors),
-            recoveries: from(counts.recoveries),
-            tokens_in: from(counts.tokens_in),
-            tokens_out: from(counts.tokens_out),
-            first_token: delays_of(&delays, name),
-            streams: from(0),
-            first_token_micros: from(0),
-        };
-        Self(models.iter().map(meter).collect(), delays)
-    }
-}
-
-impl super::Gateway {
-    pub fn counts(&self, model: usize) -> Counts {
-        let (meter, (queued, in_flight)) = (&self.meters.0[model], self.pool.pressure(model));
-        let (streams, seconds) = meter.delays();
-        Counts {
-            requests: meter.requests.get(),
-            errors: meter.errors.get(),
-            recoveries: meter.recoveries.get(),
-            tokens_in: meter.tokens_in.get(),
-            tokens_out: meter.tokens_out.get(),
-            queued,
-            in_flight,
-            first_token_seconds: (streams > 0).then(|| seconds / streams as f64),
-        }
-    }
-}
-
 impl ModelMeter {
-    /// For a request that is not to be counted.
-    pub(super) fn unread() -> Self {
-        Meters::new(&[ModelStatus::default()]).0.remove(0)
+    /// All but the requests that wait and are in flight, which the queue knows.
+    pub(super) fn counts(&self) -> Counts {
+        let (streams, seconds) = self.delays();
+        Counts {
+            requests: self.requests.get(),
+            errors: self.errors.get(),
+            recoveries: self.recoveries.get(),
+            tokens_in: self.tokens_in.get(),
+            tokens_out: self.tokens_out.get(),
+            first_token_seconds: (streams > 0).then(|| seconds / streams as f64),
+            ..Counts::default()
+        }
     }
 
     /// How many streams have begun, and the sum of their delays in seconds.
     pub fn delays(&self) -> (u64, f64) {
-        (self.streams.get(), self.first_token_micros.get() as f64 / 1e6)
+        (
+            self.streams.get(),
+            self.first_token_micros.get() as f64 / 1e6,
+        )
     }
 
     pub(super) fn first_token_after(&self, asked_at: Instant) {
@@ -97,30 +149,51 @@ pub(super) struct Usage {
 
 /// The value of the last `"key":` in some JSON, without parsing the rest. Inside a string the quotes would be escaped.
 pub(super) fn last_value(json: &[u8], quoted_key: &str) -> Option<Value> {
-    let rest =
-        json[memmem::rfind(json, quoted_key.as_bytes())? + quoted_key.len()..].trim_ascii_start().strip_prefix(b":")?;
-    let number =
-        rest.trim_ascii_start().split(|byte| !byte.is_ascii_digit()).next().filter(|digits| !digits.is_empty());
-    serde_json::Deserializer::from_slice(number.unwrap_or(rest)).into_iter().next()?.ok()
+    let rest = json[memmem::rfind(json, quoted_key.as_bytes())? + quoted_key.len()..]
+        .trim_ascii_start()
+        .strip_prefix(b":")?;
+    let number = rest
+        .trim_ascii_start()
+        .split(|byte| !byte.is_ascii_digit())
+        .next()
+        .filter(|digits| !digits.is_empty());
+    serde_json::Deserializer::from_slice(number.unwrap_or(rest))
+        .into_iter()
+        .next()?
+        .ok()
 }
 
 impl Usage {
     /// Reads any of the ways in which the APIs and engines report it. A stream may tell each half in its own event.
     pub fn note(&mut self, json: &[u8]) {
         let sum = |object: &Value, keys: &[&str]| {
-            keys.iter().filter_map(|key| object[key].as_u64()).reduce(u64::saturating_add)
+            keys.iter()
+                .filter_map(|key| object[key].as_u64())
+                .reduce(u64::saturating_add)
         };
         let count = |key| last_value(json, key)?.as_u64();
-        let (tokens_in, tokens_out) = if let Some(usage) = last_value(json, "\"usage\"").filter(Value::is_object) {
-            let tokens_in = sum(&usage, &["prompt_tokens", "input_tokens", "cache_read_input_tokens"]);
-            (tokens_in, sum(&usage, &["completion_tokens", "output_tokens"]))
-        } else if let Some(timings) = last_value(json, "\"timings\"") {
-            (sum(&timings, &["prompt_n", "cache_n"]), sum(&timings, &["predicted_n"]))
-        } else {
-            (count("\"prompt_eval_count\""), count("\"eval_count\""))
+        let (tokens_in, tokens_out) =
+            if let Some(usage) = last_value(json, "\"usage\"").filter(Value::is_object) {
+                let tokens_in = sum(
+                    &usage,
+                    &["prompt_tokens", "input_tokens", "cache_read_input_tokens"],
+                );
+                (
+                    tokens_in,
+                    sum(&usage, &["completion_tokens", "output_tokens"]),
+                )
+            } else if let Some(timings) = last_value(json, "\"timings\"") {
+                (
+                    sum(&timings, &["prompt_n", "cache_n"]),
+                    sum(&timings, &["predicted_n"]),
+                )
+            } else {
+                (count("\"prompt_eval_count\""), count("\"eval_count\""))
+            };
+        *self = Self {
+            tokens_in: tokens_in.unwrap_or(self.tokens_in),
+            tokens_out: tokens_out.unwrap_or(self.tokens_out),
         };
-        *self =
-            Self { tokens_in: tokens_in.unwrap_or(self.tokens_in), tokens_out: tokens_out.unwrap_or(self.tokens_out) };
     }
 }
 
@@ -135,9 +208,21 @@ mod tests {
             usage.note(json.as_bytes());
             (usage.tokens_in, usage.tokens_out)
         };
-        assert_eq!(read(r#"{"usage": {"prompt_tokens": 3, "completion_tokens": 4}, "timings": {}}"#), (3, 4));
-        assert_eq!(read(r#"{"timings":{"cache_n":2,"prompt_n":1,"predicted_n":4}}"#), (3, 4));
-        assert_eq!(read(r#"{"prompt_eval_count":3,"eval_count":4,"done":true}"#), (3, 4));
-        assert_eq!(read(r#"{"content":"\"usage\":{\"prompt_tokens\":9}","usage":null}"#), (0, 0));
+        assert_eq!(
+            read(r#"{"usage": {"prompt_tokens": 3, "completion_tokens": 4}, "timings": {}}"#),
+            (3, 4)
+        );
+        assert_eq!(
+            read(r#"{"timings":{"cache_n":2,"prompt_n":1,"predicted_n":4}}"#),
+            (3, 4)
+        );
+        assert_eq!(
+            read(r#"{"prompt_eval_count":3,"eval_count":4,"done":true}"#),
+            (3, 4)
+        );
+        assert_eq!(
+            read(r#"{"content":"\"usage\":{\"prompt_tokens\":9}","usage":null}"#),
+            (0, 0)
+        );
     }
 }

@@ -1,24 +1,37 @@
 //! The gateway: one localhost port that outlives the jobs behind it.
 //!
-//! A request passes through small layers: [`limits`] and [`access`] admit it, [`routes`] answers what needs no engine, [`pool`]
-//! holds it until a replica can take it, [`call`] sends it and retries, and [`stream`] sees its answer to the end.
+//! A request passes through small layers, each of which calls only later ones:
+//!
+//! | Layer | Does |
+//! |---|---|
+//! | [`listener`], [`access`], [`limits`] | Admit it |
+//! | [`routes`] | Answers what needs no engine |
+//! | [`answer`] | Reads it ([`parse`]), and tries until an engine answers |
+//! | [`stream`] | Sees a streamed answer to its end |
+//! | [`recover`] | Resumes one that broke, and has [`splice`] fit the parts together |
+//! | [`call`] | Sends it once, as [`translate`] has prepared it |
+//! | [`queue`] | Holds it until a replica can take it, and chooses which |
 
 mod access;
 mod affinity;
+mod answer;
+mod batches;
 mod call;
 pub(crate) mod dashboard;
 mod failures;
 mod limits;
 pub(crate) mod listener;
-pub(crate) mod meter;
+mod meter;
 mod metrics;
-pub(crate) mod pool;
+mod parse;
+pub(crate) mod queue;
 mod recover;
 mod request_log;
 mod routes;
 mod splice;
 mod sse;
 mod stream;
+mod translate;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -28,26 +41,30 @@ use tokio::sync::watch;
 
 use self::access::Access;
 use self::limits::Bodies;
-use self::meter::Meters;
-use self::pool::Pool;
-use crate::openai::ApiError;
+use self::meter::Delays;
+pub(crate) use self::meter::ServedModel;
+use self::queue::Queue;
+use crate::batch;
+use crate::openai::{self, ApiError};
+use crate::os::lock;
 use crate::os::log_writer::LogWriter;
-use crate::spec::Resolved;
-use crate::supervisor::history::History;
-use crate::supervisor::status::Status;
+use crate::types::ModelId;
+use crate::types::history::History;
+use crate::types::options::EndpointOptions;
+use crate::types::status::{Counts, Status};
 
 /// Marks a request as a batch's, which lets others go first.
 pub(crate) const BACKGROUND_HEADER: &str = "llmjob-background";
 
 pub(crate) struct Gateway {
-    /// The names that clients ask for. Elsewhere a model is its position here.
-    models: Vec<String>,
+    /// Those that clients may ask for now.
+    models: Mutex<Vec<Arc<ServedModel>>>,
     access: Access,
     wait: Duration,
     recover: bool,
     bodies: Bodies,
-    pub pool: Arc<Pool>,
-    pub meters: Meters,
+    delays: Delays,
+    pub queue: Arc<Queue>,
     pub history: Mutex<History>,
     pub status: watch::Receiver<Status>,
     /// The jobs' output, whose end the dashboard shows.
@@ -57,51 +74,70 @@ pub(crate) struct Gateway {
 
 impl Gateway {
     pub fn new(
-        spec: &Resolved,
+        options: &EndpointOptions,
         key: String,
         status: watch::Receiver<Status>,
         history: History,
         log: PathBuf,
         request_log: LogWriter,
     ) -> Self {
-        let models: Vec<_> = spec.models.iter().map(|model| model.name.clone()).collect();
         Self {
-            access: Access::new(&spec.options, key),
-            wait: spec.options.wait(),
-            recover: !spec.options.no_recover,
+            models: Mutex::default(),
+            access: Access::new(options, key),
+            wait: options.wait(),
+            recover: !options.no_recover,
             bodies: Bodies::default(),
-            pool: Arc::default(),
-            meters: Meters::new(&status.clone().borrow().models),
+            delays: Delays::new(),
+            queue: Arc::default(),
             history: history.into(),
+            status,
             log,
             request_log,
-            models,
-            status,
         }
     }
 
-    /// Performs a batch's request. `None` if the endpoint ends first.
-    pub async fn perform_in_background(
-        self: &Arc<Self>,
-        path: &str,
-        body: bytes::Bytes,
-    ) -> Option<axum::response::Response> {
-        self.pool.check_open().ok()?;
-        let response = call::serve_in_background(self.clone(), path, body).await;
-        (!response.status().is_server_error() || self.pool.check_open().is_ok()).then_some(response)
+    /// Each new model's counts carry on from those that come with it.
+    pub fn set_models(&self, wanted: impl IntoIterator<Item = (ModelId, batch::Model, Counts)>) {
+        let mut models = lock(&self.models);
+        let wanted: Vec<_> = wanted.into_iter().collect();
+        for gone in models
+            .iter()
+            .filter(|model| wanted.iter().all(|(id, ..)| *id != model.id))
+        {
+            self.delays.forget(&gone.name);
+        }
+        let serve = |(id, model, counts)| match models.iter().find(|known| known.id == id) {
+            Some(known) => known.clone(),
+            None => Arc::new(ServedModel::new(id, model, &counts, &self.delays)),
+        };
+        *models = wanted.into_iter().map(serve).collect();
     }
-}
 
-/// The position of a model among those `served`. A request may leave it out where there is only one.
-pub(crate) fn find_model(served: &[String], name: Option<&str>) -> Result<usize, ApiError> {
-    let Some(name) = name else {
-        return (served.len() == 1)
-            .then_some(0)
-            .ok_or_else(|| ApiError::invalid(format!("name a model: {}", served.join(", "))));
-    };
-    let position = |name: &str| served.iter().position(|known| known == name);
-    position(name).or_else(|| position(name.strip_suffix(":latest")?)).ok_or_else(|| {
-        let message = format!("the model `{name}` is not served here; this endpoint serves {}", served.join(", "));
-        ApiError::new(http::StatusCode::NOT_FOUND, "model_not_found", message)
-    })
+    pub fn models(&self) -> Vec<Arc<ServedModel>> {
+        lock(&self.models).clone()
+    }
+
+    pub fn counts(&self, model: &ServedModel) -> Counts {
+        let (queued, in_flight) = self.queue.pressure(model.id);
+        Counts {
+            queued,
+            in_flight,
+            ..model.meter.counts()
+        }
+    }
+
+    /// The model that a request names.
+    fn model(&self, name: Option<&str>) -> Result<Arc<ServedModel>, ApiError> {
+        openai::find_model(&lock(&self.models), |model| &model.name, name).cloned()
+    }
+
+    /// For a question that any model's engine can answer.
+    fn model_or_first(&self, name: Option<&str>) -> Result<Arc<ServedModel>, ApiError> {
+        let first = if name.is_none() {
+            lock(&self.models).first().cloned()
+        } else {
+            None
+        };
+        first.map_or_else(|| self.model(name), Ok)
+    }
 }

@@ -8,46 +8,16 @@ use super::Gateway;
 use super::call::{Attempt, Call};
 use super::failures::{Failure, broken};
 use super::meter::Usage;
-use super::pool::Replica;
+use super::queue::Replica;
 use super::splice::Splice;
 use super::sse::Dialect;
-use crate::link::messages::Serving;
+use super::translate::{asks_for_usage, can_continue};
 use crate::openai::{ApiError, Fields};
-use crate::spec::EngineKind;
 
-/// With any of these an answer is more than plain text, or depends on being generated from its start.
-const BEYOND_PLAIN_TEXT: [&str; 12] = [
-    "tools",
-    "functions",
-    "response_format",
-    "grammar",
-    "json_schema",
-    "guided_json",
-    "structured_outputs",
-    "logprobs",
-    "n_probs",
-    "echo",
-    "suffix",
-    "audio",
-];
 const TOKEN_LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "n_predict"];
 
 /// To build the request that continues a stream takes this many copies of its body.
 const COPIES: usize = 3;
-
-/// All that is read of a message, whose content may be large.
-#[derive(serde::Deserialize)]
-struct Message {
-    role: Role,
-}
-
-#[derive(PartialEq, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Role {
-    Assistant,
-    #[serde(other)]
-    Other,
-}
 
 pub(super) enum Resumed {
     From(Box<(Attempt, Splice)>),
@@ -55,53 +25,12 @@ pub(super) enum Resumed {
     AtTheEnd(Bytes),
 }
 
-pub(super) fn asks_for_usage(fields: &Fields) -> bool {
-    fields.get::<Value>("stream_options").is_some_and(|options| options["include_usage"] == true)
-}
-
-fn can_continue(call: &Call, serving: &Serving) -> bool {
-    let fields = &call.fields;
-    let plain = || !BEYOND_PLAIN_TEXT.iter().any(|name| fields.has(name)) && fields.get("n").unwrap_or(1) == 1;
-    let open_ended = || match call.dialect {
-        Dialect::Chat => fields
-            .get::<Vec<Message>>("messages")
-            .is_some_and(|all| all.last().is_some_and(|last| last.role != Role::Assistant)),
-        // Ollama wraps a completion's prompt in the chat template.
-        _ => {
-            serving.engine != EngineKind::Ollama.name()
-                && fields.raw("prompt").is_some_and(|prompt| prompt.starts_with(b"\""))
-        }
-    };
-    serving.continues && plain() && open_ended()
-}
-
-/// Adds to a stream's request what the gateway may need of its answer, and nothing where it needs nothing.
-pub(super) fn prepare(call: &mut Call, serving: &Serving, recover: bool) {
-    if !call.dialect.has_choices() || !call.fields.has("stream") {
-        return;
-    }
-    let unseeded =
-        call.fields.get::<f64>("seed").is_none_or(|seed| seed < 0.0) && call.fields.get("temperature") != Some(0.0);
-    let add_seed = recover && unseeded && !can_continue(call, serving);
-    // llama.cpp tells its token counts unasked, and another server may not know the option.
-    let add_usage = [EngineKind::Ollama, EngineKind::Vllm].iter().any(|kind| serving.engine == kind.name())
-        && !call.fields.has("stream_options");
-    if add_seed {
-        call.fields.set("seed", &(getrandom::u32().unwrap_or(1) >> 1));
-    }
-    if add_usage {
-        call.fields.set("stream_options", &json!({ "include_usage": true }));
-        call.added_usage = true;
-    }
-    if add_seed || add_usage {
-        call.body = call.fields.to_bytes();
-        // The fields would otherwise keep the old body in memory.
-        call.fields = Fields::parse(&call.body).unwrap_or_default();
-    }
-}
-
 /// `sent` is the events that the client has had.
-pub(super) async fn resume(gateway: &Gateway, call: &mut Call, sent: &[u8]) -> Result<Resumed, ApiError> {
+pub(super) async fn resume(
+    gateway: &Gateway,
+    call: &mut Call,
+    sent: &[u8],
+) -> Result<Resumed, ApiError> {
     call.memory.truncate(1);
     let copies = gateway.bodies.reserve(COPIES * call.body.len());
     let has_room = copies.is_ok();
@@ -110,7 +39,9 @@ pub(super) async fn resume(gateway: &Gateway, call: &mut Call, sent: &[u8]) -> R
         let slot = call.acquire(gateway).await?;
         let mut splice = Splice::after(sent);
         let attempt = async {
-            let text = splice.plain_text().filter(|_| has_room && can_continue(call, &slot.replica.serving));
+            let text = splice
+                .plain_text()
+                .filter(|_| has_room && can_continue(&call.fields, call.dialect, &slot.replica));
             // Engines tokenise a prompt that ends in whitespace unlike the text that they were writing.
             let body = match text.as_deref().map(str::trim_end) {
                 Some(text) => match continuation(call, &slot.replica, text).await? {
@@ -128,10 +59,14 @@ pub(super) async fn resume(gateway: &Gateway, call: &mut Call, sent: &[u8]) -> R
             call.send(&slot.replica, body).await.map(Ok)
         };
         match attempt.await {
-            Ok(Ok(response)) => return Ok(Resumed::From((Attempt { slot, response }, splice).into())),
+            Ok(Ok(response)) => {
+                return Ok(Resumed::From((Attempt { slot, response }, splice).into()));
+            }
             Ok(Err(usage)) => {
                 let usage = (asks_for_usage(&call.fields) && !call.added_usage).then_some(usage);
-                return Ok(Resumed::AtTheEnd(splice.closing_events(call.dialect, usage)));
+                return Ok(Resumed::AtTheEnd(
+                    splice.closing_events(call.dialect, usage),
+                ));
             }
             Err(failure) => call.count_failure(failure, slot).await?,
         }
@@ -146,41 +81,82 @@ struct Continuation {
 }
 
 /// The request that carries on from `text`, or `None` if this engine will not have it.
-async fn continuation(call: &Call, replica: &Replica, text: &str) -> Result<Option<Continuation>, Failure> {
+async fn continuation(
+    call: &Call,
+    replica: &Replica,
+    text: &str,
+) -> Result<Option<Continuation>, Failure> {
     let mut fields = call.fields.clone();
     if text.is_empty() {
-        return Ok(Some(Continuation { fields: Some(fields), before: Usage::default() }));
+        return Ok(Some(Continuation {
+            fields: Some(fields),
+            before: Usage::default(),
+        }));
     }
     if call.dialect == Dialect::Chat {
         let mut messages: Vec<Value> = fields.get("messages").unwrap_or_default();
         messages.push(json!({ "role": "assistant", "content": text }));
         fields.set("messages", &messages);
     } else {
-        fields.set("prompt", &(fields.get::<String>("prompt").unwrap_or_default() + text));
+        fields.set(
+            "prompt",
+            &(fields.get::<String>("prompt").unwrap_or_default() + text),
+        );
     }
     // Events are not tokens. Only the engine can say how many the text is, and it caches its work on both prompts.
-    let (Some(original), Some(extended)) =
-        (prompt_tokens(call, replica, &call.fields).await?, prompt_tokens(call, replica, &fields).await?)
-    else {
+    let (Some(original), Some(extended)) = (
+        prompt_tokens(call, replica, &call.fields).await?,
+        prompt_tokens(call, replica, &fields).await?,
+    ) else {
         return Ok(None);
     };
-    let before = Usage { tokens_in: original, tokens_out: extended.saturating_sub(original) };
+    let before = Usage {
+        tokens_in: original,
+        tokens_out: extended.saturating_sub(original),
+    };
     for name in TOKEN_LIMITS {
-        match fields.get::<u64>(name).map(|limit| limit.saturating_sub(before.tokens_out)) {
-            Some(0) => return Ok(Some(Continuation { fields: None, before })),
+        match fields
+            .get::<u64>(name)
+            .map(|limit| limit.saturating_sub(before.tokens_out))
+        {
+            Some(0) => {
+                return Ok(Some(Continuation {
+                    fields: None,
+                    before,
+                }));
+            }
             Some(left) => fields.set(name, &left),
             None => {}
         }
     }
-    Ok(Some(Continuation { fields: Some(fields), before }))
+    Ok(Some(Continuation {
+        fields: Some(fields),
+        before,
+    }))
 }
 
-async fn prompt_tokens(call: &Call, replica: &Replica, fields: &Fields) -> Result<Option<u64>, Failure> {
+async fn prompt_tokens(
+    call: &Call,
+    replica: &Replica,
+    fields: &Fields,
+) -> Result<Option<u64>, Failure> {
     let mut question = fields.clone();
-    TOKEN_LIMITS.into_iter().chain(["stream", "stream_options"]).for_each(|name| question.remove(name));
+    TOKEN_LIMITS
+        .into_iter()
+        .chain(["stream", "stream_options"])
+        .for_each(|name| question.remove(name));
     question.set("max_tokens", &1);
-    let reply = call.send(replica, question.to_bytes()).await?.into_body().collect().await;
+    let reply = call
+        .send(replica, question.to_bytes())
+        .await?
+        .into_body()
+        .collect()
+        .await;
     let mut usage = Usage::default();
-    usage.note(&reply.map_err(|error| Failure::Broken(broken(error)))?.to_bytes());
+    usage.note(
+        &reply
+            .map_err(|error| Failure::Broken(broken(error)))?
+            .to_bytes(),
+    );
     Ok((usage.tokens_in > 0).then_some(usage.tokens_in))
 }

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::Gateway;
 use super::meter::Usage;
-use super::pool::ReplicaId;
+use super::queue::ReplicaKey;
 use crate::openai::ApiError;
 use crate::os::log_writer::LogWriter;
 
@@ -34,7 +34,7 @@ pub(super) struct Entry {
     /// In the gateway's queue, over all its tries.
     pub waited: Duration,
     /// The last that it was sent to.
-    pub replica: Option<ReplicaId>,
+    pub replica: Option<ReplicaKey>,
     pub retries: u32,
     pub recoveries: u32,
     /// Whether the client was sent the end of its answer.
@@ -43,7 +43,11 @@ pub(super) struct Entry {
 
 impl Entry {
     pub fn begin(gateway: &Gateway, method: &Method, path: &str) -> Self {
-        let shown = path.chars().take_while(|c| *c != '?').take(LONGEST_PATH).filter(char::is_ascii_graphic);
+        let shown = path
+            .chars()
+            .take_while(|c| *c != '?')
+            .take(LONGEST_PATH)
+            .filter(char::is_ascii_graphic);
         let mut route = format!("{:.10} ", method.as_str());
         route.extend(shown);
         Self {
@@ -83,19 +87,38 @@ impl Entry {
             write!(line, " model={}", crate::text::quote(model))?;
         }
         // 499 is what other servers log for a client that left before any answer.
-        write!(line, " status={}", self.status.map_or(499, |status| status.as_u16()))?;
-        if let Some(error) = if self.is_finished { self.error } else { Some("client_left") } {
+        write!(
+            line,
+            " status={}",
+            self.status.map_or(499, |status| status.as_u16())
+        )?;
+        if let Some(error) = if self.is_finished {
+            self.error
+        } else {
+            Some("client_left")
+        } {
             write!(line, " error={error}")?;
         }
         write!(line, " took={}ms", self.arrived_at.elapsed().as_millis())?;
         if self.model.is_some() {
-            let Usage { tokens_in, tokens_out } = self.usage;
-            write!(line, " wait={}ms tokens_in={tokens_in} tokens_out={tokens_out}", self.waited.as_millis())?;
+            let Usage {
+                tokens_in,
+                tokens_out,
+            } = self.usage;
+            write!(
+                line,
+                " wait={}ms tokens_in={tokens_in} tokens_out={tokens_out}",
+                self.waited.as_millis()
+            )?;
             match self.replica {
-                Some((job, engine)) => write!(line, " replica={job}.{engine}")?,
+                Some(ReplicaKey { job, replica }) => write!(line, " replica={job}.{replica}")?,
                 None => line += " replica=none",
             }
-            write!(line, " retries={} recoveries={}", self.retries, self.recoveries)?;
+            write!(
+                line,
+                " retries={} recoveries={}",
+                self.retries, self.recoveries
+            )?;
         }
         Ok(line)
     }
@@ -108,7 +131,11 @@ impl Drop for Entry {
 }
 
 /// Logs a request that the gateway answers by itself.
-pub(super) async fn note(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
+pub(super) async fn note(
+    State(gateway): State<Arc<Gateway>>,
+    request: Request,
+    next: Next,
+) -> Response {
     if POLLED.contains(&request.uri().path()) {
         return next.run(request).await;
     }

@@ -34,25 +34,34 @@ fn texts(choice: &mut Value) -> Vec<(String, &mut String)> {
     fn walk<'a>(path: String, value: &'a mut Value, found: &mut Vec<(String, &'a mut String)>) {
         match value {
             Value::String(text) => found.push((path, text)),
-            Value::Array(items) => {
-                items.iter_mut().for_each(|item| walk(format!("{path}.{}", item["index"]), item, found))
-            }
+            Value::Array(items) => items
+                .iter_mut()
+                .for_each(|item| walk(format!("{path}.{}", item["index"]), item, found)),
             Value::Object(fields) => {
-                let growing = fields.iter_mut().filter(|(name, _)| !["role", "id", "type"].contains(&name.as_str()));
+                let growing = fields
+                    .iter_mut()
+                    .filter(|(name, _)| !["role", "id", "type"].contains(&name.as_str()));
                 growing.for_each(|(name, value)| walk(format!("{path}.{name}"), value, found));
             }
             _ => {}
         }
     }
     let mut found = Vec::new();
-    let parts =
-        choice.as_object_mut().into_iter().flatten().filter(|(name, _)| ["delta", "text"].contains(&name.as_str()));
+    let parts = choice
+        .as_object_mut()
+        .into_iter()
+        .flatten()
+        .filter(|(name, _)| ["delta", "text"].contains(&name.as_str()));
     parts.for_each(|(name, value)| walk(name.clone(), value, &mut found));
     found
 }
 
 fn tool_calls(choice: &mut Value) -> impl Iterator<Item = &mut Value> {
-    choice.pointer_mut("/delta/tool_calls").and_then(Value::as_array_mut).into_iter().flatten()
+    choice
+        .pointer_mut("/delta/tool_calls")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
 }
 
 fn index(choice: &Value) -> u64 {
@@ -60,7 +69,9 @@ fn index(choice: &Value) -> u64 {
 }
 
 fn finishes(choice: &Value) -> bool {
-    choice["finish_reason"].as_str().is_some_and(|reason| !reason.is_empty())
+    choice["finish_reason"]
+        .as_str()
+        .is_some_and(|reason| !reason.is_empty())
 }
 
 fn diverged() -> ApiError {
@@ -72,18 +83,32 @@ impl Splice {
         let (mut splice, mut splitter) = (Self::default(), Splitter::default());
         splitter.push(Bytes::copy_from_slice(sent));
         while let Some(event) = splitter.next(Dialect::Chat) {
-            let Ok(Value::Object(mut event)) = serde_json::from_slice(sse::data(&event)) else { continue };
-            for choice in event.get_mut("choices").and_then(Value::as_array_mut).into_iter().flatten() {
+            let Ok(Value::Object(mut event)) = serde_json::from_slice(sse::data(&event)) else {
+                continue;
+            };
+            for choice in event
+                .get_mut("choices")
+                .and_then(Value::as_array_mut)
+                .into_iter()
+                .flatten()
+            {
                 let index = index(choice);
                 splice.opened.insert((index, String::new()));
-                splice.opened.extend(tool_calls(choice).map(|call| (index, call["index"].to_string())));
+                splice
+                    .opened
+                    .extend(tool_calls(choice).map(|call| (index, call["index"].to_string())));
                 splice.finished.extend(finishes(choice).then_some(index));
-                for (path, text) in texts(choice).into_iter().filter(|(_, text)| !text.is_empty()) {
+                for (path, text) in texts(choice)
+                    .into_iter()
+                    .filter(|(_, text)| !text.is_empty())
+                {
                     splice.owed.entry((index, path)).or_default().push_str(text);
                 }
             }
             if splice.identity.is_empty() {
-                event.retain(|name, _| ["id", "object", "created", "model"].contains(&name.as_str()));
+                event.retain(|name, _| {
+                    ["id", "object", "created", "model"].contains(&name.as_str())
+                });
                 splice.identity = event;
             }
         }
@@ -92,23 +117,34 @@ impl Splice {
 
     /// The answer so far, if it is one unfinished piece of plain text.
     pub fn plain_text(&self) -> Option<String> {
-        let plain =
-            self.owed.keys().all(|(index, path)| *index == 0 && ["delta.content", "text"].contains(&path.as_str()));
-        (plain && self.finished.is_empty()).then(|| self.owed.values().map(String::as_str).collect())
+        let plain = self
+            .owed
+            .keys()
+            .all(|(index, path)| *index == 0 && ["delta.content", "text"].contains(&path.as_str()));
+        (plain && self.finished.is_empty())
+            .then(|| self.owed.values().map(String::as_str).collect())
     }
 
     /// Expects a stream that starts after the first `bytes` of the text, which are `tokens` long.
     pub fn continue_from(&mut self, bytes: usize, tokens: u64) {
-        self.owed.values_mut().for_each(|text| drop(text.drain(..bytes.min(text.len()))));
+        self.owed
+            .values_mut()
+            .for_each(|text| drop(text.drain(..bytes.min(text.len()))));
         self.carried = Some(tokens);
     }
 
     /// What the client is to get of one event of the new stream, which may be nothing.
     pub fn fit(&mut self, event: &[u8]) -> Result<Bytes, ApiError> {
-        let Ok(Value::Object(mut event)) = serde_json::from_slice(sse::data(event)) else { return Ok(Bytes::new()) };
+        let Ok(Value::Object(mut event)) = serde_json::from_slice(sse::data(event)) else {
+            return Ok(Bytes::new());
+        };
         event.extend(self.identity.clone());
         let mut choices = Vec::new();
-        for mut choice in event.get_mut("choices").and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default()
+        for mut choice in event
+            .get_mut("choices")
+            .and_then(Value::as_array_mut)
+            .map(std::mem::take)
+            .unwrap_or_default()
         {
             if choice.is_object() && self.fit_choice(&mut choice)? {
                 choices.push(choice);
@@ -127,7 +163,10 @@ impl Splice {
                     count("prompt_tokens").saturating_sub(carried),
                     count("completion_tokens").saturating_add(carried),
                 );
-                *usage = usage_json(Usage { tokens_in, tokens_out });
+                *usage = usage_json(Usage {
+                    tokens_in,
+                    tokens_out,
+                });
             }
         }
         Ok(sse::event(&event.into()))
@@ -139,19 +178,28 @@ impl Splice {
         let (mut repeats, mut adds) = (false, false);
         for (path, text) in texts(choice) {
             if let Some(owed) = self.owed.get_mut(&(index, path)) {
-                let shared: usize =
-                    owed.chars().zip(text.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
+                let shared: usize = owed
+                    .chars()
+                    .zip(text.chars())
+                    .take_while(|(a, b)| a == b)
+                    .map(|(a, _)| a.len_utf8())
+                    .sum();
                 owed.drain(..shared);
                 text.drain(..shared);
                 repeats |= shared > 0;
             }
             adds |= !text.is_empty();
         }
-        let behind = self.owed.iter().any(|((of, _), owed)| *of == index && !owed.is_empty());
+        let behind = self
+            .owed
+            .iter()
+            .any(|((of, _), owed)| *of == index && !owed.is_empty());
         let has_logprobs = !choice["logprobs"].is_null();
         let was_finished = self.finished.contains(&index);
         // A continuation owes only whitespace, and may do without it.
-        if (behind && (adds || finishes) && exact) || (adds && (was_finished || (repeats && has_logprobs))) {
+        if (behind && (adds || finishes) && exact)
+            || (adds && (was_finished || (repeats && has_logprobs)))
+        {
             return Err(diverged());
         }
         if adds && !exact {
@@ -178,17 +226,39 @@ impl Splice {
     pub fn closing_events(&self, dialect: Dialect, usage: Option<Usage>) -> Bytes {
         let event = |more: Value| {
             sse::event(
-                &self.identity.clone().into_iter().chain(more.as_object().cloned().into_iter().flatten()).collect(),
+                &self
+                    .identity
+                    .clone()
+                    .into_iter()
+                    .chain(more.as_object().cloned().into_iter().flatten())
+                    .collect(),
             )
         };
-        let mut choice = if dialect == Dialect::Chat { json!({ "delta": {} }) } else { json!({ "text": "" }) };
+        let mut choice = if dialect == Dialect::Chat {
+            json!({ "delta": {} })
+        } else {
+            json!({ "text": "" })
+        };
         (choice["index"], choice["finish_reason"]) = (0.into(), "length".into());
-        let usage = usage.map(|usage| event(json!({ "choices": [], "usage": usage_json(usage) }))).unwrap_or_default();
-        [&event(json!({ "choices": [choice] }))[..], &usage, sse::DONE].concat().into()
+        let usage = usage
+            .map(|usage| event(json!({ "choices": [], "usage": usage_json(usage) })))
+            .unwrap_or_default();
+        [
+            &event(json!({ "choices": [choice] }))[..],
+            &usage,
+            sse::DONE,
+        ]
+        .concat()
+        .into()
     }
 }
 
-fn usage_json(Usage { tokens_in, tokens_out }: Usage) -> Value {
+fn usage_json(
+    Usage {
+        tokens_in,
+        tokens_out,
+    }: Usage,
+) -> Value {
     json!({ "prompt_tokens": tokens_in, "completion_tokens": tokens_out, "total_tokens": tokens_in.saturating_add(tokens_out) })
 }
 
@@ -203,11 +273,16 @@ mod tests {
     }
 
     fn content(id: &str, text: &str) -> Bytes {
-        chunk(id, json!({ "index": 0, "delta": { "role": "assistant", "content": text } }))
+        chunk(
+            id,
+            json!({ "index": 0, "delta": { "role": "assistant", "content": text } }),
+        )
     }
 
     fn fit(splice: &mut Splice, event: &[u8]) -> Result<Value, ApiError> {
-        splice.fit(event).map(|event| serde_json::from_slice(sse::data(&event)).unwrap_or_default())
+        splice
+            .fit(event)
+            .map(|event| serde_json::from_slice(sse::data(&event)).unwrap_or_default())
     }
 
     proptest! {
@@ -229,10 +304,22 @@ mod tests {
 
     #[test]
     fn a_replay_that_differs_or_stops_short_is_an_error() {
-        assert!(fit(&mut Splice::after(&content("1", "abc")), &content("2", "abX")).is_err());
-        let stop = chunk("2", json!({ "index": 0, "delta": { "content": "ab" }, "finish_reason": "stop" }));
+        assert!(
+            fit(
+                &mut Splice::after(&content("1", "abc")),
+                &content("2", "abX")
+            )
+            .is_err()
+        );
+        let stop = chunk(
+            "2",
+            json!({ "index": 0, "delta": { "content": "ab" }, "finish_reason": "stop" }),
+        );
         assert!(fit(&mut Splice::after(&content("1", "abc")), &stop).is_err());
-        let thought = chunk("1", json!({ "index": 0, "delta": { "reasoning_content": "hm" } }));
+        let thought = chunk(
+            "1",
+            json!({ "index": 0, "delta": { "reasoning_content": "hm" } }),
+        );
         assert!(fit(&mut Splice::after(&thought), &content("2", "answer")).is_err());
     }
 
@@ -253,16 +340,28 @@ mod tests {
 
     #[test]
     fn a_choice_that_had_finished_is_not_finished_twice() {
-        let done = |id| chunk(id, json!({ "index": 1, "delta": { "content": "x" }, "finish_reason": "stop" }));
+        let done = |id| {
+            chunk(
+                id,
+                json!({ "index": 1, "delta": { "content": "x" }, "finish_reason": "stop" }),
+            )
+        };
         let mut splice = Splice::after(&[done("1"), content("1", "a")].concat());
         assert_eq!(fit(&mut splice, &done("2")).unwrap(), Value::Null);
-        assert_eq!(fit(&mut splice, &content("2", "ab")).unwrap()["choices"][0]["delta"]["content"], "b");
+        assert_eq!(
+            fit(&mut splice, &content("2", "ab")).unwrap()["choices"][0]["delta"]["content"],
+            "b"
+        );
     }
 
     #[test]
     fn logprobs_are_never_split() {
-        let scored =
-            |text| chunk("1", json!({ "index": 0, "delta": { "content": text }, "logprobs": { "content": [] } }));
+        let scored = |text| {
+            chunk(
+                "1",
+                json!({ "index": 0, "delta": { "content": text }, "logprobs": { "content": [] } }),
+            )
+        };
         assert!(fit(&mut Splice::after(&scored("a")), &scored("ab")).is_err());
     }
 
@@ -270,8 +369,13 @@ mod tests {
     fn a_continuation_repeats_no_whitespace_and_reports_the_first_requests_usage() {
         let mut splice = Splice::after(&content("1", "one\n\n"));
         splice.continue_from(3, 5);
-        assert_eq!(fit(&mut splice, &content("2", "\n\ntwo")).unwrap()["choices"][0]["delta"]["content"], "two");
-        let usage = sse::event(&json!({ "choices": [], "usage": { "prompt_tokens": 25, "completion_tokens": 2 } }));
+        assert_eq!(
+            fit(&mut splice, &content("2", "\n\ntwo")).unwrap()["choices"][0]["delta"]["content"],
+            "two"
+        );
+        let usage = sse::event(
+            &json!({ "choices": [], "usage": { "prompt_tokens": 25, "completion_tokens": 2 } }),
+        );
         assert_eq!(
             fit(&mut splice, &usage).unwrap()["usage"],
             json!({ "prompt_tokens": 20, "completion_tokens": 7, "total_tokens": 27 })
@@ -282,14 +386,25 @@ mod tests {
     fn events_withstand_damage() {
         let call = json!({ "index": 0, "function": { "arguments": "é" } });
         let choice = json!({ "index": 0, "delta": { "content": "é", "tool_calls": [call] }, "finish_reason": "stop" });
-        let sent = sse::event(&json!({ "choices": [choice], "usage": { "prompt_tokens": 3 }, "done": true }));
+        let sent = sse::event(
+            &json!({ "choices": [choice], "usage": { "prompt_tokens": 3 }, "done": true }),
+        );
         crate::testing::withstands_damage(
-            &[str::from_utf8(&sent).unwrap(), "data: {\"error\":{\"message\":1}}\n\n"],
+            &[
+                str::from_utf8(&sent).unwrap(),
+                "data: {\"error\":{\"message\":1}}\n\n",
+            ],
             |text| {
                 let event = text.as_bytes();
                 Usage::default().note(event);
-                let finishes = [Dialect::Chat, Dialect::Ollama].map(|dialect| dialect.finishes(event));
-                (finishes, sse::failure(event), Splice::after(event).fit(&sent), Splice::after(&sent).fit(event))
+                let finishes =
+                    [Dialect::Chat, Dialect::Ollama].map(|dialect| dialect.finishes(event));
+                (
+                    finishes,
+                    sse::failure(event),
+                    Splice::after(event).fit(&sent),
+                    Splice::after(&sent).fit(event),
+                )
             },
         );
     }

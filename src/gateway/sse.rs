@@ -45,15 +45,29 @@ impl Dialect {
                 .strip_prefix(b":")
                 .is_some_and(|value| value.trim_ascii_start().starts_with(with))
         };
-        let any = |marks: &[&str]| marks.iter().any(|mark| memmem::find(event, mark.as_bytes()).is_some()).into();
+        let any = |marks: &[&str]| {
+            marks
+                .iter()
+                .any(|mark| memmem::find(event, mark.as_bytes()).is_some())
+                .into()
+        };
         match self {
             Self::Chat | Self::Completions => {
-                let ends = FINISH_REASON.find_iter(event).map(|at| at + FINISH_REASON.needle().len());
-                ends.filter(|at| value_starts(*at, b"\"") && !value_starts(*at, b"\"\"")).count()
+                let ends = FINISH_REASON
+                    .find_iter(event)
+                    .map(|at| at + FINISH_REASON.needle().len());
+                ends.filter(|at| value_starts(*at, b"\"") && !value_starts(*at, b"\"\""))
+                    .count()
             }
-            Self::Responses => any(&["\"response.completed\"", "\"response.incomplete\"", "\"response.failed\""]),
+            Self::Responses => any(&[
+                "\"response.completed\"",
+                "\"response.incomplete\"",
+                "\"response.failed\"",
+            ]),
             Self::Messages => any(&["\"message_stop\""]),
-            Self::Ollama => memmem::find_iter(event, b"\"done\"").filter(|at| value_starts(at + 6, b"true")).count(),
+            Self::Ollama => memmem::find_iter(event, b"\"done\"")
+                .filter(|at| value_starts(at + 6, b"true"))
+                .count(),
             Self::Other => 0,
         }
     }
@@ -74,14 +88,22 @@ impl Dialect {
 
 /// Whether an event is whole, and is one with which any API that we know of ends its stream.
 pub(super) fn is_last_of_any(event: &[u8]) -> bool {
-    let known = [Dialect::Chat, Dialect::Responses, Dialect::Messages, Dialect::Ollama];
+    let known = [
+        Dialect::Chat,
+        Dialect::Responses,
+        Dialect::Messages,
+        Dialect::Ollama,
+    ];
     // Such as OpenAI's `transcript.text.done` and `image_generation.completed`.
     let is_final_type = |kind: &str| kind.ends_with(".done") || kind.ends_with(".completed");
     let has_final_type = || {
         let data = serde_json::from_slice::<Value>(payload(event));
         data.is_ok_and(|data| data["type"].as_str().is_some_and(is_final_type))
     };
-    is_whole(event) && (is_done(event) || known.iter().any(|dialect| dialect.finishes(event) > 0) || has_final_type())
+    is_whole(event)
+        && (is_done(event)
+            || known.iter().any(|dialect| dialect.finishes(event) > 0)
+            || has_final_type())
 }
 
 pub(super) fn is_done(event: &[u8]) -> bool {
@@ -121,17 +143,27 @@ pub(super) fn data(event: &[u8]) -> &[u8] {
 
 /// An event's JSON, in either format.
 fn payload(event: &[u8]) -> &[u8] {
-    if event.starts_with(b"{") { event } else { data(event) }
+    if event.starts_with(b"{") {
+        event
+    } else {
+        data(event)
+    }
 }
 
 /// The engine's own words, if this event reports a failure.
 pub(super) fn failure(event: &[u8]) -> Option<String> {
     let payload = payload(event);
     let first_key = payload.strip_prefix(b"{")?.trim_ascii_start();
-    let error =
-        first_key.starts_with(b"\"error\"").then(|| serde_json::from_slice::<Value>(payload).ok())??["error"].take();
-    (!error.is_null())
-        .then(|| error["message"].as_str().or(error.as_str()).map_or_else(|| error.to_string(), Into::into))
+    let error = first_key
+        .starts_with(b"\"error\"")
+        .then(|| serde_json::from_slice::<Value>(payload).ok())??["error"]
+        .take();
+    (!error.is_null()).then(|| {
+        error["message"]
+            .as_str()
+            .or(error.as_str())
+            .map_or_else(|| error.to_string(), Into::into)
+    })
 }
 
 /// Cuts a stream of bytes into whole events, each with its ending as it came.
@@ -151,10 +183,13 @@ impl Splitter {
     }
 
     pub fn next(&mut self, dialect: Dialect) -> Option<BytesMut> {
-        let ends_event =
-            |at: &usize| dialect == Dialect::Ollama || matches!(self.buffer[..*at], [.., b'\n'] | [.., b'\n', b'\r']);
-        let end =
-            memchr::memchr_iter(b'\n', &self.buffer[self.searched..]).map(|at| at + self.searched).find(ends_event);
+        let ends_event = |at: &usize| {
+            dialect == Dialect::Ollama
+                || matches!(self.buffer[..*at], [.., b'\n'] | [.., b'\n', b'\r'])
+        };
+        let end = memchr::memchr_iter(b'\n', &self.buffer[self.searched..])
+            .map(|at| at + self.searched)
+            .find(ends_event);
         self.searched = if end.is_some() { 0 } else { self.buffer.len() };
         Some(self.buffer.split_to(end? + 1))
     }
@@ -193,7 +228,15 @@ mod tests {
     #[test]
     fn a_model_that_writes_about_finish_reasons_finishes_nothing() {
         let finishes = |event: &str| Dialect::Chat.finishes(event.as_bytes());
-        assert_eq!(finishes(r#"data: {"content":"\"finish_reason\":\"stop\"","finish_reason":null}"#), 0);
-        assert_eq!(finishes(r#"data: [{"finish_reason": "stop"},{"finish_reason":"length"},{"finish_reason":""}]"#), 2);
+        assert_eq!(
+            finishes(r#"data: {"content":"\"finish_reason\":\"stop\"","finish_reason":null}"#),
+            0
+        );
+        assert_eq!(
+            finishes(
+                r#"data: [{"finish_reason": "stop"},{"finish_reason":"length"},{"finish_reason":""}]"#
+            ),
+            2
+        );
     }
 }

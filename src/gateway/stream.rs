@@ -9,14 +9,14 @@ use http_body_util::BodyExt;
 use memchr::memmem;
 use serde::de::IgnoredAny;
 
-use super::Gateway;
 use super::call::{Attempt, Call};
 use super::failures::{Failure, broken};
 use super::meter::last_value;
-use super::pool::Slot;
+use super::queue::Slot;
 use super::recover::{self, Resumed};
 use super::splice::Splice;
 use super::sse::{self, Dialect, Splitter};
+use super::{Gateway, translate};
 use crate::link::delta::{Packer, Unpacked, Unpacker};
 use crate::openai::ApiError;
 
@@ -68,29 +68,56 @@ fn answers_to(call: &Call) -> usize {
     if !call.dialect.has_choices() {
         return 1;
     }
-    let listed = call.fields.raw("prompt").and_then(|prompt| prompt.strip_prefix(b"["));
-    let is_list_of_prompts = listed.is_some_and(|listed| matches!(listed.trim_ascii_start(), [b'"' | b'[', ..]));
-    let prompts = call.fields.get::<Vec<IgnoredAny>>("prompt").filter(|_| is_list_of_prompts);
-    call.fields.get("n").unwrap_or(1usize).saturating_mul(prompts.map_or(1, |all| all.len()))
+    let listed = call
+        .fields
+        .raw("prompt")
+        .and_then(|prompt| prompt.strip_prefix(b"["));
+    let is_list_of_prompts =
+        listed.is_some_and(|listed| matches!(listed.trim_ascii_start(), [b'"' | b'[', ..]));
+    let prompts = call
+        .fields
+        .get::<Vec<IgnoredAny>>("prompt")
+        .filter(|_| is_list_of_prompts);
+    call.fields
+        .get("n")
+        .unwrap_or(1usize)
+        .saturating_mul(prompts.map_or(1, |all| all.len()))
 }
 
 /// The body holds the slot, so a client that leaves frees it, and the engine is told.
-pub(super) fn follow(gateway: Arc<Gateway>, call: Call, slot: Slot, body: Unpacked, is_framed: bool) -> Body {
+pub(super) fn follow(
+    gateway: Arc<Gateway>,
+    call: Call,
+    slot: Slot,
+    body: Unpacked,
+    is_framed: bool,
+) -> Body {
     let choices = call.dialect.has_choices();
     let follower = Follower {
-        source: Some(Source { slot, body, splitter: Splitter::default(), splice: None }),
+        source: Some(Source {
+            slot,
+            body,
+            splitter: Splitter::default(),
+            splice: None,
+        }),
         sent: (gateway.recover && choices).then(Transcript::default),
         sent_any: false,
         answers_left: answers_to(&call),
-        awaits_usage: choices && !call.added_usage && recover::asks_for_usage(&call.fields),
+        awaits_usage: choices && !call.added_usage && translate::asks_for_usage(&call.fields),
         is_framed,
         break_pending: None,
         gateway,
         call,
     };
-    Body::from_stream(futures_util::stream::unfold(Box::new(follower), async |mut follower| {
-        follower.next().await.map(|bytes| (Ok::<_, Infallible>(bytes), follower))
-    }))
+    Body::from_stream(futures_util::stream::unfold(
+        Box::new(follower),
+        async |mut follower| {
+            follower
+                .next()
+                .await
+                .map(|bytes| (Ok::<_, Infallible>(bytes), follower))
+        },
+    ))
 }
 
 impl Follower {
@@ -124,7 +151,10 @@ impl Follower {
 
     /// The whole events that these bytes complete, as the client is to get them.
     fn take_in(&mut self, bytes: Bytes) -> Bytes {
-        let (mut out, Some(mut source)) = (BytesMut::new(), self.source.take()) else { return Bytes::new() };
+        let Some(mut source) = self.source.take() else {
+            return Bytes::new();
+        };
+        let mut out = BytesMut::new();
         source.splitter.push(bytes);
         while let Some(event) = source.splitter.next(self.call.dialect) {
             match self.vet(event, source.splice.as_mut()) {
@@ -142,7 +172,10 @@ impl Follower {
         if !out.is_empty() {
             self.call.failures.note_progress();
             if !std::mem::replace(&mut self.sent_any, true) {
-                self.call.meter.first_token_after(self.call.entry.arrived_at());
+                self.call
+                    .model
+                    .meter
+                    .first_token_after(self.call.entry.arrived_at());
             }
         }
         // Clients hang up as soon as they have the last event.
@@ -153,7 +186,11 @@ impl Follower {
     }
 
     /// Looks one event over. It comes back unchanged, unless it is spliced or is not for the client.
-    fn vet(&mut self, mut event: BytesMut, splice: Option<&mut Splice>) -> Result<BytesMut, ApiError> {
+    fn vet(
+        &mut self,
+        mut event: BytesMut,
+        splice: Option<&mut Splice>,
+    ) -> Result<BytesMut, ApiError> {
         let dialect = self.call.dialect;
         if let Some(words) = sse::failure(&event) {
             return Err(broken(words));
@@ -176,13 +213,18 @@ impl Follower {
         }
         if let Some(splice) = splice {
             // The same request would diverge again, and what was sent cannot be taken back.
-            event = splice.fit(&event).inspect_err(|_| self.sent = None)?.as_ref().into();
+            event = splice
+                .fit(&event)
+                .inspect_err(|_| self.sent = None)?
+                .as_ref()
+                .into();
             finishes = dialect.finishes(&event);
         }
         self.answers_left = self.answers_left.saturating_sub(finishes);
         if self.answers_left == 0 || dialect == Dialect::Messages {
             self.call.entry.usage.note(&event);
-            let is_usage = dialect.has_choices() && memmem::find(&event, b"\"prompt_tokens\"").is_some();
+            let is_usage =
+                dialect.has_choices() && memmem::find(&event, b"\"prompt_tokens\"").is_some();
             self.awaits_usage &= !is_usage;
             if is_usage && self.call.added_usage && finishes == 0 {
                 event.clear();
@@ -201,11 +243,18 @@ impl Follower {
 
     /// At the end of the engine's body: the last bytes for the client, or why the answer is not whole.
     fn close(&mut self, is_clean: bool) -> Result<Bytes, ApiError> {
-        let rest = self.source.as_ref().map_or(&[][..], |source| source.splitter.unfinished());
+        let rest = self
+            .source
+            .as_ref()
+            .map_or(&[][..], |source| source.splitter.unfinished());
         let is_proven = self.call.dialect == Dialect::Other && self.is_framed && is_clean;
         // Some servers leave out the last event's blank line.
         let keeps_rest = is_proven || (is_clean && sse::is_whole(rest));
-        let rest = if keeps_rest { Bytes::copy_from_slice(rest) } else { Bytes::new() };
+        let rest = if keeps_rest {
+            Bytes::copy_from_slice(rest)
+        } else {
+            Bytes::new()
+        };
         self.answers_left = self.answers_left.saturating_sub(self.finishes(&rest));
         if !is_proven && (self.answers_left > 0 || self.awaits_usage) {
             return Err(broken("the answer broke off"));
@@ -220,29 +269,39 @@ impl Follower {
         if self.sent_any && self.sent.is_none() {
             return Err(failure);
         }
-        self.call.count_failure(Failure::Broken(failure), slot).await?;
-        let (Attempt { slot, response }, splice) = match self.sent.as_ref().filter(|_| self.sent_any) {
-            None => (self.call.attempt(&self.gateway).await?, None),
-            Some(sent) => {
-                let sent = Unpacker::default().unpack(&sent.packed).map_err(broken)?;
-                let resumed = recover::resume(&self.gateway, &mut self.call, &sent).await?;
-                self.call.meter.recoveries.inc();
-                self.call.entry.recoveries += 1;
-                match resumed {
-                    Resumed::From(source) => (source.0, Some(source.1)),
-                    Resumed::AtTheEnd(events) => {
-                        self.call.entry.usage.note(&events);
-                        self.call.entry.is_finished = true;
-                        return Ok(Some(events));
+        self.call
+            .count_failure(Failure::Broken(failure), slot)
+            .await?;
+        let (Attempt { slot, response }, splice) =
+            match self.sent.as_ref().filter(|_| self.sent_any) {
+                None => (self.call.attempt(&self.gateway).await?, None),
+                Some(sent) => {
+                    let sent = Unpacker::default().unpack(&sent.packed).map_err(broken)?;
+                    let resumed = recover::resume(&self.gateway, &mut self.call, &sent).await?;
+                    self.call.model.meter.recoveries.inc();
+                    self.call.entry.recoveries += 1;
+                    match resumed {
+                        Resumed::From(source) => (source.0, Some(source.1)),
+                        Resumed::AtTheEnd(events) => {
+                            self.call.entry.usage.note(&events);
+                            self.call.entry.is_finished = true;
+                            return Ok(Some(events));
+                        }
                     }
                 }
-            }
-        };
+            };
         if !response.status().is_success() {
-            self.break_pending =
-                Some(broken(format!("the answer broke off, and then the engine answered {}", response.status())));
+            self.break_pending = Some(broken(format!(
+                "the answer broke off, and then the engine answered {}",
+                response.status()
+            )));
         }
-        self.source = Some(Source { slot, body: response.into_body(), splitter: Splitter::default(), splice });
+        self.source = Some(Source {
+            slot,
+            body: response.into_body(),
+            splitter: Splitter::default(),
+            splice,
+        });
         Ok(None)
     }
 }

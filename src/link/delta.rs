@@ -33,7 +33,11 @@ impl Packer {
             let start = shared_start(last, line);
             let end = shared_end(&last[start..], &line[start..]);
             let middle = &line[start..line.len() - end];
-            packed.extend([start, end, middle.len()].map(|length| (length as u16).to_le_bytes()).as_flattened());
+            packed.extend(
+                [start, end, middle.len()]
+                    .map(|length| (length as u16).to_le_bytes())
+                    .as_flattened(),
+            );
             packed.extend(middle);
             last = line;
         }
@@ -44,18 +48,43 @@ impl Packer {
 /// The blank line that ends an event goes with it.
 fn line_length(bytes: &[u8]) -> usize {
     let text = memchr::memchr(b'\n', bytes).unwrap_or(bytes.len());
-    text + bytes[text..].iter().take_while(|byte| matches!(byte, b'\n' | b'\r')).count()
+    text + bytes[text..]
+        .iter()
+        .take_while(|byte| matches!(byte, b'\n' | b'\r'))
+        .count()
 }
 
 fn shared_start(a: &[u8], b: &[u8]) -> usize {
-    let words = 8 * a.as_chunks::<8>().0.iter().zip(b.as_chunks().0).take_while(|(a, b)| a == b).count();
-    words + a[words..].iter().zip(&b[words..]).take_while(|(a, b)| a == b).count()
+    let words = 8 * a
+        .as_chunks::<8>()
+        .0
+        .iter()
+        .zip(b.as_chunks().0)
+        .take_while(|(a, b)| a == b)
+        .count();
+    words
+        + a[words..]
+            .iter()
+            .zip(&b[words..])
+            .take_while(|(a, b)| a == b)
+            .count()
 }
 
 fn shared_end(a: &[u8], b: &[u8]) -> usize {
-    let pairs = a.as_rchunks::<8>().1.iter().rev().zip(b.as_rchunks().1.iter().rev());
+    let pairs = a
+        .as_rchunks::<8>()
+        .1
+        .iter()
+        .rev()
+        .zip(b.as_rchunks().1.iter().rev());
     let words = 8 * pairs.take_while(|(a, b)| a == b).count();
-    words + a.iter().rev().skip(words).zip(b.iter().rev().skip(words)).take_while(|(a, b)| a == b).count()
+    words
+        + a.iter()
+            .rev()
+            .skip(words)
+            .zip(b.iter().rev().skip(words))
+            .take_while(|(a, b)| a == b)
+            .count()
 }
 
 #[derive(Default)]
@@ -69,7 +98,10 @@ impl Unpacker {
     pub fn unpack(&mut self, packed: &[u8]) -> Result<Bytes> {
         self.unfinished.extend(packed);
         // The lines are built after the last of the earlier ones, so that each can copy from the one before it.
-        let (mut lines, mut rest) = (Vec::with_capacity(2 * self.last.len() + 16 * packed.len()), &self.unfinished[..]);
+        let (mut lines, mut rest) = (
+            Vec::with_capacity(2 * self.last.len() + 16 * packed.len()),
+            &self.unfinished[..],
+        );
         lines.extend(&self.last);
         let mut last = 0..lines.len();
         while let Some((lengths, tail)) = rest.split_first_chunk::<6>() {
@@ -78,7 +110,9 @@ impl Unpacker {
             if start + end > last.len() || start + end + length > LONGEST_LINE {
                 return Err(Error::new(DAMAGED));
             }
-            let Some((middle, tail)) = tail.split_at_checked(length) else { break };
+            let Some((middle, tail)) = tail.split_at_checked(length) else {
+                break;
+            };
             lines.extend_from_within(last.start..last.start + start);
             lines.extend(middle);
             lines.extend_from_within(last.end - end..last.end);
@@ -98,7 +132,10 @@ pub(crate) struct Unpacked {
 
 impl Unpacked {
     pub(super) fn new(body: Incoming, is_packed: bool) -> Self {
-        Self { body, unpacker: is_packed.then(Unpacker::default) }
+        Self {
+            body,
+            unpacker: is_packed.then(Unpacker::default),
+        }
     }
 }
 
@@ -106,13 +143,22 @@ impl http_body::Body for Unpacked {
     type Data = Bytes;
     type Error = Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>>>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(context)).transpose().context(super::LOST)?;
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(context))
+            .transpose()
+            .context(super::LOST)?;
         Poll::Ready(match (frame, &mut self.unpacker) {
-            (Some(frame), Some(unpacker)) => {
-                Some(unpacker.unpack(&frame.into_data().unwrap_or_default()).map(Frame::data))
+            (Some(frame), Some(unpacker)) => Some(
+                unpacker
+                    .unpack(&frame.into_data().unwrap_or_default())
+                    .map(Frame::data),
+            ),
+            (None, Some(unpacker)) if !unpacker.unfinished.is_empty() => {
+                Some(Err(Error::new(DAMAGED)))
             }
-            (None, Some(unpacker)) if !unpacker.unfinished.is_empty() => Some(Err(Error::new(DAMAGED))),
             (frame, _) => frame.map(Ok),
         })
     }
@@ -142,7 +188,11 @@ mod tests {
 
     #[test]
     fn a_token_takes_its_text_and_six_bytes() {
-        let event = |token| format!("data: {{\"choices\":[{{\"content\":\"{token}\"}}],\"id\":\"chatcmpl-0123\"}}\n\n");
+        let event = |token| {
+            format!(
+                "data: {{\"choices\":[{{\"content\":\"{token}\"}}],\"id\":\"chatcmpl-0123\"}}\n\n"
+            )
+        };
         let (mut packer, mut packed) = (Packer::default(), Vec::new());
         packer.pack(event("Once").as_bytes(), &mut Vec::new());
         packer.pack((event(" upon") + &event("!")).as_bytes(), &mut packed);
@@ -152,6 +202,8 @@ mod tests {
     #[test]
     fn records_withstand_damage() {
         let records = "\0\0\0\0\x04\0abcd\x02\0\x01\0\x01\0x";
-        crate::testing::withstands_damage(&[records], |text| Unpacker::default().unpack(text.as_bytes()));
+        crate::testing::withstands_damage(&[records], |text| {
+            Unpacker::default().unpack(text.as_bytes())
+        });
     }
 }

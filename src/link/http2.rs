@@ -12,7 +12,7 @@ const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 /// More than the gateway lets through.
 const HEADER_ROOM: u32 = 64 << 10;
 const HEARTBEAT: Duration = Duration::from_secs(5);
-const HEARTBEAT_PATIENCE: Duration = Duration::from_secs(20);
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(crate) fn client() -> client::conn::http2::Builder<TokioExecutor> {
     let mut builder = client::conn::http2::Builder::new(TokioExecutor::new());
@@ -21,7 +21,7 @@ pub(crate) fn client() -> client::conn::http2::Builder<TokioExecutor> {
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .keep_alive_interval(HEARTBEAT)
-        .keep_alive_timeout(HEARTBEAT_PATIENCE)
+        .keep_alive_timeout(HEARTBEAT_TIMEOUT)
         .keep_alive_while_idle(true);
     builder
 }
@@ -33,7 +33,7 @@ pub(crate) fn server() -> server::conn::http2::Builder<TokioExecutor> {
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .keep_alive_interval(HEARTBEAT)
-        .keep_alive_timeout(HEARTBEAT_PATIENCE)
+        .keep_alive_timeout(HEARTBEAT_TIMEOUT)
         .max_concurrent_streams(None)
         .max_header_list_size(HEADER_ROOM)
         // The peer is authenticated, and many clients that leave at once are no attack.

@@ -2,8 +2,8 @@
 
 pub(crate) mod delta;
 pub(crate) mod http2;
-pub(crate) mod messages;
 pub(crate) mod tls;
+pub(crate) mod v1;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,14 +19,11 @@ use tokio_util::io::StreamReader;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::delta::Unpacked;
-use self::tls::Identity;
-use crate::error::{Context, Result};
-use crate::os::sockets::Stream;
+use crate::error::{Context, Error, Result};
+use crate::os::sockets::{self, Stream};
+use crate::types::{Identity, ReplicaSet, Update};
 
-/// The version of everything that two llmjob processes say to each other.
-pub(crate) const PROTOCOL: u32 = 1;
-
-/// On a request: the position of the engine that it is for. Without it, the request is for the agent itself.
+/// On a request: the id of the replica that it is for. Without it, the request is for the agent itself.
 pub(crate) const ENGINE_HEADER: HeaderName = HeaderName::from_static("llmjob-engine");
 /// On a response: the engine never saw the request, which can be sent elsewhere at no cost.
 pub(crate) const DECLINED_HEADER: HeaderName = HeaderName::from_static("llmjob-declined");
@@ -35,11 +32,12 @@ pub(crate) const PACKED_HEADER: HeaderName = HeaderName::from_static("llmjob-pac
 /// On a response: the engine gave it neither a length nor chunks, so only its content can tell whether it is whole.
 pub(crate) const UNFRAMED_HEADER: HeaderName = HeaderName::from_static("llmjob-unframed");
 pub(crate) const ORIGIN: &str = "https://agent";
+pub(crate) const ASSIGN_PATH: &str = "/replicas";
 
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 /// What a client that stops reading leaves in the gateway. Packed, it is some 20,000 tokens for each round trip.
 const ANSWER_WINDOW: u32 = 256 << 10;
-pub(crate) const LOST: &str = "the link to the job was lost";
+const LOST: &str = "the link to the job was lost";
 
 /// The supervisor's end. The connection closes when the last clone is dropped.
 #[derive(Clone)]
@@ -50,11 +48,16 @@ pub(crate) struct Link {
 
 impl Link {
     pub async fn open(stream: Stream, identity: &Identity) -> Result<Self> {
-        let secured = tokio::time::timeout(HANDSHAKE_PATIENCE, identity.connect(stream)).await;
+        let secured = tokio::time::timeout(HANDSHAKE_TIMEOUT, identity.connect(stream)).await;
         let secured = secured.context("the agent does not answer")??;
-        let handshake = http2::client().initial_stream_window_size(ANSWER_WINDOW).handshake(TokioIo::new(secured));
+        let handshake = http2::client()
+            .initial_stream_window_size(ANSWER_WINDOW)
+            .handshake(TokioIo::new(secured));
         let (sender, driver) = handshake.await.context(LOST)?;
-        Ok(Self { sender, _driver: Arc::new(AbortOnDropHandle::new(tokio::spawn(driver))) })
+        Ok(Self {
+            sender,
+            _driver: Arc::new(AbortOnDropHandle::new(tokio::spawn(driver))),
+        })
     }
 
     pub fn is_closed(&self) -> bool {
@@ -62,24 +65,77 @@ impl Link {
     }
 
     pub async fn send(&self, mut request: Request<Full<Bytes>>) -> Result<Response<Unpacked>> {
-        request.headers_mut().insert(PACKED_HEADER, HeaderValue::from_static("1"));
-        let mut response = self.sender.clone().send_request(request).await.context(LOST)?;
+        request
+            .headers_mut()
+            .insert(PACKED_HEADER, HeaderValue::from_static("1"));
+        let mut response = self
+            .sender
+            .clone()
+            .send_request(request)
+            .await
+            .context(LOST)?;
         let is_packed = response.headers_mut().remove(PACKED_HEADER).is_some();
         Ok(response.map(|body| Unpacked::new(body, is_packed)))
     }
 
-    /// The agent's [`messages::Update`]s, with its log from line `from` on. While this is open the job is attended.
-    pub async fn watch(&self, from: u64) -> Result<impl AsyncBufRead + Unpin + use<>> {
-        let response = self.post(&format!("/watch/{from}")).await?;
-        Ok(StreamReader::new(response.into_body().into_data_stream().map_err(std::io::Error::other)))
+    /// The agent's updates, with its log from line `from` on. While they are being read, the job is attended.
+    pub async fn watch(&self, from: u64, protocol: u32) -> Result<Updates> {
+        let response = self.post(&format!("/watch/{from}"), Bytes::new()).await?;
+        let lines = StreamReader::new(
+            response
+                .into_body()
+                .into_data_stream()
+                .map_err(std::io::Error::other),
+        );
+        Ok(Updates {
+            lines: Box::new(lines),
+            protocol,
+        })
     }
 
     /// Tells the agent that the scheduler will end the job sooner than it thinks.
     pub async fn shorten(&self, time_left: Duration) -> Result<()> {
-        self.post(&format!("/shorten/{}", time_left.as_secs())).await.map(drop)
+        self.post(&format!("/shorten/{}", time_left.as_secs()), Bytes::new())
+            .await?;
+        Ok(())
     }
 
-    async fn post(&self, path: &str) -> Result<Response<Unpacked>> {
-        self.send(Request::post(format!("{ORIGIN}{path}")).body(Full::default()).context(LOST)?).await
+    /// Tells the agent which replicas to run. Its next report shows that it has heard.
+    pub async fn assign(&self, replicas: &ReplicaSet) -> Result<()> {
+        let body = serde_json::to_vec(replicas).context("cannot encode the replicas")?;
+        self.post(ASSIGN_PATH, body.into()).await?;
+        Ok(())
+    }
+
+    async fn post(&self, path: &str, body: Bytes) -> Result<Response<Unpacked>> {
+        let request = Request::post(format!("{ORIGIN}{path}"))
+            .body(Full::new(body))
+            .context(LOST)?;
+        let response = self.send(request).await?;
+        if !response.status().is_success() {
+            return Err(Error::new(format!(
+                "the agent answered {} to {path}",
+                response.status()
+            )));
+        }
+        Ok(response)
+    }
+}
+
+/// What an agent tells, in whichever protocol it speaks.
+pub(crate) struct Updates {
+    lines: Box<dyn AsyncBufRead + Send + Unpin>,
+    protocol: u32,
+}
+
+impl Updates {
+    pub async fn next(&mut self) -> Result<Update> {
+        if self.protocol == v1::PROTOCOL {
+            return sockets::receive(&mut self.lines)
+                .await
+                .map(v1::upgrade)
+                .context(LOST);
+        }
+        sockets::receive(&mut self.lines).await.context(LOST)
     }
 }

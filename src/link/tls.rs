@@ -13,17 +13,10 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use crate::error::{Context, Result};
 use crate::os::sockets::Stream;
+use crate::types::Identity;
 
 const NAME: &str = "llmjob";
 const BAD_KEYS: &str = "cannot use the endpoint's keys";
-
-/// One side's key and certificate, and the other side's certificate.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Identity {
-    key: String,
-    certificate: String,
-    peer: String,
-}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Keys {
@@ -33,14 +26,21 @@ pub(crate) struct Keys {
 
 impl Keys {
     pub fn generate() -> Result<Self> {
-        let make = || rcgen::generate_simple_self_signed([NAME.to_owned()]).context("cannot make the endpoint's keys");
-        let (supervisor, agent) = (make()?, make()?);
-        let identity = |own: &rcgen::CertifiedKey<rcgen::KeyPair>, peer: &rcgen::Certificate| Identity {
-            key: own.signing_key.serialize_pem(),
-            certificate: own.cert.pem(),
-            peer: peer.pem(),
+        let make = || {
+            rcgen::generate_simple_self_signed([NAME.to_owned()])
+                .context("cannot make the endpoint's keys")
         };
-        Ok(Self { supervisor: identity(&supervisor, &agent.cert), agent: identity(&agent, &supervisor.cert) })
+        let (supervisor, agent) = (make()?, make()?);
+        let identity =
+            |own: &rcgen::CertifiedKey<rcgen::KeyPair>, peer: &rcgen::Certificate| Identity {
+                key: own.signing_key.serialize_pem(),
+                certificate: own.cert.pem(),
+                peer: peer.pem(),
+            };
+        Ok(Self {
+            supervisor: identity(&supervisor, &agent.cert),
+            agent: identity(&agent, &supervisor.cert),
+        })
     }
 }
 
@@ -58,8 +58,15 @@ pub(crate) fn install_provider() {
 }
 
 impl Identity {
-    fn parts(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>, RootCertStore)> {
-        let certificate = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes()).context(BAD_KEYS);
+    fn parts(
+        &self,
+    ) -> Result<(
+        Vec<CertificateDer<'static>>,
+        PrivateKeyDer<'static>,
+        RootCertStore,
+    )> {
+        let certificate =
+            |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes()).context(BAD_KEYS);
         let mut roots = RootCertStore::empty();
         roots.add(certificate(&self.peer)?).context(BAD_KEYS)?;
         let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes()).context(BAD_KEYS)?;
@@ -68,8 +75,9 @@ impl Identity {
 
     pub fn acceptor(&self) -> Result<TlsAcceptor> {
         let (chain, key, roots) = self.parts()?;
-        let verifier =
-            WebPkiClientVerifier::builder_with_provider(roots.into(), provider().into()).build().context(BAD_KEYS)?;
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider().into())
+            .build()
+            .context(BAD_KEYS)?;
         let config = ServerConfig::builder_with_provider(provider().into())
             .with_protocol_versions(&[&TLS13])
             .context(BAD_KEYS)?
@@ -86,8 +94,12 @@ impl Identity {
             .with_root_certificates(roots)
             .with_client_auth_cert(chain, key);
         let connector = TlsConnector::from(Arc::new(config.context(BAD_KEYS)?));
-        let secured = connector.connect(ServerName::try_from(NAME).context(BAD_KEYS)?, stream).await;
-        Ok(Box::new(secured.context("the agent did not prove that it is ours")?))
+        let secured = connector
+            .connect(ServerName::try_from(NAME).context(BAD_KEYS)?, stream)
+            .await;
+        Ok(Box::new(
+            secured.context("the agent did not prove that it is ours")?,
+        ))
     }
 }
 
@@ -98,7 +110,10 @@ mod tests {
     /// Whether the supervisor and the agent each accept the other.
     async fn meet(supervisor: &Identity, agent: &Identity) -> (bool, bool) {
         let (near, far) = tokio::io::duplex(1 << 16);
-        let (near, far) = tokio::join!(supervisor.connect(Box::new(near)), agent.acceptor().unwrap().accept(far));
+        let (near, far) = tokio::join!(
+            supervisor.connect(Box::new(near)),
+            agent.acceptor().unwrap().accept(far)
+        );
         (near.is_ok(), far.is_ok())
     }
 
@@ -107,7 +122,10 @@ mod tests {
         let (ours, theirs) = (Keys::generate().unwrap(), Keys::generate().unwrap());
         assert_eq!(meet(&ours.supervisor, &ours.agent).await, (true, true));
         assert!(!meet(&ours.supervisor, &theirs.agent).await.0);
-        let intruder = Identity { peer: ours.agent.certificate.clone(), ..theirs.supervisor };
+        let intruder = Identity {
+            peer: ours.agent.certificate.clone(),
+            ..theirs.supervisor
+        };
         assert!(!meet(&intruder, &ours.agent).await.1);
     }
 }

@@ -32,7 +32,11 @@ pub(crate) struct Reading {
 impl Reading {
     pub fn now() -> Self {
         let uptime = clock_gettime(UPTIME).try_into().unwrap_or_default();
-        Self { wall: Timestamp::now(), uptime, boot: *BOOT }
+        Self {
+            wall: Timestamp::now(),
+            uptime,
+            boot: *BOOT,
+        }
     }
 
     /// How much time has passed since `earlier`, whatever was done to the wall clock if that can be known.
@@ -40,6 +44,9 @@ impl Reading {
         if self.boot == earlier.boot {
             return self.uptime.saturating_sub(earlier.uptime);
         }
-        self.wall.duration_since(earlier.wall).try_into().unwrap_or_default()
+        self.wall
+            .duration_since(earlier.wall)
+            .try_into()
+            .unwrap_or_default()
     }
 }

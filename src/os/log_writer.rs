@@ -33,7 +33,10 @@ impl LogWriter {
         let dropped = Arc::<AtomicU64>::default();
         let counted = dropped.clone();
         // Without a thread the lines are lost, and nothing else.
-        std::thread::Builder::new().name("log".into()).spawn(move || drain(&messages, &counted, write)).ok();
+        std::thread::Builder::new()
+            .name("log".into())
+            .spawn(move || drain(&messages, &counted, write))
+            .ok();
         Self { queue, dropped }
     }
 
@@ -52,7 +55,9 @@ impl LogWriter {
     pub async fn flush(&self) {
         let (written, waiting) = mpsc::channel();
         if self.queue.try_send(Message::Flush(written)).is_ok() {
-            tokio::task::spawn_blocking(move || waiting.recv_timeout(FLUSH_TIMEOUT)).await.ok();
+            tokio::task::spawn_blocking(move || waiting.recv_timeout(FLUSH_TIMEOUT))
+                .await
+                .ok();
         }
     }
 }
@@ -69,7 +74,9 @@ fn drain(messages: &Receiver<Message>, dropped: &AtomicU64, mut write: impl FnMu
         }
         let lost = dropped.swap(0, Relaxed);
         if lost > 0 {
-            lines += &format!("[{lost} lines were dropped: they came faster than they could be written]\n");
+            lines += &format!(
+                "[{lost} lines were dropped: they came faster than they could be written]\n"
+            );
         }
         if !lines.is_empty() {
             write(&lines);
@@ -89,7 +96,9 @@ impl LogFile {
     const LARGEST_PART: u64 = 4 << 20;
 
     pub fn at(path: impl AsRef<Path>) -> Self {
-        Self { path: path.as_ref().into() }
+        Self {
+            path: path.as_ref().into(),
+        }
     }
 
     pub fn older_part(&self) -> PathBuf {
@@ -122,8 +131,10 @@ mod tests {
         (0..count).for_each(|_| writer.add("x".into()));
         drop(writer);
         let text: String = written.iter().collect();
-        let lines_in =
-            |line: &str| line.strip_prefix('[').map_or(1, |told| told.split(' ').next().unwrap().parse().unwrap());
+        let lines_in = |line: &str| {
+            line.strip_prefix('[')
+                .map_or(1, |told| told.split(' ').next().unwrap().parse().unwrap())
+        };
         assert!(text.contains("lines were dropped"));
         assert_eq!(text.lines().map(lines_in).sum::<usize>(), count);
     }
@@ -135,7 +146,16 @@ mod tests {
         for letter in 'a'..='k' {
             log.append(&(letter.to_string().repeat((1 << 20) - 1) + "\n"));
         }
-        let letters = |path| fs::read_to_string(path).unwrap().lines().map(|line| &line[..1]).collect::<String>();
-        assert_eq!([letters(log.older_part()), letters(log.path)], ["efgh", "ijk"]);
+        let letters = |path| {
+            fs::read_to_string(path)
+                .unwrap()
+                .lines()
+                .map(|line| &line[..1])
+                .collect::<String>()
+        };
+        assert_eq!(
+            [letters(log.older_part()), letters(log.path)],
+            ["efgh", "ijk"]
+        );
     }
 }

@@ -1,12 +1,15 @@
 //! What every role needs from the operating system.
 
 pub(crate) mod clock;
+pub(crate) mod cluster_node;
 pub(crate) mod files;
-pub(crate) mod keeper;
 pub(crate) mod log_writer;
 pub(crate) mod network;
 pub(crate) mod owner;
 pub(crate) mod process;
+pub(crate) mod process_tree;
+pub(crate) mod role;
+pub(crate) mod signals;
 pub(crate) mod sockets;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -21,7 +24,10 @@ pub(crate) fn random_hex(bytes: usize) -> Result<String> {
 }
 
 pub(crate) fn hostname() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+    rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned()
 }
 
 /// An environment variable, where empty means unset.
@@ -37,7 +43,9 @@ pub(crate) fn which(program: &str) -> Option<std::path::PathBuf> {
     let found = if program.contains('/') {
         Some(program.into()).filter(runnable)
     } else {
-        std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(program)).find(runnable)
+        std::env::split_paths(&std::env::var_os("PATH")?)
+            .map(|folder| folder.join(program))
+            .find(runnable)
     };
     std::path::absolute(found?).ok()
 }
@@ -46,9 +54,22 @@ pub(crate) fn which(program: &str) -> Option<std::path::PathBuf> {
 pub(crate) fn spare_descriptors() -> usize {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let wanted = maximum.unwrap_or(u64::MAX).min(if cfg!(target_os = "macos") { 10_240 } else { 65_536 });
+    let wanted = maximum
+        .unwrap_or(u64::MAX)
+        .min(if cfg!(target_os = "macos") {
+            10_240
+        } else {
+            65_536
+        });
     if current.is_some_and(|current| current < wanted) {
-        setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum }).ok();
+        setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: Some(wanted),
+                maximum,
+            },
+        )
+        .ok();
     }
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(wanted) as usize;
     // The rest are for saving state, running commands and refusing connections.
@@ -57,12 +78,19 @@ pub(crate) fn spare_descriptors() -> usize {
 
 /// One thread is enough to forward tokens, and saves the hand-offs between several.
 pub(crate) fn runtime() -> Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start the async runtime")
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .context("cannot start the async runtime")
 }
 
 /// Runs file work off the runtime's only thread.
-pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.context("a background task failed")?
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .context("a background task failed")?
 }
 
 /// Locks data that stays valid even if another holder panicked.

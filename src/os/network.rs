@@ -10,7 +10,8 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
 };
 use tokio::io::Interest;
 use tokio::net::{TcpStream, UnixListener, UnixStream};
@@ -29,7 +30,10 @@ pub(crate) fn isolate() -> std::io::Result<()> {
 
     use rustix::thread::UnshareFlags;
 
-    let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    let (uid, gid) = (
+        rustix::process::geteuid().as_raw(),
+        rustix::process::getegid().as_raw(),
+    );
     // SAFETY: the hazard is in unsharing descriptors, which these flags do not.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNET)? };
     std::fs::write("/proc/self/setgroups", "deny")?;
@@ -44,7 +48,11 @@ pub(crate) fn isolate() -> std::io::Result<()> {
         request.ifr_ifru.ifru_flags = libc::IFF_UP as _;
         libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request)
     };
-    if result == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
+    if result == 0 {
+        Ok(())
+    } else {
+        Err(std::io::Error::last_os_error())
+    }
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -52,9 +60,10 @@ pub(crate) fn isolate() -> std::io::Result<()> {
     Err(std::io::ErrorKind::Unsupported.into())
 }
 
-/// From inside: gives each caller at `door` a connection to the private port, or nothing if that is closed.
-pub(crate) fn open_door(door: &Path) -> Result<()> {
-    let listener = UnixListener::bind(door).context(format!("cannot listen on {}", door.display()))?;
+/// From inside: gives each caller at `socket` a connection to the private port, or nothing if that is closed.
+pub(crate) fn hand_off_at(socket: &Path) -> Result<()> {
+    let listener =
+        UnixListener::bind(socket).context(format!("cannot listen on {}", socket.display()))?;
     tokio::spawn(async move {
         loop {
             let (caller, _) = sockets::accept(|| listener.accept()).await;
@@ -65,32 +74,47 @@ pub(crate) fn open_door(door: &Path) -> Result<()> {
 }
 
 async fn hand_out(caller: UnixStream) -> io::Result<()> {
-    let connection = TcpStream::connect((Ipv4Addr::LOCALHOST, PRIVATE_PORT)).await?.into_std()?;
+    let connection = TcpStream::connect((Ipv4Addr::LOCALHOST, PRIVATE_PORT))
+        .await?
+        .into_std()?;
     connection.set_nodelay(true)?;
-    let (descriptors, mut space) = ([connection.as_fd()], [MaybeUninit::uninit(); ONE_DESCRIPTOR]);
+    let (descriptors, mut space) = (
+        [connection.as_fd()],
+        [MaybeUninit::uninit(); ONE_DESCRIPTOR],
+    );
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    rustix::net::sendmsg(caller, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
+    rustix::net::sendmsg(
+        caller,
+        &[IoSlice::new(&[0])],
+        &mut control,
+        SendFlags::empty(),
+    )?;
     Ok(())
 }
 
-/// From outside: a connection to the private port behind `door`.
-pub(crate) async fn enter(door: &Path) -> io::Result<TcpStream> {
+/// From outside: a connection to the private port behind a hand-off socket.
+pub(crate) async fn enter(socket: &Path) -> io::Result<TcpStream> {
     // Callers take turns, since a unix socket whose backlog is full refuses at once.
     static TURNS: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(16);
     let _turn = TURNS.acquire().await;
-    let door = UnixStream::connect(door).await?;
+    let socket = UnixStream::connect(socket).await?;
     let receive = || {
         let mut space = [MaybeUninit::uninit(); ONE_DESCRIPTOR];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        rustix::net::recvmsg(&door, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::empty())?;
+        rustix::net::recvmsg(
+            &socket,
+            &mut [IoSliceMut::new(&mut [0])],
+            &mut control,
+            RecvFlags::empty(),
+        )?;
         let handed = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
             _ => None,
         });
         handed.ok_or(io::Error::from(io::ErrorKind::ConnectionRefused))
     };
-    let connection = door.async_io(Interest::READABLE, receive).await?;
+    let connection = socket.async_io(Interest::READABLE, receive).await?;
     rustix::io::fcntl_setfd(&connection, rustix::io::FdFlags::CLOEXEC)?;
     TcpStream::from_std(connection.into())
 }

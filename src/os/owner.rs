@@ -12,8 +12,12 @@ pub(crate) fn is_ours(local: SocketAddr, remote: Option<SocketAddr>) -> Option<b
     if let Some(Ok(Some(owner))) = remote.map(|remote| ask_kernel(local, remote)) {
         return Some(owner == rustix::process::geteuid().as_raw());
     }
-    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().filter_map(|path| std::fs::read_to_string(path).ok());
-    let owner = tables.into_iter().find_map(|table| owner_in(&table, local, remote));
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"]
+        .into_iter()
+        .filter_map(|path| std::fs::read_to_string(path).ok());
+    let owner = tables
+        .into_iter()
+        .find_map(|table| owner_in(&table, local, remote));
     Some(owner == Some(rustix::process::geteuid().as_raw()))
 }
 
@@ -22,37 +26,79 @@ pub(crate) fn is_ours(local: SocketAddr, remote: Option<SocketAddr>) -> Option<b
 fn ask_kernel(local: SocketAddr, remote: SocketAddr) -> std::io::Result<Option<u32>> {
     use std::net::IpAddr;
 
-    use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+    use rustix::net::{
+        self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink,
+    };
 
     const SOCK_DIAG_BY_FAMILY: u16 = 20;
     let padded = |address: SocketAddr| match address.ip().to_canonical() {
         IpAddr::V4(ip) => [&ip.octets()[..], &[0; 12]].concat(),
         IpAddr::V6(ip) => ip.octets().into(),
     };
-    let family = if local.ip().to_canonical().is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+    let family = if local.ip().to_canonical().is_ipv4() {
+        libc::AF_INET
+    } else {
+        libc::AF_INET6
+    };
     // `struct nlmsghdr`, then `struct inet_diag_req_v2` for any state, any interface and no cookie.
     let ports = [local.port().to_be_bytes(), remote.port().to_be_bytes()].concat();
-    let header = [&72u32.to_ne_bytes()[..], &SOCK_DIAG_BY_FAMILY.to_ne_bytes(), &1u16.to_ne_bytes(), &[0; 8]].concat();
-    let wanted = [family as u8, libc::IPPROTO_TCP as u8, 0, 0, 0xff, 0xff, 0xff, 0xff];
-    let request = [&header[..], &wanted, &ports, &padded(local), &padded(remote), &[0; 4], &[0xff; 8]].concat();
-    let socket =
-        net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, SocketFlags::CLOEXEC, Some(netlink::SOCK_DIAG))?;
+    let header = [
+        &72u32.to_ne_bytes()[..],
+        &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
+        &1u16.to_ne_bytes(),
+        &[0; 8],
+    ]
+    .concat();
+    let wanted = [
+        family as u8,
+        libc::IPPROTO_TCP as u8,
+        0,
+        0,
+        0xff,
+        0xff,
+        0xff,
+        0xff,
+    ];
+    let request = [
+        &header[..],
+        &wanted,
+        &ports,
+        &padded(local),
+        &padded(remote),
+        &[0; 4],
+        &[0xff; 8],
+    ]
+    .concat();
+    let socket = net::socket_with(
+        AddressFamily::NETLINK,
+        SocketType::DGRAM,
+        SocketFlags::CLOEXEC,
+        Some(netlink::SOCK_DIAG),
+    )?;
     net::send(&socket, &request, SendFlags::empty())?;
     let mut reply = [0; 256];
     net::recv(&socket, &mut reply, RecvFlags::DONTWAIT)?;
     // The reply is a `struct inet_diag_msg`. Failing a connection, the kernel offers a listener on that port.
-    let word = |at: usize| u32::from_ne_bytes([reply[at], reply[at + 1], reply[at + 2], reply[at + 3]]);
-    let (found, uid, inode) =
-        (reply[4..6] == SOCK_DIAG_BY_FAMILY.to_ne_bytes() && reply[20..24] == ports[..], word(80), word(84));
+    let word =
+        |at: usize| u32::from_ne_bytes([reply[at], reply[at + 1], reply[at + 2], reply[at + 3]]);
+    let (found, uid, inode) = (
+        reply[4..6] == SOCK_DIAG_BY_FAMILY.to_ne_bytes() && reply[20..24] == ports[..],
+        word(80),
+        word(84),
+    );
     Ok((found && inode != 0).then_some(uid))
 }
 
 fn owner_in(table: &str, local: SocketAddr, remote: Option<SocketAddr>) -> Option<u32> {
     const LISTENING: &str = "0A";
-    let same = |a: SocketAddr, b: SocketAddr| a.port() == b.port() && a.ip().to_canonical() == b.ip().to_canonical();
+    let same = |a: SocketAddr, b: SocketAddr| {
+        a.port() == b.port() && a.ip().to_canonical() == b.ip().to_canonical()
+    };
     table.lines().skip(1).find_map(|line| {
         let fields: Vec<_> = line.split_whitespace().collect();
-        let [_, here, there, state, _, _, _, uid, _, inode, ..] = fields[..] else { return None };
+        let [_, here, there, state, _, _, _, uid, _, inode, ..] = fields[..] else {
+            return None;
+        };
         let here = kernel_address(here)?;
         let matches = match remote {
             Some(remote) => same(here, local) && same(kernel_address(there)?, remote),
@@ -68,7 +114,9 @@ fn kernel_address(text: &str) -> Option<SocketAddr> {
     let (words, port) = text.split_once(':')?;
     let printed = hex::decode(words).ok()?;
     let words = printed.as_chunks::<4>().0.iter();
-    let bytes: Vec<u8> = words.flat_map(|word| u32::from_be_bytes(*word).to_ne_bytes()).collect();
+    let bytes: Vec<u8> = words
+        .flat_map(|word| u32::from_be_bytes(*word).to_ne_bytes())
+        .collect();
     let ip = match <[u8; 4]>::try_from(bytes.as_slice()) {
         Ok(v4) => std::net::IpAddr::from(v4),
         Err(_) => <[u8; 16]>::try_from(bytes).ok()?.into(),
@@ -98,7 +146,10 @@ mod tests {
         assert_eq!(is_ours(server, None), Some(true));
         assert_eq!(is_ours(peer, Some(server)), Some(true));
         let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
-        assert_eq!(ask_kernel(peer, server).unwrap(), owner_in(&table, peer, Some(server)));
+        assert_eq!(
+            ask_kernel(peer, server).unwrap(),
+            owner_in(&table, peer, Some(server))
+        );
         client.shutdown(std::net::Shutdown::Both).unwrap();
         drop(client);
         assert_eq!(is_ours(peer, Some(server)), Some(false));

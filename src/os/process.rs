@@ -25,7 +25,11 @@ pub(crate) enum Liveness {
 
 impl Process {
     pub fn of(pid: u32) -> Self {
-        Self { host: super::hostname(), pid, born: born(pid).unwrap_or_default() }
+        Self {
+            host: super::hostname(),
+            pid,
+            born: born(pid).unwrap_or_default(),
+        }
     }
 
     pub fn liveness(&self) -> Liveness {
@@ -51,23 +55,34 @@ impl Process {
         }
         let pid = sysinfo::Pid::from_u32(self.pid);
         let processes = command_lines(ProcessesToUpdate::Some(&[pid]));
-        Some(super::files::name(processes.process(pid)?.cmd().first()?.as_ref()))
+        Some(super::files::name(
+            processes.process(pid)?.cmd().first()?.as_ref(),
+        ))
     }
 
     /// The process on this machine that was given exactly these arguments.
     pub fn with_arguments(arguments: &[String]) -> Option<Self> {
         let all = command_lines(ProcessesToUpdate::All);
         let was_given = |process: &&sysinfo::Process| {
-            let given = process.cmd().iter().skip(1).map(|word| word.to_string_lossy());
+            let given = process
+                .cmd()
+                .iter()
+                .skip(1)
+                .map(|word| word.to_string_lossy());
             given.eq(arguments.iter().map(String::as_str))
         };
-        all.processes().values().find(was_given).map(|process| Self::of(process.pid().as_u32()))
+        all.processes()
+            .values()
+            .find(was_given)
+            .map(|process| Self::of(process.pid().as_u32()))
     }
 }
 
 fn command_lines(which: ProcessesToUpdate) -> System {
     let mut system = System::new();
-    let wanted = ProcessRefreshKind::nothing().without_tasks().with_cmd(UpdateKind::Always);
+    let wanted = ProcessRefreshKind::nothing()
+        .without_tasks()
+        .with_cmd(UpdateKind::Always);
     system.refresh_processes_specifics(which, true, wanted);
     system
 }
@@ -94,7 +109,11 @@ pub(crate) fn signal_when_orphaned(command: &mut Command, signal: Signal) -> &mu
     #[cfg(target_os = "linux")]
     // SAFETY: `prctl` is async-signal-safe, and the closure touches no memory.
     unsafe {
-        command.pre_exec(move || Ok(rustix::process::set_parent_process_death_signal(Some(signal))?));
+        command.pre_exec(move || {
+            Ok(rustix::process::set_parent_process_death_signal(Some(
+                signal,
+            ))?)
+        });
     }
     #[cfg(not(target_os = "linux"))]
     let _ = signal;
@@ -127,16 +146,26 @@ fn stat(pid: u32) -> Option<Stat> {
 
 fn born(pid: u32) -> Option<String> {
     if cfg!(target_os = "linux") {
-        return stat(pid).filter(|stat| !stat.zombie).map(|stat| stat.started.to_string());
+        return stat(pid)
+            .filter(|stat| !stat.zombie)
+            .map(|stat| stat.started.to_string());
     }
-    let output = Command::new("ps").args(["-o", "state=,lstart=", "-p", &pid.to_string()]).output().ok()?;
+    let output = Command::new("ps")
+        .args(["-o", "state=,lstart=", "-p", &pid.to_string()])
+        .output()
+        .ok()?;
     let line = String::from_utf8_lossy(&output.stdout);
-    line.trim().split_once(' ').filter(|(state, _)| !state.starts_with('Z')).map(|(_, at)| at.trim().to_owned())
+    line.trim()
+        .split_once(' ')
+        .filter(|(state, _)| !state.starts_with('Z'))
+        .map(|(_, at)| at.trim().to_owned())
 }
 
 fn tree_below(root: u32) -> Vec<Stat> {
     let pids = super::files::entries("/proc".as_ref()).into_iter();
-    let mut others: Vec<_> = pids.filter_map(|path| stat(super::files::name(&path).parse().ok()?)).collect();
+    let mut others: Vec<_> = pids
+        .filter_map(|path| stat(super::files::name(&path).parse().ok()?))
+        .collect();
     let (mut tree, mut parents) = (Vec::new(), vec![root]);
     while let Some(parent) = parents.pop() {
         for child in others.extract_if(.., |stat| stat.parent == parent) {
@@ -149,12 +178,19 @@ fn tree_below(root: u32) -> Vec<Stat> {
 
 /// Every living process below `root`. Empty where there is no `/proc`.
 pub(crate) fn descendants(root: u32) -> Vec<u32> {
-    tree_below(root).iter().filter(|stat| !stat.zombie).map(|stat| stat.pid).collect()
+    tree_below(root)
+        .iter()
+        .filter(|stat| !stat.zombie)
+        .map(|stat| stat.pid)
+        .collect()
 }
 
 /// The CPU time, in hundredths of a second, of the processes below `root`. `None` where there is no `/proc`.
 pub(crate) fn cpu_ticks_below(root: u32) -> Option<u64> {
-    tree_below(root).iter().map(|stat| stat.cpu_ticks).reduce(u64::saturating_add)
+    tree_below(root)
+        .iter()
+        .map(|stat| stat.cpu_ticks)
+        .reduce(u64::saturating_add)
 }
 
 #[cfg(test)]
@@ -166,8 +202,22 @@ mod tests {
         let mut child = Command::new("sleep").arg("60").spawn().unwrap();
         let process = Process::of(child.id());
         assert_eq!(process.liveness(), Liveness::Alive);
-        assert_eq!(Process { born: "1".into(), ..process.clone() }.liveness(), Liveness::Gone);
-        assert_eq!(Process { host: "another".into(), ..process.clone() }.liveness(), Liveness::Elsewhere);
+        assert_eq!(
+            Process {
+                born: "1".into(),
+                ..process.clone()
+            }
+            .liveness(),
+            Liveness::Gone
+        );
+        assert_eq!(
+            Process {
+                host: "another".into(),
+                ..process.clone()
+            }
+            .liveness(),
+            Liveness::Elsewhere
+        );
         process.terminate();
         while process.liveness() == Liveness::Alive {
             std::thread::yield_now();

@@ -6,7 +6,9 @@ use std::path::PathBuf;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{
+    AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt,
+};
 use tokio::net::{TcpStream, UnixStream};
 
 pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -24,7 +26,10 @@ pub(crate) enum Address {
 
 impl Address {
     pub fn loopback(port: u16) -> Self {
-        Self::Tcp { host: "127.0.0.1".into(), port }
+        Self::Tcp {
+            host: "127.0.0.1".into(),
+            port,
+        }
     }
 
     pub async fn connect(&self) -> io::Result<Stream> {
@@ -54,10 +59,14 @@ pub(crate) fn stdio() -> Stream {
     use tokio::net::unix::pipe;
     let pipes = || -> io::Result<_> {
         let output = pipe::Sender::from_owned_fd(io::stdout().as_fd().try_clone_to_owned()?)?;
-        Ok(tokio::io::join(pipe::Receiver::from_owned_fd(io::stdin().as_fd().try_clone_to_owned()?)?, output))
+        Ok(tokio::io::join(
+            pipe::Receiver::from_owned_fd(io::stdin().as_fd().try_clone_to_owned()?)?,
+            output,
+        ))
     };
     let socket = || -> io::Result<_> {
-        let socket = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+        let socket =
+            std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         socket.local_addr()?;
         socket.set_nonblocking(true)?;
         UnixStream::from_std(socket)
@@ -82,7 +91,12 @@ pub(crate) async fn accept<T, F: Future<Output = io::Result<T>>>(accept: impl Fn
 /// Copies both ways until either side ends.
 pub(crate) async fn splice(a: impl Io, b: impl Io) {
     async fn pour(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
-        tokio::io::copy_buf(&mut tokio::io::BufReader::with_capacity(64 << 10, from), &mut to).await.ok();
+        tokio::io::copy_buf(
+            &mut tokio::io::BufReader::with_capacity(64 << 10, from),
+            &mut to,
+        )
+        .await
+        .ok();
         to.shutdown().await.ok();
     }
     let ((from_a, to_a), (from_b, to_b)) = (tokio::io::split(a), tokio::io::split(b));
@@ -93,15 +107,24 @@ pub(crate) async fn splice(a: impl Io, b: impl Io) {
 }
 
 /// Reads one line of bounded length, without its ending. `None` at the end of the stream.
-pub(crate) async fn read_line(reader: &mut (impl AsyncBufRead + Unpin)) -> io::Result<Option<String>> {
+pub(crate) async fn read_line(
+    reader: &mut (impl AsyncBufRead + Unpin),
+) -> io::Result<Option<String>> {
     const LONGEST: u64 = 16 << 20;
     let mut line = Vec::new();
     let read = reader.take(LONGEST).read_until(b'\n', &mut line).await?;
-    Ok((read > 0).then(|| String::from_utf8_lossy(&line).trim_end_matches(['\r', '\n']).to_owned()))
+    Ok((read > 0).then(|| {
+        String::from_utf8_lossy(&line)
+            .trim_end_matches(['\r', '\n'])
+            .to_owned()
+    }))
 }
 
 /// Sends a value as one line of JSON.
-pub(crate) async fn send(writer: &mut (impl AsyncWrite + Unpin), value: &impl Serialize) -> io::Result<()> {
+pub(crate) async fn send(
+    writer: &mut (impl AsyncWrite + Unpin),
+    value: &impl Serialize,
+) -> io::Result<()> {
     let mut line = serde_json::to_vec(value)?;
     line.push(b'\n');
     writer.write_all(&line).await?;
@@ -109,6 +132,12 @@ pub(crate) async fn send(writer: &mut (impl AsyncWrite + Unpin), value: &impl Se
 }
 
 /// Receives what [`send`] sent.
-pub(crate) async fn receive<T: DeserializeOwned>(reader: &mut (impl AsyncBufRead + Unpin)) -> io::Result<T> {
-    Ok(serde_json::from_str(&read_line(reader).await?.ok_or(io::ErrorKind::UnexpectedEof)?)?)
+pub(crate) async fn receive<T: DeserializeOwned>(
+    reader: &mut (impl AsyncBufRead + Unpin),
+) -> io::Result<T> {
+    Ok(serde_json::from_str(
+        &read_line(reader)
+            .await?
+            .ok_or(io::ErrorKind::UnexpectedEof)?,
+    )?)
 }

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use sha2::{Digest as _, Sha256};
 
 use crate::error::{Context, Result};
-use crate::spec::units::serde_as_text;
+use crate::types::units::serde_as_text;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Digest([u8; 32]);
@@ -22,7 +22,8 @@ impl Digest {
 
     pub fn of_file(path: &Path) -> Result<Self> {
         let hash = || -> std::io::Result<Self> {
-            let (mut file, mut hasher, mut buffer) = (std::fs::File::open(path)?, Sha256::new(), vec![0; 1 << 20]);
+            let (mut file, mut hasher, mut buffer) =
+                (std::fs::File::open(path)?, Sha256::new(), vec![0; 1 << 20]);
             while let read @ 1.. = file.read(&mut buffer)? {
                 hasher.update(&buffer[..read]);
             }
@@ -41,8 +42,12 @@ impl FromStr for Digest {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let mut bytes = [0; 32];
-        let digits = text.strip_prefix("sha256:").or_else(|| text.strip_prefix("sha256-")).unwrap_or(text);
-        hex::decode_to_slice(digits, &mut bytes).map_err(|_| format!("{text:?} is not a SHA-256 digest"))?;
+        let digits = text
+            .strip_prefix("sha256:")
+            .or_else(|| text.strip_prefix("sha256-"))
+            .unwrap_or(text);
+        hex::decode_to_slice(digits, &mut bytes)
+            .map_err(|_| format!("{text:?} is not a SHA-256 digest"))?;
         Ok(Self(bytes))
     }
 }

@@ -9,7 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::partial::{self, Partial};
 use super::web::{self, Web};
-use super::{Digest, Piece, Progress, Reference, Reporter, Role, Shape, Store, Stored, elsewhere, gguf, hub, registry};
+use super::{
+    Blob, Digest, FileKind, Progress, Reference, Reporter, Shape, Store, Stored, elsewhere, gguf,
+    hub, registry,
+};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os;
 
@@ -22,7 +25,7 @@ const RESUME_HINT: &str = "run the command again; the download will resume";
 /// A file that can be downloaded. The hub publishes no SHA-256 for small ones.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Remote {
-    pub role: Role,
+    pub role: FileKind,
     pub name: String,
     pub url: String,
     pub size: u64,
@@ -39,7 +42,9 @@ pub(crate) struct Source {
 
 impl Source {
     pub fn size(&self) -> u64 {
-        self.files.iter().fold(0, |sum, file| sum.saturating_add(file.size))
+        self.files
+            .iter()
+            .fold(0, |sum, file| sum.saturating_add(file.size))
     }
 }
 
@@ -48,15 +53,28 @@ impl Store {
     pub async fn resolve(&self, reference: &Reference) -> Result<Source> {
         let files = async |web: &Web| match reference {
             Reference::Path(path) => Err(super::no_such_file(path, &os::hostname())),
-            Reference::Hub { repo, revision, quant } => {
-                hub::files(web, repo, revision.as_deref(), quant.as_deref()).await
-            }
-            Reference::Ollama { namespace, model, tag } => registry::files(web, namespace, model, tag).await,
+            Reference::Hub {
+                repo,
+                revision,
+                quant,
+            } => hub::files(web, repo, revision.as_deref(), quant.as_deref()).await,
+            Reference::Ollama {
+                namespace,
+                model,
+                tag,
+            } => registry::files(web, namespace, model, tag).await,
         };
         let look_up = async {
             let web = self.web()?;
-            let source = Source { reference: reference.clone(), files: files(&web).await?, shape: Shape::default() };
-            Ok::<_, Error>(Source { shape: read_shape(&web, &source).await?, ..source })
+            let source = Source {
+                reference: reference.clone(),
+                files: files(&web).await?,
+                shape: Shape::default(),
+            };
+            Ok::<_, Error>(Source {
+                shape: read_shape(&web, &source).await?,
+                ..source
+            })
         };
         look_up.await.context(format!("cannot get {reference}"))
     }
@@ -70,7 +88,12 @@ impl Store {
                     Some(digest) => digest,
                     None => self.fetch(&web, file, report).await?,
                 };
-                pieces.push(Piece { role: file.role, name: file.name.clone(), size: file.size, digest });
+                pieces.push(Blob {
+                    role: file.role,
+                    name: file.name.clone(),
+                    size: file.size,
+                    digest,
+                });
             }
             self.record(&source.reference, pieces)?;
             let mut needed = Vec::new();
@@ -80,14 +103,17 @@ impl Store {
                 }
             }
             // An interrupted download has reserved its space already.
-            let fresh = needed.iter().filter(|file| file.digest.is_none_or(|digest| !self.has_begun(digest)));
+            let fresh = needed
+                .iter()
+                .filter(|file| file.digest.is_none_or(|digest| !self.has_begun(digest)));
             self.check_room(fresh.fold(0, |sum, file| file.size.saturating_add(sum)))?;
             for file in needed {
                 self.fetch(&web, file, report).await?;
             }
             self.landed(&source.reference)
         };
-        pull.await.context(format!("cannot download {}", source.reference))
+        pull.await
+            .context(format!("cannot download {}", source.reference))
     }
 
     fn has_begun(&self, digest: Digest) -> bool {
@@ -102,9 +128,10 @@ impl Store {
         os::blocking(move || match file.digest {
             Some(digest) if store.holds(digest, file.size) => Ok(true),
             Some(digest) => match elsewhere::twin(&file, &store.model_dirs) {
-                Some(twin) => {
-                    store.folder("sha256").and_then(|_| super::link(&twin, &store.blob(digest))).map(|()| true)
-                }
+                Some(twin) => store
+                    .folder("sha256")
+                    .and_then(|_| super::link(&twin, &store.blob(digest)))
+                    .map(|()| true),
                 None => Ok(false),
             },
             None => Ok(false),
@@ -117,8 +144,17 @@ impl Store {
         if let Some(digest) = file.digest.filter(|digest| self.holds(*digest, file.size)) {
             return Ok(digest);
         }
-        let partial = Partial::open(self, file.digest.unwrap_or_else(|| Digest::of(&file.url)), file.size)?;
-        let tell = || report(Progress { what: format!("downloading {}", file.name), bytes: Some(partial.progress()) });
+        let partial = Partial::open(
+            self,
+            file.digest.unwrap_or_else(|| Digest::of(&file.url)),
+            file.size,
+        )?;
+        let tell = || {
+            report(Progress {
+                what: format!("downloading {}", file.name),
+                bytes: Some(partial.progress()),
+            })
+        };
         let keep_telling = async {
             loop {
                 tell();
@@ -135,24 +171,43 @@ impl Store {
 }
 
 async fn get_range(web: &Web, url: &str, range: &Range<u64>) -> Result<reqwest::Response> {
-    web.get(url, &[("range", &format!("bytes={}-{}", range.start, range.end.saturating_sub(1)))]).await
+    web.get(
+        url,
+        &[(
+            "range",
+            &format!("bytes={}-{}", range.start, range.end.saturating_sub(1)),
+        )],
+    )
+    .await
 }
 
 async fn transfer(web: &Web, url: &str, partial: &Partial) -> Result<()> {
-    let Some(first) = partial.missing.first() else { return Ok(()) };
+    let Some(first) = partial.missing.first() else {
+        return Ok(());
+    };
     let response = get_range(web, url, first).await?;
     if response.status() != StatusCode::PARTIAL_CONTENT {
         // The server ignores ranges, and is sending the whole file.
         let mut body = web::reader(response);
         for chunk in partial::chunks(partial.progress().1) {
-            partial.fill(chunk, &mut body).await?.context(BROKE_OFF).hint("run the command again")?;
+            partial
+                .fill(chunk, &mut body)
+                .await?
+                .context(BROKE_OFF)
+                .hint("run the command again")?;
         }
         return Ok(());
     }
     let mut opened = Some(response);
-    let chunks: Vec<_> =
-        partial.missing.iter().map(|chunk| fetch_chunk(web, url, partial, chunk, opened.take())).collect();
-    futures_util::stream::iter(chunks).buffer_unordered(PARALLEL_RANGES).try_collect().await
+    let chunks: Vec<_> = partial
+        .missing
+        .iter()
+        .map(|chunk| fetch_chunk(web, url, partial, chunk, opened.take()))
+        .collect();
+    futures_util::stream::iter(chunks)
+        .buffer_unordered(PARALLEL_RANGES)
+        .try_collect()
+        .await
 }
 
 async fn fetch_chunk(
@@ -171,7 +226,10 @@ async fn fetch_chunk(
         if response.status() != StatusCode::PARTIAL_CONTENT {
             return Err(Error::new("the server stopped honouring ranges").with_hint(RESUME_HINT));
         }
-        match partial.fill(chunk.clone(), &mut web::reader(response)).await? {
+        match partial
+            .fill(chunk.clone(), &mut web::reader(response))
+            .await?
+        {
             Err(_) if attempt < ATTEMPTS => attempt += 1,
             outcome => return outcome.context(BROKE_OFF).hint(RESUME_HINT),
         }
@@ -180,14 +238,29 @@ async fn fetch_chunk(
 
 async fn read_shape(web: &Web, source: &Source) -> Result<Shape> {
     let total = source.size();
-    if let Some(file) = source.files.iter().find(|file| file.role == Role::Weights) {
+    if let Some(file) = source
+        .files
+        .iter()
+        .find(|file| file.role == FileKind::Weights)
+    {
         let response = get_range(web, &file.url, &(0..file.size.min(gguf::LONGEST_HEADER))).await?;
-        let (body, size) = (tokio_util::io::SyncIoBridge::new(web::reader(response)), file.size);
-        let header =
-            os::blocking(move || gguf::Header::read(body, size)).await.context(format!("cannot use {}", file.name))?;
+        let (body, size) = (
+            tokio_util::io::SyncIoBridge::new(web::reader(response)),
+            file.size,
+        );
+        let header = os::blocking(move || gguf::Header::read(body, size))
+            .await
+            .context(format!("cannot use {}", file.name))?;
         return Ok(Shape::of_gguf(&header, total));
     }
-    let config = source.files.iter().find(|file| file.name == hub::CONFIG).context("it has no config.json");
+    let config = source
+        .files
+        .iter()
+        .find(|file| file.name == hub::CONFIG)
+        .context("it has no config.json");
     let config = config.hint("name a GGUF build of the model")?;
-    Ok(Shape::of_config(&web::json(web.get(&config.url, &[]).await?).await?, total))
+    Ok(Shape::of_config(
+        &web::json(web.get(&config.url, &[]).await?).await?,
+        total,
+    ))
 }

@@ -41,8 +41,9 @@ pub(crate) struct Header {
 impl Header {
     pub fn of_file(path: &Path) -> Result<Self> {
         let unusable = format!("cannot use {}", path.display());
-        let file =
-            std::fs::File::open(path).context(&unusable).map_err(|error| error.with_hint("check its permissions"))?;
+        let file = std::fs::File::open(path)
+            .context(&unusable)
+            .map_err(|error| error.with_hint("check its permissions"))?;
         let size = file.metadata().context(&unusable)?.len();
         Self::read(file, size).context(unusable)
     }
@@ -52,7 +53,9 @@ impl Header {
         let mut reader = Reader(BufReader::with_capacity(1 << 16, source).take(LONGEST_HEADER));
         reader.header(size).map_err(|error| {
             let problem = match error.kind() {
-                io::ErrorKind::UnexpectedEof => Error::new("it is cut short, or its header is corrupt"),
+                io::ErrorKind::UnexpectedEof => {
+                    Error::new("it is cut short, or its header is corrupt")
+                }
                 _ => Error::new(error),
             };
             problem.with_hint("a model must be a whole GGUF file: download or copy it again")
@@ -102,25 +105,43 @@ impl<R: Read> Reader<R> {
         }
         let version = self.integer(4)?;
         if !(2..=3).contains(&version) {
-            return corrupt(format!("it has GGUF version {version}, and engines read 2 and 3"));
+            return corrupt(format!(
+                "it has GGUF version {version}, and engines read 2 and 3"
+            ));
         }
         let (tensors, keys) = (self.integer(8)?, self.integer(8)?);
         if tensors > MOST_TENSORS || keys > MOST_KEYS {
-            return corrupt(format!("its header claims {tensors} tensors and {keys} keys"));
+            return corrupt(format!(
+                "its header claims {tensors} tensors and {keys} keys"
+            ));
         }
         let mut values = BTreeMap::new();
         for _ in 0..keys {
-            let Value::Text(key, _) = self.value(STRING)? else { return corrupt("its header has an overlong key") };
+            let Value::Text(key, _) = self.value(STRING)? else {
+                return corrupt("its header has an overlong key");
+            };
             let kind = self.integer(4)? as u32;
             values.insert(key, self.value(kind)?);
         }
-        let data_length = (0..tensors).try_fold(0, |furthest, _| self.tensor_end().map(|end| end.max(furthest)))?;
-        let mut header = Header { values, end: self.position(), data_start: 0, alignment: 0 };
-        header.alignment = header.number("general.alignment").unwrap_or(32).clamp(1, 1 << 20);
+        let data_length = (0..tensors).try_fold(0, |furthest, _| {
+            self.tensor_end().map(|end| end.max(furthest))
+        })?;
+        let mut header = Header {
+            values,
+            end: self.position(),
+            data_start: 0,
+            alignment: 0,
+        };
+        header.alignment = header
+            .number("general.alignment")
+            .unwrap_or(32)
+            .clamp(1, 1 << 20);
         header.data_start = header.end.next_multiple_of(header.alignment);
         let needed = header.data_start.saturating_add(data_length);
         if tensors > 0 && size < needed {
-            return corrupt(format!("it is cut short: it has {size} bytes, and its header describes {needed}"));
+            return corrupt(format!(
+                "it is cut short: it has {size} bytes, and its header describes {needed}"
+            ));
         }
         Ok(header)
     }
@@ -136,7 +157,9 @@ impl<R: Read> Reader<R> {
     }
 
     fn skip(&mut self, bytes: u64) -> io::Result<()> {
-        if bytes > self.0.limit() || io::copy(&mut (&mut self.0).take(bytes), &mut io::sink())? < bytes {
+        if bytes > self.0.limit()
+            || io::copy(&mut (&mut self.0).take(bytes), &mut io::sink())? < bytes
+        {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         Ok(())
@@ -149,20 +172,24 @@ impl<R: Read> Reader<R> {
                 length @ ..=LONGEST_KEPT => {
                     let mut bytes = vec![0; length as usize];
                     self.0.read_exact(&mut bytes)?;
-                    Ok(Value::Text(String::from_utf8_lossy(&bytes).into(), start..self.position()))
+                    Ok(Value::Text(
+                        String::from_utf8_lossy(&bytes).into(),
+                        start..self.position(),
+                    ))
                 }
                 length => self.skip(length).map(|()| Value::Skipped { length }),
             },
             ARRAY => match (self.integer(4)? as u32, self.integer(8)?) {
-                (STRING, length) => {
-                    (0..length).try_for_each(|_| self.value(STRING).map(drop)).map(|()| Value::Skipped { length })
-                }
-                (kind, length @ ..=LONGEST_KEPT) => {
-                    (0..length).map(|_| self.integer(width(kind)?)).collect::<io::Result<_>>().map(Value::Numbers)
-                }
-                (kind, length) => {
-                    self.skip(length.saturating_mul(width(kind)? as u64)).map(|()| Value::Skipped { length })
-                }
+                (STRING, length) => (0..length)
+                    .try_for_each(|_| self.value(STRING).map(drop))
+                    .map(|()| Value::Skipped { length }),
+                (kind, length @ ..=LONGEST_KEPT) => (0..length)
+                    .map(|_| self.integer(width(kind)?))
+                    .collect::<io::Result<_>>()
+                    .map(Value::Numbers),
+                (kind, length) => self
+                    .skip(length.saturating_mul(width(kind)? as u64))
+                    .map(|()| Value::Skipped { length }),
             },
             _ => self.integer(width(kind)?).map(Value::Number),
         }
@@ -173,12 +200,17 @@ impl<R: Read> Reader<R> {
         self.value(STRING)?;
         let dimensions = self.integer(4)?;
         if dimensions > 8 {
-            return corrupt(format!("its header has a tensor of {dimensions} dimensions"));
+            return corrupt(format!(
+                "its header has a tensor of {dimensions} dimensions"
+            ));
         }
-        let elements =
-            (0..dimensions).try_fold(1, |product: u64, _| self.integer(8).map(|n| product.saturating_mul(n)))?;
+        let elements = (0..dimensions).try_fold(1, |product: u64, _| {
+            self.integer(8).map(|n| product.saturating_mul(n))
+        })?;
         let (per_block, block_bytes) = block(self.integer(4)?);
-        Ok(self.integer(8)?.saturating_add((elements / per_block).saturating_mul(block_bytes)))
+        Ok(self
+            .integer(8)?
+            .saturating_add((elements / per_block).saturating_mul(block_bytes)))
     }
 }
 
@@ -218,13 +250,39 @@ pub(super) mod tests {
 
     /// A whole file with one small tensor.
     pub fn file(architecture: &str, numbers: &[(&str, u32)]) -> Vec<u8> {
-        let mut bytes =
-            [&b"GGUF\x03\0\0\0"[..], &1u64.to_le_bytes(), &(numbers.len() as u64 + 1).to_le_bytes()].concat();
-        bytes.extend([text("general.architecture"), STRING.to_le_bytes().into(), text(architecture)].concat());
+        let mut bytes = [
+            &b"GGUF\x03\0\0\0"[..],
+            &1u64.to_le_bytes(),
+            &(numbers.len() as u64 + 1).to_le_bytes(),
+        ]
+        .concat();
+        bytes.extend(
+            [
+                text("general.architecture"),
+                STRING.to_le_bytes().into(),
+                text(architecture),
+            ]
+            .concat(),
+        );
         for (key, number) in numbers {
-            bytes.extend([&text(&format!("{architecture}.{key}"))[..], &[4, 0, 0, 0], &number.to_le_bytes()].concat());
+            bytes.extend(
+                [
+                    &text(&format!("{architecture}.{key}"))[..],
+                    &[4, 0, 0, 0],
+                    &number.to_le_bytes(),
+                ]
+                .concat(),
+            );
         }
-        bytes.extend([&text("t")[..], &[1, 0, 0, 0], &16u64.to_le_bytes(), &[0; 12]].concat());
+        bytes.extend(
+            [
+                &text("t")[..],
+                &[1, 0, 0, 0],
+                &16u64.to_le_bytes(),
+                &[0; 12],
+            ]
+            .concat(),
+        );
         bytes.resize(bytes.len().next_multiple_of(32) + 64, 0);
         bytes
     }
@@ -238,7 +296,13 @@ pub(super) mod tests {
         let bytes = file("llama", &[("block_count", 3)]);
         assert_eq!(read(&bytes).unwrap().number("llama.block_count"), Some(3));
         for length in 0..bytes.len() {
-            assert!(read(&bytes[..length]).unwrap_err().to_string().contains("cut short"), "{length}");
+            assert!(
+                read(&bytes[..length])
+                    .unwrap_err()
+                    .to_string()
+                    .contains("cut short"),
+                "{length}"
+            );
         }
     }
 
@@ -246,7 +310,10 @@ pub(super) mod tests {
     fn absurd_counts_are_refused_before_anything_is_allocated() {
         let mut bytes = file("llama", &[]);
         bytes[16..24].fill(0xff);
-        assert_eq!(read(&bytes).unwrap_err().to_string(), format!("its header claims 1 tensors and {} keys", u64::MAX));
+        assert_eq!(
+            read(&bytes).unwrap_err().to_string(),
+            format!("its header claims 1 tensors and {} keys", u64::MAX)
+        );
     }
 
     proptest! {

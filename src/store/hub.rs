@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::web::{self, Web};
-use super::{Remote, Role};
+use super::{FileKind, Remote};
 use crate::error::{Context, Error, Result};
 
 pub(super) const CONFIG: &str = "config.json";
@@ -39,26 +39,48 @@ struct Pointer {
     oid: String,
 }
 
-pub(super) async fn files(web: &Web, repo: &str, revision: Option<&str>, quant: Option<&str>) -> Result<Vec<Remote>> {
-    let (hub, revision) = (web.origins.hub(), revision.unwrap_or("main").replace('/', "%2F"));
+pub(super) async fn files(
+    web: &Web,
+    repo: &str,
+    revision: Option<&str>,
+    quant: Option<&str>,
+) -> Result<Vec<Remote>> {
+    let (hub, revision) = (
+        web.origins.hub(),
+        revision.unwrap_or("main").replace('/', "%2F"),
+    );
     let mut entries: Vec<Entry> = Vec::new();
-    let mut page = Some(format!("{hub}/api/models/{repo}/tree/{revision}?recursive=true"));
+    let mut page = Some(format!(
+        "{hub}/api/models/{repo}/tree/{revision}?recursive=true"
+    ));
     for _ in 0..MOST_PAGES {
         let Some(url) = page else { break };
         let response = web.get(&url, &[]).await?;
-        let next = web::text(response.headers(), "link").split(',').find(|link| link.contains("rel=\"next\""));
+        let next = web::text(response.headers(), "link")
+            .split(',')
+            .find(|link| link.contains("rel=\"next\""));
         page = next.and_then(|link| Some(link.split_once('<')?.1.split_once('>')?.0.to_owned()));
         entries.extend(web::json::<Vec<Entry>>(response).await?);
     }
     let paths: Vec<_> = entries.iter().map(|entry| entry.path.clone()).collect();
-    let remote = |(role, path): (Role, String)| {
-        let entry = entries.iter().find(|entry| entry.path == path).context(format!("{path} is missing"))?;
+    let remote = |(role, path): (FileKind, String)| {
+        let entry = entries
+            .iter()
+            .find(|entry| entry.path == path)
+            .context(format!("{path} is missing"))?;
         Ok(Remote {
             role,
             url: format!("{hub}/{repo}/resolve/{revision}/{path}"),
             size: entry.size,
-            digest: entry.lfs.as_ref().and_then(|pointer| pointer.oid.parse().ok()),
-            name: if matches!(role, Role::Unconverted | Role::Safetensors) { path } else { base_name(&path).into() },
+            digest: entry
+                .lfs
+                .as_ref()
+                .and_then(|pointer| pointer.oid.parse().ok()),
+            name: if matches!(role, FileKind::Unconverted | FileKind::Safetensors) {
+                path
+            } else {
+                base_name(&path).into()
+            },
         })
     };
     choose(&paths, quant)?.into_iter().map(remote).collect()
@@ -73,8 +95,15 @@ pub(super) fn parts_of(path: &str) -> Vec<String> {
     let split = || {
         let (rest, count) = path.strip_suffix(".gguf")?.rsplit_once("-of-")?;
         let (stem, number) = rest.rsplit_once('-')?;
-        let parts = count.parse::<u16>().ok().filter(|parts| *parts > 0 && count.len() == 5 && number.len() == 5)?;
-        Some((1..=parts).map(|part| format!("{stem}-{part:05}-of-{count}.gguf")).collect())
+        let parts = count
+            .parse::<u16>()
+            .ok()
+            .filter(|parts| *parts > 0 && count.len() == 5 && number.len() == 5)?;
+        Some(
+            (1..=parts)
+                .map(|part| format!("{stem}-{part:05}-of-{count}.gguf"))
+                .collect(),
+        )
     };
     split().unwrap_or_else(|| vec![path.into()])
 }
@@ -90,48 +119,75 @@ fn has_quant(path: &str, quant: &str) -> bool {
 }
 
 /// Picks a GGUF with its parts and projector, or else what the converter needs.
-pub(super) fn choose(paths: &[String], quant: Option<&str>) -> Result<Vec<(Role, String)>> {
-    let ggufs = paths.iter().filter(|path| path.ends_with(".gguf") && !path.contains("imatrix"));
-    let (projectors, mut models): (Vec<_>, Vec<_>) = ggufs.partition(|path| path.contains("mmproj"));
-    models.retain(|path| parts_of(path).first() == Some(path) && !base_name(path).starts_with("mtp-"));
-    let is_weights =
-        |path: &&String| path.ends_with(".safetensors") && !path.contains('/') && !path.starts_with("consolidated");
+pub(super) fn choose(paths: &[String], quant: Option<&str>) -> Result<Vec<(FileKind, String)>> {
+    let ggufs = paths
+        .iter()
+        .filter(|path| path.ends_with(".gguf") && !path.contains("imatrix"));
+    let (projectors, mut models): (Vec<_>, Vec<_>) =
+        ggufs.partition(|path| path.contains("mmproj"));
+    models.retain(|path| {
+        parts_of(path).first() == Some(path) && !base_name(path).starts_with("mtp-")
+    });
+    let is_weights = |path: &&String| {
+        path.ends_with(".safetensors") && !path.contains('/') && !path.starts_with("consolidated")
+    };
     if quant == Some(SAFETENSORS) && paths.iter().any(|path| is_weights(&path)) {
         // A repository's own code is never fetched.
         let describes = |path: &str| {
             !path.contains('/')
-                && [".json", ".jinja", ".txt", ".model", ".tiktoken"].iter().any(|end| path.ends_with(end))
+                && [".json", ".jinja", ".txt", ".model", ".tiktoken"]
+                    .iter()
+                    .any(|end| path.ends_with(end))
         };
-        let inputs = paths
-            .iter()
-            .filter(|path| is_weights(path) || describes(path) || CONVERTER_INPUTS.contains(&path.as_str()));
-        return Ok(inputs.map(|path| (Role::Safetensors, path.clone())).collect());
+        let inputs = paths.iter().filter(|path| {
+            is_weights(path) || describes(path) || CONVERTER_INPUTS.contains(&path.as_str())
+        });
+        return Ok(inputs
+            .map(|path| (FileKind::Safetensors, path.clone()))
+            .collect());
     }
     if models.is_empty() && quant.is_none() && paths.iter().any(|path| is_weights(&path)) {
-        let inputs = paths.iter().filter(|path| is_weights(path) || CONVERTER_INPUTS.contains(&path.as_str()));
-        return Ok(inputs.map(|path| (Role::Unconverted, path.clone())).collect());
+        let inputs = paths
+            .iter()
+            .filter(|path| is_weights(path) || CONVERTER_INPUTS.contains(&path.as_str()));
+        return Ok(inputs
+            .map(|path| (FileKind::Unconverted, path.clone()))
+            .collect());
     }
     let with = |files: &[&String], quant: &str| {
-        files.iter().filter(|path| has_quant(path, quant)).min_by_key(|path| path.len()).map(|path| path.to_string())
+        files
+            .iter()
+            .filter(|path| has_quant(path, quant))
+            .min_by_key(|path| path.len())
+            .map(|path| path.to_string())
     };
     let first = |files: &[&String]| files.first().map(|path| path.to_string());
     let model = match quant {
         Some(quant) => with(&models, quant),
-        None => USUAL_QUANTS.iter().find_map(|quant| with(&models, quant)).or(first(&models)),
+        None => USUAL_QUANTS
+            .iter()
+            .find_map(|quant| with(&models, quant))
+            .or(first(&models)),
     };
     let Some(model) = model else {
         let names: Vec<_> = models.iter().map(|path| base_name(path)).collect();
         return Err(match quant.filter(|_| !names.is_empty()) {
-            Some(quant) => {
-                Error::new(format!("it has no {quant} file")).with_hint(format!("it has {}", names.join(", ")))
-            }
+            Some(quant) => Error::new(format!("it has no {quant} file"))
+                .with_hint(format!("it has {}", names.join(", "))),
             None => Error::new("it has no GGUF file")
                 .with_hint("name a GGUF repository, or a safetensors one without :QUANT"),
         });
     };
-    let projector = ["F16", "BF16"].iter().find_map(|quant| with(&projectors, quant)).or(first(&projectors));
-    let weights = parts_of(&model).into_iter().map(|path| (Role::Weights, path));
-    Ok(weights.chain(projector.map(|path| (Role::Projector, path))).collect())
+    let projector = ["F16", "BF16"]
+        .iter()
+        .find_map(|quant| with(&projectors, quant))
+        .or(first(&projectors));
+    let weights = parts_of(&model)
+        .into_iter()
+        .map(|path| (FileKind::Weights, path));
+    Ok(weights
+        .chain(projector.map(|path| (FileKind::Projector, path)))
+        .collect())
 }
 
 #[cfg(test)]
@@ -140,29 +196,50 @@ mod tests {
 
     fn chosen(paths: &str, quant: Option<&str>) -> Result<Vec<String>> {
         let paths: Vec<_> = paths.split(' ').map(String::from).collect();
-        Ok(choose(&paths, quant)?.into_iter().map(|(_, path)| path).collect())
+        Ok(choose(&paths, quant)?
+            .into_iter()
+            .map(|(_, path)| path)
+            .collect())
     }
 
     #[test]
     fn a_quantisation_matches_only_as_a_whole_word() {
         let repo = "m-BF16.gguf m-F16.gguf m-IQ4_K_M.gguf m-Q4_K_M.gguf m-UD-Q4_K_XL.gguf";
         assert_eq!(chosen(repo, Some("f16")).unwrap(), ["m-F16.gguf"]);
-        assert_eq!(chosen(repo, Some("UD-Q4_K_XL")).unwrap(), ["m-UD-Q4_K_XL.gguf"]);
+        assert_eq!(
+            chosen(repo, Some("UD-Q4_K_XL")).unwrap(),
+            ["m-UD-Q4_K_XL.gguf"]
+        );
         assert_eq!(chosen(repo, None).unwrap(), ["m-Q4_K_M.gguf"]);
-        assert!(chosen(repo, Some("Q4_K")).unwrap_err().hint().unwrap().contains("m-Q4_K_M.gguf"));
+        assert!(
+            chosen(repo, Some("Q4_K"))
+                .unwrap_err()
+                .hint()
+                .unwrap()
+                .contains("m-Q4_K_M.gguf")
+        );
     }
 
     #[test]
     fn a_split_model_comes_with_all_its_parts_and_its_projector() {
-        let repo = "Q8_0/m-00002-of-00002.gguf Q8_0/m-00001-of-00002.gguf mmproj-F32.gguf mmproj-F16.gguf";
-        let expected = ["Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf", "mmproj-F16.gguf"];
+        let repo =
+            "Q8_0/m-00002-of-00002.gguf Q8_0/m-00001-of-00002.gguf mmproj-F32.gguf mmproj-F16.gguf";
+        let expected = [
+            "Q8_0/m-00001-of-00002.gguf",
+            "Q8_0/m-00002-of-00002.gguf",
+            "mmproj-F16.gguf",
+        ];
         assert_eq!(chosen(repo, Some("Q8_0")).unwrap(), expected);
     }
 
     #[test]
     fn safetensors_come_with_only_what_the_converter_reads() {
-        let repo = "README.md config.json model.safetensors onnx/model.safetensors pytorch_model.bin";
-        assert_eq!(chosen(repo, None).unwrap(), ["config.json", "model.safetensors"]);
+        let repo =
+            "README.md config.json model.safetensors onnx/model.safetensors pytorch_model.bin";
+        assert_eq!(
+            chosen(repo, None).unwrap(),
+            ["config.json", "model.safetensors"]
+        );
     }
 
     #[test]
@@ -172,7 +249,8 @@ mod tests {
             "x config.json model.safetensors",
         ];
         crate::testing::withstands_damage(&listings, |text| {
-            text.split_once(' ').map(|(quant, paths)| (chosen(paths, Some(quant)), chosen(paths, None)))
+            text.split_once(' ')
+                .map(|(quant, paths)| (chosen(paths, Some(quant)), chosen(paths, None)))
         });
     }
 }

@@ -11,15 +11,12 @@
 //!
 //! Nothing here takes a lock, since cluster file systems may have none. Everything lands by rename.
 
-mod catalogue;
 mod digest;
 mod download;
 mod elsewhere;
-pub(crate) mod fit;
 pub(crate) mod gguf;
 mod hub;
 pub(crate) mod partial;
-mod reference;
 pub(crate) mod registry;
 mod shape;
 pub(crate) mod upkeep;
@@ -30,31 +27,29 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::catalogue::Catalogue;
 pub(crate) use self::digest::Digest;
 pub(crate) use self::download::{Remote, Source};
 pub(crate) use self::hub::SAFETENSORS;
-pub(crate) use self::reference::Reference;
-pub(crate) use self::shape::Shape;
-use self::web::Origins;
+#[cfg(test)]
+pub(crate) use self::shape::tests::shape as shape_for_tests;
+pub(crate) use self::shape::{Estimate, Shape};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::{self, files};
-use crate::spec::slug;
+use crate::types::status::Event;
+use crate::types::{Origins, Reference, StoreSettings, is_plain, slug};
 
 const VERSION: u32 = 1;
 const MARKER: &str = "llmjob-store.json";
 const RECORD: &str = "record.json";
 /// Where sites put large, shared space, best first. Homes have small quotas.
-const ROOMY_FOLDERS: [&str; 6] = ["WORK", "WORKDIR", "SCRATCH", "PSCRATCH", "MYSCRATCH", "VSC_SCRATCH"];
-
-/// What the user's machine tells the target's store.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Settings {
-    pub root: Option<String>,
-    /// Read-only folders that may hold models already.
-    pub model_dirs: Vec<String>,
-    pub origins: Origins,
-}
+const ROOMY_FOLDERS: [&str; 6] = [
+    "WORK",
+    "WORKDIR",
+    "SCRATCH",
+    "PSCRATCH",
+    "MYSCRATCH",
+    "VSC_SCRATCH",
+];
 
 /// Tells a waiting user what is going on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,9 +67,18 @@ impl Progress {
     }
 }
 
+impl From<Progress> for Event {
+    fn from(Progress { what, bytes }: Progress) -> Self {
+        match bytes {
+            Some((done, total)) => Self::Transfer { what, done, total },
+            None => Self::Note(what),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Role {
+pub(crate) enum FileKind {
     /// A GGUF file. A split model has several, in order.
     Weights,
     Projector,
@@ -85,14 +89,14 @@ pub(crate) enum Role {
     Config,
     /// A file of a safetensors repository, which awaits conversion.
     Unconverted,
-    /// A file of a safetensors repository that vLLM loads as it is.
+    /// A file of a safetensors repository that is loaded as it is.
     Safetensors,
 }
 
 /// One file of a model.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Piece {
-    pub role: Role,
+pub(crate) struct Blob {
+    pub role: FileKind,
     pub name: String,
     pub size: u64,
     pub digest: Digest,
@@ -101,13 +105,13 @@ pub(crate) struct Piece {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Record {
     reference: Reference,
-    pieces: Vec<Piece>,
+    pieces: Vec<Blob>,
 }
 
 /// A file that is on this machine. Its digest is unknown only if it is the user's own.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct File {
-    pub role: Role,
+    pub role: FileKind,
     pub name: String,
     pub path: PathBuf,
     pub size: u64,
@@ -115,8 +119,14 @@ pub(crate) struct File {
 }
 
 impl File {
-    fn at(role: Role, path: PathBuf, digest: Option<Digest>) -> Option<Self> {
-        Some(Self { role, name: files::name(&path), size: fs::metadata(&path).ok()?.len(), path, digest })
+    fn at(role: FileKind, path: PathBuf, digest: Option<Digest>) -> Option<Self> {
+        Some(Self {
+            role,
+            name: files::name(&path),
+            size: fs::metadata(&path).ok()?.len(),
+            path,
+            digest,
+        })
     }
 }
 
@@ -130,31 +140,49 @@ pub(crate) struct Stored {
 impl Stored {
     /// Reads the headers, so that a corrupt model is found before a job is queued for it.
     fn check(files: Vec<File>) -> Result<Self> {
-        let is_gguf = |file: &&File| matches!(file.role, Role::Weights | Role::Projector);
-        let headers = files.iter().filter(is_gguf).map(|file| gguf::Header::of_file(&file.path));
+        let is_gguf = |file: &&File| matches!(file.role, FileKind::Weights | FileKind::Projector);
+        let headers = files
+            .iter()
+            .filter(is_gguf)
+            .map(|file| gguf::Header::of_file(&file.path));
         let size = files.iter().map(|file| file.size).sum();
         let shape = match headers.collect::<Result<Vec<_>>>()?.first() {
             Some(header) => Shape::of_gguf(header, size),
             None => {
-                let config = files.iter().find(|file| file.name == hub::CONFIG).context("the model has no weights")?;
+                let config = files
+                    .iter()
+                    .find(|file| file.name == hub::CONFIG)
+                    .context("the model has no weights")?;
                 Shape::of_config(&files::read_json(&config.path)?.unwrap_or_default(), size)
             }
         };
         Ok(Self { files, shape })
     }
 
-    pub fn file(&self, role: Role) -> Option<&File> {
+    pub fn file(&self, role: FileKind) -> Option<&File> {
         self.files.iter().find(|file| file.role == role)
     }
 
-    pub fn roles(&self) -> Vec<Role> {
+    pub fn kinds(&self) -> Vec<FileKind> {
         self.files.iter().map(|file| file.role).collect()
     }
 
     /// The path to give an engine.
     pub fn path(&self) -> PathBuf {
-        let folder = || Some(self.files.iter().find(|file| file.name == hub::CONFIG)?.path.parent()?.into());
-        self.file(Role::Weights).map(|file| file.path.clone()).or_else(folder).unwrap_or_default()
+        let folder = || {
+            Some(
+                self.files
+                    .iter()
+                    .find(|file| file.name == hub::CONFIG)?
+                    .path
+                    .parent()?
+                    .into(),
+            )
+        };
+        self.file(FileKind::Weights)
+            .map(|file| file.path.clone())
+            .or_else(folder)
+            .unwrap_or_default()
     }
 }
 
@@ -167,27 +195,46 @@ pub(crate) struct Store {
 
 impl Store {
     /// Writes nothing: a store comes to exist when something is first put in it.
-    pub fn open(settings: &Settings) -> Result<Self> {
-        let writable = |folder: &String| rustix::fs::access(folder.as_str(), rustix::fs::Access::WRITE_OK).is_ok();
-        let root = match (&settings.root, ROOMY_FOLDERS.into_iter().filter_map(os::var).find(writable)) {
+    pub fn open(settings: &StoreSettings) -> Result<Self> {
+        let writable = |folder: &String| {
+            rustix::fs::access(folder.as_str(), rustix::fs::Access::WRITE_OK).is_ok()
+        };
+        let root = match (
+            &settings.root,
+            ROOMY_FOLDERS.into_iter().filter_map(os::var).find(writable),
+        ) {
             (Some(root), _) => files::expand(root)?,
             (None, Some(folder)) => Path::new(&folder).join("llmjob"),
             (None, None) => {
-                files::expand(&os::var("XDG_DATA_HOME").unwrap_or("~/.local/share".into()))?.join("llmjob/store")
+                files::expand(&os::var("XDG_DATA_HOME").unwrap_or("~/.local/share".into()))?
+                    .join("llmjob/store")
             }
         };
         files::read_versioned::<serde_json::Value>(&root.join(MARKER), VERSION)?;
-        let model_dirs = settings.model_dirs.iter().map(|folder| files::expand(folder)).collect::<Result<_>>()?;
-        Ok(Self { root, model_dirs, origins: settings.origins.clone().or(Origins::from_environment()) })
+        let model_dirs = settings
+            .model_dirs
+            .iter()
+            .map(|folder| files::expand(folder))
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            root,
+            model_dirs,
+            origins: settings.origins.clone().or(Origins::from_environment()),
+        })
     }
 
     /// One of the store's folders, ready to be written to.
     pub fn folder(&self, name: &str) -> Result<PathBuf> {
         let (folder, marker) = (self.root.join(name), self.root.join(MARKER));
-        let made = fs::create_dir_all(&folder).context(format!("cannot create {}", folder.display()));
+        let made =
+            fs::create_dir_all(&folder).context(format!("cannot create {}", folder.display()));
         made.hint("choose a writable folder with --store")?;
         if !marker.exists() {
-            files::write_json(&marker, &serde_json::json!({ "version": VERSION }), files::SHARED)?;
+            files::write_json(
+                &marker,
+                &serde_json::json!({ "version": VERSION }),
+                files::SHARED,
+            )?;
         }
         Ok(folder)
     }
@@ -198,7 +245,11 @@ impl Store {
 
     fn model_folder(reference: &Reference) -> String {
         let text = reference.to_string();
-        format!("models/{}-{}", slug(text.rsplit('/').next().unwrap_or_default(), ".-_"), &Digest::of(&text).hex()[..8])
+        format!(
+            "models/{}-{}",
+            slug(text.rsplit('/').next().unwrap_or_default(), ".-_"),
+            &Digest::of(&text).hex()[..8]
+        )
     }
 
     /// Finds a model on this machine, in the store or outside it. `None` if it is absent, or partly purged.
@@ -210,7 +261,9 @@ impl Store {
         let files = match reference {
             Reference::Path(path) => match elsewhere::model_at(&files::expand(path)?)? {
                 // A pushed file goes by its name.
-                None if !path.starts_with('/') => recorded(&Reference::Path(files::name(path.as_ref()))),
+                None if !path.starts_with('/') => {
+                    recorded(&Reference::Path(files::name(path.as_ref())))
+                }
                 found => found,
             },
             _ => recorded(reference).or_else(|| elsewhere::find(reference, &self.model_dirs)),
@@ -219,27 +272,44 @@ impl Store {
     }
 
     /// Notes a model's files, before they arrive so that nobody prunes them meanwhile.
-    pub fn record(&self, reference: &Reference, pieces: Vec<Piece>) -> Result<()> {
-        if let Some(piece) = pieces.iter().find(|piece| !piece.name.split('/').all(reference::is_plain)) {
-            let problem = format!("{reference} has a file with the unsafe name {:?}", piece.name);
+    pub fn record(&self, reference: &Reference, pieces: Vec<Blob>) -> Result<()> {
+        if let Some(piece) = pieces
+            .iter()
+            .find(|piece| !piece.name.split('/').all(is_plain))
+        {
+            let problem = format!(
+                "{reference} has a file with the unsafe name {:?}",
+                piece.name
+            );
             return Err(Error::new(problem).with_hint("get the model from another source"));
         }
         let folder = self.folder(&Self::model_folder(reference))?;
         let earlier = read_record(&folder);
         for piece in &pieces {
-            link(&Path::new("../../sha256").join(piece.digest.hex()), &link_path(&folder, piece))?;
+            link(
+                &Path::new("../../sha256").join(piece.digest.hex()),
+                &link_path(&folder, piece),
+            )?;
         }
-        let record = Record { reference: reference.clone(), pieces };
+        let record = Record {
+            reference: reference.clone(),
+            pieces,
+        };
         files::write_json(&folder.join(RECORD), &record, files::SHARED)?;
-        self.release(&folder, &earlier.map(|earlier| earlier.pieces).unwrap_or_default(), &record.pieces);
+        self.release(
+            &folder,
+            &earlier.map(|earlier| earlier.pieces).unwrap_or_default(),
+            &record.pieces,
+        );
         Ok(())
     }
 
     /// The model that was just recorded and filled. One that is corrupt is not kept.
     pub fn landed(&self, reference: &Reference) -> Result<Stored> {
         let folder = self.root.join(Self::model_folder(reference));
-        let files =
-            recorded_files(&folder).context(format!("{reference} vanished from the store")).hint("try again")?;
+        let files = recorded_files(&folder)
+            .context(format!("{reference} vanished from the store"))
+            .hint("try again")?;
         Stored::check(files).inspect_err(|_| drop(self.discard(&folder)))
     }
 }
@@ -254,14 +324,21 @@ fn read_record(folder: &Path) -> Option<Record> {
 
 /// The files of a record, if all are there.
 fn recorded_files(folder: &Path) -> Option<Vec<File>> {
-    let present = |piece: Piece| {
+    let present = |piece: Blob| {
         let file = File::at(piece.role, link_path(folder, &piece), Some(piece.digest))?;
-        (file.size == piece.size).then_some(File { name: piece.name, ..file })
+        (file.size == piece.size).then_some(File {
+            name: piece.name,
+            ..file
+        })
     };
-    read_record(folder)?.pieces.into_iter().map(present).collect()
+    read_record(folder)?
+        .pieces
+        .into_iter()
+        .map(present)
+        .collect()
 }
 
-fn link_path(folder: &Path, piece: &Piece) -> PathBuf {
+fn link_path(folder: &Path, piece: &Blob) -> PathBuf {
     folder.join(piece.name.replace('/', "--"))
 }
 
@@ -269,11 +346,14 @@ fn link_path(folder: &Path, piece: &Piece) -> PathBuf {
 pub(crate) fn link(target: &Path, path: &Path) -> Result<()> {
     let draft = path.with_file_name(format!(".{}", os::random_hex(8)?));
     let linked = std::os::unix::fs::symlink(target, &draft).and_then(|()| fs::rename(&draft, path));
-    linked.context(format!("cannot write {}", path.display())).hint(files::SPACE_HINT)
+    linked
+        .context(format!("cannot write {}", path.display()))
+        .hint(files::SPACE_HINT)
 }
 
 /// The error for a path that leads nowhere.
 pub(crate) fn no_such_file(path: &str, host: &str) -> Error {
-    Error::new(format!("there is no file {path} on {host}"))
-        .with_hint("give the path as it is on the target; `llmjob models ls` lists what is stored there")
+    Error::new(format!("there is no file {path} on {host}")).with_hint(
+        "give the path as it is on the target; `llmjob models ls` lists what is stored there",
+    )
 }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::web::{self, Web};
-use super::{Digest, File, Piece, Remote, Role};
+use super::{Blob, Digest, File, FileKind, Remote};
 use crate::error::{Error, Result};
 use crate::os;
 
@@ -28,37 +28,69 @@ struct Layer {
 }
 
 impl Manifest {
-    pub fn pieces(self) -> Result<Vec<Piece>> {
-        let unsupported = |problem| Err(Error::new(problem).with_hint("name a plain GGUF build of the model"));
+    pub fn pieces(self) -> Result<Vec<Blob>> {
+        let unsupported =
+            |problem| Err(Error::new(problem).with_hint("name a plain GGUF build of the model"));
         let mut pieces = Vec::new();
-        for Layer { media_type, digest, size } in self.layers.into_iter().chain([self.config]) {
+        for Layer {
+            media_type,
+            digest,
+            size,
+        } in self.layers.into_iter().chain([self.config])
+        {
             let (role, name) = match media_type.strip_prefix(LAYER_TYPE) {
-                Some("model") => (Role::Weights, "model.gguf"),
-                Some("projector") => (Role::Projector, "projector.gguf"),
-                Some("template") => (Role::Template, "template"),
-                Some("system") => (Role::System, "system"),
-                Some("params") => (Role::Parameters, "parameters.json"),
+                Some("model") => (FileKind::Weights, "model.gguf"),
+                Some("projector") => (FileKind::Projector, "projector.gguf"),
+                Some("template") => (FileKind::Template, "template"),
+                Some("system") => (FileKind::System, "system"),
+                Some("params") => (FileKind::Parameters, "parameters.json"),
                 // Served without it, this would quietly be another model.
-                Some("adapter") => return unsupported("it has a LoRA adapter, which llmjob cannot load"),
+                Some("adapter") => {
+                    return unsupported("it has a LoRA adapter, which llmjob cannot load");
+                }
                 Some(_) => continue,
-                None => (Role::Config, "ollama.json"),
+                None => (FileKind::Config, "ollama.json"),
             };
-            pieces.retain(|piece: &Piece| piece.role != role);
-            pieces.push(Piece { role, name: name.into(), size, digest });
+            pieces.retain(|piece: &Blob| piece.role != role);
+            pieces.push(Blob {
+                role,
+                name: name.into(),
+                size,
+                digest,
+            });
         }
-        pieces.sort_by_key(|piece| piece.role != Role::Weights);
-        if pieces.first().is_none_or(|piece| piece.role != Role::Weights) {
+        pieces.sort_by_key(|piece| piece.role != FileKind::Weights);
+        if pieces
+            .first()
+            .is_none_or(|piece| piece.role != FileKind::Weights)
+        {
             return unsupported("it has no GGUF weights");
         }
         Ok(pieces)
     }
 }
 
-pub(super) async fn files(web: &Web, namespace: &str, model: &str, tag: &str) -> Result<Vec<Remote>> {
+pub(super) async fn files(
+    web: &Web,
+    namespace: &str,
+    model: &str,
+    tag: &str,
+) -> Result<Vec<Remote>> {
     let base = format!("{}/v2/{namespace}/{model}", web.origins.registry());
-    let manifest: Manifest =
-        web::json(web.get(&format!("{base}/manifests/{tag}"), &[("accept", MANIFEST_TYPE)]).await?).await?;
-    let remote = |Piece { role, name, size, digest }| Remote {
+    let manifest: Manifest = web::json(
+        web.get(
+            &format!("{base}/manifests/{tag}"),
+            &[("accept", MANIFEST_TYPE)],
+        )
+        .await?,
+    )
+    .await?;
+    let remote = |Blob {
+                      role,
+                      name,
+                      size,
+                      digest,
+                  }| Remote {
         role,
         name,
         size,
@@ -69,7 +101,9 @@ pub(super) async fn files(web: &Web, namespace: &str, model: &str, tag: &str) ->
 }
 
 fn manifest_path(root: &Path, name: &str) -> PathBuf {
-    root.join(format!("manifests/registry.ollama.ai/library/{name}/latest"))
+    root.join(format!(
+        "manifests/registry.ollama.ai/library/{name}/latest"
+    ))
 }
 
 /// The files of a model that Ollama has created in its folder `root`.
@@ -80,10 +114,17 @@ pub(crate) fn created(root: &Path, name: &str) -> Option<Vec<File>> {
 /// Tells the Ollama in `root` that these GGUF files are a model. Returns the path of its manifest.
 pub(crate) fn describe(root: &Path, name: &str, ggufs: &[(&File, Digest)]) -> Result<PathBuf> {
     let layer = |(file, digest): &(&File, Digest)| {
-        let kind = if file.role == Role::Projector { "projector" } else { "model" };
+        let kind = if file.role == FileKind::Projector {
+            "projector"
+        } else {
+            "model"
+        };
         json!({ "mediaType": format!("{LAYER_TYPE}{kind}"), "digest": digest, "size": file.size })
     };
-    let (path, layers) = (manifest_path(root, name), Vec::from_iter(ggufs.iter().map(layer)));
+    let (path, layers) = (
+        manifest_path(root, name),
+        Vec::from_iter(ggufs.iter().map(layer)),
+    );
     path.parent().map(os::files::private_folder).transpose()?;
     let manifest = json!({ "schemaVersion": 2, "mediaType": MANIFEST_TYPE, "layers": layers });
     os::files::write_json(&path, &manifest, os::files::PRIVATE).map(|()| path)

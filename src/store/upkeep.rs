@@ -8,10 +8,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Digest, File, Piece, RECORD, Record, Reference, Store, elsewhere, link_path, partial, read_record};
+use super::{
+    Blob, Digest, File, RECORD, Record, Reference, Store, elsewhere, link_path, partial,
+    read_record,
+};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::files;
-use crate::spec::Resolved;
 
 /// A job renews its lease this often.
 pub(crate) const LEASE_RENEWAL: Duration = Duration::from_secs(60);
@@ -20,35 +22,27 @@ const USED: &str = "used";
 /// A file that no record names may belong to one that is about to be written.
 const GRACE: Duration = Duration::from_secs(3600);
 
-/// An endpoint's claim on a model.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Claim {
+/// That an endpoint needs a model.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ModelUse {
     pub endpoint: String,
     pub reference: Reference,
 }
 
-impl Claim {
-    pub fn all_of(spec: &Resolved) -> Vec<Self> {
-        let references = spec.models.iter().filter_map(|model| model.reference.clone());
-        references.map(|reference| Self { endpoint: spec.name.clone(), reference }).collect()
-    }
-}
-
-/// An endpoint's claims, for the times when it has no job to hold leases.
+/// An endpoint's uses, for the times when it has no job to hold leases.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Reservation {
     /// Unique to the endpoint.
     pub holder: String,
-    pub claims: Vec<Claim>,
-    /// `None` gives the claims up.
-    pub lasts: Option<Duration>,
+    pub uses: Vec<ModelUse>,
+    pub lasts: Duration,
 }
 
 /// A file in `leases/`.
 #[derive(Serialize, Deserialize)]
 struct Held {
     #[serde(flatten)]
-    claim: Claim,
+    model_use: ModelUse,
     /// How long it holds beyond a lease's usual length, from when it was written.
     #[serde(default)]
     lasts: Duration,
@@ -58,13 +52,13 @@ struct Held {
 pub(crate) struct Lease {
     file: PathBuf,
     model: PathBuf,
-    claim: Claim,
+    model_use: ModelUse,
 }
 
 impl Lease {
     /// A read-only store takes no lease, and nothing can be removed from it either.
     pub fn renew(&self) {
-        files::write_json(&self.file, &self.claim, files::SHARED).ok();
+        files::write_json(&self.file, &self.model_use, files::SHARED).ok();
         files::replace(&self.model.join(USED), b"", files::SHARED).ok();
     }
 }
@@ -75,9 +69,12 @@ impl Drop for Lease {
     }
 }
 
+/// In what way a target has a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Presence {
+#[non_exhaustive]
+pub enum Presence {
+    /// Whole, in llmjob's store.
     Stored,
     /// Still arriving, or partly purged. The next use fetches what is missing.
     Incomplete,
@@ -97,62 +94,116 @@ pub(crate) struct Listing {
 
 /// What a clean-up removed.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Removed {
-    pub models: Vec<Reference>,
+#[non_exhaustive]
+pub struct Removed {
+    /// Where each model had come from.
+    pub models: Vec<String>,
+    /// The space that was freed.
     pub bytes: u64,
 }
 
 impl Store {
     /// `None` for a model outside the store, which is never removed anyway.
-    pub fn lease(&self, claim: Claim, model: &Path) -> Option<Lease> {
+    pub fn lease(&self, model_use: ModelUse, model: &Path) -> Option<Lease> {
         model.starts_with(self.root.join("models")).then_some(())?;
-        let file = self.folder("leases").ok()?.join(format!("{}.json", crate::os::random_hex(8).ok()?));
-        Some(Lease { file, model: if model.is_dir() { model } else { model.parent()? }.into(), claim })
+        let file = self
+            .folder("leases")
+            .ok()?
+            .join(format!("{}.json", crate::os::random_hex(8).ok()?));
+        Some(Lease {
+            file,
+            model: if model.is_dir() {
+                model
+            } else {
+                model.parent()?
+            }
+            .into(),
+            model_use,
+        })
     }
 
+    /// Replaces whatever its holder has reserved before.
     pub fn reserve(&self, reservation: &Reservation) -> Result<()> {
-        for (position, claim) in reservation.claims.iter().enumerate() {
-            let name = format!("{}-{position}.json", reservation.holder);
-            let Some(lasts) = reservation.lasts else {
-                fs::remove_file(self.root.join("leases").join(name)).ok();
-                continue;
-            };
-            let reference = self.canonical_reference(&claim.reference);
+        let prefix = format!("{}-", reservation.holder);
+        let mut earlier = files::entries(&self.root.join("leases"));
+        earlier.retain(|path| files::name(path).starts_with(&prefix));
+        for (position, model_use) in reservation.uses.iter().enumerate() {
+            let reference = self.canonical_reference(&model_use.reference);
             if self.root.join(Self::model_folder(&reference)).exists() {
-                let held = Held { claim: Claim { reference, ..claim.clone() }, lasts };
-                files::write_json(&self.folder("leases")?.join(name), &held, files::SHARED)?;
+                let path = self
+                    .folder("leases")?
+                    .join(format!("{prefix}{position}.json"));
+                let held = Held {
+                    model_use: ModelUse {
+                        reference,
+                        ..model_use.clone()
+                    },
+                    lasts: reservation.lasts,
+                };
+                files::write_json(&path, &held, files::SHARED)?;
+                earlier.retain(|other| *other != path);
             }
+        }
+        for path in earlier {
+            fs::remove_file(path).ok();
         }
         Ok(())
     }
 
     /// The leases and reservations that hold now, each with its file.
-    fn held(&self) -> Vec<(PathBuf, Claim)> {
+    fn held(&self) -> Vec<(PathBuf, ModelUse)> {
         let read = |path: PathBuf| {
             let held: Held = files::read_json(&path).ok()??;
-            (files::age(&path)? < LEASE_LENGTH.saturating_add(held.lasts)).then_some((path, held.claim))
+            (files::age(&path)? < LEASE_LENGTH.saturating_add(held.lasts))
+                .then_some((path, held.model_use))
         };
-        files::entries(&self.root.join("leases")).into_iter().filter_map(read).collect()
+        files::entries(&self.root.join("leases"))
+            .into_iter()
+            .filter_map(read)
+            .collect()
     }
 
     fn records(&self) -> Vec<(PathBuf, Record)> {
         let folders = files::entries(&self.root.join("models")).into_iter();
-        folders.filter_map(|folder| read_record(&folder).map(|record| (folder, record))).collect()
+        folders
+            .filter_map(|folder| read_record(&folder).map(|record| (folder, record)))
+            .collect()
     }
 
-    /// `claims` are those of the asker's own endpoints, which may have no lease or reservation here.
-    pub fn list(&self, claims: &[Claim]) -> Vec<Listing> {
-        let claims = self.held().into_iter().map(|(_, claim)| claim).chain(claims.iter().cloned());
-        let claims: Vec<_> = claims.map(|claim: Claim| (self.canonical_reference(&claim.reference), claim)).collect();
+    /// `uses` are those of the asker's own endpoints, which may have no lease or reservation here.
+    pub fn list(&self, uses: &[ModelUse]) -> Vec<Listing> {
+        let uses = self
+            .held()
+            .into_iter()
+            .map(|(_, model_use)| model_use)
+            .chain(uses.iter().cloned());
+        let uses: Vec<_> = uses
+            .map(|model_use: ModelUse| (self.canonical_reference(&model_use.reference), model_use))
+            .collect();
         let used_by = |reference: &Reference| {
-            let users =
-                claims.iter().filter(|(claimed, _)| claimed == reference).map(|(_, claim)| claim.endpoint.clone());
-            users.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+            let users = uses
+                .iter()
+                .filter(|(used, _)| used == reference)
+                .map(|(_, model_use)| model_use.endpoint.clone());
+            users
+                .collect::<std::collections::BTreeSet<_>>()
+                .into_iter()
+                .collect()
         };
         let ours = self.records().into_iter().map(|(folder, record)| Listing {
-            state: if super::recorded_files(&folder).is_some() { Presence::Stored } else { Presence::Incomplete },
-            size: record.pieces.iter().fold(0, |sum, piece| sum.saturating_add(piece.size)),
-            path: record.pieces.first().map_or(folder.clone(), |piece| link_path(&folder, piece)),
+            state: if super::recorded_files(&folder).is_some() {
+                Presence::Stored
+            } else {
+                Presence::Incomplete
+            },
+            size: record
+                .pieces
+                .iter()
+                .fold(0, |sum, piece| sum.saturating_add(piece.size)),
+            path: record
+                .pieces
+                .first()
+                .map_or(folder.clone(), |piece| link_path(&folder, piece)),
             last_used: fs::metadata(folder.join(USED))
                 .and_then(|file| file.modified())
                 .ok()
@@ -160,30 +211,48 @@ impl Store {
             used_by: used_by(&record.reference),
             reference: record.reference,
         });
-        let theirs = elsewhere::all(&self.model_dirs).into_iter().map(|(reference, files): (_, Vec<File>)| Listing {
-            state: Presence::External,
-            size: files.iter().map(|file| file.size).sum(),
-            path: files.first().map(|file| file.path.clone()).unwrap_or_default(),
-            last_used: None,
-            used_by: used_by(&reference),
-            reference,
-        });
+        let theirs = elsewhere::all(&self.model_dirs).into_iter().map(
+            |(reference, files): (_, Vec<File>)| Listing {
+                state: Presence::External,
+                size: files.iter().map(|file| file.size).sum(),
+                path: files
+                    .first()
+                    .map(|file| file.path.clone())
+                    .unwrap_or_default(),
+                last_used: None,
+                used_by: used_by(&reference),
+                reference,
+            },
+        );
         ours.chain(theirs).collect()
     }
 
     /// The name under which the store keeps a model that may have been named by its path.
     fn canonical_reference(&self, reference: &Reference) -> Reference {
-        let Reference::Path(_) = reference else { return reference.clone() };
-        let path = self.locate(reference).ok().flatten().map(|stored| stored.path());
-        let record = path.filter(|path| path.starts_with(&self.root)).and_then(|path| read_record(path.parent()?));
+        let Reference::Path(_) = reference else {
+            return reference.clone();
+        };
+        let path = self
+            .locate(reference)
+            .ok()
+            .flatten()
+            .map(|stored| stored.path());
+        let record = path
+            .filter(|path| path.starts_with(&self.root))
+            .and_then(|path| read_record(path.parent()?));
         record.map_or(reference.clone(), |record| record.reference)
     }
 
-    pub fn remove(&self, reference: &Reference, claims: &[Claim]) -> Result<Removed> {
+    pub fn remove(&self, reference: &Reference, uses: &[ModelUse]) -> Result<Removed> {
         let reference = self.canonical_reference(reference);
-        let Some(listing) = self.list(claims).into_iter().find(|listing| listing.reference == reference) else {
+        let Some(listing) = self
+            .list(uses)
+            .into_iter()
+            .find(|listing| listing.reference == reference)
+        else {
             let problem = format!("{reference} is not in the store at {}", self.root.display());
-            return Err(Error::new(problem).with_hint("`llmjob models ls` lists what is; llmjob removes nothing else"));
+            return Err(Error::new(problem)
+                .with_hint("`llmjob models ls` lists what is; llmjob removes nothing else"));
         };
         if listing.state == Presence::External {
             let problem = format!("llmjob did not put {} there", listing.path.display());
@@ -192,29 +261,49 @@ impl Store {
         if let Some(endpoint) = listing.used_by.first() {
             let problem = format!("the endpoint {endpoint} uses {reference}");
             let mut hint = format!("run `llmjob stop {endpoint}` first");
-            let is_askers = claims.iter().any(|claim| claim.endpoint == *endpoint);
-            if let Some((file, _)) = self.held().iter().find(|(_, claim)| claim.endpoint == *endpoint && !is_askers) {
-                hint += &format!(", where it was started; if it is gone, remove {}", file.display());
+            let is_askers = uses.iter().any(|model_use| model_use.endpoint == *endpoint);
+            if let Some((file, _)) = self
+                .held()
+                .iter()
+                .find(|(_, model_use)| model_use.endpoint == *endpoint && !is_askers)
+            {
+                hint += &format!(
+                    ", where it was started; if it is gone, remove {}",
+                    file.display()
+                );
             }
             return Err(Error::new(problem).with_hint(hint));
         }
-        self.measure(|| self.discard(&self.root.join(Self::model_folder(&reference))).map(|()| vec![reference]))
+        self.measure(|| {
+            self.discard(&self.root.join(Self::model_folder(&reference)))
+                .map(|()| vec![reference])
+        })
     }
 
     /// Removes what interrupted transfers left, and the models that nobody has used for `unused`.
-    pub fn prune(&self, unused: Option<Duration>, claims: &[Claim]) -> Result<Removed> {
+    pub fn prune(&self, unused: Option<Duration>, uses: &[ModelUse]) -> Result<Removed> {
         self.measure(|| {
             let transfers = self.root.join("partial");
-            for folder in files::entries(&transfers).iter().filter(|folder| partial::is_abandoned(folder)) {
+            for folder in files::entries(&transfers)
+                .iter()
+                .filter(|folder| partial::is_abandoned(folder))
+            {
                 fs::remove_dir_all(folder)
                     .context(format!("cannot remove {}", folder.display()))
                     .hint(files::SPACE_HINT)?;
             }
             let quiet = files::entries(&transfers).is_empty();
             let mut removed = Vec::new();
-            for listing in self.list(claims).into_iter().filter(|listing| listing.used_by.is_empty()) {
+            for listing in self
+                .list(uses)
+                .into_iter()
+                .filter(|listing| listing.used_by.is_empty())
+            {
                 let folder = self.root.join(Self::model_folder(&listing.reference));
-                let idle = [USED, RECORD].iter().filter_map(|name| files::age(&folder.join(name))).min();
+                let idle = [USED, RECORD]
+                    .iter()
+                    .filter_map(|name| files::age(&folder.join(name)))
+                    .min();
                 let stale = match listing.state {
                     Presence::Stored => unused.is_some_and(|unused| idle >= Some(unused)),
                     Presence::Incomplete => quiet,
@@ -225,26 +314,40 @@ impl Store {
                     removed.push(listing.reference);
                 }
             }
-            let old =
-                files::entries(&self.root.join("sha256")).into_iter().filter(|path| files::age(path) > Some(GRACE));
-            self.drop_unrecorded(old.filter_map(|path| files::name(&path).parse().ok()).collect());
+            let old = files::entries(&self.root.join("sha256"))
+                .into_iter()
+                .filter(|path| files::age(path) > Some(GRACE));
+            self.drop_unrecorded(
+                old.filter_map(|path| files::name(&path).parse().ok())
+                    .collect(),
+            );
             Ok(removed)
         })
     }
 
     fn measure(&self, clean: impl FnOnce() -> Result<Vec<Reference>>) -> Result<Removed> {
         let size = || {
-            let transfers =
-                files::entries(&self.root.join("partial")).into_iter().flat_map(|folder| files::entries(&folder));
+            let transfers = files::entries(&self.root.join("partial"))
+                .into_iter()
+                .flat_map(|folder| files::entries(&folder));
             let paths = transfers.chain(files::entries(&self.root.join("sha256")));
-            paths.filter_map(|path| path.symlink_metadata().ok()).map(|file| file.len()).sum::<u64>()
+            paths
+                .filter_map(|path| path.symlink_metadata().ok())
+                .map(|file| file.len())
+                .sum::<u64>()
         };
         let before = size();
-        Ok(Removed { models: clean()?, bytes: before.saturating_sub(size()) })
+        let models = clean()?.iter().map(ToString::to_string).collect();
+        Ok(Removed {
+            models,
+            bytes: before.saturating_sub(size()),
+        })
     }
 
     pub(super) fn discard(&self, folder: &Path) -> Result<()> {
-        let Some(record) = read_record(folder) else { return Ok(()) };
+        let Some(record) = read_record(folder) else {
+            return Ok(());
+        };
         fs::remove_file(folder.join(RECORD))
             .context(format!("cannot remove {}", folder.display()))
             .hint(files::SPACE_HINT)?;
@@ -256,8 +359,11 @@ impl Store {
     }
 
     /// Lets go of the pieces that a record had and no longer `keeps`.
-    pub(super) fn release(&self, folder: &Path, had: &[Piece], keeps: &[Piece]) {
-        for piece in had.iter().filter(|piece| keeps.iter().all(|kept| kept.name != piece.name)) {
+    pub(super) fn release(&self, folder: &Path, had: &[Blob], keeps: &[Blob]) {
+        for piece in had
+            .iter()
+            .filter(|piece| keeps.iter().all(|kept| kept.name != piece.name))
+        {
             fs::remove_file(link_path(folder, piece)).ok();
         }
         self.drop_unrecorded(had.iter().map(|piece| piece.digest).collect());
@@ -265,7 +371,11 @@ impl Store {
 
     /// Removes those of these files that no model needs. Of a file outside the store, only our link to it goes.
     pub fn drop_unrecorded(&self, mut digests: HashSet<Digest>) {
-        for piece in self.records().into_iter().flat_map(|(_, record)| record.pieces) {
+        for piece in self
+            .records()
+            .into_iter()
+            .flat_map(|(_, record)| record.pieces)
+        {
             digests.remove(&piece.digest);
         }
         for digest in digests {

@@ -6,74 +6,16 @@ use futures_util::TryStreamExt;
 use reqwest::header::{self, HeaderMap};
 use reqwest::{Client, Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::error::{Context, Error, Hint, Kind, Result};
-use crate::os::{self, files};
+use crate::os;
+use crate::types::Origins;
 
 const ATTEMPTS: u32 = 4;
 const LONGEST_PAUSE: u64 = 30;
 const MOST_REDIRECTS: usize = 10;
 const LARGEST_DOCUMENT: u64 = 16 << 20;
-
-/// The addresses to download from, where they are not the usual ones.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Origins {
-    /// A token belongs to its hub, so the two are only ever replaced together.
-    hub: Option<HubLogin>,
-    registry: Option<String>,
-    releases: Option<String>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct HubLogin {
-    endpoint: Option<String>,
-    token: Option<String>,
-}
-
-impl Origins {
-    pub fn from_environment() -> Self {
-        let saved_token = || {
-            let home = os::var("HF_HOME").unwrap_or("~/.cache/huggingface".into());
-            std::fs::read_to_string(files::expand(&os::var("HF_TOKEN_PATH").unwrap_or(format!("{home}/token"))).ok()?)
-                .ok()
-        };
-        let token = os::var("HF_TOKEN").or_else(saved_token).map(|token| token.trim().to_owned());
-        let endpoint = os::var("HF_ENDPOINT");
-        Self {
-            hub: (token.is_some() || endpoint.is_some()).then_some(HubLogin { endpoint, token }),
-            registry: os::var("LLMJOB_OLLAMA_REGISTRY"),
-            releases: os::var("LLMJOB_RELEASES"),
-        }
-    }
-
-    pub fn or(self, other: Self) -> Self {
-        Self {
-            hub: self.hub.or(other.hub),
-            registry: self.registry.or(other.registry),
-            releases: self.releases.or(other.releases),
-        }
-    }
-
-    pub fn hub(&self) -> &str {
-        let endpoint = self.hub.as_ref().and_then(|hub| hub.endpoint.as_deref());
-        endpoint.unwrap_or("https://huggingface.co").trim_end_matches('/')
-    }
-
-    pub fn registry(&self) -> &str {
-        self.registry.as_deref().unwrap_or("https://registry.ollama.ai").trim_end_matches('/')
-    }
-
-    pub fn releases(&self) -> &str {
-        self.releases.as_deref().unwrap_or("https://github.com").trim_end_matches('/')
-    }
-
-    fn token_for(&self, url: &Url) -> Option<&str> {
-        let token = self.hub.as_ref()?.token.as_deref()?;
-        (Url::parse(self.hub()).ok()?.origin() == url.origin()).then_some(token)
-    }
-}
 
 pub(crate) struct Web {
     client: Client,
@@ -91,15 +33,24 @@ impl super::Store {
             .build()
             // The usual cause is an image with no root certificates.
             .context(format!("{} cannot make HTTPS requests", os::hostname()))
-            .map_err(|error| error.of_kind(Kind::Offline).with_hint("install ca-certificates, or set SSL_CERT_FILE"))?;
-        Ok(Web { client, origins: self.origins.clone() })
+            .map_err(|error| {
+                error
+                    .of_kind(Kind::Offline)
+                    .with_hint("install ca-certificates, or set SSL_CERT_FILE")
+            })?;
+        Ok(Web {
+            client,
+            origins: self.origins.clone(),
+        })
     }
 }
 
 impl Web {
     /// A successful response. A server that is busy is asked again a few times.
     pub async fn get(&self, url: &str, headers: &[(&str, &str)]) -> Result<Response> {
-        let url = Url::parse(url).context(format!("{url} is not a URL")).hint("check HF_ENDPOINT and any mirror")?;
+        let url = Url::parse(url)
+            .context(format!("{url} is not a URL"))
+            .hint("check HF_ENDPOINT and any mirror")?;
         let mut attempt = 1;
         loop {
             let response = self.follow(url.clone(), headers).await?;
@@ -107,7 +58,9 @@ impl Web {
             if status.is_success() {
                 return Ok(response);
             }
-            let pause = text(response.headers(), "retry-after").parse().unwrap_or(attempt.into());
+            let pause = text(response.headers(), "retry-after")
+                .parse()
+                .unwrap_or(attempt.into());
             let busy = status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error();
             if !busy || attempt == ATTEMPTS || pause > LONGEST_PAUSE {
                 return Err(self.refusal(&response));
@@ -124,23 +77,36 @@ impl Web {
             if let Some(token) = self.origins.token_for(&url) {
                 request = request.bearer_auth(token);
             }
-            let sent =
-                headers.iter().fold(request, |request, (name, value)| request.header(*name, *value)).send().await;
+            let sent = headers
+                .iter()
+                .fold(request, |request, (name, value)| {
+                    request.header(*name, *value)
+                })
+                .send()
+                .await;
             // A redirect's URL can hold a signature.
-            let response = sent.map_err(reqwest::Error::without_url).context(unreachable(&url)).map_err(offline)?;
+            let response = sent
+                .map_err(reqwest::Error::without_url)
+                .context(unreachable(&url))
+                .map_err(offline)?;
             match url.join(text(response.headers(), header::LOCATION.as_str())) {
                 Ok(next) if response.status().is_redirection() => url = next,
                 _ => return Ok(response),
             }
         }
-        Err(offline(Error::new(unreachable(&url)).because("it redirects without end")))
+        Err(offline(
+            Error::new(unreachable(&url)).because("it redirects without end"),
+        ))
     }
 
     fn refusal(&self, response: &Response) -> Error {
         let (url, status) = (response.url(), response.status());
         let from_hub = url.as_str().starts_with(self.origins.hub());
-        let error = Error::new(format!("{} answered {status}", url.host_str().unwrap_or_default()))
-            .because(text(response.headers(), "x-error-message"));
+        let error = Error::new(format!(
+            "{} answered {status}",
+            url.host_str().unwrap_or_default()
+        ))
+        .because(text(response.headers(), "x-error-message"));
         match (status.as_u16(), text(response.headers(), "x-error-code")) {
             (_, "GatedRepo") => error.with_hint(
                 "the model is gated: accept its terms on its page at the hub, and set HF_TOKEN to a token of that account",
@@ -159,32 +125,48 @@ impl Web {
 }
 
 fn unreachable(url: &Url) -> String {
-    format!("{} cannot reach {}", os::hostname(), url.host_str().unwrap_or_default())
+    format!(
+        "{} cannot reach {}",
+        os::hostname(),
+        url.host_str().unwrap_or_default()
+    )
 }
 
 fn offline(error: Error) -> Error {
-    error.of_kind(Kind::Offline).with_hint("check the network, and set https_proxy if it needs a proxy")
+    error
+        .of_kind(Kind::Offline)
+        .with_hint("check the network, and set https_proxy if it needs a proxy")
 }
 
 pub(super) fn text<'a>(headers: &'a HeaderMap, name: &str) -> &'a str {
-    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+    headers
+        .get(name)
+        .and_then(|value| value.to_str().ok())
+        .unwrap_or_default()
 }
 
 pub(super) fn reader(response: Response) -> impl AsyncRead + Unpin + Send + 'static {
     tokio_util::io::StreamReader::new(
-        response.bytes_stream().map_err(|error| std::io::Error::other(error.without_url())),
+        response
+            .bytes_stream()
+            .map_err(|error| std::io::Error::other(error.without_url())),
     )
 }
 
 /// The body of a response that should be small.
 pub(crate) async fn document(response: Response) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let read = reader(response).take(LARGEST_DOCUMENT).read_to_end(&mut bytes).await;
-    read.context("the server's reply broke off").hint("try again")?;
+    let read = reader(response)
+        .take(LARGEST_DOCUMENT)
+        .read_to_end(&mut bytes)
+        .await;
+    read.context("the server's reply broke off")
+        .hint("try again")?;
     Ok(bytes)
 }
 
 pub(super) async fn json<T: DeserializeOwned>(response: Response) -> Result<T> {
-    let parsed = serde_json::from_slice(&document(response).await?).context("cannot understand the server's reply");
+    let parsed = serde_json::from_slice(&document(response).await?)
+        .context("cannot understand the server's reply");
     parsed.hint("check any mirror or proxy that is set, or get the model from another source")
 }

@@ -2,30 +2,32 @@
 //!
 //! No step needs a file to be readable or writable, beyond one that says where the jobs are.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep};
 use tracing::info;
 
+use super::changing::{HEARING_TIMEOUT, hearing_timeout};
+use super::connections::Connections;
+use super::folder::Folder;
 use super::planner::Input;
-use super::prepare::Teller;
-use super::record::{Folder, Locator, Record};
-use super::status::{EndReason, Event, State};
-use super::{reservation, unattended};
-use crate::backend::{self, Backend, JobRef};
+use super::record::{Locator, Plan, Record};
+use super::{detached, release, reservation};
+use crate::config::PoolSpec;
 use crate::error::{Error, Kind, Result};
-use crate::host::Prompter;
 use crate::logging::ThreadLog;
 use crate::os::clock::Reading;
 use crate::os::process::{self, Liveness, Process};
-use crate::spec::{Options, Target};
+use crate::scheduler::{Scheduler, Target};
+use crate::transport::Prompter;
+use crate::types::JobRef;
+use crate::types::options::TargetOptions;
+use crate::types::status::{EndReason, Event, EventSink, State};
 
 const CHECK_EVERY: Duration = Duration::from_millis(50);
-/// A supervisor that has not taken the request by then hangs. Another machine may see the shared folder late.
-const HEARING_TIMEOUT: Duration = Duration::from_secs(15);
-const HEARING_TIMEOUT_ELSEWHERE: Duration = Duration::from_secs(90);
-/// One that has taken it gives up sooner than this, unless its queries are rationed.
+/// A supervisor that has taken the request gives up sooner than this, unless its queries are rationed.
 const STOPPING_TIMEOUT: Duration = Duration::from_secs(180);
 /// For a supervisor's process to exit once its endpoint has ended. One that a program embeds lives on.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -47,28 +49,52 @@ impl Stopping {
             Ok(Some(record)) => Some(Locator::of(&record)),
             Err(_) => folder.locator(),
         };
-        Some(Self { folder, locator, was_asked: false })
+        Some(Self {
+            folder,
+            locator,
+            was_asked: false,
+        })
     }
 
     pub fn name(&self) -> String {
         self.folder.name()
     }
 
-    pub fn target(&self) -> Option<&Target> {
-        self.locator.as_ref().map(|locator| &locator.target)
+    fn pools(&self) -> impl Iterator<Item = &PoolSpec> {
+        self.locator
+            .iter()
+            .flat_map(|locator| locator.pools.values())
+    }
+
+    pub fn knows_its_target(&self) -> bool {
+        self.pools().next().is_some()
+    }
+
+    pub fn is_on(&self, target: &Target) -> bool {
+        self.pools().any(|pool| pool.target == *target)
+    }
+
+    /// The least time between queries.
+    fn poll(&self) -> Duration {
+        self.pools()
+            .map(|pool| TargetOptions::from_options(&pool.options).poll())
+            .max()
+            .unwrap_or_default()
     }
 
     fn supervisor(&self) -> Option<&Process> {
         self.locator.as_ref()?.supervisor.as_ref()
     }
 
+    fn live_supervisor(&self) -> Option<&Process> {
+        self.supervisor()
+            .filter(|process| process.liveness() == Liveness::Alive)
+    }
+
     fn is_supervised(&self) -> bool {
         match self.folder.read() {
             Ok(Some(record)) => record.is_supervised(),
-            _ => {
-                self.supervisor().is_some_and(|process| process.liveness() == Liveness::Alive)
-                    || self.folder.is_locked()
-            }
+            _ => self.live_supervisor().is_some() || self.folder.is_locked(),
         }
     }
 
@@ -76,13 +102,16 @@ impl Stopping {
         if !self.is_supervised() {
             return;
         }
-        self.was_asked = self.folder.ask_to_stop().is_ok();
-        let Some(supervisor) = self.supervisor().filter(|process| process.liveness() == Liveness::Alive).cloned()
-        else {
+        self.was_asked = self.folder.channel().ask_to_stop().is_ok();
+        let Some(supervisor) = self.live_supervisor().cloned() else {
             return;
         };
         // The command takes TERM as the same request. A program that embeds the library might die of it.
-        if !self.was_asked && supervisor.program().is_some_and(|program| program.starts_with("llmjob")) {
+        if !self.was_asked
+            && supervisor
+                .program()
+                .is_some_and(|program| program.starts_with("llmjob"))
+        {
             supervisor.terminate();
             self.was_asked = true;
         }
@@ -90,60 +119,71 @@ impl Stopping {
         process::signal(supervisor.pid, Signal::CONT);
     }
 
-    pub async fn wait_for_supervisor(&mut self) -> Result<()> {
+    pub async fn wait_for_supervisor(&mut self) {
         let asked_at = Instant::now();
-        let is_elsewhere = self.supervisor().is_none_or(|process| process.liveness() == Liveness::Elsewhere);
-        let hearing_timeout = if is_elsewhere { HEARING_TIMEOUT_ELSEWHERE } else { HEARING_TIMEOUT };
-        let poll = self.locator.as_ref().map_or(Duration::ZERO, |locator| locator.options.poll());
+        let hearing_timeout = hearing_timeout(self.supervisor());
+        let stopping_timeout = STOPPING_TIMEOUT + self.poll() * 2;
         while self.was_asked && self.is_supervised() {
-            let timeout = if self.folder.has_stop_request() { hearing_timeout } else { STOPPING_TIMEOUT + poll * 2 };
+            let timeout = if self.folder.channel().has_stop_request() {
+                hearing_timeout
+            } else {
+                stopping_timeout
+            };
             if asked_at.elapsed() > timeout {
-                return Ok(());
+                return;
             }
             sleep(CHECK_EVERY).await;
         }
         let ended_at = Instant::now();
-        let is_alive = || self.supervisor().is_some_and(|process| process.liveness() == Liveness::Alive);
-        while self.was_asked && is_alive() && ended_at.elapsed() < EXIT_TIMEOUT {
+        while self.was_asked
+            && self.live_supervisor().is_some()
+            && ended_at.elapsed() < EXIT_TIMEOUT
+        {
             sleep(CHECK_EVERY / 5).await;
         }
         // A supervisor writes its state anew as it ends.
         if let Ok(Some(record)) = self.folder.read() {
             self.locator = Some(Locator::of(&record));
         }
-        Ok(())
     }
 
     /// Releases whatever jobs are left, and records the end if that can be done.
-    pub async fn release(&self, prompter: Prompter, tell: Teller<'_>) -> Result<()> {
-        let Some(locator) = &self.locator else { return Err(self.target_is_lost()) };
+    pub async fn release(&self, prompter: &Prompter, tell: EventSink<'_>) -> Result<()> {
+        let (Some(locator), Some(pool)) = (&self.locator, self.pools().next()) else {
+            return Err(self.target_is_lost());
+        };
         let has_supervisor = self.is_supervised();
-        let _lock = if has_supervisor { None } else { self.folder.lock_patiently().ok().flatten() };
+        let _lock = if has_supervisor {
+            None
+        } else {
+            self.folder.wait_for_lock().ok().flatten()
+        };
         let mut record = self.folder.read().ok().flatten();
         if record.as_ref().is_some_and(Record::has_ended) {
             return Ok(());
         }
         let log = ThreadLog::open(Some(self.folder.supervisor_log()));
-        info!(reason = "no supervisor has done so", "`llmjob stop` is releasing the jobs");
-        if let Some(record) = record.as_mut().filter(|_| !has_supervisor) {
+        info!(
+            reason = "no supervisor has done so",
+            "`llmjob stop` is releasing the jobs"
+        );
+        if !has_supervisor && let Some(record) = &mut record {
             self.record_intent(record);
         }
-        let mut released = Ok(());
-        if let Some(stem) = &locator.stem {
-            released = async {
-                let backend = backend::connect(&locator.target, &locator.options, prompter).await?;
-                let released = self.release_jobs(&*backend, stem, &locator.options, record.as_mut()).await;
-                backend.close().await;
-                released
-            }
+        let mut connections = Connections::default();
+        let released = self
+            .release_jobs(locator, &mut connections, prompter, record.as_mut())
             .await;
-        }
+        connections.close().await;
         log.flush().await;
         released?;
         if has_supervisor {
             return self.check_supervisor_follows().await;
         }
-        self.close(record.unwrap_or_else(|| Record::in_place_of_damaged(self.name(), locator.target.clone())), tell);
+        self.close(
+            record.unwrap_or_else(|| Record::in_place_of_damaged(self.name(), pool.target.clone())),
+            tell,
+        );
         Ok(())
     }
 
@@ -151,38 +191,47 @@ impl Stopping {
     fn record_intent(&self, record: &mut Record) {
         if let Some(plan) = &mut record.plan {
             plan.planner.resume(Reading::now());
-            plan.planner.absorb(Input::Stop { force: false }, Reading::now());
+            plan.planner
+                .absorb(Input::Stop { force: false }, Reading::now());
             self.folder.save(record).ok();
         }
     }
 
     async fn release_jobs(
         &self,
-        backend: &dyn Backend,
-        stem: &str,
-        options: &Options,
+        locator: &Locator,
+        connections: &mut Connections,
+        prompter: &Prompter,
         record: Option<&mut Record>,
     ) -> Result<()> {
-        let recorded = record.as_ref().and_then(|record| record.plan.as_ref()).map(unattended::live_jobs);
-        let mut jobs: Vec<JobRef> = recorded.into_iter().flatten().map(|(_, job)| job).collect();
-        let listed = match backend.list().await {
-            Ok(listed) => listed,
-            Err(error) if jobs.is_empty() => return Err(error),
-            Err(_) => Vec::new(),
+        let Some(stem) = &locator.stem else {
+            return Ok(());
         };
-        for job in listed {
-            if job.name.starts_with(stem) && jobs.iter().all(|known| known.name != job.name) {
-                jobs.push(job);
+        connections.open(&locator.pools, prompter).await?;
+        let recorded = record
+            .as_ref()
+            .and_then(|record| record.plan.as_ref())
+            .map(Plan::live_jobs)
+            .unwrap_or_default();
+        let mut observations = BTreeMap::new();
+        for (pool, connection) in connections.iter() {
+            let scheduler = &*connection.scheduler;
+            let in_pool = recorded.iter().filter(|address| address.pool == pool);
+            let (ids, mut jobs): (Vec<_>, Vec<_>) = in_pool
+                .map(|address| (address.id, address.job.clone()))
+                .unzip();
+            add_unrecorded(&mut jobs, scheduler, stem).await?;
+            observations.extend(
+                ids.into_iter()
+                    .zip(release::cancel_and_wait(scheduler, &jobs, self.poll()).await?),
+            );
+            for job in &jobs {
+                release::clean_up(&self.folder, scheduler, job).await;
             }
         }
-        let sightings = unattended::cancel_and_wait(backend, &jobs, options.poll()).await?;
-        for job in &jobs {
-            unattended::sweep(&self.folder, backend, job).await;
-        }
         if let Some(record) = record {
-            // The recorded jobs came first.
-            unattended::take_in(record, sightings);
-            reservation::cancel(backend, record).await;
+            detached::take_in(record, observations);
+            reservation::cancel(connections, record).await;
         }
         Ok(())
     }
@@ -196,34 +245,68 @@ impl Stopping {
             }
             sleep(CHECK_EVERY).await;
         }
-        let process = self.supervisor().map_or("it".into(), |one| format!("process {} on {}", one.pid, one.host));
-        Err(Error::new("its jobs are released, but its supervisor does not answer")
-            .with_hint(format!("kill {process}, and stop it again")))
+        let process = self.supervisor().map_or("it".into(), |one| {
+            format!("process {} on {}", one.pid, one.host)
+        });
+        Err(
+            Error::new("its jobs are released, but its supervisor does not answer")
+                .with_hint(format!("kill {process}, and stop it again")),
+        )
     }
 
     pub fn target_is_lost(&self) -> Error {
         let damage = self.folder.read().err().map(|error| format!("{error:#}"));
         Error::new("its files no longer say where its jobs are, and they may still run")
             .because(damage.unwrap_or_default())
-            .with_hint(format!("name their target: `llmjob stop {} --on TARGET`", self.name()))
+            .with_hint(format!(
+                "name their target: `llmjob stop {} --on TARGET`",
+                self.name()
+            ))
     }
 
     /// Records the end of an endpoint whose target was lost, now that the user has named it and its jobs are gone.
-    pub fn close_as_on(&self, target: &Target, tell: Teller<'_>) {
-        self.close(Record::in_place_of_damaged(self.name(), target.clone()), tell);
+    pub fn close_as_on(&self, target: &Target, tell: EventSink<'_>) {
+        self.close(
+            Record::in_place_of_damaged(self.name(), target.clone()),
+            tell,
+        );
     }
 
-    fn close(&self, mut record: Record, tell: Teller<'_>) {
+    fn close(&self, mut record: Record, tell: EventSink<'_>) {
         record.supervisor = None;
         record.status.end_reason = Some(EndReason::Stopped);
         record.status.change(State::Ended, "it was stopped".into());
         let saved = match self.folder.read() {
             Err(error) if error.kind() == Kind::TooNew => Err(error),
-            Err(_) => self.folder.set_damaged_state_aside().and_then(|()| self.folder.save(&record)),
+            Err(_) => self
+                .folder
+                .set_damaged_state_aside()
+                .and_then(|()| self.folder.save(&record)),
             Ok(_) => self.folder.save(&record),
         };
         if let Err(error) = saved {
-            tell(Event::Warning(format!("the jobs are gone, but that cannot be recorded: {error:#}")));
+            tell(Event::Warning(format!(
+                "the jobs are gone, but that cannot be recorded: {error:#}"
+            )));
         }
     }
+}
+
+/// Adds the endpoint's jobs that the scheduler knows of and the record does not.
+async fn add_unrecorded(
+    jobs: &mut Vec<JobRef>,
+    scheduler: &dyn Scheduler,
+    stem: &str,
+) -> Result<()> {
+    let listed = match scheduler.list().await {
+        Ok(listed) => listed,
+        Err(error) if jobs.is_empty() => return Err(error),
+        Err(_) => Vec::new(),
+    };
+    for job in listed {
+        if job.name.starts_with(stem) && jobs.iter().all(|known| known.name != job.name) {
+            jobs.push(job);
+        }
+    }
+    Ok(())
 }

@@ -2,98 +2,131 @@
 
 use std::time::Duration;
 
-use crate::backend::{Backend, Cause, JobRef, Offer, Resources, Seen, Submission, Submitted};
+use super::{layout, release};
+use crate::engine::EngineOptions;
 use crate::error::{Context, Error, Hint, Result};
-use crate::link::messages::{Isolation, Orders, Report, Update, Work};
-use crate::link::tls::{Identity, Keys};
-use crate::link::{self, Link, PROTOCOL};
-use crate::os::keeper::Terminations;
-use crate::os::sockets;
-use crate::spec::Options;
-use crate::spec::units::{GIB, Gpus, Size};
+use crate::link::Link;
+use crate::link::tls::Keys;
+use crate::os::signals::Terminations;
+use crate::scheduler::{Cause, Connection, JobState, Offer, Submission, Submitted};
+use crate::types::options::{Options, ResourceOptions};
+use crate::types::units::{GIB, Gpus, Size};
+use crate::types::{Identity, JobRef, Orders, PROTOCOL, Report, Resources, Update};
 
 const LENGTH: Duration = Duration::from_secs(60);
-const PAUSE: Duration = Duration::from_secs(1);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
-/// The job, and the identity that can link to it.
-pub(crate) fn submission(options: &Options, offer: &Offer, gpus: u32) -> Result<(Submission, Identity)> {
-    let Keys { supervisor, agent } = Keys::generate()?;
-    let work = Work { stall: LENGTH, isolation: Isolation::Off, ..Work::default() };
-    let orders = Orders {
-        protocol: PROTOCOL,
-        endpoint: "doctor".into(),
-        identity: agent,
-        walltime: Some(LENGTH),
-        linger: LENGTH,
-        listen: offer.listen,
-        store: Default::default(),
-        store_is_scratch: false,
-        work,
-    };
-    let resources = Resources {
-        gpus: options.gpus.clone().unwrap_or(Gpus { kind: None, count: gpus }),
-        cpus: Some(1),
-        mem: Some(Size(GIB)),
-        disk: None,
-    };
-    let name = format!("{}-1", super::blueprint::new_stem("doctor")?);
-    Ok((Submission { name, pool: offer.pool.clone(), resources, orders }, supervisor))
+pub(crate) struct Trial<'a> {
+    connection: &'a Connection,
+    pub submission: Submission,
+    /// The one that can link to it.
+    identity: Identity,
 }
 
-/// Returns the agent's first report. The job is released whatever happens.
-pub(crate) async fn run(
-    backend: &dyn Backend,
-    submission: &Submission,
-    identity: &Identity,
-    patience: Duration,
-) -> Result<Report> {
-    let mut signals = Terminations::listen()?;
-    let id = match backend.submit(submission).await {
-        Submitted::Accepted { id } => Some(id),
-        Submitted::Refused(error) | Submitted::Unsent(error) => return Err(error),
-        Submitted::Unknown(_) => None,
-    };
-    let job = [JobRef { name: submission.name.clone(), id }];
-    let report = tokio::select! {
-        report = tokio::time::timeout(patience, meet(backend, &job, identity)) => {
-            report.context("the job did not start in time").hint("try when `llmjob gpus` shows some free").flatten()
-        }
-        _ = signals.next() => Err(Error::new("interrupted").with_hint("run it again when you can wait for a job")),
-    };
-    super::unattended::release(backend, &job, Duration::ZERO).await.and(report)
-}
+impl<'a> Trial<'a> {
+    /// It asks for `gpus`, unless the options say otherwise.
+    pub fn new(
+        connection: &'a Connection,
+        options: &Options,
+        offer: &Offer,
+        gpus: u32,
+    ) -> Result<Self> {
+        let keys = Keys::generate()?;
+        let resources = Resources {
+            gpus: ResourceOptions::from_options(options).gpus.unwrap_or(Gpus {
+                kind: None,
+                count: gpus,
+            }),
+            cpus: Some(1),
+            mem: Some(Size(GIB)),
+            disk: None,
+        };
+        let submission = Submission {
+            name: format!("{}-1", layout::new_stem("doctor")?),
+            partition: offer.partition.clone(),
+            resources,
+            image: EngineOptions::from_options(options).image,
+            queue_timeout: offer.queue_timeout,
+            orders: Orders::for_trial(keys.agent, connection.features.listen, LENGTH),
+        };
+        Ok(Self {
+            connection,
+            submission,
+            identity: keys.supervisor,
+        })
+    }
 
-async fn meet(backend: &dyn Backend, job: &[JobRef; 1], identity: &Identity) -> Result<Report> {
-    let mut pause = PAUSE / 4;
-    loop {
-        let greet = async {
-            let Some(stream) = backend.dial(&job[0]).await? else { return Ok(None) };
-            let link = Link::open(stream, identity).await?;
-            let mut updates = link.watch(u64::MAX).await?;
-            loop {
-                if let Update::Report(report) = sockets::receive(&mut updates).await.context(link::LOST)? {
-                    return Ok::<_, Error>(Some(report));
+    /// Returns the agent's first report. The job is released whatever happens.
+    pub async fn run(&self, timeout: Duration) -> Result<Report> {
+        let scheduler = &*self.connection.scheduler;
+        let mut signals = Terminations::listen()?;
+        let id = match scheduler.submit(&self.submission).await {
+            Submitted::Accepted { id } => Some(id),
+            Submitted::Refused(error) | Submitted::Unsent(error) => return Err(error),
+            Submitted::Unknown(_) => None,
+        };
+        let job = JobRef {
+            name: self.submission.name.clone(),
+            id,
+        };
+        let report = tokio::select! {
+            report = tokio::time::timeout(timeout, self.wait_for_report(&job)) => {
+                report.context("the job did not start in time").hint("try when `llmjob gpus` shows some free").flatten()
+            }
+            _ = signals.next() => Err(Error::new("interrupted").with_hint("run it again when you can wait for a job")),
+        };
+        release::release(scheduler, &[job], Duration::ZERO).await?;
+        report
+    }
+
+    async fn wait_for_report(&self, job: &JobRef) -> Result<Report> {
+        let mut pause = SHORTEST_PAUSE;
+        loop {
+            let trouble = match self.first_report(job).await {
+                Ok(Some(report)) => return Ok(report),
+                outcome => outcome.err(),
+            };
+            let mut observations = self
+                .connection
+                .scheduler
+                .observe(std::slice::from_ref(job))
+                .await
+                .unwrap_or_default();
+            match observations.pop().map(|observation| observation.state) {
+                Some(
+                    JobState::Stuck(error)
+                    | JobState::Ended {
+                        cause: Cause::Failed(error) | Cause::Lost(error),
+                        ..
+                    },
+                ) => {
+                    return Err(error);
                 }
+                Some(JobState::Ended { .. }) => {
+                    let cause = trouble.unwrap_or(Error::new("its address never appeared"));
+                    let hint = "nodes must share a home with the login node, and allow TCP or `srun --overlap` from it";
+                    return Err(cause
+                        .during("the job ended without being reached")
+                        .with_hint(hint));
+                }
+                _ => tokio::time::sleep(pause).await,
             }
-        };
-        let trouble = match greet.await {
-            Ok(Some(report)) => return Ok(report),
-            outcome => outcome.err(),
-        };
-        match backend.observe(job).await.unwrap_or_default().pop().map(|sighting| sighting.seen) {
-            Some(Seen::Stuck(error) | Seen::Ended { cause: Cause::Failed(error) | Cause::Lost(error), .. }) => {
-                return Err(error);
-            }
-            Some(Seen::Ended { .. }) => {
-                let error = trouble
-                    .unwrap_or(Error::new("its address never appeared"))
-                    .during("the job ended without being reached");
-                return Err(error.with_hint(
-                    "nodes must share a home with the login node, and allow TCP or `srun --overlap` from it",
-                ));
-            }
-            _ => tokio::time::sleep(pause).await,
+            pause = (pause * 3 / 2).min(LONGEST_PAUSE);
         }
-        pause = (pause * 3 / 2).min(PAUSE * 10);
+    }
+
+    /// `None` while the agent has not started.
+    async fn first_report(&self, job: &JobRef) -> Result<Option<Report>> {
+        let Some(stream) = self.connection.transport.dial(job).await? else {
+            return Ok(None);
+        };
+        let link = Link::open(stream, &self.identity).await?;
+        let mut updates = link.watch(u64::MAX, PROTOCOL).await?;
+        loop {
+            if let Update::Report(report) = updates.next().await? {
+                return Ok(Some(report));
+            }
+        }
     }
 }

@@ -5,7 +5,10 @@ use std::fs;
 use crate::support::*;
 
 fn built(path: &str) -> String {
-    format!("{}/{path}", std::env::var("LLMJOB_BUILDS").expect("run this through scripts/test --full"))
+    format!(
+        "{}/{path}",
+        std::env::var("LLMJOB_BUILDS").expect("run this through scripts/test --full")
+    )
 }
 
 #[test]
@@ -25,7 +28,10 @@ fn each_serves_from_slurm() {
 fn the_archive_has_completions_and_a_manual() {
     let read = |path: &str| fs::read_to_string(built(&format!("archive/{path}"))).unwrap();
     for script in ["llmjob.bash", "_llmjob", "llmjob.fish"] {
-        assert_has(&read(&format!("completions/{script}")), &["serve", "linger"]);
+        assert_has(
+            &read(&format!("completions/{script}")),
+            &["serve", "linger"],
+        );
     }
     assert_has(&read("man/man1/llmjob-serve.1"), &["SYNOPSIS", "linger"]);
     assert!(!fs::exists(built("archive/man/man1/llmjob-supervise.1")).unwrap());

@@ -6,7 +6,9 @@ use crate::support::*;
 
 fn with_stand_in_engines() -> World {
     let world = World::local();
-    ["llama-server", "ollama"].into_iter().for_each(|name| world.install(&example("stand-in"), name));
+    ["llama-server", "ollama"]
+        .into_iter()
+        .for_each(|name| world.install(&example("stand-in"), name));
     fs::write(world.path("home/m.gguf"), hub::gguf(4096)).unwrap();
     world
 }
@@ -14,18 +16,33 @@ fn with_stand_in_engines() -> World {
 #[test]
 fn only_a_model_that_is_wholly_on_the_gpu_serves_without_allow_cpu() {
     let world = with_stand_in_engines();
-    for (engine, partly, not) in
-        [("llamacpp", "20 of 33 layers", "found no GPU"), ("ollama", "60% of the model", "none of the model")]
-    {
+    for (engine, partly, not) in [
+        ("llamacpp", "20 of 33 layers", "found no GPU"),
+        ("ollama", "60% of the model", "none of the model"),
+    ] {
         let serve = |options: &str| {
-            world.llmjob(&format!("serve m.gguf --engine {engine} --gpus 1 --port auto --detach {options}"))
+            world.llmjob(&format!(
+                "serve m.gguf --engine {engine} --gpus 1 --port auto --detach {options}"
+            ))
         };
-        serve("--env PLACEMENT=partial").fails(1, &["did not land wholly on the GPU", partly, "--allow-cpu"]);
+        serve("--env PLACEMENT=partial").fails(
+            1,
+            &["did not land wholly on the GPU", partly, "--allow-cpu"],
+        );
         serve("--env PLACEMENT=none").fails(1, &[not]);
         world.assert_ended("failed");
-        for (options, warnings) in [("--env PLACEMENT=full", 0), ("--env PLACEMENT=partial --allow-cpu", 1)] {
+        for (options, warnings) in [
+            ("--env PLACEMENT=full", 0),
+            ("--env PLACEMENT=partial --allow-cpu", 1),
+        ] {
             http::assert_answers(&serve(options).ok());
-            assert_eq!(world.status()["warnings"].to_string().matches("serving from the CPU").count(), warnings);
+            assert_eq!(
+                world.status()["warnings"]
+                    .to_string()
+                    .matches("serving from the CPU")
+                    .count(),
+                warnings
+            );
             world.llmjob("stop").ok();
         }
     }
@@ -39,14 +56,26 @@ fn several_endpoints_run_at_once_and_stop_ends_only_the_one_named() {
     world
         .llmjob(&format!("serve {}", world.stand_in("--name a --time 5m")))
         .fails(1, &["other models or options", "--name"]);
-    world.llmjob("status").fails(2, &["several endpoints", "a, b"]);
+    world
+        .llmjob("status")
+        .fails(2, &["several endpoints", "a, b"]);
     world.llmjob("logs c").fails(1, &["unknown endpoint `c`"]);
     assert_eq!(world.llmjob("env b --json").json()["OPENAI_BASE_URL"], b);
     world.llmjob("stop a").ok();
     http::assert_answers(&b);
-    assert_eq!(world.llmjob("ls --json").json().as_array().unwrap().len(), 1);
+    assert_eq!(
+        world.llmjob("ls --json").json().as_array().unwrap().len(),
+        1
+    );
     world.llmjob("stop --all").ok();
-    assert_eq!(world.llmjob("ls --all").ok().matches("ended (stopped)").count(), 2);
+    assert_eq!(
+        world
+            .llmjob("ls --all")
+            .ok()
+            .matches("ended (stopped)")
+            .count(),
+        2
+    );
     assert_eq!(world.processes(), []);
 }
 
@@ -62,20 +91,39 @@ fn the_default_port_gives_way_only_to_the_users_own_endpoints() {
         serve("b"),
         serve("c")
     );
-    let outcome = world.command("unshare").args(["-Urn", "sh", "-c", &script]).outcome();
-    assert_eq!(outcome.stdout, "http://127.0.0.1:11434/v1\nhttp://127.0.0.1:11435/v1\n", "{}", outcome.stderr);
-    assert_has(&outcome.stderr, &["port 11434 is taken by another program", "--port auto"]);
+    let outcome = world
+        .command("unshare")
+        .args(["-Urn", "sh", "-c", &script])
+        .outcome();
+    assert_eq!(
+        outcome.stdout, "http://127.0.0.1:11434/v1\nhttp://127.0.0.1:11435/v1\n",
+        "{}",
+        outcome.stderr
+    );
+    assert_has(
+        &outcome.stderr,
+        &["port 11434 is taken by another program", "--port auto"],
+    );
 }
 
 #[test]
 fn wrong_usage_exits_with_2_and_starts_nothing() {
     let world = with_stand_in_engines();
-    world.llmjob("serve m.gguf --name ../x").fails(2, &["cannot be an endpoint's name"]);
+    world
+        .llmjob("serve m.gguf --name ../x")
+        .fails(2, &["cannot be an endpoint's name"]);
     world.llmjob("serve hf:nope").fails(2, &["hf:OWNER/REPO"]);
-    world.llmjob("serve m --command server").fails(2, &["{port}"]);
-    assert_eq!(world.llmjob("serve m.gguf --time 1:30").outcome().code, Some(2));
+    world
+        .llmjob("serve m --command server")
+        .fails(2, &["{port}"]);
+    assert_eq!(
+        world.llmjob("serve m.gguf --time 1:30").outcome().code,
+        Some(2)
+    );
     world.configure("[profiles.hpc]\ngpsu = 1");
-    world.llmjob("serve m.gguf").fails(2, &["line 2", "did you mean `gpus`?"]);
+    world
+        .llmjob("serve m.gguf")
+        .fails(2, &["line 2", "did you mean `gpus`?"]);
     assert_eq!(world.llmjob("ls --all --json").json(), json!([]));
 }
 
@@ -83,7 +131,11 @@ fn wrong_usage_exits_with_2_and_starts_nothing() {
 fn users_text_reaches_the_engine_as_text_and_proxies_are_ignored() {
     let mut world = with_stand_in_engines();
     let (file, value) = ("it's a $(touch x); `model`.gguf", "a b'\"$HOME\n;");
-    fs::rename(world.path("home/m.gguf"), world.path(&format!("home/{file}"))).unwrap();
+    fs::rename(
+        world.path("home/m.gguf"),
+        world.path(&format!("home/{file}")),
+    )
+    .unwrap();
     let long = world.path(&"t".repeat(200));
     fs::create_dir(&long).unwrap();
     world.set("TMPDIR", &long);
@@ -97,9 +149,18 @@ fn users_text_reaches_the_engine_as_text_and_proxies_are_ignored() {
         .ok();
     let seen = http::post(&url, "/v1/echo", &json!({})).1;
     let has = |list: &str, item: String| seen[list].as_array().unwrap().contains(&item.into());
-    assert!(has("env", format!("V={value}")) && has("env", "FROM_SETUP=yes".into()), "{seen}");
-    assert!(has("arguments", value.into()) && has("arguments", world.path(&format!("home/{file}"))), "{seen}");
-    assert_has(&world.llmjob("env").ok(), &["export no_proxy=localhost,127.0.0.1"]);
+    assert!(
+        has("env", format!("V={value}")) && has("env", "FROM_SETUP=yes".into()),
+        "{seen}"
+    );
+    assert!(
+        has("arguments", value.into()) && has("arguments", world.path(&format!("home/{file}"))),
+        "{seen}"
+    );
+    assert_has(
+        &world.llmjob("env").ok(),
+        &["export no_proxy=localhost,127.0.0.1"],
+    );
     assert!(!world.llmjob("logs").ok().contains('\x1b'));
 }
 
@@ -108,7 +169,9 @@ fn a_killed_agent_or_reaper_leaves_no_engine() {
     let world = World::local();
     for role in ["agent", "job"] {
         world.serve("--env ORPHAN=1");
-        world.kill("-9", |line| line.contains(&format!("--llmjob-role {role} ")));
+        world.kill("-9", |line| {
+            line.contains(&format!("--llmjob-role {role} "))
+        });
         world.assert_ended("failed");
     }
 }
@@ -117,8 +180,10 @@ fn a_killed_agent_or_reaper_leaves_no_engine() {
 fn a_second_ctrl_c_does_not_wait_for_requests() {
     let world = World::local();
     let mut serve = world.spawn(&format!("serve {}", world.stand_in("")));
-    let mut stream =
-        http::stream(world.wait_for("ready")["url"].as_str().unwrap(), json!({ "max_tokens": 200, "pace_ms": 100 }));
+    let mut stream = http::stream(
+        world.wait_for("ready")["url"].as_str().unwrap(),
+        json!({ "max_tokens": 200, "pace_ms": 100 }),
+    );
     stream.next();
     serve.signal(Signal::INT);
     world.wait_for("draining");
@@ -131,14 +196,25 @@ fn a_second_ctrl_c_does_not_wait_for_requests() {
 #[test]
 fn run_exits_as_its_command_did_and_fails_if_the_endpoint_ends_first() {
     let world = World::local();
-    let run = |options, script| world.llmjob(&format!("run {} -- sh -c '{script}'", world.stand_in(options)));
-    let outcome = run("", "curl -s $OPENAI_BASE_URL/models; echo $OPENAI_API_KEY; exit 7").outcome();
+    let run = |options, script| {
+        world.llmjob(&format!(
+            "run {} -- sh -c '{script}'",
+            world.stand_in(options)
+        ))
+    };
+    let outcome = run(
+        "",
+        "curl -s $OPENAI_BASE_URL/models; echo $OPENAI_API_KEY; exit 7",
+    )
+    .outcome();
     assert_eq!(outcome.code, Some(7));
     assert_has(&outcome.stdout, &["\"id\":\"m\"", "llmjob-"]);
     world.assert_ended("stopped");
     run("--time 10s", "sleep 600; true").fails(1, &["the endpoint ended before the command did"]);
     world.assert_ended("walltime");
-    world.llmjob(&format!("run {} -- nonesuch", world.stand_in(""))).fails(1, &["cannot run nonesuch"]);
+    world
+        .llmjob(&format!("run {} -- nonesuch", world.stand_in("")))
+        .fails(1, &["cannot run nonesuch"]);
 }
 
 #[test]
@@ -149,11 +225,20 @@ fn a_model_that_cannot_fit_is_refused_with_the_sums_and_what_would() {
     world
         .llmjob("serve m.gguf --context 32768 --port auto")
         .fails(1, &["16.0 GiB KV cache", "--gpus 3", "--context 8192"]);
-    world.llmjob("serve m.gguf n.gguf --port auto").fails(1, &["m needs", "n needs", "--gpus 2"]);
-    let dry_run = world.llmjob("serve m.gguf --context 2048 --dry-run").outcome();
-    assert_has(&dry_run.stderr, &["6 slots of 2048 tokens", "6.0 GiB KV cache"]);
+    world
+        .llmjob("serve m.gguf n.gguf --port auto")
+        .fails(1, &["m needs", "n needs", "--gpus 2"]);
+    let dry_run = world
+        .llmjob("serve m.gguf --context 2048 --dry-run")
+        .outcome();
+    assert_has(
+        &dry_run.stderr,
+        &["6 slots of 2048 tokens", "6.0 GiB KV cache"],
+    );
     assert_has(&dry_run.stdout, &["--llmjob-role job"]);
-    world.llmjob("serve m.gguf --context 2048 --port auto --detach").ok();
+    world
+        .llmjob("serve m.gguf --context 2048 --port auto --detach")
+        .ok();
     assert_eq!(world.status()["models"][0]["parallel"], 6);
 }
 
@@ -161,18 +246,32 @@ fn a_model_that_cannot_fit_is_refused_with_the_sums_and_what_would() {
 fn state_from_a_newer_release_is_refused_and_left_alone() {
     let world = World::local();
     fs::create_dir_all(world.path("state/endpoints/m")).unwrap();
-    fs::write(world.path("state/endpoints/m/state.json"), r#"{"version": 2}"#).unwrap();
-    world.llmjob(&format!("serve {}", world.stand_in(""))).fails(1, &["format version 2", "upgrade llmjob"]);
-    assert_eq!(fs::read_to_string(world.path("state/endpoints/m/state.json")).unwrap(), r#"{"version": 2}"#);
+    fs::write(
+        world.path("state/endpoints/m/state.json"),
+        r#"{"version": 2}"#,
+    )
+    .unwrap();
+    world
+        .llmjob(&format!("serve {}", world.stand_in("")))
+        .fails(1, &["format version 2", "upgrade llmjob"]);
+    assert_eq!(
+        fs::read_to_string(world.path("state/endpoints/m/state.json")).unwrap(),
+        r#"{"version": 2}"#
+    );
 }
 
 #[test]
 fn a_slip_for_a_profile_is_not_taken_for_a_host() {
     let world = World::local();
-    write_script(world.path("bin/ssh"), &format!("echo >>{}", world.path("notes/ssh")));
+    write_script(
+        world.path("bin/ssh"),
+        &format!("echo >>{}", world.path("notes/ssh")),
+    );
     world.configure("default = 'LAB'\n[profiles.lab]\non = 'local'");
     for command in ["serve m.gguf", "gpus", "models ls --on lba"] {
-        world.llmjob(command).fails(2, &["there is no profile", "did you mean `lab`?"]);
+        world
+            .llmjob(command)
+            .fails(2, &["there is no profile", "did you mean `lab`?"]);
     }
     assert!(world.notes("ssh").is_empty());
 }
@@ -182,8 +281,12 @@ fn the_model_of_an_idle_endpoint_is_not_removed() {
     let mut world = with_stand_in_engines();
     let hub = hub::Hub::serving(&mut world);
     hub.repository("o/r", &[("m-Q4_K_M.gguf", &hub::gguf(4096))]);
-    let url = world.llmjob("serve m=hf:o/r --on local --gpus 0 --idle 1s --port auto --detach").ok();
-    wait_until("the job to go", || world.wait_for("idle")["jobs"][0]["state"] == "ended");
+    let url = world
+        .llmjob("serve m=hf:o/r --on local --gpus 0 --idle 1s --port auto --detach")
+        .ok();
+    wait_until("the job to go", || {
+        world.wait_for("idle")["jobs"][0]["state"] == "ended"
+    });
     for state in ["state", "another-machine"] {
         let llmjob = |line| {
             let mut command = world.llmjob(line);
@@ -191,7 +294,10 @@ fn the_model_of_an_idle_endpoint_is_not_removed() {
             command
         };
         llmjob("models rm hf:o/r --on local").fails(1, &["the endpoint m uses", "llmjob stop m"]);
-        assert_eq!(llmjob("models prune --unused 0s --on local --json").json()["models"], json!([]));
+        assert_eq!(
+            llmjob("models prune --unused 0s --on local --json").json()["models"],
+            json!([])
+        );
     }
     http::assert_answers(&url);
     world.llmjob("stop").ok();

@@ -11,15 +11,29 @@ fn real_engines_token_counts_are_their_own_usage() {
         let world = World::local();
         world.provide(engine);
         let url = world
-            .llmjob(&format!("serve {} --context 256 --cpus 1 --port auto --detach", testbed("models/chat.gguf")))
+            .llmjob(&format!(
+                "serve {} --context 256 --cpus 1 --port auto --detach",
+                testbed("models/chat.gguf")
+            ))
             .ok();
         let usage = http::chat(&url, json!({})).1["usage"].clone();
         // The same request twice more, as streams with and without the usage.
-        for (options, usage_events) in [(json!({}), 0), (json!({ "stream_options": { "include_usage": true } }), 1)] {
-            assert_eq!(http::stream(&url, options).filter(|event| event["usage"].is_object()).count(), usage_events);
+        for (options, usage_events) in [
+            (json!({}), 0),
+            (json!({ "stream_options": { "include_usage": true } }), 1),
+        ] {
+            assert_eq!(
+                http::stream(&url, options)
+                    .filter(|event| event["usage"].is_object())
+                    .count(),
+                usage_events
+            );
         }
         let line = |name, field| {
-            format!("llmjob_{name}_tokens_total{{model=\"chat\"}} {}\n", usage[field].as_u64().unwrap() * 3)
+            format!(
+                "llmjob_{name}_tokens_total{{model=\"chat\"}} {}\n",
+                usage[field].as_u64().unwrap() * 3
+            )
         };
         let lines = [
             line("input", "prompt_tokens"),
@@ -27,7 +41,13 @@ fn real_engines_token_counts_are_their_own_usage() {
             "llmjob_first_token_seconds_count{model=\"chat\"} 2".into(),
         ];
         wait_until(&lines.concat(), || {
-            lines.iter().all(|line| http::get(&url, "/metrics").1.as_str().unwrap().contains(line))
+            lines.iter().all(|line| {
+                http::get(&url, "/metrics")
+                    .1
+                    .as_str()
+                    .unwrap()
+                    .contains(line)
+            })
         });
     }
 }
@@ -35,14 +55,24 @@ fn real_engines_token_counts_are_their_own_usage() {
 #[test]
 fn real_chromium_sees_the_charts_move_chats_and_shows_markup_as_text() {
     let (world, _turn) = (World::local(), engine_turn());
-    let url =
-        world.llmjob("serve --detach --name m --port auto --command 'stand-in --port {port}'").arg("<img src>").ok();
+    let url = world
+        .llmjob("serve --detach --name m --port auto --command 'stand-in --port {port}'")
+        .arg("<img src>")
+        .ok();
     world.under_load(&url, true, || {
-        drop(world.python("tests/sdk/dashboard.py", &url).arg(url.trim_end_matches("v1")).ok())
+        drop(
+            world
+                .python("tests/sdk/dashboard.py", &url)
+                .arg(url.trim_end_matches("v1"))
+                .ok(),
+        )
     });
     world.llmjob("stop").ok();
     world.llmjob("status --html report.html").ok();
-    world.python("tests/sdk/dashboard.py", &url).arg(format!("file://{}", world.path("home/report.html"))).ok();
+    world
+        .python("tests/sdk/dashboard.py", &url)
+        .arg(format!("file://{}", world.path("home/report.html")))
+        .ok();
 }
 
 #[test]
@@ -50,7 +80,9 @@ fn top_shows_the_figures_and_no_escape_from_the_log() {
     let world = World::local();
     http::assert_answers(&world.serve(""));
     let mut terminal = world.on_terminal("top");
-    ["REQUESTS", "running", "MiB", "<b>bold</b>"].into_iter().for_each(|text| terminal.expect(text));
+    ["REQUESTS", "running", "MiB", "<b>bold</b>"]
+        .into_iter()
+        .for_each(|text| terminal.expect(text));
     assert!(!terminal.screen().contains("[31m<b>"));
     terminal.type_in("q");
     assert_eq!(terminal.exit_code(), Some(0));
@@ -65,41 +97,87 @@ fn on_slurm_the_charge_is_the_jobs_real_duration_times_the_multiplier() {
         .spawn(&format!("serve {}", world.stand_in("--time 15s --mem 4M")))
         .exits(0, &["charged as", "idle 100%", "ask for more --mem"]);
     let status = world.assert_ended("walltime");
-    let elapsed = world.cluster.on("login root", "squeue -h -t all -o %M").ok();
+    let elapsed = world
+        .cluster
+        .on("login root", "squeue -h -t all -o %M")
+        .ok();
     let seconds: f64 = elapsed.strip_prefix("0:").unwrap().parse().unwrap();
-    assert!((status["charge"].as_f64().unwrap() * 3600.0 - seconds * 1.7).abs() < 1e-6, "{elapsed} {status:#}");
+    assert!(
+        (status["charge"].as_f64().unwrap() * 3600.0 - seconds * 1.7).abs() < 1e-6,
+        "{elapsed} {status:#}"
+    );
 }
 
 #[test]
 fn on_slurm_gpus_lists_the_partitions_and_one_is_chosen_when_the_default_cannot_serve() {
     let world = World::slurm_with("PartitionName=cheap Nodes=gpu02 PreemptMode=OFF");
     world.configure("[profiles.'slurm:cluster']\ncharges = { cheap = 0.5 }");
-    let chosen = |options| world.llmjob(&format!("serve --dry-run {}", world.stand_in(options))).outcome().stderr;
-    assert_has(&chosen("--time 2h"), &["the default partition cannot serve this, so cheap is chosen"]);
-    world.cluster.on("login bob", "sbatch -p cheap --gres=gpu:4 -t 60 -o /dev/null --wrap 'sleep 600'").ok();
-    wait_until("bob's job", || world.cluster.on("login bob", "squeue -h -o %T").ok() == "RUNNING");
+    let chosen = |options| {
+        world
+            .llmjob(&format!("serve --dry-run {}", world.stand_in(options)))
+            .outcome()
+            .stderr
+    };
+    assert_has(
+        &chosen("--time 2h"),
+        &["the default partition cannot serve this, so cheap is chosen"],
+    );
+    world
+        .cluster
+        .on(
+            "login bob",
+            "sbatch -p cheap --gres=gpu:4 -t 60 -o /dev/null --wrap 'sleep 600'",
+        )
+        .ok();
+    wait_until("bob's job", || {
+        world.cluster.on("login bob", "squeue -h -o %T").ok() == "RUNNING"
+    });
     assert_has(&chosen("-p auto"), &["so devel is chosen"]);
     let listed = world.llmjob("gpus --json --on slurm:cluster").json();
     let row = |name: &str| {
-        ["gpu", "free", "total", "time_limit", "charge"]
-            .map(|field| listed.as_array().unwrap().iter().find(|row| row["pool"] == name).unwrap()[field].clone())
+        ["gpu", "free", "total", "time_limit", "charge"].map(|field| {
+            listed
+                .as_array()
+                .unwrap()
+                .iter()
+                .find(|row| row["pool"] == name)
+                .unwrap()[field]
+                .clone()
+        })
     };
     assert_eq!(
         json!([row("cheap"), row("devel"), row("gpu")]),
-        json!([["a100", 0, 4, "1d", 0.5], ["a100", 4, 8, "30m", null], ["a100", 4, 8, "1d", 6.0]])
+        json!([
+            ["a100", 0, 4, "1d", 0.5],
+            ["a100", 4, 8, "30m", null],
+            ["a100", 4, 8, "1d", 6.0]
+        ])
     );
 }
 
 #[test]
 fn on_kubernetes_gpus_shows_the_quota_and_the_nodes_where_they_may_be_read() {
     let world = World::kubernetes();
-    world.cluster.admin("create quota q --hard=requests.nvidia.com/gpu=3").ok();
+    world
+        .cluster
+        .admin("create quota q --hard=requests.nvidia.com/gpu=3")
+        .ok();
     let listed = world.llmjob("gpus --json").json();
     assert_eq!(
-        (listed.as_array().unwrap().len(), &listed[0]["pool"], &listed[0]["free"]),
+        (
+            listed.as_array().unwrap().len(),
+            &listed[0]["pool"],
+            &listed[0]["free"]
+        ),
         (1, &json!("quota q"), &json!(3))
     );
-    let as_admin = world.llmjob("gpus").env("KUBECONFIG", format!("{}/admin.kubeconfig", cluster::kube_folder())).ok();
+    let as_admin = world
+        .llmjob("gpus")
+        .env(
+            "KUBECONFIG",
+            format!("{}/admin.kubeconfig", cluster::kube_folder()),
+        )
+        .ok();
     assert_has(&as_admin, &["gpu.nvidia.com/class=A100_NVLINK_80GB"]);
 }
 
@@ -107,7 +185,10 @@ fn on_kubernetes_gpus_shows_the_quota_and_the_nodes_where_they_may_be_read() {
 fn on_slurm_doctor_checks_each_step_and_init_writes_a_profile_that_works() {
     let mut world = World::slurm();
     let hub = hub::Hub::serving(&mut world);
-    hub.repository("HuggingFaceTB/SmolLM2-135M-Instruct", &[("m.gguf", &hub::gguf(4096))]);
+    hub.repository(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        &[("m.gguf", &hub::gguf(4096))],
+    );
     let outcome = world.llmjob("doctor --on cluster --job").outcome();
     assert_has(
         &outcome.stdout,
@@ -122,10 +203,20 @@ fn on_slurm_doctor_checks_each_step_and_init_writes_a_profile_that_works() {
             "/work/USER/",
         ],
     );
-    assert!(outcome.code == Some(1) && !outcome.stdout.contains("alice") && world.cluster.jobs().is_empty());
+    assert!(
+        outcome.code == Some(1)
+            && !outcome.stdout.contains("alice")
+            && world.cluster.jobs().is_empty()
+    );
 
     world.llmjob("init --on cluster --name hpc").ok();
-    assert_has(&world.llmjob("init --on cluster --name hpc").outcome().stderr, &["has a profile hpc already"]);
+    assert_has(
+        &world
+            .llmjob("init --on cluster --name hpc")
+            .outcome()
+            .stderr,
+        &["has a profile hpc already"],
+    );
     assert_has(
         &fs::read_to_string(world.path("state/config.toml")).unwrap(),
         &["partition = \"devel\"", "# account = "],
@@ -139,5 +230,10 @@ fn on_slurm_doctor_checks_each_step_and_init_writes_a_profile_that_works() {
 fn the_example_profiles_are_valid() {
     let world = World::local();
     world.configure(&fs::read_to_string(repository("examples/config.toml")).unwrap());
-    assert_has(&world.llmjob(&format!("serve --dry-run {}", world.stand_in(""))).ok(), &["--llmjob-role job"]);
+    assert_has(
+        &world
+            .llmjob(&format!("serve --dry-run {}", world.stand_in("")))
+            .ok(),
+        &["--llmjob-role job"],
+    );
 }

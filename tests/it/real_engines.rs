@@ -6,7 +6,12 @@ use crate::support::hub::Hub;
 use crate::support::*;
 
 fn serve(world: &World, options: &str) -> String {
-    world.llmjob(&format!("serve {} --port auto --cpus 1 --detach {options}", testbed("models/chat.gguf"))).ok()
+    world
+        .llmjob(&format!(
+            "serve {} --port auto --cpus 1 --detach {options}",
+            testbed("models/chat.gguf")
+        ))
+        .ok()
 }
 
 fn is_engine(line: &str) -> bool {
@@ -17,38 +22,80 @@ fn is_engine(line: &str) -> bool {
 fn every_route_works_and_a_long_prompt_is_a_400(engine: &str) {
     let (world, _turn) = (World::local(), engine_turn());
     world.provide(engine);
-    let url = serve(&world, &format!("{} --context 256 --parallel 2", testbed("models/embed.gguf")));
+    let url = serve(
+        &world,
+        &format!(
+            "{} --context 256 --parallel 2",
+            testbed("models/embed.gguf")
+        ),
+    );
     world.assert_sdk_works(&url);
     let long = "word ".repeat(400);
     let message = |text: &str| json!([{ "role": "user", "content": text }]);
     let requests = |text: &str| {
         [
-            ("/v1/chat/completions", json!({ "model": "chat", "messages": message(text), "max_tokens": 2 })),
-            ("/v1/completions", json!({ "model": "chat", "prompt": text, "max_tokens": 2 })),
-            ("/v1/messages", json!({ "model": "chat", "messages": message(text), "max_tokens": 2 })),
-            ("/v1/responses", json!({ "model": "chat", "input": text, "max_output_tokens": 2 })),
+            (
+                "/v1/chat/completions",
+                json!({ "model": "chat", "messages": message(text), "max_tokens": 2 }),
+            ),
+            (
+                "/v1/completions",
+                json!({ "model": "chat", "prompt": text, "max_tokens": 2 }),
+            ),
+            (
+                "/v1/messages",
+                json!({ "model": "chat", "messages": message(text), "max_tokens": 2 }),
+            ),
+            (
+                "/v1/responses",
+                json!({ "model": "chat", "input": text, "max_output_tokens": 2 }),
+            ),
             ("/v1/embeddings", json!({ "model": "embed", "input": text })),
         ]
     };
     for (path, request) in requests(&long) {
         let (status, reply) = http::post(&url, path, &request);
-        assert!(status == 400 && reply.to_string().contains("256"), "{path}: {status} {reply}");
+        assert!(
+            status == 400 && reply.to_string().contains("256"),
+            "{path}: {status} {reply}"
+        );
     }
     // This is more bytes than the context has tokens, and yet it fits.
     for (path, mut request) in requests(&long[..500]) {
         request["stream"] = (path != "/v1/embeddings").into();
         let (status, reply) = http::post(&url, path, &request);
-        assert!(status == 200 && !reply.to_string().contains("engine_failed"), "{path}: {status} {reply}");
+        assert!(
+            status == 200 && !reply.to_string().contains("engine_failed"),
+            "{path}: {status} {reply}"
+        );
     }
     let chat = |fields| http::post(&url, "/v1/chat/completions", &fields);
-    let limited = chat(json!({ "model": "chat", "messages": message("Tell a story."), "max_completion_tokens": 2 }));
+    let limited = chat(
+        json!({ "model": "chat", "messages": message("Tell a story."), "max_completion_tokens": 2 }),
+    );
     assert_eq!(limited.1["usage"]["completion_tokens"], 2);
-    let (status, two) = chat(json!({ "model": "chat", "messages": message("Hi"), "max_tokens": 2, "n": 2 }));
-    assert!(if engine == "ollama" { status == 400 } else { two["choices"][1].is_object() }, "{two}");
-    let digest = format!("sha256:{}", hub::sha256(&fs::read(testbed("models/chat.gguf")).unwrap()));
-    let status =
-        wait_for("the digest", || Some(world.status()).filter(|status| status["models"][0]["digest"] == digest));
-    assert!(status["models"][0]["engine"] == engine && status["models"][0]["engine_version"].is_string(), "{status:#}");
+    let (status, two) =
+        chat(json!({ "model": "chat", "messages": message("Hi"), "max_tokens": 2, "n": 2 }));
+    assert!(
+        if engine == "ollama" {
+            status == 400
+        } else {
+            two["choices"][1].is_object()
+        },
+        "{two}"
+    );
+    let digest = format!(
+        "sha256:{}",
+        hub::sha256(&fs::read(testbed("models/chat.gguf")).unwrap())
+    );
+    let status = wait_for("the digest", || {
+        Some(world.status()).filter(|status| status["models"][0]["digest"] == digest)
+    });
+    assert!(
+        status["models"][0]["engine"] == engine
+            && status["models"][0]["engine_version"].is_string(),
+        "{status:#}"
+    );
     assert_eq!(status["jobs"].as_array().unwrap().len(), 1);
     world.llmjob("stop").ok();
     world.assert_ended("stopped");
@@ -69,13 +116,22 @@ fn streams_survive_kills(engine: &str, kills: usize) -> usize {
     let (world, _turn) = (World::local(), engine_turn());
     world.provide(engine);
     let url = serve(&world, "--context 256 --parallel 1");
-    assert_has(&world.llmjob("logs").ok(), &[if engine == "ollama" { "be replayed" } else { "be continued" }]);
+    assert_has(
+        &world.llmjob("logs").ok(),
+        &[if engine == "ollama" {
+            "be replayed"
+        } else {
+            "be continued"
+        }],
+    );
     let topics = ["the sea", "bread", "trains", "winter", "music"];
     let fields = |round: usize| {
         let question = json!([{ "role": "user", "content": format!("Tell me all about {}.", topics[round % 5]) }]);
         json!({ "messages": question, "max_tokens": 40, "stream_options": { "include_usage": true } })
     };
-    let calm: Vec<Vec<_>> = (0..kills.min(5)).map(|round| http::stream(&url, fields(round)).collect()).collect();
+    let calm: Vec<Vec<_>> = (0..kills.min(5))
+        .map(|round| http::stream(&url, fields(round)).collect())
+        .collect();
     let mut equal = 0;
     for round in 0..kills {
         let mut stream = http::stream(&url, fields(round));
@@ -93,7 +149,8 @@ fn streams_survive_kills(engine: &str, kills: usize) -> usize {
         );
         if text == http::whole(calm) {
             let usage = |events: &[Value]| {
-                ["prompt_tokens", "completion_tokens"].map(|name| events[events.len() - 2]["usage"][name].clone())
+                ["prompt_tokens", "completion_tokens"]
+                    .map(|name| events[events.len() - 2]["usage"][name].clone())
             };
             assert_eq!(usage(&events), usage(calm));
             equal += 1;
@@ -126,10 +183,21 @@ fn a_frozen_engine_is_restarted_under_load() {
         world.provide(engine);
         let url = serve(&world, "--context 256 --parallel 2 --stall 6s");
         world.under_load(&url, false, || {
-            world.kill("-STOP", |line| is_engine(line) && !line.contains("ollama serve"));
-            wait_until("the restart", || world.llmjob("logs").ok().matches("chat is ready").count() == 2);
+            world.kill("-STOP", |line| {
+                is_engine(line) && !line.contains("ollama serve")
+            });
+            wait_until("the restart", || {
+                world.llmjob("logs").ok().matches("chat is ready").count() == 2
+            });
         });
-        assert_eq!(world.llmjob("logs").ok().matches("made no progress").count(), 1);
+        assert_eq!(
+            world
+                .llmjob("logs")
+                .ok()
+                .matches("made no progress")
+                .count(),
+            1
+        );
     }
 }
 
@@ -145,11 +213,29 @@ fn the_estimate_is_within_a_tenth_of_the_buffers_that_llama_server_reports() {
             ))
             .outcome()
             .stderr;
-        let mebibytes =
-            |line: &str| line.rsplit_once('=').unwrap().1.trim().strip_suffix(" MiB").unwrap().parse::<f64>().unwrap();
-        let estimate = mebibytes(stderr.lines().find(|line| line.contains("KV cache")).unwrap());
-        let reported: f64 =
-            world.llmjob("logs").ok().lines().filter(|line| line.contains(" buffer size = ")).map(mebibytes).sum();
+        let mebibytes = |line: &str| {
+            line.rsplit_once('=')
+                .unwrap()
+                .1
+                .trim()
+                .strip_suffix(" MiB")
+                .unwrap()
+                .parse::<f64>()
+                .unwrap()
+        };
+        let estimate = mebibytes(
+            stderr
+                .lines()
+                .find(|line| line.contains("KV cache"))
+                .unwrap(),
+        );
+        let reported: f64 = world
+            .llmjob("logs")
+            .ok()
+            .lines()
+            .filter(|line| line.contains(" buffer size = "))
+            .map(mebibytes)
+            .sum();
         println!("context {context}: estimated {estimate} MiB, reported {reported:.1} MiB");
         assert!((estimate / reported - 1.0).abs() < 0.1);
         world.llmjob("stop").ok();
@@ -160,30 +246,53 @@ fn the_estimate_is_within_a_tenth_of_the_buffers_that_llama_server_reports() {
 fn a_model_from_ollamas_registry_is_one_file_for_both_engines_and_keeps_its_recipe() {
     let (mut world, _turn) = (World::local(), engine_turn());
     let hub = Hub::serving(&mut world);
-    let (weights, template) =
-        (fs::read(testbed("models/chat.gguf")).unwrap(), b"{{ range .Messages }}{{ .Content }}{{ end }}");
+    let (weights, template) = (
+        fs::read(testbed("models/chat.gguf")).unwrap(),
+        b"{{ range .Messages }}{{ .Content }}{{ end }}",
+    );
     hub.ollama_model(
         "tiny",
         "q8",
-        &[("model", &weights), ("template", template), ("params", br#"{"stop": ["3"]}"#), ("license", b"MIT")],
+        &[
+            ("model", &weights),
+            ("template", template),
+            ("params", br#"{"stop": ["3"]}"#),
+            ("license", b"MIT"),
+        ],
     );
     let mut paths = Vec::new();
     for engine in ["llamacpp", "ollama"] {
         world.provide(engine);
         let url = world
-            .llmjob(&format!("serve ollama:tiny:q8 --engine {engine} --context 256 --cpus 1 --port auto --detach"))
+            .llmjob(&format!(
+                "serve ollama:tiny:q8 --engine {engine} --context 256 --cpus 1 --port auto --detach"
+            ))
             .ok();
         paths.push(world.status()["models"][0]["path"].clone());
         if engine == "ollama" {
             let request = json!({ "model": "ollama:tiny:q8", "messages": [{ "role": "user", "content": "1, 2, 1, 2, 1," }], "options": { "num_predict": 4 }, "keep_alive": 0 });
-            assert_has(http::post(&url, "/api/chat", &request).1.as_str().unwrap(), &["\"done\":true"]);
             assert_has(
-                &http::post(&url, "/api/show", &json!({ "model": "ollama:tiny:q8" })).1.to_string(),
+                http::post(&url, "/api/chat", &request).1.as_str().unwrap(),
+                &["\"done\":true"],
+            );
+            assert_has(
+                &http::post(&url, "/api/show", &json!({ "model": "ollama:tiny:q8" }))
+                    .1
+                    .to_string(),
                 &["range .Messages", "stop"],
             );
-            let unloads_at = http::get(&url, "/api/ps").1["models"][0]["expires_at"].as_str().unwrap().to_owned();
-            assert!(unloads_at.as_str() > "2200", "an idle model is dropped at {unloads_at}");
-            assert_eq!(http::get(&url, "/api/tags").1["models"][0]["name"], "ollama:tiny:q8");
+            let unloads_at = http::get(&url, "/api/ps").1["models"][0]["expires_at"]
+                .as_str()
+                .unwrap()
+                .to_owned();
+            assert!(
+                unloads_at.as_str() > "2200",
+                "an idle model is dropped at {unloads_at}"
+            );
+            assert_eq!(
+                http::get(&url, "/api/tags").1["models"][0]["name"],
+                "ollama:tiny:q8"
+            );
         }
         world.llmjob("stop").ok();
     }
@@ -195,6 +304,12 @@ fn a_program_that_embeds_the_library_is_its_own_agent() {
     let (world, _turn) = (World::local(), engine_turn());
     world.provide("llamacpp");
     world.configure("[profiles.local]\ncontext = 256\ncpus = 1");
-    assert_has(&world.command(example("embed")).arg(testbed("models/chat.gguf")).ok(), &["Paris"]);
+    assert_has(
+        &world
+            .command(example("embed"))
+            .arg(testbed("models/chat.gguf"))
+            .ok(),
+        &["Paris"],
+    );
     world.assert_ended("stopped");
 }

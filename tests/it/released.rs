@@ -16,11 +16,20 @@ fn saved(path: &str) -> Value {
 
 /// Copies the fixtures in. Their times are old, so no supervisor on another machine seems to live.
 fn restore(world: &World) {
-    let copy = |from: &str, to: &str| world.command("cp").args(["-a", &fixture(from), &world.path(to)]).ok();
+    let copy = |from: &str, to: &str| {
+        world
+            .command("cp")
+            .args(["-a", &fixture(from), &world.path(to)])
+            .ok()
+    };
     copy("home/.", "state");
     copy("store", "home");
     copy("batch/.", "home");
-    world.command("find").arg(world.path("state")).args(["-exec", "touch", "-d", "1 day ago", "{}", "+"]).ok();
+    world
+        .command("find")
+        .arg(world.path("state"))
+        .args(["-exec", "touch", "-d", "1 day ago", "{}", "+"])
+        .ok();
 }
 
 fn offline() -> World {
@@ -35,12 +44,19 @@ fn offline() -> World {
 #[track_caller]
 fn assert_keeps(then: &Value, now: &Value) {
     match (then, now) {
-        (Value::Object(fields), _) => fields.iter().for_each(|(name, value)| assert_keeps(value, &now[name])),
+        (Value::Object(fields), _) => fields
+            .iter()
+            .for_each(|(name, value)| assert_keeps(value, &now[name])),
         (Value::Array(then), Value::Array(now)) if then.len() == now.len() => {
-            then.iter().zip(now).for_each(|(then, now)| assert_keeps(then, now));
+            then.iter()
+                .zip(now)
+                .for_each(|(then, now)| assert_keeps(then, now));
         }
         (Value::Number(then), Value::Number(now)) => {
-            assert!((then.as_f64().unwrap() - now.as_f64().unwrap()).abs() < 1e-12, "{then} has become {now}");
+            assert!(
+                (then.as_f64().unwrap() - now.as_f64().unwrap()).abs() < 1e-12,
+                "{then} has become {now}"
+            );
         }
         _ => assert_eq!(then, now),
     }
@@ -49,63 +65,144 @@ fn assert_keeps(then: &Value, now: &Value) {
 #[test]
 fn endpoints_keep_their_status_keys_logs_and_history() {
     let world = offline();
-    assert_keeps(&saved("home/endpoints/ended/state.json")["status"], &world.llmjob("status ended --json").json());
-    assert_eq!(world.llmjob("ls --all --json").json().as_array().unwrap().len(), 3);
+    assert_keeps(
+        &saved("home/endpoints/ended/state.json")["status"],
+        &world.llmjob("status ended --json").json(),
+    );
+    assert_eq!(
+        world
+            .llmjob("ls --all --json")
+            .json()
+            .as_array()
+            .unwrap()
+            .len(),
+        3
+    );
 
-    let (then, now) =
-        (saved("home/endpoints/live/state.json")["status"].take(), world.llmjob("status live --json").json());
+    let (then, now) = (
+        saved("home/endpoints/live/state.json")["status"].take(),
+        world.llmjob("status live --json").json(),
+    );
     assert_eq!(now["state"], "detached");
-    for field in
-        ["/url", "/target", "/ends_at", "/charge", "/history", "/models/0/counts", "/jobs/0/id", "/jobs/0/name"]
-    {
+    for field in [
+        "/url",
+        "/target",
+        "/ends_at",
+        "/charge",
+        "/history",
+        "/models/0/counts",
+        "/jobs/0/id",
+        "/jobs/0/name",
+    ] {
         assert_keeps(then.pointer(field).unwrap(), now.pointer(field).unwrap());
     }
     for name in ["live", "ended"] {
         let log = fs::read_to_string(fixture(&format!("home/endpoints/{name}/log"))).unwrap();
-        assert_eq!(world.llmjob(&format!("logs {name}")).ok().lines().count(), log.trim_end().lines().count());
+        assert_eq!(
+            world.llmjob(&format!("logs {name}")).ok().lines().count(),
+            log.trim_end().lines().count()
+        );
     }
     world.llmjob("status live --html page.html").ok();
     let history = saved("home/endpoints/live/history.json");
-    assert_has(&world.read("home/page.html"), &[&history["times"].to_string()]);
+    assert_has(
+        &world.read("home/page.html"),
+        &[&history["times"].to_string()],
+    );
 }
 
 #[test]
 fn the_store_keeps_its_model_and_a_batch_resumes_with_a_warning() {
     let world = offline();
-    let listed = world.llmjob("models ls --on local --store store --json").json();
-    assert_keeps(&json!([{ "reference": "tiny.gguf", "state": "stored", "size": 2048 }]), &listed);
+    let listed = world
+        .llmjob("models ls --on local --store store --json")
+        .json();
+    assert_keeps(
+        &json!([{ "reference": "tiny.gguf", "state": "stored", "size": 2048 }]),
+        &listed,
+    );
 
-    append(world.path("home/in.jsonl"), "{\"custom_id\":\"c\",\"prompt\":\"Japan\"}\n");
-    let batch = |model| world.llmjob(&format!("batch in.jsonl -o out.jsonl {model} --on local --store store --gpus 0"));
+    append(
+        world.path("home/in.jsonl"),
+        "{\"custom_id\":\"c\",\"prompt\":\"Japan\"}\n",
+    );
+    let batch = |model| {
+        world.llmjob(&format!(
+            "batch in.jsonl -o out.jsonl {model} --on local --store store --gpus 0"
+        ))
+    };
     batch("other=tiny.gguf").fails(2, &["from the model tiny, not other"]);
     let outcome = batch("tiny.gguf").outcome();
-    assert_has(&outcome.stderr, &["an earlier release wrote 2 results", "2 answered and 1 failed"]);
+    assert_has(
+        &outcome.stderr,
+        &[
+            "an earlier release wrote 2 results",
+            "2 answered and 1 failed",
+        ],
+    );
     let output = world.read("home/out.jsonl");
-    let added = output.strip_prefix(&fs::read_to_string(fixture("batch/out.jsonl")).unwrap()).unwrap();
-    assert_keeps(&json!({ "custom_id": "c", "llmjob": { "digest": DIGEST } }), &serde_json::from_str(added).unwrap());
+    let added = output
+        .strip_prefix(&fs::read_to_string(fixture("batch/out.jsonl")).unwrap())
+        .unwrap();
+    assert_keeps(
+        &json!({ "custom_id": "c", "llmjob": { "digest": DIGEST } }),
+        &serde_json::from_str(added).unwrap(),
+    );
 }
 
 #[test]
 fn on_slurm_the_profile_the_targets_memory_and_the_batch_apis_files_still_hold() {
     let world = World::slurm();
     restore(&world);
-    let dry_run = world.llmjob("serve m --command 'stand-in --port {port}' --dry-run").outcome();
-    assert_has(&dry_run.stdout, &["--partition=gpu", "--account=my-project", "--time=240", "--comment=fixture"]);
+    let dry_run = world
+        .llmjob("serve m --command 'stand-in --port {port}' --dry-run")
+        .outcome();
+    assert_has(
+        &dry_run.stdout,
+        &[
+            "--partition=gpu",
+            "--account=my-project",
+            "--time=240",
+            "--comment=fixture",
+        ],
+    );
     assert_has(&dry_run.stderr, &["/tmp/site/work/alice/llmjob"]);
 
     // This cluster has never had the job, so the endpoint ends. Its batches pass to the next of its name.
     let key = &saved("home/endpoints/live/secrets.json")["api_key"];
     world.llmjob("stop live").ok();
-    assert_eq!(world.llmjob("status live --json").json()["jobs"][0]["state"], "ended");
-    assert_has(&world.read("state/endpoints/live/secrets.json"), &[key.as_str().unwrap()]);
+    assert_eq!(
+        world.llmjob("status live --json").json()["jobs"][0]["state"],
+        "ended"
+    );
+    assert_has(
+        &world.read("state/endpoints/live/secrets.json"),
+        &[key.as_str().unwrap()],
+    );
     let url = world.serve("--name live --store llmjob");
-    let done = saved("home/endpoints/live/batches/batch_01a2b432956976dd8775f819.json")["object"].take();
-    assert_keeps(&done, &http::get(&url, &format!("/v1/batches/{}", done["id"].as_str().unwrap())).1);
+    let done =
+        saved("home/endpoints/live/batches/batch_01a2b432956976dd8775f819.json")["object"].take();
+    assert_keeps(
+        &done,
+        &http::get(
+            &url,
+            &format!("/v1/batches/{}", done["id"].as_str().unwrap()),
+        )
+        .1,
+    );
     let content = |id: &Value| {
-        let response = http::send("GET", &url, &format!("/v1/files/{}/content", id.as_str().unwrap()), &[], b"");
+        let response = http::send(
+            "GET",
+            &url,
+            &format!("/v1/files/{}/content", id.as_str().unwrap()),
+            &[],
+            b"",
+        );
         response.into_body().read_to_string().unwrap()
     };
-    let stored = |id: &str| fs::read_to_string(fixture(&format!("home/endpoints/live/batches/{id}.jsonl"))).unwrap();
+    let stored = |id: &str| {
+        fs::read_to_string(fixture(&format!("home/endpoints/live/batches/{id}.jsonl"))).unwrap()
+    };
     for field in ["input_file_id", "output_file_id", "error_file_id"] {
         assert_eq!(content(&done[field]), stored(done[field].as_str().unwrap()));
     }
@@ -113,6 +210,12 @@ fn on_slurm_the_profile_the_targets_memory_and_the_batch_apis_files_still_hold()
         let batch = http::get(&url, "/v1/batches/batch_01a2b4347e10c343e48ede33").1;
         (batch["status"] != "in_progress").then_some(batch)
     });
-    assert_keeps(&json!({ "status": "completed", "request_counts": { "total": 2, "completed": 2 } }), &resumed);
-    assert!(content(&resumed["output_file_id"]).starts_with(&stored("file-01a2b4347e10c343e48ede33-output")));
+    assert_keeps(
+        &json!({ "status": "completed", "request_counts": { "total": 2, "completed": 2 } }),
+        &resumed,
+    );
+    assert!(
+        content(&resumed["output_file_id"])
+            .starts_with(&stored("file-01a2b4347e10c343e48ede33-output"))
+    );
 }

@@ -36,12 +36,25 @@ fn the_sdk_works_from_everywhere_and_bob_gets_nothing(engine: &str) {
     let (world, _turn) = (World::slurm(), engine_turn());
     world.provide(engine);
     for on in ["slurm:cluster", "slurm:cluster-noforward"] {
-        world.assert_sdk_works(&world.llmjob(&format!("{} --port auto", real(engine, on))).ok());
+        world.assert_sdk_works(
+            &world
+                .llmjob(&format!("{} --port auto", real(engine, on)))
+                .ok(),
+        );
         world.llmjob("stop").ok();
         world.assert_ended("stopped");
     }
-    assert_eq!(world.on_login(&format!("llmjob {}", real(engine, "slurm"))).ok(), "http://127.0.0.1:11434/v1");
-    fs::copy(repository("examples/client.py"), world.path("notes/client.py")).unwrap();
+    assert_eq!(
+        world
+            .on_login(&format!("llmjob {}", real(engine, "slurm")))
+            .ok(),
+        "http://127.0.0.1:11434/v1"
+    );
+    fs::copy(
+        repository("examples/client.py"),
+        world.path("notes/client.py"),
+    )
+    .unwrap();
     let client = format!(
         "OPENAI_BASE_URL=http://localhost:11434/v1 OPENAI_API_KEY=none {} {}",
         testbed("python/bin/python"),
@@ -49,15 +62,38 @@ fn the_sdk_works_from_everywhere_and_bob_gets_nothing(engine: &str) {
     );
     assert_sdk_output(&world.on_login(&client).ok());
 
-    let key = world.on_login("llmjob env --json").json()["OPENAI_API_KEY"].as_str().unwrap().to_owned();
-    let node = world.on_login("llmjob status --json").json()["jobs"][0]["node"].as_str().unwrap().to_owned();
+    let key = world.on_login("llmjob env --json").json()["OPENAI_API_KEY"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    let node = world.on_login("llmjob status --json").json()["jobs"][0]["node"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     for (host, tried) in [("login", "port 401"), (&node, "socket 000")] {
-        let sockets = world.cluster.on(&format!("{host} root"), "find /tmp -maxdepth 3 -type s -user alice").ok();
-        let found = world.cluster.on(&format!("{host} bob"), &format!("sockets='{sockets}'{PRYING}")).ok();
-        let answers: Vec<_> =
-            found.lines().filter(|line| line.starts_with("port ") || line.starts_with("socket ")).collect();
+        let sockets = world
+            .cluster
+            .on(
+                &format!("{host} root"),
+                "find /tmp -maxdepth 3 -type s -user alice",
+            )
+            .ok();
+        let found = world
+            .cluster
+            .on(
+                &format!("{host} bob"),
+                &format!("sockets='{sockets}'{PRYING}"),
+            )
+            .ok();
+        let answers: Vec<_> = found
+            .lines()
+            .filter(|line| line.starts_with("port ") || line.starts_with("socket "))
+            .collect();
         assert!(
-            answers.contains(&tried) && answers.iter().all(|line| line.ends_with(" 000") || line.ends_with(" 401")),
+            answers.contains(&tried)
+                && answers
+                    .iter()
+                    .all(|line| line.ends_with(" 000") || line.ends_with(" 401")),
             "{answers:?}"
         );
         assert!(!found.contains(&key) && !found.contains("PRIVATE KEY"));
@@ -65,7 +101,10 @@ fn the_sdk_works_from_everywhere_and_bob_gets_nothing(engine: &str) {
     let invited = format!("curl -sf -H 'Authorization: Bearer {key}' localhost:11434/health");
     assert_has(&world.cluster.on("login bob", &invited).ok(), &["ready"]);
     world.on_login("llmjob stop").ok();
-    assert_eq!((world.cluster.jobs(), world.cluster.processes()), (String::new(), vec![]));
+    assert_eq!(
+        (world.cluster.jobs(), world.cluster.processes()),
+        (String::new(), vec![])
+    );
 }
 
 #[test]
@@ -84,7 +123,10 @@ fn real_engines_on_the_cpu_fail_and_release_the_job() {
     for engine in ["llamacpp", "ollama"] {
         world.provide(engine);
         world
-            .llmjob(&format!("{} --port auto", real(engine, "cluster").replace("--allow-cpu", "")))
+            .llmjob(&format!(
+                "{} --port auto",
+                real(engine, "cluster").replace("--allow-cpu", "")
+            ))
             .fails(1, &["did not land wholly on the GPU", "--allow-cpu"]);
         world.assert_ended("failed");
     }
@@ -93,34 +135,99 @@ fn real_engines_on_the_cpu_fail_and_release_the_job() {
 #[test]
 fn what_can_be_known_before_queueing_is_refused_before_queueing() {
     let world = World::slurm();
-    let (good, corrupt, taken) =
-        (world.path("notes/m.gguf"), world.path("notes/bad.gguf"), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let (good, corrupt, taken) = (
+        world.path("notes/m.gguf"),
+        world.path("notes/bad.gguf"),
+        std::net::TcpListener::bind("127.0.0.1:0").unwrap(),
+    );
     fs::write(&good, hub::gguf(4096)).unwrap();
     fs::write(&corrupt, &hub::gguf(4096)[..2000]).unwrap();
     fs::copy(&good, world.path("home/here.gguf")).unwrap();
-    let fails = |line: &str, parts: &[&str]| world.llmjob(&format!("serve --port auto {line}")).fails(1, parts);
-    fails(&format!("{good} --on cluster --no-install"), &["there is no llama-server or ollama on login"]);
+    let fails = |line: &str, parts: &[&str]| {
+        world
+            .llmjob(&format!("serve --port auto {line}"))
+            .fails(1, parts)
+    };
+    fails(
+        &format!("{good} --on cluster --no-install"),
+        &["there is no llama-server or ollama on login"],
+    );
     world.install(&example("stand-in"), "llama-server");
-    fails(&format!("{good} --on cluster -p gpuu"), &["unknown partition `gpuu`", "did you mean `gpu`?"]);
-    fails(&format!("{good} --on cluster -p devel --time 2h"), &["limit of 30m in devel", "--time 30m --for 2h"]);
+    fails(
+        &format!("{good} --on cluster -p gpuu"),
+        &["unknown partition `gpuu`", "did you mean `gpu`?"],
+    );
+    fails(
+        &format!("{good} --on cluster -p devel --time 2h"),
+        &["limit of 30m in devel", "--time 30m --for 2h"],
+    );
     for too_much in ["--gpus 5", "--cpus 17", "--mem 65G"] {
         let line = format!("{good} --on cluster {too_much}");
-        fails(&line, &["Requested node configuration is not available", "no node there has that much"]);
-        fails(&format!("{line} --dry-run"), &["no node there has that much"]);
+        fails(
+            &line,
+            &[
+                "Requested node configuration is not available",
+                "no node there has that much",
+            ],
+        );
+        fails(
+            &format!("{line} --dry-run"),
+            &["no node there has that much"],
+        );
     }
-    fails(&format!("{good} --on cluster --jobid 999"), &["no running job 999"]);
-    fails(&format!("{good} --on ssh:cluster"), &["login is a login node", "--on slurm:cluster"]);
-    fails("/nowhere.gguf --on cluster", &["there is no file /nowhere.gguf on login"]);
-    fails("./here.gguf --on cluster", &["llmjob models push ./here.gguf"]);
+    fails(
+        &format!("{good} --on cluster --jobid 999"),
+        &["no running job 999"],
+    );
+    fails(
+        &format!("{good} --on ssh:cluster"),
+        &["login is a login node", "--on slurm:cluster"],
+    );
+    fails(
+        "/nowhere.gguf --on cluster",
+        &["there is no file /nowhere.gguf on login"],
+    );
+    fails(
+        "./here.gguf --on cluster",
+        &["llmjob models push ./here.gguf"],
+    );
     fails(&format!("{corrupt} --on cluster"), &["cut short"]);
     let port = taken.local_addr().unwrap().port();
-    world.llmjob(&format!("serve {good} --on cluster --port {port}")).fails(1, &["is taken", "--port auto"]);
-    let dry_run = world.llmjob(&format!("serve {good} --on cluster -p gpu --gpus a100:2 --time 90s --dry-run")).ok();
-    assert_has(&dry_run, &["--gres=gpu:a100:2", "--cpus-per-task=8", "--time=2", "--no-requeue", "--partition=gpu"]);
-    fs::rename(world.path("cluster/ssh-22.sock"), world.path("cluster/unplugged")).unwrap();
-    fails(&format!("{good} --on cluster"), &["cannot reach cluster over ssh", "ssh cluster"]);
-    write_script(world.path("cluster/bin/ssh"), "echo 'ssh: Could not resolve hostname clutser' >&2; exit 255");
-    fails(&format!("{good} --on clutser"), &["the spelling of the host or profile"]);
+    world
+        .llmjob(&format!("serve {good} --on cluster --port {port}"))
+        .fails(1, &["is taken", "--port auto"]);
+    let dry_run = world
+        .llmjob(&format!(
+            "serve {good} --on cluster -p gpu --gpus a100:2 --time 90s --dry-run"
+        ))
+        .ok();
+    assert_has(
+        &dry_run,
+        &[
+            "--gres=gpu:a100:2",
+            "--cpus-per-task=8",
+            "--time=2",
+            "--no-requeue",
+            "--partition=gpu",
+        ],
+    );
+    fs::rename(
+        world.path("cluster/ssh-22.sock"),
+        world.path("cluster/unplugged"),
+    )
+    .unwrap();
+    fails(
+        &format!("{good} --on cluster"),
+        &["cannot reach cluster over ssh", "ssh cluster"],
+    );
+    write_script(
+        world.path("cluster/bin/ssh"),
+        "echo 'ssh: Could not resolve hostname clutser' >&2; exit 255",
+    );
+    fails(
+        &format!("{good} --on clutser"),
+        &["the spelling of the host or profile"],
+    );
     assert_eq!(world.cluster.on("login root", "squeue -h -t all").ok(), "");
 }
 
@@ -132,12 +239,20 @@ fn an_offline_cluster_gets_its_engine_and_a_pushed_model_through_this_machine() 
     fs::write(world.path("home/m.gguf"), hub::gguf(20 << 20)).unwrap();
     let path = world.llmjob("models push m.gguf --on cluster").ok();
     assert!(
-        path.starts_with(&world.path("cluster/work/alice/llmjob/")) && fs::read(path).unwrap() == hub::gguf(20 << 20)
+        path.starts_with(&world.path("cluster/work/alice/llmjob/"))
+            && fs::read(path).unwrap() == hub::gguf(20 << 20)
     );
-    let outcome = world.llmjob("serve m.gguf --on cluster --port auto --detach").outcome();
-    assert_has(&outcome.stderr, &["installing ollama-0.24.0-cuda", "upload"]);
+    let outcome = world
+        .llmjob("serve m.gguf --on cluster --port auto --detach")
+        .outcome();
+    assert_has(
+        &outcome.stderr,
+        &["installing ollama-0.24.0-cuda", "upload"],
+    );
     http::assert_answers(outcome.stdout.trim());
-    world.llmjob("models rm m.gguf --on cluster").fails(1, &["the endpoint m uses"]);
+    world
+        .llmjob("models rm m.gguf --on cluster")
+        .fails(1, &["the endpoint m uses"]);
 }
 
 #[test]
@@ -153,15 +268,26 @@ fn a_plain_machine_is_reached_over_ssh() {
 #[test]
 fn an_allocation_that_the_user_has_is_used_and_never_cancelled() {
     let world = World::slurm();
-    let id = world.on_login("sbatch --parsable --gres=gpu:2 -t 10 -o /dev/null --wrap 'sleep 600'").ok();
-    wait_until("the allocation", || world.on_login("squeue -h -o %T").ok() == "RUNNING");
+    let id = world
+        .on_login("sbatch --parsable --gres=gpu:2 -t 10 -o /dev/null --wrap 'sleep 600'")
+        .ok();
+    wait_until("the allocation", || {
+        world.on_login("squeue -h -o %T").ok() == "RUNNING"
+    });
     let url = world.serve(&format!("--jobid {id}"));
-    assert_eq!(http::chat(&url, json!({})).1["system_fingerprint"], "gpu01/0");
+    assert_eq!(
+        http::chat(&url, json!({})).1["system_fingerprint"],
+        "gpu01/0"
+    );
     assert!(world.status()["jobs"][0]["id"] == id && world.status()["ends_at"].is_string());
     world.llmjob("stop").ok();
     assert_eq!(world.on_login("squeue -h -o %T").ok(), "RUNNING");
     assert!(
-        world.cluster.processes().iter().all(|(_, line)| !line.contains("llmjob-")),
+        world
+            .cluster
+            .processes()
+            .iter()
+            .all(|(_, line)| !line.contains("llmjob-")),
         "{:?}",
         world.cluster.processes()
     );
@@ -171,22 +297,42 @@ fn an_allocation_that_the_user_has_is_used_and_never_cancelled() {
 
     let ask = "curl -s $OPENAI_BASE_URL/chat/completions -H content-type:application/json -d {}";
     let run = format!("llmjob run m --command 'stand-in --port {{port}}' -- sh -c '{ask}'");
-    assert_has(&world.on_login(&format!("salloc --gres=gpu:1 -t 5 {run}")).ok(), &["gpu01/0"]);
+    assert_has(
+        &world
+            .on_login(&format!("salloc --gres=gpu:1 -t 5 {run}"))
+            .ok(),
+        &["gpu01/0"],
+    );
     write_script(world.path("notes/job"), &run);
     assert_has(
-        &world.on_login(&format!("sbatch --wait --gres=gpu:1 -t 5 -o out {}; cat out", world.path("notes/job"))).ok(),
+        &world
+            .on_login(&format!(
+                "sbatch --wait --gres=gpu:1 -t 5 -o out {}; cat out",
+                world.path("notes/job")
+            ))
+            .ok(),
         &["gpu01/0", "until"],
     );
-    assert_eq!(world.on_login("squeue -h -t all").ok().lines().count(), 3, "no job was submitted but the user's own");
+    assert_eq!(
+        world.on_login("squeue -h -t all").ok().lines().count(),
+        3,
+        "no job was submitted but the user's own"
+    );
 }
 
 #[test]
 fn a_supervisor_on_the_login_node_is_brought_to_this_machine() {
     let world = World::slurm();
-    world.on_login("llmjob serve m --command 'stand-in --port {port}' --detach").ok();
+    world
+        .on_login("llmjob serve m --command 'stand-in --port {port}' --detach")
+        .ok();
     let mut attach = world.spawn("attach m --on slurm:cluster --port auto");
     let url = wait_for("the port", || {
-        attach.stderr().split_whitespace().find(|word| word.starts_with("http://")).map(String::from)
+        attach
+            .stderr()
+            .split_whitespace()
+            .find(|word| word.starts_with("http://"))
+            .map(String::from)
     });
     http::assert_answers(&url);
     world.on_login("llmjob stop").ok();
@@ -197,20 +343,34 @@ fn a_supervisor_on_the_login_node_is_brought_to_this_machine() {
 fn eight_replicas_fill_two_nodes_and_losing_one_or_a_whole_job_loses_no_request() {
     let world = World::slurm();
     let url = world.serve("--replicas 8 --gpus 1");
-    let status =
-        wait_for("all replicas", || Some(world.status()).filter(|status| status["models"][0]["replicas"] == 8));
+    let status = wait_for("all replicas", || {
+        Some(world.status()).filter(|status| status["models"][0]["replicas"] == 8)
+    });
     assert_eq!(status["jobs"].as_array().unwrap().len(), 2);
-    let gpus: std::collections::BTreeSet<_> =
-        (0..16).map(|_| http::chat(&url, json!({})).1["system_fingerprint"].as_str().unwrap().to_owned()).collect();
+    let gpus: std::collections::BTreeSet<_> = (0..16)
+        .map(|_| {
+            http::chat(&url, json!({})).1["system_fingerprint"]
+                .as_str()
+                .unwrap()
+                .to_owned()
+        })
+        .collect();
     assert_eq!(
         Vec::from_iter(gpus),
-        ["gpu01/0", "gpu01/1", "gpu01/2", "gpu01/3", "gpu02/0", "gpu02/1", "gpu02/2", "gpu02/3"]
+        [
+            "gpu01/0", "gpu01/1", "gpu01/2", "gpu01/3", "gpu02/0", "gpu02/1", "gpu02/2", "gpu02/3"
+        ]
     );
     world.under_load(&url, true, || {
-        world.cluster.on("login root", &format!("kill -9 {}", world.notes("pids")[0])).ok();
+        world
+            .cluster
+            .on("login root", &format!("kill -9 {}", world.notes("pids")[0]))
+            .ok();
         wait_until("the restart", || world.notes("pids").len() == 9);
         world.cluster.cancel(&status["jobs"][1]["id"]);
-        wait_until("the job's end", || world.status()["jobs"][1]["state"] == "ended");
+        wait_until("the job's end", || {
+            world.status()["jobs"][1]["state"] == "ended"
+        });
     });
     assert_eq!(world.wait_for("ready")["models"][0]["replicas"], 4);
     world.cluster.cancel(&status["jobs"][0]["id"]);

@@ -56,7 +56,9 @@ fn on_slurm_a_lost_target_is_an_error_that_names_on() {
     world.kill_supervisor();
     damage(&world, "state.json", "empty");
     damage(&world, "target.json", "empty");
-    world.llmjob("stop --all").fails(1, &["may still run", "llmjob stop m --on TARGET"]);
+    world
+        .llmjob("stop --all")
+        .fails(1, &["may still run", "llmjob stop m --on TARGET"]);
     assert_ne!(world.cluster.jobs(), "");
     world.llmjob("stop m --on cluster").ok();
     world.assert_released();
@@ -67,7 +69,8 @@ fn on_slurm_a_lost_target_is_an_error_that_names_on() {
 fn on_slurm_the_states_disk_may_be_read_only_or_full() {
     let world = World::slurm();
     fs::create_dir(world.path("small")).unwrap();
-    let read_only = "mount --bind $LLMJOB_HOME $LLMJOB_HOME && mount -o remount,bind,ro $LLMJOB_HOME";
+    let read_only =
+        "mount --bind $LLMJOB_HOME $LLMJOB_HOME && mount -o remount,bind,ro $LLMJOB_HOME";
     let full = "mount -t tmpfs -o size=1m none ../small && cp -a $LLMJOB_HOME/. ../small && LLMJOB_HOME=../small \
                 && ! cat /dev/zero 2>/dev/null >../small/filler";
     for (disk, has_supervisor) in [(read_only, true), (read_only, false), (full, false)] {
@@ -75,7 +78,10 @@ fn on_slurm_the_states_disk_may_be_read_only_or_full() {
         if !has_supervisor {
             world.kill_supervisor();
         }
-        world.command("unshare").args(["-Urm", "sh", "-c", &format!("{disk} && {LLMJOB} stop m")]).ok();
+        world
+            .command("unshare")
+            .args(["-Urm", "sh", "-c", &format!("{disk} && {LLMJOB} stop m")])
+            .ok();
         world.assert_released();
         assert_eq!(world.status()["state"], "ended");
     }
@@ -86,7 +92,12 @@ fn on_slurm_a_job_that_was_renamed_is_still_ours() {
     let world = World::slurm();
     for loses_its_state in [false, true] {
         world.serve("");
-        world.on_login(&format!("scontrol update jobid={} jobname=mine", world.cluster.jobs())).ok();
+        world
+            .on_login(&format!(
+                "scontrol update jobid={} jobname=mine",
+                world.cluster.jobs()
+            ))
+            .ok();
         if loses_its_state {
             world.kill_supervisor();
             fs::remove_dir_all(world.path("state/endpoints")).unwrap();
@@ -101,7 +112,10 @@ fn a_local_job_is_found_without_its_own_notes() {
     let world = World::local();
     world.serve("");
     world.kill_supervisor();
-    let notes = world.command("find").args([&world.path("state"), "-name", "process.json"]).ok();
+    let notes = world
+        .command("find")
+        .args([&world.path("state"), "-name", "process.json"])
+        .ok();
     fs::write(notes, "{").unwrap();
     world.llmjob("stop").ok();
     world.assert_released();

@@ -19,7 +19,11 @@ fn with_hub(bytes: &[u8]) -> (World, Hub) {
 
 fn store(world: &World, folder: &str) -> Vec<std::path::PathBuf> {
     let entries = fs::read_dir(world.path(&format!("home/.local/share/llmjob/store/{folder}")));
-    entries.into_iter().flatten().map(|entry| entry.unwrap().path()).collect()
+    entries
+        .into_iter()
+        .flatten()
+        .map(|entry| entry.unwrap().path())
+        .collect()
 }
 
 #[test]
@@ -29,25 +33,39 @@ fn a_killed_download_resumes_and_a_purged_file_is_fetched_again() {
     hub.contents().stall_from = Some(32 * MIB);
     let pull = world.spawn("models pull hf:o/r");
     wait_until("two chunks", || {
-        store(&world, "partial")
-            .iter()
-            .any(|path| fs::read_to_string(path.join("done")).is_ok_and(|done| done.lines().count() == 2))
+        store(&world, "partial").iter().any(|path| {
+            fs::read_to_string(path.join("done")).is_ok_and(|done| done.lines().count() == 2)
+        })
     });
     world.kill("-9", |_| true);
     drop(pull);
-    assert_eq!(world.llmjob("models ls --json").json()[0]["state"], "incomplete");
+    assert_eq!(
+        world.llmjob("models ls --json").json()[0]["state"],
+        "incomplete"
+    );
 
     hub.contents().stall_from = None;
     hub.contents().requests.clear();
     let path = world.llmjob("models pull hf:o/r").ok();
     assert!(fs::read(&path).unwrap() == bytes);
-    let starts: Vec<_> =
-        hub.contents().requests.iter().filter(|(path, ..)| path == FILE).map(|(_, start, _)| *start).collect();
-    assert_eq!(starts, [0, 32 * MIB], "only the header, and the missing chunk");
+    let starts: Vec<_> = hub
+        .contents()
+        .requests
+        .iter()
+        .filter(|(path, ..)| path == FILE)
+        .map(|(_, start, _)| *start)
+        .collect();
+    assert_eq!(
+        starts,
+        [0, 32 * MIB],
+        "only the header, and the missing chunk"
+    );
 
     fs::remove_file(fs::canonicalize(&path).unwrap()).unwrap();
     hub.contents().ignores_ranges = true;
-    world.llmjob("models path hf:o/r").fails(1, &["models pull"]);
+    world
+        .llmjob("models path hf:o/r")
+        .fails(1, &["models pull"]);
     assert!(fs::read(world.llmjob("models pull hf:o/r").ok()).unwrap() == bytes);
 }
 
@@ -59,10 +77,19 @@ fn two_pulls_at_once_leave_one_correct_file() {
         let library = world.preload("filesystem");
         world.set("LD_PRELOAD", &library);
         world.set("FLOCK", fault);
-        for mut pull in [world.spawn("models pull hf:o/r"), world.spawn("models pull hf:o/r")] {
+        for mut pull in [
+            world.spawn("models pull hf:o/r"),
+            world.spawn("models pull hf:o/r"),
+        ] {
             pull.exits(0, &[]);
         }
-        assert_eq!((store(&world, "sha256").len(), store(&world, "partial").len()), (1, 0));
+        assert_eq!(
+            (
+                store(&world, "sha256").len(),
+                store(&world, "partial").len()
+            ),
+            (1, 0)
+        );
         assert!(fs::read(world.llmjob("models path hf:o/r").ok()).unwrap() == bytes);
         http::assert_answers(&world.serve(""));
     }
@@ -73,8 +100,13 @@ fn downloads_go_through_the_proxy() {
     let (mut world, hub) = with_hub(&gguf(MIB));
     // Nothing listens at the hub's own address, and the proxy answers for it.
     world.set("HF_ENDPOINT", "http://127.0.0.1:9");
-    world.llmjob("models pull hf:o/r").fails(1, &["Connection refused", "https_proxy"]);
-    world.llmjob("models pull hf:o/r").env("http_proxy", &hub.url).ok();
+    world
+        .llmjob("models pull hf:o/r")
+        .fails(1, &["Connection refused", "https_proxy"]);
+    world
+        .llmjob("models pull hf:o/r")
+        .env("http_proxy", &hub.url)
+        .ok();
     assert_eq!(store(&world, "sha256").len(), 1);
 }
 
@@ -84,7 +116,10 @@ fn each_fault_gives_a_clear_error_and_leaves_the_store_sound() {
     let (world, hub) = with_hub(&bytes);
     let fails = |parts: &[&str]| {
         world.llmjob("models pull hf:o/r").fails(1, parts);
-        assert_eq!((store(&world, "sha256"), store(&world, "partial")), (vec![], vec![]));
+        assert_eq!(
+            (store(&world, "sha256"), store(&world, "partial")),
+            (vec![], vec![])
+        );
     };
     let refusals = [
         ((401, "x-error-code", "GatedRepo"), "accept its terms"),
@@ -93,7 +128,9 @@ fn each_fault_gives_a_clear_error_and_leaves_the_store_sound() {
         ((429, "retry-after", "0"), "limits requests"),
     ];
     for ((status, name, value), hint) in refusals {
-        hub.contents().answers.insert(FILE.into(), (status, name, value.into()));
+        hub.contents()
+            .answers
+            .insert(FILE.into(), (status, name, value.into()));
         fails(&[&status.to_string(), hint]);
     }
     hub.contents().answers.clear();
@@ -101,32 +138,63 @@ fn each_fault_gives_a_clear_error_and_leaves_the_store_sound() {
     fails(&["wrong digest"]);
     hub.repository("o/r", &[("m-Q4_K_M.gguf", &bytes[..MIB / 2])]);
     fails(&["cut short"]);
-    hub.repository("o/r", &[("m-Q4_K_M.gguf", &[&bytes[..8], &[0xff; 64]].concat())]);
+    hub.repository(
+        "o/r",
+        &[("m-Q4_K_M.gguf", &[&bytes[..8], &[0xff; 64]].concat())],
+    );
     fails(&["its header claims"]);
     hub.repository("o/r", &[("m-Q4_K_M.gguf", &bytes)]);
-    world.llmjob("models pull hf:o/r:Q8_0").fails(1, &["no Q8_0 file", "m-Q4_K_M.gguf"]);
+    world
+        .llmjob("models pull hf:o/r:Q8_0")
+        .fails(1, &["no Q8_0 file", "m-Q4_K_M.gguf"]);
     world.llmjob("models pull hf:o/r").ok();
 }
 
 #[test]
 fn a_full_disk_is_found_before_the_download() {
     let (world, hub) = with_hub(&gguf(8 * MIB));
-    let script =
-        format!("mkdir small; mount -t tmpfs -o size=4m tmpfs small; {LLMJOB} models pull hf:o/r --store small");
-    world.command("unshare").args(["-Urm", "sh", "-c", &script]).fails(1, &["no room for 8.0 MiB", "--store"]);
-    assert_eq!(hub.contents().requests.iter().filter(|(path, ..)| path == FILE).count(), 1, "only the header is read");
+    let script = format!(
+        "mkdir small; mount -t tmpfs -o size=4m tmpfs small; {LLMJOB} models pull hf:o/r --store small"
+    );
+    world
+        .command("unshare")
+        .args(["-Urm", "sh", "-c", &script])
+        .fails(1, &["no room for 8.0 MiB", "--store"]);
+    assert_eq!(
+        hub.contents()
+            .requests
+            .iter()
+            .filter(|(path, ..)| path == FILE)
+            .count(),
+        1,
+        "only the header is read"
+    );
 }
 
 #[test]
 fn a_name_or_manifest_cannot_write_outside_the_store() {
     let (world, hub) = with_hub(&gguf(4096));
     hub.repository("o/dots", &[("...gguf", &gguf(4096))]);
-    world.llmjob("models pull hf:o/dots").fails(1, &["unsafe name"]);
+    world
+        .llmjob("models pull hf:o/dots")
+        .fails(1, &["unsafe name"]);
     let manifest = hub.ollama_model("m", "latest", &[("model", &gguf(4096))]);
-    hub.put("/v2/library/m/manifests/latest", manifest.replace("sha256:", "sha256:../../../"));
-    world.llmjob("models pull m").fails(1, &["not a SHA-256 digest"]);
-    world.llmjob("models pull hf:../x").fails(2, &["is not a model"]);
-    assert_eq!(Command::new("find").args([&world.path("home"), "-type", "f"]).ok(), "");
+    hub.put(
+        "/v2/library/m/manifests/latest",
+        manifest.replace("sha256:", "sha256:../../../"),
+    );
+    world
+        .llmjob("models pull m")
+        .fails(1, &["not a SHA-256 digest"]);
+    world
+        .llmjob("models pull hf:../x")
+        .fails(2, &["is not a model"]);
+    assert_eq!(
+        Command::new("find")
+            .args([&world.path("home"), "-type", "f"])
+            .ok(),
+        ""
+    );
 }
 
 #[test]
@@ -136,15 +204,39 @@ fn the_token_goes_only_to_the_hub_and_into_no_file() {
     world.set("HF_TOKEN", "hf_secret");
     world.install(&example("stand-in"), "llama-server");
     storage.put("/blob", bytes);
-    storage.contents().answers.insert("/hop".into(), (302, "location", "/blob".into()));
-    hub.contents().answers.insert(FILE.into(), (302, "location", format!("{}/hop", storage.url)));
+    storage
+        .contents()
+        .answers
+        .insert("/hop".into(), (302, "location", "/blob".into()));
+    hub.contents().answers.insert(
+        FILE.into(),
+        (302, "location", format!("{}/hop", storage.url)),
+    );
     world.llmjob("serve hf:o/r --port auto --detach").ok();
-    assert!(hub.contents().requests.iter().all(|(.., token)| token.as_deref() == Some("Bearer hf_secret")));
     assert!(
-        storage.contents().requests.iter().all(|(.., token)| token.is_none()) && storage.contents().requests.len() > 1
+        hub.contents()
+            .requests
+            .iter()
+            .all(|(.., token)| token.as_deref() == Some("Bearer hf_secret"))
+    );
+    assert!(
+        storage
+            .contents()
+            .requests
+            .iter()
+            .all(|(.., token)| token.is_none())
+            && storage.contents().requests.len() > 1
     );
     assert_eq!(
-        Command::new("grep").args(["-rl", "hf_secret", &world.path("home"), &world.path("state")]).outcome().stdout,
+        Command::new("grep")
+            .args([
+                "-rl",
+                "hf_secret",
+                &world.path("home"),
+                &world.path("state")
+            ])
+            .outcome()
+            .stdout,
         ""
     );
 }
@@ -158,29 +250,67 @@ fn a_split_model_is_served_with_its_projector_and_is_kept_while_in_use() {
         ("Q8_0/m-00002-of-00002.gguf", gguf(5000)),
         ("mmproj-F16.gguf", gguf(6000)),
     ];
-    hub.repository("o/v", &parts.each_ref().map(|(name, bytes)| (*name, &bytes[..])));
-    world.llmjob("serve hf:o/v:Q8_0 --engine ollama --port auto").fails(1, &["split into parts"]);
-    let url = world.llmjob("serve hf:o/v:Q8_0 --name v --port auto --detach").ok();
+    hub.repository(
+        "o/v",
+        &parts.each_ref().map(|(name, bytes)| (*name, &bytes[..])),
+    );
+    world
+        .llmjob("serve hf:o/v:Q8_0 --engine ollama --port auto")
+        .fails(1, &["split into parts"]);
+    let url = world
+        .llmjob("serve hf:o/v:Q8_0 --name v --port auto --detach")
+        .ok();
     assert_has(
         &http::post(&url, "/v1/echo", &json!({})).1["arguments"].to_string(),
         &["m-00001-of-00002.gguf", "--mmproj"],
     );
-    assert!(Path::new(&world.llmjob("models path hf:o/v:Q8_0").ok().replace("00001-", "00002-")).exists());
+    assert!(
+        Path::new(
+            &world
+                .llmjob("models path hf:o/v:Q8_0")
+                .ok()
+                .replace("00001-", "00002-")
+        )
+        .exists()
+    );
 
     world.llmjob("models pull hf:o/r").ok();
-    assert_eq!(store(&world, "sha256").len(), 3, "a file that two models share is stored once");
+    assert_eq!(
+        store(&world, "sha256").len(),
+        3,
+        "a file that two models share is stored once"
+    );
     // Another machine's endpoint is known only by its lease.
-    let elsewhere = |line| world.llmjob(line).env("LLMJOB_HOME", world.path("other")).outcome();
-    assert_has(&elsewhere("models rm hf:o/v:Q8_0").stderr, &["the endpoint v uses"]);
-    assert_eq!(world.llmjob("models prune --unused 0s --json").json()["models"], json!(["hf:o/r"]));
+    let elsewhere = |line| {
+        world
+            .llmjob(line)
+            .env("LLMJOB_HOME", world.path("other"))
+            .outcome()
+    };
+    assert_has(
+        &elsewhere("models rm hf:o/v:Q8_0").stderr,
+        &["the endpoint v uses"],
+    );
+    assert_eq!(
+        world.llmjob("models prune --unused 0s --json").json()["models"],
+        json!(["hf:o/r"])
+    );
     let listed = world.llmjob("models ls --json").json();
     assert!(
-        listed[0]["state"] == "stored" && listed[0]["used_by"] == json!(["v"]) && listed[0]["last_used"].is_string(),
+        listed[0]["state"] == "stored"
+            && listed[0]["used_by"] == json!(["v"])
+            && listed[0]["last_used"].is_string(),
         "{listed}"
     );
     world.llmjob("stop").ok();
-    assert_eq!(world.llmjob("models rm hf:o/v:Q8_0 --json").json()["bytes"], 15_096);
-    assert_eq!((store(&world, "sha256"), store(&world, "models")), (vec![], vec![]));
+    assert_eq!(
+        world.llmjob("models rm hf:o/v:Q8_0 --json").json()["bytes"],
+        15_096
+    );
+    assert_eq!(
+        (store(&world, "sha256"), store(&world, "models")),
+        (vec![], vec![])
+    );
 }
 
 #[test]
@@ -196,24 +326,49 @@ fn models_in_other_folders_are_used_in_place_and_never_removed() {
     };
     put(
         ".ollama/models/manifests/registry.ollama.ai/library/phi/latest",
-        Hub::start().ollama_model("phi", "latest", &[("model", &other)]).as_bytes(),
+        Hub::start()
+            .ollama_model("phi", "latest", &[("model", &other)])
+            .as_bytes(),
     );
-    put(&format!(".ollama/models/blobs/sha256-{}", sha256(b"{}")), b"{}");
-    let in_ollama = put(&format!(".ollama/models/blobs/sha256-{}", sha256(&other)), &other);
+    put(
+        &format!(".ollama/models/blobs/sha256-{}", sha256(b"{}")),
+        b"{}",
+    );
+    let in_ollama = put(
+        &format!(".ollama/models/blobs/sha256-{}", sha256(&other)),
+        &other,
+    );
     put(".cache/huggingface/hub/models--a--b/refs/main", b"c0ffee");
-    let in_cache = put(".cache/huggingface/hub/models--a--b/snapshots/c0ffee/b.Q4_0.gguf", &other);
+    let in_cache = put(
+        ".cache/huggingface/hub/models--a--b/snapshots/c0ffee/b.Q4_0.gguf",
+        &other,
+    );
     let in_lab = put("lab/shared/anything.gguf", &bytes);
     world.configure("default = 'p'\n[profiles.p]\non = 'local'\nmodel-dirs = ['~/lab']");
 
-    assert_eq!(world.llmjob("models pull phi hf:a/b").ok(), format!("{in_ollama}\n{in_cache}"));
+    assert_eq!(
+        world.llmjob("models pull phi hf:a/b").ok(),
+        format!("{in_ollama}\n{in_cache}")
+    );
     assert_eq!(hub.contents().requests, []);
-    assert_eq!(fs::canonicalize(world.llmjob("models pull hf:o/r").ok()).unwrap(), Path::new(&in_lab));
-    assert_eq!(world.llmjob("models ls").ok().matches("(external)").count(), 2);
+    assert_eq!(
+        fs::canonicalize(world.llmjob("models pull hf:o/r").ok()).unwrap(),
+        Path::new(&in_lab)
+    );
+    assert_eq!(
+        world.llmjob("models ls").ok().matches("(external)").count(),
+        2
+    );
     world.llmjob("models rm phi").fails(1, &["did not put"]);
-    world.llmjob("models rm lab/shared/anything.gguf").fails(1, &["not in the store"]);
+    world
+        .llmjob("models rm lab/shared/anything.gguf")
+        .fails(1, &["not in the store"]);
     world.llmjob("models prune --unused 0s").ok();
     assert!(
-        [in_ollama, in_cache, in_lab].iter().all(|path| Path::new(path).exists()) && store(&world, "models").is_empty()
+        [in_ollama, in_cache, in_lab]
+            .iter()
+            .all(|path| Path::new(path).exists())
+            && store(&world, "models").is_empty()
     );
 }
 
@@ -221,21 +376,32 @@ fn models_in_other_folders_are_used_in_place_and_never_removed() {
 pub fn publish_releases(hub: &Hub) {
     let archive = |path: &str| {
         let mut builder = tar::Builder::new(Vec::new());
-        builder.append_path_with_name(example("stand-in"), path).unwrap();
+        builder
+            .append_path_with_name(example("stand-in"), path)
+            .unwrap();
         builder.into_inner().unwrap()
     };
-    let (ollama, llama) = if cfg!(target_arch = "aarch64") { ("arm64", "arm64") } else { ("amd64", "x64") };
+    let (ollama, llama) = if cfg!(target_arch = "aarch64") {
+        ("arm64", "arm64")
+    } else {
+        ("amd64", "x64")
+    };
     let (base, name, bytes) = (
         "/ollama/ollama/releases/download/v0.24.0",
         format!("ollama-linux-{ollama}.tar.zst"),
         zstd::encode_all(&archive("bin/ollama")[..], 1).unwrap(),
     );
-    hub.put(&format!("{base}/sha256sum.txt"), format!("{}  ./{name}\n", sha256(&bytes)));
+    hub.put(
+        &format!("{base}/sha256sum.txt"),
+        format!("{}  ./{name}\n", sha256(&bytes)),
+    );
     hub.put(&format!("{base}/{name}"), bytes);
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none());
     std::io::Write::write_all(&mut gzip, &archive("llama-b9222/llama-server")).unwrap();
     hub.put(
-        &format!("/ggml-org/llama.cpp/releases/download/b9222/llama-b9222-bin-ubuntu-{llama}.tar.gz"),
+        &format!(
+            "/ggml-org/llama.cpp/releases/download/b9222/llama-b9222-bin-ubuntu-{llama}.tar.gz"
+        ),
         gzip.finish().unwrap(),
     );
 }
@@ -244,11 +410,21 @@ pub fn publish_releases(hub: &Hub) {
 fn an_engine_is_installed_once_from_its_makers_archive_as_the_build_for_the_gpus() {
     let (world, hub) = with_hub(&gguf(4096));
     publish_releases(&hub);
-    world.llmjob("serve hf:o/r --port auto --no-install").fails(1, &["no llama-server or ollama", "--no-install"]);
-    for (options, build) in [("--gpus 0", "llamacpp-9222-cpu"), ("--gpus 1", "ollama-0.24.0-cuda")] {
+    world
+        .llmjob("serve hf:o/r --port auto --no-install")
+        .fails(1, &["no llama-server or ollama", "--no-install"]);
+    for (options, build) in [
+        ("--gpus 0", "llamacpp-9222-cpu"),
+        ("--gpus 1", "ollama-0.24.0-cuda"),
+    ] {
         world.configure("default = 'p'\n[profiles.p]\non = 'local'\ngpu-vendor = 'nvidia'");
         let serve = || {
-            (world.llmjob(&format!("serve hf:o/r --port auto --detach {options}")).outcome(), world.llmjob("stop").ok())
+            (
+                world
+                    .llmjob(&format!("serve hf:o/r --port auto --detach {options}"))
+                    .outcome(),
+                world.llmjob("stop").ok(),
+            )
                 .0
         };
         let first = serve();
@@ -256,7 +432,11 @@ fn an_engine_is_installed_once_from_its_makers_archive_as_the_build_for_the_gpus
         hub.contents().requests.clear();
         assert_eq!((serve().code, hub.contents().requests.len()), (Some(0), 0));
     }
-    assert_eq!(store(&world, "sha256").len(), 1, "the archives are not kept");
+    assert_eq!(
+        store(&world, "sha256").len(),
+        1,
+        "the archives are not kept"
+    );
 }
 
 #[test]
@@ -270,5 +450,8 @@ fn conda_is_asked_for_the_cuda_build_outright() {
     write_script(world.path("bin/micromamba"), &record);
     world.configure("default = 'p'\n[profiles.p]\non = 'local'\ngpu-vendor = 'nvidia'\ngpus = 1");
     world.llmjob("serve hf:o/r --port auto --detach").ok();
-    assert_has(&world.notes("conda")[0], &["12.9 create", "conda-forge", "llama.cpp=9222=cuda129*"]);
+    assert_has(
+        &world.notes("conda")[0],
+        &["12.9 create", "conda-forge", "llama.cpp=9222=cuda129*"],
+    );
 }

@@ -33,9 +33,11 @@ use tokio::sync::Semaphore;
 
 const MARK: &str = "<token>";
 
-static SLOTS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(var("SLOTS").parse().unwrap_or(1 << 20)));
+static SLOTS: LazyLock<Semaphore> =
+    LazyLock::new(|| Semaphore::new(var("SLOTS").parse().unwrap_or(1 << 20)));
 static CONTINUES: LazyLock<bool> = LazyLock::new(|| var("CONTINUES") != "0");
-static GPU: LazyLock<String> = LazyLock::new(|| format!("{}/{}", var("SLURMD_NODENAME"), var("CUDA_VISIBLE_DEVICES")));
+static GPU: LazyLock<String> =
+    LazyLock::new(|| format!("{}/{}", var("SLURMD_NODENAME"), var("CUDA_VISIBLE_DEVICES")));
 
 fn var(name: &str) -> String {
     std::env::var(name).unwrap_or_default()
@@ -46,9 +48,12 @@ fn note_path(name: &str) -> PathBuf {
 }
 
 fn note(name: &str, line: impl std::fmt::Display) {
-    if let Some(Ok(mut file)) =
-        (!var("NOTES").is_empty()).then(|| std::fs::File::options().create(true).append(true).open(note_path(name)))
-    {
+    if let Some(Ok(mut file)) = (!var("NOTES").is_empty()).then(|| {
+        std::fs::File::options()
+            .create(true)
+            .append(true)
+            .open(note_path(name))
+    }) {
         file.write_all(format!("{line}\n").as_bytes()).unwrap();
     }
 }
@@ -56,12 +61,20 @@ fn note(name: &str, line: impl std::fmt::Display) {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let arguments: Vec<_> = std::env::args().collect();
-    let flag = |name: &str| arguments.iter().position(|word| word == name).map(|at| arguments[at + 1].clone());
+    let flag = |name: &str| {
+        arguments
+            .iter()
+            .position(|word| word == name)
+            .map(|at| arguments[at + 1].clone())
+    };
     note("pids", std::process::id());
     assert!(var("CRASH").is_empty(), "the stand-in was told to crash");
     if !var("ORPHAN").is_empty() {
         let script = "trap '' TERM; echo $$ >>$NOTES/orphans; exec sleep 600";
-        std::process::Command::new("setsid").args(["--fork", "sh", "-c", script]).status().unwrap();
+        std::process::Command::new("setsid")
+            .args(["--fork", "sh", "-c", script])
+            .status()
+            .unwrap();
     }
     if !var("FLOOD").is_empty() {
         std::thread::spawn(|| {
@@ -79,35 +92,57 @@ async fn main() {
         eprintln!("0.00.726.900 I load_tensors: offloaded {layers}/33 layers to GPU");
         eprintln!("0.00.726.935 I load_tensors:        CUDA0 model buffer size =  4403.49 MiB");
     }
-    eprintln!("0.00.726.940 I load_tensors:   CPU_Mapped model buffer size =   281.81 MiB \x1b[31m<b>bold</b>");
+    eprintln!(
+        "0.00.726.940 I load_tensors:   CPU_Mapped model buffer size =   281.81 MiB \x1b[31m<b>bold</b>"
+    );
     let router = Router::new()
         .route("/v1/chat/completions", post(chat))
         .route("/v1/own", post(chat))
-        .route("/v1/embeddings", post(async || Json(json!({ "data": [{ "embedding": [0.5] }] }))))
+        .route(
+            "/v1/embeddings",
+            post(async || Json(json!({ "data": [{ "embedding": [0.5] }] }))),
+        )
         .route("/v1/echo", post(echo))
         .route("/api/create", post(async || "{}"))
-        .route("/api/ps", get(async move || Json(json!({ "models": [{ "size": 1000, "size_vram": on_gpu }] }))))
+        .route(
+            "/api/ps",
+            get(async move || Json(json!({ "models": [{ "size": 1000, "size_vram": on_gpu }] }))),
+        )
         .fallback(get(async || "{}"))
         .layer(DefaultBodyLimit::disable());
     match flag("--host").filter(|host| host.ends_with(".sock")) {
-        Some(path) => axum::serve(tokio::net::UnixListener::bind(path).unwrap(), router).await.unwrap(),
+        Some(path) => axum::serve(tokio::net::UnixListener::bind(path).unwrap(), router)
+            .await
+            .unwrap(),
         None => {
-            let address = flag("--port").map_or_else(|| var("OLLAMA_HOST"), |port| format!("127.0.0.1:{port}"));
+            let address = flag("--port")
+                .map_or_else(|| var("OLLAMA_HOST"), |port| format!("127.0.0.1:{port}"));
             let listener = tokio::net::TcpListener::bind(address).await.unwrap();
-            axum::serve(listener.tap_io(|stream| stream.set_nodelay(true).unwrap()), router).await.unwrap();
+            axum::serve(
+                listener.tap_io(|stream| stream.set_nodelay(true).unwrap()),
+                router,
+            )
+            .await
+            .unwrap();
         }
     }
 }
 
 async fn echo(headers: HeaderMap, body: Bytes) -> Json<Value> {
     let headers: Vec<_> = headers.keys().map(|name| name.as_str()).collect();
-    let (arguments, env): (Vec<_>, Vec<_>) =
-        (std::env::args().collect(), std::env::vars().map(|(k, v)| format!("{k}={v}")).collect());
+    let (arguments, env): (Vec<_>, Vec<_>) = (
+        std::env::args().collect(),
+        std::env::vars().map(|(k, v)| format!("{k}={v}")).collect(),
+    );
     Json(json!({ "bytes": body.len(), "headers": headers, "arguments": arguments, "env": env }))
 }
 
 fn events(chunks: impl Stream<Item = Bytes> + Send + 'static) -> Response {
-    ([("content-type", "text/event-stream")], Body::from_stream(chunks.map(Ok::<_, Infallible>))).into_response()
+    (
+        [("content-type", "text/event-stream")],
+        Body::from_stream(chunks.map(Ok::<_, Infallible>)),
+    )
+        .into_response()
 }
 
 async fn raw_chunk(chunk: Value) -> Bytes {
@@ -115,7 +150,9 @@ async fn raw_chunk(chunk: Value) -> Bytes {
     while chunk.is_null() && !note_path("go").exists() {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
-    hex::decode(chunk.as_str().unwrap_or_default()).unwrap().into()
+    hex::decode(chunk.as_str().unwrap_or_default())
+        .unwrap()
+        .into()
 }
 
 /// One answer under way. It leaves a note if its client leaves first.
@@ -145,8 +182,10 @@ impl Answer {
     }
 
     async fn token(&mut self) -> Option<String> {
-        if let Some((_, once)) =
-            self.death.as_ref().filter(|(after, once)| *after == self.next && !note_path(once).exists())
+        if let Some((_, once)) = self
+            .death
+            .as_ref()
+            .filter(|(after, once)| *after == self.next && !note_path(once).exists())
         {
             note(once, "");
             // What has been written must reach the client first.
@@ -164,7 +203,10 @@ impl Answer {
         }
         self.next += 1;
         if self.stamp {
-            return Some(format!("@{}", std::time::UNIX_EPOCH.elapsed().unwrap().as_micros()));
+            return Some(format!(
+                "@{}",
+                std::time::UNIX_EPOCH.elapsed().unwrap().as_micros()
+            ));
         }
         Some(format!(" {}{}", self.next - 1, self.suffix))
     }
@@ -190,13 +232,18 @@ async fn chat(Json(request): Json<Value>) -> Response {
 /// Whether a request that asks for an error is still to get it.
 fn is_failing(request: &Value) -> bool {
     let failures = format!("failures-{}", request["status"]);
-    let so_far = std::fs::read_to_string(note_path(&failures)).unwrap_or_default().lines().count() as u64;
+    let so_far = std::fs::read_to_string(note_path(&failures))
+        .unwrap_or_default()
+        .lines()
+        .count() as u64;
     note(&failures, "");
     request["times"].as_u64().is_none_or(|times| so_far < times) && !note_path("mended").exists()
 }
 
 async fn answer(mut request: Value) -> Response {
-    let prompt = request["messages"][0]["content"].as_str().filter(|prompt| prompt.starts_with('{'));
+    let prompt = request["messages"][0]["content"]
+        .as_str()
+        .filter(|prompt| prompt.starts_with('{'));
     if let Some(Ok(Value::Object(fields))) = prompt.map(serde_json::from_str) {
         request.as_object_mut().unwrap().extend(fields);
     }
@@ -207,21 +254,38 @@ async fn answer(mut request: Value) -> Response {
         std::process::exit(1);
     }
     if let Some(status) = request["status"].as_u64().filter(|_| is_failing(&request)) {
-        return (StatusCode::from_u16(status as u16).unwrap(), Json(json!({ "error": { "message": "as asked" } })))
+        return (
+            StatusCode::from_u16(status as u16).unwrap(),
+            Json(json!({ "error": { "message": "as asked" } })),
+        )
             .into_response();
     }
     if request["max_tokens"] == 100_000 {
         note("begun", "");
     }
     let slot = SLOTS.acquire().await.unwrap();
-    let last = &request["messages"].as_array().and_then(|all| all.last().cloned()).unwrap_or_default();
-    let begun = last["content"].as_str().filter(|_| last["role"] == "assistant" && *CONTINUES);
+    let last = &request["messages"]
+        .as_array()
+        .and_then(|all| all.last().cloned())
+        .unwrap_or_default();
+    let begun = last["content"]
+        .as_str()
+        .filter(|_| last["role"] == "assistant" && *CONTINUES);
     let (first, count) = (
         begun.map_or(0, |text| text.split_whitespace().count() as u64),
-        request["max_tokens"].as_u64().or(request["max_completion_tokens"].as_u64()).unwrap_or(8),
+        request["max_tokens"]
+            .as_u64()
+            .or(request["max_completion_tokens"].as_u64())
+            .unwrap_or(8),
     );
-    let seed = request["seed"].as_u64().unwrap_or_else(|| getrandom::u32().unwrap().into());
-    let suffix = if request["temperature"].as_f64() > Some(0.0) { format!(":{seed}") } else { String::new() };
+    let seed = request["seed"]
+        .as_u64()
+        .unwrap_or_else(|| getrandom::u32().unwrap().into());
+    let suffix = if request["temperature"].as_f64() > Some(0.0) {
+        format!(":{seed}")
+    } else {
+        String::new()
+    };
     let usage = json!({ "prompt_tokens": 10 + first, "completion_tokens": count, "total_tokens": 10 + first + count });
     let head = json!({ "id": format!("c{}", getrandom::u32().unwrap()), "created": 1, "model": request["model"], "system_fingerprint": *GPU });
     let mut answer = Answer::new(&request, first, first + count, suffix);
@@ -230,44 +294,73 @@ async fn answer(mut request: Value) -> Response {
         while let Some(token) = answer.token().await {
             text += &token;
         }
-        reply["choices"] =
-            json!([{ "index": 0, "message": { "role": "assistant", "content": text }, "finish_reason": "length" }]);
+        reply["choices"] = json!([{ "index": 0, "message": { "role": "assistant", "content": text }, "finish_reason": "length" }]);
         (reply["object"], reply["usage"]) = ("chat.completion".into(), usage);
         return Json(reply).into_response();
     }
     let head = head.to_string();
     let event = move |fields: String| {
-        format!("data: {},\"object\":\"chat.completion.chunk\",{fields}}}\n\n", &head[..head.len() - 1])
+        format!(
+            "data: {},\"object\":\"chat.completion.chunk\",{fields}}}\n\n",
+            &head[..head.len() - 1]
+        )
     };
     let choices = request["n"].as_u64().unwrap_or(1);
     let each = move |fields: &dyn Fn(u64) -> String| {
-        (0..choices).map(|index| format!("\"choices\":[{{\"index\":{index},{}}}]", fields(index))).collect::<Vec<_>>()
+        (0..choices)
+            .map(|index| format!("\"choices\":[{{\"index\":{index},{}}}]", fields(index)))
+            .collect::<Vec<_>>()
     };
-    let mut closing: String =
-        each(&|_| "\"delta\":{},\"finish_reason\":\"length\"".into()).into_iter().map(&event).collect();
+    let mut closing: String = each(&|_| "\"delta\":{},\"finish_reason\":\"length\"".into())
+        .into_iter()
+        .map(&event)
+        .collect();
     if request["stream_options"]["include_usage"] == true {
         closing += &event(format!("\"choices\":[],\"usage\":{usage}"));
     }
     let quiet_after = request["quiet_after"].as_u64();
-    let closing = Bytes::from(if quiet_after.is_some() { String::new() } else { closing + "data: [DONE]\n\n" });
+    let closing = Bytes::from(if quiet_after.is_some() {
+        String::new()
+    } else {
+        closing + "data: [DONE]\n\n"
+    });
     // The events of a token, with a mark in its place.
     let template = |is_first: bool| {
         let delta = match request["field"].as_str().unwrap_or("content") {
             "tool_calls" if is_first => {
                 json!({ "tool_calls": [{ "index": 0, "id": format!("t{}", std::process::id()), "function": { "name": "f", "arguments": MARK } }] })
             }
-            "tool_calls" => json!({ "tool_calls": [{ "index": 0, "function": { "arguments": MARK } }] }),
+            "tool_calls" => {
+                json!({ "tool_calls": [{ "index": 0, "function": { "arguments": MARK } }] })
+            }
             field => json!({ field: MARK }),
         };
-        let logprobs = json!(request["logprobs"].as_bool().map(|_| json!({ "content": [{ "token": MARK }] })));
-        let fields = each(&|_| format!("\"delta\":{delta},\"logprobs\":{logprobs},\"finish_reason\":null"));
-        fields.into_iter().map(&event).collect::<String>().split(MARK).map(String::from).collect::<Vec<_>>()
+        let logprobs = json!(
+            request["logprobs"]
+                .as_bool()
+                .map(|_| json!({ "content": [{ "token": MARK }] }))
+        );
+        let fields =
+            each(&|_| format!("\"delta\":{delta},\"logprobs\":{logprobs},\"finish_reason\":null"));
+        fields
+            .into_iter()
+            .map(&event)
+            .collect::<String>()
+            .split(MARK)
+            .map(String::from)
+            .collect::<Vec<_>>()
     };
     let state = Box::new((answer, slot, [template(false), template(true)]));
     let tokens = stream::unfold(state, move |mut state| async move {
         let (answer, _slot, templates) = &mut *state;
-        let token = answer.token().await.filter(|_| quiet_after.is_none_or(|last| answer.next <= last))?;
-        Some((Bytes::from(templates[usize::from(answer.next == 1)].join(&token)), state))
+        let token = answer
+            .token()
+            .await
+            .filter(|_| quiet_after.is_none_or(|last| answer.next <= last))?;
+        Some((
+            Bytes::from(templates[usize::from(answer.next == 1)].join(&token)),
+            state,
+        ))
     });
     events(tokens.chain(stream::once(async { closing })))
 }

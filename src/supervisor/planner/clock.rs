@@ -3,19 +3,24 @@
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use serde::{Deserialize, Serialize};
 
-use super::after;
 use crate::os::clock::Reading;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) fn after(at: Timestamp, length: Duration) -> Timestamp {
+    at.checked_add(length).unwrap_or(Timestamp::MAX)
+}
+
+pub(super) fn since(earlier: Timestamp, later: Timestamp) -> Duration {
+    later.duration_since(earlier).try_into().unwrap_or_default()
+}
+
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Clock {
-    latest: Timestamp,
+    pub(super) latest: Timestamp,
     /// The machine's clocks at that time.
-    #[serde(default)]
-    reading: Option<Reading>,
+    pub(super) reading: Option<Reading>,
     /// In state that was saved without a reading: how far the planner's time was ahead of the wall clock.
-    setback: Duration,
+    pub(super) setback: Duration,
 }
 
 impl Clock {
@@ -33,7 +38,9 @@ impl Clock {
 
     /// How far the wall clock is ahead, in whole seconds: the two clocks are never read at quite the same moment.
     fn lead(&self) -> SignedDuration {
-        let lead = self.reading.map(|reading| reading.wall.duration_since(self.latest));
+        let lead = self
+            .reading
+            .map(|reading| reading.wall.duration_since(self.latest));
         SignedDuration::from_secs(lead.unwrap_or_default().as_secs())
     }
 

@@ -1,54 +1,75 @@
-//! Following demand: giving GPUs back when idle, and adding and dropping lanes with the queue.
+//! Following demand: giving GPUs back when idle, and waking and resting chains with the queue.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use tracing::info;
 
 use super::renewal::HANDOVER_DRAIN;
-use super::{Job, Phase, Planner, STOP_DRAIN, Traffic, since};
+use super::{Chain, Contact, Job, Phase, Planner, STOP_DRAIN, Traffic, since};
+use crate::types::{ChainId, JobId, ModelId};
 
 /// A queue must last this long to be worth another job.
 const CROWDED: Duration = Duration::from_secs(10);
-/// A lane is dropped once the others could have carried the load, with room to spare, for this long. Where getting it
+/// A chain rests once the others could have carried the load, with room to spare, for this long. Where getting it
 /// back would be slow, it takes longer. The gap between the two rules is what prevents flapping.
 const ROOMY: Duration = Duration::from_secs(60);
 
-/// Notes whether a condition holds, and returns for how long it has.
-fn lasted(start: &mut Option<Timestamp>, holds: bool, now: Timestamp) -> Duration {
-    *start = holds.then(|| start.unwrap_or(now));
-    since(start.unwrap_or(now), now)
-}
-
 impl Planner {
     pub(super) fn follow_demand(&mut self, traffic: &Traffic, now: Timestamp) {
-        if self.asleep && traffic.demand {
+        if self.is_asleep && traffic.demand {
             info!(reason = "a request for inference has come", "waking up");
-            self.asleep = false;
+            self.is_asleep = false;
         }
         let is_idle = self.is_idle(traffic, now);
-        self.add_lane_if_crowded(traffic, now);
-        let spare_lane = self.spare_lane(traffic, now);
-        if !self.is_safe_to_release(is_idle || spare_lane.is_some(), now) {
+        self.time_chains_out_of_step(traffic, now);
+        self.wake_chain_if_crowded(now);
+        let spare_chain = self.spare_chain(now);
+        let in_vain: Vec<_> = self
+            .kept()
+            .filter(|job| self.is_queued_in_vain(job))
+            .map(|job| job.id)
+            .collect();
+        if !self.is_safe_to_release(is_idle || spare_chain.is_some() || !in_vain.is_empty(), now) {
             return;
         }
+        self.release(
+            |job| in_vain.contains(&job.id),
+            Duration::ZERO,
+            "it is of the wrong size now",
+            now,
+        );
         if is_idle {
-            self.asleep = true;
-            self.lanes.iter_mut().filter(|lane| lane.on_demand).for_each(|lane| lane.resting = true);
-            self.release(|_| true, STOP_DRAIN, "there has been no request for --idle", now);
-        } else if let Some(lane) = spare_lane {
-            self.lanes[lane].resting = true;
-            self.roomy_since = None;
-            self.release(|job| job.lane == lane, HANDOVER_DRAIN, "the other jobs can carry the load", now);
+            self.is_asleep = true;
+            for chain in self.chains.values_mut() {
+                chain.is_resting = chain.spec.is_on_demand;
+            }
+            self.release(
+                |_| true,
+                STOP_DRAIN,
+                "there has been no request for --idle",
+                now,
+            );
+        } else if let Some(chain) = spare_chain {
+            self.set_resting(chain, true);
+            self.release(
+                |job| job.chain == chain,
+                HANDOVER_DRAIN,
+                "the other jobs can carry the load",
+                now,
+            );
         }
     }
 
     /// Releasing a job that someone has just cancelled would hide that, and it would later be asked for again.
     /// So the jobs are checked first, and the wish to release them must last until the answer has come.
     fn is_safe_to_release(&mut self, is_wished: bool, now: Timestamp) -> bool {
-        let is_accounted_for =
-            |job: &Job| matches!(job.phase, Phase::Queued { .. } | Phase::Unsent { .. }) || job.is_in_good_standing();
-        let is_wished = is_wished && self.jobs.iter().filter(|job| job.is_kept()).all(is_accounted_for);
+        let is_accounted_for = |job: &Job| {
+            matches!(job.phase, Phase::Queued { .. } | Phase::Unsent { .. })
+                || job.is_in_good_standing()
+        };
+        let is_wished = is_wished && self.kept().all(is_accounted_for);
         let was_wished = std::mem::replace(&mut self.wishes_to_release, is_wished);
         if is_wished && !was_wished {
             self.check_jobs(now);
@@ -58,41 +79,111 @@ impl Planner {
     }
 
     fn is_idle(&mut self, traffic: &Traffic, now: Timestamp) -> bool {
-        // Time spent queued, loading or out of touch is not idleness.
-        if traffic.demand || !self.jobs.iter().any(|job| job.is_kept() && job.is_serving()) {
+        // Time spent queued, out of touch or loading a new model is not idleness. A successor's loading is.
+        let is_loading_change = self.is_changing()
+            && self
+                .kept()
+                .any(|job| job.contact() == Some(Contact::Loading));
+        if traffic.demand || is_loading_change || !self.kept().any(Job::is_serving) {
             self.active_at = now;
         }
-        self.policy.idle.is_some_and(|idle| since(self.active_at, now) >= idle)
+        self.policy
+            .idle
+            .is_some_and(|idle| since(self.active_at, now) >= idle)
     }
 
-    /// Lanes come and go one at a time, and not at all once someone has cancelled a job or one has failed.
+    /// Chains come and go one at a time, and not at all once someone has cancelled a job or one has failed.
     fn is_settled(&self) -> bool {
-        self.lanes.iter().enumerate().all(|(index, lane)| {
-            lane.closed.is_none() && (lane.resting || self.kept_in(index).iter().any(|job| job.is_serving()))
-        })
+        self.chains
+            .iter()
+            .filter(|(_, chain)| !chain.is_retired)
+            .all(|(id, chain)| {
+                chain.closed.is_none()
+                    && (chain.is_resting || self.kept_in(*id).iter().any(|job| job.is_serving()))
+            })
     }
 
-    fn add_lane_if_crowded(&mut self, traffic: &Traffic, now: Timestamp) {
-        let is_crowded = self.is_settled() && traffic.waiting > 0;
-        if lasted(&mut self.crowded_since, is_crowded, now) >= CROWDED
-            && self.is_informed()
-            && let Some(lane) = self.lanes.iter().position(|lane| lane.resting)
-            && self.terms_for(lane, now).is_ok()
-        {
-            info!(lane, waiting = traffic.waiting, reason = "the queue does not empty", "adding replicas");
-            self.lanes[lane].resting = false;
+    fn time_chains_out_of_step(&mut self, traffic: &Traffic, now: Timestamp) {
+        let on_demand = self
+            .chains
+            .iter()
+            .filter(|(_, chain)| chain.spec.is_on_demand && !chain.is_retired);
+        let judged: Vec<_> = on_demand
+            .map(|(id, chain)| (*id, self.is_out_of_step(*id, chain, traffic)))
+            .collect();
+        for (id, is_out_of_step) in judged {
+            let start = &mut self.chain_mut(id).out_of_step_since;
+            *start = is_out_of_step.then(|| start.unwrap_or(now));
         }
     }
 
-    /// The last lane that was added, once the others have long had room for its load.
-    fn spare_lane(&mut self, traffic: &Traffic, now: Timestamp) -> Option<usize> {
-        let last = self.lanes.iter().rposition(|lane| lane.on_demand && !lane.resting);
-        let is_of_others = |number: u32| self.job(number).is_some_and(|job| Some(job.lane) != last);
-        let slots: usize = traffic.slots.iter().filter(|(job, _)| is_of_others(**job)).map(|(_, slots)| slots).sum();
-        let load = traffic.waiting + traffic.in_flight.values().sum::<usize>();
+    /// Whether it rests while requests for its models queue, or runs while the others have room to spare for them.
+    fn is_out_of_step(&self, id: ChainId, chain: &Chain, traffic: &Traffic) -> bool {
+        if !self.is_settled() {
+            return false;
+        }
+        let models = &chain.spec.models;
+        let waiting: usize = models
+            .iter()
+            .filter_map(|model| traffic.waiting.get(model))
+            .sum();
+        if chain.is_resting {
+            return waiting > 0;
+        }
+        let sum = |counts: &BTreeMap<(JobId, ModelId), usize>,
+                   is_counted: &dyn Fn(JobId) -> bool|
+         -> usize {
+            counts
+                .iter()
+                .filter(|((job, model), _)| models.contains(model) && is_counted(*job))
+                .map(|(_, count)| count)
+                .sum()
+        };
+        let others_slots = sum(&traffic.slots, &|job| {
+            self.job(job).is_some_and(|job| job.chain != id)
+        });
+        (waiting + sum(&traffic.in_flight, &|_| true)) * 4 <= others_slots * 3
+    }
+
+    /// The chains, resting or not, that have been out of step for this long.
+    fn long_out_of_step(&self, is_resting: bool, length: Duration, now: Timestamp) -> Vec<ChainId> {
+        let is_due = |chain: &Chain| {
+            chain.spec.is_on_demand
+                && !chain.is_retired
+                && chain.is_resting == is_resting
+                && chain
+                    .out_of_step_since
+                    .is_some_and(|start| since(start, now) >= length)
+        };
+        self.chains
+            .iter()
+            .filter(|(_, chain)| is_due(chain))
+            .map(|(id, _)| *id)
+            .collect()
+    }
+
+    fn wake_chain_if_crowded(&mut self, now: Timestamp) {
+        if let Some(&chain) = self.long_out_of_step(true, CROWDED, now).first()
+            && self.is_informed()
+            && self.terms_for(chain, now).is_ok()
+        {
+            info!(%chain, reason = "the queue does not empty", "adding replicas");
+            self.set_resting(chain, false);
+        }
+    }
+
+    /// The last chain that was woken, once the others have long had room for its load.
+    fn spare_chain(&self, now: Timestamp) -> Option<ChainId> {
         let comeback = self.longest_lately(Job::queue_wait) + self.longest_lately(Job::load_time);
-        let is_roomy = self.is_settled() && load * 4 <= slots * 3;
-        let roomy_for = lasted(&mut self.roomy_since, is_roomy, now);
-        last.filter(|_| roomy_for >= ROOMY.max(comeback * 3))
+        self.long_out_of_step(false, ROOMY.max(comeback * 3), now)
+            .pop()
+    }
+
+    /// Every chain is judged anew after one has come or gone.
+    fn set_resting(&mut self, id: ChainId, is_resting: bool) {
+        self.chain_mut(id).is_resting = is_resting;
+        for chain in self.chains.values_mut() {
+            chain.out_of_step_since = None;
+        }
     }
 }

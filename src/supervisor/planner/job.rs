@@ -3,38 +3,57 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
-use super::budget::Terms;
-use super::{after, since};
-use crate::backend::{Cause, Grant};
+use super::chain::ChainSpec;
+use super::clock::{after, since};
 use crate::error::Error;
-use crate::link::messages::{Ending, closing_time};
+use crate::link::v1;
+use crate::scheduler::{Cause, Grant};
+use crate::types::status::shown_id;
+use crate::types::{ChainId, Ending, JobId, PROTOCOL, PoolId, Resources, closing_time};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// The walltime that a new job gets.
+pub(crate) struct Terms {
+    pub walltime: Option<Duration>,
+    /// Whether the budget made it shorter than was wanted.
+    pub cut_by_budget: bool,
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct Job {
-    /// Counts from 1, and is part of the job's name.
-    pub number: u32,
-    pub lane: usize,
-    pub id: Option<String>,
+    pub id: JobId,
+    pub chain: ChainId,
+    pub pool: PoolId,
+    /// What the scheduler knows it by.
+    pub scheduler_id: Option<String>,
+    /// What its agent speaks.
+    pub protocol: u32,
+    /// What it asked for, and its chain's generation then.
+    pub resources: Resources,
+    pub generation: u32,
+    /// What its agent last said of its replicas.
+    pub running: Option<Running>,
+    /// When it was last sent others.
+    pub assigned_at: Option<Timestamp>,
     pub walltime: Option<Duration>,
     /// Whether the budget made the walltime shorter than was wanted.
     pub cut_by_budget: bool,
     /// The GPUs that it is charged for.
     pub gpus: u32,
+    /// What it has used beyond what `gpus` would have for all its time, if it once had more or fewer.
+    pub earlier_gpu_seconds: f64,
     pub phase: Phase,
     /// Set once we have decided that it is to go.
     pub release: Option<Release>,
     /// Why its agent says that it is ending.
-    pub last_word: Option<Ending>,
-    pub node: Option<String>,
+    pub ending: Option<Ending>,
+    pub nodes: Vec<String>,
     pub submitted_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub ready_at: Option<Timestamp>,
     /// When it was last known to be queued or running.
     pub seen_at: Timestamp,
     /// What is known of it is no older than this.
-    #[serde(skip)]
     pub confirmed_at: Timestamp,
     /// What the scheduler says that it has, as opposed to what was asked for.
     pub grant: Option<Grant>,
@@ -47,20 +66,22 @@ pub(crate) struct Job {
     /// Set if it was given up without ever being found: until when it is still watched for.
     pub watched_until: Option<Timestamp>,
     /// If it ended without being seen to start, how long it could have run. Only the budget counts this.
-    #[serde(default)]
     pub unseen: Duration,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Running {
+    pub generation: u32,
+    /// Whether replicas of an earlier generation are still finishing their requests.
+    pub is_draining: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Phase {
     /// The intent is saved, and the submission is under way.
     Submitting,
     /// The target could not be reached or refused it for now, and the submission will be tried again.
-    Unsent {
-        error: Error,
-        retry_at: Timestamp,
-    },
+    Unsent { error: Error, retry_at: Timestamp },
     /// The submission's outcome is unknown, and the job is being looked for by name.
     Unconfirmed {
         error: Error,
@@ -86,8 +107,7 @@ pub(crate) enum Phase {
 }
 
 /// How things stand with a running job's agent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Contact {
     Awaited,
     Loading,
@@ -95,7 +115,7 @@ pub(crate) enum Contact {
     Lost,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Release {
     /// Requests in flight may finish until then.
     pub drain_until: Timestamp,
@@ -103,18 +123,31 @@ pub(crate) struct Release {
 }
 
 impl Job {
-    pub(super) fn new(number: u32, lane: usize, gpus: u32, terms: Terms, now: Timestamp) -> Self {
+    pub(super) fn new(
+        id: JobId,
+        chain: ChainId,
+        spec: &ChainSpec,
+        terms: Terms,
+        now: Timestamp,
+    ) -> Self {
         Self {
-            number,
-            lane,
-            id: None,
+            id,
+            chain,
+            pool: spec.pool,
+            scheduler_id: None,
+            protocol: PROTOCOL,
+            resources: spec.resources.clone(),
+            generation: spec.generation,
+            running: None,
+            assigned_at: None,
             walltime: terms.walltime,
             cut_by_budget: terms.cut_by_budget,
-            gpus,
+            gpus: spec.gpus,
+            earlier_gpu_seconds: 0.0,
             phase: Phase::Submitting,
             release: None,
-            last_word: None,
-            node: None,
+            ending: None,
+            nodes: Vec::new(),
             submitted_at: now,
             started_at: None,
             ready_at: None,
@@ -129,6 +162,26 @@ impl Job {
         }
     }
 
+    /// The scheduler's id, as people know it.
+    pub fn shown_id(&self) -> Option<&str> {
+        self.scheduler_id.as_deref().map(shown_id)
+    }
+
+    /// Whether its agent can be given other replicas.
+    pub fn is_changeable(&self) -> bool {
+        self.protocol > v1::PROTOCOL
+    }
+
+    /// Whether it cannot become what its chain now is, so that a successor must.
+    pub(super) fn is_outdated(&self, spec: &ChainSpec) -> bool {
+        self.generation
+            < if self.is_changeable() {
+                spec.resized_at
+            } else {
+                spec.generation
+            }
+    }
+
     pub fn has_ended(&self) -> bool {
         matches!(self.phase, Phase::Ended { .. })
     }
@@ -140,7 +193,11 @@ impl Job {
 
     /// Whether queries should ask about it.
     pub fn is_watched(&self, now: Timestamp) -> bool {
-        if self.has_ended() { self.watched_until.is_some_and(|until| now < until) } else { self.was_sent() }
+        if self.has_ended() {
+            self.watched_until.is_some_and(|until| now < until)
+        } else {
+            self.was_sent()
+        }
     }
 
     /// Whether it exists, and we still want it.
@@ -160,18 +217,20 @@ impl Job {
     }
 
     pub fn is_serving(&self) -> bool {
-        self.contact() == Some(Contact::Ready) && self.last_word.is_none()
+        self.contact() == Some(Contact::Ready) && self.ending.is_none()
     }
 
     /// Whether we can be sure that nobody has cancelled it. Until then nothing may take its place.
     pub fn is_in_good_standing(&self) -> bool {
-        self.last_word == Some(Ending::Walltime) || (self.is_linked() && self.last_word.is_none())
+        self.ending == Some(Ending::Walltime) || (self.is_linked() && self.ending.is_none())
     }
 
     pub fn ends_at(&self) -> Option<Timestamp> {
         match self.phase {
             Phase::Running { ends_at, .. } => ends_at,
-            Phase::Ended { at, ran, .. } => Some(self.started_at.map_or(at, |start| after(start, ran))),
+            Phase::Ended { at, ran, .. } => {
+                Some(self.started_at.map_or(at, |start| after(start, ran)))
+            }
             _ => None,
         }
     }
@@ -183,15 +242,30 @@ impl Job {
 
     /// When its agent stops taking requests.
     pub fn serves_until(&self) -> Option<Timestamp> {
-        self.ends_at()?.checked_sub(closing_time(self.length()?)).ok()
+        self.ends_at()?
+            .checked_sub(closing_time(self.length()?))
+            .ok()
     }
 
     /// When it must end, if that is sooner than its agent thinks: by the scheduler's word, or the budget's.
     pub fn earlier_end(&self) -> Option<Timestamp> {
-        let Phase::Running { ends_at, due_at, .. } = self.phase else { return None };
-        let by_budget = self.started_at.zip(self.walltime).filter(|_| self.cut_by_budget);
-        let due = due_at.into_iter().chain(by_budget.map(|(start, walltime)| after(start, walltime))).min()?;
-        ends_at.is_none_or(|end| since(due, end) > Duration::from_secs(2)).then_some(due)
+        let Phase::Running {
+            ends_at, due_at, ..
+        } = self.phase
+        else {
+            return None;
+        };
+        let by_budget = self
+            .started_at
+            .zip(self.walltime)
+            .filter(|_| self.cut_by_budget);
+        let due = due_at
+            .into_iter()
+            .chain(by_budget.map(|(start, walltime)| after(start, walltime)))
+            .min()?;
+        ends_at
+            .is_none_or(|end| since(due, end) > Duration::from_secs(2))
+            .then_some(due)
     }
 
     pub fn queue_wait(&self) -> Option<Duration> {
@@ -207,13 +281,32 @@ impl Job {
         if let Phase::Ended { ran, .. } = self.phase {
             return ran;
         }
-        let since_start = self.started_at.map_or(Duration::ZERO, |start| since(start, now));
-        self.requeued_after.unwrap_or(since_start.min(self.walltime.unwrap_or(Duration::MAX)))
+        let since_start = self
+            .started_at
+            .map_or(Duration::ZERO, |start| since(start, now));
+        self.requeued_after
+            .unwrap_or(since_start.min(self.walltime.unwrap_or(Duration::MAX)))
+    }
+
+    /// What it has used so far.
+    pub fn gpu_seconds(&self, now: Timestamp) -> f64 {
+        (self.held(now).as_secs_f64() * f64::from(self.gpus) + self.earlier_gpu_seconds).max(0.0)
+    }
+
+    /// From now on it has this many GPUs.
+    pub(super) fn change_gpus(&mut self, gpus: u32, now: Timestamp) {
+        self.earlier_gpu_seconds +=
+            self.held(now).as_secs_f64() * (f64::from(self.gpus) - f64::from(gpus));
+        self.gpus = gpus;
     }
 
     /// Its walltime, rounded up as the scheduler does.
     pub fn walltime_in_steps(&self, step: Duration) -> Option<Duration> {
-        Some(Duration::from_secs(self.walltime?.as_secs().next_multiple_of(step.as_secs().max(1))))
+        Some(Duration::from_secs(
+            self.walltime?
+                .as_secs()
+                .next_multiple_of(step.as_secs().max(1)),
+        ))
     }
 
     /// The most GPU-seconds that it can cost, even if we vanish.
@@ -222,6 +315,8 @@ impl Job {
             Phase::Ended { ran, .. } => (ran + self.unseen).as_secs_f64().ceil() as u64,
             _ => self.walltime_in_steps(step).unwrap_or_default().as_secs(),
         };
-        seconds.saturating_mul(self.gpus.into())
+        seconds
+            .saturating_mul(self.gpus.into())
+            .saturating_add_signed(self.earlier_gpu_seconds.ceil() as i64)
     }
 }

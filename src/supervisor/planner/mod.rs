@@ -1,14 +1,18 @@
 //! Which jobs should exist. The planner does no I/O and reads no clock: observations go in, and actions come out.
 //!
-//! An endpoint has one or more *lanes*. A lane is a succession of like jobs, of which one serves at a time.
+//! An endpoint has one or more *chains*. A chain is a succession of like jobs, of which one serves at a time.
 //! The whole planner is saved before any of its actions is carried out. Each decision is logged with its reason.
 
 mod absorb;
+mod amend;
 mod budget;
+mod chain;
 mod clock;
 mod demand;
 mod job;
 mod losses;
+mod outcome;
+mod persist;
 mod queries;
 mod renewal;
 #[cfg(test)]
@@ -16,35 +20,40 @@ mod simulation;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
-
 use tracing::info;
 
-pub(crate) use self::budget::Terms;
-use self::clock::Clock;
-use self::job::Release;
+pub(crate) use self::amend::Amendment;
+use self::chain::Chain;
+pub(crate) use self::chain::ChainSpec;
+use self::clock::{Clock, after, since};
 pub(crate) use self::job::{Contact, Job, Phase};
-use super::status::{EndReason, State};
-use crate::backend::{Cause, Sighting, Submitted};
+use self::job::{Release, Terms};
+pub(crate) use self::outcome::Outcome;
 use crate::error::Error;
-use crate::link::messages::Ending;
+use crate::gateway::queue::Traffic;
 use crate::os::clock::Reading;
+use crate::scheduler::{Cause, Observation, Submitted};
+use crate::types::status::{EndReason, State};
+use crate::types::{ChainId, Ending, JobId, ModelId};
 
 /// How long requests in flight get when the endpoint stops.
 const STOP_DRAIN: Duration = Duration::from_secs(30);
 /// How long we then wait for the scheduler to confirm that the jobs are gone; and after a second Ctrl-C.
-const STOP_PATIENCE: Duration = Duration::from_secs(90);
-const FORCED_PATIENCE: Duration = Duration::from_secs(10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(90);
+const FORCED_TIMEOUT: Duration = Duration::from_secs(10);
 const CANCEL_AGAIN: Duration = Duration::from_secs(5);
 
 /// What the user asked for, and the target's terms.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Policy {
     pub walltime: Option<Duration>,
+    /// Whether a job that runs out or is lost gets a successor.
+    pub renews: bool,
+    /// The endpoint's life, from when it is first ready.
     pub keep_for: Option<Duration>,
     pub idle: Option<Duration>,
     pub queue_timeout: Option<Duration>,
@@ -54,50 +63,7 @@ pub(crate) struct Policy {
     pub poll_floor: Duration,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Lane {
-    /// The GPUs that each of its jobs is charged for.
-    gpus: u32,
-    /// Whether it runs only while the queue calls for it, and whether it does not now.
-    on_demand: bool,
-    resting: bool,
-    /// Why it gets no more jobs.
-    closed: Option<Outcome>,
-    /// Jobs in a row that failed without ever being ready.
-    failures: u32,
-    /// Jobs in a row that were never ready, whoever's fault that was. Each makes the pause before the next longer.
-    #[serde(default)]
-    setbacks: u32,
-    not_before: Option<Timestamp>,
-}
-
-impl Lane {
-    /// Whether it should have a job.
-    fn is_open(&self) -> bool {
-        self.closed.is_none() && !self.resting
-    }
-}
-
-/// How an endpoint, or a lane, ended.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Outcome {
-    pub reason: EndReason,
-    pub detail: String,
-    /// Set unless the end was orderly.
-    pub error: Option<Error>,
-}
-
-impl Outcome {
-    pub fn orderly(reason: EndReason, detail: impl Into<String>) -> Self {
-        Self { reason, detail: detail.into(), error: None }
-    }
-
-    pub fn bad(reason: EndReason, error: Error) -> Self {
-        Self { reason, detail: error.to_string(), error: Some(error) }
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 struct Stop {
     outcome: Outcome,
     give_up_at: Timestamp,
@@ -105,11 +71,17 @@ struct Stop {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Input {
-    Submitted(u32, Submitted),
+    Submitted {
+        job: JobId,
+        outcome: Submitted,
+    },
     /// The answer to [`Action::Observe`]. A failed query says nothing about any job.
-    Observed(Vec<(u32, Sighting)>),
-    Reported(u32, Pulse),
-    LinkLost(u32),
+    Observed(BTreeMap<JobId, Observation>),
+    Reported {
+        job: JobId,
+        report: AgentReport,
+    },
+    LinkLost(JobId),
     /// When the scheduler expects that a new job would start.
     Forecast(Timestamp),
     /// The supervisor has not run for a while: its machine slept, or its process was suspended.
@@ -117,109 +89,115 @@ pub(crate) enum Input {
     Stop {
         force: bool,
     },
+    /// There is no point in going on.
+    Abort(Outcome),
 }
 
 /// What the planner needs of an agent's report.
 #[derive(Clone, Debug)]
-pub(crate) struct Pulse {
+pub(crate) struct AgentReport {
     pub node: String,
-    pub ready: bool,
+    /// Whether all the replicas that it should run serve.
+    pub is_ready: bool,
+    /// That of the replicas which it was last given, and whether earlier ones are still finishing their requests.
+    pub generation: u32,
+    pub is_draining: bool,
     pub elapsed: Duration,
     pub time_left: Option<Duration>,
     pub ending: Option<Ending>,
 }
 
-/// What the gateway has seen since the last plan.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Traffic {
-    /// Whether any inference request has arrived, waited or run.
-    pub demand: bool,
-    /// Requests in the gateway's queue.
-    pub waiting: usize,
-    /// Requests in flight, and slots, for each job that has any.
-    pub in_flight: BTreeMap<u32, usize>,
-    pub slots: BTreeMap<u32, usize>,
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Action {
-    Submit(u32),
-    Observe(Vec<u32>),
-    Cancel(u32),
+    Submit(JobId),
+    Observe(Vec<JobId>),
+    Cancel(JobId),
+    /// Send the job's agent the replicas that its chain has now.
+    Assign(JobId),
     /// Tell the job's agent that it has only this long.
     Shorten {
-        job: u32,
+        job: JobId,
         time_left: Duration,
     },
     /// Have the scheduler lower the job's time limit.
     Limit {
-        job: u32,
+        job: JobId,
         walltime: Duration,
     },
     /// Ask when a job like this one would start.
-    Forecast(u32),
+    Forecast(JobId),
     /// Every job is gone.
     Finish(Outcome),
     /// We were to stop, and cannot confirm that the jobs are gone.
     GiveUp,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Planner {
     policy: Policy,
-    lanes: Vec<Lane>,
-    /// Oldest first, so that job `n` is at `n - 1`.
-    jobs: Vec<Job>,
+    /// One that is no longer wanted stays, as retired, since its jobs refer to it.
+    chains: BTreeMap<ChainId, Chain>,
+    jobs: BTreeMap<JobId, Job>,
     /// When the endpoint's time is up. Unknown until its first job has started, or with `--for` has become ready.
     ends_by: Option<Timestamp>,
-    asleep: bool,
+    is_asleep: bool,
     /// When the endpoint was last wanted, or last unable to serve.
     active_at: Timestamp,
-    /// Since when the queue has not been empty, and since when one lane fewer would have done.
-    crowded_since: Option<Timestamp>,
-    roomy_since: Option<Timestamp>,
+    /// When it was last amended, until that has taken its full effect.
+    amended_at: Option<Timestamp>,
     stop: Option<Stop>,
     /// The wait that the scheduler predicted, and when it was last asked.
     forecast: Duration,
     forecast_at: Timestamp,
+    clock: Clock,
+    // The rest is true only of this process, and is not saved.
     changed_at: Timestamp,
     polled_at: Timestamp,
-    #[serde(skip)]
-    polling: bool,
+    is_polling: bool,
     /// Whether the query under way was asked before a sleep.
-    #[serde(skip)]
     query_is_stale: bool,
     /// Nothing is submitted or released on the strength of what was known before this.
-    #[serde(skip)]
     checking_since: Timestamp,
-    #[serde(skip)]
     wishes_to_release: bool,
-    #[serde(flatten)]
-    clock: Clock,
-}
-
-fn after(at: Timestamp, length: Duration) -> Timestamp {
-    at.checked_add(length).unwrap_or(Timestamp::MAX)
-}
-
-fn since(earlier: Timestamp, later: Timestamp) -> Duration {
-    later.duration_since(earlier).try_into().unwrap_or_default()
 }
 
 impl Planner {
-    /// `lanes` gives the GPUs that each lane's jobs are charged for. All but the first `standing` run on demand.
-    pub fn new(policy: Policy, lanes: impl IntoIterator<Item = u32>, standing: usize) -> Self {
-        let lane =
-            |(index, gpus)| Lane { gpus, on_demand: index >= standing, resting: index >= standing, ..Lane::default() };
-        Self { policy, lanes: lanes.into_iter().enumerate().map(lane).collect(), ..Self::default() }
+    pub fn new(policy: Policy, chains: BTreeMap<ChainId, ChainSpec>) -> Self {
+        let chains = chains
+            .into_iter()
+            .map(|(id, spec)| (id, Chain::new(spec)))
+            .collect();
+        Self {
+            policy,
+            chains,
+            ..Self::default()
+        }
     }
 
-    pub fn jobs(&self) -> &[Job] {
-        &self.jobs
+    /// Oldest first.
+    pub fn jobs(&self) -> impl DoubleEndedIterator<Item = &Job> + Clone {
+        self.jobs.values()
     }
 
-    pub fn job(&self, number: u32) -> Option<&Job> {
-        self.jobs.get((number as usize).checked_sub(1)?)
+    pub fn job_count(&self) -> usize {
+        self.jobs.len()
+    }
+
+    pub fn job(&self, id: JobId) -> Option<&Job> {
+        self.jobs.get(&id)
+    }
+
+    fn kept(&self) -> impl DoubleEndedIterator<Item = &Job> + Clone {
+        self.jobs().filter(|job| job.is_kept())
+    }
+
+    /// Oldest first.
+    pub fn kept_in(&self, chain: ChainId) -> Vec<&Job> {
+        self.kept().filter(|job| job.chain == chain).collect()
+    }
+
+    fn chain_mut(&mut self, id: ChainId) -> &mut Chain {
+        self.chains.entry(id).or_default()
     }
 
     /// All of the planner's times are by this clock.
@@ -236,11 +214,37 @@ impl Planner {
     }
 
     pub fn has_served(&self) -> bool {
-        self.jobs.iter().any(|job| job.ready_at.is_some())
+        self.jobs().any(|job| job.ready_at.is_some())
     }
 
-    fn renews(&self) -> bool {
-        self.policy.keep_for.is_some() && self.lanes.iter().any(Lane::is_open)
+    fn will_renew(&self) -> bool {
+        self.policy.renews && self.chains.values().any(Chain::is_open)
+    }
+
+    /// Why a chain gets no more jobs, if it does not.
+    pub fn closure_of(&self, chain: ChainId) -> Option<&Outcome> {
+        self.chains.get(&chain)?.closed.as_ref()
+    }
+
+    /// The models that no job serves or ever will, each with the reason.
+    pub fn lost_models(&self) -> BTreeMap<ModelId, &Outcome> {
+        let mut lost = BTreeMap::new();
+        let mut provided = BTreeSet::new();
+        for (id, chain) in self.chains.iter().filter(|(_, chain)| !chain.is_retired) {
+            match chain
+                .closed
+                .as_ref()
+                .filter(|_| self.kept_in(*id).is_empty())
+            {
+                Some(outcome) => {
+                    lost.extend(chain.spec.models.iter().map(|model| (*model, outcome)))
+                }
+                None if chain.is_resting => {}
+                None => provided.extend(chain.spec.models.iter().copied()),
+            }
+        }
+        lost.retain(|model, _| !provided.contains(model));
+        lost
     }
 
     /// The latest that the endpoint can end, once that is settled.
@@ -250,28 +254,32 @@ impl Planner {
 
     /// When the endpoint will end, as far as is known.
     pub fn until(&self) -> Option<Timestamp> {
-        if self.renews() || self.asleep {
+        if self.will_renew() || self.is_asleep {
             return self.ends_by;
         }
-        let last_job = self.jobs.iter().filter(|job| job.is_kept()).filter_map(Job::ends_at).max();
+        let last_job = self.kept().filter_map(Job::ends_at).max();
         last_job.into_iter().chain(self.ends_by).min()
     }
 
     pub fn state(&self) -> State {
-        let kept = || self.jobs.iter().filter(|job| job.is_kept());
-        let in_contact = |contact| kept().any(|job| job.contact() == Some(contact) && job.last_word.is_none());
-        let is_coming = kept().any(|job| job.started_at.is_none());
+        let in_contact = |contact| {
+            self.kept()
+                .any(|job| job.contact() == Some(contact) && job.ending.is_none())
+        };
+        let is_coming = self.kept().any(|job| job.started_at.is_none());
+        let will_come = self.kept().next().is_none()
+            && (self.jobs.is_empty() || self.will_renew() || self.is_changing());
         if self.stop.is_some() {
             State::Draining
         } else if in_contact(Contact::Ready) {
             State::Ready
-        } else if self.asleep {
+        } else if self.is_asleep {
             State::Idle
         } else if in_contact(Contact::Loading) || in_contact(Contact::Awaited) {
             State::Loading
         } else if in_contact(Contact::Lost) {
             State::Reconnecting
-        } else if is_coming || self.jobs.is_empty() || (self.renews() && kept().next().is_none()) {
+        } else if is_coming || will_come {
             State::Queued
         } else {
             State::Draining
@@ -281,17 +289,24 @@ impl Planner {
     /// Forgets what was only true of the supervisor that saved this planner.
     pub fn resume(&mut self, reading: Reading) {
         let now = self.clock.advance(reading);
-        for job in &mut self.jobs {
+        for job in self.jobs.values_mut() {
             match &mut job.phase {
                 Phase::Submitting => {
-                    let error = Error::new("llmjob was interrupted while it submitted a job").with_hint("serve again");
-                    job.phase = Phase::Unconfirmed { error, since: now, misses: 0 };
+                    let error = Error::new("llmjob was interrupted while it submitted a job")
+                        .with_hint("serve again");
+                    job.phase = Phase::Unconfirmed {
+                        error,
+                        since: now,
+                        misses: 0,
+                    };
                 }
-                Phase::Running { contact, .. } if *contact != Contact::Awaited => *contact = Contact::Lost,
+                Phase::Running { contact, .. } if *contact != Contact::Awaited => {
+                    *contact = Contact::Lost
+                }
                 _ => {}
             }
         }
-        self.polling = false;
+        self.is_polling = false;
         self.polled_at = Timestamp::UNIX_EPOCH;
         self.woke(now);
     }
@@ -301,21 +316,26 @@ impl Planner {
             return vec![Action::Finish(outcome)];
         }
         let now = self.clock.now();
-        if self.stop.as_ref().is_some_and(|stop| now >= stop.give_up_at) {
+        if self
+            .stop
+            .as_ref()
+            .is_some_and(|stop| now >= stop.give_up_at)
+        {
             return vec![Action::GiveUp];
         }
         let mut actions = Vec::new();
         if self.stop.is_none() {
             self.follow_demand(traffic, now);
+            actions.extend(self.follow_amendments(traffic, now));
         }
         if self.stop.is_none() && self.is_informed() {
-            for lane in 0..self.lanes.len() {
-                actions.extend(self.keep_served(lane, now));
+            for chain in Vec::from_iter(self.chains.keys().copied()) {
+                actions.extend(self.keep_served(chain, traffic, now));
             }
             actions.extend(self.retry_submissions(now));
         }
         actions.extend(self.enforce_walltimes(now));
-        for job in &mut self.jobs {
+        for job in self.jobs.values_mut() {
             actions.extend(shorten_if_due_sooner(job, now));
             actions.extend(cancel_once_drained(job, traffic, now));
         }
@@ -327,50 +347,71 @@ impl Planner {
     pub fn outcome(&mut self, reading: Reading) -> Option<Outcome> {
         let now = self.clock.advance(reading);
         // A job that is out of touch may have ended for a reason of its own, which a query will soon tell.
-        let is_out_of_touch = |job: &Job| job.is_kept() && job.started_at.is_some() && !job.is_linked();
-        let awaits_news = self.jobs.iter().any(is_out_of_touch) || !self.is_informed();
-        let undecided = self.lanes.iter().any(Lane::is_open) || self.jobs.iter().any(Job::is_kept);
+        let is_out_of_touch = |job: &Job| job.started_at.is_some() && !job.is_linked();
+        let awaits_news = self.kept().any(is_out_of_touch) || !self.is_informed();
+        // With no chain at all, it waits for models that are still being fetched.
+        let goes_on = self.chains.values().any(Chain::is_open)
+            || self.kept().next().is_some()
+            || self.chains.values().all(|chain| chain.is_retired);
         if self.ends_by.is_some_and(|end| now >= end)
-            && undecided
-            && (!awaits_news || since(self.changed_at, now) > STOP_PATIENCE)
+            && goes_on
+            && (!awaits_news || since(self.changed_at, now) > STOP_TIMEOUT)
         {
             self.begin_stop(Outcome::orderly(EndReason::Walltime, "its time is up"), now);
         }
         // A job that the scheduler is taking down holds nothing that we could still release.
-        let patient = self.stop.as_ref().is_none_or(|stop| now < stop.give_up_at);
-        if self.jobs.iter().any(|job| !job.has_ended() && (patient || job.phase != Phase::Ending)) {
+        let is_patient = self.stop.as_ref().is_none_or(|stop| now < stop.give_up_at);
+        if self
+            .jobs()
+            .any(|job| !job.has_ended() && (is_patient || job.phase != Phase::Ending))
+        {
             return None;
         }
         if let Some(stop) = &self.stop {
             return Some(stop.outcome.clone());
         }
-        if undecided {
+        if goes_on {
             return None;
         }
-        let in_closed_lanes = self.jobs.iter().rev().filter(|job| self.lanes[job.lane].closed.is_some());
-        let last_lane = in_closed_lanes.max_by_key(|job| job.ends_at()).map_or(0, |job| job.lane);
-        self.lanes.get(last_lane)?.closed.clone()
-    }
-
-    /// Whether it holds together. What has been read from a file may not.
-    pub fn is_sound(&self, lanes: usize) -> bool {
-        let is_in_place = |(at, job): (usize, &Job)| job.number as usize == at + 1 && job.lane < lanes;
-        self.lanes.len() == lanes && self.jobs.iter().enumerate().all(is_in_place)
+        let in_closed_chains = self
+            .jobs()
+            .rev()
+            .filter(|job| self.closure_of(job.chain).is_some());
+        match in_closed_chains.max_by_key(|job| job.ends_at()) {
+            Some(last) => self.closure_of(last.chain).cloned(),
+            None => self.chains.values().find_map(|chain| chain.closed.clone()),
+        }
     }
 
     fn begin_stop(&mut self, outcome: Outcome, now: Timestamp) {
         if self.stop.is_none() {
             info!(reason = outcome.detail, "ending the endpoint");
-            let give_up_at = after(now, STOP_DRAIN + STOP_PATIENCE + self.policy.poll_floor * 2);
-            self.stop = Some(Stop { outcome, give_up_at });
+            let give_up_at = after(now, STOP_DRAIN + STOP_TIMEOUT + self.policy.poll_floor * 2);
+            self.stop = Some(Stop {
+                outcome,
+                give_up_at,
+            });
             self.release(|_| true, STOP_DRAIN, "the endpoint is ending", now);
         }
     }
 
-    fn release(&mut self, which: impl Fn(&Job) -> bool, drain: Duration, reason: &str, now: Timestamp) {
-        for job in self.jobs.iter_mut().filter(|job| !job.has_ended() && which(job)) {
-            info!(job = job.number, reason, ?drain, "releasing the job");
-            let release = job.release.get_or_insert(Release { drain_until: Timestamp::MAX, cancelled_at: None });
+    fn release(
+        &mut self,
+        which: impl Fn(&Job) -> bool,
+        drain: Duration,
+        reason: &str,
+        now: Timestamp,
+    ) {
+        for job in self
+            .jobs
+            .values_mut()
+            .filter(|job| !job.has_ended() && which(job))
+        {
+            info!(job = %job.id, reason, ?drain, "releasing the job");
+            let release = job.release.get_or_insert(Release {
+                drain_until: Timestamp::MAX,
+                cancelled_at: None,
+            });
             release.drain_until = release.drain_until.min(after(now, drain));
             self.changed_at = now;
         }
@@ -383,13 +424,11 @@ fn shorten_if_due_sooner(job: &mut Job, now: Timestamp) -> Option<Action> {
         *ends_at = Some(due);
     }
     let time_left = since(now, due);
-    info!(
-        job = job.number,
-        ?time_left,
-        reason = "its time limit is lower than it was told",
-        "moving the agent's end up"
-    );
-    Some(Action::Shorten { job: job.number, time_left })
+    info!(job = %job.id, ?time_left, reason = "its time limit is lower than it was told", "moving the agent's end up");
+    Some(Action::Shorten {
+        job: job.id,
+        time_left,
+    })
 }
 
 fn cancel_once_drained(job: &mut Job, traffic: &Traffic, now: Timestamp) -> Option<Action> {
@@ -398,38 +437,23 @@ fn cancel_once_drained(job: &mut Job, traffic: &Traffic, now: Timestamp) -> Opti
         Phase::Unconfirmed { .. } | Phase::Queued { .. } | Phase::Running { .. } => {}
         Phase::Submitting | Phase::Ending | Phase::Ended { .. } => return None,
         Phase::Unsent { .. } => {
-            job.phase = Phase::Ended { at: now, cause: Cause::Cancelled, ran: Duration::ZERO };
+            job.phase = Phase::Ended {
+                at: now,
+                cause: Cause::Cancelled,
+                ran: Duration::ZERO,
+            };
             return None;
         }
     }
-    let is_drained = !traffic.in_flight.contains_key(&job.number) || now >= release.drain_until;
-    if !is_drained || release.cancelled_at.is_some_and(|at| since(at, now) < CANCEL_AGAIN) {
+    let is_drained =
+        traffic.in_flight.keys().all(|(busy, _)| *busy != job.id) || now >= release.drain_until;
+    if !is_drained
+        || release
+            .cancelled_at
+            .is_some_and(|at| since(at, now) < CANCEL_AGAIN)
+    {
         return None;
     }
     release.cancelled_at = Some(now);
-    Some(Action::Cancel(job.number))
-}
-
-impl From<(&Job, Cause)> for Outcome {
-    fn from((job, cause): (&Job, Cause)) -> Self {
-        let job_name = job.id.as_ref().map_or("the job".into(), |id| format!("job {}", super::status::shown_id(id)));
-        let bad =
-            |reason, what: &str, hint| Self::bad(reason, Error::new(format!("{job_name} {what}")).with_hint(hint));
-        match cause {
-            Cause::Walltime if job.ready_at.is_none() => {
-                bad(EndReason::Walltime, "ran out of time before its models were ready", "ask for more --time")
-            }
-            Cause::Walltime if job.cut_by_budget => Self::orderly(EndReason::Budget, "the budget is spent"),
-            Cause::Walltime => Self::orderly(EndReason::Walltime, format!("{job_name} reached its walltime")),
-            Cause::Cancelled => Self::orderly(EndReason::Cancelled, format!("{job_name} was cancelled")),
-            Cause::Preempted => bad(EndReason::Preempted, "was preempted", "with --for, a preempted job is replaced"),
-            Cause::Abandoned => bad(
-                EndReason::Abandoned,
-                "gave up waiting for its supervisor",
-                "serve again; a longer --linger waits longer",
-            ),
-            Cause::Lost(error) | Cause::Failed(error) => Self::bad(EndReason::Failed, error),
-            Cause::Unknown => bad(EndReason::Failed, "ended for an unknown cause", "`llmjob logs` has its output"),
-        }
-    }
+    Some(Action::Cancel(job.id))
 }

@@ -21,17 +21,22 @@ impl Planner {
 
     /// Whether each job has been heard of since the last call for a check. One that was submitted later needs none.
     pub(super) fn is_informed(&self) -> bool {
-        let mut kept = self.jobs.iter().filter(|job| job.is_kept() && job.was_sent());
-        kept.all(|job| job.confirmed_at >= self.checking_since || job.submitted_at > self.checking_since)
+        let mut kept = self.kept().filter(|job| job.was_sent());
+        kept.all(|job| {
+            job.confirmed_at >= self.checking_since || job.submitted_at > self.checking_since
+        })
     }
 
     pub(super) fn poll(&mut self, now: Timestamp) -> Option<Action> {
-        let watched: Vec<_> = self.jobs.iter().filter(|job| job.is_watched(now)).collect();
-        if self.polling || watched.is_empty() || since(self.polled_at, now) < self.poll_gap(&watched, now) {
+        let watched: Vec<_> = self.jobs().filter(|job| job.is_watched(now)).collect();
+        if self.is_polling
+            || watched.is_empty()
+            || since(self.polled_at, now) < self.poll_gap(&watched, now)
+        {
             return None;
         }
-        let jobs = watched.iter().map(|job| job.number).collect();
-        self.polling = true;
+        let jobs = watched.iter().map(|job| job.id).collect();
+        self.is_polling = true;
         self.polled_at = now;
         Some(Action::Observe(jobs))
     }
@@ -44,7 +49,11 @@ impl Planner {
             && self.is_informed()
             && watched.iter().all(|job| job.is_serving());
         let calm_for = since(self.changed_at.max(cancelled_at.unwrap_or_default()), now);
-        let gap = if is_quiet { QUIET_POLL } else { (calm_for / 4).clamp(SHORTEST_POLL, LONGEST_POLL) };
+        let gap = if is_quiet {
+            QUIET_POLL
+        } else {
+            (calm_for / 4).clamp(SHORTEST_POLL, LONGEST_POLL)
+        };
         gap.max(self.policy.poll_floor)
     }
 }

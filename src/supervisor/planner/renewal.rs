@@ -1,11 +1,12 @@
-//! Keeping a lane served: its first job, its successors and their replacements.
+//! Keeping a chain served: its first job, its successors and their replacements.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 use tracing::info;
 
-use super::{Action, Job, Phase, Planner, after, since};
+use super::{Action, Job, Phase, Planner, Traffic, after, since};
+use crate::types::{ChainId, JobId};
 
 /// How long requests get to finish on a job whose successor has taken over. Streams that outlast it are recovered.
 pub(super) const HANDOVER_DRAIN: Duration = Duration::from_secs(120);
@@ -16,46 +17,67 @@ const FORECAST_AGAIN: Duration = Duration::from_secs(600);
 const REMEMBERED: usize = 3;
 
 impl Planner {
-    /// Oldest first.
-    pub(super) fn kept_in(&self, lane: usize) -> Vec<&Job> {
-        self.jobs.iter().filter(|job| job.lane == lane && job.is_kept()).collect()
-    }
-
-    pub(super) fn keep_served(&mut self, lane: usize, now: Timestamp) -> Option<Action> {
-        let may_submit = self.may_submit(lane, now);
-        match self.kept_in(lane)[..] {
-            [] if may_submit => self.submit(lane, "no job serves", now),
-            [current] if may_submit && self.policy.keep_for.is_some() && current.is_in_good_standing() => {
-                let number = current.number;
-                if now >= self.successor_due(current)? {
-                    return self.submit(lane, "a successor must be ready by the walltime", now);
-                }
-                if since(self.forecast_at, now) < FORECAST_AGAIN.max(self.policy.poll_floor) {
-                    return None;
-                }
-                self.forecast_at = now;
-                Some(Action::Forecast(number))
-            }
+    pub(super) fn keep_served(
+        &mut self,
+        chain: ChainId,
+        traffic: &Traffic,
+        now: Timestamp,
+    ) -> Option<Action> {
+        let may_submit = self.may_submit(chain, now);
+        match self.kept_in(chain)[..] {
+            [] if may_submit => self.submit(chain, "no job serves", now),
+            [current] if may_submit && current.is_in_good_standing() => self.renew(current.id, now),
             [old, new] if new.is_serving() && old.is_in_good_standing() => {
-                let number = old.number;
-                self.release(|job| job.number == number, HANDOVER_DRAIN, "its successor serves", now);
+                let old = old.id;
+                if !self.is_finishing_removed_model(old, traffic, now) {
+                    self.release(
+                        |job| job.id == old,
+                        HANDOVER_DRAIN,
+                        "its successor serves",
+                        now,
+                    );
+                }
                 None
             }
             _ => None,
         }
     }
 
-    fn may_submit(&self, lane: usize, now: Timestamp) -> bool {
-        let state = &self.lanes[lane];
-        let is_unconfirmed = |job: &Job| job.lane == lane && matches!(job.phase, Phase::Unconfirmed { .. });
-        state.is_open()
-            && !self.asleep
-            && state.not_before.is_none_or(|at| now >= at)
-            && !self.jobs.iter().any(is_unconfirmed)
+    fn renew(&mut self, id: JobId, now: Timestamp) -> Option<Action> {
+        let job = self.job(id)?;
+        if self.is_outdated(job) {
+            return self.submit(job.chain, "the job that serves cannot make the change", now);
+        }
+        if !self.policy.renews {
+            return None;
+        }
+        if now >= self.successor_due(job)? {
+            return self.submit(job.chain, "a successor must be ready by the walltime", now);
+        }
+        if since(self.forecast_at, now) < FORECAST_AGAIN.max(self.policy.poll_floor) {
+            return None;
+        }
+        self.forecast_at = now;
+        Some(Action::Forecast(id))
+    }
+
+    fn may_submit(&self, id: ChainId, now: Timestamp) -> bool {
+        let is_unconfirmed =
+            |job: &Job| job.chain == id && matches!(job.phase, Phase::Unconfirmed { .. });
+        self.chains
+            .get(&id)
+            .is_some_and(|chain| chain.is_open() && chain.not_before.is_none_or(|at| now >= at))
+            && !self.is_asleep
+            && !self.jobs().any(is_unconfirmed)
     }
 
     pub(super) fn longest_lately(&self, measure: impl Fn(&Job) -> Option<Duration>) -> Duration {
-        self.jobs.iter().rev().filter_map(measure).take(REMEMBERED).max().unwrap_or_default()
+        self.jobs()
+            .rev()
+            .filter_map(measure)
+            .take(REMEMBERED)
+            .max()
+            .unwrap_or_default()
     }
 
     /// When to submit a job's successor, if it needs one.
@@ -65,51 +87,72 @@ impl Planner {
     fn successor_due(&self, job: &Job) -> Option<Timestamp> {
         let length = job.length()?;
         let until = job.serves_until()?;
-        if since(until, self.ends_by?) <= Duration::from_secs(1) {
+        if self
+            .ends_by
+            .is_some_and(|end| since(until, end) <= Duration::from_secs(1))
+        {
             return None;
         }
         let wait = self.forecast.max(self.longest_lately(Job::queue_wait));
         let margin = (length / 50).clamp(SHORTEST_MARGIN, LONGEST_MARGIN);
         let lead = wait + self.longest_lately(Job::load_time) * 3 / 2 + margin;
         // However long the queue seems, each job serves a while, so that a wrong estimate cannot make jobs churn.
-        Some(until.checked_sub(lead).ok()?.max(after(job.ready_at?, length / 10)))
+        Some(
+            until
+                .checked_sub(lead)
+                .ok()?
+                .max(after(job.ready_at?, length / 10)),
+        )
     }
 
-    fn submit(&mut self, lane: usize, reason: &str, now: Timestamp) -> Option<Action> {
-        let terms = match self.terms_for(lane, now) {
+    fn submit(&mut self, chain: ChainId, reason: &str, now: Timestamp) -> Option<Action> {
+        let terms = match self.terms_for(chain, now) {
             Ok(terms) => terms,
             Err(outcome) => {
                 // A job that still runs may yet end early, and give some of the budget back.
-                if self.jobs.iter().all(|job| job.lane != lane || job.has_ended()) {
-                    self.close(lane, outcome);
+                if self.jobs().all(|job| job.chain != chain || job.has_ended()) {
+                    self.close(chain, outcome);
                 }
                 return None;
             }
         };
-        let number = self.jobs.len() as u32 + 1;
-        let job = Job::new(number, lane, self.lanes[lane].gpus, terms, now);
+        let id = JobId(self.jobs.keys().next_back().map_or(1, |last| last.0 + 1));
+        let job = Job::new(id, chain, &self.chains.get(&chain)?.spec, terms, now);
         let walltime = job.walltime.map(tracing::field::debug);
-        info!(job = number, reason, gpus = job.gpus, walltime, cut_by_budget = job.cut_by_budget, "submitting a job");
-        self.jobs.push(job);
-        Some(Action::Submit(number))
+        info!(job = %id, reason, gpus = job.gpus, walltime, cut_by_budget = job.cut_by_budget, "submitting a job");
+        self.jobs.insert(id, job);
+        Some(Action::Submit(id))
     }
 
     /// Sends again each submission that did not get through, once its pause is over.
     pub(super) fn retry_submissions(&mut self, now: Timestamp) -> Vec<Action> {
         let mut actions = Vec::new();
         // None may follow a job that someone may have cancelled meanwhile.
-        if self.jobs.iter().any(|job| job.is_kept() && job.started_at.is_some() && !job.is_in_good_standing()) {
+        if self
+            .kept()
+            .any(|job| job.started_at.is_some() && !job.is_in_good_standing())
+        {
             return actions;
         }
         let wanted = self.wanted_walltime(now);
-        for job in self.jobs.iter_mut().filter(|job| job.is_kept()) {
+        let current: Vec<_> = self
+            .kept()
+            .filter(|job| !self.is_queued_in_vain(job))
+            .map(|job| job.id)
+            .collect();
+        for job in self
+            .jobs
+            .values_mut()
+            .filter(|job| current.contains(&job.id))
+        {
             if matches!(job.phase, Phase::Unsent { retry_at, .. } if now >= retry_at) {
-                info!(job = job.number, reason = "the last try failed", "submitting a job");
+                info!(job = %job.id, reason = "the last try failed", "submitting a job");
                 job.phase = Phase::Submitting;
                 job.submitted_at = now;
                 job.seen_at = now;
+                job.protocol = crate::types::PROTOCOL;
                 job.walltime = job.walltime.into_iter().chain(wanted).min();
-                actions.push(Action::Submit(job.number));
+                actions.push(Action::Submit(job.id));
             }
         }
         actions

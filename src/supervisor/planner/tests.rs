@@ -4,15 +4,23 @@ use std::time::Duration;
 
 use super::simulation::{GPUS, World};
 use super::{Planner, Policy};
-use crate::backend::Cause;
 use crate::error::Error;
-use crate::supervisor::status::{EndReason, State};
+use crate::scheduler::Cause;
+use crate::types::status::{EndReason, State};
 
 const HOUR: u64 = 3600;
 
 fn policy(walltime: u64, keep_for: Option<u64>) -> Policy {
-    let (walltime, keep_for) = (Some(Duration::from_secs(walltime)), keep_for.map(Duration::from_secs));
-    Policy { walltime, keep_for, time_step: Duration::from_secs(60), ..Policy::default() }
+    let (walltime, keep_for) = (
+        Some(Duration::from_secs(walltime)),
+        keep_for.map(Duration::from_secs),
+    );
+    Policy {
+        walltime,
+        keep_for,
+        time_step: Duration::from_secs(60),
+        ..Policy::default()
+    }
 }
 
 fn world(policy: Policy) -> World {
@@ -27,12 +35,21 @@ fn reason(world: &mut World) -> EndReason {
 fn a_week_is_served_without_a_gap_and_each_overlap_is_one_loading_time() {
     let mut world = world(policy(24 * HOUR, Some(7 * 24 * HOUR)));
     (world.queue_wait, world.load_time) = (2 * HOUR, 120);
-    assert_eq!(world.run(1000 * HOUR, 40).unwrap().reason, EndReason::Walltime);
+    assert_eq!(
+        world.run(1000 * HOUR, 40).unwrap().reason,
+        EndReason::Walltime
+    );
     assert_eq!((world.unserved, world.jobs.len()), (Some(0), 8));
     for pair in world.jobs.windows(2) {
-        assert!((120..=200).contains(&(pair[0].end.as_ref().unwrap().0 - pair[1].start)), "{pair:?}");
+        assert!(
+            (120..=200).contains(&(pair[0].end.as_ref().unwrap().0 - pair[1].start)),
+            "{pair:?}"
+        );
     }
-    assert!(world.jobs[7].walltime < 4 * HOUR, "the last job asks only for what remains");
+    assert!(
+        world.jobs[7].walltime < 4 * HOUR,
+        "the last job asks only for what remains"
+    );
 }
 
 #[test]
@@ -40,7 +57,10 @@ fn without_for_a_lost_job_is_not_replaced() {
     let mut world = world(policy(HOUR, None));
     world.run(100, 1);
     world.strike(0, Cause::Preempted);
-    assert_eq!((reason(&mut world), world.jobs.len()), (EndReason::Preempted, 1));
+    assert_eq!(
+        (reason(&mut world), world.jobs.len()),
+        (EndReason::Preempted, 1)
+    );
 }
 
 #[test]
@@ -50,7 +70,10 @@ fn cancelling_the_serving_job_takes_its_queued_successor_along() {
         world.run(1, 1);
     }
     world.strike(0, Cause::Cancelled);
-    assert_eq!((reason(&mut world), world.jobs.len()), (EndReason::Cancelled, 2));
+    assert_eq!(
+        (reason(&mut world), world.jobs.len()),
+        (EndReason::Cancelled, 2)
+    );
     assert!(world.now < world.jobs[1].start);
 }
 
@@ -61,7 +84,10 @@ fn cancelling_only_the_successor_stops_renewal() {
         world.run(1, 1);
     }
     world.strike(1, Cause::Cancelled);
-    assert_eq!((reason(&mut world), world.jobs.len()), (EndReason::Walltime, 2));
+    assert_eq!(
+        (reason(&mut world), world.jobs.len()),
+        (EndReason::Walltime, 2)
+    );
     assert_eq!(world.jobs[0].end.as_ref().unwrap().1, Cause::Walltime);
 }
 
@@ -78,22 +104,35 @@ fn other_lanes_run_out_their_time_after_one_is_cancelled() {
 fn jobs_that_all_fail_at_the_start_stop_after_three() {
     let mut world = world(policy(600, Some(HOUR)));
     let outcome = loop {
-        if let Some(at) = world.jobs.iter().position(|job| job.end.is_none() && job.start <= world.now) {
+        if let Some(at) = world
+            .jobs
+            .iter()
+            .position(|job| job.end.is_none() && job.start <= world.now)
+        {
             world.strike(at, Cause::Lost(Error::new("no such module")));
         }
         if let Some(outcome) = world.run(1, 1) {
             break outcome;
         }
     };
-    assert_eq!((outcome.detail.as_str(), world.jobs.len()), ("no such module", 3));
+    assert_eq!(
+        (outcome.detail.as_str(), world.jobs.len()),
+        ("no such module", 3)
+    );
 }
 
 #[test]
 fn an_idle_endpoint_wakes_for_only_the_time_that_is_left() {
-    let mut world = world(Policy { idle: Some(Duration::from_secs(60)), ..policy(HOUR, None) });
+    let mut world = world(Policy {
+        idle: Some(Duration::from_secs(60)),
+        ..policy(HOUR, None)
+    });
     world.demand = false;
     world.run(HOUR / 2, 1);
-    assert_eq!((world.planner.state(), world.jobs[0].end.as_ref().unwrap().0), (State::Idle, 1 + 20 + 10 + 60));
+    assert_eq!(
+        (world.planner.state(), world.jobs[0].end.as_ref().unwrap().0),
+        (State::Idle, 1 + 20 + 10 + 60)
+    );
     world.demand = true;
     assert_eq!(reason(&mut world), EndReason::Walltime);
     assert!(world.jobs[1].walltime <= HOUR / 2 + 21 && world.now < HOUR + 30);
@@ -101,10 +140,20 @@ fn an_idle_endpoint_wakes_for_only_the_time_that_is_left() {
 
 #[test]
 fn a_budget_is_spent_to_within_a_minute_and_no_further() {
-    let mut world = world(Policy { budget: Some(HOUR), ..policy(600, Some(10 * HOUR)) });
+    let mut world = world(Policy {
+        budget: Some(HOUR),
+        ..policy(600, Some(10 * HOUR))
+    });
     assert_eq!(reason(&mut world), EndReason::Budget);
-    let spent: u64 = world.jobs.iter().map(|job| (job.end.as_ref().unwrap().0 - job.start) * u64::from(GPUS)).sum();
-    assert!((HOUR - 60 * u64::from(GPUS)..=HOUR).contains(&spent), "{spent}");
+    let spent: u64 = world
+        .jobs
+        .iter()
+        .map(|job| (job.end.as_ref().unwrap().0 - job.start) * u64::from(GPUS))
+        .sum();
+    assert!(
+        (HOUR - 60 * u64::from(GPUS)..=HOUR).contains(&spent),
+        "{spent}"
+    );
 }
 
 #[test]
@@ -132,19 +181,29 @@ fn lanes_follow_a_lasting_queue_and_not_a_brief_one() {
 fn a_saved_planner_carries_on_where_it_was() {
     let mut world = world(policy(600, Some(HOUR)));
     world.run(900, 1);
-    world.planner = serde_json::from_str::<Planner>(&serde_json::to_string(&world.planner).unwrap()).unwrap();
-    assert_eq!((reason(&mut world), world.unserved), (EndReason::Walltime, Some(0)));
+    world.planner =
+        serde_json::from_str::<Planner>(&serde_json::to_string(&world.planner).unwrap()).unwrap();
+    assert_eq!(
+        (reason(&mut world), world.unserved),
+        (EndReason::Walltime, Some(0))
+    );
 }
 
 #[test]
 fn a_cancellation_during_a_sleep_is_not_taken_for_idleness_or_a_time_to_renew() {
     for (idle, nap) in [(Some(Duration::from_secs(10)), 13), (None, 250)] {
-        let mut world = world(Policy { idle, ..policy(330, Some(HOUR)) });
+        let mut world = world(Policy {
+            idle,
+            ..policy(330, Some(HOUR))
+        });
         world.run(35, 1);
         world.demand = false;
         world.sleep(nap, |world| world.strike(0, Cause::Cancelled));
         world.demand = true;
-        assert_eq!((reason(&mut world), world.jobs.len()), (EndReason::Cancelled, 1));
+        assert_eq!(
+            (reason(&mut world), world.jobs.len()),
+            (EndReason::Cancelled, 1)
+        );
     }
 }
 
@@ -154,10 +213,21 @@ fn a_drained_partition_is_tried_ever_more_rarely_for_as_long_as_for_lasts() {
     world.run(100, 1);
     world.drained_until = 2 * HOUR;
     assert!(world.run(2 * HOUR, 1).is_none());
-    assert_eq!((world.planner.state(), world.planner.jobs().len()), (State::Ready, 2));
-    assert!((20..150).contains(&world.submissions), "{}", world.submissions);
+    assert_eq!(
+        (world.planner.state(), world.planner.jobs().len()),
+        (State::Ready, 2)
+    );
+    assert!(
+        (20..150).contains(&world.submissions),
+        "{}",
+        world.submissions
+    );
     let gap = world.unserved;
-    assert_eq!((reason(&mut world), world.unserved), (EndReason::Walltime, gap), "later jobs overlap again");
+    assert_eq!(
+        (reason(&mut world), world.unserved),
+        (EndReason::Walltime, gap),
+        "later jobs overlap again"
+    );
 }
 
 #[test]
@@ -169,7 +239,10 @@ fn setting_the_clock_neither_shortens_nor_lengthens_an_endpoint() {
         assert_eq!(reason(&mut world), EndReason::Walltime);
         (world.now, world.jobs.len())
     };
-    assert_eq!([lifetime(2 * HOUR as i64), lifetime(-2 * HOUR as i64)], [lifetime(0); 2]);
+    assert_eq!(
+        [lifetime(2 * HOUR as i64), lifetime(-2 * HOUR as i64)],
+        [lifetime(0); 2]
+    );
 }
 
 #[test]
@@ -179,35 +252,67 @@ fn a_job_that_the_controller_takes_late_is_used_and_one_that_it_takes_too_late_n
         world.queue_wait = 60;
         world.next_lateness = Some(lateness);
         world.run(1200, 1);
-        assert_eq!((world.planner.state(), world.jobs.len()), (State::Ready, jobs));
-        assert_eq!(world.jobs.iter().filter(|job| job.ran(world.now) > 0).count(), 1);
+        assert_eq!(
+            (world.planner.state(), world.jobs.len()),
+            (State::Ready, jobs)
+        );
+        assert_eq!(
+            world
+                .jobs
+                .iter()
+                .filter(|job| job.ran(world.now) > 0)
+                .count(),
+            1
+        );
         assert!(jobs == 1 || world.jobs[0].end.as_ref().unwrap().1 == Cause::Cancelled);
     }
 }
 
 #[test]
 fn a_requeued_job_is_a_preempted_one_and_leaves_no_copy() {
-    for (keep_for, ending) in [(None, EndReason::Preempted), (Some(600), EndReason::Walltime)] {
+    for (keep_for, ending) in [
+        (None, EndReason::Preempted),
+        (Some(600), EndReason::Walltime),
+    ] {
         let mut world = world(policy(HOUR, keep_for));
         world.run(100, 1);
         world.requeue(0);
-        assert_eq!((reason(&mut world), world.jobs.len()), (ending, 1 + usize::from(keep_for.is_some())));
+        assert_eq!(
+            (reason(&mut world), world.jobs.len()),
+            (ending, 1 + usize::from(keep_for.is_some()))
+        );
     }
 }
 
 #[test]
 fn a_budget_counts_the_gpus_that_were_granted() {
-    let mut world = world(Policy { budget: Some(HOUR), ..policy(HOUR / 2, Some(10 * HOUR)) });
+    let mut world = world(Policy {
+        budget: Some(HOUR),
+        ..policy(HOUR / 2, Some(10 * HOUR))
+    });
     world.granted_gpus = 4 * GPUS;
     world.run(5, 1);
-    assert_eq!(world.jobs[0].time_limit, 420, "the scheduler's own limit holds it");
+    assert_eq!(
+        world.jobs[0].time_limit, 420,
+        "the scheduler's own limit holds it"
+    );
     assert_eq!(reason(&mut world), EndReason::Budget);
-    assert!(world.jobs.iter().map(|job| job.ran(world.now) * u64::from(job.gpus)).sum::<u64>() <= HOUR);
+    assert!(
+        world
+            .jobs
+            .iter()
+            .map(|job| job.ran(world.now) * u64::from(job.gpus))
+            .sum::<u64>()
+            <= HOUR
+    );
 }
 
 #[test]
 fn a_time_limit_that_the_site_has_lowered_is_renewed_in_time() {
     let mut world = world(policy(4 * HOUR, Some(HOUR)));
     world.longest_time_limit = 240;
-    assert_eq!((reason(&mut world), world.unserved), (EndReason::Walltime, Some(0)));
+    assert_eq!(
+        (reason(&mut world), world.unserved),
+        (EndReason::Walltime, Some(0))
+    );
 }

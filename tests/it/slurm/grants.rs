@@ -3,24 +3,38 @@
 use crate::support::*;
 
 fn wait_for_time_limit(world: &World, limit: &str) {
-    wait_until(limit, || world.cluster.on("login root", "squeue -h -o %l").ok() == limit);
+    wait_until(limit, || {
+        world.cluster.on("login root", "squeue -h -o %l").ok() == limit
+    });
 }
 
 #[test]
 fn gpus_from_the_users_own_arguments_are_counted() {
     let world = World::slurm();
     for argument in ["--gres=gpu:4", "--gpus-per-node=4"] {
-        let flag = if argument.starts_with("--gres") { "--gres=gpu:{}" } else { "--gpus-per-node={}" };
+        let flag = if argument.starts_with("--gres") {
+            "--gres=gpu:{}"
+        } else {
+            "--gpus-per-node={}"
+        };
         world.configure(&format!("[profiles.'slurm:cluster']\ngpu-flag = '{flag}'"));
         world.serve(&format!("--budget 0.2 --sbatch-arg={argument}"));
         wait_for_time_limit(&world, "3:00");
         let status = world.status();
         assert_eq!(status["jobs"][0]["gpus"], 4);
-        assert_has(&status["warnings"].to_string(), &["4 GPUs, where llmjob asked for 1"]);
+        assert_has(
+            &status["warnings"].to_string(),
+            &["4 GPUs, where llmjob asked for 1"],
+        );
         world.llmjob("stop").ok();
     }
-    let too_little = format!("serve {}", world.stand_in("--budget 0.05 --sbatch-arg=--gpus-per-node=4"));
-    world.llmjob(&too_little).fails(1, &["does not cover the 4 GPUs", "--gpus"]);
+    let too_little = format!(
+        "serve {}",
+        world.stand_in("--budget 0.05 --sbatch-arg=--gpus-per-node=4")
+    );
+    world
+        .llmjob(&too_little)
+        .fails(1, &["does not cover the 4 GPUs", "--gpus"]);
     world.assert_ended("budget");
 }
 
@@ -38,9 +52,16 @@ fn what_a_sites_plugin_changes_is_counted() {
 #[test]
 fn arguments_that_would_hide_the_job_are_overruled_and_those_that_make_several_refused() {
     let world = World::slurm();
-    world.llmjob(&format!("serve {}", world.stand_in("--sbatch-arg=--array=1-4"))).fails(2, &["--replicas"]);
+    world
+        .llmjob(&format!(
+            "serve {}",
+            world.stand_in("--sbatch-arg=--array=1-4")
+        ))
+        .fails(2, &["--replicas"]);
     assert_eq!(world.jobs_ever(), 0);
-    http::assert_answers(&world.serve("--sbatch-arg=--job-name=mine --sbatch-arg=--output=/dev/null"));
+    http::assert_answers(
+        &world.serve("--sbatch-arg=--job-name=mine --sbatch-arg=--output=/dev/null"),
+    );
     world.llmjob("stop").ok();
     world.assert_ended("stopped");
 }

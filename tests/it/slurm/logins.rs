@@ -8,16 +8,36 @@ use crate::support::*;
 fn tcsh_fish_one_session_a_jump_host_and_a_read_only_home_all_work() {
     let world = World::slurm();
     let config = fs::read_to_string(world.path("cluster/etc/sshd_config")).unwrap();
-    fs::write(world.path("cluster/etc/sshd_config"), format!("MaxSessions 1\n{config}")).unwrap();
-    world.cluster.on("login root", "kill -HUP $(cat /run/sshd.pid); chmod 500 ~alice").ok();
+    fs::write(
+        world.path("cluster/etc/sshd_config"),
+        format!("MaxSessions 1\n{config}"),
+    )
+    .unwrap();
+    world
+        .cluster
+        .on(
+            "login root",
+            "kill -HUP $(cat /run/sshd.pid); chmod 500 ~alice",
+        )
+        .ok();
     let config = fs::read_to_string(world.path("cluster/ssh_config")).unwrap();
-    let jump = format!("Host inner\nProxyCommand {} -W login:2222 cluster-bob\n", world.path("cluster/bin/ssh"));
+    let jump = format!(
+        "Host inner\nProxyCommand {} -W login:2222 cluster-bob\n",
+        world.path("cluster/bin/ssh")
+    );
     fs::write(
         world.path("cluster/ssh_config"),
         jump + &config.replace("Host cluster cluster-bob", "Host inner cluster cluster-bob"),
     )
     .unwrap();
-    wait_until("sshd", || world.command("ssh").args(["cluster", "true"]).outcome().code == Some(0));
+    wait_until("sshd", || {
+        world
+            .command("ssh")
+            .args(["cluster", "true"])
+            .outcome()
+            .code
+            == Some(0)
+    });
     let users = fs::read_to_string(world.path("cluster/etc/passwd")).unwrap();
     for (shell, host) in [("tcsh", "cluster"), ("fish", "inner")] {
         fs::write(
@@ -27,7 +47,9 @@ fn tcsh_fish_one_session_a_jump_host_and_a_read_only_home_all_work() {
         .unwrap();
         http::assert_answers(
             &world
-                .llmjob(&format!("serve m --command 'stand-in --port {{port}}' --on {host} --port auto --detach"))
+                .llmjob(&format!(
+                    "serve m --command 'stand-in --port {{port}}' --on {host} --port auto --detach"
+                ))
                 .ok(),
         );
         world.llmjob("stop").ok();
@@ -40,24 +62,42 @@ fn a_secret_is_asked_for_once_and_a_refused_login_is_not_repeated() {
     let world = World::slurm();
     world
         .command("ssh-keygen")
-        .args(["-q", "-p", "-P", "", "-N", "open sesame", "-f", &world.path("cluster/id_ed25519")])
+        .args([
+            "-q",
+            "-p",
+            "-P",
+            "",
+            "-N",
+            "open sesame",
+            "-f",
+            &world.path("cluster/id_ed25519"),
+        ])
         .ok();
     let mut terminal = world.on_terminal(&format!("serve --detach {}", world.stand_in("")));
     terminal.expect("Enter passphrase");
     terminal.type_in("open sesame\n");
     assert_eq!(terminal.exit_code(), Some(0));
-    assert!(terminal.screen().matches("Enter passphrase").count() == 1 && !terminal.screen().contains("sesame"));
+    assert!(
+        terminal.screen().matches("Enter passphrase").count() == 1
+            && !terminal.screen().contains("sesame")
+    );
 
     let logins = world.ssh_logins();
     world.kill("-9", |line| line.contains("/ssh -F"));
     world.wait_for("detached");
-    assert_eq!((world.ssh_logins(), world.cluster.jobs().lines().count()), (logins, 1));
+    assert_eq!(
+        (world.ssh_logins(), world.cluster.jobs().lines().count()),
+        (logins, 1)
+    );
     let mut terminal = world.on_terminal("attach");
     terminal.expect("Enter passphrase");
     terminal.type_in("open sesame\n");
     terminal.expect("http://127.0.0.1");
     world.llmjob("stop").ok();
-    assert_eq!((terminal.exit_code(), world.ssh_logins()), (Some(0), logins + 1));
+    assert_eq!(
+        (terminal.exit_code(), world.ssh_logins()),
+        (Some(0), logins + 1)
+    );
 }
 
 #[test]
@@ -65,9 +105,13 @@ fn an_agent_that_cannot_run_there_is_found_out_before_queueing() {
     let world = World::slurm();
     write_script(world.path("bin/old"), "echo 'llmjob protocol 0'");
     world.configure("[profiles.old]\non = 'cluster'\nagent = 'old'");
-    world.llmjob("serve m.gguf --on old --port auto").fails(1, &["does not speak protocol 1"]);
+    world
+        .llmjob("serve m.gguf --on old --port auto")
+        .fails(1, &["does not speak protocol 1"]);
     world.wrap("uname", "echo Linux ppc64le");
-    world.llmjob("serve m.gguf --on cluster --port auto").fails(1, &["llmjob-ppc64le-unknown-linux-gnu"]);
+    world
+        .llmjob("serve m.gguf --on cluster --port auto")
+        .fails(1, &["llmjob-ppc64le-unknown-linux-gnu"]);
     assert_eq!(world.jobs_ever(), 0);
 
     // This is how a release archive carries its agents.
@@ -87,18 +131,33 @@ fn a_password_follows_the_sites_words_and_a_wrong_one_is_final() {
     let log_in = |password: &str| {
         let mut terminal = world.on_terminal(&format!("serve {}", world.stand_in("")));
         terminal.expect("password: ");
-        assert!(terminal.screen().contains("or 1 for a push.") && terminal.screen().ends_with("password: "));
+        assert!(
+            terminal.screen().contains("or 1 for a push.")
+                && terminal.screen().ends_with("password: ")
+        );
         terminal.type_in(password);
         terminal
     };
     let mut terminal = log_in("barley\n");
     terminal.expect("Permission denied");
-    assert_eq!((terminal.exit_code(), terminal.screen().matches("password: ").count()), (Some(1), 1));
+    assert_eq!(
+        (
+            terminal.exit_code(),
+            terminal.screen().matches("password: ").count()
+        ),
+        (Some(1), 1)
+    );
 
     let mut terminal = log_in("sesame\n");
     terminal.expect("http://127.0.0.1");
     world.llmjob("stop").ok();
-    assert_eq!((terminal.exit_code(), terminal.screen().matches("password: ").count()), (Some(0), 1));
+    assert_eq!(
+        (
+            terminal.exit_code(),
+            terminal.screen().matches("password: ").count()
+        ),
+        (Some(0), 1)
+    );
     assert!(!terminal.screen().contains("sesame"));
 }
 
@@ -114,7 +173,9 @@ fn a_key_that_wants_a_touch_says_so_and_asks_nothing() {
     write_script(world.path("home/ssh"), &wait_for_touch);
     world.set("PATH", &format!("{}:/usr/bin:/bin", world.path("home")));
     let mut serve = world.spawn(&format!("serve --detach {}", world.stand_in("")));
-    wait_until("the notice", || serve.stderr().contains("Confirm user presence"));
+    wait_until("the notice", || {
+        serve.stderr().contains("Confirm user presence")
+    });
     fs::write(world.path("notes/touched"), "").unwrap();
     serve.exits(0, &["ready"]);
 }
@@ -123,13 +184,32 @@ fn a_key_that_wants_a_touch_says_so_and_asks_nothing() {
 fn an_alias_may_lead_to_another_login_node_and_a_home_may_be_noexec() {
     let world = World::slurm();
     for host in ["login", "login2"] {
-        world.cluster.on(&format!("{host} root"), "mount --bind -o noexec ~alice ~alice").ok();
+        world
+            .cluster
+            .on(
+                &format!("{host} root"),
+                "mount --bind -o noexec ~alice ~alice",
+            )
+            .ok();
     }
     let url = world.serve("");
     let work = world.path("cluster/work/alice/.llmjob/bin/");
-    assert!(world.cluster.processes().iter().any(|(_, line)| line.starts_with(&work)));
-    fs::rename(world.path("cluster/ssh-login2.sock"), world.path("cluster/ssh-22.sock")).unwrap();
-    assert_eq!(world.command("ssh").args(["cluster", "hostname"]).ok(), "login2");
+    assert!(
+        world
+            .cluster
+            .processes()
+            .iter()
+            .any(|(_, line)| line.starts_with(&work))
+    );
+    fs::rename(
+        world.path("cluster/ssh-login2.sock"),
+        world.path("cluster/ssh-22.sock"),
+    )
+    .unwrap();
+    assert_eq!(
+        world.command("ssh").args(["cluster", "hostname"]).ok(),
+        "login2"
+    );
     let logins = world.ssh_logins();
     world.kill("-9", |line| line.contains("--llmjob-role relay"));
     wait_until("a new login", || world.ssh_logins() > logins);

@@ -9,12 +9,23 @@ use crate::support::*;
 fn a_firewall_before_the_compute_nodes_is_passed_through_srun() {
     let world = World::slurm_with("SrunPortRange=7000-7100");
     // Slurm's own ports stay open. The rule lives in the login host's private network.
-    let block =
-        "ip rule add to 10.77.0.0/24 uidrange 42001-42001 ipproto tcp sport 10000-65534 dport 10000-65534 blackhole";
-    world.cluster.on("login root", &format!("PATH=$PATH:/usr/sbin; {block}")).ok();
+    let block = "ip rule add to 10.77.0.0/24 uidrange 42001-42001 ipproto tcp sport 10000-65534 dport 10000-65534 blackhole";
+    world
+        .cluster
+        .on("login root", &format!("PATH=$PATH:/usr/sbin; {block}"))
+        .ok();
     let url = world.serve("");
-    assert_eq!(http::whole(&http::stream(&url, json!({ "max_tokens": 500 })).collect::<Vec<_>>()), http::counting(500));
-    assert!(world.cluster.processes().iter().any(|(_, line)| line.starts_with("srun")));
+    assert_eq!(
+        http::whole(&http::stream(&url, json!({ "max_tokens": 500 })).collect::<Vec<_>>()),
+        http::counting(500)
+    );
+    assert!(
+        world
+            .cluster
+            .processes()
+            .iter()
+            .any(|(_, line)| line.starts_with("srun"))
+    );
     world.llmjob("stop").ok();
     world.assert_ended("stopped");
 }
@@ -24,7 +35,10 @@ fn without_namespaces_an_engine_with_no_key_is_refused_on_a_shared_node() {
     let world = World::slurm();
     // The job runs in a user namespace that may have no more below it. The limit is that namespace's own.
     let confine = "[ $(hostname) = login -o -n \"$CONFINED\" ] || CONFINED=1 exec unshare -Ur sh -c 'echo 0 >/proc/sys/user/max_user_namespaces; exec bash -l $0' $0";
-    world.configure(&format!("[profiles.'slurm:cluster']\nsetup = {}", json!([confine])));
+    world.configure(&format!(
+        "[profiles.'slurm:cluster']\nsetup = {}",
+        json!([confine])
+    ));
     world
         .llmjob(&format!("serve {}", world.stand_in("")))
         .fails(1, &["other users of gpu01 could reach", "--no-isolate"]);
@@ -40,25 +54,49 @@ fn a_neighbour_who_answers_on_the_engines_port_is_not_taken_for_it() {
         world.path("bin/slow"),
         &format!("[ -e {port} ] && exec stand-in --port $1; echo $1 >{port}; exec sleep 600"),
     );
-    let mut serve = world.spawn("serve m --command 'slow {port}' --on cluster --no-isolate --port auto --detach");
+    let mut serve = world
+        .spawn("serve m --command 'slow {port}' --on cluster --no-isolate --port auto --detach");
     let port = wait_for("the port", || world.notes("port").pop());
-    world.cluster.on("gpu01 bob", &format!("setsid --fork stand-in --port {port} >/dev/null 2>&1")).ok();
+    world
+        .cluster
+        .on(
+            "gpu01 bob",
+            &format!("setsid --fork stand-in --port {port} >/dev/null 2>&1"),
+        )
+        .ok();
     serve.exits(0, &["ready"]);
-    assert_has(&world.llmjob("logs").ok(), &[&format!("another user's program holds the engine's port {port}")]);
-    let seen = http::post(world.status()["url"].as_str().unwrap(), "/v1/echo", &json!({})).1;
+    assert_has(
+        &world.llmjob("logs").ok(),
+        &[&format!(
+            "another user's program holds the engine's port {port}"
+        )],
+    );
+    let seen = http::post(
+        world.status()["url"].as_str().unwrap(),
+        "/v1/echo",
+        &json!({}),
+    )
+    .1;
     assert_has(&seen["env"].to_string(), &["USER=alice"]);
 }
 
 #[test]
 fn notes_that_come_late_or_stale_fail_no_job() {
     let world = World::slurm();
-    world.add_to_profile(&format!("export LD_PRELOAD={} STALE={}", world.preload("filesystem"), world.path("notes")));
+    world.add_to_profile(&format!(
+        "export LD_PRELOAD={} STALE={}",
+        world.preload("filesystem"),
+        world.path("notes")
+    ));
     http::assert_answers(&world.serve(""));
     world.llmjob("stop").ok();
     world.assert_ended("stopped");
     assert_eq!(world.jobs_ever(), 1);
     for name in ["orders.json", "address.json", "end.json"] {
-        assert!(fs::exists(world.path(&format!("notes/{name}"))).unwrap(), "{name} met no fault");
+        assert!(
+            fs::exists(world.path(&format!("notes/{name}"))).unwrap(),
+            "{name} met no fault"
+        );
     }
 }
 
@@ -68,19 +106,37 @@ fn real_ollama_serves_from_an_apptainer_image() {
     // A folder, since unpacking an image file takes either FUSE or a minute.
     let image = world.path("cluster/work/alice/ollama");
     let contents = [testbed("ollama/bin/ollama"), testbed("ollama/lib/ollama")];
-    Command::new(repository("tests/testbed/engine-root")).arg(&image).args(contents).ok();
+    Command::new(repository("tests/testbed/engine-root"))
+        .arg(&image)
+        .args(contents)
+        .ok();
     let setup = format!("PATH=$PATH:{}", testbed("apptainer/bin"));
     world.configure(&format!(
         "[profiles.p]\non = 'cluster'\nsetup = '{setup}'\nimage = '$WORK/ollama'\nengine = 'ollama'"
     ));
     let options = "--on p --allow-cpu --cpus 1 --context 256 --port auto --detach";
-    world.assert_sdk_works(&world.llmjob(&format!("serve {} {options}", testbed("models/chat.gguf"))).ok());
-    let (runner, _) = world.cluster.processes().into_iter().find(|(_, line)| line.contains("ollama runner")).unwrap();
+    world.assert_sdk_works(
+        &world
+            .llmjob(&format!("serve {} {options}", testbed("models/chat.gguf")))
+            .ok(),
+    );
+    let (runner, _) = world
+        .cluster
+        .processes()
+        .into_iter()
+        .find(|(_, line)| line.contains("ollama runner"))
+        .unwrap();
     let inside = world
         .cluster
-        .on("login root", &format!("ls /proc/{runner}/root/bin/busybox /proc/{runner}/root/usr/bin"))
+        .on(
+            "login root",
+            &format!("ls /proc/{runner}/root/bin/busybox /proc/{runner}/root/usr/bin"),
+        )
         .outcome();
-    assert_has(&(inside.stdout + &inside.stderr), &["busybox\n", "usr/bin': No such file"]);
+    assert_has(
+        &(inside.stdout + &inside.stderr),
+        &["busybox\n", "usr/bin': No such file"],
+    );
     world.llmjob("stop").ok();
     world.assert_ended("stopped");
 }

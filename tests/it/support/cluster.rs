@@ -2,7 +2,9 @@
 
 use std::process::Command;
 
-use super::{LLMJOB, Run, Value, World, append, json, repository, testbed, wait_until, write_script};
+use super::{
+    LLMJOB, Run, Value, World, append, json, repository, testbed, wait_until, write_script,
+};
 
 pub enum Cluster {
     None,
@@ -17,7 +19,8 @@ fn slurm_cluster() -> Command {
 }
 
 pub fn kube_folder() -> String {
-    std::env::var("LLMJOB_KUBE").expect("run this through scripts/test, which starts the Kubernetes cluster")
+    std::env::var("LLMJOB_KUBE")
+        .expect("run this through scripts/test, which starts the Kubernetes cluster")
 }
 
 impl World {
@@ -34,7 +37,10 @@ impl World {
     pub fn slurm_by(variables: &[(&str, &str)]) -> Self {
         let mut world = Self::local();
         let folder = world.path("cluster");
-        let (bin, shared) = (world.path("bin"), format!("{}:{}", world.path("notes"), testbed("")));
+        let (bin, shared) = (
+            world.path("bin"),
+            format!("{}:{}", world.path("notes"), testbed("")),
+        );
         slurm_cluster()
             .args(["up", &folder])
             .env("CLUSTER_PATH", format!("{bin}/"))
@@ -50,7 +56,10 @@ impl World {
     pub fn wrap(&self, program: &str, script: &str) {
         write_script(
             self.path(&format!("bin/{program}")),
-            &format!("real=/usr/bin/{program} notes={}\n{script}", self.path("notes")),
+            &format!(
+                "real=/usr/bin/{program} notes={}\n{script}",
+                self.path("notes")
+            ),
         );
     }
 
@@ -64,29 +73,53 @@ impl World {
 
     /// Adds a line to every user's login profile.
     pub fn add_to_profile(&self, line: &str) {
-        append(self.path("cluster/etc/profile.d/cluster.sh"), &format!("{line}\n"));
+        append(
+            self.path("cluster/etc/profile.d/cluster.sh"),
+            &format!("{line}\n"),
+        );
     }
 
     pub fn jobs_ever(&self) -> usize {
-        self.cluster.on("login root", "/usr/bin/squeue -h -t all -u alice").ok().lines().count()
+        self.cluster
+            .on("login root", "/usr/bin/squeue -h -t all -u alice")
+            .ok()
+            .lines()
+            .count()
     }
 
     pub fn ssh_logins(&self) -> usize {
-        std::fs::read_to_string(self.path("cluster/log/sshd.log")).unwrap().matches("Accepted ").count()
+        std::fs::read_to_string(self.path("cluster/log/sshd.log"))
+            .unwrap()
+            .matches("Accepted ")
+            .count()
     }
 
     /// A namespace under the `restricted` policy, in which the ordinary user has the `edit` role.
     pub fn kubernetes() -> Self {
         let mut world = Self::local();
-        let name = world.path("").trim_end_matches('/').rsplit('/').next().unwrap().to_lowercase();
+        let name = world
+            .path("")
+            .trim_end_matches('/')
+            .rsplit('/')
+            .next()
+            .unwrap()
+            .to_lowercase();
         world.cluster = Cluster::Kubernetes(name.clone());
         let labels = json!({ "pod-security.kubernetes.io/enforce": "restricted" });
         world
             .cluster
             .apply(json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": name, "labels": labels } }));
-        world.cluster.admin("create rolebinding user --clusterrole edit --user user").ok();
+        world
+            .cluster
+            .admin("create rolebinding user --clusterrole edit --user user")
+            .ok();
         wait_until("the service account", || {
-            world.cluster.admin("get serviceaccount default").outcome().code == Some(0)
+            world
+                .cluster
+                .admin("get serviceaccount default")
+                .outcome()
+                .code
+                == Some(0)
         });
         world.set("KUBECONFIG", &format!("{}/user.kubeconfig", kube_folder()));
         // The node is shared by all tests, so pods ask for next to nothing.
@@ -97,17 +130,22 @@ impl World {
 
     /// Makes a volume and the claim `models` on it. Returns its folder on this machine.
     pub fn claim(&self, mode: &str) -> String {
-        let Cluster::Kubernetes(name) = &self.cluster else { panic!() };
+        let Cluster::Kubernetes(name) = &self.cluster else {
+            panic!()
+        };
         let folder = format!("{}/node/volume/{name}", kube_folder());
-        Command::new("install").args(["-d", "-m", "1777", &folder]).ok();
+        Command::new("install")
+            .args(["-d", "-m", "1777", &folder])
+            .ok();
         let volume = json!({ "capacity": { "storage": "1Ti" }, "accessModes": [mode], "hostPath": { "path": format!("/run/cluster/node/volume/{name}") } });
         self.cluster.apply(
             json!({ "apiVersion": "v1", "kind": "PersistentVolume", "metadata": { "name": name }, "spec": volume }),
         );
-        let claim =
-            json!({ "accessModes": [mode], "volumeName": name, "resources": { "requests": { "storage": "1Gi" } } });
+        let claim = json!({ "accessModes": [mode], "volumeName": name, "resources": { "requests": { "storage": "1Gi" } } });
         self.cluster.apply(json!({ "apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": { "name": "models" }, "spec": claim }));
-        wait_until("the claim", || self.cluster.admin("get pvc models").ok().contains("Bound"));
+        wait_until("the claim", || {
+            self.cluster.admin("get pvc models").ok().contains("Bound")
+        });
         folder
     }
 }
@@ -117,19 +155,28 @@ const SMALL: &str = "[[profiles.k.pod-patch.spec.containers]]\nname = 'llmjob'\n
 impl Cluster {
     /// Runs a shell line in the Slurm cluster. `who` is a host and a user.
     pub fn on(&self, who: &str, line: &str) -> Command {
-        let Self::Slurm(folder) = self else { panic!("there is no Slurm cluster") };
+        let Self::Slurm(folder) = self else {
+            panic!("there is no Slurm cluster")
+        };
         let mut command = slurm_cluster();
-        command.args(["exec", folder]).args(who.split(' ')).args(["--", "bash", "-c", line]);
+        command
+            .args(["exec", folder])
+            .args(who.split(' '))
+            .args(["--", "bash", "-c", line]);
         command
     }
 
     fn kubectl(&self, who: &str, line: &str) -> Command {
-        let Self::Kubernetes(namespace) = self else { panic!("there is no Kubernetes cluster") };
+        let Self::Kubernetes(namespace) = self else {
+            panic!("there is no Kubernetes cluster")
+        };
         let mut command = Command::new(testbed("k8s/bin/kubectl"));
         command
             .arg(format!("--kubeconfig={}/{who}.kubeconfig", kube_folder()))
             .arg(format!("--cache-dir={}/cache", kube_folder()));
-        command.args(["--namespace", namespace]).args(shlex::split(line).unwrap());
+        command
+            .args(["--namespace", namespace])
+            .args(shlex::split(line).unwrap());
         command
     }
 
@@ -144,7 +191,8 @@ impl Cluster {
     pub fn apply(&self, object: Value) {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, object.to_string()).unwrap();
-        self.admin(&format!("apply -f {}", file.path().display())).ok();
+        self.admin(&format!("apply -f {}", file.path().display()))
+            .ok();
     }
 
     /// Whatever the scheduler still holds for the user, one thing to a line.
@@ -170,14 +218,26 @@ impl Cluster {
     pub fn preempt(&self, job: &Value) {
         let (id, node) = (job["id"].as_str().unwrap(), job["node"].as_str().unwrap());
         if let Self::Slurm(_) = self {
-            self.on("login bob", &format!("sbatch -p urgent -w {node} --gres=gpu:4 -o /dev/null --wrap true")).ok();
+            self.on(
+                "login bob",
+                &format!("sbatch -p urgent -w {node} --gres=gpu:4 -o /dev/null --wrap true"),
+            )
+            .ok();
             return;
         }
-        let (Self::Kubernetes(namespace), file) = (self, tempfile::NamedTempFile::new().unwrap()) else { panic!() };
-        let pod = self.admin(&format!("get pods -l job-name={id} -o jsonpath={{.items[0].metadata.name}}")).ok();
+        let (Self::Kubernetes(namespace), file) = (self, tempfile::NamedTempFile::new().unwrap())
+        else {
+            panic!()
+        };
+        let pod = self
+            .admin(&format!(
+                "get pods -l job-name={id} -o jsonpath={{.items[0].metadata.name}}"
+            ))
+            .ok();
         std::fs::write(
             &file,
-            json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": pod } }).to_string(),
+            json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": pod } })
+                .to_string(),
         )
         .unwrap();
         self.admin(&format!(
@@ -189,8 +249,13 @@ impl Cluster {
 
     /// alice's processes on any host of the Slurm cluster.
     pub fn processes(&self) -> Vec<(u64, String)> {
-        let Self::Slurm(_) = self else { return Vec::new() };
-        let listing = self.on("login root", "ps -ww -u alice -o pid=,state=,args=").outcome().stdout;
+        let Self::Slurm(_) = self else {
+            return Vec::new();
+        };
+        let listing = self
+            .on("login root", "ps -ww -u alice -o pid=,state=,args=")
+            .outcome()
+            .stdout;
         let parse = |line: &str| {
             let (pid, rest) = line.trim().split_once(' ')?;
             (!rest.starts_with('Z')).then(|| (pid.parse().unwrap(), rest[2..].to_owned()))
@@ -204,9 +269,10 @@ impl Drop for Cluster {
         match &*self {
             Self::None => {}
             Self::Slurm(folder) => drop(slurm_cluster().args(["down", folder]).outcome()),
-            Self::Kubernetes(name) => {
-                drop(self.admin(&format!("delete namespace/{name} pv/{name} --wait=false")).outcome())
-            }
+            Self::Kubernetes(name) => drop(
+                self.admin(&format!("delete namespace/{name} pv/{name} --wait=false"))
+                    .outcome(),
+            ),
         }
     }
 }

@@ -10,7 +10,13 @@ pub fn address(url: &str) -> &str {
     url.trim_start_matches("http://").split('/').next().unwrap()
 }
 
-pub fn send(method: &str, url: &str, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Response {
+pub fn send(
+    method: &str,
+    url: &str,
+    path: &str,
+    headers: &[(&str, &str)],
+    body: &[u8],
+) -> Response {
     let patience = Some(std::time::Duration::from_secs(180));
     let agent = ureq::Agent::config_builder()
         .http_status_as_error(false)
@@ -18,15 +24,26 @@ pub fn send(method: &str, url: &str, path: &str, headers: &[(&str, &str)], body:
         .timeout_global(patience)
         .build()
         .new_agent();
-    let request = ureq::http::Request::builder().method(method).uri(format!("http://{}{path}", address(url)));
-    let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-    if method == "POST" { agent.run(request.body(body).unwrap()) } else { agent.run(request.body(()).unwrap()) }
-        .unwrap()
+    let request = ureq::http::Request::builder()
+        .method(method)
+        .uri(format!("http://{}{path}", address(url)));
+    let request = headers.iter().fold(request, |request, (name, value)| {
+        request.header(*name, *value)
+    });
+    if method == "POST" {
+        agent.run(request.body(body).unwrap())
+    } else {
+        agent.run(request.body(()).unwrap())
+    }
+    .unwrap()
 }
 
 pub fn read(mut response: Response) -> (u16, Value) {
     let text = response.body_mut().read_to_string().unwrap();
-    (response.status().as_u16(), serde_json::from_str(&text).unwrap_or(text.into()))
+    (
+        response.status().as_u16(),
+        serde_json::from_str(&text).unwrap_or(text.into()),
+    )
 }
 
 pub fn get(url: &str, path: &str) -> (u16, Value) {
@@ -34,7 +51,13 @@ pub fn get(url: &str, path: &str) -> (u16, Value) {
 }
 
 pub fn open(url: &str, path: &str, body: &Value) -> Response {
-    send("POST", url, path, &[("content-type", "application/json")], body.to_string().as_bytes())
+    send(
+        "POST",
+        url,
+        path,
+        &[("content-type", "application/json")],
+        body.to_string().as_bytes(),
+    )
 }
 
 pub fn post(url: &str, path: &str, body: &Value) -> (u16, Value) {
@@ -44,7 +67,10 @@ pub fn post(url: &str, path: &str, body: &Value) -> (u16, Value) {
 /// A chat request with these fields added or replaced.
 pub fn request(fields: Value) -> Value {
     let mut request = json!({ "messages": [{ "role": "user", "content": "Hi" }], "temperature": 0, "max_tokens": 3 });
-    request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    request
+        .as_object_mut()
+        .unwrap()
+        .extend(fields.as_object().unwrap().clone());
     request
 }
 
@@ -55,7 +81,11 @@ pub fn chat(url: &str, fields: Value) -> (u16, Value) {
 #[track_caller]
 pub fn assert_answers(url: &str) {
     let (status, reply) = chat(url, json!({}));
-    assert_eq!((status, &reply["choices"][0]["message"]["content"]), (200, &json!(" 0 1 2")), "{reply}");
+    assert_eq!(
+        (status, &reply["choices"][0]["message"]["content"]),
+        (200, &json!(" 0 1 2")),
+        "{reply}"
+    );
 }
 
 /// The stand-in's answer of `tokens` tokens.
@@ -65,8 +95,13 @@ pub fn counting(tokens: usize) -> String {
 
 pub fn events(response: Response) -> impl Iterator<Item = Value> {
     assert_eq!(response.status(), 200);
-    let lines = BufReader::new(response.into_body().into_reader()).lines().map(Result::unwrap);
-    lines.filter_map(|line| line.strip_prefix("data: ").map(|data| serde_json::from_str(data).unwrap_or(data.into())))
+    let lines = BufReader::new(response.into_body().into_reader())
+        .lines()
+        .map(Result::unwrap);
+    lines.filter_map(|line| {
+        line.strip_prefix("data: ")
+            .map(|data| serde_json::from_str(data).unwrap_or(data.into()))
+    })
 }
 
 pub fn stream(url: &str, mut fields: Value) -> impl Iterator<Item = Value> + use<> {
@@ -76,14 +111,20 @@ pub fn stream(url: &str, mut fields: Value) -> impl Iterator<Item = Value> + use
 
 /// The text at `pointer` in each event's first choice, joined.
 pub fn text(events: &[Value], pointer: &str) -> String {
-    events.iter().filter_map(|event| event["choices"][0].pointer(pointer)?.as_str()).collect()
+    events
+        .iter()
+        .filter_map(|event| event["choices"][0].pointer(pointer)?.as_str())
+        .collect()
 }
 
 /// The content of a stream that must have ended well, under one id.
 #[track_caller]
 pub fn whole(events: &[Value]) -> String {
     let (done, chunks) = events.split_last().unwrap();
-    assert!(done == "[DONE]" && chunks.iter().all(|chunk| chunk["id"] == chunks[0]["id"]), "{events:?}");
+    assert!(
+        done == "[DONE]" && chunks.iter().all(|chunk| chunk["id"] == chunks[0]["id"]),
+        "{events:?}"
+    );
     assert!(!text(events, "/finish_reason").is_empty(), "{events:?}");
     text(events, "/delta/content") + &text(events, "/text")
 }

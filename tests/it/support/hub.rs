@@ -36,16 +36,43 @@ pub fn sha256(bytes: &[u8]) -> String {
 /// A well-formed GGUF file of `size` bytes that no real engine could load.
 pub fn gguf(size: usize) -> Vec<u8> {
     let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
-    let numbers =
-        [("block_count", 32u32), ("embedding_length", 4096), ("attention.head_count", 32), ("context_length", 32_768)];
-    let mut bytes = [&b"GGUF\x03\0\0\0"[..], &1u64.to_le_bytes(), &6u64.to_le_bytes()].concat();
-    for (key, value) in [("general.architecture", "llama"), ("tokenizer.chat_template", "{{ messages }}")] {
+    let numbers = [
+        ("block_count", 32u32),
+        ("embedding_length", 4096),
+        ("attention.head_count", 32),
+        ("context_length", 32_768),
+    ];
+    let mut bytes = [
+        &b"GGUF\x03\0\0\0"[..],
+        &1u64.to_le_bytes(),
+        &6u64.to_le_bytes(),
+    ]
+    .concat();
+    for (key, value) in [
+        ("general.architecture", "llama"),
+        ("tokenizer.chat_template", "{{ messages }}"),
+    ] {
         bytes.extend([&text(key)[..], &[8, 0, 0, 0], &text(value)].concat());
     }
     for (key, number) in numbers {
-        bytes.extend([&text(&format!("llama.{key}"))[..], &[4, 0, 0, 0], &number.to_le_bytes()].concat());
+        bytes.extend(
+            [
+                &text(&format!("llama.{key}"))[..],
+                &[4, 0, 0, 0],
+                &number.to_le_bytes(),
+            ]
+            .concat(),
+        );
     }
-    bytes.extend([&text("t")[..], &[1, 0, 0, 0], &((size as u64 - 1024) / 4).to_le_bytes(), &[0; 12]].concat());
+    bytes.extend(
+        [
+            &text("t")[..],
+            &[1, 0, 0, 0],
+            &((size as u64 - 1024) / 4).to_le_bytes(),
+            &[0; 12],
+        ]
+        .concat(),
+    );
     let pattern: Vec<u8> = (0..251).collect();
     bytes.extend(&pattern.repeat(size / 251 + 1)[..size - bytes.len()]);
     bytes
@@ -53,13 +80,32 @@ pub fn gguf(size: usize) -> Vec<u8> {
 
 impl Hub {
     pub fn start() -> Self {
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
-        let (url, contents) = (format!("http://{}", listener.local_addr().unwrap()), Arc::<Mutex<Contents>>::default());
-        runtime.spawn(
-            axum::serve(listener, axum::Router::new().fallback(answer).with_state(contents.clone())).into_future(),
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .unwrap();
+        let listener = runtime
+            .block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))
+            .unwrap();
+        let (url, contents) = (
+            format!("http://{}", listener.local_addr().unwrap()),
+            Arc::<Mutex<Contents>>::default(),
         );
-        Self { url, contents, _runtime: runtime }
+        runtime.spawn(
+            axum::serve(
+                listener,
+                axum::Router::new()
+                    .fallback(answer)
+                    .with_state(contents.clone()),
+            )
+            .into_future(),
+        );
+        Self {
+            url,
+            contents,
+            _runtime: runtime,
+        }
     }
 
     pub fn serving(world: &mut super::World) -> Self {
@@ -83,7 +129,10 @@ impl Hub {
             self.put(&format!("/{name}/resolve/main/{path}"), bytes.to_vec());
             json!({ "type": "file", "path": path, "size": bytes.len(), "lfs": { "oid": sha256(bytes) } })
         };
-        self.put(&format!("/api/models/{name}/tree/main"), Value::from_iter(files.iter().map(entry)).to_string());
+        self.put(
+            &format!("/api/models/{name}/tree/main"),
+            Value::from_iter(files.iter().map(entry)).to_string(),
+        );
     }
 
     /// As the registry does, it redirects each blob to other storage.
@@ -91,28 +140,49 @@ impl Hub {
         let layer = |kind: String, bytes: &[u8]| {
             let digest = format!("sha256:{}", sha256(bytes));
             self.put(&format!("/storage/{digest}"), bytes.to_vec());
-            self.contents()
-                .answers
-                .insert(format!("/v2/library/{name}/blobs/{digest}"), (307, "location", format!("/storage/{digest}")));
+            self.contents().answers.insert(
+                format!("/v2/library/{name}/blobs/{digest}"),
+                (307, "location", format!("/storage/{digest}")),
+            );
             json!({ "mediaType": format!("application/vnd.{kind}"), "digest": digest, "size": bytes.len() })
         };
-        let layers: Vec<_> = layers.iter().map(|(kind, bytes)| layer(format!("ollama.image.{kind}"), bytes)).collect();
+        let layers: Vec<_> = layers
+            .iter()
+            .map(|(kind, bytes)| layer(format!("ollama.image.{kind}"), bytes))
+            .collect();
         let manifest = json!({ "schemaVersion": 2, "config": layer("docker.container.image.v1+json".into(), b"{}"), "layers": layers }).to_string();
-        self.put(&format!("/v2/library/{name}/manifests/{tag}"), manifest.clone());
+        self.put(
+            &format!("/v2/library/{name}/manifests/{tag}"),
+            manifest.clone(),
+        );
         manifest
     }
 }
 
 async fn answer(State(contents): State<Arc<Mutex<Contents>>>, request: Request) -> Response {
     let (mut contents, path) = (contents.lock().unwrap(), request.uri().path());
-    let header = |name: &str| request.headers().get(name).map(|value| value.to_str().unwrap().to_owned());
-    let range = header("range").filter(|_| !contents.ignores_ranges).and_then(|range| {
-        let (first, last) = range.strip_prefix("bytes=")?.split_once('-')?;
-        Some(first.parse::<usize>().ok()?..last.parse::<usize>().ok()? + 1)
-    });
-    contents.requests.push((path.into(), range.as_ref().map_or(0, |range| range.start), header("authorization")));
+    let header = |name: &str| {
+        request
+            .headers()
+            .get(name)
+            .map(|value| value.to_str().unwrap().to_owned())
+    };
+    let range = header("range")
+        .filter(|_| !contents.ignores_ranges)
+        .and_then(|range| {
+            let (first, last) = range.strip_prefix("bytes=")?.split_once('-')?;
+            Some(first.parse::<usize>().ok()?..last.parse::<usize>().ok()? + 1)
+        });
+    contents.requests.push((
+        path.into(),
+        range.as_ref().map_or(0, |range| range.start),
+        header("authorization"),
+    ));
     if let Some((status, name, value)) = contents.answers.get(path) {
-        return (StatusCode::from_u16(*status).unwrap(), [(HeaderName::from_static(name), value.clone())])
+        return (
+            StatusCode::from_u16(*status).unwrap(),
+            [(HeaderName::from_static(name), value.clone())],
+        )
             .into_response();
     }
     match (contents.files.get(path), range) {
@@ -123,8 +193,10 @@ async fn answer(State(contents): State<Arc<Mutex<Contents>>>, request: Request) 
             Body::from_stream(futures_util::stream::pending::<std::io::Result<Bytes>>().boxed()),
         )
             .into_response(),
-        (Some(bytes), Some(range)) => {
-            (StatusCode::PARTIAL_CONTENT, bytes.slice(range.start..range.end.min(bytes.len()))).into_response()
-        }
+        (Some(bytes), Some(range)) => (
+            StatusCode::PARTIAL_CONTENT,
+            bytes.slice(range.start..range.end.min(bytes.len())),
+        )
+            .into_response(),
     }
 }

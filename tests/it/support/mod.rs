@@ -28,7 +28,10 @@ pub fn repository(path: &str) -> String {
 }
 
 pub fn testbed(path: &str) -> String {
-    format!("{}/{path}", std::env::var("LLMJOB_TESTBED").unwrap_or("/var/tmp/llmjob-testbed".into()))
+    format!(
+        "{}/{path}",
+        std::env::var("LLMJOB_TESTBED").unwrap_or("/var/tmp/llmjob-testbed".into())
+    )
 }
 
 pub fn example(name: &str) -> PathBuf {
@@ -38,7 +41,8 @@ pub fn example(name: &str) -> PathBuf {
 /// Real engines take turns, since each wants a whole core.
 pub fn engine_turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    TURN.lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 #[track_caller]
@@ -60,7 +64,9 @@ pub fn wait_until(what: &str, mut check: impl FnMut() -> bool) {
 
 #[track_caller]
 pub fn assert_has(text: &str, parts: &[&str]) {
-    parts.iter().for_each(|part| assert!(text.contains(part), "no {part:?} in:\n{text}"));
+    parts
+        .iter()
+        .for_each(|part| assert!(text.contains(part), "no {part:?} in:\n{text}"));
 }
 
 pub fn signal(pid: u64, signal: Signal) {
@@ -74,7 +80,11 @@ pub fn is_alive(pid: u64) -> bool {
 pub fn write_script(path: impl AsRef<Path>, body: &str) {
     // A file that another test's fork holds open for writing cannot be run, so a child process writes it.
     let script = format!("#!/bin/sh\n{body}\n");
-    Command::new("sh").args(["-c", "printf %s \"$1\" >\"$0\" && chmod 755 \"$0\""]).arg(path.as_ref()).arg(script).ok();
+    Command::new("sh")
+        .args(["-c", "printf %s \"$1\" >\"$0\" && chmod 755 \"$0\""])
+        .arg(path.as_ref())
+        .arg(script)
+        .ok();
 }
 
 pub fn append(path: String, text: &str) {
@@ -93,7 +103,11 @@ pub trait Run {
     /// Its stdout, if it succeeds.
     #[track_caller]
     fn ok(&mut self) -> String {
-        let Outcome { code, stdout, stderr } = self.outcome();
+        let Outcome {
+            code,
+            stdout,
+            stderr,
+        } = self.outcome();
         assert_eq!(code, Some(0), "{stdout}{stderr}");
         stdout.trim_end().into()
     }
@@ -106,7 +120,11 @@ pub trait Run {
     /// Checks for this status, no data, and one error with a hint of its own that together hold `parts`.
     #[track_caller]
     fn fails(&mut self, expected: i32, parts: &[&str]) {
-        let Outcome { code, stdout, stderr } = self.outcome();
+        let Outcome {
+            code,
+            stdout,
+            stderr,
+        } = self.outcome();
         assert_eq!((code, stdout.as_str()), (Some(expected), ""), "{stderr}");
         assert_has(explained_error(&stderr), parts);
     }
@@ -115,8 +133,17 @@ pub trait Run {
 /// The one error in what llmjob printed, which must have a hint of its own.
 #[track_caller]
 fn explained_error(stderr: &str) -> &str {
-    let count = |start| stderr.lines().filter(|line| line.starts_with(start)).count();
-    assert_eq!((count("error: "), count("hint: "), count(LAST_RESORT)), (1, 1, 0), "{stderr}");
+    let count = |start| {
+        stderr
+            .lines()
+            .filter(|line| line.starts_with(start))
+            .count()
+    };
+    assert_eq!(
+        (count("error: "), count("hint: "), count(LAST_RESORT)),
+        (1, 1, 0),
+        "{stderr}"
+    );
     &stderr[stderr.find("error: ").unwrap()..]
 }
 
@@ -125,14 +152,21 @@ fn explained_error(stderr: &str) -> &str {
 fn an_error_without_a_hint_of_its_own_fails_a_test() {
     let printer = include_str!("../../../src/cli/printer.rs");
     let (_, hint) = printer.split_once("const LAST_RESORT: &str =").unwrap();
-    explained_error(&format!("error: it broke\nhint: {}", hint.split('"').nth(1).unwrap()));
+    explained_error(&format!(
+        "error: it broke\nhint: {}",
+        hint.split('"').nth(1).unwrap()
+    ));
 }
 
 impl Run for Command {
     fn outcome(&mut self) -> Outcome {
         let output = self.stdin(Stdio::null()).output().unwrap();
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        Outcome { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+        Outcome {
+            code: output.status.code(),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
     }
 }
 
@@ -152,7 +186,12 @@ impl World {
             .permissions(fs::Permissions::from_mode(0o755))
             .tempdir_in("/tmp")
             .unwrap();
-        let mut world = Self { cluster: Cluster::None, env: Vec::new(), target: "--on local".into(), folder };
+        let mut world = Self {
+            cluster: Cluster::None,
+            env: Vec::new(),
+            target: "--on local".into(),
+            folder,
+        };
         for name in ["home", "state", "bin", "notes"] {
             fs::create_dir(world.path(name)).unwrap();
         }
@@ -182,16 +221,25 @@ impl World {
 
     /// Puts a real engine on PATH: `llamacpp` or `ollama`.
     pub fn provide(&self, engine: &str) {
-        let name = if engine == "ollama" { engine } else { "llama-server" };
-        std::os::unix::fs::symlink(testbed(&format!("{engine}/bin/{name}")), self.path(&format!("bin/{name}")))
-            .unwrap();
+        let name = if engine == "ollama" {
+            engine
+        } else {
+            "llama-server"
+        };
+        std::os::unix::fs::symlink(
+            testbed(&format!("{engine}/bin/{name}")),
+            self.path(&format!("bin/{name}")),
+        )
+        .unwrap();
     }
 
     /// Builds `tests/stand_in/NAME.c`, and returns the value for `LD_PRELOAD`.
     pub fn preload(&self, name: &str) -> String {
         let source = repository(&format!("tests/stand_in/{name}.c"));
         let library = self.path(&format!("bin/{name}.so"));
-        Command::new("cc").args(["-shared", "-fPIC", &source, "-o", &library, "-ldl"]).ok();
+        Command::new("cc")
+            .args(["-shared", "-fPIC", &source, "-o", &library, "-ldl"])
+            .ok();
         library
     }
 
@@ -210,7 +258,11 @@ impl World {
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new(program);
         let certificates = std::env::vars().filter(|(name, _)| name.starts_with("SSL_CERT"));
-        command.env_clear().envs(certificates).envs(self.env.clone()).current_dir(self.path("home"));
+        command
+            .env_clear()
+            .envs(certificates)
+            .envs(self.env.clone())
+            .current_dir(self.path("home"));
         command
     }
 
@@ -223,7 +275,11 @@ impl World {
 
     /// The arguments that serve the stand-in engine, as the model and endpoint `m`, on this world's target.
     pub fn stand_in(&self, options: &str) -> String {
-        let port = if options.contains("--port") { "" } else { "--port auto" };
+        let port = if options.contains("--port") {
+            ""
+        } else {
+            "--port auto"
+        };
         format!(
             "m --command 'stand-in --port {{port}}' --env NOTES={} {} {port} {options}",
             self.path("notes"),
@@ -233,14 +289,24 @@ impl World {
 
     /// Serves the stand-in in the background, and returns its URL.
     pub fn serve(&self, options: &str) -> String {
-        self.llmjob(&format!("serve --detach {}", self.stand_in(options))).ok()
+        self.llmjob(&format!("serve --detach {}", self.stand_in(options)))
+            .ok()
     }
 
     /// Starts llmjob in the foreground.
     pub fn spawn(&self, line: &str) -> Foreground {
-        let log = tempfile::NamedTempFile::new_in(self.path("")).unwrap().keep().unwrap();
+        let log = tempfile::NamedTempFile::new_in(self.path(""))
+            .unwrap()
+            .keep()
+            .unwrap();
         Foreground {
-            child: self.llmjob(line).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log.0).spawn().unwrap(),
+            child: self
+                .llmjob(line)
+                .stdin(Stdio::null())
+                .stdout(Stdio::null())
+                .stderr(log.0)
+                .spawn()
+                .unwrap(),
             log: log.1,
         }
     }
@@ -253,7 +319,10 @@ impl World {
     pub fn wait_for(&self, state: &str) -> Value {
         wait_for(state, || {
             let status = self.status();
-            assert!(status["state"] != "ended" || state == "ended", "it ended: {status:#}");
+            assert!(
+                status["state"] != "ended" || state == "ended",
+                "it ended: {status:#}"
+            );
             (status["state"] == state).then_some(status)
         })
     }
@@ -262,7 +331,8 @@ impl World {
     #[track_caller]
     pub fn wait_for_job(&self, count: usize) -> Value {
         wait_for("another job", || {
-            Some(self.wait_for("ready")).filter(|status| status["jobs"][count - 1]["ready_at"].is_string())
+            Some(self.wait_for("ready"))
+                .filter(|status| status["jobs"][count - 1]["ready_at"].is_string())
         })
     }
 
@@ -278,16 +348,23 @@ impl World {
 
     /// The lines that stand-in engines have noted under this name.
     pub fn notes(&self, name: &str) -> Vec<String> {
-        fs::read_to_string(self.path(&format!("notes/{name}"))).unwrap_or_default().lines().map(Into::into).collect()
+        fs::read_to_string(self.path(&format!("notes/{name}")))
+            .unwrap_or_default()
+            .lines()
+            .map(Into::into)
+            .collect()
     }
 
     /// The pids and command lines of the processes on this machine that descend from this world's commands.
     pub fn processes(&self) -> Vec<(u64, String)> {
         let mark = format!("LLMJOB_HOME={}\0", self.path("state"));
         let read = |pid: u64, file| {
-            String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into_owned()
+            String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default())
+                .into_owned()
         };
-        let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        let pids = fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
         pids.filter(|pid| read(*pid, "environ").contains(&mark))
             .map(|pid| (pid, read(pid, "cmdline").replace('\0', " ")))
             .collect()
@@ -297,21 +374,31 @@ impl World {
     #[track_caller]
     pub fn kill(&self, signal_name: &str, which: impl Fn(&str) -> bool) {
         let chosen = |all: Vec<(u64, String)>| {
-            all.into_iter().filter(|(_, line)| which(line)).map(|(pid, _)| pid.to_string()).collect::<Vec<_>>()
+            all.into_iter()
+                .filter(|(_, line)| which(line))
+                .map(|(pid, _)| pid.to_string())
+                .collect::<Vec<_>>()
         };
         let (here, there) = (chosen(self.processes()), chosen(self.cluster.processes()));
         assert!(here.len() + there.len() > 0, "there is no such process");
-        here.iter().for_each(|pid| drop(Command::new("kill").args([signal_name, pid]).outcome()));
-        there
-            .iter()
-            .for_each(|pid| drop(self.cluster.on("login root", &format!("kill {signal_name} {pid}")).outcome()));
+        here.iter()
+            .for_each(|pid| drop(Command::new("kill").args([signal_name, pid]).outcome()));
+        there.iter().for_each(|pid| {
+            drop(
+                self.cluster
+                    .on("login root", &format!("kill {signal_name} {pid}"))
+                    .outcome(),
+            )
+        });
     }
 
     /// Checks that the scheduler holds no job, and that no process is left.
     #[track_caller]
     pub fn assert_released(&self) {
         assert_eq!(self.cluster.jobs(), "");
-        wait_until("every process to exit", || self.processes().is_empty() && self.cluster.processes().is_empty());
+        wait_until("every process to exit", || {
+            self.processes().is_empty() && self.cluster.processes().is_empty()
+        });
     }
 
     /// Waits for the end, and checks its reason and that nothing at all is left. Returns the status.
@@ -329,27 +416,42 @@ impl World {
 
     pub fn python(&self, script: &str, url: &str) -> Command {
         let mut command = Command::new(testbed("python/bin/python"));
-        command.arg(repository(script)).env("OPENAI_BASE_URL", url).env("OPENAI_API_KEY", "none").env("no_proxy", "*");
+        command
+            .arg(repository(script))
+            .env("OPENAI_BASE_URL", url)
+            .env("OPENAI_API_KEY", "none")
+            .env("no_proxy", "*");
         command
     }
 
     /// Checks that the SDK chats, streams and embeds.
     pub fn assert_sdk_works(&self, url: &str) {
-        assert_sdk_output(&self.python("examples/client.py", &url.replace("127.0.0.1", "localhost")).ok());
+        assert_sdk_output(
+            &self
+                .python("examples/client.py", &url.replace("127.0.0.1", "localhost"))
+                .ok(),
+        );
     }
 
     /// Does `meanwhile` while eight SDK clients stream without pause, and checks that they lose nothing.
     pub fn under_load(&self, url: &str, exact: bool, meanwhile: impl FnOnce()) {
         let mut command = self.python("tests/sdk/load.py", url);
-        let mut clients =
-            command.args(exact.then_some("exact")).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut clients = command
+            .args(exact.then_some("exact"))
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         let mut lines = BufReader::new(clients.stdout.take().unwrap()).lines();
         lines.next().unwrap().unwrap();
         meanwhile();
         assert!(clients.wait().unwrap().success());
         let summary: Value = serde_json::from_str(&lines.next().unwrap().unwrap()).unwrap();
         println!("{summary}");
-        assert!(summary["faults"] == json!([]) && summary["whole"].as_u64() >= Some(8), "{summary}");
+        assert!(
+            summary["faults"] == json!([]) && summary["whole"].as_u64() >= Some(8),
+            "{summary}"
+        );
     }
 }
 
@@ -367,7 +469,9 @@ impl Drop for World {
                 eprintln!("{}\n", lines[lines.len().saturating_sub(45)..].join("\n"));
             }
         }
-        self.processes().into_iter().for_each(|(pid, _)| signal(pid, Signal::KILL));
+        self.processes()
+            .into_iter()
+            .for_each(|(pid, _)| signal(pid, Signal::KILL));
     }
 }
 

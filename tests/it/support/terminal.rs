@@ -16,25 +16,47 @@ pub struct Terminal {
 
 impl World {
     pub fn on_terminal(&self, line: &str) -> Terminal {
-        let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+        let master =
+            pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
         pty::unlockpt(&master).unwrap();
-        let size = rustix::termios::Winsize { ws_row: 40, ws_col: 140, ws_xpixel: 0, ws_ypixel: 0 };
+        let size = rustix::termios::Winsize {
+            ws_row: 40,
+            ws_col: 140,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        };
         rustix::termios::tcsetwinsize(&master, size).unwrap();
         rustix::fs::fcntl_setfl(&master, rustix::fs::OFlags::NONBLOCK).unwrap();
-        let slave =
-            pty::ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+        let slave = pty::ioctl_tiocgptpeer(
+            &master,
+            OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC,
+        )
+        .unwrap();
         let mut command = self.command("setsid");
-        command.args(["--ctty", LLMJOB]).args(shlex::split(line).unwrap()).env("TERM", "xterm");
-        let child =
-            command.stdin(slave.try_clone().unwrap()).stdout(slave.try_clone().unwrap()).stderr(slave).spawn().unwrap();
-        Terminal { child, master: Some(master.into()), seen: Vec::new() }
+        command
+            .args(["--ctty", LLMJOB])
+            .args(shlex::split(line).unwrap())
+            .env("TERM", "xterm");
+        let child = command
+            .stdin(slave.try_clone().unwrap())
+            .stdout(slave.try_clone().unwrap())
+            .stderr(slave)
+            .spawn()
+            .unwrap();
+        Terminal {
+            child,
+            master: Some(master.into()),
+            seen: Vec::new(),
+        }
     }
 }
 
 impl Terminal {
     /// All that has been printed so far.
     pub fn screen(&mut self) -> String {
-        self.master.as_mut().map(|master| master.read_to_end(&mut self.seen));
+        self.master
+            .as_mut()
+            .map(|master| master.read_to_end(&mut self.seen));
         String::from_utf8_lossy(&self.seen).into()
     }
 
@@ -43,13 +65,20 @@ impl Terminal {
         wait_until(text, || {
             let exited = self.child.try_wait().unwrap().is_some();
             let screen = self.screen();
-            assert!(screen.contains(text) || !exited, "no {text:?} in:\n{screen}");
+            assert!(
+                screen.contains(text) || !exited,
+                "no {text:?} in:\n{screen}"
+            );
             screen.contains(text)
         });
     }
 
     pub fn type_in(&mut self, keys: &str) {
-        self.master.as_ref().unwrap().write_all(keys.as_bytes()).unwrap();
+        self.master
+            .as_ref()
+            .unwrap()
+            .write_all(keys.as_bytes())
+            .unwrap();
     }
 
     pub fn hang_up(&mut self) {
@@ -57,6 +86,9 @@ impl Terminal {
     }
 
     pub fn exit_code(&mut self) -> Option<i32> {
-        wait_for("llmjob to exit", || (self.screen(), self.child.try_wait().unwrap()).1).code()
+        wait_for("llmjob to exit", || {
+            (self.screen(), self.child.try_wait().unwrap()).1
+        })
+        .code()
     }
 }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use crate::backend::{Cause, Grant, Seen, Sighting};
 use crate::error::Error;
-use crate::link::messages::{Ending, STOPPING_TIME, closing_time};
-use crate::supervisor::planner::Pulse;
+use crate::scheduler::{Cause, Grant, JobState, Observation};
+use crate::supervisor::planner::AgentReport;
+use crate::types::{Ending, STOPPING_TIME, closing_time};
 
 pub const LINGER: u64 = 300;
 /// Slurm's usual `MinJobAge`.
@@ -16,7 +16,7 @@ pub const NEVER: u64 = u64::MAX / 2;
 #[derive(Debug, Default)]
 pub struct Real {
     pub number: u32,
-    pub lane: usize,
+    pub chain: usize,
     pub gpus: u32,
     /// By its agent's clock, and by the scheduler's.
     pub walltime: u64,
@@ -37,11 +37,17 @@ pub struct Real {
 
 impl Real {
     pub fn ran(&self, now: u64) -> u64 {
-        self.end.as_ref().map_or(now, |(at, _)| *at).saturating_sub(self.start)
+        self.end
+            .as_ref()
+            .map_or(now, |(at, _)| *at)
+            .saturating_sub(self.start)
     }
 
     pub fn closes(&self) -> u64 {
-        self.start + self.walltime - closing_time(Duration::from_secs(self.walltime)).as_secs().min(self.walltime)
+        self.start + self.walltime
+            - closing_time(Duration::from_secs(self.walltime))
+                .as_secs()
+                .min(self.walltime)
     }
 
     pub fn is_running(&self, now: u64) -> bool {
@@ -56,17 +62,30 @@ impl Real {
     /// Ends it, if by now it would have ended by itself.
     pub fn run_until(&mut self, now: u64) {
         let endings = [
-            (if self.is_withdrawn { self.start } else { NEVER }, Cause::Unknown),
-            (self.start + self.walltime.saturating_sub(STOPPING_TIME.as_secs()).min(self.time_limit), Cause::Walltime),
+            (
+                if self.is_withdrawn { self.start } else { NEVER },
+                Cause::Unknown,
+            ),
+            (
+                self.start
+                    + self
+                        .walltime
+                        .saturating_sub(STOPPING_TIME.as_secs())
+                        .min(self.time_limit),
+                Cause::Walltime,
+            ),
             (self.attended.max(self.start) + LINGER, Cause::Abandoned),
         ];
         if self.end.is_none() {
-            self.end = endings.into_iter().filter(|(at, _)| *at <= now).min_by_key(|(at, _)| *at);
+            self.end = endings
+                .into_iter()
+                .filter(|(at, _)| *at <= now)
+                .min_by_key(|(at, _)| *at);
         }
     }
 
-    pub fn report(&self, now: u64, load_time: u64) -> Pulse {
-        Pulse {
+    pub fn report(&self, now: u64, load_time: u64) -> AgentReport {
+        AgentReport {
             node: String::new(),
             ready: now >= self.start + load_time,
             elapsed: Duration::from_secs(now - self.start),
@@ -75,28 +94,48 @@ impl Real {
         }
     }
 
-    pub fn sighting(&self, now: u64) -> Sighting {
+    pub fn observation(&self, now: u64) -> Observation {
         let ran = Some(Duration::from_secs(self.ran(now)));
         let seen = match self.end.clone() {
             _ if now < self.accepted => return absent(),
             // A job that ran has left its output. One that was cancelled in the queue has left nothing.
             Some((at, _)) if at < self.start && now > at + PURGED_AFTER => return absent(),
-            Some((at, _)) if at >= self.start && now < at + self.clearing_time => Seen::Ending,
-            Some(_) if self.has_copy_in_queue => Seen::Requeued { ran },
-            Some((_, cause)) => Seen::Ended { cause, ran },
-            None if self.start == NEVER => Seen::Stuck(Error::new("it is stuck")),
-            None if now < self.start => Seen::Queued { reason: String::new(), expected: None },
+            Some((at, _)) if at >= self.start && now < at + self.clearing_time => JobState::Ending,
+            Some(_) if self.has_copy_in_queue => JobState::Requeued { ran },
+            Some((_, cause)) => JobState::Ended { cause, ran },
+            None if self.start == NEVER => JobState::Stuck(Error::new("it is stuck")),
+            None if now < self.start => JobState::Queued {
+                reason: String::new(),
+                expected: None,
+            },
             None => {
                 let time_left = Some(Duration::from_secs(self.start + self.time_limit - now));
-                Seen::Running { node: String::new(), elapsed: ran, time_left }
+                JobState::Running {
+                    node: String::new(),
+                    elapsed: ran,
+                    time_left,
+                }
             }
         };
         let time_limit = Some(Duration::from_secs(self.time_limit));
-        let grant = Grant { gpus: Some(self.gpus), nodes: 1, time_limit, hourly_charge: None };
-        Sighting { id: Some(self.number.to_string()), seen, grant: Some(grant) }
+        let grant = Grant {
+            gpus: Some(self.gpus),
+            nodes: 1,
+            time_limit,
+            hourly_charge: None,
+        };
+        Observation {
+            id: Some(self.number.to_string()),
+            seen,
+            grant: Some(grant),
+        }
     }
 }
 
-pub fn absent() -> Sighting {
-    Sighting { id: None, seen: Seen::Absent, grant: None }
+pub fn absent() -> Observation {
+    Observation {
+        id: None,
+        seen: JobState::Absent,
+        grant: None,
+    }
 }

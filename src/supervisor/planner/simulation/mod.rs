@@ -9,9 +9,9 @@ use jiff::Timestamp;
 
 use self::job::{LINGER, NEVER, Real};
 use super::{Action, Input, Outcome, Planner, Policy, Traffic};
-use crate::backend::{Cause, Submitted};
 use crate::error::Error;
 use crate::os::clock::Reading;
+use crate::scheduler::{Cause, Submitted};
 
 pub(super) const GPUS: u32 = 2;
 /// What the site says when it refuses a job like one that has served.
@@ -56,12 +56,12 @@ pub(super) struct World {
     /// Replies that are on their way, and when each arrives.
     replies: Vec<(u64, Input)>,
     has_news: bool,
-    cancelled_lanes: Vec<usize>,
+    cancelled_chains: Vec<usize>,
 }
 
 impl World {
-    pub fn new(policy: Policy, lanes: usize, standing: usize, seed: u64) -> Self {
-        let planner = Planner::new(policy, vec![GPUS; lanes], standing);
+    pub fn new(policy: Policy, chains: usize, standing: usize, seed: u64) -> Self {
+        let planner = Planner::new(policy, vec![GPUS; chains], standing);
         Self {
             saved: planner.clone(),
             planner,
@@ -82,7 +82,7 @@ impl World {
             dice: Dice(seed),
             replies: Vec::new(),
             has_news: false,
-            cancelled_lanes: Vec::new(),
+            cancelled_chains: Vec::new(),
         }
     }
 
@@ -91,8 +91,13 @@ impl World {
     }
 
     fn clock(&self) -> Reading {
-        let wall = Timestamp::from_second(1_800_000_000 + self.now as i64 + self.clock_error).unwrap();
-        Reading { wall, uptime: Duration::from_secs(self.now), boot: 1 }
+        let wall =
+            Timestamp::from_second(1_800_000_000 + self.now as i64 + self.clock_error).unwrap();
+        Reading {
+            wall,
+            uptime: Duration::from_secs(self.now),
+            boot: 1,
+        }
     }
 
     pub fn tell(&mut self, input: Input) {
@@ -115,7 +120,7 @@ impl World {
         // Once the agent has said that its time is up, or we have released it, a cancellation changes nothing.
         let is_heeded = self.planner.job(job.number).unwrap().is_kept() && self.now < job.closes();
         if cause == Cause::Cancelled && is_heeded {
-            self.cancelled_lanes.push(job.lane);
+            self.cancelled_chains.push(job.chain);
         }
         job.end = Some((self.now, cause));
     }
@@ -137,7 +142,10 @@ impl World {
         while self.now < until {
             if let Some(outcome) = self.step(step) {
                 assert!(!self.jobs.iter().any(Real::is_a_cost), "a job was leaked");
-                assert_ne!(outcome.detail, PASSING_REFUSAL, "a passing fault ended the endpoint");
+                assert_ne!(
+                    outcome.detail, PASSING_REFUSAL,
+                    "a passing fault ended the endpoint"
+                );
                 return Some(outcome);
             }
         }
@@ -149,7 +157,10 @@ impl World {
         self.pass(seconds);
         self.misfortunes();
         self.links();
-        for (_, reply) in Vec::from_iter(self.replies.extract_if(.., |(arrival, _)| *arrival <= self.now)) {
+        for (_, reply) in Vec::from_iter(
+            self.replies
+                .extract_if(.., |(arrival, _)| *arrival <= self.now),
+        ) {
             self.tell(reply);
         }
         let has_slots = !self.traffic().slots.is_empty();
@@ -162,9 +173,21 @@ impl World {
     }
 
     fn traffic(&self) -> Traffic {
-        let serves = |job: &&Real| job.end.is_none() && (job.start + self.load_time..job.closes()).contains(&self.now);
-        let slots: BTreeMap<_, _> = self.jobs.iter().filter(serves).map(|job| (job.number, 4)).collect();
-        Traffic { demand: self.demand, waiting: self.waiting, slots, ..Traffic::default() }
+        let serves = |job: &&Real| {
+            job.end.is_none() && (job.start + self.load_time..job.closes()).contains(&self.now)
+        };
+        let slots: BTreeMap<_, _> = self
+            .jobs
+            .iter()
+            .filter(serves)
+            .map(|job| (job.number, 4))
+            .collect();
+        Traffic {
+            demand: self.demand,
+            waiting: self.waiting,
+            slots,
+            ..Traffic::default()
+        }
     }
 
     /// The driver plans again as soon as it has news.
@@ -183,7 +206,7 @@ impl World {
         if !actions.is_empty() {
             self.saved = self.planner.clone();
         }
-        self.sweep();
+        self.clean_up();
         for action in actions {
             match action {
                 Action::Finish(outcome) => return Some(outcome),
@@ -205,11 +228,15 @@ impl World {
     }
 
     /// Closes the folders of the jobs that the planner takes for ended.
-    fn sweep(&mut self) {
+    fn clean_up(&mut self) {
         for job in self.jobs.iter_mut().filter(|job| job.is_a_cost()) {
             let planned = self.planner.job(job.number).unwrap();
             if planned.has_ended() {
-                assert!(planned.watched_until.is_some(), "job {} lives, and was given up for dead", job.number);
+                assert!(
+                    planned.watched_until.is_some(),
+                    "job {} lives, and was given up for dead",
+                    job.number
+                );
                 job.is_withdrawn = true;
             }
         }
@@ -223,7 +250,8 @@ impl World {
             self.clock_error += self.dice.below(20_000) as i64 - 10_000;
         }
         if self.unlucky(1) {
-            (self.demand, self.waiting) = [(false, 0), (true, 0), (true, 9)][self.dice.below(3) as usize];
+            (self.demand, self.waiting) =
+                [(false, 0), (true, 0), (true, 9)][self.dice.below(3) as usize];
         }
         if self.unlucky(8) {
             self.drained_until = self.now + self.dice.below(400);
@@ -233,7 +261,9 @@ impl World {
         }
         if self.unlucky(2) {
             let seconds = 5 + self.dice.below(2 * LINGER);
-            self.sleep(seconds, |world| (0..4).for_each(|_| world.strike_at_random(true)));
+            self.sleep(seconds, |world| {
+                (0..4).for_each(|_| world.strike_at_random(true))
+            });
         }
         if self.unlucky(30) {
             self.tell(Input::Stop { force: false });
@@ -242,10 +272,15 @@ impl World {
 
     fn strike_at_random(&mut self, may_cancel: bool) {
         for at in 0..self.jobs.len() {
-            if self.jobs[at].end.is_some() || self.jobs[at].accepted > self.now || !self.unlucky(4) {
+            if self.jobs[at].end.is_some() || self.jobs[at].accepted > self.now || !self.unlucky(4)
+            {
                 continue;
             }
-            match if self.jobs[at].start > self.now { 0 } else { self.dice.below(7) } {
+            match if self.jobs[at].start > self.now {
+                0
+            } else {
+                self.dice.below(7)
+            } {
                 0 if may_cancel => self.strike(at, Cause::Cancelled),
                 0 => {}
                 1 => self.strike(at, Cause::Unknown),
@@ -269,14 +304,23 @@ impl World {
     /// The supervisor sleeps while `meanwhile` happens. It wakes to links that still seem to be up, and to reports and
     /// replies from before, and plans on those before it hears anything newer.
     pub fn sleep(&mut self, seconds: u64, meanwhile: impl FnOnce(&mut Self)) {
-        let linked = self.jobs.iter().filter(|job| job.linked && job.is_running(self.now));
-        let reports: Vec<_> =
-            linked.map(|job| Input::Reported(job.number, job.report(self.now, self.load_time))).collect();
+        let linked = self
+            .jobs
+            .iter()
+            .filter(|job| job.linked && job.is_running(self.now));
+        let reports: Vec<_> = linked
+            .map(|job| Input::Reported(job.number, job.report(self.now, self.load_time)))
+            .collect();
         meanwhile(self);
         self.pass(seconds);
         self.tell(Input::Woke);
-        let replies = std::mem::take(&mut self.replies).into_iter().map(|(_, reply)| reply);
-        reports.into_iter().chain(replies).for_each(|stale| self.tell(stale));
+        let replies = std::mem::take(&mut self.replies)
+            .into_iter()
+            .map(|(_, reply)| reply);
+        reports
+            .into_iter()
+            .chain(replies)
+            .for_each(|stale| self.tell(stale));
         self.plan();
     }
 
@@ -301,9 +345,15 @@ impl World {
             Action::Submit(number) => self.submit(number),
             Action::Observe(_) if self.unlucky(1) => self.reply(Input::Observed(Vec::new())),
             Action::Observe(numbers) => {
-                let sight = |number| (number, self.real(number).map_or(job::absent(), |job| job.sighting(now)));
-                let sightings = numbers.into_iter().map(sight).collect();
-                self.reply(Input::Observed(sightings));
+                let sight = |number| {
+                    (
+                        number,
+                        self.real(number)
+                            .map_or(job::absent(), |job| job.observation(now)),
+                    )
+                };
+                let observations = numbers.into_iter().map(sight).collect();
+                self.reply(Input::Observed(observations));
             }
             _ if self.unlucky(1) => {}
             Action::Cancel(number) => {
@@ -315,7 +365,9 @@ impl World {
                     job.end.get_or_insert((now, Cause::Cancelled));
                 }
             }
-            Action::Limit { job, walltime } => self.real(job).unwrap().time_limit = walltime.as_secs(),
+            Action::Limit { job, walltime } => {
+                self.real(job).unwrap().time_limit = walltime.as_secs()
+            }
             Action::Shorten { job, time_left } => {
                 let job = self.real(job).unwrap();
                 job.walltime = job.walltime.min(now - job.start + time_left.as_secs());
@@ -328,22 +380,43 @@ impl World {
         self.jobs.iter_mut().find(|job| job.number == number)
     }
 
-    fn check_submission(&self, lane: usize) {
-        assert!(!self.cancelled_lanes.contains(&lane), "a cancelled job was replaced");
-        let in_lane = || self.jobs.iter().filter(|job| job.lane == lane && job.end.is_none() && !job.is_withdrawn);
-        assert!(in_lane().all(|job| job.accepted <= self.now), "a job that is still on its way was doubled");
-        let others: Vec<_> = in_lane().filter(|job| self.planner.job(job.number).unwrap().is_kept()).collect();
-        assert!(others.len() <= 1 && others.iter().all(|job| job.start <= self.now), "a job was doubled");
-        assert!(others.is_empty() || self.planner.policy.keep_for.is_some(), "a successor was not asked for");
+    fn check_submission(&self, chain: usize) {
+        assert!(
+            !self.cancelled_chains.contains(&chain),
+            "a cancelled job was replaced"
+        );
+        let in_chain = || {
+            self.jobs
+                .iter()
+                .filter(|job| job.chain == chain && job.end.is_none() && !job.is_withdrawn)
+        };
+        assert!(
+            in_chain().all(|job| job.accepted <= self.now),
+            "a job that is still on its way was doubled"
+        );
+        let others: Vec<_> = in_chain()
+            .filter(|job| self.planner.job(job.number).unwrap().is_kept())
+            .collect();
+        assert!(
+            others.len() <= 1 && others.iter().all(|job| job.start <= self.now),
+            "a job was doubled"
+        );
+        assert!(
+            others.is_empty() || self.planner.policy.keep_for.is_some(),
+            "a successor was not asked for"
+        );
     }
 
     fn submit(&mut self, number: u32) {
         let job = self.planner.job(number).unwrap();
-        let (lane, asked_gpus, walltime) = (job.lane, job.gpus, job.walltime.unwrap().as_secs());
-        self.check_submission(lane);
+        let (chain, asked_gpus, walltime) = (job.chain, job.gpus, job.walltime.unwrap().as_secs());
+        self.check_submission(chain);
         self.submissions += 1;
         if self.unlucky(1) {
-            return self.reply(Input::Submitted(number, Submitted::Unsent(Error::new("no route"))));
+            return self.reply(Input::Submitted(
+                number,
+                Submitted::Unsent(Error::new("no route")),
+            ));
         }
         let mut lateness = self.next_lateness.take();
         if self.unlucky(1) {
@@ -352,28 +425,56 @@ impl World {
         let is_refused = self.now < self.drained_until || self.unlucky(1);
         if !is_refused {
             let accepted = self.now + lateness.unwrap_or(0);
-            let delay = if self.unlucky(1) { self.dice.below(900) } else { 0 };
+            let delay = if self.unlucky(1) {
+                self.dice.below(900)
+            } else {
+                0
+            };
             let job = Real {
                 number,
-                lane,
+                chain,
                 gpus: self.granted_gpus,
                 walltime,
                 time_limit: walltime.next_multiple_of(60).min(self.longest_time_limit),
                 accepted,
-                start: if self.unlucky(2) { NEVER } else { accepted + self.queue_wait + delay },
-                clearing_time: if self.unlucky(1) { self.dice.below(200) } else { 0 },
+                start: if self.unlucky(2) {
+                    NEVER
+                } else {
+                    accepted + self.queue_wait + delay
+                },
+                clearing_time: if self.unlucky(1) {
+                    self.dice.below(200)
+                } else {
+                    0
+                },
                 ..Real::default()
             };
             self.jobs.push(job);
         }
-        let worst = |job: &Real| if job.is_a_cost() && job.end.is_none() { job.time_limit } else { job.ran(self.now) };
+        let worst = |job: &Real| {
+            if job.is_a_cost() && job.end.is_none() {
+                job.time_limit
+            } else {
+                job.ran(self.now)
+            }
+        };
         let committed = self.jobs.iter().map(worst).sum::<u64>() * u64::from(asked_gpus);
-        assert!(self.planner.policy.budget.is_none_or(|budget| committed <= budget), "the budget can be passed");
+        assert!(
+            self.planner
+                .policy
+                .budget
+                .is_none_or(|budget| committed <= budget),
+            "the budget can be passed"
+        );
         let outcome = match (lateness, is_refused) {
             (Some(_), _) => Submitted::Unknown(Error::new("timed out")),
-            (_, true) if self.planner.has_served() => Submitted::Refused(Error::new(PASSING_REFUSAL)),
+            (_, true) if self.planner.has_served() => {
+                Submitted::Refused(Error::new(PASSING_REFUSAL))
+            }
             (_, true) => Submitted::Refused(Error::new("over a limit")),
-            (_, false) => Submitted::Accepted { id: number.to_string() },
+            (_, false) => Submitted::Accepted {
+                id: number.to_string(),
+            },
         };
         self.reply(Input::Submitted(number, outcome));
     }
@@ -384,7 +485,8 @@ fn ten_thousand_random_histories_keep_the_promises() {
     let mut endings = BTreeSet::new();
     for seed in 0..10_000 {
         let mut dice = Dice(seed);
-        let mut maybe = |odds, least, span| (dice.below(odds) > 0).then(|| least + dice.below(span));
+        let mut maybe =
+            |odds, least, span| (dice.below(odds) > 0).then(|| least + dice.below(span));
         let policy = Policy {
             keep_for: maybe(4, 100, 2400).map(Duration::from_secs),
             idle: maybe(2, 20, 100).map(Duration::from_secs),
@@ -394,17 +496,34 @@ fn ten_thousand_random_histories_keep_the_promises() {
             time_step: Duration::from_secs(60),
             poll_floor: Duration::ZERO,
         };
-        let mut world = World::new(policy, 1 + dice.below(2) as usize, 1 + dice.below(2) as usize, seed);
+        let mut world = World::new(
+            policy,
+            1 + dice.below(2) as usize,
+            1 + dice.below(2) as usize,
+            seed,
+        );
         world.odds = 4 + dice.below(30);
         world.queue_wait = dice.below(90);
         let run = std::panic::AssertUnwindSafe(|| world.run(100_000, 25).expect("it never ends"));
         match std::panic::catch_unwind(run) {
             Ok(outcome) => endings.insert(outcome.reason.to_string()),
-            Err(_) => panic!("seed {seed} at {}: {:?}", world.now, (&world.jobs, &world.planner)),
+            Err(_) => panic!(
+                "seed {seed} at {}: {:?}",
+                world.now,
+                (&world.jobs, &world.planner)
+            ),
         };
     }
     assert_eq!(
         Vec::from_iter(endings),
-        ["abandoned", "budget", "cancelled", "failed", "preempted", "stopped", "walltime"]
+        [
+            "abandoned",
+            "budget",
+            "cancelled",
+            "failed",
+            "preempted",
+            "stopped",
+            "walltime"
+        ]
     );
 }

@@ -1,0 +1,163 @@
+//! All that can be shown of one endpoint.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::client::Client;
+use super::remote::local_http_client;
+use crate::config::{self, DesiredState};
+use crate::error::{Error, Result};
+use crate::gateway::dashboard;
+use crate::os::process::Liveness;
+use crate::supervisor::{Folder, Record, detached};
+use crate::types::history::History;
+use crate::types::options::{Key, ModelSetting};
+use crate::types::status::Status;
+
+const ASKING_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// All that the dashboard and `llmjob status` show of an endpoint.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// How it stands.
+    pub status: Status,
+    /// Its figures over time.
+    pub history: History,
+    /// The end of its jobs' output.
+    pub log: String,
+    /// Why it failed, if it did.
+    pub error: Option<Error>,
+    /// The options that are in force. One that takes several values is here once for each.
+    pub settings: Vec<Setting>,
+}
+
+/// One value of an option.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Setting {
+    /// The option.
+    pub key: &'static Key,
+    /// As it would be typed, with `...` in place of anything that may be a secret.
+    pub value: String,
+}
+
+#[derive(Deserialize)]
+struct Figures {
+    status: Status,
+    history: History,
+    log: String,
+}
+
+impl Inspection {
+    /// The dashboard as a standalone page.
+    pub fn html(&self) -> String {
+        dashboard::page(&dashboard::data(&self.status, &self.history, &self.log))
+    }
+
+    async fn take(folder: &Folder, record: Record) -> Self {
+        let saved = || Figures {
+            status: record.status.clone(),
+            history: folder.history(),
+            log: dashboard::log_tail(&folder.job_log().path),
+        };
+        let Figures {
+            status,
+            history,
+            log,
+        } = live_figures(folder, &record).await.unwrap_or_else(saved);
+        Self {
+            status,
+            history,
+            log,
+            error: record.error,
+            settings: settings(&record.desired),
+        }
+    }
+}
+
+impl Client {
+    /// As [`status`](Self::status), with all else that is known of the endpoint.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such endpoint, or its state cannot be read.
+    pub async fn inspect(&self, name: &str) -> Result<Inspection> {
+        let folder = self.folder(name)?;
+        let record = detached::refresh(&folder, folder.record()?).await;
+        Ok(Inspection::take(&folder, record).await)
+    }
+
+    /// As [`inspect`](Self::inspect), but it never asks the target, and so suits a display that is redrawn.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such endpoint, or its state cannot be read.
+    pub async fn glance(&self, name: &str) -> Result<Inspection> {
+        let folder = self.folder(name)?;
+        Ok(Inspection::take(&folder, folder.record()?).await)
+    }
+}
+
+/// A supervisor on this machine has figures that are a second old, where those that it has saved may be 30.
+async fn live_figures(folder: &Folder, record: &Record) -> Option<Figures> {
+    if !record.is_supervised() || record.supervisor.as_ref()?.liveness() != Liveness::Alive {
+        return None;
+    }
+    let url = format!("{}/dashboard.json", record.status.origin());
+    let request = local_http_client()
+        .ok()?
+        .get(url)
+        .bearer_auth(folder.secrets().ok()?.api_key);
+    request
+        .timeout(ASKING_TIMEOUT)
+        .send()
+        .await
+        .ok()?
+        .json()
+        .await
+        .ok()
+}
+
+fn settings(desired: &DesiredState) -> Vec<Setting> {
+    let mut settings = Vec::new();
+    for key in config::keys() {
+        let sources = desired
+            .pools
+            .values()
+            .map(|pool| &pool.options)
+            .chain([&desired.options]);
+        for value in sources.filter_map(|options| options.value(key.name)) {
+            let values = value
+                .as_array()
+                .map_or(std::slice::from_ref(value), Vec::as_slice);
+            settings.extend(values.iter().map(|value| Setting {
+                key,
+                value: without_secrets(key, value),
+            }));
+        }
+    }
+    settings
+}
+
+fn without_secrets(key: &Key, value: &Value) -> String {
+    let hidden = |pair: &str| format!("{}=...", pair.split('=').next().unwrap_or_default());
+    let text = value
+        .as_str()
+        .map_or_else(|| value.to_string(), String::from);
+    if key.is_secret {
+        return hidden(&text);
+    }
+    match text.parse::<ModelSetting>() {
+        Ok(setting) if config::keys().any(|key| key.name == setting.key && key.is_secret) => {
+            ModelSetting {
+                value: hidden(&setting.value),
+                ..setting
+            }
+            .to_string()
+        }
+        _ => text,
+    }
+}

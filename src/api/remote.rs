@@ -1,0 +1,142 @@
+//! An endpoint that another process supervises, as the server of a batch.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::batch::{self, Answer, Server};
+use crate::error::{Context, Result};
+use crate::gateway::BACKGROUND_HEADER;
+use crate::gateway::queue::ASSUMED_SLOTS;
+use crate::openai::{self, Fields};
+use crate::os::lock;
+use crate::supervisor::{Folder, Record};
+use crate::types::status::{ModelStatus, Status};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+/// For an endpoint on this machine, which no proxy stands before.
+pub(super) fn local_http_client() -> Result<reqwest::Client> {
+    reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .build()
+        .context("cannot make an HTTP client")
+}
+
+pub(super) struct RemoteEndpoint {
+    folder: Folder,
+    /// As it was when the batch began.
+    first: Record,
+    key: String,
+    http: reqwest::Client,
+    latest: Mutex<Status>,
+}
+
+impl RemoteEndpoint {
+    pub fn in_folder(folder: Folder) -> Result<Self> {
+        let first = folder.record()?;
+        first.check_supervised()?;
+        let key = folder.secrets()?.api_key;
+        Ok(Self {
+            http: local_http_client()?,
+            latest: first.status.clone().into(),
+            folder,
+            first,
+            key,
+        })
+    }
+
+    pub fn status(&self) -> Status {
+        let status = self
+            .folder
+            .record()
+            .map(|record| record.status)
+            .unwrap_or_default();
+        lock(&self.latest).clone_from(&status);
+        status
+    }
+
+    async fn post(&self, path: &str, body: Bytes) -> Result<Answer> {
+        let model = Fields::parse(&body)
+            .ok()
+            .and_then(|fields| fields.get::<String>("model"));
+        let request = self
+            .http
+            .post(format!("{}{path}", self.first.status.origin()))
+            .bearer_auth(&self.key)
+            .header(BACKGROUND_HEADER, "1")
+            .header("content-type", "application/json")
+            .body(body);
+        let response = request.send().await.context("no answer")?;
+        let status = response.status();
+        let headers = response.headers().clone();
+        let mut answer = Answer::new(
+            status,
+            &headers,
+            response.bytes().await.context("no answer")?,
+        );
+        let latest = lock(&self.latest);
+        if let Ok(model) = openai::find_model(&latest.models, |model| &model.name, model.as_deref())
+        {
+            answer.origin.digest.clone_from(&model.digest);
+            answer.origin.engine.clone_from(&model.engine);
+            answer
+                .origin
+                .engine_version
+                .clone_from(&model.engine_version);
+            answer.origin.gpu = latest.jobs.iter().rev().find_map(|job| job.gpu.clone());
+        }
+        Ok(answer)
+    }
+}
+
+/// Whether the gateway itself turned a request away for now, so that no engine has seen it.
+fn was_turned_away(answer: &Answer) -> bool {
+    let code = || {
+        serde_json::from_slice::<serde_json::Value>(&answer.body).unwrap_or_default()["error"]["code"].take()
+    };
+    matches!(answer.status.as_u16(), 429 | 503)
+        && matches!(
+            code().as_str(),
+            Some("unavailable" | "queue_full" | "too_many_connections")
+        )
+}
+
+impl Server for RemoteEndpoint {
+    async fn answer(&self, url: &str, body: Bytes) -> Option<Answer> {
+        loop {
+            match self.post(url, body.clone()).await {
+                Ok(answer) if !was_turned_away(&answer) => return Some(answer),
+                // Once its supervisor has gone, the port may be anyone's.
+                _ if self.status().pid != self.first.status.pid => return None,
+                _ => tokio::time::sleep(RETRY_PAUSE).await,
+            }
+        }
+    }
+
+    fn served_models(&self) -> Vec<batch::Model> {
+        self.folder
+            .record()
+            .as_ref()
+            .unwrap_or(&self.first)
+            .desired
+            .models_for_batches()
+    }
+
+    fn digest(&self, model: &str) -> Option<String> {
+        self.status()
+            .models
+            .into_iter()
+            .find(|known| known.name == model)?
+            .digest
+    }
+
+    fn slots(&self) -> usize {
+        let slots = |model: &ModelStatus| {
+            model.replicas * model.parallel.map_or(ASSUMED_SLOTS, |slots| slots as usize)
+        };
+        self.status().models.iter().map(slots).sum()
+    }
+}

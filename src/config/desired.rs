@@ -1,0 +1,449 @@
+//! An endpoint as its owner wants it. It is a value, and can change while the endpoint runs.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::catalogue::Catalogue;
+use super::layer::{self, Layer};
+use super::model::{Model, ModelOptions};
+use crate::batch;
+use crate::error::{Context, Error, Result};
+use crate::scheduler::{SCHEDULERS, Target};
+use crate::store::upkeep::ModelUse;
+use crate::types::options::{
+    EndpointOptions, Key, LifetimeOptions, Options, ResourceOptions, TargetOptions,
+};
+use crate::types::units::Span;
+use crate::types::{self, ModelId, PoolId};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct DesiredState {
+    pub name: String,
+    pub models: BTreeMap<ModelId, Model>,
+    /// How many models it has ever had, and so the id of the next.
+    pub models_ever: u32,
+    pub pools: BTreeMap<PoolId, PoolSpec>,
+    /// Those of the endpoint, its models and its lifetime.
+    pub options: Options,
+}
+
+/// A target, and the options that are about it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct PoolSpec {
+    pub target: Target,
+    pub options: Options,
+}
+
+fn is_about_target(key: &Key) -> bool {
+    let mut groups = SCHEDULERS
+        .iter()
+        .filter_map(|scheduler| scheduler.options())
+        .chain([TargetOptions::GROUP]);
+    groups.any(|group| group.find(key.name).is_some())
+}
+
+impl PoolSpec {
+    /// Only what it takes to reach the target, and to find and price the jobs there. The rest may have gone stale, as
+    /// when a claim has been deleted, and must not stand in the way.
+    pub fn for_reaching(&self) -> Self {
+        Self {
+            target: self.target.clone(),
+            options: self
+                .options
+                .only(layer::keys().filter(|key| key.is_for_reaching)),
+        }
+    }
+}
+
+impl DesiredState {
+    /// Divides the options between the endpoint and its one pool.
+    pub fn new(name: String, target: Target, models: Vec<Model>, options: &Options) -> Self {
+        let pool = PoolSpec {
+            target,
+            options: options.only(layer::keys().filter(|key| is_about_target(key))),
+        };
+        Self {
+            name,
+            models_ever: models.len() as u32,
+            models: (0..).map(ModelId).zip(models).collect(),
+            pools: [(PoolId(0), pool)].into(),
+            options: options
+                .only(layer::keys().filter(|key| !is_about_target(key) && key.name != "name")),
+        }
+    }
+
+    /// Checks all that can be checked without the target. `options` are `flags` laid over the profile.
+    pub fn resolve(
+        models: &[String],
+        target: Target,
+        options: &Options,
+        flags: &Layer,
+        catalogue: &Catalogue,
+    ) -> Result<Self> {
+        let models = models
+            .iter()
+            .map(|text| Model::parse(text, catalogue, options))
+            .collect::<Result<Vec<_>>>()?;
+        let name = match EndpointOptions::from_options(options).name {
+            Some(name) => types::checked_name(name)?,
+            None => types::slug(models.first().map_or("", |model| &model.name), ".-_"),
+        };
+        let desired = Self::new(name, target, models, options);
+        // A profile's tables may be for models that are not served this time.
+        for setting in EndpointOptions::from_options(&flags.alone()).model_option {
+            desired.model_named(&setting.model).context(format!(
+                "--model-option {}.{} is for no model",
+                setting.model, setting.key
+            ))?;
+        }
+        desired.check()?;
+        Ok(desired)
+    }
+
+    pub fn model_named(&self, name: &str) -> Result<ModelId> {
+        let found = self
+            .models
+            .iter()
+            .find(|(_, model)| model.name == name)
+            .map(|(id, _)| *id);
+        found.ok_or_else(|| {
+            types::unknown(
+                "model",
+                name,
+                self.models.values().map(|model| model.name.as_str()),
+            )
+        })
+    }
+
+    pub fn endpoint(&self) -> EndpointOptions {
+        EndpointOptions::from_options(&self.options)
+    }
+
+    pub fn lifetime(&self) -> LifetimeOptions {
+        LifetimeOptions::from_options(&self.options)
+    }
+
+    /// Those of a model that has none of its own.
+    pub fn shared_resources(&self) -> ResourceOptions {
+        ResourceOptions::from_options(&self.options)
+    }
+
+    /// Notes the length of life that a change has led to.
+    pub fn keep_for(&mut self, length: Duration) {
+        if let Some(key) = LifetimeOptions::GROUP.find("for") {
+            self.options.apply(key, Span(length).to_string().into());
+        }
+    }
+
+    pub fn options_of(&self, model: &Model) -> ModelOptions {
+        ModelOptions::of(&model.name, &self.options)
+    }
+
+    /// Its targets, for people to read.
+    pub fn targets(&self) -> String {
+        self.pools
+            .values()
+            .map(|pool| pool.target.to_string())
+            .collect::<Vec<_>>()
+            .join(", ")
+    }
+
+    pub fn is_on(&self, target: &Target) -> bool {
+        self.pools.values().any(|pool| pool.target == *target)
+    }
+
+    /// The models that it needs from a store.
+    pub fn uses(&self) -> Vec<ModelUse> {
+        let references = self
+            .models
+            .values()
+            .filter_map(|model| model.reference.clone());
+        references
+            .map(|reference| ModelUse {
+                endpoint: self.name.clone(),
+                reference,
+            })
+            .collect()
+    }
+
+    pub fn models_for_batches(&self) -> Vec<batch::Model> {
+        self.models
+            .values()
+            .map(|model| model.for_batches(&self.options))
+            .collect()
+    }
+
+    /// Whether both ask for the same endpoint. It may move to another port.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let without_port = |state: &Self| {
+            state
+                .options
+                .only(layer::keys().filter(|key| key.name != "port"))
+        };
+        self.name == other.name
+            && self.models.values().eq(other.models.values())
+            && self.pools == other.pools
+            && without_port(self) == without_port(other)
+    }
+
+    /// Refuses values and combinations that cannot work on any target.
+    pub(super) fn check(&self) -> Result<()> {
+        let refuse = |problem: &str, hint: &str| Err(Error::usage(problem).with_hint(hint));
+        check_no_zeroes(
+            &self.options,
+            &["time", "for", "idle", "linger", "queue-timeout"],
+        )?;
+        if self
+            .lifetime()
+            .budget
+            .is_some_and(|hours| !(hours > 0.0 && hours < 1e9))
+        {
+            return refuse(
+                "--budget must be a positive number of GPU-hours",
+                "for example --budget 12.5",
+            );
+        }
+        let sites: Vec<_> = self
+            .pools
+            .values()
+            .map(|pool| TargetOptions::from_options(&pool.options))
+            .collect();
+        if sites
+            .iter()
+            .flat_map(|site| &site.charges)
+            .any(|pair| pair.value.parse::<f64>().is_err())
+        {
+            return refuse(
+                "one of the profile's `charges` is not a number",
+                "for example charges = { gpu = 1.7 }",
+            );
+        }
+        for model in self.models.values() {
+            if self
+                .models
+                .values()
+                .filter(|other| other.name == model.name)
+                .count()
+                > 1
+            {
+                return refuse(
+                    &format!("two models are called {}", model.name),
+                    "give one another name, as ALIAS=MODEL",
+                );
+            }
+            let options = self.options_of(model);
+            check_no_zeroes(&options.all, &["stall", "context", "parallel", "cpus"])?;
+            options.engine.check()?;
+            let gpus = options.resources.gpus.map_or(0, |gpus| gpus.count as usize);
+            if sites
+                .iter()
+                .any(|site| !site.gpu_ids.is_empty() && gpus > site.gpu_ids.len())
+            {
+                return refuse(
+                    "--gpus asks for more GPUs than --gpu-ids names",
+                    "leave --gpus out, or name more GPUs",
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+fn check_no_zeroes(options: &Options, keys: &[&str]) -> Result<()> {
+    match keys.iter().find(|key| {
+        options
+            .value(key)
+            .is_some_and(|value| *value == 0 || value == "0s")
+    }) {
+        Some(key) => Err(Error::usage(format!("--{key} cannot be 0"))
+            .with_hint("leave it out to get the default")),
+        None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::config::{Config, Home, Located, locate};
+
+    fn resolve(
+        config: &str,
+        models: &[&str],
+        flags: &[(&str, Value)],
+    ) -> Result<(DesiredState, Vec<String>)> {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("config.toml"), config).unwrap();
+        let home = Home {
+            config: folder.path().into(),
+            state: folder.path().into(),
+        };
+        let mut layer = Layer::default();
+        for (key, value) in flags {
+            layer.set(key, value)?;
+        }
+        let config = Config::load(&home)?;
+        let Located {
+            target,
+            options,
+            warnings,
+        } = locate(&config, &layer)?;
+        let models: Vec<_> = models.iter().map(ToString::to_string).collect();
+        Ok((
+            DesiredState::resolve(
+                &models,
+                target,
+                &options,
+                &layer,
+                &Catalogue::load(&home, &config)?,
+            )?,
+            warnings,
+        ))
+    }
+
+    fn options_of(desired: &DesiredState, name: &str) -> ModelOptions {
+        desired.options_of(&desired.models[&desired.model_named(name).unwrap()])
+    }
+
+    const PROFILE: &str = "\u{feff}default = 'hpc'\n[profiles.hpc]\non = 'slurm:login'\ntime = '2h'\nqos = 'low'\n\
+                           sbatch-arg = ['-Ca']\nallow-cpu = true\nidle = '5m'\nclaim = 'models'\n";
+
+    #[test]
+    fn flags_beat_the_default_profile_and_extend_its_lists() {
+        let (desired, warnings) = resolve(
+            PROFILE,
+            &["m.gguf"],
+            &[("time", json!(1)), ("sbatch-arg", json!("-Cb"))],
+        )
+        .unwrap();
+        assert_eq!(desired.targets(), "slurm:login");
+        assert_eq!(desired.lifetime().time.unwrap().to_string(), "1m");
+        let expected = json!({ "qos": "low", "sbatch-arg": ["-Ca", "-Cb"], "claim": "models" });
+        assert_eq!(json!(desired.pools[&PoolId(0)].options), expected);
+        assert!(
+            warnings.is_empty(),
+            "a profile may hold what only other targets use"
+        );
+    }
+
+    #[test]
+    fn a_flag_can_turn_off_whatever_the_profile_set() {
+        let flags = [
+            ("allow-cpu", json!(false)),
+            ("idle", json!("off")),
+            ("qos", Value::Null),
+            ("sbatch-arg", Value::Null),
+        ];
+        let (desired, _) = resolve(PROFILE, &["m.gguf"], &flags).unwrap();
+        assert_eq!(json!(desired.options), json!({ "time": "2h" }));
+        assert_eq!(
+            json!(desired.pools[&PoolId(0)].options),
+            json!({ "claim": "models" })
+        );
+    }
+
+    #[test]
+    fn a_flag_that_means_nothing_on_the_target_gets_a_warning() {
+        let flags = [
+            ("on", json!("k8s")),
+            ("partition", json!("gpu")),
+            ("claim", json!("c")),
+            ("force", json!(true)),
+        ];
+        let (_, warnings) = resolve("", &["m.gguf"], &flags).unwrap();
+        assert_eq!(
+            warnings,
+            [
+                "--force has no effect on k8s",
+                "--partition has no effect on k8s"
+            ]
+        );
+    }
+
+    #[test]
+    fn clients_ask_for_the_alias_else_the_name_as_typed_else_the_stem() {
+        let models = ["llama3:8b", "x=/m/a.gguf", "/m/k=v/b.gguf", "hf:o/r:Q4_0"];
+        let (desired, _) = resolve("", &models, &[("on", json!("local"))]).unwrap();
+        let names: Vec<_> = desired
+            .models
+            .values()
+            .map(|model| model.name.as_str())
+            .collect();
+        assert_eq!(names, ["llama3:8b", "x", "b", "hf:o/r:Q4_0"]);
+        assert_eq!(desired.name, "llama3-8b");
+    }
+
+    #[test]
+    fn a_models_own_options_beat_those_of_its_layer_and_later_flags_beat_both() {
+        let config = "[profiles.local]\ncontext = 100\nenv = { A = 1 }\n\
+                      [profiles.local.models.'a1.5']\ncontext = 200\nparallel = 2\nenv = { B = 'x.y=z' }\n\
+                      [profiles.local.models.absent]\ngpus = 8";
+        let flags = [
+            ("on", json!("local")),
+            ("parallel", json!(3)),
+            ("model-option", json!(["b.gpus=0", "b.parallel=4"])),
+        ];
+        let (desired, _) = resolve(config, &["a1.5.gguf", "b.gguf"], &flags).unwrap();
+        let a = options_of(&desired, "a1.5");
+        assert_eq!(
+            json!(a.all),
+            json!({ "context": 200, "parallel": 3, "env": ["A=1", "B=x.y=z"] })
+        );
+        let b = options_of(&desired, "b");
+        assert_eq!(
+            json!(b.all),
+            json!({ "context": 100, "parallel": 4, "env": ["A=1"], "gpus": "0" })
+        );
+        assert!(b.has_own_resources && !a.has_own_resources);
+    }
+
+    #[test]
+    fn a_model_on_an_engine_of_its_own_gets_none_of_the_others_arguments() {
+        let flags = [
+            ("on", json!("local")),
+            ("command", json!("serve {port}")),
+            ("engine-arg", json!("--x")),
+            ("model-option", json!("b.engine=ollama")),
+        ];
+        let (desired, _) = resolve("", &["a", "b.gguf"], &flags).unwrap();
+        assert_eq!(
+            json!(options_of(&desired, "b").all),
+            json!({ "engine": "ollama" })
+        );
+        assert_eq!(desired.uses().len(), 1);
+    }
+
+    #[test]
+    fn mistakes_are_usage_errors_with_a_hint() {
+        let mistakes = [
+            ("name", "../x"),
+            ("gpu", "1"),
+            ("jobid", "1"),
+            ("parallel", "0"),
+            ("command", "serve"),
+            ("budget", "NaN"),
+            ("model-option", "m.context"),
+            ("model-option", "m.context=many"),
+            ("model-option", "m.context=0"),
+            ("model-option", "m.port=1"),
+            ("model-option", "n.context=1"),
+        ];
+        for (key, value) in mistakes {
+            let error = resolve(
+                "",
+                &["m.gguf"],
+                &[("on", json!("local")), (key, json!(value))],
+            )
+            .unwrap_err();
+            assert!(error.is_usage() && error.hint().is_some(), "{error:#}");
+        }
+        assert!(
+            resolve("", &["m.gguf", "a/m.gguf"], &[("on", json!("local"))])
+                .unwrap_err()
+                .is_usage()
+        );
+    }
+}

@@ -1,0 +1,171 @@
+//! A model that the user has named, and the options that hold for it.
+
+use serde::{Deserialize, Serialize};
+
+use super::catalogue::Catalogue;
+use super::layer::{OF_MODELS, read_setting};
+use crate::batch;
+use crate::engine::{Engine, EngineOptions, Weights};
+use crate::error::{Error, Result};
+use crate::store::{Digest, SAFETENSORS};
+use crate::types::Reference;
+use crate::types::options::{EndpointOptions, Options, ResourceOptions};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Model {
+    /// What clients ask for.
+    pub name: String,
+    /// Where the weights come from. `None` if its engine brings its own.
+    pub reference: Option<Reference>,
+    /// The catalogue's, used where the user gives none.
+    pub advised_context: Option<u32>,
+}
+
+/// The endpoint's options, with one model's own laid over them.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ModelOptions {
+    pub engine: EngineOptions,
+    pub resources: ResourceOptions,
+    /// Whether any of its `resources` is its own.
+    pub has_own_resources: bool,
+    pub(super) all: Options,
+}
+
+impl ModelOptions {
+    pub fn of(model: &str, shared: &Options) -> Self {
+        let settings = EndpointOptions::from_options(shared).model_option;
+        let own = settings.iter().filter(|setting| setting.model == model);
+        let own: Vec<_> = own
+            .filter_map(|setting| read_setting(setting).ok())
+            .collect();
+        let mut own_alone = Options::default();
+        for (key, value) in &own {
+            own_alone.apply(key, value.clone());
+        }
+
+        let mut all = shared.only(OF_MODELS.iter().flat_map(|group| group.keys));
+        if let Some(engine) = EngineOptions::from_options(&own_alone).asked_engine() {
+            forget_other_engines(&mut all, engine);
+        }
+        let has_own_resources = own
+            .iter()
+            .any(|(key, _)| ResourceOptions::GROUP.find(key.name).is_some());
+        for (key, value) in own {
+            all.apply(key, value);
+        }
+        Self {
+            engine: EngineOptions::from_options(&all),
+            resources: ResourceOptions::from_options(&all),
+            has_own_resources,
+            all,
+        }
+    }
+}
+
+/// Drops the options that were meant for an engine other than this one.
+fn forget_other_engines(options: &mut Options, engine: Engine) {
+    let shared = EngineOptions::from_options(options);
+    let by_path = shared.engine_path.as_deref().map(Engine::at_path);
+    if shared
+        .asked_engine()
+        .or(by_path)
+        .is_some_and(|other| other != engine)
+    {
+        for key in ["engine", "command", "engine-path", "engine-arg"] {
+            options.remove(key);
+        }
+    }
+}
+
+impl Model {
+    /// Reads `[ALIAS=]REF`.
+    pub fn parse(text: &str, catalogue: &Catalogue, options: &Options) -> Result<Self> {
+        // A path may hold `=` too, but never before its first `/`.
+        let split = text
+            .split_once('=')
+            .filter(|(alias, _)| !Reference::is_rooted(alias));
+        let (alias, written) =
+            split.map_or((None, text), |(alias, written)| (Some(alias), written));
+        if written.is_empty() || alias == Some("") || text.contains(char::is_control) {
+            return Err(Error::usage(format!("{text:?} is not a model"))
+                .with_hint("write MODEL or ALIAS=MODEL"));
+        }
+        let engine_of = |name: &str| ModelOptions::of(name, options).engine.asked_engine();
+        let entry = catalogue.find(written);
+        let reference = entry.map_or_else(|| written.parse(), |entry| Ok(entry.source.clone()));
+        let name = match (alias, &reference) {
+            (Some(alias), _) => alias,
+            (None, Ok(Reference::Path(_))) if entry.is_none() => stem(written),
+            (None, _) => written,
+        };
+        let engine = engine_of(name);
+        if engine.is_some_and(|engine| engine.weights() == Weights::ItsOwn) {
+            return Ok(Self {
+                name: alias.unwrap_or(written).into(),
+                reference: None,
+                advised_context: None,
+            });
+        }
+        let reference = match engine.filter(|engine| engine.weights() == Weights::Safetensors) {
+            Some(engine) => as_safetensors(reference?, engine)?,
+            None => reference?,
+        };
+        Ok(Self {
+            name: name.into(),
+            reference: Some(reference),
+            advised_context: entry.and_then(|entry| entry.context),
+        })
+    }
+
+    /// As much as tells it from other models before it is loaded.
+    pub fn for_batches(&self, options: &Options) -> batch::Model {
+        let source = match &self.reference {
+            Some(reference) => reference.to_string(),
+            // A command may hold a secret, and an output is passed around.
+            None => {
+                let line = ModelOptions::of(&self.name, options)
+                    .engine
+                    .command
+                    .unwrap_or_default();
+                format!(
+                    "command:{}",
+                    &Digest::of(shlex::split(&line).unwrap_or_default().join("\0")).hex()[..16]
+                )
+            }
+        };
+        batch::Model {
+            name: self.name.clone(),
+            source,
+        }
+    }
+}
+
+fn as_safetensors(reference: Reference, engine: Engine) -> Result<Reference> {
+    match reference {
+        Reference::Hub {
+            repo,
+            revision,
+            quant,
+        } if quant.as_deref().is_none_or(|quant| quant == SAFETENSORS) => Ok(Reference::Hub {
+            repo,
+            revision,
+            quant: Some(SAFETENSORS.into()),
+        }),
+        Reference::Path(path) if !path.ends_with(".gguf") => Ok(Reference::Path(path)),
+        _ => {
+            let problem = format!(
+                "{} loads safetensors, and {reference} is GGUF",
+                engine.title()
+            );
+            Err(Error::usage(problem)
+                .with_hint("name the model's original repository, as hf:OWNER/REPO"))
+        }
+    }
+}
+
+fn stem(path: &str) -> &str {
+    std::path::Path::new(path)
+        .file_stem()
+        .and_then(|stem| stem.to_str())
+        .unwrap_or(path)
+}

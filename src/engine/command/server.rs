@@ -1,0 +1,61 @@
+//! A running command, of which nothing is known but that it speaks OpenAI's API.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use http::StatusCode;
+
+use crate::engine::proof::{self, Proof};
+use crate::engine::{Client, Invocation, Placement, Server};
+use crate::error::{Context, Hint, Result};
+use crate::os::sockets::Address;
+
+pub(super) struct CommandServer {
+    /// The name that clients ask for.
+    pub name: String,
+    pub line: String,
+}
+
+#[async_trait]
+impl Server for CommandServer {
+    fn invocation(&self, listen: &Address) -> Result<Invocation> {
+        let port = match listen {
+            Address::Tcp { port, .. } => port.to_string(),
+            Address::Unix(_) => String::new(),
+        };
+        let words = shlex::split(&self.line).context("--command has an unclosed quote")?;
+        Ok(Invocation {
+            argv: words
+                .iter()
+                .map(|word| word.replace("{port}", &port))
+                .collect(),
+            env: Vec::new(),
+        })
+    }
+
+    async fn load(&self, client: &Client) -> Result<Proof> {
+        let name = &self.name;
+        client.wait_for("/v1/models").await?;
+        // Some servers list their models while they are still loading them.
+        let nothing = serde_json::json!({ "model": name, "messages": [{ "role": "user", "content": "Hi" }], "max_tokens": 1 });
+        while client.post("/v1/chat/completions", &nothing).await?.status
+            == StatusCode::SERVICE_UNAVAILABLE
+        {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+        match proof::chats(client, name).await {
+            Ok(proof) => Ok(proof),
+            Err(error) => match proof::embeds(client, name).await {
+                Ok(proof) => Ok(proof),
+                Err(_) => proof::completes(client, name).await.map_err(|_| error),
+            },
+        }
+        .hint(format!(
+            "the command must serve chats, completions or embeddings for a model called {name}"
+        ))
+    }
+
+    async fn placement(&self, client: &Client) -> Result<Placement> {
+        client.get("/v1/models").await.map(|_| Placement::Unknown)
+    }
+}

@@ -1,0 +1,81 @@
+//! The options of a model's engine.
+
+use std::time::Duration;
+
+use super::Engine;
+use crate::error::{Error, Result};
+use crate::types::options::{Key, option_group};
+use crate::types::units::{Pair, Span};
+
+const USUAL_STALL: Duration = Duration::from_secs(5 * 60);
+const LARGEST_CONTEXT: u32 = 1 << 24;
+const MOST_SLOTS: u32 = 256;
+
+option_group! {
+    /// Which engine serves a model, and how.
+    struct EngineOptions under "Engine" {
+        /// The inference server [default: one that is installed, llama.cpp first]
+        engine: Option<Engine> = Key::flag("engine", "ENGINE").choices(Engine::names),
+        /// Any OpenAI-compatible server, with {port} where its port goes
+        command: Option<String> = Key::flag("command", "'PROG ... {port}'"),
+        /// One more argument for the engine
+        engine_arg: Vec<String> = Key::flag("engine-arg", "ARG").argument(),
+        /// A variable in the engine's environment
+        env: Vec<Pair> = Key::flag("env", "K=V").secret(),
+        /// Tokens of context for each request [default: chosen to fill the GPU]
+        context: Option<u32> = Key::flag("context", "N"),
+        /// Requests that one engine serves at once [default: chosen to fill the GPU]
+        parallel: Option<u32> = Key::flag("parallel", "N"),
+        /// The container image; off Kubernetes, an Apptainer image that holds the engine
+        image: Option<String> = Key::flag("image", "IMAGE"),
+        /// Serve even if the model did not land wholly on the GPUs
+        allow_cpu: bool = Key::switch("allow-cpu"),
+        /// Run the engine on a loopback port that other users of the node can reach
+        no_isolate: bool = Key::switch("no-isolate"),
+        /// Restart an engine that has work and makes no progress [default: 5m]
+        stall: Option<Span> = Key::flag("stall", "T"),
+        /// The engine's executable on the target
+        engine_path: Option<String> = Key::site("engine-path"),
+    }
+}
+
+impl EngineOptions {
+    /// The engine that the user has asked for, by its name or by giving a command.
+    pub fn asked_engine(&self) -> Option<Engine> {
+        self.engine
+            .or(self.command.as_ref().map(|_| Engine::COMMAND))
+    }
+
+    pub fn stall(&self) -> Duration {
+        self.stall.map_or(USUAL_STALL, |span| span.0)
+    }
+
+    /// Refuses values and combinations that cannot work on any target.
+    pub fn check(&self) -> Result<()> {
+        let refuse = |problem: &str, hint: &str| Err(Error::usage(problem).with_hint(hint));
+        if self.context > Some(LARGEST_CONTEXT) || self.parallel > Some(MOST_SLOTS) {
+            let limits = format!("the limits are {LARGEST_CONTEXT} and {MOST_SLOTS}");
+            return refuse(
+                "--context or --parallel is beyond what engines accept",
+                &limits,
+            );
+        }
+        let example = "for example --command 'python -m my_server --port {port}'";
+        let runs_command = self.asked_engine() == Some(Engine::COMMAND);
+        match &self.command {
+            None if runs_command => refuse("--engine command needs --command", example),
+            None => Ok(()),
+            Some(_) if !runs_command => refuse(
+                "--command cannot go with another --engine",
+                "leave --engine out",
+            ),
+            Some(line) if !line.contains("{port}") => {
+                refuse("--command does not say where the port goes", example)
+            }
+            Some(line) if shlex::split(line).is_none() => {
+                refuse("--command has an unclosed quote", example)
+            }
+            Some(_) => Ok(()),
+        }
+    }
+}

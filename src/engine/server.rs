@@ -1,0 +1,127 @@
+//! An engine that runs: its command line, its readiness, its health, and how it is given a request.
+
+use std::fmt::Display;
+use std::path::PathBuf;
+
+use async_trait::async_trait;
+use axum::body::Body;
+use bytes::Bytes;
+use http::{Request, Response};
+
+use super::client::Client;
+use super::proof::Proof;
+use crate::error::{Context, Result};
+use crate::os::sockets::Address;
+use crate::store::Stored;
+
+pub(crate) use super::process::Invocation;
+
+/// How one engine is to run.
+#[derive(Clone, Debug)]
+pub(crate) struct Launch {
+    /// The name that clients ask for.
+    pub name: String,
+    /// The engine's executable, or the whole line of a user's command.
+    pub program: String,
+    /// Private and node-local.
+    pub folder: PathBuf,
+    /// For what is worth keeping between jobs.
+    pub cache: PathBuf,
+    pub gpus: usize,
+    /// Its part of their memory, from 0 to 1.
+    pub share: f64,
+    pub allow_cpu: bool,
+    pub threads: u32,
+    /// `None` for an engine that brings its own weights.
+    pub load: Option<Load>,
+}
+
+impl Launch {
+    pub(super) fn take_load(&mut self) -> Result<Load> {
+        self.load
+            .take()
+            .context(format!("{} has no weights", self.name))
+    }
+}
+
+/// A model, and the room that it gets.
+#[derive(Clone, Debug)]
+pub(crate) struct Load {
+    pub model: Stored,
+    pub context: u32,
+    pub parallel: u32,
+}
+
+/// Where a model's weights landed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Placement {
+    Gpu,
+    /// Not wholly on the GPUs; the engine's own account of it.
+    Cpu(String),
+    /// The engine is of a kind that cannot tell.
+    Unknown,
+    /// The engine answers, but has lost the model.
+    Unloaded,
+}
+
+#[async_trait]
+pub(crate) trait Server: Send + Sync {
+    /// Whether it can listen on a unix socket. Otherwise it needs a port, which others on the node could reach.
+    fn takes_socket(&self) -> bool {
+        false
+    }
+
+    fn invocation(&self, listen: &Address) -> Result<Invocation>;
+
+    /// Sees each line that the engine prints, and says whether it belongs in the job's log.
+    fn note(&self, _line: &str) -> bool {
+        true
+    }
+
+    /// Waits until the engine has loaded the model and has produced a token or an embedding from it.
+    async fn load(&self, client: &Client) -> Result<Proof>;
+
+    async fn version(&self, _client: &Client) -> Option<String> {
+        None
+    }
+
+    /// Also serves as the health probe.
+    async fn placement(&self, client: &Client) -> Result<Placement>;
+
+    /// Whether the engine counts its own steps. Otherwise its use of the CPU has to show that it works.
+    fn counts_steps(&self) -> bool {
+        false
+    }
+
+    async fn steps(&self, _client: &Client) -> Option<u64> {
+        None
+    }
+
+    /// Passes on a client's request.
+    async fn forward(&self, client: &Client, request: Request<Bytes>) -> Result<Response<Body>> {
+        Ok(client.send(request).await?.map(Body::new))
+    }
+}
+
+impl Invocation {
+    pub(super) fn of(program: &str) -> Self {
+        Self {
+            argv: vec![program.into()],
+            env: Vec::new(),
+        }
+    }
+
+    pub(super) fn arg(&mut self, word: impl Display) -> &mut Self {
+        self.argv.push(word.to_string());
+        self
+    }
+
+    pub(super) fn option(&mut self, flag: &str, value: impl Display) -> &mut Self {
+        self.arg(flag).arg(value)
+    }
+
+    pub fn env(&mut self, name: &str, value: impl Display) -> &mut Self {
+        self.env.push((name.into(), value.to_string()));
+        self
+    }
+}

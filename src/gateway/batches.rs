@@ -1,0 +1,59 @@
+//! The gateway as the server of a batch that runs in this process.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http_body_util::BodyExt;
+
+use super::queue::Replica;
+use super::{Gateway, answer};
+use crate::batch::{self, Answer, Server};
+
+impl Server for Arc<Gateway> {
+    async fn answer(&self, url: &str, body: Bytes) -> Option<Answer> {
+        self.queue.check_open().ok()?;
+        let (head, body) = answer::for_batch(self.clone(), url, body)
+            .await
+            .into_parts();
+        if head.status.is_server_error() && self.queue.check_open().is_err() {
+            return None;
+        }
+        let mut answer = Answer::new(
+            head.status,
+            &head.headers,
+            body.collect().await.ok()?.to_bytes(),
+        );
+        if let Some(replica) = head.extensions.get::<Arc<Replica>>() {
+            answer.origin.digest.clone_from(&replica.serving.digest);
+            answer.origin.engine = Some(replica.serving.engine.clone());
+            answer
+                .origin
+                .engine_version
+                .clone_from(&replica.serving.version);
+            answer.origin.gpu.clone_from(&replica.gpu);
+        }
+        Some(answer)
+    }
+
+    fn served_models(&self) -> Vec<batch::Model> {
+        let describe = |model: &Arc<super::ServedModel>| batch::Model {
+            name: model.name.clone(),
+            source: model.source.clone(),
+        };
+        self.models().iter().map(describe).collect()
+    }
+
+    fn slots(&self) -> usize {
+        self.queue.slots()
+    }
+
+    fn digest(&self, model: &str) -> Option<String> {
+        self.status
+            .borrow()
+            .models
+            .iter()
+            .find(|known| known.name == model)?
+            .digest
+            .clone()
+    }
+}

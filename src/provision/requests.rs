@@ -1,0 +1,189 @@
+//! Store requests: work on a target's store and engines, done there by the agent's binary before any GPU is charged.
+//!
+//! They travel as lines of JSON over that process's stdio, so they work over anything that can run a command.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt, BufReader};
+
+use crate::engine::install::{Build, Platform};
+use crate::error::{Context, Error, Result};
+use crate::gpu::Inventory;
+use crate::os::sockets::{self, Stream};
+use crate::store::upkeep::{ModelUse, Reservation};
+use crate::store::{Blob, Progress, Reporter, Source};
+use crate::text;
+use crate::types::{Reference, StoreSettings};
+
+/// Each is followed by the type of its answer.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum StoreRequest {
+    /// [`Site`]. It comes first, and opens the store.
+    Survey {
+        settings: StoreSettings,
+        gpu_ids: Vec<String>,
+    },
+    /// `Option<Stored>`
+    Locate(Reference),
+    /// `Source`
+    Resolve(Reference),
+    /// `Stored`
+    Pull(Source),
+    /// `Stored`
+    Convert {
+        reference: Reference,
+        converter: PathBuf,
+    },
+    /// `()`. The pieces' bytes follow by [`StoreRequest::Receive`].
+    Record {
+        reference: Reference,
+        pieces: Vec<Blob>,
+    },
+    /// `Stored`, once every piece is there.
+    Landed(Reference),
+    /// The missing byte ranges; and, once those have been sent raw, `()`.
+    Receive(Blob),
+    /// `Option<PathBuf>`
+    FindEngine(Build),
+    /// `Option<PathBuf>`: a program by its name or path.
+    FindProgram(String),
+    /// `PathBuf`
+    InstallFromConda(Build),
+    /// `Vec<Blob>`
+    FetchArchives(Build, Platform),
+    /// `PathBuf`
+    Unpack(Build, Vec<Blob>),
+    /// `Vec<Listing>`
+    List(Vec<ModelUse>),
+    /// `Removed`
+    Remove(Reference, Vec<ModelUse>),
+    /// `Removed`
+    Prune(Option<Duration>, Vec<ModelUse>),
+    /// `()`
+    Reserve(Reservation),
+}
+
+/// What a machine is like.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Site {
+    pub hostname: String,
+    pub platform: Platform,
+    pub store: PathBuf,
+    pub user: Option<String>,
+    /// In the store, if it can be written to.
+    pub free_space: Option<u64>,
+    pub gpus: Inventory,
+    /// Whether it submits to a cluster, and is not itself in a job.
+    pub login_node: bool,
+    pub has_conda: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Message {
+    Progress(Progress),
+    Answer(Result<serde_json::Value>),
+}
+
+/// The asking end. Dropping it abandons the request under way.
+pub(crate) struct StoreClient {
+    stream: BufReader<Stream>,
+    pub site: Site,
+}
+
+const BROKEN: &str = "the connection to the target was lost";
+
+impl StoreClient {
+    pub async fn begin(
+        stream: Stream,
+        settings: &StoreSettings,
+        gpu_ids: &[String],
+    ) -> Result<Self> {
+        let mut stream = BufReader::new(stream);
+        // If a set-up line has failed there is no reader, and what it printed explains more than the failed write.
+        sockets::send(
+            &mut stream,
+            &StoreRequest::Survey {
+                settings: settings.clone(),
+                gpu_ids: gpu_ids.into(),
+            },
+        )
+        .await
+        .ok();
+        let site = answer(&mut stream, &drop).await?;
+        Ok(Self { stream, site })
+    }
+
+    pub async fn ask<T: DeserializeOwned>(
+        &mut self,
+        request: StoreRequest,
+        report: Reporter<'_>,
+    ) -> Result<T> {
+        sockets::send(&mut self.stream, &request)
+            .await
+            .context(BROKEN)?;
+        answer(&mut self.stream, report).await
+    }
+
+    /// Copies a file of this machine into the far store, or as much as is missing there.
+    pub async fn upload(&mut self, piece: &Blob, path: &Path, report: Reporter<'_>) -> Result<()> {
+        let unreadable = format!("cannot read {}", path.display());
+        let mut file = tokio::fs::File::open(path).await.context(&unreadable)?;
+        let missing: Vec<Range<u64>> = self
+            .ask(StoreRequest::Receive(piece.clone()), report)
+            .await?;
+        let mut done = piece
+            .size
+            .saturating_sub(missing.iter().map(|chunk| chunk.end - chunk.start).sum());
+        let mut buffer = vec![0; 1 << 20];
+        'sending: for chunk in missing {
+            file.seek(std::io::SeekFrom::Start(chunk.start))
+                .await
+                .context(&unreadable)?;
+            for offset in chunk.clone().step_by(buffer.len()) {
+                let length = buffer.len().min((chunk.end - offset) as usize);
+                file.read_exact(&mut buffer[..length])
+                    .await
+                    .context(&unreadable)?;
+                if self.stream.write_all(&buffer[..length]).await.is_err() {
+                    // The far side has given up, and its answer says why.
+                    break 'sending;
+                }
+                done += length as u64;
+                report(Progress {
+                    what: format!("uploading {}", piece.name),
+                    bytes: Some((done, piece.size)),
+                });
+            }
+        }
+        self.stream.flush().await.ok();
+        answer(&mut self.stream, report).await
+    }
+}
+
+/// Any line that is not a message comes from a profile or a set-up line, and matters only if no answer follows.
+async fn answer<T: DeserializeOwned>(
+    stream: &mut BufReader<Stream>,
+    report: Reporter<'_>,
+) -> Result<T> {
+    let mut noise = String::new();
+    while let Ok(Some(line)) = sockets::read_line(stream).await {
+        match serde_json::from_str(&line) {
+            Ok(Message::Progress(progress)) => report(progress),
+            Ok(Message::Answer(answer)) => {
+                return serde_json::from_value(answer?)
+                    .context("cannot understand the target's answer");
+            }
+            Err(_) => noise = text::last_lines(&format!("{noise}\n{line}"), 10),
+        }
+    }
+    if noise.is_empty() {
+        return Err(Error::new(BROKEN).with_hint("run the command again; a transfer will resume"));
+    }
+    Err(Error::new("cannot prepare the target")
+        .because(noise)
+        .with_hint("check the profile's `setup` lines"))
+}

@@ -1,0 +1,137 @@
+//! The end that carries store requests out.
+
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, ReadHalf};
+use tokio::sync::mpsc;
+
+use super::requests::{Message, Site, StoreRequest};
+use crate::engine::{self, install};
+use crate::error::{Context, Error, Result};
+use crate::gpu::{Driver, Inventory};
+use crate::os::sockets::{self, Stream};
+use crate::os::{self, cluster_node, files};
+use crate::store::partial::Partial;
+use crate::store::{Blob, Reporter, Store};
+
+type Input = BufReader<ReadHalf<Stream>>;
+
+/// Answers requests until the stream closes, which also abandons the one under way.
+pub(crate) async fn serve(stream: Stream) {
+    let (input, mut output) = tokio::io::split(stream);
+    let (sender, mut messages) = mpsc::unbounded_channel();
+    let write = async {
+        // A set-up line's output may have left a line unfinished.
+        output.write_all(b"\n").await?;
+        while let Some(message) = messages.recv().await {
+            sockets::send(&mut output, &message).await?;
+        }
+        Ok::<_, std::io::Error>(())
+    };
+    // Either ends only when the other end has gone, which leaves nobody to tell.
+    let _ = tokio::join!(answer_requests(BufReader::new(input), sender), write);
+}
+
+async fn answer_requests(mut input: Input, sender: mpsc::UnboundedSender<Message>) -> Option<()> {
+    let answer = |answer: Result<Value>| sender.send(Message::Answer(answer)).ok();
+    let report = |progress| drop(sender.send(Message::Progress(progress)));
+    let StoreRequest::Survey { settings, gpu_ids } = sockets::receive(&mut input).await.ok()?
+    else {
+        return None;
+    };
+    let store = Store::open(&settings);
+    answer(store.clone().map(|store| json!(survey(&store, &gpu_ids))))?;
+    let store = store.ok()?;
+    loop {
+        match sockets::receive(&mut input).await.ok()? {
+            StoreRequest::Receive(piece) => {
+                let outcome =
+                    receive(&store, &piece, &mut input, |missing| answer(Ok(missing))).await;
+                answer(outcome.clone().map(|()| Value::Null))?;
+                // The rest of the file may still be on its way, and must not be read as requests.
+                outcome.ok()?;
+            }
+            request => tokio::select! {
+                outcome = perform(&store, request, &report) => answer(outcome)?,
+                _ = input.fill_buf() => return None,
+            },
+        }
+    }
+}
+
+fn survey(store: &Store, gpu_ids: &[String]) -> Site {
+    Site {
+        hostname: os::hostname(),
+        platform: install::Platform::here(),
+        store: store.root.clone(),
+        user: os::var("USER"),
+        free_space: store.free_space(),
+        gpus: Inventory::take(&Driver::find(), gpu_ids),
+        login_node: cluster_node::can_submit() && !cluster_node::is_in_job(),
+        has_conda: install::conda_client().is_some(),
+    }
+}
+
+async fn perform(store: &Store, request: StoreRequest, report: Reporter<'_>) -> Result<Value> {
+    Ok(match request {
+        StoreRequest::Survey { .. } | StoreRequest::Receive(_) => {
+            return Err(Error::new("this request is out of turn"));
+        }
+        StoreRequest::Locate(reference) => json!(store.locate(&reference)?),
+        StoreRequest::Resolve(reference) => json!(store.resolve(&reference).await?),
+        StoreRequest::Pull(source) => json!(store.pull(&source, report).await?),
+        StoreRequest::Convert {
+            reference,
+            converter,
+        } => {
+            json!(
+                engine::convert(
+                    store,
+                    &reference,
+                    &store.landed(&reference)?,
+                    &converter,
+                    report
+                )
+                .await?
+            )
+        }
+        StoreRequest::Record { reference, pieces } => json!(store.record(&reference, pieces)?),
+        StoreRequest::Landed(reference) => json!(store.landed(&reference)?),
+        StoreRequest::FindEngine(build) => json!(build.find(store)),
+        StoreRequest::FindProgram(name) if name.contains('/') => {
+            json!(os::which(&files::expand(&name)?.to_string_lossy()))
+        }
+        StoreRequest::FindProgram(name) => json!(os::which(&name)),
+        StoreRequest::InstallFromConda(build) => {
+            json!(build.install_from_conda(store, report).await?)
+        }
+        StoreRequest::FetchArchives(build, platform) => {
+            json!(build.fetch_archives(&platform, store, report).await?)
+        }
+        StoreRequest::Unpack(build, archives) => json!(build.unpack(store, &archives)?),
+        StoreRequest::Reserve(reservation) => json!(store.reserve(&reservation)?),
+        StoreRequest::List(uses) => json!(store.list(&uses)),
+        StoreRequest::Remove(reference, uses) => json!(store.remove(&reference, &uses)?),
+        StoreRequest::Prune(unused, uses) => json!(store.prune(unused, &uses)?),
+    })
+}
+
+async fn receive(
+    store: &Store,
+    piece: &Blob,
+    input: &mut Input,
+    ask_for: impl Fn(Value) -> Option<()>,
+) -> Result<()> {
+    if store.holds(piece.digest, piece.size) {
+        ask_for(json!([]));
+        return Ok(());
+    }
+    let partial = Partial::open(store, piece.digest, piece.size)?;
+    ask_for(json!(partial.missing));
+    for chunk in &partial.missing {
+        partial
+            .fill(chunk.clone(), input)
+            .await?
+            .context("the upload broke off")?;
+    }
+    partial.land(store, Some(piece.digest)).await.map(drop)
+}

@@ -1,0 +1,328 @@
+//! Creating, observing and deleting Jobs.
+
+use std::slice;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::{Event, Node, Pod, ResourceQuota, Secret};
+use kube::Api;
+use kube::api::{DynamicObject, ListParams, LogParams, Patch, PatchParams};
+use serde_json::{Value, json};
+
+use super::cluster::{ACCESS_HINT, Cluster, Kind, POLL, REQUEST_TIMEOUT, ask, selecting};
+use super::manifest::{self, JOB_LABEL, OWNER_LABEL, Task};
+use super::status::{self, Objects};
+use super::supply;
+use crate::error::{Context, Error, Hint, Result};
+use crate::os::lock;
+use crate::scheduler::{
+    JobState, Needs, Observation, Offer, Scheduler, Submission, Submitted, Supply,
+};
+use crate::transport::pod::CONTAINER;
+use crate::types::{Isolation, JobRef};
+
+const USUAL_TIME: Duration = Duration::from_secs(3600);
+
+pub(super) struct Jobs {
+    pub cluster: Arc<Cluster>,
+}
+
+/// Why an object that we tried to create may not exist.
+enum NotCreated {
+    Refused(Error),
+    Unconfirmed(Error),
+}
+
+fn task(submission: &Submission) -> Task<'_> {
+    Task {
+        name: &submission.name,
+        resources: &submission.resources,
+        image: submission.image.as_deref(),
+        walltime: submission.orders.walltime.unwrap_or(USUAL_TIME),
+        linger: submission.orders.linger,
+        queue_timeout: submission.queue_timeout.unwrap_or(manifest::QUEUE_TIMEOUT),
+        serves: true,
+    }
+}
+
+fn name_of(object: &Value) -> &str {
+    object["metadata"]["name"].as_str().unwrap_or_default()
+}
+
+impl Jobs {
+    async fn create<K: Kind>(&self, object: Value) -> Result<DynamicObject, NotCreated> {
+        let kind = K::kind(&());
+        tracing::info!(
+            "creating the {kind} {} in {}",
+            name_of(&object),
+            self.cluster.site.namespace
+        );
+        match tokio::time::timeout(REQUEST_TIMEOUT, self.cluster.create::<K>(object)).await {
+            Ok(Ok(created)) => Ok(created),
+            Ok(Err(kube::Error::Api(status)))
+                if (400..500).contains(&status.code) && !status.is_already_exists() =>
+            {
+                let error =
+                    Error::new(format!("the cluster refuses the {kind}")).because(status.message);
+                Err(NotCreated::Refused(error.with_hint(ACCESS_HINT)))
+            }
+            _ => {
+                let error = Error::new(format!("the cluster did not confirm the {kind}"));
+                Err(NotCreated::Unconfirmed(error.with_hint(ACCESS_HINT)))
+            }
+        }
+    }
+
+    /// The latest event that tells why a pod has not started.
+    async fn telling_event(&self, subject: &str) -> Value {
+        let about = ListParams::default().fields(&format!("involvedObject.name={subject}"));
+        let events = self.cluster.find::<Event>(about).await.unwrap_or_default();
+        let is_telling = |event: &Value| {
+            event["reason"]
+                .as_str()
+                .is_some_and(|reason| reason == "Pulling" || reason.starts_with("Failed"))
+        };
+        events
+            .into_iter()
+            .filter(is_telling)
+            .max_by_key(|event| event["lastTimestamp"].to_string())
+            .unwrap_or_default()
+    }
+
+    async fn observe_one(
+        &self,
+        job: &JobRef,
+        jobs: &[Value],
+        pods: &[Value],
+        now: Option<Timestamp>,
+    ) -> Observation {
+        let is_its_own = |object: &&Value| object["metadata"]["labels"][JOB_LABEL] == job.name;
+        let objects = Objects {
+            job: jobs.iter().find(is_its_own).unwrap_or(&Value::Null),
+            pod: pods.iter().find(is_its_own).unwrap_or(&Value::Null),
+            event: &Value::Null,
+        };
+        let agent_install = lock(&self.cluster.agent_installs).get(&job.name).cloned();
+        let state = match (objects.state(now), agent_install) {
+            (JobState::Queued { .. } | JobState::Running { .. }, Some(Err(error))) => {
+                JobState::Stuck(error)
+            }
+            (JobState::Queued { .. }, _) => {
+                let event = self
+                    .telling_event(
+                        objects.pod["metadata"]["name"]
+                            .as_str()
+                            .unwrap_or(&job.name),
+                    )
+                    .await;
+                Objects {
+                    event: &event,
+                    ..objects
+                }
+                .state(now)
+            }
+            (state, _) => state,
+        };
+        Observation {
+            id: (state != JobState::Absent).then(|| job.name.clone()),
+            state,
+            grant: objects.grant(),
+        }
+    }
+
+    async fn wait_until_gone(&self, job: &JobRef) -> Result<()> {
+        let gone = async {
+            while self
+                .observe(slice::from_ref(job))
+                .await?
+                .iter()
+                .any(|one| one.state != JobState::Absent)
+            {
+                tokio::time::sleep(POLL).await;
+            }
+            Ok(())
+        };
+        let slow = tokio::time::timeout(REQUEST_TIMEOUT, gone)
+            .await
+            .context(format!("the Job {} is slow to go", job.name));
+        slow.hint("`kubectl describe pod` shows what holds its pod up")?
+    }
+}
+
+#[async_trait]
+impl Scheduler for Jobs {
+    async fn offer(&self, needs: &Needs) -> Result<Offer> {
+        let site = &self.cluster.site;
+        Ok(Offer {
+            partition: Some(site.namespace.clone()),
+            usual_time: Some(USUAL_TIME),
+            queue_timeout: Some(manifest::QUEUE_TIMEOUT),
+            gpu_name: site.gpu_name(needs.gpu_kind()),
+            node_gpus: site.target.node_gpus,
+            ..Offer::plain(Isolation::Off)
+        })
+    }
+
+    async fn supply(&self, _needs: &Needs) -> Result<Option<Vec<Supply>>> {
+        let mut supplies = supply::in_quotas(
+            &self
+                .cluster
+                .find::<ResourceQuota>(ListParams::default())
+                .await?,
+        );
+        // An ordinary user often may not list nodes.
+        if let Ok(nodes) = Api::<Node>::all(self.cluster.client.clone())
+            .list(&ListParams::default())
+            .await
+        {
+            supplies.extend(supply::on_nodes(
+                &nodes.iter().map(|node| json!(node)).collect::<Vec<_>>(),
+            ));
+        }
+        Ok(Some(supplies))
+    }
+
+    fn describe(&self, submission: &Submission) -> String {
+        format!("{:#}\n", self.cluster.site.job(&task(submission)))
+    }
+
+    /// Quotas and security policies judge pods, not Jobs, so both are tried.
+    async fn try_out(&self, submission: &Submission) -> Result<Option<Timestamp>> {
+        let job = self.cluster.site.job(&task(submission));
+        let mut pod = job["spec"]["template"].clone();
+        pod["apiVersion"] = "v1".into();
+        pod["kind"] = "Pod".into();
+        pod["metadata"]["name"] = submission.name.clone().into();
+        ask(
+            &format!("create a Job in {}", self.cluster.site.namespace),
+            self.cluster.try_creating::<Job>(job),
+        )
+        .await?;
+        match self.cluster.try_creating::<Pod>(pod).await {
+            Err(kube::Error::Api(status)) if !status.message.contains("cannot create resource") => {
+                status::refusal(&status.message).map_or(Ok(None), Err)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// The Secret comes first. Should we die in between, it costs nothing, where a Job without it would hold its GPUs.
+    async fn submit(&self, submission: &Submission) -> Submitted {
+        let name = &submission.name;
+        // An earlier try may have left one, with other orders.
+        if let Err(error) = self.cluster.delete::<Secret>(name).await {
+            tracing::warn!(
+                error = format!("{error:#}"),
+                "cannot rule out an earlier Secret"
+            );
+        }
+        match self
+            .create::<Secret>(manifest::secret(name, json!(submission.orders).to_string()))
+            .await
+        {
+            Ok(_) => {}
+            Err(NotCreated::Refused(error)) => return Submitted::Refused(error),
+            Err(NotCreated::Unconfirmed(error)) => return Submitted::Unsent(error),
+        }
+        let job = match self
+            .create::<Job>(self.cluster.site.job(&task(submission)))
+            .await
+        {
+            Ok(job) => job,
+            Err(NotCreated::Refused(error)) => return Submitted::Refused(error),
+            Err(NotCreated::Unconfirmed(error)) => return Submitted::Unknown(error),
+        };
+        // If this fails, the Secret goes only when we clean up, and not also if nobody returns.
+        let ownership = Patch::Merge(manifest::owned_by(
+            name,
+            &job.metadata.uid.unwrap_or_default(),
+        ));
+        let secrets = self.cluster.api::<Secret>();
+        ask(
+            "give the Secret to its Job",
+            secrets.patch(name, &PatchParams::default(), &ownership),
+        )
+        .await
+        .ok();
+        Submitted::Accepted { id: name.clone() }
+    }
+
+    async fn observe(&self, jobs: &[JobRef]) -> Result<Vec<Observation>> {
+        // In this order, a Job that has finished is never seen without the pod that says why.
+        let objects = self.cluster.find::<Job>(selecting(jobs)).await?;
+        let pods = self.cluster.find::<Pod>(selecting(jobs)).await?;
+        let now = self.cluster.time().await;
+        Ok(futures_util::future::join_all(
+            jobs.iter()
+                .map(|job| self.observe_one(job, &objects, &pods, now)),
+        )
+        .await)
+    }
+
+    async fn cancel(&self, job: &JobRef) -> Result<()> {
+        self.cluster.delete::<Job>(&job.name).await
+    }
+
+    async fn limit(&self, job: &JobRef, walltime: Duration) -> Result<()> {
+        let patch =
+            Patch::Merge(json!({ "spec": { "activeDeadlineSeconds": walltime.as_secs() } }));
+        let pods = self.cluster.pods();
+        for pod in self
+            .cluster
+            .find::<Pod>(selecting(slice::from_ref(job)))
+            .await?
+        {
+            let name = name_of(&pod);
+            ask(
+                &format!("lower the deadline of {name}"),
+                pods.patch(name, &PatchParams::default(), &patch),
+            )
+            .await?;
+        }
+        Ok(())
+    }
+
+    async fn clean_up(&self, job: &JobRef) -> Result<String> {
+        let params = LogParams {
+            container: Some(CONTAINER.into()),
+            tail_lines: Some(2000),
+            ..LogParams::default()
+        };
+        let mut log = String::new();
+        for pod in self
+            .cluster
+            .find::<Pod>(selecting(slice::from_ref(job)))
+            .await?
+        {
+            log = ask(
+                "read the log",
+                self.cluster.pods().logs(name_of(&pod), &params),
+            )
+            .await
+            .unwrap_or_default();
+        }
+        self.cancel(job).await?;
+        self.cluster.delete::<Secret>(&job.name).await?;
+        self.wait_until_gone(job).await?;
+        Ok(log)
+    }
+
+    async fn list(&self) -> Result<Vec<JobRef>> {
+        let ours =
+            ListParams::default().labels(&format!("{OWNER_LABEL}={}", self.cluster.site.owner));
+        let jobs = self.cluster.find::<Job>(ours).await?;
+        let unfinished = jobs.iter().filter(|job| {
+            job["status"]["succeeded"].is_null() && job["status"]["failed"].is_null()
+        });
+        Ok(unfinished
+            .map(name_of)
+            .map(|name| JobRef {
+                name: name.into(),
+                id: Some(name.into()),
+            })
+            .collect())
+    }
+}

@@ -1,0 +1,105 @@
+//! Kubernetes: a Job for each allocation, with no more rights than the `edit` role in one namespace gives.
+//!
+//! A build without the `kubernetes` feature still knows its options, so that the same profiles can be read.
+
+#[cfg(feature = "kubernetes")]
+mod cluster;
+#[cfg(feature = "kubernetes")]
+mod jobs;
+#[cfg(feature = "kubernetes")]
+mod manifest;
+#[cfg_attr(not(feature = "kubernetes"), expect(dead_code))]
+mod options;
+#[cfg(feature = "kubernetes")]
+mod status;
+#[cfg(feature = "kubernetes")]
+mod supply;
+#[cfg(feature = "kubernetes")]
+mod transport;
+
+use async_trait::async_trait;
+
+use self::options::KubernetesOptions;
+use super::{Connection, Definition, ProfileKey};
+use crate::error::Result;
+use crate::transport::Prompter;
+use crate::types::options::{Group, Options};
+
+pub(super) struct Kubernetes;
+
+#[async_trait]
+impl Definition for Kubernetes {
+    fn word(&self) -> &'static str {
+        "k8s"
+    }
+
+    fn is_reached_by_ssh(&self) -> bool {
+        false
+    }
+
+    fn options(&self) -> Option<Group> {
+        Some(KubernetesOptions::GROUP)
+    }
+
+    fn ignored_keys(&self, _options: &Options) -> Vec<&'static str> {
+        vec!["force", "no-isolate"]
+    }
+
+    fn profile_keys(&self) -> &'static [ProfileKey] {
+        &[
+            ProfileKey {
+                key: "namespace",
+                example: "\"my-team\"",
+                comment: "Where jobs are created.",
+                is_partition: true,
+            },
+            ProfileKey {
+                key: "claim",
+                example: "\"models\"",
+                comment: "A volume claim that keeps models between jobs.",
+                is_partition: false,
+            },
+        ]
+    }
+
+    #[cfg(feature = "kubernetes")]
+    async fn connect(
+        &self,
+        context: Option<&str>,
+        options: &Options,
+        _prompter: Prompter,
+    ) -> Result<Connection> {
+        use std::sync::Arc;
+
+        use super::{Features, StoreAccess};
+
+        let cluster = Arc::new(cluster::Cluster::connect(context, options).await?);
+        let features = Features {
+            is_scheduled: true,
+            is_elastic: false,
+            runs_images: true,
+            store: StoreAccess::InJob {
+                path: manifest::STORE.into(),
+                outlasts_jobs: cluster.site.options.claim.is_some(),
+            },
+            listen: crate::types::Listen::Loopback(manifest::PORT),
+        };
+        let jobs = Arc::new(jobs::Jobs { cluster });
+        Ok(Connection {
+            features,
+            transport: Arc::new(transport::Pods::new(jobs.clone(), options)),
+            scheduler: jobs,
+        })
+    }
+
+    #[cfg(not(feature = "kubernetes"))]
+    async fn connect(
+        &self,
+        _context: Option<&str>,
+        _options: &Options,
+        _prompter: Prompter,
+    ) -> Result<Connection> {
+        let error = crate::error::Error::usage("this build of llmjob has no Kubernetes");
+        Err(error.with_hint("build it with the `kubernetes` feature"))
+    }
+}

@@ -1,0 +1,27 @@
+//! The options that only Kubernetes has.
+
+use serde_json::Value;
+
+use crate::types::options::{Key, option_group};
+use crate::types::units::Pair;
+
+option_group! {
+    struct KubernetesOptions under "Kubernetes" {
+        /// The namespace [default: the context's]
+        namespace: Option<String> = Key::flag("namespace", "NAMESPACE").for_reaching(),
+        /// A label that the node must have
+        node_selector: Vec<Pair> = Key::flag("node-selector", "K=V"),
+        /// The volume claim that holds the store, mounted at /models
+        claim: Option<String> = Key::flag("claim", "PVC"),
+        /// Labels for each Job and pod
+        labels: Vec<Pair> = Key::site("labels"),
+        /// The taints that pods tolerate
+        tolerations: Vec<Value> = Key::site("tolerations"),
+        /// Secrets for a private registry
+        pull_secrets: Vec<String> = Key::site("pull-secrets"),
+        /// The runtime class of pods that serve
+        runtime_class: Option<String> = Key::site("runtime-class"),
+        /// Merged into each pod
+        pod_patch: Option<Value> = Key::site("pod-patch"),
+    }
+}

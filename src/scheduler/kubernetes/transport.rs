@@ -1,0 +1,222 @@
+//! Reaching into pods: giving one its agent, linking to it, and starting one that works on the store.
+
+use std::slice;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::Pod;
+
+use super::cluster::{Cluster, POLL, ask, ask_unlogged, selecting};
+use super::jobs::Jobs;
+use super::manifest::{self, AGENT, FOLDER, PORT, Task};
+use super::status;
+use crate::engine::EngineOptions;
+use crate::error::{Context, Error, Hint, Result};
+use crate::os::role::Role;
+use crate::os::sockets::Stream;
+use crate::os::{self, lock};
+use crate::scheduler::{JOB_PREFIX, JobState, Scheduler};
+use crate::text::{quote, quote_all};
+use crate::transport::shell::Shell;
+use crate::transport::{Transport, install, pod};
+use crate::types::options::{LifetimeOptions, Options};
+use crate::types::units::{GIB, Size};
+use crate::types::{JobRef, Resources};
+
+const STORE_POD_WALLTIME: Duration = Duration::from_secs(12 * 3600);
+
+pub(super) struct Pods {
+    jobs: Arc<Jobs>,
+    /// For a pod that works on the store: its image, and how long it may take to start.
+    store_image: Option<String>,
+    linger: Duration,
+    /// Such pods' jobs, to be deleted on closing.
+    store_jobs: Mutex<Vec<JobRef>>,
+}
+
+impl Pods {
+    pub fn new(jobs: Arc<Jobs>, options: &Options) -> Self {
+        let engine = EngineOptions::from_options(options);
+        Self {
+            jobs,
+            store_image: engine.image.or_else(|| engine.engine?.image(None)),
+            linger: LifetimeOptions::from_options(options).linger(),
+            store_jobs: Mutex::default(),
+        }
+    }
+
+    fn cluster(&self) -> &Cluster {
+        &self.jobs.cluster
+    }
+
+    /// It is asked over and over while a job waits, so it is not logged.
+    async fn running_pod(&self, job: &JobRef) -> Result<Option<String>> {
+        let what = format!("list pods in {}", self.cluster().site.namespace);
+        let found = ask_unlogged(
+            &what,
+            self.cluster()
+                .api::<Pod>()
+                .list(&selecting(slice::from_ref(job))),
+        )
+        .await?;
+        let running = found
+            .items
+            .into_iter()
+            .find(|pod| status::container_state(&pod.data)["running"].is_object());
+        Ok(running.and_then(|pod| pod.metadata.name))
+    }
+
+    async fn wait_for_pod(&self, job: &JobRef) -> Result<String> {
+        let started = tokio::time::Instant::now();
+        loop {
+            if let Some(pod) = self.running_pod(job).await? {
+                return Ok(pod);
+            }
+            let unstarted = Error::new("the store's pod did not start")
+                .with_hint("check the claim and --image");
+            match self
+                .jobs
+                .observe(slice::from_ref(job))
+                .await?
+                .pop()
+                .map(|observation| observation.state)
+            {
+                Some(JobState::Stuck(error)) => return Err(error),
+                Some(JobState::Queued { reason, .. }) if started.elapsed() > self.linger => {
+                    return Err(unstarted.because(reason));
+                }
+                Some(JobState::Queued { .. } | JobState::Running { .. }) => {
+                    tokio::time::sleep(POLL).await
+                }
+                _ => return Err(unstarted),
+            }
+        }
+    }
+
+    async fn exec(&self, pod: &str, argv: Vec<String>) -> Result<Stream> {
+        let stream = ask(
+            "run a command in the pod",
+            pod::exec(&self.cluster().pods(), pod, argv),
+        )
+        .await?;
+        stream.context("the command has no stdio")
+    }
+
+    /// Gives the pod an agent, unless its image brings one. The inner error is one that no retry would mend.
+    async fn install_agent(&self, pod: &str) -> Result<Result<()>> {
+        let mut shell = match pod::exec(&self.cluster().pods(), pod, vec!["sh".into()]).await {
+            // Without the right to exec, only an image with its own llmjob can work.
+            Err(kube::Error::UpgradeConnection(error)) if error.to_string().contains("403") => {
+                return Ok(Ok(()));
+            }
+            stream => Shell::new(
+                stream
+                    .context("cannot run a shell in the pod")?
+                    .context("the shell has no stdio")?,
+            )?,
+        };
+        if shell.run(&format!("[ -e {AGENT} ]")).await?.is_ok() {
+            return Ok(Ok(()));
+        }
+        match install::ensure(
+            &mut shell,
+            self.cluster().site.target.agent.as_deref(),
+            FOLDER,
+        )
+        .await
+        {
+            Ok(installed) => shell
+                .run(&format!("ln -s {} {AGENT}", quote(&installed.agent)))
+                .await
+                .map(|_| Ok(())),
+            // A shell that still answers shows that the fault lies with the image.
+            Err(error) => shell.run("true").await.map(|_| Err(error)),
+        }
+    }
+
+    async fn install_agent_once(&self, job: &JobRef, pod: &str) -> Result<()> {
+        if let Some(earlier) = lock(&self.cluster().agent_installs).get(&job.name) {
+            return earlier.clone();
+        }
+        let outcome = tokio::time::timeout(manifest::UPLOAD_TIMEOUT, self.install_agent(pod)).await;
+        let outcome = outcome.context("the agent's upload is stuck")??;
+        lock(&self.cluster().agent_installs).insert(job.name.clone(), outcome.clone());
+        outcome
+    }
+}
+
+#[async_trait]
+impl Transport for Pods {
+    async fn dial(&self, job: &JobRef) -> Result<Option<Stream>> {
+        let Some(pod) = self.running_pod(job).await? else {
+            return Ok(None);
+        };
+        self.install_agent_once(job, &pod).await?;
+        match ask(
+            "forward a port",
+            pod::forward(&self.cluster().pods(), &pod, PORT),
+        )
+        .await
+        {
+            Err(_) => self
+                .exec(&pod, Role::Bridge.argv(AGENT, &[&PORT.to_string()]))
+                .await
+                .map(Some),
+            forwarded => forwarded,
+        }
+    }
+
+    /// Starts a pod without a GPU that mounts the claim. It exits when its work ends, even if we have vanished.
+    async fn open_store(&self) -> Result<Stream> {
+        let site = &self.cluster().site;
+        site.options
+            .claim
+            .as_ref()
+            .context("on Kubernetes the store is a volume claim")
+            .hint("name one with --claim")?;
+        let job = JobRef {
+            name: format!("{JOB_PREFIX}models-{}-0", os::random_hex(3)?),
+            id: None,
+        };
+        let task = Task {
+            name: &job.name,
+            resources: &Resources {
+                cpus: Some(1),
+                mem: Some(Size(2 * GIB)),
+                ..Resources::default()
+            },
+            image: self.store_image.as_deref(),
+            walltime: STORE_POD_WALLTIME,
+            linger: self.linger,
+            queue_timeout: manifest::QUEUE_TIMEOUT,
+            serves: false,
+        };
+        lock(&self.store_jobs).push(job.clone());
+        ask(
+            "create a Job for the store",
+            self.cluster().create::<Job>(site.job(&task)),
+        )
+        .await?;
+        let pod = self.wait_for_pod(&job).await?;
+        self.install_agent(&pod).await??;
+        let script = format!(
+            "{} 2>&1; : >{FOLDER}/done",
+            quote_all(&Role::Store.argv(AGENT, &[]))
+        );
+        self.exec(&pod, vec!["sh".into(), "-c".into(), script])
+            .await
+    }
+
+    fn agent(&self) -> Option<&str> {
+        None
+    }
+
+    async fn close(&self) {
+        let store_jobs = std::mem::take(&mut *lock(&self.store_jobs));
+        for job in store_jobs {
+            self.jobs.clean_up(&job).await.ok();
+        }
+    }
+}

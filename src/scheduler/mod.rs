@@ -1,0 +1,29 @@
+//! Where jobs run. A scheduler says what it offers, and submits, observes, cancels and lists jobs; it decides nothing.
+//!
+//! Each has a folder, which holds its options too. Nothing above this module asks which one it has: a difference is a
+//! field of its [`Features`] or its [`Offer`].
+
+mod definition;
+mod folder;
+mod job;
+mod kubernetes;
+mod local;
+mod offer;
+mod slurm;
+mod target;
+
+pub(crate) use self::definition::{Connection, Definition, ProfileKey, Scheduler};
+pub(crate) use self::job::{
+    Cause, Grant, JOB_PREFIX, JobState, Observation, Submission, Submitted,
+};
+pub use self::offer::Supply;
+pub(crate) use self::offer::{Features, Needs, Offer, StoreAccess};
+pub(crate) use self::target::Target;
+
+/// Every scheduler.
+pub(crate) const SCHEDULERS: &[&dyn Definition] =
+    &[&local::Local, &slurm::Slurm, &kubernetes::Kubernetes];
+/// The one for a machine that has no other.
+const NO_SCHEDULER: &dyn Definition = &local::Local;
+/// The one that a host's bare name means.
+const USUAL_SCHEDULER: &dyn Definition = &slurm::Slurm;

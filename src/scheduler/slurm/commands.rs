@@ -1,0 +1,105 @@
+//! Running Slurm's commands, in an environment that cannot change what they print or do.
+
+use std::time::Duration;
+
+use crate::error::{Error, Result};
+use crate::gpu;
+use crate::transport::{Command, Host, Output};
+use crate::types::units::Span;
+
+/// Variables that change what Slurm's commands print or do, or that describe a job that we happen to be inside.
+const SCRUBBED: [&str; 9] = [
+    "SLURM_",
+    "SLURMD_",
+    "SBATCH_",
+    "SQUEUE_",
+    "SCANCEL_",
+    "SINFO_",
+    "SRUN_",
+    "SALLOC_",
+    "SCONTROL_",
+];
+/// Those by which a site says how to reach it, and whom to charge.
+const KEPT: [&str; 10] = [
+    "SLURM_CONF",
+    "SLURM_CONF_SERVER",
+    "SLURM_JWT",
+    "SLURM_CLUSTERS",
+    "SBATCH_ACCOUNT",
+    "SBATCH_PARTITION",
+    "SBATCH_QOS",
+    "SBATCH_RESERVATION",
+    "SBATCH_CONSTRAINT",
+    "SBATCH_WCKEY",
+];
+const NO_SLURM_HINT: &str = "check that Slurm's commands work in a login shell there; for a machine without Slurm use \
+                             --on ssh:HOST or --on local";
+
+pub(super) fn command<S: Into<String>>(argv: impl IntoIterator<Item = S>) -> Command {
+    Command {
+        scrub: SCRUBBED
+            .into_iter()
+            .chain(gpu::SELECTORS)
+            .map(Into::into)
+            .collect(),
+        keep: KEPT.map(Into::into).into(),
+        env: vec![("SLURM_TIME_FORMAT".into(), "%s".into())],
+        ..Command::new(argv)
+    }
+}
+
+pub(super) async fn run<S: Into<String>>(
+    host: &Host,
+    argv: impl IntoIterator<Item = S>,
+) -> Result<Output> {
+    host.run(command(argv))
+        .await
+        .map_err(|error| error.or_hint(NO_SLURM_HINT))
+}
+
+/// Runs a command that must succeed, and returns what it printed.
+pub(super) async fn query(host: &Host, argv: Vec<String>) -> Result<String> {
+    let program = argv.first().cloned().unwrap_or_default();
+    let output = run(host, argv).await?;
+    if !output.success {
+        let error = Error::new(format!("{program} failed")).because(output.stderr);
+        return Err(error.with_hint("try again when Slurm answers"));
+    }
+    Ok(output.stdout)
+}
+
+pub(super) fn words<const N: usize>(words: [&str; N]) -> Vec<String> {
+    words.map(Into::into).into()
+}
+
+/// How long a job has left, if it has a limit and Slurm answers.
+pub(in crate::scheduler) async fn time_left(host: &Host, id: &str) -> Option<Duration> {
+    let left = query(
+        host,
+        words(["squeue", "--noheader", "--jobs", id, "--format=%L"]),
+    )
+    .await
+    .ok()?;
+    Span::from_slurm(left.trim()).map(|span| span.0)
+}
+
+/// A job's id, and the option that names its cluster if `sbatch` gave one, as in `123;gpu`.
+pub(super) fn split_id(id: &str) -> (&str, Option<String>) {
+    id.split_once(';').map_or((id, None), |(id, cluster)| {
+        (id, Some(format!("--clusters={cluster}")))
+    })
+}
+
+/// The words that start one task in a job, beside whatever runs there.
+pub(super) fn srun_in(id: &str) -> Vec<String> {
+    let (id, cluster) = split_id(id);
+    let mut argv = words([
+        "srun",
+        &format!("--jobid={id}"),
+        "--overlap",
+        "--nodes=1",
+        "--ntasks=1",
+    ]);
+    argv.extend(cluster);
+    argv
+}

@@ -1,0 +1,145 @@
+//! Slurm: a job of our own from `sbatch`, or a step in an allocation that the user already has.
+
+mod choice;
+mod commands;
+mod grant;
+mod options;
+mod partitions;
+mod queue;
+mod request;
+mod sbatch;
+mod step;
+mod transport;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+pub(super) use self::commands::time_left;
+use self::options::SlurmOptions;
+use self::sbatch::Sbatch;
+use self::step::Step;
+use self::transport::LoginNode;
+use super::folder::Folders;
+use super::{Connection, Definition, Features, ProfileKey, Scheduler, StoreAccess};
+use crate::error::{Error, Result};
+use crate::os::{self, cluster_node};
+use crate::transport::Prompter;
+use crate::types::Listen;
+use crate::types::options::{Group, Options, TargetOptions};
+
+pub(super) struct Slurm;
+
+#[async_trait]
+impl Definition for Slurm {
+    fn word(&self) -> &'static str {
+        "slurm"
+    }
+
+    fn options(&self) -> Option<Group> {
+        Some(SlurmOptions::GROUP)
+    }
+
+    fn ignored_keys(&self, options: &Options) -> Vec<&'static str> {
+        match SlurmOptions::from_options(options).jobid {
+            Some(_) => vec![
+                "force",
+                "partition",
+                "account",
+                "qos",
+                "sbatch-arg",
+                "mem",
+                "disk",
+            ],
+            None => vec!["force"],
+        }
+    }
+
+    fn check_options_elsewhere(&self, options: &Options, other: &str) -> Result<()> {
+        if SlurmOptions::from_options(options).jobid.is_none() {
+            return Ok(());
+        }
+        Err(Error::usage(format!("--jobid means nothing on {other}"))
+            .with_hint("add --on slurm:HOST"))
+    }
+
+    /// In `salloc`'s shell that allocation is meant. On a job's own node, the node's GPUs are.
+    fn is_ambient(&self, options: &mut Options) -> bool {
+        if SlurmOptions::from_options(options).jobid.is_some() {
+            return true;
+        }
+        let Some(id) = os::var("SLURM_JOB_ID").and_then(|id| id.parse::<u64>().ok()) else {
+            return cluster_node::can_submit();
+        };
+        if cluster_node::is_in_job() {
+            return false;
+        }
+        options.apply(&options::JOBID, id.into());
+        true
+    }
+
+    fn profile_keys(&self) -> &'static [ProfileKey] {
+        &[
+            ProfileKey {
+                key: "partition",
+                example: "\"gpu\"",
+                comment: "`llmjob gpus` lists the others; \"auto\" takes whichever starts first.",
+                is_partition: true,
+            },
+            ProfileKey {
+                key: "account",
+                example: "\"my-project\"",
+                comment: "Whom to charge.",
+                is_partition: false,
+            },
+            ProfileKey {
+                key: "gpu-flag",
+                example: "\"--gpus-per-node={}\"",
+                comment: "How this site wants GPUs asked for, if not by --gres.",
+                is_partition: false,
+            },
+            ProfileKey {
+                key: "setup",
+                example: "[\"module load cuda\"]",
+                comment: "Shell lines that run before the engine.",
+                is_partition: false,
+            },
+        ]
+    }
+
+    async fn connect(
+        &self,
+        address: Option<&str>,
+        options: &Options,
+        prompter: Prompter,
+    ) -> Result<Connection> {
+        let site = TargetOptions::from_options(options);
+        let options = SlurmOptions::from_options(options);
+        let folders = Arc::new(Folders::reach(address, &site, true, prompter).await?);
+        let allocation = options.jobid.map(|id| id.to_string());
+        let scheduler: Arc<dyn Scheduler> = match allocation.clone() {
+            Some(allocation) => Arc::new(Step {
+                folders: folders.clone(),
+                allocation,
+            }),
+            None => Arc::new(Sbatch::new(folders.clone(), options, site)),
+        };
+        let features = Features {
+            is_scheduled: true,
+            is_elastic: allocation.is_some(),
+            runs_images: false,
+            store: StoreAccess::Direct {
+                is_on_this_machine: address.is_none(),
+            },
+            listen: Listen::AnyPort,
+        };
+        Ok(Connection {
+            features,
+            scheduler,
+            transport: Arc::new(LoginNode {
+                folders,
+                allocation,
+            }),
+        })
+    }
+}

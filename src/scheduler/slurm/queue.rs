@@ -1,0 +1,420 @@
+//! Reading `squeue`, and the causes of a job's end.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::commands::{query, words};
+use super::grant::Allocation;
+use crate::error::{Error, Result};
+use crate::scheduler::folder::SCRIPT;
+use crate::scheduler::{Cause, JOB_PREFIX, JobState};
+use crate::transport::Host;
+use crate::types::units::Span;
+use crate::types::{Ending, ExitRecord};
+
+/// The last three can hold anything, so the separator is unusual.
+const FIELDS: [&str; 23] = [
+    "JobID",
+    "State",
+    "NodeList",
+    "TimeUsed",
+    "TimeLeft",
+    "StartTime",
+    "EndTime",
+    "PreemptTime",
+    "RestartCnt",
+    "Partition",
+    "TimeLimit",
+    "NumNodes",
+    "NumTasks",
+    "Sockets",
+    "OverSubscribe",
+    "tres-alloc",
+    "tres-per-job",
+    "tres-per-node",
+    "tres-per-socket",
+    "tres-per-task",
+    "Reason",
+    "Command",
+    "Name",
+];
+const SEPARATOR: &str = "|~";
+const MOST_NODES: usize = 4096;
+
+#[derive(Clone, Debug)]
+pub(super) struct Row {
+    pub id: String,
+    /// Its owner can change this.
+    pub name: String,
+    script: String,
+    pub state: String,
+    nodes: String,
+    pub elapsed: Option<Duration>,
+    pub time_left: Option<Duration>,
+    start: Option<Timestamp>,
+    pub was_requeued: bool,
+    pub allocation: Allocation,
+    reason: String,
+}
+
+/// The names in a list such as `a1,b04-[09-10,12]`. Only a name's first range is expanded.
+fn node_names(list: &str) -> Vec<String> {
+    let mut names = Vec::new();
+    let mut is_in_brackets = false;
+    let is_between_items = |c: char| {
+        is_in_brackets = c == '[' || (is_in_brackets && c != ']');
+        c == ',' && !is_in_brackets
+    };
+    for item in list.split(is_between_items).filter(|item| !item.is_empty()) {
+        let Some((start, (ranges, end))) = item
+            .split_once('[')
+            .and_then(|(start, rest)| Some((start, rest.split_once(']')?)))
+        else {
+            names.push(item.into());
+            continue;
+        };
+        for range in ranges.split(',') {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            let width = first.len();
+            let numbers = first.parse().unwrap_or(1u32)..=last.parse().unwrap_or(0);
+            names.extend(
+                numbers
+                    .take(MOST_NODES)
+                    .map(|number| format!("{start}{number:0width$}{end}")),
+            );
+        }
+    }
+    names
+}
+
+/// This user's jobs, those that have lately ended included. `cluster` is the option that names another cluster.
+pub(super) async fn rows(host: &Host, cluster: Option<String>) -> Result<Vec<Row>> {
+    // A size of 0 cuts nothing short.
+    let format = format!("--Format={}:0", FIELDS.join(&format!(":0{SEPARATOR},")));
+    let mut argv = words([
+        "squeue",
+        "--noheader",
+        "--all",
+        "--me",
+        "--states=all",
+        &format,
+    ]);
+    argv.extend(cluster);
+    Ok(query(host, argv)
+        .await?
+        .lines()
+        .filter_map(Row::parse)
+        .collect())
+}
+
+impl Row {
+    fn parse(line: &str) -> Option<Self> {
+        let values: Vec<_> = line.trim().splitn(FIELDS.len(), SEPARATOR).collect();
+        if values.len() < FIELDS.len() {
+            return None;
+        }
+        let field = |name: &str| {
+            FIELDS
+                .iter()
+                .position(|field| *field == name)
+                .map_or("", |at| values[at].trim())
+        };
+        let length = |name| Span::from_slurm(field(name)).map(|span| span.0);
+        // A job that has not started may give a range.
+        let count = |name| {
+            field(name)
+                .rsplit('-')
+                .next()
+                .and_then(|count| count.parse().ok())
+                .unwrap_or(1)
+        };
+        let moment = |name| {
+            field(name)
+                .parse()
+                .ok()
+                .and_then(|seconds| Timestamp::from_second(seconds).ok())
+        };
+        // `TimeLeft` goes by the limit in whole minutes, so it misses an end that was moved to an exact time.
+        // A preemption moves the end too, to that of its grace, but is no walltime.
+        let end = moment("EndTime").filter(|_| moment("PreemptTime").is_none());
+        let until_end = || {
+            let whole_length =
+                Duration::try_from(end?.duration_since(moment("StartTime")?)).ok()?;
+            Some(whole_length.saturating_sub(length("TimeUsed")?))
+        };
+        Some(Self {
+            id: field("JobID").into(),
+            name: field("Name").into(),
+            script: field("Command").into(),
+            state: field("State").into(),
+            nodes: field("NodeList").into(),
+            elapsed: length("TimeUsed"),
+            time_left: length("TimeLeft").map(|left| left.min(until_end().unwrap_or(left))),
+            start: moment("StartTime"),
+            was_requeued: field("RestartCnt")
+                .parse()
+                .is_ok_and(|restarts: u32| restarts > 0),
+            reason: field("Reason").into(),
+            allocation: Allocation {
+                partition: field("Partition").into(),
+                time_limit: length("TimeLimit"),
+                nodes: count("NumNodes"),
+                tasks: count("NumTasks"),
+                sockets_per_node: count("Sockets"),
+                is_exclusive: field("OverSubscribe") == "NO",
+                totals: field("tres-alloc").into(),
+                gpus_per_job: field("tres-per-job").into(),
+                gpus_per_node: field("tres-per-node").into(),
+                gpus_per_socket: field("tres-per-socket").into(),
+                gpus_per_task: field("tres-per-task").into(),
+            },
+        })
+    }
+
+    /// The name under which llmjob submitted it, if it did.
+    ///
+    /// That is its script's folder, which nobody can change. Where a site's wrapper submits a copy of the script, only
+    /// the job's name is left to go by.
+    pub fn submitted_as(&self) -> Option<&str> {
+        let folder = self
+            .script
+            .strip_suffix(SCRIPT)
+            .and_then(|path| path.strip_suffix('/')?.rsplit_once("/jobs/"));
+        let marks = [folder.map_or("", |(_, name)| name), &self.name];
+        marks
+            .into_iter()
+            .find(|name| name.starts_with(JOB_PREFIX) && !name.contains('/'))
+    }
+
+    /// `None` once the job has ended. A state that we do not know is taken for a wait.
+    pub fn live(&self) -> Option<JobState> {
+        Some(match self.state.as_str() {
+            "COMPLETED" | "CANCELLED" | "FAILED" | "TIMEOUT" | "PREEMPTED" | "NODE_FAIL"
+            | "BOOT_FAIL" | "DEADLINE" | "OUT_OF_MEMORY" | "REVOKED" => return None,
+            "COMPLETING" | "STAGE_OUT" => JobState::Ending,
+            "RUNNING" | "SUSPENDED" | "STOPPED" | "SIGNALING" | "RESIZING" => JobState::Running {
+                nodes: node_names(&self.nodes),
+                elapsed: self.elapsed,
+                time_left: self.time_left,
+            },
+            "PENDING" => match hopeless(&self.reason) {
+                Some(option) => JobState::Stuck(
+                    Error::new(format!("job {} can never start", self.id))
+                        .because(format!("Slurm holds it for {}", self.reason))
+                        .with_hint(format!("change {option}")),
+                ),
+                None => JobState::Queued {
+                    reason: in_plain_words(&self.reason),
+                    expected: self.start,
+                },
+            },
+            "CONFIGURING" => JobState::Queued {
+                reason: "its node is starting up".into(),
+                expected: None,
+            },
+            state => JobState::Queued {
+                reason: format!("in state {state}"),
+                expected: None,
+            },
+        })
+    }
+}
+
+/// The option to change, if a pending job's reason is one that waiting cannot clear.
+fn hopeless(reason: &str) -> Option<&'static str> {
+    let per_job =
+        reason.contains("PerJob") || reason.contains("PerNode") || reason.starts_with("QOSMin");
+    Some(match reason {
+        "PartitionTimeLimit"
+        | "QOSMaxWallDurationPerJobLimit"
+        | "AssocMaxWallDurationPerJobLimit" => {
+            "--time to less; --for keeps an endpoint across several jobs"
+        }
+        "InvalidAccount" | "AccountNotAllowed" => "--account",
+        "InvalidQOS" | "QOSNotAllowed" => "--qos",
+        "PartitionConfig" | "BadConstraints" => "--partition, --time, --gpus, --cpus or --mem",
+        "DependencyNeverSatisfied" => "--sbatch-arg",
+        _ if per_job && reason.contains("GRES") => "--gpus or --qos",
+        _ if per_job && reason.contains("Cpu") => "--cpus or --qos",
+        _ if per_job && reason.contains("Mem") => "--mem or --qos",
+        _ if per_job => "--qos, or ask for less",
+        _ => return None,
+    })
+}
+
+fn in_plain_words(reason: &str) -> String {
+    match reason {
+        "None" | "" => "waiting for the scheduler".into(),
+        "Resources" => "waiting for resources".into(),
+        "Priority" => "waiting behind other jobs".into(),
+        "JobHeldUser" | "JobHeldAdmin" => format!("on hold ({reason})"),
+        _ if reason.starts_with("QOS") || reason.starts_with("Assoc") => {
+            format!("waiting under a limit ({reason})")
+        }
+        _ => format!("waiting ({reason})"),
+    }
+}
+
+/// Why a job ended: from its final state if Slurm still knows it, else from its output and its agent's last word.
+pub(super) fn cause(state: Option<&str>, exit_record: Option<ExitRecord>, log: &str) -> Cause {
+    let notice = log
+        .lines()
+        .rfind(|line| line.contains("*** JOB ") && line.contains(" CANCELLED AT "));
+    let due_to = |words: &str| notice.is_some_and(|line| line.contains(words));
+    match (state, exit_record.map(|exit_record| exit_record.ending)) {
+        (Some("PREEMPTED"), _) => Cause::Preempted,
+        _ if due_to("DUE TO PREEMPTION") => Cause::Preempted,
+        (Some("TIMEOUT" | "DEADLINE"), _) => Cause::Walltime,
+        (Some("NODE_FAIL" | "BOOT_FAIL"), _) => Cause::lost("the job's node failed", ""),
+        (Some("OUT_OF_MEMORY"), _) => {
+            Cause::Failed(Error::new("the job ran out of memory").with_hint("ask for more --mem"))
+        }
+        (Some("CANCELLED"), _) => Cause::Cancelled,
+        _ if due_to("DUE TO JOB REQUEUE") => Cause::Preempted,
+        _ if due_to("DUE TO TIME LIMIT") => Cause::Walltime,
+        _ if due_to("DUE TO NODE FAILURE") => Cause::lost("the job's node failed", ""),
+        _ if notice.is_some() => Cause::Cancelled,
+        (None, Some(Ending::Signalled)) => Cause::Unknown,
+        (_, Some(ending)) => ending.into(),
+        (Some("FAILED"), None) => Cause::lost("the job failed", log),
+        (_, None) => Cause::Unknown,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ALLOCATION: &str =
+        "N/A|~N/A|~0|~gpu|~1:00:00|~1|~1|~*|~OK|~cpu=4,mem=5G|~N/A|~gres:gpu:2|~N/A|~N/A";
+
+    fn live(state: &str, times: &str, reason: &str) -> Option<JobState> {
+        Row::parse(&format!(
+            "7|~{state}|~b04-[09-10]|~{times}|~{ALLOCATION}|~{reason}|~/a.sh|~a|~b"
+        ))
+        .unwrap()
+        .live()
+    }
+
+    #[test]
+    fn a_job_is_known_by_its_script_and_else_by_its_name() {
+        let known_as = |script: &str, name: &str| {
+            let row = Row::parse(&format!(
+                "7|~PENDING|~|~0|~5|~N/A|~{ALLOCATION}|~None|~{script}|~{name}"
+            ))
+            .unwrap();
+            row.submitted_as().map(String::from)
+        };
+        assert_eq!(
+            known_as("/jobs/me/jobs/llmjob-a-1/job.sh", "llmjob-b-1").unwrap(),
+            "llmjob-a-1"
+        );
+        assert_eq!(
+            known_as("/tmp/copy.sh", "llmjob-b-1").unwrap(),
+            "llmjob-b-1"
+        );
+        assert_eq!(known_as("/home/jobs/training/job.sh", "mine"), None);
+    }
+
+    #[test]
+    fn odd_times_and_unknown_states_are_tolerated() {
+        let running = |elapsed: Option<u64>, left: Option<u64>| {
+            let (elapsed, time_left) = (
+                elapsed.map(Duration::from_secs),
+                left.map(Duration::from_secs),
+            );
+            Some(JobState::Running {
+                nodes: vec!["b04-09".into(), "b04-10".into()],
+                elapsed,
+                time_left,
+            })
+        };
+        assert_eq!(
+            live("RUNNING", "4:00|~2-12:00:00|~N/A", "None"),
+            running(Some(240), Some(216_000))
+        );
+        assert_eq!(
+            live("RUNNING", "INVALID|~UNLIMITED|~Unknown", "None"),
+            running(None, None)
+        );
+        assert_eq!(
+            live("NEW", "0:00|~1:00|~N/A", ""),
+            Some(JobState::Queued {
+                reason: "in state NEW".into(),
+                expected: None
+            })
+        );
+        assert!(Row::parse("CLUSTER: gpu").is_none());
+    }
+
+    #[test]
+    fn an_end_that_was_moved_to_an_exact_time_counts() {
+        let line = format!("7|~RUNNING|~n|~0:04|~0:56|~1000|~{ALLOCATION}|~None|~a|~b")
+            .replacen("N/A", "1022", 1);
+        assert_eq!(
+            Row::parse(&line).unwrap().time_left,
+            Some(Duration::from_secs(18))
+        );
+        let preempted = line.replacen("N/A", "1004", 1);
+        assert_eq!(
+            Row::parse(&preempted).unwrap().time_left,
+            Some(Duration::from_secs(56))
+        );
+    }
+
+    #[test]
+    fn a_list_of_nodes_is_expanded() {
+        assert_eq!(
+            node_names("a1,b[08-10,12]-ib,c"),
+            ["a1", "b08-ib", "b09-ib", "b10-ib", "b12-ib", "c"]
+        );
+        assert!(node_names("").is_empty());
+    }
+
+    #[test]
+    fn only_a_limit_on_each_job_is_hopeless() {
+        assert_eq!(hopeless("QOSMaxGRESPerJob"), Some("--gpus or --qos"));
+        for reason in [
+            "QOSMaxGRESPerUser",
+            "QOSMaxJobsPerUserLimit",
+            "AssocGrpGRES",
+            "ReqNodeNotAvail, Reserved",
+        ] {
+            assert_eq!(hopeless(reason), None);
+        }
+    }
+
+    #[test]
+    fn a_purged_jobs_cause_comes_from_its_output() {
+        let signalled = || {
+            Some(ExitRecord {
+                ending: Ending::Signalled,
+                ran: Duration::ZERO,
+            })
+        };
+        let purged = |suffix| {
+            cause(
+                None,
+                signalled(),
+                &format!("slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 1 {suffix}***"),
+            )
+        };
+        assert_eq!(purged("DUE TO PREEMPTION "), Cause::Preempted);
+        assert_eq!(purged("DUE TO TIME LIMIT "), Cause::Walltime);
+        assert_eq!(purged("DUE TO JOB REQUEUE "), Cause::Preempted);
+        assert_eq!(purged(""), Cause::Cancelled);
+        assert_eq!(cause(None, signalled(), ""), Cause::Unknown);
+    }
+
+    #[test]
+    fn a_row_withstands_damage() {
+        let running = format!(
+            "7|~RUNNING|~n[1-2]|~4:00|~2-12:00:00|~1767225600|~{ALLOCATION}|~None|~/jobs/a/job.sh|~a"
+        );
+        let pending = format!("7|~PENDING|~|~0|~5|~99|~{ALLOCATION}|~QOSMin|~(null)|~a");
+        crate::testing::withstands_damage(&[&running, &pending], |text| {
+            Row::parse(text).map(|row| (row.live(), row.submitted_as().is_some()))
+        });
+    }
+}

@@ -1,0 +1,333 @@
+//! What `sbatch` is told, and what it answers.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::commands::words;
+use super::options::SlurmOptions;
+use crate::error::Error;
+use crate::scheduler::Submitted;
+use crate::transport::Output;
+use crate::types::Resources;
+
+/// After any of these the controller may or may not have taken the job.
+const DOUBTS: [&str; 7] = [
+    "timed out",
+    "Unexpected m",
+    "Insane message",
+    "Unable to contact",
+    "Zero Bytes",
+    "Connection re",
+    "Transport endpoint",
+];
+
+/// The options go on the command line, since `SBATCH_*` variables would override `#SBATCH` lines.
+pub(super) fn arguments(
+    options: &SlurmOptions,
+    partition: Option<&str>,
+    resources: &Resources,
+    walltime: Option<Duration>,
+) -> Vec<String> {
+    let Resources {
+        gpus,
+        cpus,
+        mem,
+        disk,
+    } = resources;
+    // A site's own spelling has {} where the value goes, and is empty to leave the flag out.
+    let spelled = |spelling: &Option<String>, usual: &str, value: Option<String>| {
+        let flags = value
+            .map(|value| spelling.as_deref().unwrap_or(usual).replace("{}", &value))
+            .unwrap_or_default();
+        flags
+            .split_whitespace()
+            .map(String::from)
+            .collect::<Vec<_>>()
+    };
+    let mut argv = words(["--no-requeue", "--nodes=1", "--ntasks=1", "--export=ALL"]);
+    argv.extend(walltime.map(|time| format!("--time={}", time.as_secs().div_ceil(60))));
+    argv.extend(spelled(
+        &options.gpu_flag,
+        "--gres=gpu:{}",
+        (gpus.count > 0).then(|| gpus.to_string()),
+    ));
+    argv.extend(spelled(
+        &options.cpus_flag,
+        "--cpus-per-task={}",
+        cpus.map(|cpus| cpus.to_string()),
+    ));
+    argv.extend(spelled(
+        &options.mem_flag,
+        "--mem={}",
+        mem.map(|mem| format!("{}M", mem.mebibytes())),
+    ));
+    argv.extend(disk.map(|disk| format!("--tmp={}M", disk.mebibytes())));
+    for (flag, value) in [
+        ("partition", partition),
+        ("account", options.account.as_deref()),
+        ("qos", options.qos.as_deref()),
+    ] {
+        argv.extend(value.map(|value| format!("--{flag}={value}")));
+    }
+    argv.extend(users_arguments(options));
+    argv
+}
+
+/// `--sbatch-arg '-C a100'` means two words, and `--sbatch-arg '--comment=a b'` one.
+fn users_arguments(options: &SlurmOptions) -> Vec<String> {
+    let mut argv = Vec::new();
+    for argument in &options.sbatch_arg {
+        match argument
+            .split_once(' ')
+            .filter(|(flag, _)| flag.starts_with('-') && !flag.contains('='))
+        {
+            Some((flag, value)) => argv.extend(words([flag, value.trim()])),
+            None => argv.push(argument.clone()),
+        }
+    }
+    argv
+}
+
+/// Refuses those of the user's own arguments that would make something other than one job which runs our script.
+/// Whatever else they change is read back from the job.
+pub(super) fn check_users_arguments(options: &SlurmOptions) -> Result<(), Error> {
+    // `sbatch` takes any beginning of a long option that is not also another's.
+    let unusable = [
+        (
+            "--array",
+            "--ar",
+            Some("-a"),
+            "for several copies of a model, use --replicas",
+        ),
+        (
+            "--wait",
+            "--wait",
+            Some("-W"),
+            "leave it out: llmjob follows the job itself",
+        ),
+        (
+            "--wrap",
+            "--wr",
+            None,
+            "for a server of your own, use --command",
+        ),
+        ("--test-only", "--te", None, "use --dry-run"),
+    ];
+    for word in users_arguments(options) {
+        let name = word.split('=').next().unwrap_or_default();
+        for (long, shortest, short, hint) in unusable {
+            let is_long = long.starts_with(name) && name.starts_with(shortest);
+            if is_long || short.is_some_and(|short| word.starts_with(short)) {
+                return Err(Error::usage(format!(
+                    "llmjob cannot follow a job that has sbatch's {long}"
+                ))
+                .with_hint(hint));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The value that the user's own `sbatch` arguments give an option.
+pub(super) fn given<'a>(options: &'a SlurmOptions, short: &str, long: &str) -> Option<&'a str> {
+    let words: Vec<_> = options
+        .sbatch_arg
+        .iter()
+        .flat_map(|argument| argument.split_whitespace())
+        .collect();
+    words.iter().enumerate().find_map(|(at, word)| {
+        match word.strip_prefix(long).or(word.strip_prefix(short))? {
+            "" => words.get(at + 1).copied(),
+            value => Some(value.trim_start_matches('=')),
+        }
+    })
+}
+
+/// Reads the answer to `sbatch --parsable`, around which a site may print anything.
+/// If there is no one clear id, the job is left to be found by its name.
+pub(super) fn submitted(output: &Output) -> Submitted {
+    let is_id = |line: &&str| {
+        let (id, cluster) = line.split_once(';').unwrap_or((line, "x"));
+        id.parse::<u32>().is_ok() && !cluster.is_empty() && !cluster.contains(char::is_whitespace)
+    };
+    let ids: Vec<_> = output.stdout.lines().map(str::trim).filter(is_id).collect();
+    let refused = output.stderr.contains("error:")
+        && !DOUBTS.iter().any(|doubt| output.stderr.contains(doubt));
+    match ids[..] {
+        [id] if output.success => Submitted::Accepted { id: id.into() },
+        _ if !output.success && output.stderr.contains("(connect failure)") => {
+            Submitted::Unsent(refusal(output))
+        }
+        _ if refused && !output.success => Submitted::Refused(refusal(output)),
+        _ => Submitted::Unknown(refusal(output)),
+    }
+}
+
+/// Reads the answer to `sbatch --test-only`. Only a clear refusal is an error: a site's wrapper may not know the flag.
+pub(super) fn tried(output: &Output) -> Result<Option<Timestamp>, Error> {
+    let passing = DOUBTS
+        .iter()
+        .chain(&["test-only", "MaxSubmitJob"])
+        .any(|words| output.stderr.contains(words));
+    if !output.success && !passing {
+        return Err(refusal(output));
+    }
+    let start = output
+        .stderr
+        .split_once(" to start at ")
+        .and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
+    Ok(start.and_then(|seconds| Timestamp::from_second(seconds).ok()))
+}
+
+/// `--test-only` says this of a job that no node could ever hold, but also of one whose nodes are drained or down.
+/// A real submission of the second is queued.
+pub(super) fn found_no_node(output: &Output) -> bool {
+    !output.success
+        && output
+            .stderr
+            .contains("node configuration is not available")
+}
+
+fn refusal(output: &Output) -> Error {
+    let words = format!("{}\n{}", output.stdout.trim(), output.stderr.trim());
+    let hints = [
+        (
+            "invalid partition",
+            "choose a --partition from `llmjob gpus`",
+        ),
+        (
+            "time limit is invalid",
+            "ask for less --time; --for keeps an endpoint across several jobs",
+        ),
+        ("account", "give an --account that you may charge"),
+        ("invalid qos", "give a --qos that you may use"),
+        (
+            "gres",
+            "check --gpus; a profile's `gpu-flag` respells that request, or leaves it out",
+        ),
+        (
+            "--gpus",
+            "a profile's `gpu-flag` respells the request for GPUs, or leaves it out",
+        ),
+        (
+            "mem",
+            "check --mem; a profile's `mem-flag` respells that request, or leaves it out",
+        ),
+        (
+            "node configuration",
+            "no node there has that much: see `llmjob gpus`, and check --partition, --gpus, --cpus and --mem",
+        ),
+    ];
+    let hint = hints
+        .into_iter()
+        .find(|(sign, _)| words.to_lowercase().contains(sign))
+        .map(|(_, hint)| hint);
+    Error::new("Slurm did not accept the job")
+        .because(words)
+        .with_hint(hint.unwrap_or("--dry-run shows what was asked for"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn answer(success: bool, stdout: &str, stderr: &str) -> Submitted {
+        submitted(&Output {
+            success,
+            stdout: stdout.into(),
+            stderr: stderr.into(),
+        })
+    }
+
+    #[test]
+    fn the_id_is_found_inside_a_banner() {
+        let id = |id: &str| Submitted::Accepted { id: id.into() };
+        assert_eq!(
+            answer(true, "Balance: 4000 SU\n123\nCall 555 0100\n", ""),
+            id("123")
+        );
+        assert_eq!(answer(true, "123;gpu\n", ""), id("123;gpu"));
+        assert!(matches!(
+            answer(true, "2026\n123\n", ""),
+            Submitted::Unknown(_)
+        ));
+    }
+
+    #[test]
+    fn a_time_out_is_no_refusal() {
+        let failed = |why| {
+            answer(
+                false,
+                "",
+                &format!("sbatch: error: Batch job submission failed: {why}"),
+            )
+        };
+        assert!(matches!(
+            failed("Socket timed out on send/recv operation"),
+            Submitted::Unknown(_)
+        ));
+        assert!(matches!(
+            failed("Invalid account or account/partition combination"),
+            Submitted::Refused(_)
+        ));
+        assert!(matches!(answer(false, "", ""), Submitted::Unknown(_)));
+        assert!(matches!(
+            failed("Unable to contact slurm controller (receive failure)"),
+            Submitted::Unknown(_)
+        ));
+        assert!(matches!(
+            failed("Unable to contact slurm controller (connect failure)"),
+            Submitted::Unsent(_)
+        ));
+    }
+
+    #[test]
+    fn arguments_that_make_no_single_job_are_refused_however_they_are_spelt() {
+        let check = |argument: &str| {
+            check_users_arguments(&SlurmOptions {
+                sbatch_arg: vec![argument.into()],
+                ..SlurmOptions::default()
+            })
+        };
+        for argument in [
+            "--array=1-4",
+            "--arr 1-4",
+            "-a1-4",
+            "-W",
+            "--wait",
+            "--wrap=true",
+            "--test",
+        ] {
+            assert!(check(argument).is_err(), "{argument}");
+        }
+        for argument in [
+            "--wait-all-nodes=1",
+            "--account=a",
+            "-A a",
+            "--comment=--array",
+            "--gres=gpu:4",
+            "--tmp=1",
+        ] {
+            assert!(check(argument).is_ok(), "{argument}");
+        }
+    }
+
+    #[test]
+    fn an_answer_withstands_damage() {
+        crate::testing::withstands_damage(
+            &[
+                "Hello\n123;gpu\n",
+                "sbatch: Job 9 to start at 1767225600 using 4 processors",
+            ],
+            |text| {
+                let output = Output {
+                    success: true,
+                    stdout: text.into(),
+                    stderr: text.into(),
+                };
+                (submitted(&output), tried(&output))
+            },
+        );
+    }
+}

@@ -1,0 +1,228 @@
+//! A step in an allocation that the user already has. The step is ours to cancel; the allocation never is.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use super::commands::{command, query, srun_in, words};
+use super::partitions;
+use super::queue::{self, Row};
+use crate::error::{Context, Hint, Result};
+use crate::os::process::Liveness;
+use crate::scheduler::folder::Folders;
+use crate::scheduler::{
+    Cause, JOB_PREFIX, JobState, Needs, Observation, Offer, Scheduler, Submission, Submitted,
+    Supply,
+};
+use crate::text::quote_all;
+use crate::types::units::Span;
+use crate::types::{Isolation, JobRef};
+
+pub(super) struct Step {
+    pub folders: Arc<Folders>,
+    pub allocation: String,
+}
+
+impl Step {
+    async fn allocation(&self) -> Result<Option<Row>> {
+        // Asking by id would fail once the job is purged.
+        Ok(queue::rows(&self.folders.host, None)
+            .await?
+            .into_iter()
+            .find(|row| row.id == self.allocation))
+    }
+
+    /// The ids and names of the allocation's running steps.
+    async fn steps(&self) -> Result<Vec<(String, String)>> {
+        let listing = query(
+            &self.folders.host,
+            words(["squeue", "--noheader", "--me", "--steps", "--format=%i|%j"]),
+        )
+        .await?;
+        let steps = listing
+            .lines()
+            .filter_map(|line| line.trim().split_once('|'));
+        let ours = steps.filter(|(id, _)| {
+            id.split_once('.')
+                .is_some_and(|(job, _)| job == self.allocation)
+        });
+        Ok(ours.map(|(id, name)| (id.into(), name.into())).collect())
+    }
+
+    fn srun(&self, submission: &Submission) -> Vec<String> {
+        let mut argv = srun_in(&self.allocation);
+        argv.extend(words([
+            "--whole",
+            "--unbuffered",
+            "--export=ALL",
+            &format!("--job-name={}", submission.name),
+        ]));
+        argv.extend(self.folders.run_script(&submission.name));
+        argv
+    }
+
+    async fn observe_one(
+        &self,
+        job: &JobRef,
+        allocation: Option<&Row>,
+        steps: &[(String, String)],
+    ) -> Result<Observation> {
+        let srun = self
+            .folders
+            .process(&job.name)
+            .await?
+            .map(|(_, liveness)| liveness);
+        let state = match (allocation.and_then(Row::live), srun) {
+            (Some(JobState::Ending), _) => JobState::Ending,
+            (
+                Some(JobState::Running {
+                    nodes, time_left, ..
+                }),
+                _,
+            ) if steps.iter().any(|(_, name)| *name == job.name) => JobState::Running {
+                nodes,
+                elapsed: None,
+                time_left,
+            },
+            (Some(_), Some(Liveness::Alive)) => JobState::Queued {
+                reason: "starting a step".into(),
+                expected: None,
+            },
+            (_, None) => JobState::Absent,
+            // `scancel` kills a step outright, which leaves only Slurm's own notice.
+            (Some(_), _)
+                if self
+                    .folders
+                    .log(job)
+                    .await?
+                    .is_some_and(|log| log.contains(" CANCELLED AT ")) =>
+            {
+                JobState::Ended {
+                    cause: Cause::Cancelled,
+                    ran: None,
+                }
+            }
+            (Some(_), _) => self.folders.ended(job).await?,
+            (None, _) => {
+                match queue::cause(
+                    allocation.map(|row| row.state.as_str()),
+                    self.folders.exit_record(job).await?,
+                    "",
+                ) {
+                    // The user has left the allocation's shell.
+                    Cause::Unknown | Cause::Lost(_) => JobState::Ended {
+                        cause: Cause::Cancelled,
+                        ran: None,
+                    },
+                    cause => JobState::Ended { cause, ran: None },
+                }
+            }
+        };
+        Ok(Observation {
+            id: Some(self.allocation.clone()),
+            state,
+            grant: None,
+        })
+    }
+}
+
+#[async_trait]
+impl Scheduler for Step {
+    async fn offer(&self, _needs: &Needs) -> Result<Offer> {
+        let row = self
+            .allocation()
+            .await?
+            .filter(|row| row.state == "RUNNING");
+        let row = row.context(format!("you have no running job {}", self.allocation));
+        let row = row.hint("`squeue --me` lists your jobs; leave out --jobid to get a new one")?;
+        let gpus = partitions::gpus_in(&row.allocation.gpus_per_node)
+            .into_iter()
+            .next();
+        Ok(Offer {
+            node_gpus: gpus.as_ref().map(|gpus| gpus.count),
+            gpu_name: gpus.and_then(|gpus| gpus.kind),
+            ..Offer::in_allocation(row.time_left, Isolation::Required)
+        })
+    }
+
+    async fn supply(&self, needs: &Needs) -> Result<Option<Vec<Supply>>> {
+        let offer = self.offer(needs).await?;
+        let supply = offer.node_gpus.map(|total| Supply {
+            pool: format!("job {}", self.allocation),
+            gpu: offer.gpu_name,
+            total,
+            time_limit: offer.longest_time.map(Span),
+            ..Supply::default()
+        });
+        Ok(Some(supply.into_iter().collect()))
+    }
+
+    fn describe(&self, submission: &Submission) -> String {
+        let srun = quote_all(&self.srun(submission));
+        self.folders.script(
+            &submission.name,
+            &format!("# llmjob runs this script with: {srun}\n"),
+        )
+    }
+
+    async fn submit(&self, submission: &Submission) -> Submitted {
+        if let Err(error) = self
+            .folders
+            .write(submission, self.describe(submission))
+            .await
+        {
+            return Submitted::before_asking(error);
+        }
+        let launched = self
+            .folders
+            .launch(&submission.name, command(self.srun(submission)))
+            .await;
+        launched.map_or_else(Submitted::Unknown, |_| Submitted::Accepted {
+            id: self.allocation.clone(),
+        })
+    }
+
+    async fn observe(&self, jobs: &[JobRef]) -> Result<Vec<Observation>> {
+        let (steps, allocation) = (self.steps().await?, self.allocation().await?);
+        futures_util::future::try_join_all(
+            jobs.iter()
+                .map(|job| self.observe_one(job, allocation.as_ref(), &steps)),
+        )
+        .await
+    }
+
+    async fn cancel(&self, job: &JobRef) -> Result<()> {
+        match self
+            .steps()
+            .await?
+            .into_iter()
+            .find(|(_, name)| *name == job.name)
+        {
+            Some((step, _)) => query(
+                &self.folders.host,
+                words(["scancel", "--signal=TERM", &step]),
+            )
+            .await
+            .map(drop),
+            None => self.folders.terminate(&job.name).await,
+        }
+    }
+
+    async fn clean_up(&self, job: &JobRef) -> Result<String> {
+        self.folders.clean_up(job).await
+    }
+
+    async fn list(&self) -> Result<Vec<JobRef>> {
+        let ours = self
+            .steps()
+            .await?
+            .into_iter()
+            .filter(|(_, name)| name.starts_with(JOB_PREFIX));
+        Ok(ours
+            .map(|(_, name)| JobRef {
+                name,
+                id: Some(self.allocation.clone()),
+            })
+            .collect())
+    }
+}

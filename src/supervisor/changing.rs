@@ -1,0 +1,64 @@
+//! Asking an endpoint's supervisor for a change, from outside.
+
+use std::time::Duration;
+
+use rustix::process::Signal;
+
+use super::control::Request;
+use super::folder::Folder;
+use super::saved;
+use crate::config::ChangeSet;
+use crate::error::{Error, Result};
+use crate::os::process::{self, Liveness, Process};
+use crate::types::status::Event;
+
+/// A supervisor that has not taken a request by then hangs. Another machine may see the shared folder late.
+pub(super) const HEARING_TIMEOUT: Duration = Duration::from_secs(15);
+const HEARING_TIMEOUT_ELSEWHERE: Duration = Duration::from_secs(90);
+
+pub(super) fn hearing_timeout(supervisor: Option<&Process>) -> Duration {
+    match supervisor.map(Process::liveness) {
+        None | Some(Liveness::Elsewhere) => HEARING_TIMEOUT_ELSEWHERE,
+        Some(Liveness::Alive | Liveness::Gone) => HEARING_TIMEOUT,
+    }
+}
+
+/// Returns once the change is saved, with what there is to tell of it.
+pub(crate) async fn change(folder: &Folder, changes: ChangeSet) -> Result<Vec<Event>> {
+    let record = folder.record()?;
+    let name = &record.desired.name;
+    let Some(supervisor) = record
+        .supervisor
+        .as_ref()
+        .filter(|_| record.is_supervised())
+    else {
+        if record.has_ended() {
+            return Err(Error::new("it has ended").with_hint("serve it again, as you now want it"));
+        }
+        return Err(Error::new("it has no supervisor")
+            .with_hint(format!("run `llmjob attach {name} --detach` first")));
+    };
+    if record.format < saved::VERSION {
+        let hint = format!(
+            "run `kill -KILL {}` on {}, and then `llmjob attach {name} --detach`: its jobs, port and key stay",
+            supervisor.pid, supervisor.host
+        );
+        return Err(
+            Error::new("its supervisor is of an earlier release, which takes no changes")
+                .with_hint(hint),
+        );
+    }
+    // One that was suspended with Ctrl-Z cannot hear.
+    if supervisor.liveness() == Liveness::Alive {
+        process::signal(supervisor.pid, Signal::CONT);
+    }
+    let is_alive = || matches!(folder.read(), Ok(Some(now)) if now.is_supervised() && now.status.pid == record.status.pid);
+    folder
+        .channel()
+        .ask(
+            &Request::Change(changes),
+            hearing_timeout(Some(supervisor)),
+            is_alive,
+        )
+        .await
+}

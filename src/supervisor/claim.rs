@@ -1,0 +1,135 @@
+//! Taking an endpoint's name and its port, for a new endpoint or for one that has lost its supervisor.
+
+use serde::{Deserialize, Serialize};
+
+use super::folder::Folder;
+use super::record::{Record, Secrets};
+use crate::config::{DesiredState, Home};
+use crate::error::{Error, Result};
+use crate::gateway::listener::Listener;
+use crate::os::clock::Reading;
+use crate::os::process::Process;
+use crate::types::status::State;
+use crate::types::units::Port;
+
+/// What a supervisor is to look after.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Assignment {
+    /// A new endpoint, or the same one again if it has lost its supervisor.
+    Serve {
+        desired: DesiredState,
+        /// About flags that mean nothing on its target.
+        warnings: Vec<String>,
+    },
+    /// A detached endpoint, on its old port unless another is given.
+    Attach { name: String, port: Option<Port> },
+}
+
+impl Assignment {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Serve { desired, .. } => &desired.name,
+            Self::Attach { name, .. } => name,
+        }
+    }
+}
+
+pub(super) struct Claim {
+    pub folder: Folder,
+    pub record: Record,
+    pub secrets: Secrets,
+    pub listener: Listener,
+    pub lock: std::fs::File,
+    pub warnings: Vec<String>,
+}
+
+pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
+    let folder = Folder::of(home, assignment.name())?;
+    let lock = folder.wait_for_lock()?;
+    let existing = folder.read()?.filter(|record| !record.has_ended());
+    if let Some(record) = &existing {
+        check_can_adopt(record, &assignment)?;
+    }
+    let lock = lock.ok_or_else(|| taken(assignment.name(), "is just starting"))?;
+    let port = port_for(&assignment, existing.as_ref());
+    let is_new = existing.is_none();
+    let (mut record, warnings) = match (existing, assignment) {
+        (Some(record), _) => (record, Vec::new()),
+        (None, Assignment::Serve { desired, warnings }) => (Record::new(desired), warnings),
+        (None, Assignment::Attach { name, .. }) => {
+            let error = Error::new(format!("the endpoint {name} has ended"));
+            return Err(error.with_hint("`llmjob status` says why; serve it again"));
+        }
+    };
+
+    let others = Folder::all(home).into_iter().map(|(_, other)| other);
+    let others =
+        others.filter(|other| !other.has_ended() && other.desired.name != record.desired.name);
+    let their_ports: Vec<_> = others.map(|other| other.port).collect();
+    let listener = Listener::bind(record.desired.endpoint().bind, port, &their_ports)?;
+    if is_new {
+        folder.begin(home, &Secrets::generate()?)?;
+    }
+    let secrets = folder.secrets()?;
+    folder.channel().clear();
+
+    record.port = listener.address.port();
+    record.supervisor = Some(Process::of(std::process::id()));
+    record.status.url = listener.url();
+    record.status.pid = Some(std::process::id());
+    let state = if record.plan.is_some() {
+        State::Reconnecting
+    } else {
+        State::Queued
+    };
+    record
+        .status
+        .change(state, format!("preparing {}", record.desired.targets()));
+    folder.save(&record)?;
+    folder.save_locator(&record);
+    if let Some(plan) = &mut record.plan {
+        plan.planner.resume(Reading::now());
+    }
+    Ok(Claim {
+        folder,
+        record,
+        secrets,
+        listener,
+        lock,
+        warnings,
+    })
+}
+
+fn check_can_adopt(record: &Record, assignment: &Assignment) -> Result<()> {
+    if let Assignment::Serve { desired, .. } = assignment
+        && !record.is_meant_by(desired)
+    {
+        return Err(taken(&desired.name, "exists, with other models or options"));
+    }
+    if record.is_supervised() {
+        return Err(taken(
+            &record.desired.name,
+            &format!("is running at {}", record.status.url),
+        ));
+    }
+    Ok(())
+}
+
+fn taken(name: &str, how: &str) -> Error {
+    Error::new(format!("an endpoint called {name} {how}")).with_hint(format!(
+        "choose another --name, or end it with `llmjob stop {name}`"
+    ))
+}
+
+/// An adopted endpoint keeps the port that it had, unless another is asked for than before.
+fn port_for(assignment: &Assignment, existing: Option<&Record>) -> Option<Port> {
+    let asked_before = existing.and_then(|record| record.desired.endpoint().port);
+    let asked = match assignment {
+        Assignment::Serve { desired, .. } => desired
+            .endpoint()
+            .port
+            .filter(|port| Some(*port) != asked_before),
+        Assignment::Attach { port, .. } => *port,
+    };
+    asked.or(existing.map(|record| Port::Fixed(record.port)))
+}

@@ -1,0 +1,188 @@
+//! The jobs' agents: following them, taking in their reports, and the replicas that those offer.
+
+use std::sync::Arc;
+
+use super::Executor;
+use super::follower::{Follower, Watch};
+use super::news::News;
+use crate::engine::Engine;
+use crate::gateway::queue::{Replica, ReplicaKey};
+use crate::link::Link;
+use crate::supervisor::planner::{AgentReport, Input, Job};
+use crate::supervisor::target_cache::TargetCache;
+use crate::supervisor::view::Linked;
+use crate::types::{Gpu, JobId, ModelId, ReplicaId, ReplicaState, Report};
+
+impl Executor<'_> {
+    /// Follows each job that may have an agent, and cleans up after each that has ended.
+    pub(super) fn follow_jobs(&mut self) {
+        let open = self
+            .plan
+            .planner
+            .jobs()
+            .filter(|job| job.was_sent() && !self.cleaned_up.contains(&job.id));
+        for job in open.collect::<Vec<_>>() {
+            let address = self.plan.address_of(job);
+            let Ok(connection) = self.connections.to(address.pool).cloned() else {
+                continue;
+            };
+            let news = self.sender.clone();
+            if job.has_ended() {
+                self.cleaned_up.insert(job.id);
+                self.followers.remove(&job.id);
+                self.linked.remove(&job.id);
+                self.clean_ups.spawn(async move {
+                    let output = connection
+                        .scheduler
+                        .clean_up(&address.job)
+                        .await
+                        .unwrap_or_default();
+                    news.send(News::CleanedUp {
+                        job: address.id,
+                        output,
+                    })
+                    .ok();
+                });
+            } else if let Some(follower) = self.followers.get(&job.id) {
+                follower.update(address.job);
+            } else {
+                let watch = Watch {
+                    job: job.id,
+                    protocol: job.protocol,
+                    transport: connection.transport,
+                    identity: self.keys.supervisor.clone(),
+                    news,
+                    next_line: self.plan.logged.get(&job.id).copied().unwrap_or(0),
+                };
+                self.followers
+                    .insert(job.id, Follower::start(address.job, watch));
+            }
+        }
+    }
+
+    pub(super) fn take_in_report(&mut self, id: JobId, link: Link, report: Report) {
+        let Some(job) = self
+            .plan
+            .planner
+            .job(id)
+            .filter(|job| !job.has_ended())
+            .cloned()
+        else {
+            return;
+        };
+        if !self.linked.contains_key(&id)
+            && let Some(gpu) = report.gpus.first()
+        {
+            self.remember_gpu(&job, gpu);
+        }
+        for (replica, state) in &report.replicas {
+            match (state, self.model_of(&job, *replica)) {
+                (ReplicaState::Ready(serving), _) => {
+                    for warning in &serving.warnings {
+                        self.publisher.warn_once(warning);
+                    }
+                }
+                (ReplicaState::Failed(error), Some(model)) => {
+                    self.changes.give_up(model, error.clone())
+                }
+                _ => {}
+            }
+        }
+        let states = report.replicas.values();
+        let summary = AgentReport {
+            node: report.node.clone(),
+            is_ready: states
+                .clone()
+                .all(|state| matches!(state, ReplicaState::Ready(_) | ReplicaState::Draining)),
+            generation: report.generation,
+            is_draining: states.clone().any(|state| *state == ReplicaState::Draining),
+            elapsed: report.elapsed,
+            time_left: report.time_left,
+            ending: report.ending.clone(),
+        };
+        self.absorb(Input::Reported {
+            job: id,
+            report: summary,
+        });
+        let usage = self.linked.remove(&id).and_then(|earlier| earlier.usage);
+        self.linked.insert(
+            id,
+            Linked {
+                link,
+                report,
+                usage,
+            },
+        );
+        self.trouble = None;
+    }
+
+    /// So that the next endpoint there can be sized for it.
+    fn remember_gpu(&self, job: &Job, gpu: &Gpu) {
+        let target = self
+            .publisher
+            .record
+            .desired
+            .pools
+            .get(&job.pool)
+            .map(|pool| &pool.target);
+        let (Some(target), Some(pool)) = (target, self.plan.layout.pools.get(&job.pool)) else {
+            return;
+        };
+        let remember = |cache: &mut TargetCache| {
+            cache.gpus.insert(pool.gpu_key.clone(), gpu.clone());
+        };
+        TargetCache::update(&self.home, target, remember).ok();
+    }
+
+    /// `None` for a replica that is no longer wanted, unless nothing else can answer its model's last requests.
+    fn model_of(&self, job: &Job, replica: ReplicaId) -> Option<ModelId> {
+        let mut wanted = self
+            .plan
+            .layout
+            .chains
+            .get(&job.chain)
+            .into_iter()
+            .flat_map(|template| template.replicas());
+        if let Some((_, model)) = wanted.find(|(id, _)| *id == replica) {
+            return Some(model);
+        }
+        let former = self.former_replicas.get(&(job.chain, replica)).copied();
+        former.filter(|model| !self.publisher.record.desired.models.contains_key(model))
+    }
+
+    /// Those that take requests. When the endpoint stops, the requests that were already queued may still be served.
+    pub(super) fn replicas(&self) -> Vec<Arc<Replica>> {
+        let planner = &self.plan.planner;
+        let takes_requests =
+            |job: &&Job| job.ending.is_none() && (job.is_kept() || planner.is_stopping());
+        let mut replicas = Vec::new();
+        for (id, Linked { link, report, .. }) in &self.linked {
+            let Some(job) = planner.job(*id).filter(takes_requests) else {
+                continue;
+            };
+            for (replica, state) in &report.replicas {
+                let (ReplicaState::Ready(serving), Some(model)) =
+                    (state, self.model_of(job, *replica))
+                else {
+                    continue;
+                };
+                replicas.push(Arc::new(Replica {
+                    key: ReplicaKey {
+                        job: *id,
+                        replica: *replica,
+                    },
+                    model,
+                    link: link.clone(),
+                    serving: serving.clone(),
+                    quirks: serving
+                        .engine
+                        .parse::<Engine>()
+                        .map(|engine| engine.quirks())
+                        .unwrap_or_default(),
+                    gpu: report.gpus.first().map(|gpu| gpu.name.clone()),
+                }));
+            }
+        }
+        replicas
+    }
+}

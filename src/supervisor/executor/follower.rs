@@ -1,0 +1,105 @@
+//! Keeping a link to one job's agent, for as long as the job exists.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::info;
+
+use super::news::News;
+use crate::error::Result;
+use crate::link::Link;
+use crate::os::lock;
+use crate::transport::Transport;
+use crate::types::{Identity, JobId, JobRef, Update};
+
+/// Dials come quickly at first, and then ever more rarely.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+
+pub(super) struct Follower {
+    job: Arc<Mutex<JobRef>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// What it takes to watch one agent.
+pub(super) struct Watch {
+    pub job: JobId,
+    pub protocol: u32,
+    pub transport: Arc<dyn Transport>,
+    pub identity: Identity,
+    pub news: UnboundedSender<News>,
+    /// The first line of the job's log that we lack.
+    pub next_line: u64,
+}
+
+impl Follower {
+    pub fn start(job: JobRef, watch: Watch) -> Self {
+        let job = Arc::new(Mutex::new(job));
+        let task = tokio::spawn(watch.run(job.clone()));
+        Self {
+            job,
+            _task: AbortOnDropHandle::new(task),
+        }
+    }
+
+    /// A job's id can become known late.
+    pub fn update(&self, job: JobRef) {
+        *lock(&self.job) = job;
+    }
+}
+
+impl Watch {
+    async fn run(mut self, job: Arc<Mutex<JobRef>>) {
+        let mut waiting_since = Instant::now();
+        loop {
+            let job_ref = lock(&job).clone();
+            match self.connect(&job_ref).await {
+                Ok(None) => {}
+                Ok(Some(link)) => {
+                    info!(job = %self.job, "the link is up");
+                    let error = self
+                        .listen(link)
+                        .await
+                        .err()
+                        .map(|error| format!("{error:#}"));
+                    info!(job = %self.job, error, "the link is down");
+                    self.tell(News::Unlinked(self.job));
+                    waiting_since = Instant::now();
+                }
+                Err(error) => self.tell(News::Trouble(error)),
+            }
+            tokio::time::sleep((waiting_since.elapsed() / 20).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
+                .await;
+        }
+    }
+
+    fn tell(&self, news: News) {
+        self.news.send(news).ok();
+    }
+
+    async fn connect(&self, job: &JobRef) -> Result<Option<Link>> {
+        let Some(stream) = self.transport.dial(job).await? else {
+            return Ok(None);
+        };
+        Link::open(stream, &self.identity).await.map(Some)
+    }
+
+    /// Passes on the agent's updates until the link breaks.
+    async fn listen(&mut self, link: Link) -> Result<()> {
+        let mut updates = link.watch(self.next_line, self.protocol).await?;
+        loop {
+            let update = updates.next().await?;
+            if let Update::Log(number, _) = update {
+                self.next_line = number + 1;
+            }
+            self.tell(News::Update {
+                job: self.job,
+                link: link.clone(),
+                update,
+            });
+        }
+    }
+}

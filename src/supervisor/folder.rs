@@ -1,0 +1,312 @@
+//! The private folder in which each endpoint is saved, and finding one by its name.
+
+use std::fs::{self, File, TryLockError};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::control::Channel;
+use super::record::{Locator, Record, SIDE_FILE_VERSION, Secrets};
+use super::saved;
+use crate::config::Home;
+use crate::error::{Context, Error, Hint, Kind, Result};
+use crate::os::log_writer::LogFile;
+use crate::os::process::{Liveness, Process};
+use crate::os::{self, files};
+use crate::types;
+use crate::types::history::{self, History};
+
+/// A supervisor saves at least this often, which is how other machines know that it lives.
+pub(super) const HEARTBEAT: Duration = Duration::from_secs(30);
+const NO_ENDPOINT_HINT: &str = "start one with `llmjob serve MODEL`";
+const BATCHES: &str = "batches";
+const HISTORY: &str = "history.json";
+const LOCATOR: &str = "target.json";
+const LOCK: &str = "lock";
+const SECRETS: &str = "secrets.json";
+const STATE: &str = "state.json";
+
+#[derive(Clone, Debug)]
+pub(crate) struct Folder {
+    path: PathBuf,
+}
+
+impl Folder {
+    pub fn of(home: &Home, name: &str) -> Result<Self> {
+        let name = types::checked_name(name.into())?;
+        Ok(Self {
+            path: home.state.join("endpoints").join(name),
+        })
+    }
+
+    pub fn name(&self) -> String {
+        files::name(&self.path)
+    }
+
+    /// Every endpoint's folder, whatever it holds.
+    pub fn every(home: &Home) -> Vec<Self> {
+        Self::inside(home, "endpoints")
+    }
+
+    /// The endpoints whose state cannot be read. Any of them may have jobs.
+    pub fn unreadable(home: &Home) -> Vec<(Self, Error)> {
+        let with_error = |folder: Self| folder.read().err().map(|error| (folder, error));
+        Self::every(home)
+            .into_iter()
+            .filter_map(with_error)
+            .collect()
+    }
+
+    /// Every endpoint that can be read, oldest first.
+    pub fn all(home: &Home) -> Vec<(Self, Record)> {
+        Self::read_all(Self::every(home))
+    }
+
+    /// Ended endpoints whose names have been used again.
+    pub fn archived(home: &Home) -> Vec<(Self, Record)> {
+        Self::read_all(Self::inside(home, "archive"))
+    }
+
+    fn inside(home: &Home, parent: &str) -> Vec<Self> {
+        let paths = files::entries(&home.state.join(parent)).into_iter();
+        paths
+            .filter(|path| path.is_dir())
+            .map(|path| Self { path })
+            .collect()
+    }
+
+    fn read_all(folders: Vec<Self>) -> Vec<(Self, Record)> {
+        let mut all = Vec::new();
+        for folder in folders {
+            if let Ok(Some(record)) = folder.read() {
+                all.push((folder, record));
+            }
+        }
+        all.sort_by_key(|(_, record)| record.status.history.first().map(|change| change.at));
+        all
+    }
+
+    /// The folder of an endpoint that exists, even if its state is damaged.
+    pub fn named(home: &Home, name: &str) -> Result<Self> {
+        let folder = Self::of(home, name)?;
+        if matches!(folder.read(), Ok(None)) {
+            let all = Self::all(home);
+            let known = all.iter().map(|(_, record)| record.desired.name.as_str());
+            return Err(types::unknown("endpoint", name, known).of_kind(Kind::Failed));
+        }
+        Ok(folder)
+    }
+
+    /// The only endpoint that is not known to have ended; else the one that ended last.
+    pub fn obvious(home: &Home) -> Result<Self> {
+        let (ended, live): (Vec<_>, Vec<_>) = Self::all(home)
+            .into_iter()
+            .partition(|(_, record)| record.has_ended());
+        let unreadable = Self::unreadable(home).into_iter().map(|(folder, _)| folder);
+        let mut live: Vec<_> = live
+            .into_iter()
+            .map(|(folder, _)| folder)
+            .chain(unreadable)
+            .collect();
+        if live.len() > 1 {
+            let names: Vec<_> = live.iter().map(Self::name).collect();
+            let hint = format!("name one of {}", names.join(", "));
+            return Err(Error::usage("there are several endpoints").with_hint(hint));
+        }
+        let latest = ended
+            .into_iter()
+            .max_by_key(|(_, record)| record.status.history.last().map(|change| change.at));
+        live.pop()
+            .or(latest.map(|(folder, _)| folder))
+            .context("there is no endpoint")
+            .hint(NO_ENDPOINT_HINT)
+    }
+
+    /// The record of an endpoint that is known to exist.
+    pub fn record(&self) -> Result<Record> {
+        self.read()?
+            .context("the endpoint's state has vanished")
+            .hint(NO_ENDPOINT_HINT)
+    }
+
+    /// An endpoint whose supervisor has died reads as detached.
+    pub fn read(&self) -> Result<Option<Record>> {
+        let Some(record) = self.read_as_saved()? else {
+            return Ok(None);
+        };
+        if record.has_ended() || self.has_live_supervisor(&record) {
+            return Ok(Some(record));
+        }
+        // It may have ended in good order between the reading and the check.
+        let mut record = self
+            .read_as_saved()?
+            .filter(Record::has_ended)
+            .unwrap_or(record);
+        if !record.has_ended() {
+            record.status.detach();
+        }
+        Ok(Some(record))
+    }
+
+    fn read_as_saved(&self) -> Result<Option<Record>> {
+        let path = self.path.join(STATE);
+        // The locator is written after the state, and removed before it.
+        let has_locator = || self.path.join(LOCATOR).exists();
+        let had_state = has_locator();
+        let state = match saved::read(&path) {
+            Ok(None) if had_state && has_locator() => {
+                Err(Error::new(format!("{} is missing", path.display())))
+            }
+            state => state,
+        };
+        let name = self.name();
+        let state = state
+            .context(format!("the state of {name} is unusable"))
+            .hint(format!(
+                "`llmjob stop {name}` releases its jobs, and frees the name"
+            ))?;
+        Ok(state.map(Record::from))
+    }
+
+    fn has_live_supervisor(&self, record: &Record) -> bool {
+        match record.supervisor.as_ref().map(Process::liveness) {
+            Some(Liveness::Alive) => true,
+            Some(Liveness::Elsewhere) => {
+                files::age(&self.path.join(STATE)).is_some_and(|age| age < HEARTBEAT * 4)
+            }
+            Some(Liveness::Gone) | None => false,
+        }
+    }
+
+    pub(super) fn save(&self, record: &Record) -> Result<()> {
+        saved::write(&self.path.join(STATE), &record.clone().into())
+    }
+
+    pub(super) fn set_damaged_state_aside(&self) -> Result<()> {
+        let path = self.path.join(STATE);
+        match fs::rename(&path, self.path.join("state.json.damaged")) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            renamed => renamed.context(format!("cannot rename {}", path.display())),
+        }
+    }
+
+    /// The state says all of this too, so the endpoint can do without.
+    pub(super) fn save_locator(&self, record: &Record) {
+        files::write_json(
+            &self.path.join(LOCATOR),
+            &Locator::of(record),
+            files::PRIVATE,
+        )
+        .ok();
+    }
+
+    pub(super) fn locator(&self) -> Option<Locator> {
+        files::read_versioned(&self.path.join(LOCATOR), SIDE_FILE_VERSION).ok()?
+    }
+
+    pub fn secrets(&self) -> Result<Secrets> {
+        let path = self.path.join(SECRETS);
+        let secrets = files::read_versioned(&path, SIDE_FILE_VERSION);
+        let secrets =
+            secrets.and_then(|secrets| secrets.context(format!("{} is missing", path.display())));
+        secrets.hint(format!(
+            "end the endpoint with `llmjob stop {}`, and serve again",
+            self.name()
+        ))
+    }
+
+    /// Makes room for a new endpoint under this name, and keeps the last one's record. Its batches carry over.
+    pub(super) fn begin(&self, home: &Home, secrets: &Secrets) -> Result<()> {
+        fs::remove_file(self.path.join(LOCATOR)).ok();
+        self.channel().clear();
+        if self.path.join(STATE).exists() {
+            let archive =
+                home.state
+                    .join("archive")
+                    .join(format!("{}-{}", self.name(), os::random_hex(4)?));
+            files::private_folder(&archive)?;
+            for path in files::entries(&self.path) {
+                let moved = match files::name(&path).as_str() {
+                    LOCK | BATCHES => continue,
+                    STATE => fs::rename(&path, archive.join(STATE)),
+                    _ => fs::remove_file(&path),
+                };
+                moved
+                    .context(format!("cannot remove {}", path.display()))
+                    .hint(files::SPACE_HINT)?;
+            }
+        }
+        files::write_json(&self.path.join(SECRETS), secrets, files::PRIVATE)
+    }
+
+    /// Keeps two commands from taking one endpoint at the same moment. `None` if another holds it.
+    /// Where the file system has no locks, the supervisor's process in the record and the port still guard it.
+    pub(super) fn lock(&self) -> Result<Option<File>> {
+        files::private_folder(&self.path)?;
+        let path = self.path.join(LOCK);
+        let file = File::create(&path)
+            .context(format!("cannot write {}", path.display()))
+            .hint("set LLMJOB_HOME to a writable folder")?;
+        if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+            return Ok(None);
+        }
+        Ok(Some(file))
+    }
+
+    /// Whether some process holds the lock. To find out takes no writing.
+    pub(super) fn is_locked(&self) -> bool {
+        let file = File::open(self.path.join(LOCK));
+        file.is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+
+    /// Blocks while the holder is no supervisor: it may be a `status` that is asking the target.
+    pub(super) fn wait_for_lock(&self) -> Result<Option<File>> {
+        let started = std::time::Instant::now();
+        loop {
+            let lock = self.lock()?;
+            if lock.is_some()
+                || started.elapsed() > HEARTBEAT
+                || self.read()?.is_some_and(|record| record.is_supervised())
+            {
+                return Ok(lock);
+            }
+            std::thread::sleep(Duration::from_millis(50));
+        }
+    }
+
+    pub(super) fn channel(&self) -> Channel {
+        Channel::in_folder(&self.path)
+    }
+
+    /// Charts can do without a history that cannot be read.
+    pub fn history(&self) -> History {
+        files::read_versioned(&self.path.join(HISTORY), history::VERSION)
+            .ok()
+            .flatten()
+            .unwrap_or_default()
+    }
+
+    pub(super) fn save_history(&self, history: &History) -> Result<()> {
+        files::replace(
+            &self.path.join(HISTORY),
+            &serde_json::to_vec(history).unwrap_or_default(),
+            files::PRIVATE,
+        )
+    }
+
+    pub(super) fn batches(&self) -> PathBuf {
+        self.path.join(BATCHES)
+    }
+
+    /// The jobs' output.
+    pub fn job_log(&self) -> LogFile {
+        LogFile::at(self.path.join("log"))
+    }
+
+    pub fn supervisor_log(&self) -> LogFile {
+        LogFile::at(self.path.join("supervisor.log"))
+    }
+
+    pub fn request_log(&self) -> LogFile {
+        LogFile::at(self.path.join("requests.log"))
+    }
+}

@@ -1,0 +1,121 @@
+//! What a scheduler and an agent are told, for one job of a chain.
+
+use std::time::Duration;
+
+use super::{Instance, JobTemplate, Layout};
+use crate::config::DesiredState;
+use crate::scheduler::Submission;
+use crate::types::options::TargetOptions;
+use crate::types::{
+    ChainId, Identity, Isolation, JobId, ModelId, Orders, Origins, PROTOCOL, ReplicaId, ReplicaSet,
+    ReplicaSpec, Resources, StoreSettings,
+};
+
+/// What sets one job apart from the others of its chain.
+pub(in crate::supervisor) struct JobRequest {
+    pub id: JobId,
+    pub chain: ChainId,
+    pub resources: Resources,
+    pub walltime: Option<Duration>,
+    pub queue_timeout: Option<Duration>,
+}
+
+impl Layout {
+    /// `None` if the chain is no longer part of the layout.
+    pub(in crate::supervisor) fn submission(
+        &self,
+        desired: &DesiredState,
+        identity: &Identity,
+        job: JobRequest,
+    ) -> Option<Submission> {
+        let template = self.chains.get(&job.chain)?;
+        let pool = self.pools.get(&template.pool)?;
+        let orders = Orders {
+            protocol: PROTOCOL,
+            endpoint: desired.name.clone(),
+            identity: identity.clone(),
+            walltime: job.walltime,
+            linger: desired.lifetime().linger(),
+            listen: pool.features.listen,
+            store: StoreSettings {
+                root: Some(pool.store.clone()),
+                model_dirs: TargetOptions::from_options(
+                    &desired.pools.get(&template.pool)?.options,
+                )
+                .model_dirs,
+                origins: Origins::from_environment(),
+            },
+            store_is_scratch: pool.features.store.is_scratch(),
+            is_in_container: pool.features.runs_images,
+            gpu_ids: pool.gpu_ids.clone(),
+            gpu_memory: pool.gpu_memory,
+            replicas: self.replica_set(desired, template),
+        };
+        Some(Submission {
+            name: self.job_name(job.id),
+            partition: pool.partition.clone(),
+            resources: job.resources,
+            image: template
+                .groups()
+                .iter()
+                .find_map(|group| self.groups.get(group)?.image.clone()),
+            queue_timeout: job.queue_timeout,
+            orders,
+        })
+    }
+
+    /// The replicas that a job of this template should run.
+    pub fn replica_set(&self, desired: &DesiredState, template: &JobTemplate) -> ReplicaSet {
+        let mut specs = Vec::new();
+        for instance in &template.instances {
+            specs.extend(
+                instance
+                    .replicas
+                    .iter()
+                    .filter_map(|(model, id)| self.replica_spec(desired, instance, *model, *id)),
+            );
+        }
+        ReplicaSet {
+            generation: template.generation,
+            specs,
+        }
+    }
+
+    fn replica_spec(
+        &self,
+        desired: &DesiredState,
+        instance: &Instance,
+        model: ModelId,
+        id: ReplicaId,
+    ) -> Option<ReplicaSpec> {
+        let group = self.groups.get(&instance.group)?;
+        let pool = self.pools.get(&group.pool)?;
+        let member = group.members.get(&model)?;
+        let model = desired.models.get(&model)?;
+        let options = desired.options_of(model).engine;
+        Some(ReplicaSpec {
+            id,
+            model: model.name.clone(),
+            reference: model.reference.clone(),
+            engine: member.engine.map(|engine| engine.to_string()),
+            stall: options.stall(),
+            program: options.command.or(member.program.clone()),
+            image: options.image.filter(|_| !pool.features.runs_images),
+            args: options.engine_arg,
+            env: options.env,
+            gpus: instance.gpus.clone(),
+            share: member.share,
+            threads: instance.cpus,
+            context: member.context.or(options.context),
+            advised_context: model.advised_context,
+            parallel: member.parallel.or(options.parallel),
+            allow_cpu: options.allow_cpu,
+            isolation: if options.no_isolate {
+                Isolation::Off
+            } else {
+                pool.isolation
+            },
+            is_optional: member.is_on_trial,
+        })
+    }
+}

@@ -1,0 +1,348 @@
+//! Between the planner and its saved form. This is the only place that knows both.
+
+use jiff::Timestamp;
+
+use super::{
+    Chain, ChainSpec, Clock, Contact, Job, Outcome, Phase, Planner, Policy, Release, Stop,
+};
+use crate::supervisor::saved::v2 as saved;
+
+impl From<&Planner> for saved::Planner {
+    fn from(planner: &Planner) -> Self {
+        let Policy {
+            walltime,
+            renews,
+            keep_for,
+            idle,
+            queue_timeout,
+            budget,
+            time_step,
+            poll_floor,
+        } = planner.policy;
+        Self {
+            policy: saved::Policy {
+                walltime,
+                renews,
+                keep_for,
+                idle,
+                queue_timeout,
+                budget,
+                time_step,
+                poll_floor,
+            },
+            chains: planner
+                .chains
+                .iter()
+                .map(|(id, chain)| (*id, chain.into()))
+                .collect(),
+            jobs: planner.jobs().map(saved::Job::from).collect(),
+            ends_by: planner.ends_by,
+            is_asleep: planner.is_asleep,
+            active_at: planner.active_at,
+            amended_at: planner.amended_at,
+            stop: planner.stop.as_ref().map(|stop| saved::Stop {
+                outcome: (&stop.outcome).into(),
+                give_up_at: stop.give_up_at,
+            }),
+            forecast: planner.forecast,
+            forecast_at: planner.forecast_at,
+            clock: saved::Clock {
+                latest: planner.clock.latest,
+                reading: planner.clock.reading,
+                setback: planner.clock.setback,
+            },
+        }
+    }
+}
+
+impl From<saved::Planner> for Planner {
+    fn from(saved: saved::Planner) -> Self {
+        let saved::Policy {
+            walltime,
+            renews,
+            keep_for,
+            idle,
+            queue_timeout,
+            budget,
+            time_step,
+            poll_floor,
+        } = saved.policy;
+        Self {
+            policy: Policy {
+                walltime,
+                renews,
+                keep_for,
+                idle,
+                queue_timeout,
+                budget,
+                time_step,
+                poll_floor,
+            },
+            chains: saved
+                .chains
+                .into_iter()
+                .map(|(id, chain)| (id, chain.into()))
+                .collect(),
+            jobs: saved
+                .jobs
+                .into_iter()
+                .map(|job| (job.id, job.into()))
+                .collect(),
+            ends_by: saved.ends_by,
+            is_asleep: saved.is_asleep,
+            active_at: saved.active_at,
+            amended_at: saved.amended_at,
+            stop: saved.stop.map(|stop| Stop {
+                outcome: stop.outcome.into(),
+                give_up_at: stop.give_up_at,
+            }),
+            forecast: saved.forecast,
+            forecast_at: saved.forecast_at,
+            clock: Clock {
+                latest: saved.clock.latest,
+                reading: saved.clock.reading,
+                setback: saved.clock.setback,
+            },
+            ..Self::default()
+        }
+    }
+}
+
+impl From<&Chain> for saved::Chain {
+    fn from(chain: &Chain) -> Self {
+        let ChainSpec {
+            pool,
+            resources,
+            gpus,
+            models,
+            is_on_demand,
+            is_elastic,
+            generation,
+            resized_at,
+        } = chain.spec.clone();
+        Self {
+            pool,
+            resources,
+            gpus,
+            models,
+            is_on_demand,
+            is_elastic,
+            generation,
+            resized_at,
+            is_resting: chain.is_resting,
+            is_retired: chain.is_retired,
+            closed: chain.closed.as_ref().map(saved::Outcome::from),
+            failures: chain.failures,
+            setbacks: chain.setbacks,
+            not_before: chain.not_before,
+        }
+    }
+}
+
+impl From<saved::Chain> for Chain {
+    fn from(saved: saved::Chain) -> Self {
+        let saved::Chain {
+            pool,
+            resources,
+            gpus,
+            models,
+            is_on_demand,
+            is_elastic,
+            generation,
+            resized_at,
+            ..
+        } = saved;
+        Self {
+            spec: ChainSpec {
+                pool,
+                resources,
+                gpus,
+                models,
+                is_on_demand,
+                is_elastic,
+                generation,
+                resized_at,
+            },
+            is_resting: saved.is_resting,
+            is_retired: saved.is_retired,
+            closed: saved.closed.map(Outcome::from),
+            failures: saved.failures,
+            setbacks: saved.setbacks,
+            not_before: saved.not_before,
+            out_of_step_since: None,
+        }
+    }
+}
+
+impl From<&Job> for saved::Job {
+    fn from(job: &Job) -> Self {
+        Self {
+            id: job.id,
+            chain: job.chain,
+            pool: job.pool,
+            scheduler_id: job.scheduler_id.clone(),
+            protocol: job.protocol,
+            resources: job.resources.clone(),
+            generation: job.generation,
+            walltime: job.walltime,
+            cut_by_budget: job.cut_by_budget,
+            gpus: job.gpus,
+            earlier_gpu_seconds: job.earlier_gpu_seconds,
+            phase: job.phase.clone().into(),
+            release: job.release.map(
+                |Release {
+                     drain_until,
+                     cancelled_at,
+                 }| saved::Release {
+                    drain_until,
+                    cancelled_at,
+                },
+            ),
+            ending: job.ending.clone(),
+            nodes: job.nodes.clone(),
+            submitted_at: job.submitted_at,
+            started_at: job.started_at,
+            ready_at: job.ready_at,
+            seen_at: job.seen_at,
+            grant: job.grant,
+            unsent_since: job.unsent_since,
+            requeued_after: job.requeued_after,
+            watched_until: job.watched_until,
+            unseen: job.unseen,
+        }
+    }
+}
+
+impl From<saved::Job> for Job {
+    fn from(saved: saved::Job) -> Self {
+        Self {
+            id: saved.id,
+            chain: saved.chain,
+            pool: saved.pool,
+            scheduler_id: saved.scheduler_id,
+            protocol: saved.protocol,
+            resources: saved.resources,
+            generation: saved.generation,
+            running: None,
+            assigned_at: None,
+            walltime: saved.walltime,
+            cut_by_budget: saved.cut_by_budget,
+            gpus: saved.gpus,
+            earlier_gpu_seconds: saved.earlier_gpu_seconds,
+            phase: saved.phase.into(),
+            release: saved.release.map(
+                |saved::Release {
+                     drain_until,
+                     cancelled_at,
+                 }| Release {
+                    drain_until,
+                    cancelled_at,
+                },
+            ),
+            ending: saved.ending,
+            nodes: saved.nodes,
+            submitted_at: saved.submitted_at,
+            started_at: saved.started_at,
+            ready_at: saved.ready_at,
+            seen_at: saved.seen_at,
+            confirmed_at: Timestamp::UNIX_EPOCH,
+            grant: saved.grant,
+            limited_at: None,
+            unsent_since: saved.unsent_since,
+            requeued_after: saved.requeued_after,
+            watched_until: saved.watched_until,
+            unseen: saved.unseen,
+        }
+    }
+}
+
+impl From<Phase> for saved::Phase {
+    fn from(phase: Phase) -> Self {
+        match phase {
+            Phase::Submitting => Self::Submitting,
+            Phase::Unsent { error, retry_at } => Self::Unsent { error, retry_at },
+            Phase::Unconfirmed {
+                error,
+                since,
+                misses,
+            } => Self::Unconfirmed {
+                error,
+                since,
+                misses,
+            },
+            Phase::Queued { reason, expected } => Self::Queued { reason, expected },
+            Phase::Running {
+                contact,
+                ends_at,
+                due_at,
+            } => Self::Running {
+                was_reached: contact != Contact::Awaited,
+                ends_at,
+                due_at,
+            },
+            Phase::Ending => Self::Ending,
+            Phase::Ended { at, cause, ran } => Self::Ended { at, cause, ran },
+        }
+    }
+}
+
+/// Whoever reads a saved job has no link to it.
+impl From<saved::Phase> for Phase {
+    fn from(phase: saved::Phase) -> Self {
+        match phase {
+            saved::Phase::Submitting => Self::Submitting,
+            saved::Phase::Unsent { error, retry_at } => Self::Unsent { error, retry_at },
+            saved::Phase::Unconfirmed {
+                error,
+                since,
+                misses,
+            } => Self::Unconfirmed {
+                error,
+                since,
+                misses,
+            },
+            saved::Phase::Queued { reason, expected } => Self::Queued { reason, expected },
+            saved::Phase::Running {
+                was_reached,
+                ends_at,
+                due_at,
+            } => Self::Running {
+                contact: if was_reached {
+                    Contact::Lost
+                } else {
+                    Contact::Awaited
+                },
+                ends_at,
+                due_at,
+            },
+            saved::Phase::Ending => Self::Ending,
+            saved::Phase::Ended { at, cause, ran } => Self::Ended { at, cause, ran },
+        }
+    }
+}
+
+impl From<&Outcome> for saved::Outcome {
+    fn from(outcome: &Outcome) -> Self {
+        Self {
+            reason: outcome.reason,
+            detail: outcome.detail.clone(),
+            error: outcome.error.clone(),
+        }
+    }
+}
+
+impl From<saved::Outcome> for Outcome {
+    fn from(
+        saved::Outcome {
+            reason,
+            detail,
+            error,
+        }: saved::Outcome,
+    ) -> Self {
+        Self {
+            reason,
+            detail,
+            error,
+        }
+    }
+}

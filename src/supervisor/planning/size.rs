@@ -1,0 +1,230 @@
+//! Which models share their GPUs, how many those are, and what part of them each model gets. No I/O happens here.
+
+use super::Planning;
+use super::pool::PoolTerms;
+use super::resolve::Candidate;
+use crate::engine::fit::{self, Fit};
+use crate::error::Result;
+use crate::supervisor::layout::{Group, Layout, Member};
+use crate::text::counted;
+use crate::types::units::{Gpus, Replicas, Size};
+
+/// While a model is converted, the disk holds it in three forms.
+const CONVERSION_FACTOR: u64 = 3;
+
+impl Planning<'_> {
+    /// Models share a group unless one has resources of its own, or they need different images.
+    pub(super) fn add_groups(
+        &self,
+        layout: &mut Layout,
+        candidates: &[&Candidate],
+        terms: &PoolTerms,
+    ) -> Result<()> {
+        let mut sets: Vec<Vec<&Candidate>> = Vec::new();
+        for candidate in candidates {
+            let can_share = |other: &Candidate| {
+                !candidate.options.has_own_resources
+                    && !other.options.has_own_resources
+                    && self.image_for(other, 1, terms) == self.image_for(candidate, 1, terms)
+            };
+            match sets.iter_mut().find(|set| can_share(set[0])) {
+                Some(set) => set.push(candidate),
+                None => sets.push(vec![candidate]),
+            }
+        }
+        let is_only_group = layout.groups.is_empty() && sets.len() == 1;
+        for set in sets {
+            let group = self.new_group(&set, is_only_group, terms)?;
+            layout.add_group(group);
+        }
+        Ok(())
+    }
+
+    /// Where each job runs in an image: the user's, else that of the engine's makers.
+    pub(super) fn image_for(
+        &self,
+        candidate: &Candidate,
+        gpus: u32,
+        terms: &PoolTerms,
+    ) -> Option<String> {
+        if !self.connection.features.runs_images {
+            return None;
+        }
+        candidate
+            .options
+            .engine
+            .image
+            .clone()
+            .or_else(|| candidate.engine?.image(terms.vendor_of(gpus)))
+    }
+
+    /// `set` is not empty, and its models have the same resources.
+    fn new_group(
+        &self,
+        set: &[&Candidate],
+        is_only_group: bool,
+        terms: &PoolTerms,
+    ) -> Result<Group> {
+        let asked = &set[0].options.resources;
+        let gpus = self.gpus_for(set, is_only_group, terms)?;
+        let room = terms
+            .gpu_memory
+            .filter(|_| gpus > 0)
+            .map(|memory| fit::usable(memory, gpus));
+        if gpus == 0 && asked.gpus.is_none() {
+            self.note("this machine has no GPU, so the CPU will serve (--gpus 0)");
+        } else if gpus > 0
+            && room.is_none()
+            && set.iter().any(|candidate| candidate.shape.is_some())
+        {
+            self.warn("the GPUs' memory is unknown, so the fit is not checked; a profile's `gpu-memory` can give it");
+        }
+        let least: Vec<_> = set
+            .iter()
+            .map(|candidate| Some(candidate.sizing()?.least().total()))
+            .collect();
+        let mut group = Group {
+            pool: self.pool,
+            members: Default::default(),
+            is_shared: !set[0].options.has_own_resources,
+            replicas: Replicas::from(1),
+            gpus: Gpus {
+                count: gpus,
+                ..asked.gpus.clone().unwrap_or_default()
+            },
+            cpus: asked.cpus,
+            mem: asked.mem,
+            disk: asked.disk,
+            image: self.image_for(set[0], gpus, terms),
+        };
+        for (candidate, share) in set.iter().zip(shares(&least, room)) {
+            let own_room = room.map(|room| (room as f64 * share) as u64);
+            let fit = candidate.sizing().map(|sizing| sizing.fill(own_room));
+            if let Some(fit) = fit {
+                let of_room = room.map(|room| {
+                    format!(
+                        ", of {} usable on {}",
+                        Size(room).rounded(),
+                        counted(gpus, "GPU")
+                    )
+                });
+                self.note(describe(candidate, fit) + &of_room.unwrap_or_default());
+            }
+            group.members.insert(
+                candidate.id,
+                Member {
+                    share,
+                    ..member(candidate, fit, gpus)
+                },
+            );
+        }
+        match asked.replicas {
+            Some(replicas) => group.replicas = replicas,
+            None if is_only_group => self.fill_whole_node(&mut group, terms),
+            None => {}
+        }
+        Ok(group)
+    }
+
+    /// For one instance of these models.
+    pub(super) fn gpus_for(
+        &self,
+        set: &[&Candidate],
+        is_only_group: bool,
+        terms: &PoolTerms,
+    ) -> Result<u32> {
+        let resources = &set[0].options.resources;
+        // To name a machine's GPUs is to ask for all of them.
+        let named =
+            self.site.gpu_ids.len() as u32 / resources.replicas.map_or(1, |replicas| replicas.most);
+        let asked = match &resources.gpus {
+            Some(gpus) => Some(gpus.count),
+            None if is_only_group && named > 0 => Some(named),
+            None => None,
+        };
+        let present = terms.devices.as_ref().map(|devices| devices.len() as u32);
+        if asked == Some(0) || (asked.is_none() && present == Some(0)) {
+            return Ok(0);
+        }
+        let Some(memory) = terms.gpu_memory else {
+            return Ok(asked.unwrap_or(1));
+        };
+        let sizings: Vec<_> = set
+            .iter()
+            .filter_map(|candidate| candidate.sizing())
+            .collect();
+        let may_spill = set
+            .iter()
+            .any(|candidate| candidate.options.engine.allow_cpu);
+        match fit::gpus_for(&sizings, asked, memory, terms.offer.node_gpus) {
+            Err(_) if may_spill => Ok(asked.or(present).unwrap_or(1)),
+            gpus => gpus,
+        }
+    }
+
+    fn fill_whole_node(&self, group: &mut Group, terms: &PoolTerms) {
+        let offer = &terms.offer;
+        let per_node = offer
+            .node_gpus
+            .and_then(|count| count.checked_div(group.gpus.count))
+            .unwrap_or(1);
+        if offer.whole_node && per_node > 1 {
+            self.note(format!(
+                "a job gets a whole node here, so {per_node} replicas will fill it (--replicas)"
+            ));
+            group.replicas = per_node.into();
+        }
+    }
+}
+
+/// A model as it would run on `gpus` GPUs, with all of their memory.
+pub(super) fn member(candidate: &Candidate, fit: Option<Fit>, gpus: u32) -> Member {
+    let on_host = |fit: Fit| {
+        if gpus == 0 {
+            fit.estimate.total()
+        } else {
+            fit.estimate.weights
+        }
+    };
+    let copies = if candidate.needs_converting() {
+        CONVERSION_FACTOR
+    } else {
+        1
+    };
+    Member {
+        shape: candidate.shape.clone(),
+        engine: candidate.engine,
+        program: candidate.program.clone(),
+        share: 1.0,
+        host_memory: fit.map_or(0, on_host),
+        download: candidate
+            .shape
+            .as_ref()
+            .map(|shape| shape.weights.saturating_mul(copies)),
+        ..Member::default()
+    }
+}
+
+pub(super) fn describe(candidate: &Candidate, fit: Fit) -> String {
+    format!(
+        "{}: {} of {} tokens take {}",
+        candidate.model.name,
+        counted(fit.parallel, "slot"),
+        fit.context,
+        fit.estimate
+    )
+}
+
+/// Each model gets the least that it needs, and an equal part of what is left.
+fn shares(least: &[Option<u64>], room: Option<u64>) -> Vec<f64> {
+    let count = least.len() as f64;
+    let Some(least) = least.iter().copied().collect::<Option<Vec<_>>>() else {
+        return vec![1.0 / count; least.len()];
+    };
+    let needed: f64 = least.iter().map(|bytes| *bytes as f64).sum();
+    let room = needed.max(room.unwrap_or(0) as f64).max(1.0);
+    least
+        .iter()
+        .map(|bytes| (*bytes as f64 + (room - needed) / count) / room)
+        .collect()
+}

@@ -1,0 +1,165 @@
+//! Making an endpoint's record known: to the disk, to its gateway, and to whoever listens.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{broadcast, watch};
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+use super::folder::Folder;
+use super::record::Record;
+use crate::error::Result;
+use crate::gateway::Gateway;
+use crate::gateway::queue::Routes;
+use crate::os::log_writer::LogWriter;
+use crate::os::{self, lock};
+use crate::text::wording;
+use crate::types::status::{Event, State, Status};
+
+const HISTORY_GAP: Duration = Duration::from_secs(120);
+/// A listener that falls further behind skips some.
+const EVENTS_KEPT: usize = 1024;
+
+pub(super) struct Publisher {
+    pub folder: Folder,
+    pub record: Record,
+    pub gateway: Arc<Gateway>,
+    events: broadcast::Sender<Event>,
+    status: watch::Sender<Status>,
+    /// The wording of each warning that has been given.
+    warned: HashSet<String>,
+    history_saved_at: Instant,
+}
+
+impl Publisher {
+    pub fn new(folder: Folder, record: Record, api_key: String) -> Self {
+        let status = watch::Sender::new(record.status.clone());
+        let gateway = Gateway::new(
+            &record.desired.endpoint(),
+            api_key,
+            status.subscribe(),
+            folder.history(),
+            folder.job_log().path,
+            LogWriter::to_file(folder.request_log()),
+        );
+        gateway.queue.set(Routes {
+            expected: record.desired.models.keys().copied().collect(),
+            reason: format!(
+                "the endpoint is {}: {}",
+                record.status.state, record.status.detail
+            ),
+            ..Routes::default()
+        });
+        let publisher = Self {
+            folder,
+            record,
+            gateway: gateway.into(),
+            events: broadcast::Sender::new(EVENTS_KEPT),
+            status,
+            warned: HashSet::new(),
+            history_saved_at: Instant::now(),
+        };
+        publisher.offer_models();
+        publisher
+    }
+
+    /// Lets clients ask for the record's models, and for no others.
+    pub fn offer_models(&self) {
+        let desired = &self.record.desired;
+        let mut models = Vec::new();
+        for (position, (id, model)) in desired.models.iter().enumerate() {
+            let counts = self
+                .record
+                .status
+                .models
+                .get(position)
+                .map(|status| status.counts.clone());
+            models.push((
+                *id,
+                model.for_batches(&desired.options),
+                counts.unwrap_or_default(),
+            ));
+        }
+        self.gateway.set_models(models);
+    }
+
+    pub fn events(&self) -> broadcast::Receiver<Event> {
+        self.events.subscribe()
+    }
+
+    /// For work that goes on beside the supervisor's.
+    pub fn event_sink(&self) -> impl Fn(Event) + Send + Sync + use<> {
+        let events = self.events.clone();
+        move |event| {
+            log(&event);
+            events.send(event).ok();
+        }
+    }
+
+    pub fn tell(&self, event: Event) {
+        self.event_sink()(event);
+    }
+
+    /// Returns whether it is new.
+    pub fn warn_once(&mut self, warning: &str) -> bool {
+        let is_new = self.warned.insert(wording(warning));
+        if is_new {
+            self.record.status.warnings.push(warning.into());
+            self.tell(Event::Warning(warning.into()));
+        }
+        is_new
+    }
+
+    /// Takes back the warnings that start with these words. They may then be given again.
+    pub fn withdraw_warnings(&mut self, start: &str) {
+        self.record
+            .status
+            .warnings
+            .retain(|warning| !warning.starts_with(start));
+        self.warned
+            .retain(|warning| !warning.starts_with(&wording(start)));
+    }
+
+    /// Shows the status to this process. It reaches the disk with the next announcement.
+    pub fn show_status(&self) {
+        self.status.send_replace(self.record.status.clone());
+    }
+
+    /// Saves the record, and only then makes the state known, so that whoever hears of it can read it.
+    pub async fn announce(&mut self, state: State, detail: String) -> Result<()> {
+        let change = self.record.status.change(state, detail);
+        let mut history = None;
+        if !self.record.is_supervised() || self.history_saved_at.elapsed() >= HISTORY_GAP {
+            history = Some(lock(&self.gateway.history).clone());
+            self.history_saved_at = Instant::now();
+        }
+        let folder = self.folder.clone();
+        let record = self.record.clone();
+        let saved = os::blocking(move || {
+            if let Some(history) = history {
+                folder.save_history(&history).ok();
+            }
+            folder.save(&record)
+        })
+        .await;
+        self.show_status();
+        if let Some(change) = change {
+            self.tell(Event::Changed(change));
+        }
+        saved
+    }
+}
+
+fn log(event: &Event) {
+    match event {
+        Event::Changed(change) => info!(detail = change.detail, "the endpoint is {}", change.state),
+        Event::Note(note) => info!("{note}"),
+        Event::Warning(warning) => warn!("{warning}"),
+        Event::Transfer { what, done, total } if done == total => {
+            info!(bytes = total, "finished {what}")
+        }
+        Event::Transfer { .. } => {}
+    }
+}

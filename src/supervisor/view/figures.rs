@@ -1,0 +1,140 @@
+//! The models, jobs and costs of a status.
+
+use super::View;
+use crate::scheduler::Cause;
+use crate::supervisor::planner::{Job, Outcome, Phase};
+use crate::types::status::{JobStatus, ModelStatus, Status, Usage};
+use crate::types::{ModelId, Tariff};
+
+const SECONDS_AN_HOUR: f64 = 3600.0;
+
+impl View<'_> {
+    /// Brings a status up to date. What only a link could tell is kept after it has gone.
+    pub fn fill(&self, status: &mut Status) {
+        for (id, model) in self.desired.models.keys().zip(&mut status.models) {
+            self.fill_model(*id, model);
+        }
+        let planner = &self.plan.planner;
+        let earlier = std::mem::take(&mut status.jobs);
+        let earlier = earlier.iter().map(Some).chain(std::iter::repeat(None));
+        status.jobs = planner
+            .jobs()
+            .zip(earlier)
+            .map(|(job, earlier)| self.job_status(job, earlier))
+            .collect();
+
+        let now = planner.clock().now();
+        let hours = |job: &Job| job.held(now).as_secs_f64() / SECONDS_AN_HOUR;
+        // An empty `sum` would be -0.
+        let total =
+            |part: &dyn Fn(&Job) -> f64| planner.jobs().fold(0.0, |sum, job| sum + part(job));
+        status.gpu_hours = total(&|job| job.gpu_seconds(now) / SECONDS_AN_HOUR);
+        status.idle_share = (status.gpu_hours > 0.0)
+            .then(|| (1.0 - status.busy_gpu_hours / status.gpu_hours).max(0.0));
+        status.node_hours =
+            total(&|job| hours(job) * f64::from(job.grant.map_or(1, |grant| grant.nodes)));
+        let is_charged = self
+            .plan
+            .layout
+            .pools
+            .values()
+            .any(|pool| pool.tariff.is_some())
+            || planner.jobs().any(|job| self.hourly_charge(job).is_some());
+        status.charge =
+            is_charged.then(|| total(&|job| hours(job) * self.hourly_charge(job).unwrap_or(0.0)));
+        status.ends_at = self.ends_at();
+    }
+
+    fn fill_model(&self, id: ModelId, model: &mut ModelStatus) {
+        let own: Vec<_> = self
+            .replicas
+            .iter()
+            .filter(|replica| replica.model == id)
+            .collect();
+        model.replicas = own.len();
+        let Some(serving) = own.first().map(|replica| replica.serving.clone()) else {
+            return;
+        };
+        model.engine = Some(serving.engine);
+        model.engine_version = serving.version;
+        model.engine_arguments = serving.arguments;
+        model.path = serving.path;
+        model.digest = serving.digest.or(model.digest.take());
+        model.context = serving.context;
+        model.parallel = serving.parallel;
+    }
+
+    /// By what it was granted, or else by what it asked for.
+    fn hourly_charge(&self, job: &Job) -> Option<f64> {
+        let tariff: Option<Tariff> = self
+            .plan
+            .layout
+            .pools
+            .get(&job.pool)
+            .and_then(|pool| pool.tariff);
+        let as_asked = tariff.map(|tariff| tariff.rate(&job.resources));
+        job.grant.and_then(|grant| grant.hourly_charge).or(as_asked)
+    }
+
+    fn job_status(&self, job: &Job, earlier: Option<&JobStatus>) -> JobStatus {
+        let on_the_wall = |at| self.plan.planner.clock().on_the_wall(at);
+        let (state, reason) = match &job.phase {
+            Phase::Unsent { error, .. } => {
+                ("queued", Some(format!("to be submitted again ({error:#})")))
+            }
+            Phase::Submitting | Phase::Unconfirmed { .. } => {
+                ("queued", Some("being submitted".into()))
+            }
+            Phase::Queued { reason, .. } => ("queued", Some(reason.clone())),
+            Phase::Running { .. } => ("running", None),
+            Phase::Ending => ("ending", None),
+            Phase::Ended {
+                cause: Cause::Cancelled,
+                ..
+            } if job.release.is_some() => ("ended", Some("released".into())),
+            Phase::Ended { cause, .. } => (
+                "ended",
+                Some(Outcome::of(job, cause.clone()).reason.to_string()),
+            ),
+        };
+        let linked = self.linked.get(&job.id);
+        let gpu = linked
+            .and_then(|linked| linked.report.gpus.first())
+            .map(|gpu| gpu.name.clone());
+        JobStatus {
+            id: job.shown_id().map(String::from),
+            name: self.plan.layout.job_name(job.id),
+            state: state.into(),
+            reason,
+            node: job.nodes.first().cloned(),
+            nodes: job.nodes.clone(),
+            gpus: job.gpus,
+            gpu: gpu.or_else(|| earlier?.gpu.clone()),
+            submitted_at: on_the_wall(job.submitted_at),
+            started_at: job.started_at.map(on_the_wall),
+            ready_at: job.ready_at.map(on_the_wall),
+            ends_at: job.ends_at().map(on_the_wall),
+            usage: linked
+                .and_then(|linked| linked.usage.clone())
+                .map(|usage| self.with_limits(usage, job)),
+        }
+    }
+
+    /// Where the agent sees no limit, what the job asked a scheduler for stands as one.
+    fn with_limits(&self, usage: Usage, job: &Job) -> Usage {
+        if self
+            .plan
+            .layout
+            .pools
+            .get(&job.pool)
+            .is_none_or(|pool| pool.features.is_elastic)
+        {
+            return usage;
+        }
+        Usage {
+            memory_limit: usage.memory_limit.or(job.resources.mem.map(|size| size.0)),
+            disk_limit: job.resources.disk.map(|size| size.0),
+            ..usage
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! What the user should hear of the planner's inputs and its clock.
+
+use std::time::Duration;
+
+use crate::error::Error;
+use crate::scheduler::{Grant, JobState, Submitted};
+use crate::supervisor::planner::{Input, Job, Planner};
+use crate::text::{clock, counted};
+use crate::types::units::Span;
+
+const LONGEST_NOTICE: Duration = Duration::from_secs(300);
+/// How the warning starts that a later end makes untrue.
+pub(in crate::supervisor) const NEARLY_UP: &str = "the endpoint's time is nearly up";
+
+/// To be asked before the planner takes the input in.
+pub(in crate::supervisor) fn about_input(input: &Input, planner: &Planner) -> Vec<String> {
+    let retrying =
+        |error: &Error| format!("cannot get the next job, and will keep trying: {error:#}");
+    let mut warnings = Vec::new();
+    match input {
+        Input::Submitted {
+            outcome: Submitted::Refused(error),
+            ..
+        } if planner.has_served() => warnings.push(retrying(error)),
+        Input::Observed(observations) => {
+            for (id, observation) in observations {
+                let Some(job) = planner.job(*id).filter(|job| job.is_kept()) else {
+                    continue;
+                };
+                if let JobState::Stuck(error) = &observation.state
+                    && planner.outlasts_faults()
+                {
+                    warnings.push(retrying(error));
+                }
+                if let Some(grant) = observation.grant.filter(|_| job.grant.is_none()) {
+                    warnings.extend(differences(job, grant, planner.policy().time_step));
+                }
+            }
+        }
+        _ => {}
+    }
+    warnings
+}
+
+fn differences(job: &Job, grant: Grant, time_step: Duration) -> Vec<String> {
+    let mut differences = Vec::new();
+    if let Some(gpus) = grant.gpus.filter(|gpus| *gpus != job.gpus) {
+        differences.push(format!(
+            "{}, where llmjob asked for {}; that is what counts",
+            counted(gpus, "GPU"),
+            job.gpus
+        ));
+    }
+    if grant.nodes > 1 {
+        differences.push(format!("{} nodes, of which llmjob uses one", grant.nodes));
+    }
+    if let (Some(limit), Some(asked)) = (grant.time_limit, job.walltime_in_steps(time_step))
+        && limit != asked
+    {
+        differences.push(format!(
+            "a time limit of {}, where --time gave {}; the lower holds",
+            Span(limit),
+            Span(asked)
+        ));
+    }
+    differences
+        .into_iter()
+        .map(|difference| format!("the scheduler has given the job {difference}"))
+        .collect()
+}
+
+/// Once the end is near. It comes later on a short endpoint, where it would otherwise be there from the start.
+pub(in crate::supervisor) fn about_end(endpoint: &str, planner: &Planner) -> Option<String> {
+    let end = planner.until()?;
+    let start = planner.jobs().next()?.started_at?;
+    let notice = (end.duration_since(start).unsigned_abs() / 3).min(LONGEST_NOTICE);
+    if planner.is_stopping() || planner.clock().now() < end.checked_sub(notice).ok()? {
+        return None;
+    }
+    let at = clock(planner.clock().on_the_wall(end));
+    Some(format!(
+        "{NEARLY_UP}, at {at}; `llmjob set {endpoint} --for +1h` keeps it longer"
+    ))
+}

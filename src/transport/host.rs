@@ -1,0 +1,160 @@
+//! Commands, files and sockets on a machine: this one, or one at the far end of a single ssh connection.
+
+use serde::de::DeserializeOwned;
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+use super::askpass::Prompter;
+use super::install::{self, Installed};
+use super::operation::{self, Command, Operation, Output, Sought};
+use super::shell::Shell;
+use super::ssh::Ssh;
+use crate::error::{Context, Result};
+use crate::logging;
+use crate::os::process::{Liveness, Process};
+use crate::os::sockets::{Address, Stream};
+
+pub(crate) struct Host {
+    ssh: Option<Ssh>,
+    /// Where the agent's binary and the jobs' folders are on this host.
+    pub installed: Installed,
+}
+
+impl Host {
+    /// This machine. If other machines will run the agent, it is copied to where they see it and no rebuild changes it.
+    pub async fn here(agent: Option<&str>, shared_with_nodes: bool) -> Result<Self> {
+        let installed = if shared_with_nodes || agent.is_some() {
+            let shell = operation::pipe(&Command::new(["sh", "-s"]))?;
+            install::ensure(&mut Shell::new(shell)?, agent, install::HOME_FOLDERS).await?
+        } else {
+            Installed::in_place()?
+        };
+        Ok(Self::with(installed))
+    }
+
+    /// This machine, with llmjob's files where they are said to be.
+    pub fn with(installed: Installed) -> Self {
+        Self {
+            ssh: None,
+            installed,
+        }
+    }
+
+    pub async fn over_ssh(name: &str, agent: Option<&str>, prompter: Prompter) -> Result<Self> {
+        let (ssh, installed) = Ssh::connect(name, agent, prompter).await?;
+        Ok(Self {
+            ssh: Some(ssh),
+            installed,
+        })
+    }
+
+    /// Ends the ssh connection, and waits until its process has gone.
+    pub async fn close(&self) {
+        if let Some(ssh) = &self.ssh {
+            ssh.close().await;
+        }
+    }
+
+    /// Runs a command to its end, and logs its answer.
+    pub async fn run(&self, command: Command) -> Result<Output> {
+        let line = logging::command_line(&command.argv);
+        // One that hangs must be in the log too.
+        info!("running {line}");
+        let program = command.argv.first().cloned().unwrap_or_default();
+        let started = Instant::now();
+        let outcome = self.run_unlogged(command).await;
+        let took = started.elapsed();
+        match &outcome {
+            Ok(Output {
+                success,
+                stdout,
+                stderr,
+            }) => {
+                let (stdout, stderr) = (logging::excerpt(stdout), logging::excerpt(stderr));
+                info!(success, ?took, stdout, stderr, "{program} has answered");
+            }
+            Err(error) => warn!(
+                ?took,
+                error = format!("{error:#}"),
+                "{program} has not answered"
+            ),
+        }
+        outcome
+    }
+
+    /// For housekeeping among llmjob's own files.
+    pub async fn run_unlogged(&self, command: Command) -> Result<Output> {
+        self.ask(Operation::Run(command)).await
+    }
+
+    /// Starts a command that outlives us, with its output in `log`, and notes it in the file `record`.
+    pub async fn launch(&self, command: Command, log: String, record: String) -> Result<Process> {
+        info!("launching {}", logging::command_line(&command.argv));
+        self.ask(Operation::Launch {
+            command,
+            log,
+            record,
+        })
+        .await
+    }
+
+    /// Whether the process that [`Self::launch`] noted in `record` still runs, or else one with these `arguments`.
+    /// `None` if there is no trace of it.
+    pub async fn probe(
+        &self,
+        record: String,
+        arguments: Vec<String>,
+    ) -> Result<Option<(Process, Liveness)>> {
+        self.ask(Operation::Probe(Sought { record, arguments }))
+            .await
+    }
+
+    /// Signals the process that [`Self::probe`] would find.
+    pub async fn terminate(&self, record: String, arguments: Vec<String>) -> Result<()> {
+        info!(record, "terminating a process");
+        self.ask(Operation::Terminate(Sought { record, arguments }))
+            .await
+    }
+
+    /// The end of a text file, or `None` if there is no such file.
+    pub async fn read(&self, path: String) -> Result<Option<String>> {
+        self.ask(Operation::Read { path }).await
+    }
+
+    /// Writes a file that only its owner can use, and the folders above it.
+    pub async fn write(&self, path: String, text: String) -> Result<()> {
+        self.ask(Operation::Write { path, text }).await
+    }
+
+    pub async fn list(&self, folder: String) -> Result<Vec<String>> {
+        self.ask(Operation::List { folder }).await
+    }
+
+    /// Starts a command, and returns its stdin and stdout.
+    pub async fn pipe(&self, command: Command) -> Result<Stream> {
+        self.open(Operation::Pipe(command)).await
+    }
+
+    pub async fn connect(&self, address: Address) -> Result<Stream> {
+        self.open(Operation::Connect(address)).await
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, operation: Operation) -> Result<T> {
+        serde_json::from_value(self.perform(operation).await?.0)
+            .context("cannot understand the relay's reply")
+    }
+
+    async fn open(&self, operation: Operation) -> Result<Stream> {
+        self.perform(operation)
+            .await?
+            .1
+            .context("the relay opened no stream")
+    }
+
+    async fn perform(&self, operation: Operation) -> Result<operation::Outcome> {
+        match &self.ssh {
+            Some(ssh) => ssh.relay().await?.perform(operation).await,
+            None => operation.perform().await,
+        }
+    }
+}

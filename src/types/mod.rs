@@ -1,0 +1,27 @@
+//! Plain data that crosses roles: ids, options, resources, orders, reports and status.
+
+pub(crate) mod history;
+mod ids;
+pub(crate) mod job_files;
+mod names;
+pub(crate) mod options;
+mod orders;
+mod reference;
+mod report;
+mod resources;
+pub(crate) mod status;
+mod store;
+pub mod units;
+mod walltime;
+
+pub(crate) use self::ids::{ChainId, GroupId, JobId, JobRef, ModelId, PoolId, ReplicaId};
+pub(crate) use self::names::{checked_name, slug, unknown};
+pub(crate) use self::orders::{
+    Identity, Isolation, Listen, Orders, PROTOCOL, ReplicaSet, ReplicaSpec, STARTED_VARIABLE,
+    greeting,
+};
+pub(crate) use self::reference::{Reference, is_plain};
+pub(crate) use self::report::{Ending, ExitRecord, ReplicaState, Report, Serving, Update};
+pub(crate) use self::resources::{Gpu, Resources, Tariff, Vendor};
+pub(crate) use self::store::{Origins, StoreSettings};
+pub(crate) use self::walltime::{LONGEST_REMOVAL, STOPPING_TIME, closing_time, walltime_to_serve};

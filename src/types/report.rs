@@ -1,0 +1,94 @@
+//! What an agent tells its supervisor. Times are lengths, since the two machines' clocks may differ.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::ids::ReplicaId;
+use super::resources::Gpu;
+use super::status::Usage;
+use crate::error::Error;
+
+/// One line of the stream that an agent sends its supervisor.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Update<R = Report> {
+    Report(R),
+    Usage(Usage),
+    /// A line of the job's log, and its number.
+    Log(u64, String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Report {
+    pub node: String,
+    pub gpus: Vec<Gpu>,
+    /// Whether engines can be given a private network. Only a job without engines finds out.
+    pub can_isolate: bool,
+    pub elapsed: Duration,
+    pub time_left: Option<Duration>,
+    /// That of the latest set of replicas that the agent was given.
+    pub generation: u32,
+    pub replicas: BTreeMap<ReplicaId, ReplicaState>,
+    /// Set once the agent has stopped taking requests.
+    pub ending: Option<Ending>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum ReplicaState {
+    Loading {
+        detail: String,
+    },
+    Ready(Serving),
+    /// It is no longer wanted, and is finishing its requests.
+    Draining,
+    /// It was optional, and has been given up.
+    Failed(Error),
+}
+
+/// An engine that has produced a token, and how it runs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Serving {
+    pub engine: String,
+    pub version: Option<String>,
+    pub arguments: Vec<String>,
+    pub path: Option<PathBuf>,
+    pub digest: Option<String>,
+    pub context: Option<u32>,
+    pub parallel: Option<u32>,
+    /// Whether it carries on from a trailing assistant message, which lets a broken stream be continued.
+    pub continues: bool,
+    pub warnings: Vec<String>,
+}
+
+/// Why an agent ends.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Ending {
+    Walltime,
+    /// Only the scheduler knows whether this was a cancellation or a preemption.
+    Signalled,
+    Abandoned,
+    Failed(Error),
+    /// The agent itself was killed, and its reaper cleaned up.
+    Died,
+}
+
+/// Leaves out an error's causes, which may quote the engine's output.
+impl std::fmt::Display for Ending {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Walltime => f.write_str("ended at its walltime"),
+            Self::Signalled | Self::Died => f.write_str("ended by a signal"),
+            Self::Abandoned => f.write_str("ended: no supervisor came back in time"),
+            Self::Failed(error) => write!(f, "failed: {error}"),
+        }
+    }
+}
+
+/// What an agent leaves in its folder.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ExitRecord {
+    pub ending: Ending,
+    pub ran: Duration,
+}

@@ -1,0 +1,309 @@
+//! What can be known of an endpoint from outside: its status, and the events of its life.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::error::Error;
+
+/// Takes the events of some work as they happen.
+pub(crate) type EventSink<'a> = &'a (dyn Fn(Event) + Send + Sync);
+
+/// What an endpoint is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum State {
+    /// No job is running yet. Requests are held.
+    #[default]
+    Queued,
+    /// A job is loading its models. Requests are held.
+    Loading,
+    /// Every model has a replica that serves.
+    Ready,
+    /// The GPUs have been given back, and the next request gets new ones.
+    Idle,
+    /// The link to the job is down. The job is untouched, and requests are held.
+    Reconnecting,
+    /// Requests in flight are finishing, and jobs are being released.
+    Draining,
+    /// It has no supervisor. Its jobs wait for one for `--linger`.
+    Detached,
+    /// Every job is gone.
+    Ended,
+}
+
+/// Why an endpoint ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum EndReason {
+    /// Its owner stopped it.
+    Stopped,
+    /// Its `--time` or `--for` ran out.
+    Walltime,
+    /// Someone cancelled its job.
+    Cancelled,
+    /// The scheduler gave its GPUs to another job.
+    Preempted,
+    /// Its `--budget` is spent.
+    Budget,
+    /// Its job waited in vain for a supervisor.
+    Abandoned,
+    /// Something went wrong.
+    Failed,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl fmt::Display for EndReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// Something that happened to an endpoint.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Event {
+    /// Its state changed, or what there is to say about it did.
+    Changed(Change),
+    /// A transfer is under way.
+    #[non_exhaustive]
+    Transfer {
+        /// What is being moved.
+        what: String,
+        /// Bytes so far.
+        done: u64,
+        /// Bytes in all.
+        total: u64,
+    },
+    /// A choice that was made for the user, or a step that takes time.
+    Note(String),
+    /// Something that the user may want to act on.
+    Warning(String),
+}
+
+/// One step in an endpoint's history.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Change {
+    /// When it happened.
+    pub at: Timestamp,
+    /// The state from then on.
+    pub state: State,
+    /// For people to read.
+    pub detail: String,
+}
+
+/// An endpoint at one moment, as `llmjob status --json` prints it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Status {
+    /// The endpoint's name.
+    pub name: String,
+    /// What it is doing.
+    pub state: State,
+    /// The state, for people to read.
+    pub detail: String,
+    /// Where its jobs run.
+    pub target: String,
+    /// The base URL for OpenAI clients.
+    pub url: String,
+    /// The supervisor's process id, while there is one.
+    pub pid: Option<u32>,
+    /// When it will end, as far as is known.
+    pub ends_at: Option<Timestamp>,
+    /// Whether a change that was accepted has yet to take its full effect.
+    pub changing: bool,
+    /// Set once it has ended.
+    pub end_reason: Option<EndReason>,
+    /// The GPU-hours that its jobs have held.
+    pub gpu_hours: f64,
+    /// Those of them in which there was a request to work on.
+    pub busy_gpu_hours: f64,
+    /// The part of the GPU-hours without one, loading included, from 0 to 1.
+    pub idle_share: Option<f64>,
+    /// The hours that its jobs have run, each on one node.
+    pub node_hours: f64,
+    /// The node-hours times the partition's multiplier, where that is known.
+    pub charge: Option<f64>,
+    /// What its owner may want to act on.
+    pub warnings: Vec<String>,
+    /// What it serves.
+    pub models: Vec<ModelStatus>,
+    /// Oldest first.
+    pub jobs: Vec<JobStatus>,
+    /// Oldest first. Of a very long life, the start and the latest part.
+    pub history: Vec<Change>,
+}
+
+impl Status {
+    /// The URL without its `/v1`, which is the dashboard's.
+    pub fn origin(&self) -> &str {
+        self.url.trim_end_matches("/v1")
+    }
+
+    /// Whether it serves, or would on demand, and every change has taken effect.
+    pub fn is_ready(&self) -> bool {
+        matches!(self.state, State::Ready | State::Idle) && !self.changing
+    }
+
+    /// The error for an endpoint that ended in good order, but too soon.
+    pub(crate) fn ended_before(&self, what: &str) -> Error {
+        let hint = match self.end_reason {
+            Some(EndReason::Walltime) => "ask for more --time, or for --for",
+            Some(EndReason::Budget) => "raise --budget",
+            _ => "run the command again when you want to go on",
+        };
+        Error::new(format!("the endpoint ended before {what}"))
+            .because(&self.detail)
+            .with_hint(hint)
+    }
+}
+
+/// One model, with what a methods section needs. What no engine has reported yet is `None`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ModelStatus {
+    /// What clients ask for.
+    pub name: String,
+    /// Where it came from.
+    pub source: Option<String>,
+    /// As `--engine` names it.
+    pub engine: Option<String>,
+    /// As the engine gives it.
+    pub engine_version: Option<String>,
+    /// The engine's command line.
+    pub engine_arguments: Vec<String>,
+    /// The weights, on the target.
+    pub path: Option<PathBuf>,
+    /// The SHA-256 of the weights, or of their first part.
+    pub digest: Option<String>,
+    /// Tokens for each request.
+    pub context: Option<u32>,
+    /// Requests that each replica serves at once.
+    pub parallel: Option<u32>,
+    /// Replicas that serve now.
+    pub replicas: usize,
+    /// Its traffic.
+    pub counts: Counts,
+}
+
+/// What the gateway has counted for one model.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Counts {
+    /// Inference requests.
+    pub requests: u64,
+    /// Those that ended in an error.
+    pub errors: u64,
+    /// Broken streams that were resumed.
+    pub recoveries: u64,
+    /// Prompt tokens, as the engines report them.
+    pub tokens_in: u64,
+    /// Generated tokens, as the engines report them.
+    pub tokens_out: u64,
+    /// Requests that wait now.
+    pub queued: usize,
+    /// Requests being served now.
+    pub in_flight: usize,
+    /// The mean delay from a request's arrival to its stream's first event.
+    pub first_token_seconds: Option<f64>,
+}
+
+/// One job.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct JobStatus {
+    /// The scheduler's id, once it is known.
+    pub id: Option<String>,
+    /// The name that it was submitted under.
+    pub name: String,
+    /// `queued`, `running`, `ending` or `ended`.
+    pub state: String,
+    /// Why it waits, or why it ended.
+    pub reason: Option<String>,
+    /// Where it runs: the first of its `nodes`.
+    pub node: Option<String>,
+    /// All the nodes that it has.
+    pub nodes: Vec<String>,
+    /// The GPUs that it is charged for.
+    pub gpus: u32,
+    /// Their name, as the driver gives it.
+    pub gpu: Option<String>,
+    /// When it was submitted.
+    pub submitted_at: Timestamp,
+    /// When it got its GPUs.
+    pub started_at: Option<Timestamp>,
+    /// When its models first served.
+    pub ready_at: Option<Timestamp>,
+    /// When it will end, or did.
+    pub ends_at: Option<Timestamp>,
+    /// What it uses now, while its link is up.
+    pub usage: Option<Usage>,
+}
+
+/// What one job uses. What cannot be read is `None`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Its own GPUs, and no others of the node's.
+    pub gpus: Vec<GpuUsage>,
+    /// In cores.
+    pub cpu: Option<f64>,
+    /// In bytes.
+    pub memory: Option<u64>,
+    /// In bytes.
+    pub memory_limit: Option<u64>,
+    /// Bytes of the node's own disk.
+    pub disk: Option<u64>,
+    /// In bytes.
+    pub disk_limit: Option<u64>,
+    /// In bytes a second. Only a pod has a network of its own to measure.
+    pub network_in: Option<f64>,
+    /// In bytes a second.
+    pub network_out: Option<f64>,
+}
+
+/// One GPU. What cannot be read is `None`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct GpuUsage {
+    /// As the driver gives it.
+    pub name: String,
+    /// Its number in the job.
+    pub index: u32,
+    /// Its number on the node.
+    pub node_index: Option<u32>,
+    /// In percent.
+    pub utilisation: Option<f64>,
+    /// Bytes that anyone uses.
+    pub memory_used: Option<u64>,
+    /// In bytes.
+    pub memory_total: Option<u64>,
+    /// Bytes that this job's processes use.
+    pub memory_ours: Option<u64>,
+    /// In watts.
+    pub power: Option<f64>,
+    /// In degrees Celsius.
+    pub temperature: Option<f64>,
+}
+
+/// A job's id without the cluster's name, which Slurm may add after a semicolon.
+pub(crate) fn shown_id(id: &str) -> &str {
+    id.split(';').next().unwrap_or(id)
+}

@@ -1,0 +1,85 @@
+//! How a store is to be opened, and where it downloads from.
+
+use reqwest::Url;
+use serde::{Deserialize, Serialize};
+
+use crate::os::{self, files};
+
+/// What the user's machine tells the target's store.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct StoreSettings {
+    pub root: Option<String>,
+    /// Read-only folders that may hold models already.
+    pub model_dirs: Vec<String>,
+    pub origins: Origins,
+}
+
+/// The addresses to download from, where they are not the usual ones.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Origins {
+    /// A token belongs to its hub, so the two are only ever replaced together.
+    hub: Option<HubLogin>,
+    registry: Option<String>,
+    releases: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct HubLogin {
+    endpoint: Option<String>,
+    token: Option<String>,
+}
+
+impl Origins {
+    pub fn from_environment() -> Self {
+        let saved_token = || {
+            let home = os::var("HF_HOME").unwrap_or("~/.cache/huggingface".into());
+            std::fs::read_to_string(
+                files::expand(&os::var("HF_TOKEN_PATH").unwrap_or(format!("{home}/token"))).ok()?,
+            )
+            .ok()
+        };
+        let token = os::var("HF_TOKEN")
+            .or_else(saved_token)
+            .map(|token| token.trim().to_owned());
+        let endpoint = os::var("HF_ENDPOINT");
+        Self {
+            hub: (token.is_some() || endpoint.is_some()).then_some(HubLogin { endpoint, token }),
+            registry: os::var("LLMJOB_OLLAMA_REGISTRY"),
+            releases: os::var("LLMJOB_RELEASES"),
+        }
+    }
+
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            hub: self.hub.or(other.hub),
+            registry: self.registry.or(other.registry),
+            releases: self.releases.or(other.releases),
+        }
+    }
+
+    pub fn hub(&self) -> &str {
+        let endpoint = self.hub.as_ref().and_then(|hub| hub.endpoint.as_deref());
+        endpoint
+            .unwrap_or("https://huggingface.co")
+            .trim_end_matches('/')
+    }
+
+    pub fn registry(&self) -> &str {
+        self.registry
+            .as_deref()
+            .unwrap_or("https://registry.ollama.ai")
+            .trim_end_matches('/')
+    }
+
+    pub fn releases(&self) -> &str {
+        self.releases
+            .as_deref()
+            .unwrap_or("https://github.com")
+            .trim_end_matches('/')
+    }
+
+    pub fn token_for(&self, url: &Url) -> Option<&str> {
+        let token = self.hub.as_ref()?.token.as_deref()?;
+        (Url::parse(self.hub()).ok()?.origin() == url.origin()).then_some(token)
+    }
+}
