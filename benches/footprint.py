@@ -30,7 +30,7 @@ IDLE_SECONDS = 30
 def footprint() -> None:
     """Idle CPU and memory, memory at 2,000 streams, and the time from scancel to the end."""
     with endpoint("idle", f"{STAND_IN} --on cluster") as address:
-        pids = {"supervisor": status("idle")["pid"]} | {role: find_role(role) for role in ("relay", "job", "agent", "keeper")}
+        pids = {"supervisor": status("idle")["pid"]} | {role: find_role(role) for role in ("relay", "job", "agent", "process-tree")}
         time.sleep(6)  # The agent samples more at first.
         before = {role: cpu_seconds(pid) for role, pid in pids.items()}
         time.sleep(IDLE_SECONDS)
@@ -56,7 +56,7 @@ def peak_of(arguments: list[str], **env: str) -> tuple[float, float]:
     while child.poll() is None:
         with suppress(OSError, StopIteration, RuntimeError):
             peak = max(peak, peak_megabytes(child.pid))
-            peak = max(peak, peak_megabytes(find_role("errands")))
+            peak = max(peak, peak_megabytes(find_role("store")))
         time.sleep(0.2)
     if child.returncode:
         raise RuntimeError(arguments)

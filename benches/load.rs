@@ -47,12 +47,10 @@ async fn client(address: String, body: Bytes, start: Instant, until: Instant) ->
         stream.set_nodelay(true)?;
         speak_http(stream).await?
     };
-    let (mut tally, key) = (
-        Tally::default(),
-        format!(
-            "Bearer {}",
-            std::env::var("OPENAI_API_KEY").unwrap_or_default()
-        ),
+    let mut tally = Tally::default();
+    let key = format!(
+        "Bearer {}",
+        std::env::var("OPENAI_API_KEY").unwrap_or_default()
     );
     while tally.latencies.is_empty() || sent < until {
         let request = http::Request::post("/v1/chat/completions")
@@ -72,10 +70,8 @@ async fn client(address: String, body: Bytes, start: Instant, until: Instant) ->
             .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event"));
         let mut tail = Vec::new();
         while let Some(frame) = response.frame().await {
-            let (data, now) = (
-                frame?.into_data().unwrap_or_default(),
-                SystemTime::UNIX_EPOCH.elapsed()?.as_micros() as u64,
-            );
+            let data = frame?.into_data().unwrap_or_default();
+            let now = SystemTime::UNIX_EPOCH.elapsed()?.as_micros() as u64;
             tally.tokens += memmem::find_iter(&data, b"\"content\"").count();
             let stamps = memchr::memchr_iter(b'@', &data).filter_map(|at| {
                 str::from_utf8(data.get(at + 1..at + 17)?)

@@ -61,7 +61,7 @@ def kill(victim: str, supervisor: int) -> None:
     if victim == "agent" and endings()[-1:] == ["failed"]:
         return  # Every other job is left to live until it is renewed.
     with suppress(RuntimeError, ProcessLookupError):
-        parent = {"engine": lambda: find_role("keeper"), "ssh": lambda: supervisor}.get(victim)
+        parent = {"engine": lambda: find_role("process-tree"), "ssh": lambda: supervisor}.get(victim)
         os.kill(child_of(parent()) if parent else find_role(victim), signal.SIGKILL)
         outcomes[f"killed {victim}"] += 1
 

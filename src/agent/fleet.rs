@@ -134,7 +134,7 @@ impl Fleet {
             Err(error) if replica.is_dispensable() => {
                 agent.log.say(format!("{error:#}"));
                 agent.report.send_modify(|report| {
-                    drop(report.replicas.insert(id, ReplicaState::Failed(error)))
+                    report.replicas.insert(id, ReplicaState::Failed(error));
                 });
                 Ok(())
             }

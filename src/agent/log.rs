@@ -45,7 +45,9 @@ impl Lines {
 impl Log {
     pub fn to_stderr() -> Self {
         // A full disk must not end a job that can still serve.
-        let output = LogWriter::start(|lines| drop(std::io::stderr().write_all(lines.as_bytes())));
+        let output = LogWriter::start(|lines| {
+            std::io::stderr().write_all(lines.as_bytes()).ok();
+        });
         Self {
             lines: Arc::default(),
             output,

@@ -135,9 +135,9 @@ impl Replica {
 
     fn announce(&self, agent: &Agent, state: ReplicaState) {
         if !self.dismissed.is_cancelled() {
-            agent
-                .report
-                .send_modify(|report| drop(report.replicas.insert(self.spec.id, state)));
+            agent.report.send_modify(|report| {
+                report.replicas.insert(self.spec.id, state);
+            });
         }
     }
 
@@ -165,7 +165,9 @@ impl Replica {
         };
         let keep_lease = async {
             loop {
-                setup.lease.iter().for_each(|lease| lease.renew());
+                for lease in setup.lease.iter() {
+                    lease.renew();
+                }
                 sleep(LEASE_RENEWAL).await;
             }
         };

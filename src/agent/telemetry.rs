@@ -17,7 +17,8 @@ const SLOW_EVERY: u32 = 5;
 
 /// Samples on a thread of its own, since a driver's call can block for seconds.
 pub(super) fn start(agent: &Arc<Agent>, driver: Driver, scratch: &Path) {
-    let (agent, scratch) = (agent.clone(), scratch.to_owned());
+    let agent = agent.clone();
+    let scratch = scratch.to_owned();
     std::thread::Builder::new()
         .name("telemetry".into())
         .spawn(move || sample(&agent, &driver, scratch))
@@ -79,9 +80,9 @@ fn sample(agent: &Agent, driver: &Driver, scratch: PathBuf) {
             true,
             wanted,
         );
-        networks
-            .iter_mut()
-            .for_each(|networks| networks.refresh(true));
+        for networks in networks.iter_mut() {
+            networks.refresh(true);
+        }
         let seconds = std::mem::replace(&mut sampled_at, Instant::now())
             .elapsed()
             .as_secs_f64();
@@ -212,9 +213,9 @@ mod tests {
             ("job_7/memory.max", "4096\n"),
             ("job_7/memory.stat", "anon 100\nfile 3000\nshmem 20\n"),
         ];
-        contents
-            .into_iter()
-            .for_each(|(path, text)| std::fs::write(mount.path().join(path), text).unwrap());
+        for (path, text) in contents {
+            std::fs::write(mount.path().join(path), text).unwrap();
+        }
         let group = MemoryGroup::find_in("0::/job_7/step/task\n", mount.path()).unwrap();
         assert_eq!((group.limit, group.used()), (4096, Some(120)));
         assert_eq!(

@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::changes::Changes;
 use super::detach::{self, Until};
 use super::endpoint::Endpoint;
-use super::program;
 use super::spec::Spec;
+use super::{inspection, program};
 use crate::config::Home;
 use crate::error::{Context, Error, Result};
 use crate::supervisor::{Assignment, Folder, Record, changing, detached};
@@ -190,7 +190,7 @@ impl Client {
     /// As for [`Spec::dry_run`].
     pub async fn dry_run(&self, spec: &Spec) -> Result<String> {
         spec.dry_run_in(&self.home, &self.prompter_for(spec), |event| {
-            self.tell(event)
+            self.tell(event);
         })
         .await
     }
@@ -251,7 +251,9 @@ impl Client {
     ///
     /// If there is no such endpoint, or its state cannot be read.
     pub async fn status(&self, name: &str) -> Result<Status> {
-        Ok(self.inspect(name).await?.status)
+        let folder = self.folder(name)?;
+        let record = detached::refresh(&folder, folder.record()?).await;
+        Ok(inspection::live_status(&folder, record).await)
     }
 
     /// The variables that point OpenAI clients at an endpoint, its key among them.

@@ -101,6 +101,11 @@ impl Client {
     }
 }
 
+pub(super) async fn live_status(folder: &Folder, record: Record) -> Status {
+    let figures = live_figures(folder, &record).await;
+    figures.map_or(record.status, |figures| figures.status)
+}
+
 /// A supervisor on this machine has figures that are a second old, where those that it has saved may be 30.
 async fn live_figures(folder: &Folder, record: &Record) -> Option<Figures> {
     if !record.is_supervised() || record.supervisor.as_ref()?.liveness() != Liveness::Alive {

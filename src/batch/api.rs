@@ -109,7 +109,8 @@ async fn upload(State(store): Shared, mut form: Multipart) -> Answer {
     let id = store.new_id("file-").map_err(failed)?;
     let draft = tempfile::TempPath::try_from_path(store.contents(&id).with_extension("part"))
         .map_err(failed)?;
-    let (mut filename, mut purpose) = (None, "batch".to_owned());
+    let mut filename = None;
+    let mut purpose = "batch".to_owned();
     while let Some(mut field) = form.next_field().await.map_err(ApiError::invalid)? {
         if field.name() == Some("file") {
             filename = Some(field.file_name().unwrap_or("upload").to_owned());

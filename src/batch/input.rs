@@ -58,7 +58,7 @@ impl Item {
 
 /// Stands for a `custom_id`, so that a million of them take little memory.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Key(u64, u64);
+pub(super) struct Key([u64; 2]);
 
 impl Key {
     pub fn of(custom_id: &str) -> Self {
@@ -67,7 +67,7 @@ impl Key {
             (salt, custom_id).hash(&mut hasher);
             hasher.finish()
         };
-        Self(half(0), half(1))
+        Self([half(0), half(1)])
     }
 }
 
@@ -247,7 +247,8 @@ fn plain(mut fields: Fields) -> Result<(String, Fields)> {
 
 /// Reads a whole input, and returns how many items it has. `check` may refuse any of them.
 pub(crate) fn validate(path: &Path, mut check: impl FnMut(&Item) -> Result<()>) -> Result<u64> {
-    let (mut items, mut ids) = (Items::open(path)?, HashSet::new());
+    let mut items = Items::open(path)?;
+    let mut ids = HashSet::new();
     while let Some(item) = items.next().transpose()? {
         if !ids.insert(Key::of(&item.custom_id)) {
             let problem = format!("an earlier line has the custom_id {:?} too", item.custom_id);

@@ -124,9 +124,9 @@ async fn ask(server: &impl Server, item: Item, body: Bytes, model: &Model) -> Ou
         .await;
         answer = server.answer(&item.url, body.clone()).await;
     }
-    answer
-        .iter_mut()
-        .for_each(|answer| answer.tie_to(&item, model));
+    for answer in answer.iter_mut() {
+        answer.tie_to(&item, model);
+    }
     Outcome {
         custom_id: item.custom_id,
         bytes: body.len(),

@@ -253,7 +253,10 @@ impl BatchStore {
                 batch.advance(Stage::InProgress);
             }
         })?;
-        let report = |counts| drop(self.update(&batch.id, |batch| batch.request_counts = counts));
+        let report = |counts| {
+            self.update(&batch.id, |batch| batch.request_counts = counts)
+                .ok();
+        };
         let is_finished = super::run(&job, &mut output, server, report).await?;
         os::blocking(move || output.finish()).await?;
         Ok(is_finished)

@@ -63,7 +63,7 @@ async fn perform(
         ModelsVerb::Push { .. } => report.paths(&site.push(sources).await?),
         ModelsVerb::Rm { .. } => report.removal(&site.remove(sources).await?),
         ModelsVerb::Prune { unused } => {
-            report.removal(&site.prune(unused.map(|span| span.0)).await?)
+            report.removal(&site.prune(unused.map(|span| span.0)).await?);
         }
         ModelsVerb::Path { .. } => match sources.first() {
             Some(model) => report.paths(&[site.model_path(model).await?]),

@@ -6,10 +6,8 @@ use super::arguments::Arguments;
 
 fn options(command: &Command, wanted: impl Fn(&clap::Arg) -> bool) -> String {
     let row = |argument: &clap::Arg| {
-        let (short, help) = (
-            argument.get_short().map(|short| format!("-{short}, ")),
-            argument.get_help().map(ToString::to_string),
-        );
+        let short = argument.get_short().map(|short| format!("-{short}, "));
+        let help = argument.get_help().map(ToString::to_string);
         format!(
             "| `{}{argument}` | {} |",
             short.unwrap_or_default(),
@@ -50,10 +48,8 @@ fn the_reference_is_fresh() {
         .filter(|command| !command.is_hide_set())
         .flat_map(|one| [one].into_iter().chain(one.get_subcommands()))
     {
-        let (serves, nested) = (
-            ["serve", "run", "batch"].contains(&command.get_name()),
-            command.get_bin_name().unwrap().matches(' ').count() > 1,
-        );
+        let serves = ["serve", "run", "batch"].contains(&command.get_name());
+        let nested = command.get_bin_name().unwrap().matches(' ').count() > 1;
         text += &format!(
             "## {}\n\n{}.",
             command.get_bin_name().unwrap(),

@@ -60,7 +60,7 @@ pub(super) async fn attach(client: &Client, arguments: Attach, printer: &Printer
         return Ok(());
     }
     let name = endpoint.resolve(client)?;
-    let status = client.glance(&name).await?.status;
+    let status = client.status(&name).await?;
     if !matches!(status.state, State::Ended | State::Detached) {
         return point_to(client, status, background, printer).await;
     }

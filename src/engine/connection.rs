@@ -44,7 +44,8 @@ impl Connection {
         request: &Request<Bytes>,
         idle: &Idle,
     ) -> io::Result<Response<Answer>> {
-        let (mut start, body) = (framing::request_head(request), request.body());
+        let mut start = framing::request_head(request);
+        let body = request.body();
         let (first, rest) = body.split_at(body.len().min(LARGEST_PIECE));
         start.extend(first);
         // An engine may refuse a request before it has read it all, so only the lack of an answer is a failure.
@@ -86,7 +87,8 @@ pub(super) struct Idle(Arc<Mutex<VecDeque<(Instant, Connection)>>>);
 
 impl Idle {
     pub fn take(&self) -> Option<Connection> {
-        let (mut idle, now) = (lock(&self.0), Instant::now());
+        let mut idle = lock(&self.0);
+        let now = Instant::now();
         let stale = idle.partition_point(|(since, _)| now - *since > KEPT_FOR);
         idle.drain(..stale);
         // One that has anything to read was closed, or holds bytes that would be taken for the next answer.

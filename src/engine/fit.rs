@@ -184,7 +184,8 @@ mod tests {
 
     #[test]
     fn models_get_the_fewest_gpus_that_hold_them_together() {
-        let (large, small) = (llama([80, 8192, 64, 8], 40), llama([32, 4096, 32, 8], 5));
+        let large = llama([80, 8192, 64, 8], 40);
+        let small = llama([32, 4096, 32, 8], 5);
         let models = [sizing(&large), sizing(&small)];
         assert_eq!(gpus_for(&models[..1], None, 24 * GIB, None), Ok(2));
         assert_eq!(gpus_for(&models, None, 24 * GIB, None), Ok(3));

@@ -16,7 +16,9 @@ fn invalid(what: impl ToString) -> io::Error {
 }
 
 pub(super) fn request_head(request: &Request<Bytes>) -> Vec<u8> {
-    let (method, target, length) = (request.method(), request.uri(), request.body().len());
+    let method = request.method();
+    let target = request.uri();
+    let length = request.body().len();
     let mut head =
         format!("{method} {target} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {length}\r\n")
             .into_bytes();
@@ -25,9 +27,9 @@ pub(super) fn request_head(request: &Request<Bytes>) -> Vec<u8> {
         .iter()
         .filter(|(name, _)| *name != CONTENT_LENGTH)
     {
-        [name.as_ref(), &b": "[..], value.as_bytes(), b"\r\n"]
-            .into_iter()
-            .for_each(|part| head.extend(part));
+        for part in [name.as_ref(), &b": "[..], value.as_bytes(), b"\r\n"] {
+            head.extend(part);
+        }
     }
     head.extend(b"\r\n");
     head
@@ -50,10 +52,8 @@ pub(super) fn response_head(
     });
     for header in head.headers {
         let name = HeaderName::from_bytes(header.name.as_bytes()).map_err(invalid)?;
-        let (text, framing) = (
-            str::from_utf8(header.value).unwrap_or_default(),
-            response.body_mut(),
-        );
+        let text = str::from_utf8(header.value).unwrap_or_default();
+        let framing = response.body_mut();
         let lists = |word: &str| {
             text.split(',')
                 .any(|item| item.trim().eq_ignore_ascii_case(word))
@@ -62,13 +62,13 @@ pub(super) fn response_head(
             CONNECTION => framing.keeps_alive &= !lists("close"),
             TRANSFER_ENCODING if lists("chunked") => framing.next = Part::ChunkSize,
             CONTENT_LENGTH if framing.next != Part::ChunkSize => {
-                framing.next = Part::Last(text.parse().map_err(invalid)?)
+                framing.next = Part::Last(text.parse().map_err(invalid)?);
             }
             CONTENT_LENGTH => {}
-            name => drop(response.headers_mut().append(
-                name,
-                HeaderValue::from_bytes(header.value).map_err(invalid)?,
-            )),
+            name => {
+                let value = HeaderValue::from_bytes(header.value).map_err(invalid)?;
+                response.headers_mut().append(name, value);
+            }
         }
     }
     bytes.drain(..length);
@@ -118,8 +118,7 @@ impl Framing {
                 body.extend(&rest[..length as usize]);
                 (length as usize, most - length)
             };
-            let used;
-            (used, self.next) = match self.next {
+            let (used, next) = match self.next {
                 Part::UntilClosed => (content(u64::MAX).0, Part::UntilClosed),
                 Part::Last(left) => {
                     let (used, left) = content(left);
@@ -145,6 +144,7 @@ impl Framing {
                     None => break,
                 },
             };
+            self.next = next;
             rest = &rest[used..];
         }
         bytes.drain(..bytes.len() - rest.len());
@@ -173,7 +173,9 @@ mod tests {
 
     /// The body, and whether the connection is kept, if the bytes come `size` at a time and then the engine closes.
     fn read(response: &str, size: usize) -> io::Result<(String, bool)> {
-        let (mut bytes, mut body, mut framing) = (Vec::new(), Vec::new(), None);
+        let mut bytes = Vec::new();
+        let mut body = Vec::new();
+        let mut framing = None;
         for piece in response.as_bytes().chunks(size) {
             bytes.extend(piece);
             if framing.is_none() {
@@ -200,17 +202,18 @@ mod tests {
             ("HTTP/1.1 204 No Content\r\n\r\n", "", true),
         ];
         for (response, body, keeps_alive) in cases {
-            (1..=response.len()).for_each(|size| {
-                assert_eq!(read(response, size).unwrap(), (body.into(), keeps_alive))
-            });
+            for size in (1..=response.len()) {
+                assert_eq!(read(response, size).unwrap(), (body.into(), keeps_alive));
+            }
         }
     }
 
     #[test]
     fn a_response_that_is_cut_anywhere_is_an_error() {
         for response in [CHUNKED, SIZED] {
-            (0..response.len())
-                .for_each(|length| assert!(read(&response[..length], 7).is_err(), "{length}"));
+            for length in (0..response.len()) {
+                assert!(read(&response[..length], 7).is_err(), "{length}");
+            }
         }
     }
 

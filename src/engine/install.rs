@@ -79,7 +79,8 @@ impl Build {
             "installing {package} from conda-forge into {}",
             store.root.display()
         )));
-        let (prefix, scratch) = (self.new_prefix(store)?, Workspace::claim(store, "conda")?);
+        let prefix = self.new_prefix(store)?;
+        let scratch = Workspace::claim(store, "conda")?;
         let mut command = tokio::process::Command::new(&client);
         command.args([
             "create",
@@ -213,7 +214,9 @@ impl Build {
             )?;
             Ok(program)
         };
-        publish().inspect_err(|_| drop(std::fs::remove_dir_all(prefix)))
+        publish().inspect_err(|_| {
+            std::fs::remove_dir_all(prefix).ok();
+        })
     }
 }
 

@@ -127,15 +127,14 @@ impl Listener {
         let limit = ConnectionLimit::new(crate::os::spare_descriptors());
         // Off loopback the owner keeps the last limit, but needs the key like anyone.
         let is_private = self.address.ip().is_loopback();
-        let (router, connections) = (
-            TowerToHyperService::new(super::routes::router(gateway, more)),
-            TaskTracker::new(),
-        );
+        let router = TowerToHyperService::new(super::routes::router(gateway, more));
+        let connections = TaskTracker::new();
         self.accept(&closing, |stream, is_owner| {
             let Some(permit) = limit.take(is_owner) else {
                 return limit.refuse(stream);
             };
-            let (router, closing) = (router.clone(), closing.clone());
+            let router = router.clone();
+            let closing = closing.clone();
             let service = hyper::service::service_fn(move |mut request| {
                 http::Request::extensions_mut(&mut request).insert(Peer {
                     is_owner: is_owner && is_private,

@@ -111,7 +111,7 @@ fn register_jobs(registry: &mut Registry, status: &Status) {
             name,
             help,
             jobs().map(|(id, usage)| (vec![id], pick(usage))),
-        )
+        );
     };
     of_jobs("cpu_cores", "Cores in use", |usage| usage.cpu);
     of_jobs("memory_bytes", "Memory in use", |usage| {

@@ -141,10 +141,9 @@ async fn prompt_tokens(
     fields: &Fields,
 ) -> Result<Option<u64>, Failure> {
     let mut question = fields.clone();
-    TOKEN_LIMITS
-        .into_iter()
-        .chain(["stream", "stream_options"])
-        .for_each(|name| question.remove(name));
+    for name in TOKEN_LIMITS.into_iter().chain(["stream", "stream_options"]) {
+        question.remove(name);
+    }
     question.set("max_tokens", &1);
     let reply = call
         .send(replica, question.to_bytes())

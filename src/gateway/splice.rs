@@ -41,7 +41,9 @@ fn texts(choice: &mut Value) -> Vec<(String, &mut String)> {
                 let growing = fields
                     .iter_mut()
                     .filter(|(name, _)| !["role", "id", "type"].contains(&name.as_str()));
-                growing.for_each(|(name, value)| walk(format!("{path}.{name}"), value, found));
+                for (name, value) in growing {
+                    walk(format!("{path}.{name}"), value, found);
+                }
             }
             _ => {}
         }
@@ -52,7 +54,9 @@ fn texts(choice: &mut Value) -> Vec<(String, &mut String)> {
         .into_iter()
         .flatten()
         .filter(|(name, _)| ["delta", "text"].contains(&name.as_str()));
-    parts.for_each(|(name, value)| walk(name.clone(), value, &mut found));
+    for (name, value) in parts {
+        walk(name.clone(), value, &mut found);
+    }
     found
 }
 
@@ -80,7 +84,8 @@ fn diverged() -> ApiError {
 
 impl Splice {
     pub fn after(sent: &[u8]) -> Self {
-        let (mut splice, mut splitter) = (Self::default(), Splitter::default());
+        let mut splice = Self::default();
+        let mut splitter = Splitter::default();
         splitter.push(Bytes::copy_from_slice(sent));
         while let Some(event) = splitter.next(Dialect::Chat) {
             let Ok(Value::Object(mut event)) = serde_json::from_slice(sse::data(&event)) else {
@@ -127,9 +132,9 @@ impl Splice {
 
     /// Expects a stream that starts after the first `bytes` of the text, which are `tokens` long.
     pub fn continue_from(&mut self, bytes: usize, tokens: u64) {
-        self.owed
-            .values_mut()
-            .for_each(|text| drop(text.drain(..bytes.min(text.len()))));
+        for text in self.owed.values_mut() {
+            text.drain(..bytes.min(text.len()));
+        }
         self.carried = Some(tokens);
     }
 
@@ -159,10 +164,8 @@ impl Splice {
             event.shift_remove("timings");
             if let Some(usage) = event.get_mut("usage").filter(|usage| usage.is_object()) {
                 let count = |name: &str| usage[name].as_u64().unwrap_or(0);
-                let (tokens_in, tokens_out) = (
-                    count("prompt_tokens").saturating_sub(carried),
-                    count("completion_tokens").saturating_add(carried),
-                );
+                let tokens_in = count("prompt_tokens").saturating_sub(carried);
+                let tokens_out = count("completion_tokens").saturating_add(carried);
                 *usage = usage_json(Usage {
                     tokens_in,
                     tokens_out,
@@ -174,8 +177,11 @@ impl Splice {
 
     /// Strips from a choice what the client has, and says whether anything is left to send.
     fn fit_choice(&mut self, choice: &mut Value) -> Result<bool, ApiError> {
-        let (index, finishes, exact) = (index(choice), finishes(choice), self.carried.is_none());
-        let (mut repeats, mut adds) = (false, false);
+        let index = index(choice);
+        let finishes = finishes(choice);
+        let exact = self.carried.is_none();
+        let mut repeats = false;
+        let mut adds = false;
         for (path, text) in texts(choice) {
             if let Some(owed) = self.owed.get_mut(&(index, path)) {
                 let shared: usize = owed

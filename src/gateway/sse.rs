@@ -176,9 +176,10 @@ pub(super) struct Splitter {
 
 impl Splitter {
     pub fn push(&mut self, bytes: Bytes) {
-        match self.buffer.is_empty() {
-            true => self.buffer = bytes.into(),
-            false => self.buffer.extend_from_slice(&bytes),
+        if self.buffer.is_empty() {
+            self.buffer = bytes.into();
+        } else {
+            self.buffer.extend_from_slice(&bytes);
         }
     }
 
@@ -216,7 +217,8 @@ mod tests {
         ) {
             let ending = |crlf| if crlf { "\r\n" } else { "\n" };
             let events: Vec<_> = texts.iter().map(|(text, crlf)| format!("id: 1{0}data: {text}{0}{0}", ending(*crlf))).collect();
-            let (mut splitter, mut split) = (Splitter::default(), Vec::new());
+            let mut splitter = Splitter::default();
+            let mut split = Vec::new();
             for piece in events.concat().as_bytes().chunks(size) {
                 splitter.push(Bytes::copy_from_slice(piece));
                 split.extend(std::iter::from_fn(|| splitter.next(Dialect::Chat)));

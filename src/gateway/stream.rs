@@ -181,7 +181,9 @@ impl Follower {
         // Clients hang up as soon as they have the last event.
         self.call.entry.is_finished = self.answers_left == 0;
         self.sent.take_if(|sent| sent.length > LONGEST_KEPT);
-        self.sent.iter_mut().for_each(|sent| sent.add(&out));
+        for sent in self.sent.iter_mut() {
+            sent.add(&out);
+        }
         out.freeze()
     }
 

@@ -216,8 +216,8 @@ fn from_sysfs(root: &Path) -> Vec<Reading> {
 
 #[cfg(all(test, target_os = "linux"))]
 mod tests {
-    use super::super::Inventory;
     use super::*;
+    use crate::gpu::Inventory;
 
     /// What a job reports when the scheduler names `ids`, and process 100 is its own.
     fn reported(driver: &Driver, ids: &str) -> Vec<GpuUsage> {
@@ -225,10 +225,8 @@ mod tests {
     }
 
     fn nvml(folder: &Path, first: u32, count: u32) -> Driver {
-        let (library, source) = (
-            folder.join(format!("nvml-{first}.so")),
-            concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stand_in/nvml.c"),
-        );
+        let library = folder.join(format!("nvml-{first}.so"));
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stand_in/nvml.c");
         let mut cc = std::process::Command::new("cc");
         cc.args([
             "-shared",
@@ -246,7 +244,8 @@ mod tests {
     #[test]
     fn nvml_reports_the_jobs_two_gpus_whether_it_lists_all_four_or_only_those() {
         let folder = tempfile::tempdir().unwrap();
-        let (all, confined) = (nvml(folder.path(), 0, 4), nvml(folder.path(), 2, 2));
+        let all = nvml(folder.path(), 0, 4);
+        let confined = nvml(folder.path(), 2, 2);
         let expected = [2, 3].map(|n| GpuUsage {
             name: format!("Stub {n}"),
             index: n - 2,

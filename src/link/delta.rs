@@ -28,8 +28,8 @@ impl Packer {
     pub fn pack(&mut self, mut bytes: &[u8], packed: &mut Vec<u8>) {
         let mut last = &self.last[..];
         while !bytes.is_empty() {
-            let line;
-            (line, bytes) = bytes.split_at(line_length(&bytes[..bytes.len().min(LONGEST_LINE)]));
+            let (line, rest) = bytes.split_at(line_length(&bytes[..bytes.len().min(LONGEST_LINE)]));
+            bytes = rest;
             let start = shared_start(last, line);
             let end = shared_end(&last[start..], &line[start..]);
             let middle = &line[start..line.len() - end];
@@ -98,10 +98,8 @@ impl Unpacker {
     pub fn unpack(&mut self, packed: &[u8]) -> Result<Bytes> {
         self.unfinished.extend(packed);
         // The lines are built after the last of the earlier ones, so that each can copy from the one before it.
-        let (mut lines, mut rest) = (
-            Vec::with_capacity(2 * self.last.len() + 16 * packed.len()),
-            &self.unfinished[..],
-        );
+        let mut lines = Vec::with_capacity(2 * self.last.len() + 16 * packed.len());
+        let mut rest = &self.unfinished[..];
         lines.extend(&self.last);
         let mut last = 0..lines.len();
         while let Some((lengths, tail)) = rest.split_first_chunk::<6>() {
@@ -116,7 +114,8 @@ impl Unpacker {
             lines.extend_from_within(last.start..last.start + start);
             lines.extend(middle);
             lines.extend_from_within(last.end - end..last.end);
-            (last, rest) = (last.end..lines.len(), tail);
+            last = last.end..lines.len();
+            rest = tail;
         }
         self.unfinished = rest.to_vec();
         let earlier = std::mem::replace(&mut self.last, lines[last].to_vec());
@@ -171,20 +170,22 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+            #![proptest_config(crate::testing::seeded())]
 
-        #[test]
-        fn bytes_come_back_unchanged_however_they_are_cut_before_and_after(
-            text in "(data: \\{\"the same start\":|[ab]|é|\n|\r\n|, and the same end\\}\n\n|x{2100}){0,40}",
-            before in 1..5000usize,
-            after in 1..50usize,
-        ) {
-            let (mut packer, mut unpacker, mut packed) = (Packer::default(), Unpacker::default(), Vec::new());
-            text.as_bytes().chunks(before).for_each(|piece| packer.pack(piece, &mut packed));
-            let unpacked: Vec<_> = packed.chunks(after).flat_map(|piece| unpacker.unpack(piece).unwrap()).collect();
-            prop_assert_eq!((unpacked, unpacker.unfinished), (text.into_bytes(), Vec::new()));
+            #[test]
+            fn bytes_come_back_unchanged_however_they_are_cut_before_and_after(
+                text in "(data: \\{\"the same start\":|[ab]|é|\n|\r\n|, and the same end\\}\n\n|x{2100}){0,40}",
+                before in 1..5000usize,
+                after in 1..50usize,
+            ) {
+                let mut packer = Packer::default();
+                let mut unpacker = Unpacker::default();
+                let mut packed = Vec::new();
+    for piece in text.as_bytes().chunks(before) { packer.pack(piece, &mut packed); }
+                let unpacked: Vec<_> = packed.chunks(after).flat_map(|piece| unpacker.unpack(piece).unwrap()).collect();
+                prop_assert_eq!((unpacked, unpacker.unfinished), (text.into_bytes(), Vec::new()));
+            }
         }
-    }
 
     #[test]
     fn a_token_takes_its_text_and_six_bytes() {
@@ -193,7 +194,8 @@ mod tests {
                 "data: {{\"choices\":[{{\"content\":\"{token}\"}}],\"id\":\"chatcmpl-0123\"}}\n\n"
             )
         };
-        let (mut packer, mut packed) = (Packer::default(), Vec::new());
+        let mut packer = Packer::default();
+        let mut packed = Vec::new();
         packer.pack(event("Once").as_bytes(), &mut Vec::new());
         packer.pack((event(" upon") + &event("!")).as_bytes(), &mut packed);
         assert_eq!(packed.len(), 6 + " upon".len() + 6 + "!".len());

@@ -43,7 +43,7 @@ const LOST: &str = "the link to the job was lost";
 #[derive(Clone)]
 pub(crate) struct Link {
     sender: SendRequest<Full<Bytes>>,
-    _driver: Arc<AbortOnDropHandle<hyper::Result<()>>>,
+    _connection_task: Arc<AbortOnDropHandle<hyper::Result<()>>>,
 }
 
 impl Link {
@@ -53,10 +53,10 @@ impl Link {
         let handshake = http2::client()
             .initial_stream_window_size(ANSWER_WINDOW)
             .handshake(TokioIo::new(secured));
-        let (sender, driver) = handshake.await.context(LOST)?;
+        let (sender, connection_task) = handshake.await.context(LOST)?;
         Ok(Self {
             sender,
-            _driver: Arc::new(AbortOnDropHandle::new(tokio::spawn(driver))),
+            _connection_task: Arc::new(AbortOnDropHandle::new(tokio::spawn(connection_task))),
         })
     }
 

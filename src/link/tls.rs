@@ -30,7 +30,8 @@ impl Keys {
             rcgen::generate_simple_self_signed([NAME.to_owned()])
                 .context("cannot make the endpoint's keys")
         };
-        let (supervisor, agent) = (make()?, make()?);
+        let supervisor = make()?;
+        let agent = make()?;
         let identity =
             |own: &rcgen::CertifiedKey<rcgen::KeyPair>, peer: &rcgen::Certificate| Identity {
                 key: own.signing_key.serialize_pem(),
@@ -119,7 +120,8 @@ mod tests {
 
     #[tokio::test]
     async fn each_side_accepts_only_its_own_endpoints_other_side() {
-        let (ours, theirs) = (Keys::generate().unwrap(), Keys::generate().unwrap());
+        let ours = Keys::generate().unwrap();
+        let theirs = Keys::generate().unwrap();
         assert_eq!(meet(&ours.supervisor, &ours.agent).await, (true, true));
         assert!(!meet(&ours.supervisor, &theirs.agent).await.0);
         let intruder = Identity {

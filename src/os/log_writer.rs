@@ -128,7 +128,9 @@ mod tests {
         let (disk, written) = mpsc::sync_channel(0);
         let writer = LogWriter::start(move |lines| drop(disk.send(lines.to_owned())));
         let count = 4 * LONGEST_QUEUE;
-        (0..count).for_each(|_| writer.add("x".into()));
+        for _ in (0..count) {
+            writer.add("x".into());
+        }
         drop(writer);
         let text: String = written.iter().collect();
         let lines_in = |line: &str| {

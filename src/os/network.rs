@@ -30,10 +30,8 @@ pub(crate) fn isolate() -> std::io::Result<()> {
 
     use rustix::thread::UnshareFlags;
 
-    let (uid, gid) = (
-        rustix::process::geteuid().as_raw(),
-        rustix::process::getegid().as_raw(),
-    );
+    let uid = rustix::process::geteuid().as_raw();
+    let gid = rustix::process::getegid().as_raw();
     // SAFETY: the hazard is in unsharing descriptors, which these flags do not.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNET)? };
     std::fs::write("/proc/self/setgroups", "deny")?;
@@ -78,10 +76,8 @@ async fn hand_out(caller: UnixStream) -> io::Result<()> {
         .await?
         .into_std()?;
     connection.set_nodelay(true)?;
-    let (descriptors, mut space) = (
-        [connection.as_fd()],
-        [MaybeUninit::uninit(); ONE_DESCRIPTOR],
-    );
+    let descriptors = [connection.as_fd()];
+    let mut space = [MaybeUninit::uninit(); ONE_DESCRIPTOR];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
     rustix::net::sendmsg(

@@ -81,11 +81,9 @@ fn ask_kernel(local: SocketAddr, remote: SocketAddr) -> std::io::Result<Option<u
     // The reply is a `struct inet_diag_msg`. Failing a connection, the kernel offers a listener on that port.
     let word =
         |at: usize| u32::from_ne_bytes([reply[at], reply[at + 1], reply[at + 2], reply[at + 3]]);
-    let (found, uid, inode) = (
-        reply[4..6] == SOCK_DIAG_BY_FAMILY.to_ne_bytes() && reply[20..24] == ports[..],
-        word(80),
-        word(84),
-    );
+    let found = reply[4..6] == SOCK_DIAG_BY_FAMILY.to_ne_bytes() && reply[20..24] == ports[..];
+    let uid = word(80);
+    let inode = word(84);
     Ok((found && inode != 0).then_some(uid))
 }
 

@@ -166,7 +166,8 @@ fn tree_below(root: u32) -> Vec<Stat> {
     let mut others: Vec<_> = pids
         .filter_map(|path| stat(super::files::name(&path).parse().ok()?))
         .collect();
-    let (mut tree, mut parents) = (Vec::new(), vec![root]);
+    let mut tree = Vec::new();
+    let mut parents = vec![root];
     while let Some(parent) = parents.pop() {
         for child in others.extract_if(.., |stat| stat.parent == parent) {
             parents.push(child.pid);

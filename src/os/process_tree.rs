@@ -50,9 +50,9 @@ pub(crate) async fn run(command: &mut Command, grace: Duration) -> Result<u8> {
         if survivors.is_empty() {
             break;
         }
-        survivors
-            .into_iter()
-            .for_each(|pid| process::signal(pid, Signal::KILL));
+        for pid in survivors {
+            process::signal(pid, Signal::KILL);
+        }
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
     let signalled = status

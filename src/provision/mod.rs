@@ -293,10 +293,8 @@ impl<'a> Provisioner<'a> {
     }
 
     async fn unpack(&mut self, build: Build) -> Result<(Engine, PathBuf)> {
-        let (platform, store) = (
-            self.target.site.platform.clone(),
-            self.target.site.store.display(),
-        );
+        let platform = self.target.site.platform.clone();
+        let store = self.target.site.store.display();
         (self.report)(Progress::step(format!(
             "installing {} from its makers' release into {store}",
             build.label()

@@ -33,7 +33,9 @@ pub(crate) async fn serve(stream: Stream) {
 
 async fn answer_requests(mut input: Input, sender: mpsc::UnboundedSender<Message>) -> Option<()> {
     let answer = |answer: Result<Value>| sender.send(Message::Answer(answer)).ok();
-    let report = |progress| drop(sender.send(Message::Progress(progress)));
+    let report = |progress| {
+        sender.send(Message::Progress(progress)).ok();
+    };
     let StoreRequest::Survey { settings, gpu_ids } = sockets::receive(&mut input).await.ok()?
     else {
         return None;

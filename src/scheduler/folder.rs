@@ -68,7 +68,8 @@ impl Folders {
     /// `preamble` is comment lines.
     pub fn script(&self, job: &str, preamble: &str) -> String {
         let agent = self.top_process(job);
-        let (shell, setup) = (self.shell().join(" "), setup_script(&self.setup));
+        let shell = self.shell().join(" ");
+        let setup = setup_script(&self.setup);
         format!(
             "#!{shell}\n{preamble}export {STARTED_VARIABLE}=\"$(date +%s)\"\n{setup}exec {}\n",
             quote_all(&agent)
@@ -198,12 +199,10 @@ impl Folders {
     /// Removes the folders of jobs that ended long ago. Only that of a job which has been cleaned up after goes sooner, since a
     /// supervisor may yet come back to learn why another ended.
     pub async fn prune(&self) -> Result<()> {
-        let (orders, address, exit_record, closed) = (
-            job_files::ORDERS,
-            job_files::ADDRESS,
-            job_files::EXIT_RECORD,
-            job_files::CLOSED,
-        );
+        let orders = job_files::ORDERS;
+        let address = job_files::ADDRESS;
+        let exit_record = job_files::EXIT_RECORD;
+        let closed = job_files::CLOSED;
         let script = format!(
             "find . -mindepth 1 -maxdepth 1 -type d -name '{JOB_PREFIX}*' -mtime +{KEPT_DAYS} | while read -r job; do \
                if [ -e \"$job/{closed}\" ] || [ -e \"$job/{exit_record}\" ] || \

@@ -22,8 +22,9 @@ impl Digest {
 
     pub fn of_file(path: &Path) -> Result<Self> {
         let hash = || -> std::io::Result<Self> {
-            let (mut file, mut hasher, mut buffer) =
-                (std::fs::File::open(path)?, Sha256::new(), vec![0; 1 << 20]);
+            let mut file = std::fs::File::open(path)?;
+            let mut hasher = Sha256::new();
+            let mut buffer = vec![0; 1 << 20];
             while let read @ 1.. = file.read(&mut buffer)? {
                 hasher.update(&buffer[..read]);
             }

@@ -124,7 +124,8 @@ impl Store {
 
     /// Whether the store has this file, or can link to a copy that is already on the machine.
     async fn find_in_place(&self, file: &Remote) -> Result<bool> {
-        let (store, file) = (self.clone(), file.clone());
+        let store = self.clone();
+        let file = file.clone();
         os::blocking(move || match file.digest {
             Some(digest) if store.holds(digest, file.size) => Ok(true),
             Some(digest) => match elsewhere::twin(&file, &store.model_dirs) {
@@ -153,7 +154,7 @@ impl Store {
             report(Progress {
                 what: format!("downloading {}", file.name),
                 bytes: Some(partial.progress()),
-            })
+            });
         };
         let keep_telling = async {
             loop {
@@ -244,10 +245,8 @@ async fn read_shape(web: &Web, source: &Source) -> Result<Shape> {
         .find(|file| file.role == FileKind::Weights)
     {
         let response = get_range(web, &file.url, &(0..file.size.min(gguf::LONGEST_HEADER))).await?;
-        let (body, size) = (
-            tokio_util::io::SyncIoBridge::new(web::reader(response)),
-            file.size,
-        );
+        let body = tokio_util::io::SyncIoBridge::new(web::reader(response));
+        let size = file.size;
         let header = os::blocking(move || gguf::Header::read(body, size))
             .await
             .context(format!("cannot use {}", file.name))?;

@@ -109,7 +109,8 @@ impl<R: Read> Reader<R> {
                 "it has GGUF version {version}, and engines read 2 and 3"
             ));
         }
-        let (tensors, keys) = (self.integer(8)?, self.integer(8)?);
+        let tensors = self.integer(8)?;
+        let keys = self.integer(8)?;
         if tensors > MOST_TENSORS || keys > MOST_KEYS {
             return corrupt(format!(
                 "its header claims {tensors} tensors and {keys} keys"

@@ -45,10 +45,8 @@ pub(super) async fn files(
     revision: Option<&str>,
     quant: Option<&str>,
 ) -> Result<Vec<Remote>> {
-    let (hub, revision) = (
-        web.origins.hub(),
-        revision.unwrap_or("main").replace('/', "%2F"),
-    );
+    let hub = web.origins.hub();
+    let revision = revision.unwrap_or("main").replace('/', "%2F");
     let mut entries: Vec<Entry> = Vec::new();
     let mut page = Some(format!(
         "{hub}/api/models/{repo}/tree/{revision}?recursive=true"
@@ -110,9 +108,11 @@ pub(super) fn parts_of(path: &str) -> Vec<String> {
 
 /// Whether `quant` stands in the path as a word, so that `F16` is not found in `BF16`, nor `Q4_K` in `Q4_K_M`.
 fn has_quant(path: &str, quant: &str) -> bool {
-    let (path, quant) = (path.to_ascii_lowercase(), quant.to_ascii_lowercase());
+    let path = path.to_ascii_lowercase();
+    let quant = quant.to_ascii_lowercase();
     path.match_indices(&quant).any(|(at, _)| {
-        let (before, after) = (&path[..at], &path[at + quant.len()..]);
+        let before = &path[..at];
+        let after = &path[at + quant.len()..];
         !before.ends_with(|c: char| c.is_ascii_alphanumeric())
             && (after.is_empty() || after.starts_with(['.', '-', '/']))
     })

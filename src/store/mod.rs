@@ -225,7 +225,8 @@ impl Store {
 
     /// One of the store's folders, ready to be written to.
     pub fn folder(&self, name: &str) -> Result<PathBuf> {
-        let (folder, marker) = (self.root.join(name), self.root.join(MARKER));
+        let folder = self.root.join(name);
+        let marker = self.root.join(MARKER);
         let made =
             fs::create_dir_all(&folder).context(format!("cannot create {}", folder.display()));
         made.hint("choose a writable folder with --store")?;
@@ -310,7 +311,9 @@ impl Store {
         let files = recorded_files(&folder)
             .context(format!("{reference} vanished from the store"))
             .hint("try again")?;
-        Stored::check(files).inspect_err(|_| drop(self.discard(&folder)))
+        Stored::check(files).inspect_err(|_| {
+            self.discard(&folder).ok();
+        })
     }
 }
 

@@ -147,12 +147,15 @@ impl Partial {
             }
             self.written
                 .fetch_add(buffer.len() as u64, Ordering::Relaxed);
-            let (data, failed) = (self.data.clone(), unwritable());
+            let data = self.data.clone();
+            let failed = unwritable();
             os::blocking(move || data.write_all_at(&buffer, offset).context(failed))
                 .await
                 .hint(ROOM_HINT)?;
         }
-        let (data, notes, failed) = (self.data.clone(), self.workspace.0.join(DONE), unwritable());
+        let data = self.data.clone();
+        let notes = self.workspace.0.join(DONE);
+        let failed = unwritable();
         let note = move || {
             data.sync_data()?;
             File::options()
@@ -169,7 +172,8 @@ impl Partial {
 
     /// Verifies the file and moves it into the store. Wrong contents are thrown away.
     pub async fn land(self, store: &Store, expected: Option<Digest>) -> Result<Digest> {
-        let (store, path) = (store.clone(), self.workspace.0.join(DATA));
+        let store = store.clone();
+        let path = self.workspace.0.join(DATA);
         let landed = os::blocking(move || store.absorb(&path, expected)).await;
         drop(self.data);
         self.workspace.remove();

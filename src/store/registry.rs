@@ -121,10 +121,8 @@ pub(crate) fn describe(root: &Path, name: &str, ggufs: &[(&File, Digest)]) -> Re
         };
         json!({ "mediaType": format!("{LAYER_TYPE}{kind}"), "digest": digest, "size": file.size })
     };
-    let (path, layers) = (
-        manifest_path(root, name),
-        Vec::from_iter(ggufs.iter().map(layer)),
-    );
+    let path = manifest_path(root, name);
+    let layers = Vec::from_iter(ggufs.iter().map(layer));
     path.parent().map(os::files::private_folder).transpose()?;
     let manifest = json!({ "schemaVersion": 2, "mediaType": MANIFEST_TYPE, "layers": layers });
     os::files::write_json(&path, &manifest, os::files::PRIVATE).map(|()| path)

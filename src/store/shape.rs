@@ -140,10 +140,8 @@ impl Shape {
     pub fn of_config(config: &Value, weights: u64) -> Self {
         let text = config.get("text_config").unwrap_or(config);
         let get = |name: &str| text[name].as_u64().map(|number| number.min(LARGEST));
-        let (width, heads) = (
-            get("hidden_size").unwrap_or(0),
-            get("num_attention_heads").unwrap_or(0),
-        );
+        let width = get("hidden_size").unwrap_or(0);
+        let heads = get("num_attention_heads").unwrap_or(0);
         let head = get("head_dim").or(width.checked_div(heads)).unwrap_or(0);
         let embeds = config["model_type"]
             .as_str()
@@ -208,8 +206,8 @@ fn window_period(architecture: &str) -> u64 {
 
 #[cfg(test)]
 pub(crate) mod tests {
-    use super::super::gguf::tests::file;
     use super::*;
+    use crate::store::gguf::tests::file;
     use crate::types::units::MIB;
 
     pub fn shape(

@@ -105,7 +105,9 @@ pub struct Removed {
 impl Store {
     /// `None` for a model outside the store, which is never removed anyway.
     pub fn lease(&self, model_use: ModelUse, model: &Path) -> Option<Lease> {
-        model.starts_with(self.root.join("models")).then_some(())?;
+        if !model.starts_with(self.root.join("models")) {
+            return None;
+        }
         let file = self
             .folder("leases")
             .ok()?

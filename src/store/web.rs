@@ -100,7 +100,8 @@ impl Web {
     }
 
     fn refusal(&self, response: &Response) -> Error {
-        let (url, status) = (response.url(), response.status());
+        let url = response.url();
+        let status = response.status();
         let from_hub = url.as_str().starts_with(self.origins.hub());
         let error = Error::new(format!(
             "{} answered {status}",

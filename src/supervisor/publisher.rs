@@ -158,7 +158,7 @@ fn log(event: &Event) {
         Event::Note(note) => info!("{note}"),
         Event::Warning(warning) => warn!("{warning}"),
         Event::Transfer { what, done, total } if done == total => {
-            info!(bytes = total, "finished {what}")
+            info!(bytes = total, "finished {what}");
         }
         Event::Transfer { .. } => {}
     }

@@ -93,16 +93,16 @@ impl Dialogue {
         loop {
             // ssh prints a second factor's menu before it asks for the choice.
             let stream = tokio::select! {
-                biased;
-                Some(words) = read(&mut self.stderr) => { self.note(&words); continue }
-                (stream, _) = sockets::accept(|| self.prompts.accept()) => stream,
-                () = tokio::time::sleep(QUIET), if self.unseen > 0 => {
-                    let words = self.take_unseen();
-                    user.show.iter().filter(|_| !words.trim().is_empty()).for_each(|show| show(words.trim()));
-                    continue;
-                }
-                () = tokio::time::sleep(timeout) => return Stuck::Silent,
-            };
+                            biased;
+                            Some(words) = read(&mut self.stderr) => { self.note(&words); continue }
+                            (stream, _) = sockets::accept(|| self.prompts.accept()) => stream,
+                            () = tokio::time::sleep(QUIET), if self.unseen > 0 => {
+                                let words = self.take_unseen();
+            for show in user.show.iter().filter(|_| !words.trim().is_empty()) { show(words.trim()); }
+                                continue;
+                            }
+                            () = tokio::time::sleep(timeout) => return Stuck::Silent,
+                        };
             let mut stream = BufReader::new(stream);
             match sockets::receive(&mut stream).await {
                 Ok(Prompt::Question(question)) => {

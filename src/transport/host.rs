@@ -70,7 +70,8 @@ impl Host {
                 stdout,
                 stderr,
             }) => {
-                let (stdout, stderr) = (logging::excerpt(stdout), logging::excerpt(stderr));
+                let stdout = logging::excerpt(stdout);
+                let stderr = logging::excerpt(stderr);
                 info!(success, ?took, stdout, stderr, "{program} has answered");
             }
             Err(error) => warn!(

@@ -54,7 +54,8 @@ impl Shell {
         let unreadable = format!("cannot read {}", file.display());
         let mut file = tokio::fs::File::open(file).await.context(&unreadable)?;
         let size = file.metadata().await.context(&unreadable)?.len();
-        let (marker, path) = (&self.marker, text::quote(path));
+        let marker = &self.marker;
+        let path = text::quote(path);
         // If the disk fills, the rest of the bytes must still be read, or the shell would run them.
         self.send(&format!(
             "echo {marker} 0; ( t={path}.{marker}; head -c {size} | {{ cat >\"$t\" || {{ cat >/dev/null; false; }}; }} \

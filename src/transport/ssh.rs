@@ -86,7 +86,7 @@ enum State {
 
 struct Connection {
     relay: Relay,
-    driver: AbortOnDropHandle<()>,
+    connection_task: AbortOnDropHandle<()>,
     child: Child,
 }
 
@@ -157,10 +157,12 @@ impl Ssh {
             pause: FIRST_PAUSE,
         };
         if let State::Up(Connection {
-            driver, mut child, ..
+            connection_task,
+            mut child,
+            ..
         }) = std::mem::replace(&mut *self.state.lock().await, closed)
         {
-            drop(driver);
+            drop(connection_task);
             // ssh leaves by itself once the relay has; else it is killed on being dropped.
             timeout(Duration::from_secs(2), child.wait()).await.ok();
         }
@@ -174,7 +176,7 @@ impl Login {
         let took = started.elapsed();
         match &outcome {
             Ok((_, installed)) => {
-                tracing::info!(?took, agent = installed.agent, "ssh has logged in")
+                tracing::info!(?took, agent = installed.agent, "ssh has logged in");
             }
             Err(error) => tracing::warn!(?took, error = format!("{error:#}"), "ssh has failed"),
         }
@@ -195,8 +197,8 @@ impl Login {
             outcome = shell.log_in() => outcome,
             stuck = dialogue.attend(&self.prompter, LONGEST_SILENCE) => return Err(self.give_up(stuck)),
         };
-        let (has_answered, complaints) =
-            (dialogue.has_answered, tokio::spawn(dialogue.last_words()));
+        let has_answered = dialogue.has_answered;
+        let complaints = tokio::spawn(dialogue.last_words());
         if let Err(error) = logged_in {
             let words = timeout(Duration::from_secs(2), complaints)
                 .await
@@ -217,12 +219,12 @@ impl Login {
         let installed =
             install::ensure(&mut shell, self.agent.as_deref(), install::HOME_FOLDERS).await;
         let installed = installed.context(format!("cannot set llmjob up on {}", self.host))?;
-        let (relay, driver) =
+        let (relay, connection_task) =
             Relay::over(shell.exec(&Role::Relay.argv(&installed.agent, &[])).await?).await?;
         Ok((
             Connection {
                 relay,
-                driver: AbortOnDropHandle::new(tokio::spawn(driver)),
+                connection_task: AbortOnDropHandle::new(tokio::spawn(connection_task)),
                 child,
             },
             installed,

@@ -31,9 +31,9 @@ impl History {
         self.version = VERSION;
         self.times.push(at);
         self.weights.push(1);
-        self.series
-            .values_mut()
-            .for_each(|series| series.push(None));
+        for series in self.series.values_mut() {
+            series.push(None);
+        }
         for (name, value) in values {
             self.series
                 .entry(name)
@@ -51,7 +51,8 @@ impl History {
             let at = (0..older.len() - 1)
                 .min_by_key(|at| older[*at].saturating_add(older[at + 1]))
                 .unwrap_or(0);
-            let (first, second) = (self.weights[at] as f32, self.weights.remove(at + 1) as f32);
+            let first = self.weights[at] as f32;
+            let second = self.weights.remove(at + 1) as f32;
             self.weights[at] = (first + second) as u32;
             self.times.remove(at);
             for series in self.series.values_mut() {
@@ -72,11 +73,13 @@ mod tests {
 
     #[test]
     fn a_week_of_seconds_stays_small_and_keeps_its_mean_and_its_latest_detail() {
-        let (mut history, week) = (History::default(), 7 * 24 * 3600);
+        let mut history = History::default();
+        let week = 7 * 24 * 3600;
         for second in 0..week {
             history.add(second, [("load".into(), (second % 2) as f64)]);
         }
-        let (load, points) = (&history.series["load"], history.times.len());
+        let load = &history.series["load"];
+        let points = history.times.len();
         assert!(points < FINE + COARSE + SLACK && history.times.is_sorted());
         assert!(
             load[..COARSE / 2]

@@ -61,7 +61,8 @@ fn on_slurm_a_batch_outlasts_three_kills_and_a_walltime() {
         world.stand_in("--parallel 4 --time 20s --for 1h")
     );
     for _ in 0..3 {
-        let (before, batch) = (results(&world).len(), world.spawn(&command));
+        let before = results(&world).len();
+        let batch = world.spawn(&command);
         wait_until("progress", || results(&world).len() > before + 20);
         drop(batch);
     }
@@ -111,7 +112,7 @@ fn the_whole_file_is_checked_before_queueing_and_a_lines_own_error_is_a_result()
             world.path("home/in.jsonl"),
             format!("{{\"prompt\":\"a\"}}\n{last}\n"),
         )
-        .unwrap()
+        .unwrap();
     };
     write("{\"prompt\":\"b\",\"model\":\"other\"}");
     batch("out.jsonl").fails(2, &["line 2", "`other` is not served"]);

@@ -145,7 +145,8 @@ fn a_large_request_passes_without_our_key_and_a_huge_one_is_refused_at_once() {
             && !seen["headers"].to_string().contains("authorization")
     );
 
-    let (mut client, mut reply) = (TcpStream::connect(http::address(&url)).unwrap(), [0; 12]);
+    let mut client = TcpStream::connect(http::address(&url)).unwrap();
+    let mut reply = [0; 12];
     write!(
         client,
         "POST /v1/echo HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n",
@@ -221,9 +222,9 @@ fn a_low_limit_on_descriptors_is_raised_and_at_the_hard_one_only_newcomers_are_r
         );
     }
     std::fs::write(world.path("notes/go"), "").unwrap();
-    streams
-        .into_iter()
-        .for_each(|stream| assert_eq!(http::events(stream).last().unwrap(), "[DONE]"));
+    for stream in streams {
+        assert_eq!(http::events(stream).last().unwrap(), "[DONE]");
+    }
     wait_until("a seat", || http::get(&url, "/health").0 == 200);
     http::assert_answers(&url);
     world.llmjob("stop").ok();

@@ -6,7 +6,8 @@ use crate::support::*;
 
 #[test]
 fn real_engines_serve_a_model_that_was_pushed_to_a_claim() {
-    let (world, _turn) = (World::kubernetes(), engine_turn());
+    let world = World::kubernetes();
+    let _turn = engine_turn();
     world.claim("ReadWriteOnce");
     let path = world
         .llmjob(&format!(

@@ -1,25 +1,9 @@
-//! What every backend must do alike. Each test here runs once for each.
+//! What every target must do alike. Each test here runs once for each.
 
 use crate::support::cluster::Cluster;
 use crate::support::*;
 
-macro_rules! suite {
-    ($($test:ident),*; $($on_clusters:ident),*) => {
-        mod local {
-            $(#[test] fn $test() { super::$test(&super::World::local()) })*
-        }
-        mod slurm {
-            $(#[test] fn $test() { super::$test(&super::World::slurm()) })*
-            $(#[test] fn $on_clusters() { super::$on_clusters(&super::World::slurm()) })*
-        }
-        mod kubernetes {
-            $(#[test] fn $test() { super::$test(&super::World::kubernetes()) })*
-            $(#[test] fn $on_clusters() { super::$on_clusters(&super::World::kubernetes()) })*
-        }
-    };
-}
-
-suite!(
+on_every_target!(
     stop_finishes_what_is_in_flight_and_leaves_nothing,
     ctrl_c_leaves_nothing,
     at_walltime_a_stream_in_flight_finishes,
@@ -27,7 +11,7 @@ suite!(
     a_job_that_was_cancelled_while_the_supervisor_slept_is_never_replaced,
     setting_the_clock_ends_nothing,
     stop_releases_a_job_whose_state_is_cut_short,
-    a_job_whose_supervisor_died_is_adopted_and_then_ends_after_lingering,
+    a_job_whose_supervisor_died_is_adopted_or_else_ends_after_lingering,
     jobs_are_found_and_stopped_when_the_local_state_is_gone,
     an_engine_that_keeps_crashing_releases_the_job_and_shows_its_log,
     an_idle_endpoint_gives_its_job_back_and_wakes_only_for_inference;
@@ -173,11 +157,11 @@ fn stop_releases_a_job_whose_state_is_cut_short(world: &World) {
     assert_eq!(world.status()["end_reason"], "stopped");
 }
 
-fn a_job_whose_supervisor_died_is_adopted_and_then_ends_after_lingering(world: &World) {
-    let url = world.serve("--linger 12s");
+fn a_job_whose_supervisor_died_is_adopted_or_else_ends_after_lingering(world: &World) {
+    let url = world.serve("");
     for adopt in [
         "attach --detach".into(),
-        format!("serve --detach {}", world.stand_in("--linger 12s")),
+        format!("serve --detach {}", world.stand_in("")),
     ] {
         world.kill_supervisor();
         assert_eq!(world.status()["state"], "detached");
@@ -185,6 +169,9 @@ fn a_job_whose_supervisor_died_is_adopted_and_then_ends_after_lingering(world: &
         http::assert_answers(&url);
     }
     assert_eq!(world.status()["jobs"].as_array().unwrap().len(), 1);
+    world.llmjob("stop").ok();
+
+    world.serve("--linger 12s");
     world.kill_supervisor();
     // Nothing of ours runs meanwhile: the job must go by itself.
     wait_until("the job to end", || {

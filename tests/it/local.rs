@@ -6,9 +6,9 @@ use crate::support::*;
 
 fn with_stand_in_engines() -> World {
     let world = World::local();
-    ["llama-server", "ollama"]
-        .into_iter()
-        .for_each(|name| world.install(&example("stand-in"), name));
+    for name in ["llama-server", "ollama"] {
+        world.install(&example("stand-in"), name);
+    }
     fs::write(world.path("home/m.gguf"), hub::gguf(4096)).unwrap();
     world
 }
@@ -51,7 +51,8 @@ fn only_a_model_that_is_wholly_on_the_gpu_serves_without_allow_cpu() {
 #[test]
 fn several_endpoints_run_at_once_and_stop_ends_only_the_one_named() {
     let world = World::local();
-    let (a, b) = (world.serve("--name a"), world.serve("--name b"));
+    let a = world.serve("--name a");
+    let b = world.serve("--name b");
     assert_eq!(world.serve("--name a"), a);
     world
         .llmjob(&format!("serve {}", world.stand_in("--name a --time 5m")))
@@ -130,7 +131,8 @@ fn wrong_usage_exits_with_2_and_starts_nothing() {
 #[test]
 fn users_text_reaches_the_engine_as_text_and_proxies_are_ignored() {
     let mut world = with_stand_in_engines();
-    let (file, value) = ("it's a $(touch x); `model`.gguf", "a b'\"$HOME\n;");
+    let file = "it's a $(touch x); `model`.gguf";
+    let value = "a b'\"$HOME\n;";
     fs::rename(
         world.path("home/m.gguf"),
         world.path(&format!("home/{file}")),
@@ -248,15 +250,15 @@ fn state_from_a_newer_release_is_refused_and_left_alone() {
     fs::create_dir_all(world.path("state/endpoints/m")).unwrap();
     fs::write(
         world.path("state/endpoints/m/state.json"),
-        r#"{"version": 2}"#,
+        r#"{"version": 3}"#,
     )
     .unwrap();
     world
         .llmjob(&format!("serve {}", world.stand_in("")))
-        .fails(1, &["format version 2", "upgrade llmjob"]);
+        .fails(1, &["format version 3", "upgrade llmjob"]);
     assert_eq!(
         fs::read_to_string(world.path("state/endpoints/m/state.json")).unwrap(),
-        r#"{"version": 2}"#
+        r#"{"version": 3}"#
     );
 }
 

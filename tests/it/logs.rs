@@ -39,7 +39,8 @@ fn on_slurm_each_command_decision_and_request_is_logged_and_nothing_private() {
     world.llmjob("stop").ok();
     serve.exits(0, &[]);
 
-    let (decisions, requests) = (world.supervisor_log(), world.llmjob("logs --requests").ok());
+    let decisions = world.supervisor_log();
+    let requests = world.llmjob("logs --requests").ok();
     for log in [&decisions, &serve.stderr()] {
         let (_, submission) = log.split_once("running sbatch --parsable").expect(log);
         assert_has(
@@ -161,13 +162,13 @@ fn the_folders_of_old_jobs_are_pruned_and_no_others() {
     make("llmjob-old-000000-1", "end.json", "20 days ago");
     make("llmjob-queued-000000-1", "orders.json", "20 days ago");
     make("the-users-own", "notes", "20 days ago");
-    (0..30).for_each(|number| {
+    for number in (0..30) {
         make(
             &format!("llmjob-recent-000000-{number}"),
             "closed",
             "1 hour ago",
-        )
-    });
+        );
+    }
     world.serve("--name new");
     let left = world.command("ls").arg(world.path(jobs)).ok();
     assert_has(

@@ -6,8 +6,10 @@
 
 mod batch;
 mod builds;
+mod changes;
 mod gateway;
 mod kubernetes;
+mod layers;
 mod lifecycle;
 mod local;
 mod logs;

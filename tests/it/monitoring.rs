@@ -54,7 +54,8 @@ fn real_engines_token_counts_are_their_own_usage() {
 
 #[test]
 fn real_chromium_sees_the_charts_move_chats_and_shows_markup_as_text() {
-    let (world, _turn) = (World::local(), engine_turn());
+    let world = World::local();
+    let _turn = engine_turn();
     let url = world
         .llmjob("serve --detach --name m --port auto --command 'stand-in --port {port}'")
         .arg("<img src>")
@@ -65,7 +66,7 @@ fn real_chromium_sees_the_charts_move_chats_and_shows_markup_as_text() {
                 .python("tests/sdk/dashboard.py", &url)
                 .arg(url.trim_end_matches("v1"))
                 .ok(),
-        )
+        );
     });
     world.llmjob("stop").ok();
     world.llmjob("status --html report.html").ok();
@@ -80,9 +81,9 @@ fn top_shows_the_figures_and_no_escape_from_the_log() {
     let world = World::local();
     http::assert_answers(&world.serve(""));
     let mut terminal = world.on_terminal("top");
-    ["REQUESTS", "running", "MiB", "<b>bold</b>"]
-        .into_iter()
-        .for_each(|text| terminal.expect(text));
+    for text in ["REQUESTS", "running", "MiB", "<b>bold</b>"] {
+        terminal.expect(text);
+    }
     assert!(!terminal.screen().contains("[31m<b>"));
     terminal.type_in("q");
     assert_eq!(terminal.exit_code(), Some(0));

@@ -20,7 +20,8 @@ fn is_engine(line: &str) -> bool {
 }
 
 fn every_route_works_and_a_long_prompt_is_a_400(engine: &str) {
-    let (world, _turn) = (World::local(), engine_turn());
+    let world = World::local();
+    let _turn = engine_turn();
     world.provide(engine);
     let url = serve(
         &world,
@@ -113,7 +114,8 @@ fn ollama_answers_on_every_route() {
 
 /// Returns how many of the streams came out as they do without a kill.
 fn streams_survive_kills(engine: &str, kills: usize) -> usize {
-    let (world, _turn) = (World::local(), engine_turn());
+    let world = World::local();
+    let _turn = engine_turn();
     world.provide(engine);
     let url = serve(&world, "--context 256 --parallel 1");
     assert_has(
@@ -141,7 +143,8 @@ fn streams_survive_kills(engine: &str, kills: usize) -> usize {
             is_engine(line) && (engine != "ollama" || line.contains(" runner ") == (round % 2 == 0))
         });
         events.extend(stream);
-        let (text, calm) = (http::whole(&events), &calm[round % 5]);
+        let text = http::whole(&events);
+        let calm = &calm[round % 5];
         assert_eq!(
             text.matches(&text[..30]).count(),
             http::whole(calm).matches(&text[..30]).count().max(1),
@@ -203,7 +206,8 @@ fn a_frozen_engine_is_restarted_under_load() {
 
 #[test]
 fn the_estimate_is_within_a_tenth_of_the_buffers_that_llama_server_reports() {
-    let (world, _turn) = (World::local(), engine_turn());
+    let world = World::local();
+    let _turn = engine_turn();
     world.provide("llamacpp");
     for context in [512, 2048, 8192] {
         let stderr = world
@@ -244,12 +248,11 @@ fn the_estimate_is_within_a_tenth_of_the_buffers_that_llama_server_reports() {
 
 #[test]
 fn a_model_from_ollamas_registry_is_one_file_for_both_engines_and_keeps_its_recipe() {
-    let (mut world, _turn) = (World::local(), engine_turn());
+    let mut world = World::local();
+    let _turn = engine_turn();
     let hub = Hub::serving(&mut world);
-    let (weights, template) = (
-        fs::read(testbed("models/chat.gguf")).unwrap(),
-        b"{{ range .Messages }}{{ .Content }}{{ end }}",
-    );
+    let weights = fs::read(testbed("models/chat.gguf")).unwrap();
+    let template = b"{{ range .Messages }}{{ .Content }}{{ end }}";
     hub.ollama_model(
         "tiny",
         "q8",
@@ -301,7 +304,8 @@ fn a_model_from_ollamas_registry_is_one_file_for_both_engines_and_keeps_its_reci
 
 #[test]
 fn a_program_that_embeds_the_library_is_its_own_agent() {
-    let (world, _turn) = (World::local(), engine_turn());
+    let world = World::local();
+    let _turn = engine_turn();
     world.provide("llamacpp");
     world.configure("[profiles.local]\ncontext = 256\ncpus = 1");
     assert_has(

@@ -12,16 +12,19 @@ fn installed() -> Option<String> {
 }
 
 fn online(mut world: World) -> World {
-    std::env::vars()
+    for (name, value) in std::env::vars()
         .filter(|(name, _)| name.to_lowercase().ends_with("_proxy") || name == "HF_ENDPOINT")
-        .for_each(|(name, value)| world.set(&name, &value));
+    {
+        world.set(&name, &value);
+    }
     world
 }
 
 /// The README's first command, from an empty home.
 #[test]
 fn one_command_installs_an_engine_downloads_a_model_and_serves_it() {
-    let (world, _turn) = (online(World::local()), engine_turn());
+    let world = online(World::local());
+    let _turn = engine_turn();
     let conda = Command::new("sh")
         .args([
             "-c",
@@ -52,7 +55,8 @@ fn one_command_installs_an_engine_downloads_a_model_and_serves_it() {
 
 #[test]
 fn a_slurm_cluster_with_no_route_out_gets_the_model_through_this_machine_once() {
-    let (world, _turn) = (online(World::slurm()), engine_turn());
+    let world = online(World::slurm());
+    let _turn = engine_turn();
     world.provide("llamacpp");
     let serve = || {
         let mut command = world.command(installed().unwrap_or(LLMJOB.into()));
@@ -106,7 +110,8 @@ fn a_slurm_cluster_with_no_route_out_gets_the_model_through_this_machine_once() 
 
 #[test]
 fn on_slurm_safetensors_that_reach_a_login_node_are_converted_in_the_job() {
-    let (world, _turn) = (online(World::slurm()), engine_turn());
+    let world = online(World::slurm());
+    let _turn = engine_turn();
     let store = world.path("notes/store");
     // With no converter here, the download stays as a login node would leave it.
     world
@@ -115,9 +120,9 @@ fn on_slurm_safetensors_that_reach_a_login_node_are_converted_in_the_job() {
         ))
         .fails(1, &["cannot convert"]);
     Command::new("chmod").args(["-R", "a+rwX", &store]).ok();
-    ["llamacpp", "ollama"]
-        .into_iter()
-        .for_each(|engine| world.provide(engine));
+    for engine in ["llamacpp", "ollama"] {
+        world.provide(engine);
+    }
     let url = world
         .llmjob(&format!(
             "serve all-minilm --on cluster --store {store} --gpus 0 --port auto --detach"

@@ -87,10 +87,8 @@ fn what_cannot_be_continued_is_replayed_exactly() {
 #[test]
 fn a_stream_that_cannot_be_mended_ends_in_an_error_event() {
     let world = World::local();
-    let (url, strict) = (
-        world.serve("--env CONTINUES=0"),
-        world.serve("--name strict --no-recover"),
-    );
+    let url = world.serve("--env CONTINUES=0");
+    let strict = world.serve("--name strict --no-recover");
     let ends_in_error = |url: &str, fields: Value| {
         let events: Vec<_> = http::stream(url, fields).collect();
         assert!(

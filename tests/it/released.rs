@@ -48,9 +48,9 @@ fn assert_keeps(then: &Value, now: &Value) {
             .iter()
             .for_each(|(name, value)| assert_keeps(value, &now[name])),
         (Value::Array(then), Value::Array(now)) if then.len() == now.len() => {
-            then.iter()
-                .zip(now)
-                .for_each(|(then, now)| assert_keeps(then, now));
+            for (then, now) in then.iter().zip(now) {
+                assert_keeps(then, now);
+            }
         }
         (Value::Number(then), Value::Number(now)) => {
             assert!(
@@ -79,10 +79,8 @@ fn endpoints_keep_their_status_keys_logs_and_history() {
         3
     );
 
-    let (then, now) = (
-        saved("home/endpoints/live/state.json")["status"].take(),
-        world.llmjob("status live --json").json(),
-    );
+    let then = saved("home/endpoints/live/state.json")["status"].take();
+    let now = world.llmjob("status live --json").json();
     assert_eq!(now["state"], "detached");
     for field in [
         "/url",

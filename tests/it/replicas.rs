@@ -29,7 +29,8 @@ fn a_long_prefix_stays_with_its_replica_and_short_prompts_go_round() {
             .collect::<BTreeSet<_>>()
     };
     assert_eq!(Vec::from_iter(replicas("")), ["/5", "/GPU-7"]);
-    let (a, b) = (replicas(&"a".repeat(2000)), replicas(&"b".repeat(2000)));
+    let a = replicas(&"a".repeat(2000));
+    let b = replicas(&"b".repeat(2000));
     assert!(a.len() == 1 && b.len() == 1 && a != b, "{a:?} {b:?}");
 }
 

@@ -33,7 +33,8 @@ const PRYING: &str = r#"
     find /tmp/llmjob-?????? ~alice "$WORK/../alice" -type f -readable -exec cat {} + 2>/dev/null; true"#;
 
 fn the_sdk_works_from_everywhere_and_bob_gets_nothing(engine: &str) {
-    let (world, _turn) = (World::slurm(), engine_turn());
+    let world = World::slurm();
+    let _turn = engine_turn();
     world.provide(engine);
     for on in ["slurm:cluster", "slurm:cluster-noforward"] {
         world.assert_sdk_works(
@@ -119,7 +120,8 @@ fn real_ollama_serves_alice_and_only_her() {
 
 #[test]
 fn real_engines_on_the_cpu_fail_and_release_the_job() {
-    let (world, _turn) = (World::slurm(), engine_turn());
+    let world = World::slurm();
+    let _turn = engine_turn();
     for engine in ["llamacpp", "ollama"] {
         world.provide(engine);
         world
@@ -135,18 +137,16 @@ fn real_engines_on_the_cpu_fail_and_release_the_job() {
 #[test]
 fn what_can_be_known_before_queueing_is_refused_before_queueing() {
     let world = World::slurm();
-    let (good, corrupt, taken) = (
-        world.path("notes/m.gguf"),
-        world.path("notes/bad.gguf"),
-        std::net::TcpListener::bind("127.0.0.1:0").unwrap(),
-    );
+    let good = world.path("notes/m.gguf");
+    let corrupt = world.path("notes/bad.gguf");
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     fs::write(&good, hub::gguf(4096)).unwrap();
     fs::write(&corrupt, &hub::gguf(4096)[..2000]).unwrap();
     fs::copy(&good, world.path("home/here.gguf")).unwrap();
     let fails = |line: &str, parts: &[&str]| {
         world
             .llmjob(&format!("serve --port auto {line}"))
-            .fails(1, parts)
+            .fails(1, parts);
     };
     fails(
         &format!("{good} --on cluster --no-install"),

@@ -315,7 +315,8 @@ fn a_split_model_is_served_with_its_projector_and_is_kept_while_in_use() {
 
 #[test]
 fn models_in_other_folders_are_used_in_place_and_never_removed() {
-    let (bytes, other) = (gguf(4096), gguf(5000));
+    let bytes = gguf(4096);
+    let other = gguf(5000);
     let (world, hub) = with_hub(&bytes);
     let put = |path: &str, bytes: &[u8]| {
         let path = world.path(&format!("home/{path}"));
@@ -386,11 +387,9 @@ pub fn publish_releases(hub: &Hub) {
     } else {
         ("amd64", "x64")
     };
-    let (base, name, bytes) = (
-        "/ollama/ollama/releases/download/v0.24.0",
-        format!("ollama-linux-{ollama}.tar.zst"),
-        zstd::encode_all(&archive("bin/ollama")[..], 1).unwrap(),
-    );
+    let base = "/ollama/ollama/releases/download/v0.24.0";
+    let name = format!("ollama-linux-{ollama}.tar.zst");
+    let bytes = zstd::encode_all(&archive("bin/ollama")[..], 1).unwrap();
     hub.put(
         &format!("{base}/sha256sum.txt"),
         format!("{}  ./{name}\n", sha256(&bytes)),

@@ -78,7 +78,9 @@ async fn main() {
     }
     if !var("FLOOD").is_empty() {
         std::thread::spawn(|| {
-            (0..10_000).for_each(|line| eprintln!("{line:0>1000}"));
+            for line in (0..10_000) {
+                eprintln!("{line:0>1000}");
+            }
             note("flooded", "");
         });
     }
@@ -271,13 +273,11 @@ async fn answer(mut request: Value) -> Response {
     let begun = last["content"]
         .as_str()
         .filter(|_| last["role"] == "assistant" && *CONTINUES);
-    let (first, count) = (
-        begun.map_or(0, |text| text.split_whitespace().count() as u64),
-        request["max_tokens"]
-            .as_u64()
-            .or(request["max_completion_tokens"].as_u64())
-            .unwrap_or(8),
-    );
+    let first = begun.map_or(0, |text| text.split_whitespace().count() as u64);
+    let count = request["max_tokens"]
+        .as_u64()
+        .or(request["max_completion_tokens"].as_u64())
+        .unwrap_or(8);
     let seed = request["seed"]
         .as_u64()
         .unwrap_or_else(|| getrandom::u32().unwrap().into());
@@ -290,7 +290,8 @@ async fn answer(mut request: Value) -> Response {
     let head = json!({ "id": format!("c{}", getrandom::u32().unwrap()), "created": 1, "model": request["model"], "system_fingerprint": *GPU });
     let mut answer = Answer::new(&request, first, first + count, suffix);
     if request["stream"] != true {
-        let (mut text, mut reply) = (String::new(), head);
+        let mut text = String::new();
+        let mut reply = head;
         while let Some(token) = answer.token().await {
             text += &token;
         }

@@ -215,18 +215,16 @@ mod tests {
 
     fn placement(lines: &[&str]) -> Placement {
         let mut seen = Seen::default();
-        lines
-            .iter()
-            .for_each(|line| seen.note(&format!("0.00.726.935 I load_tensors: {line}")));
+        for line in lines.iter() {
+            seen.note(&format!("0.00.726.935 I load_tensors: {line}"));
+        }
         seen.placement()
     }
 
     #[test]
     fn only_every_layer_in_a_gpus_buffer_counts_as_on_the_gpu() {
-        let (cpu, gpu) = (
-            "  CPU_Mapped model buffer size =   281.81 MiB",
-            "       CUDA0 model buffer size =  4403.49 MiB",
-        );
+        let cpu = "  CPU_Mapped model buffer size =   281.81 MiB";
+        let gpu = "       CUDA0 model buffer size =  4403.49 MiB";
         assert_eq!(
             placement(&["offloaded 33/33 layers to GPU", cpu, gpu]),
             Placement::Gpu

@@ -86,11 +86,9 @@ async fn run(store: &Store, model: &Stored, program: &Path, folder: &Path) -> Re
         .find(|file| file.role == FileKind::Weights)
         .context("Ollama made no GGUF file")?
         .path;
-    let (store, label, mended) = (
-        store.clone(),
-        pre_tokenizer(model),
-        folder.join("mended.gguf"),
-    );
+    let store = store.clone();
+    let label = pre_tokenizer(model);
+    let mended = folder.join("mended.gguf");
     os::blocking(move || {
         let header = Header::of_file(&gguf)?;
         if let (Some(label), Some(("default", place))) = (label, header.text(PRE_TOKENIZER)) {
@@ -144,7 +142,8 @@ fn relabel(
     label: &str,
     copy: &Path,
 ) -> io::Result<()> {
-    let (mut source, mut copy) = (fs::File::open(source)?, fs::File::create(copy)?);
+    let mut source = fs::File::open(source)?;
+    let mut copy = fs::File::create(copy)?;
     io::copy(&mut (&source).take(place.start), &mut copy)?;
     copy.write_all(&[&(label.len() as u64).to_le_bytes(), label.as_bytes()].concat())?;
     source.seek(SeekFrom::Start(place.end))?;

@@ -175,9 +175,9 @@ fn lacks_jinja(version: &str) -> bool {
 
 /// A client must not unload the model, or have it loaded again in another size.
 fn confine_native(fields: &mut Fields) {
-    ["keep_alive", "shift"]
-        .into_iter()
-        .for_each(|name| fields.remove(name));
+    for name in ["keep_alive", "shift"] {
+        fields.remove(name);
+    }
     if let Some(mut options) = fields.get::<Map<String, Value>>("options") {
         options.retain(|name, _| !LOAD_OPTIONS.contains(&name.as_str()));
         fields.set("options", &options);
@@ -208,7 +208,8 @@ fn copy_header(model: &Path, copy: &Path) -> Result<()> {
     let write = || {
         // After a restart this is the link to the real file, which must not be written through.
         fs::remove_file(copy).ok();
-        let (source, mut copy) = (fs::File::open(model)?, fs::File::create_new(copy)?);
+        let source = fs::File::open(model)?;
+        let mut copy = fs::File::create_new(copy)?;
         let size = source.metadata()?.len();
         std::io::copy(&mut source.take(length), &mut copy)?;
         copy.set_len(size)
@@ -268,7 +269,8 @@ impl Server for OllamaServer {
     ) -> Result<Response<Body>> {
         if let Ok(mut fields) = Fields::parse(request.body()) {
             fields.set("model", &self.name);
-            let (path, context) = (request.uri().path(), self.load.context);
+            let path = request.uri().path();
+            let context = self.load.context;
             if path.starts_with("/api/") {
                 confine_native(&mut fields);
             } else if let Err(refusal) = adapt(&mut fields, path, context) {

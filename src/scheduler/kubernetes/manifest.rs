@@ -243,10 +243,9 @@ impl Site {
                 &json!({ "metadata": { "labels": label }, "spec": { "affinity": affinity } }),
             );
         }
-        options
-            .pod_patch
-            .iter()
-            .for_each(|patch| merge(&mut pod, patch));
+        for patch in options.pod_patch.iter() {
+            merge(&mut pod, patch);
+        }
         pod
     }
 

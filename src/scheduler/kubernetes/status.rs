@@ -137,10 +137,8 @@ impl Objects<'_> {
     }
 
     fn cause_in_pod(&self, container: &Value, deleted: bool) -> Cause {
-        let (reason, message) = (
-            text(&self.pod["status"]["reason"]),
-            text(&self.pod["status"]["message"]),
-        );
+        let reason = text(&self.pod["status"]["reason"]);
+        let message = text(&self.pod["status"]["message"]);
         let failed = |what: &str, words: &str, hint: &str| {
             Cause::Failed(Error::new(what).because(words).with_hint(hint))
         };

@@ -88,7 +88,7 @@ impl Pods {
                     return Err(unstarted.because(reason));
                 }
                 Some(JobState::Queued { .. } | JobState::Running { .. }) => {
-                    tokio::time::sleep(POLL).await
+                    tokio::time::sleep(POLL).await;
                 }
                 _ => return Err(unstarted),
             }

@@ -206,7 +206,7 @@ fn billing_weights(description: &str) -> Option<Tariff> {
             "node" => tariff.per_node = number,
             "mem" => {
                 tariff.per_gibibyte =
-                    number * GIB as f64 / format!("1{unit}").parse::<Size>().ok()?.0 as f64
+                    number * GIB as f64 / format!("1{unit}").parse::<Size>().ok()?.0 as f64;
             }
             _ if name.starts_with("gres/gpu") => tariff.per_gpu = tariff.per_gpu.max(number),
             _ => {}

@@ -48,7 +48,9 @@ pub(super) async fn list(host: &Host, cluster: Option<String>) -> Result<Vec<Par
         let named = partitions
             .iter_mut()
             .filter(|partition| line.starts_with(&format!("PartitionName={} ", partition.name)));
-        named.for_each(|partition| partition.whole_node = true);
+        for partition in named {
+            partition.whole_node = true;
+        }
     }
     Ok(partitions)
 }

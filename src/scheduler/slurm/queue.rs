@@ -320,10 +320,8 @@ mod tests {
     #[test]
     fn odd_times_and_unknown_states_are_tolerated() {
         let running = |elapsed: Option<u64>, left: Option<u64>| {
-            let (elapsed, time_left) = (
-                elapsed.map(Duration::from_secs),
-                left.map(Duration::from_secs),
-            );
+            let elapsed = elapsed.map(Duration::from_secs);
+            let time_left = left.map(Duration::from_secs);
             Some(JobState::Running {
                 nodes: vec!["b04-09".into(), "b04-10".into()],
                 elapsed,

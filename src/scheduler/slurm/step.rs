@@ -183,7 +183,8 @@ impl Scheduler for Step {
     }
 
     async fn observe(&self, jobs: &[JobRef]) -> Result<Vec<Observation>> {
-        let (steps, allocation) = (self.steps().await?, self.allocation().await?);
+        let steps = self.steps().await?;
+        let allocation = self.allocation().await?;
         futures_util::future::try_join_all(
             jobs.iter()
                 .map(|job| self.observe_one(job, allocation.as_ref(), &steps)),

@@ -83,7 +83,7 @@ impl Executor<'_> {
                     }
                 }
                 (ReplicaState::Failed(error), Some(model)) => {
-                    self.changes.give_up(model, error.clone())
+                    self.changes.give_up(model, error.clone());
                 }
                 _ => {}
             }

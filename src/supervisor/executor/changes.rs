@@ -28,6 +28,10 @@ use crate::types::status::{EndReason, Event};
 /// After one of the executor's own changes has failed.
 const RETRY_PAUSE: Duration = Duration::from_secs(10);
 
+/// The answer to a change waits this long for the jobs that it needs to be submitted. Should the supervisor die in the
+/// middle of a submission, the next would have to look for that job for minutes before it could ask for another.
+const SUBMISSION_TIMEOUT: Duration = Duration::from_secs(5);
+
 pub(super) struct Changes {
     /// The change that is being planned.
     current: Option<Origin>,
@@ -37,9 +41,17 @@ pub(super) struct Changes {
     fetched: Vec<Candidate>,
     /// The models that are to be dropped, and why.
     failed: BTreeMap<ModelId, Error>,
+    unanswered: Vec<Accepted>,
     /// When to look for a request again, and when for a change of our own.
     next_look: Instant,
     next_own_change: Instant,
+}
+
+/// A request whose change has been saved.
+struct Accepted {
+    ticket: Ticket,
+    events: Vec<Event>,
+    at: Instant,
 }
 
 enum Origin {
@@ -71,6 +83,7 @@ impl Changes {
             fetching: BTreeMap::new(),
             fetched: Vec::new(),
             failed: BTreeMap::new(),
+            unanswered: Vec::new(),
             next_look: Instant::now(),
             next_own_change: Instant::now(),
         }
@@ -90,7 +103,18 @@ impl Changes {
         self.failed.entry(model).or_insert(error);
     }
 
+    /// To be called once the status tells of every change that has been saved.
+    pub fn answer_requests(&mut self, may_be_submitting: bool) {
+        let is_due = |accepted: &mut Accepted| {
+            !may_be_submitting || accepted.at.elapsed() > SUBMISSION_TIMEOUT
+        };
+        for accepted in self.unanswered.extract_if(.., is_due) {
+            accepted.ticket.reply(&Ok(accepted.events));
+        }
+    }
+
     pub fn abandon(&mut self) {
+        self.answer_requests(false);
         self.background.clear();
         if let Some(Origin::Request(ticket)) = self.current.take() {
             ticket.reply(&Err(
@@ -317,24 +341,27 @@ impl Executor<'_> {
                     Ok(planned) => self.commit(planned).await,
                     Err(error) => Err(error),
                 };
-                self.conclude(origin, outcome).await;
+                self.conclude(origin, outcome);
             }
         }
     }
 
-    async fn conclude(&mut self, origin: Origin, outcome: Result<Vec<Event>>) {
+    fn conclude(&mut self, origin: Origin, outcome: Result<Vec<Event>>) {
         match (origin, outcome) {
-            (Origin::Request(ticket), outcome) => {
-                match &outcome {
-                    Ok(_) => info!(
-                        reason = "its owner has asked",
-                        "the endpoint has been changed"
-                    ),
-                    Err(error) => info!(reason = format!("{error:#}"), "a change was refused"),
-                }
-                // Whoever gets the reply must find a status that tells of the change.
-                self.publish().await.ok();
-                ticket.reply(&outcome);
+            (Origin::Request(ticket), Ok(events)) => {
+                info!(
+                    reason = "its owner has asked",
+                    "the endpoint has been changed"
+                );
+                self.changes.unanswered.push(Accepted {
+                    ticket,
+                    events,
+                    at: Instant::now(),
+                });
+            }
+            (Origin::Request(ticket), Err(error)) => {
+                info!(reason = format!("{error:#}"), "a change was refused");
+                ticket.reply(&Err(error));
             }
             (Origin::Placing(_), Ok(_)) => {}
             (Origin::Placing(models), Err(error)) => self.own_change_failed(models, error),

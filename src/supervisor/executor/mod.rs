@@ -170,6 +170,8 @@ impl<'a> Executor<'a> {
             if has_news || !actions.is_empty() || self.saved_at.elapsed() > HEARTBEAT {
                 saved = self.publish().await;
             }
+            self.changes
+                .answer_requests(self.plan.planner.may_be_submitting());
             self.reserve_models();
             for action in actions {
                 match (action, &saved) {
@@ -274,7 +276,7 @@ impl<'a> Executor<'a> {
                 let is_all_linked = self.linked.len() == self.followers.len();
                 match &input {
                     Input::Observed(observations) if !observations.is_empty() && is_all_linked => {
-                        self.trouble = None
+                        self.trouble = None;
                     }
                     Input::Submitted {
                         outcome: Submitted::Unsent(error),

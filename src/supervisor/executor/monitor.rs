@@ -196,7 +196,8 @@ fn near_limits(usage: &Usage) -> Vec<String> {
         if let (Some(used), Some(limit)) = (used, limit)
             && used as f64 > limit as f64 * NEAR_LIMIT
         {
-            let (used, limit) = (Size(used).rounded(), Size(limit).rounded());
+            let used = Size(used).rounded();
+            let limit = Size(limit).rounded();
             warnings.push(format!(
                 "a job uses {used} of its {limit} of {what}, and may be killed: ask for more {flag}"
             ));

@@ -103,7 +103,7 @@ impl Planner {
                 };
             }
             Submitted::Refused(error) if !has_served => {
-                self.end(id, Cause::Lost(error), Some(Duration::ZERO), now)
+                self.end(id, Cause::Lost(error), Some(Duration::ZERO), now);
             }
             // Such a request was good before, so a refusal now is a passing one: a drained partition, or a limit.
             Submitted::Refused(error) | Submitted::Unsent(error) => {

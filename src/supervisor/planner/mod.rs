@@ -237,7 +237,7 @@ impl Planner {
                 .filter(|_| self.kept_in(*id).is_empty())
             {
                 Some(outcome) => {
-                    lost.extend(chain.spec.models.iter().map(|model| (*model, outcome)))
+                    lost.extend(chain.spec.models.iter().map(|model| (*model, outcome)));
                 }
                 None if chain.is_resting => {}
                 None => provided.extend(chain.spec.models.iter().copied()),
@@ -301,7 +301,7 @@ impl Planner {
                     };
                 }
                 Phase::Running { contact, .. } if *contact != Contact::Awaited => {
-                    *contact = Contact::Lost
+                    *contact = Contact::Lost;
                 }
                 _ => {}
             }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Action, Job, Planner, since};
+use super::{Action, Job, Phase, Planner, since};
 
 /// Queries come quickly just after something has happened, and then ever more rarely.
 const SHORTEST_POLL: Duration = Duration::from_millis(250);
@@ -25,6 +25,11 @@ impl Planner {
         kept.all(|job| {
             job.confirmed_at >= self.checking_since || job.submitted_at > self.checking_since
         })
+    }
+
+    /// Whether a submission is under way, or may follow the check that is.
+    pub fn may_be_submitting(&self) -> bool {
+        !self.is_informed() || self.jobs().any(|job| job.phase == Phase::Submitting)
     }
 
     pub(super) fn poll(&mut self, now: Timestamp) -> Option<Action> {

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use super::Policy;
 use super::simulation::{GPUS, World};
-use super::{Planner, Policy};
+use crate::config::End;
 use crate::error::Error;
 use crate::scheduler::Cause;
 use crate::types::status::{EndReason, State};
@@ -11,13 +12,10 @@ use crate::types::status::{EndReason, State};
 const HOUR: u64 = 3600;
 
 fn policy(walltime: u64, keep_for: Option<u64>) -> Policy {
-    let (walltime, keep_for) = (
-        Some(Duration::from_secs(walltime)),
-        keep_for.map(Duration::from_secs),
-    );
     Policy {
-        walltime,
-        keep_for,
+        walltime: Some(Duration::from_secs(walltime)),
+        renews: keep_for.is_some(),
+        keep_for: keep_for.map(Duration::from_secs),
         time_step: Duration::from_secs(60),
         ..Policy::default()
     }
@@ -34,7 +32,8 @@ fn reason(world: &mut World) -> EndReason {
 #[test]
 fn a_week_is_served_without_a_gap_and_each_overlap_is_one_loading_time() {
     let mut world = world(policy(24 * HOUR, Some(7 * 24 * HOUR)));
-    (world.queue_wait, world.load_time) = (2 * HOUR, 120);
+    world.queue_wait = 2 * HOUR;
+    world.load_time = 120;
     assert_eq!(
         world.run(1000 * HOUR, 40).unwrap().reason,
         EndReason::Walltime
@@ -92,7 +91,7 @@ fn cancelling_only_the_successor_stops_renewal() {
 }
 
 #[test]
-fn other_lanes_run_out_their_time_after_one_is_cancelled() {
+fn other_chains_run_out_their_time_after_one_is_cancelled() {
     let mut world = World::new(policy(600, None), 2, 2, 0);
     world.run(100, 1);
     world.strike(0, Cause::Cancelled);
@@ -145,11 +144,7 @@ fn a_budget_is_spent_to_within_a_minute_and_no_further() {
         ..policy(600, Some(10 * HOUR))
     });
     assert_eq!(reason(&mut world), EndReason::Budget);
-    let spent: u64 = world
-        .jobs
-        .iter()
-        .map(|job| (job.end.as_ref().unwrap().0 - job.start) * u64::from(GPUS))
-        .sum();
+    let spent = world.spent();
     assert!(
         (HOUR - 60 * u64::from(GPUS)..=HOUR).contains(&spent),
         "{spent}"
@@ -157,32 +152,30 @@ fn a_budget_is_spent_to_within_a_minute_and_no_further() {
 }
 
 #[test]
-fn lanes_follow_a_lasting_queue_and_not_a_brief_one() {
+fn chains_follow_a_lasting_queue_and_not_a_brief_one() {
     let mut world = World::new(policy(10 * HOUR, None), 3, 1, 0);
-    let live = |world: &World| world.jobs.iter().filter(|job| job.end.is_none()).count();
     for waiting in [0, 9].repeat(20) {
         world.waiting = waiting;
         world.run(8, 1);
     }
     assert_eq!(world.jobs.len(), 1);
     world.run(120, 1);
-    assert_eq!(live(&world), 3);
+    assert_eq!(live_jobs(&world), 3);
     for waiting in [0, 9].repeat(20) {
         world.waiting = waiting;
         world.run(45, 1);
     }
-    assert_eq!((live(&world), world.jobs.len()), (3, 3));
+    assert_eq!((live_jobs(&world), world.jobs.len()), (3, 3));
     world.waiting = 0;
     world.run(300, 1);
-    assert_eq!(live(&world), 1);
+    assert_eq!(live_jobs(&world), 1);
 }
 
 #[test]
 fn a_saved_planner_carries_on_where_it_was() {
     let mut world = world(policy(600, Some(HOUR)));
     world.run(900, 1);
-    world.planner =
-        serde_json::from_str::<Planner>(&serde_json::to_string(&world.planner).unwrap()).unwrap();
+    world.restart_after(0);
     assert_eq!(
         (reason(&mut world), world.unserved),
         (EndReason::Walltime, Some(0))
@@ -214,7 +207,7 @@ fn a_drained_partition_is_tried_ever_more_rarely_for_as_long_as_for_lasts() {
     world.drained_until = 2 * HOUR;
     assert!(world.run(2 * HOUR, 1).is_none());
     assert_eq!(
-        (world.planner.state(), world.planner.jobs().len()),
+        (world.planner.state(), world.planner.job_count()),
         (State::Ready, 2)
     );
     assert!(
@@ -297,14 +290,7 @@ fn a_budget_counts_the_gpus_that_were_granted() {
         "the scheduler's own limit holds it"
     );
     assert_eq!(reason(&mut world), EndReason::Budget);
-    assert!(
-        world
-            .jobs
-            .iter()
-            .map(|job| job.ran(world.now) * u64::from(job.gpus))
-            .sum::<u64>()
-            <= HOUR
-    );
+    assert!(world.spent() <= HOUR);
 }
 
 #[test]
@@ -315,4 +301,112 @@ fn a_time_limit_that_the_site_has_lowered_is_renewed_in_time() {
         (reason(&mut world), world.unserved),
         (EndReason::Walltime, Some(0))
     );
+}
+
+fn live_jobs(world: &World) -> usize {
+    world.jobs.iter().filter(|job| job.end.is_none()).count()
+}
+
+#[test]
+fn an_endpoint_of_one_job_that_is_given_an_hour_more_renews_without_a_gap() {
+    let mut world = world(policy(600, None));
+    world.run(100, 1);
+    world
+        .set(|change| change.end = Some(End::Later(Duration::from_secs(HOUR))))
+        .unwrap();
+    world.restart_after(0);
+    assert_eq!(
+        (reason(&mut world), world.unserved),
+        (EndReason::Walltime, Some(0))
+    );
+    let end = world.jobs[0].start + 600 + HOUR;
+    assert!((end..end + 5).contains(&world.now), "{}", world.now);
+}
+
+#[test]
+fn more_time_does_not_bring_back_a_job_that_was_cancelled() {
+    let mut world = world(policy(600, None));
+    world.run(100, 1);
+    world.strike(0, Cause::Cancelled);
+    world
+        .set(|change| change.end = Some(End::Later(Duration::from_secs(HOUR))))
+        .unwrap();
+    assert_eq!(
+        (reason(&mut world), world.jobs.len()),
+        (EndReason::Cancelled, 1)
+    );
+}
+
+#[test]
+fn chains_that_are_added_and_removed_leave_the_first_job_alone() {
+    let mut world = world(policy(HOUR, None));
+    world.run(100, 1);
+    world.add_chain(false).unwrap();
+    world.run(20, 1);
+    assert!(world.planner.is_changing());
+    world.run(20, 1);
+    assert_eq!((live_jobs(&world), world.planner.is_changing()), (2, false));
+    world.remove_last_chain().unwrap();
+    world.run(5, 1);
+    assert_eq!((live_jobs(&world), world.planner.is_changing()), (1, false));
+    assert_eq!((&world.jobs[0].end, world.unserved), (&None, Some(0)));
+}
+
+#[test]
+fn other_replicas_go_to_the_job_that_runs_unless_it_is_of_the_wrong_size() {
+    for (needs_new_job, jobs) in [(false, 1), (true, 2)] {
+        let mut world = world(policy(HOUR, None));
+        world.run(100, 1);
+        world.change_replicas(needs_new_job).unwrap();
+        world.run(60, 1);
+        assert_eq!(
+            (
+                world.jobs.len(),
+                live_jobs(&world),
+                world.planner.is_changing()
+            ),
+            (jobs, 1, false)
+        );
+        assert_eq!(
+            (world.jobs[jobs - 1].generation, world.unserved),
+            (1, Some(0))
+        );
+        assert_eq!(reason(&mut world), EndReason::Walltime);
+        assert!(
+            world.now < HOUR + 60,
+            "a successor gives the endpoint no more time"
+        );
+    }
+}
+
+#[test]
+fn a_lower_budget_cuts_the_job_short_and_one_that_is_spent_is_refused() {
+    let mut world = world(policy(HOUR, None));
+    world.run(320, 1);
+    let error = world.set(|change| change.budget = Some(500)).unwrap_err();
+    assert!(error.to_string().contains("leaves no time"), "{error}");
+    world.set(|change| change.budget = Some(1200)).unwrap();
+    world.run(5, 1);
+    assert!(
+        world.jobs[0].time_limit <= 600,
+        "the scheduler's own limit holds it"
+    );
+    assert!(world.add_chain(false).is_err());
+    assert_eq!(reason(&mut world), EndReason::Budget);
+    assert!((1000..=1200).contains(&world.spent()), "{}", world.spent());
+}
+
+#[test]
+fn a_higher_budget_gives_back_the_time_that_the_old_one_took() {
+    let mut world = world(Policy {
+        budget: Some(1200),
+        ..policy(HOUR, None)
+    });
+    world.run(100, 1);
+    world.set(|change| change.budget = None).unwrap();
+    assert_eq!(
+        (reason(&mut world), world.unserved),
+        (EndReason::Walltime, Some(0))
+    );
+    assert!((HOUR..HOUR + 60).contains(&world.now), "{}", world.now);
 }

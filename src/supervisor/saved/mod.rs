@@ -39,3 +39,47 @@ pub(super) fn read(path: &Path) -> Result<Option<v2::State>> {
 pub(super) fn write(path: &Path, state: &v2::State) -> Result<()> {
     files::write_json(path, state, files::PRIVATE)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::PathBuf;
+
+    use super::*;
+    use crate::supervisor::Record;
+
+    fn fixture(path: &str) -> PathBuf {
+        Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("tests/fixtures")
+            .join(path)
+    }
+
+    /// As a supervisor would save it again.
+    fn rewritten(path: &Path) -> Value {
+        let record = Record::from(read(path).unwrap().unwrap());
+        serde_json::to_value(v2::State::from(record)).unwrap()
+    }
+
+    #[test]
+    fn version_2_is_written_as_it_was_read() {
+        let path = fixture("state-v2.json");
+        assert_eq!(Some(rewritten(&path)), files::read_json(&path).unwrap());
+    }
+
+    #[test]
+    fn version_1_keeps_its_port_its_job_and_its_agents_protocol() {
+        let path = fixture("released/home/endpoints/live/state.json");
+        let before: Value = files::read_json(&path).unwrap().unwrap();
+        let after = rewritten(&path);
+        assert_eq!(
+            (&after["version"], &after["port"]),
+            (&2.into(), &before["port"])
+        );
+        let job = &after["plan"]["planner"]["jobs"][0];
+        assert_eq!(job["scheduler_id"], before["status"]["jobs"][0]["id"]);
+        assert_eq!(job["protocol"], 1);
+
+        let migrated = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&migrated, after.to_string()).unwrap();
+        assert_eq!(rewritten(migrated.path()), after);
+    }
+}

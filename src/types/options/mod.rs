@@ -181,7 +181,7 @@ impl Options {
         match (self.0.get_mut(key.name), value) {
             (_, Value::Null) => self.remove(key.name),
             (Some(Value::Array(list)), Value::Array(more)) if key.arity == Arity::Many => {
-                list.extend(more)
+                list.extend(more);
             }
             (None, Value::Array(none)) if none.is_empty() => {}
             (_, value) => {

@@ -77,14 +77,17 @@ fn real_sdk_clients_lose_nothing_across_three_walltimes_of_llama_server() {
 }
 
 fn clients_lose_nothing_across_walltimes(walltimes: usize) {
-    let (world, _turn) = (World::slurm(), engine_turn());
+    let world = World::slurm();
+    let _turn = engine_turn();
     world.provide("llamacpp");
     let options = "--on cluster --allow-cpu --cpus 1 --context 256 --parallel 8 --time 40s --for 1h --port auto --detach";
     let url = world
         .llmjob(&format!("serve {} {options}", testbed("models/chat.gguf")))
         .ok();
     world.under_load(&url, false, || {
-        (2..=walltimes + 1).for_each(|job| drop(world.wait_for_job(job)))
+        for job in (2..=walltimes + 1) {
+            drop(world.wait_for_job(job));
+        }
     });
     world.llmjob("stop").ok();
     let status = world.assert_ended("stopped");

@@ -101,13 +101,26 @@ fn a_secret_is_asked_for_once_and_a_refused_login_is_not_repeated() {
 }
 
 #[test]
+fn a_profiles_agent_of_an_earlier_release_is_passed_over() {
+    let mut world = World::slurm();
+    write_script(world.path("bin/old"), "echo 'llmjob protocol 1'");
+    world.configure("[profiles.old]\non = 'cluster'\nagent = 'old'");
+    world.target = "--on old".into();
+    http::assert_answers(&world.serve(""));
+    assert_has(
+        &world.supervisor_log(),
+        &["passing over the profile's agent"],
+    );
+}
+
+#[test]
 fn an_agent_that_cannot_run_there_is_found_out_before_queueing() {
     let world = World::slurm();
-    write_script(world.path("bin/old"), "echo 'llmjob protocol 0'");
-    world.configure("[profiles.old]\non = 'cluster'\nagent = 'old'");
+    write_script(world.path("bin/other"), "echo 'usage: other'");
+    world.configure("[profiles.other]\non = 'cluster'\nagent = 'other'");
     world
-        .llmjob("serve m.gguf --on old --port auto")
-        .fails(1, &["does not speak protocol 1"]);
+        .llmjob("serve m.gguf --on other --port auto")
+        .fails(1, &["does not speak protocol 2", "usage: other"]);
     world.wrap("uname", "echo Linux ppc64le");
     world
         .llmjob("serve m.gguf --on cluster --port auto")

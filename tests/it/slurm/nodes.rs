@@ -102,7 +102,8 @@ fn notes_that_come_late_or_stale_fail_no_job() {
 
 #[test]
 fn real_ollama_serves_from_an_apptainer_image() {
-    let (world, _turn) = (World::slurm(), engine_turn());
+    let world = World::slurm();
+    let _turn = engine_turn();
     // A folder, since unpacking an image file takes either FUSE or a minute.
     let image = world.path("cluster/work/alice/ollama");
     let contents = [testbed("ollama/bin/ollama"), testbed("ollama/lib/ollama")];

@@ -201,9 +201,9 @@ fn a_job_on_another_cluster_is_watched_and_cancelled_there() {
     // Without the option, the default cluster answers, and has no such job.
     let elsewhere = r#"for word; do shift; [ "$word" = --clusters=gpu ] && there=1 || set -- "$@" "$word"; done
         [ -z "$there" ] || exec $real "$@""#;
-    ["squeue", "scancel"]
-        .into_iter()
-        .for_each(|program| world.wrap(program, elsewhere));
+    for program in ["squeue", "scancel"] {
+        world.wrap(program, elsewhere);
+    }
     http::assert_answers(&world.serve(""));
     assert_eq!(
         world.status()["jobs"][0]["id"],

@@ -37,10 +37,8 @@ impl World {
     pub fn slurm_by(variables: &[(&str, &str)]) -> Self {
         let mut world = Self::local();
         let folder = world.path("cluster");
-        let (bin, shared) = (
-            world.path("bin"),
-            format!("{}:{}", world.path("notes"), testbed("")),
-        );
+        let bin = world.path("bin");
+        let shared = format!("{}:{}", world.path("notes"), testbed(""));
         slurm_cluster()
             .args(["up", &folder])
             .env("CLUSTER_PATH", format!("{bin}/"))
@@ -216,7 +214,8 @@ impl Cluster {
 
     /// Takes a job's GPUs for more important work, which then ends.
     pub fn preempt(&self, job: &Value) {
-        let (id, node) = (job["id"].as_str().unwrap(), job["node"].as_str().unwrap());
+        let id = job["id"].as_str().unwrap();
+        let node = job["node"].as_str().unwrap();
         if let Self::Slurm(_) = self {
             self.on(
                 "login bob",

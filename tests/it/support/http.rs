@@ -17,11 +17,11 @@ pub fn send(
     headers: &[(&str, &str)],
     body: &[u8],
 ) -> Response {
-    let patience = Some(std::time::Duration::from_secs(180));
+    let timeout = Some(std::time::Duration::from_secs(180));
     let agent = ureq::Agent::config_builder()
         .http_status_as_error(false)
         .proxy(None)
-        .timeout_global(patience)
+        .timeout_global(timeout)
         .build()
         .new_agent();
     let request = ureq::http::Request::builder()

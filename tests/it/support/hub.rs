@@ -88,10 +88,8 @@ impl Hub {
         let listener = runtime
             .block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))
             .unwrap();
-        let (url, contents) = (
-            format!("http://{}", listener.local_addr().unwrap()),
-            Arc::<Mutex<Contents>>::default(),
-        );
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let contents = Arc::<Mutex<Contents>>::default();
         runtime.spawn(
             axum::serve(
                 listener,
@@ -110,9 +108,9 @@ impl Hub {
 
     pub fn serving(world: &mut super::World) -> Self {
         let hub = Self::start();
-        ["HF_ENDPOINT", "LLMJOB_OLLAMA_REGISTRY", "LLMJOB_RELEASES"]
-            .into_iter()
-            .for_each(|name| world.set(name, &hub.url));
+        for name in ["HF_ENDPOINT", "LLMJOB_OLLAMA_REGISTRY", "LLMJOB_RELEASES"] {
+            world.set(name, &hub.url);
+        }
         hub
     }
 
@@ -160,7 +158,8 @@ impl Hub {
 }
 
 async fn answer(State(contents): State<Arc<Mutex<Contents>>>, request: Request) -> Response {
-    let (mut contents, path) = (contents.lock().unwrap(), request.uri().path());
+    let mut contents = contents.lock().unwrap();
+    let path = request.uri().path();
     let header = |name: &str| {
         request
             .headers()

@@ -23,6 +23,24 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 /// How the hint starts that an error gets if it has none of its own.
 const LAST_RESORT: &str = "hint: this was not foreseen";
 
+/// Runs each of these functions as a test on every kind of target, and those after a `;` only on clusters.
+macro_rules! on_every_target {
+    ($($test:ident),* $(; $($on_clusters:ident),*)?) => {
+        mod local {
+            $(#[test] fn $test() { super::$test(&super::World::local()) })*
+        }
+        mod slurm {
+            $(#[test] fn $test() { super::$test(&super::World::slurm()) })*
+            $($(#[test] fn $on_clusters() { super::$on_clusters(&super::World::slurm()) })*)?
+        }
+        mod kubernetes {
+            $(#[test] fn $test() { super::$test(&super::World::kubernetes()) })*
+            $($(#[test] fn $on_clusters() { super::$on_clusters(&super::World::kubernetes()) })*)?
+        }
+    };
+}
+pub(crate) use on_every_target;
+
 pub fn repository(path: &str) -> String {
     format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
 }
@@ -64,9 +82,9 @@ pub fn wait_until(what: &str, mut check: impl FnMut() -> bool) {
 
 #[track_caller]
 pub fn assert_has(text: &str, parts: &[&str]) {
-    parts
-        .iter()
-        .for_each(|part| assert!(text.contains(part), "no {part:?} in:\n{text}"));
+    for part in parts.iter() {
+        assert!(text.contains(part), "no {part:?} in:\n{text}");
+    }
 }
 
 pub fn signal(pid: u64, signal: Signal) {
@@ -379,17 +397,19 @@ impl World {
                 .map(|(pid, _)| pid.to_string())
                 .collect::<Vec<_>>()
         };
-        let (here, there) = (chosen(self.processes()), chosen(self.cluster.processes()));
+        let here = chosen(self.processes());
+        let there = chosen(self.cluster.processes());
         assert!(here.len() + there.len() > 0, "there is no such process");
-        here.iter()
-            .for_each(|pid| drop(Command::new("kill").args([signal_name, pid]).outcome()));
-        there.iter().for_each(|pid| {
+        for pid in here.iter() {
+            drop(Command::new("kill").args([signal_name, pid]).outcome());
+        }
+        for pid in there.iter() {
             drop(
                 self.cluster
                     .on("login root", &format!("kill {signal_name} {pid}"))
                     .outcome(),
-            )
-        });
+            );
+        }
     }
 
     /// Checks that the scheduler holds no job, and that no process is left.
@@ -469,9 +489,9 @@ impl Drop for World {
                 eprintln!("{}\n", lines[lines.len().saturating_sub(45)..].join("\n"));
             }
         }
-        self.processes()
-            .into_iter()
-            .for_each(|(pid, _)| signal(pid, Signal::KILL));
+        for (pid, _) in self.processes() {
+            signal(pid, Signal::KILL);
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::error::Error;
 use crate::scheduler::{Cause, Grant, JobState, Observation};
 use crate::supervisor::planner::AgentReport;
-use crate::types::{Ending, STOPPING_TIME, closing_time};
+use crate::types::{ChainId, Ending, JobId, STOPPING_TIME, closing_time};
 
 pub const LINGER: u64 = 300;
 /// Slurm's usual `MinJobAge`.
@@ -15,8 +15,10 @@ pub const NEVER: u64 = u64::MAX / 2;
 
 #[derive(Debug, Default)]
 pub struct Real {
-    pub number: u32,
-    pub chain: usize,
+    pub id: JobId,
+    pub chain: ChainId,
+    /// That of the replicas which its agent runs.
+    pub generation: u32,
     pub gpus: u32,
     /// By its agent's clock, and by the scheduler's.
     pub walltime: u64,
@@ -87,7 +89,9 @@ impl Real {
     pub fn report(&self, now: u64, load_time: u64) -> AgentReport {
         AgentReport {
             node: String::new(),
-            ready: now >= self.start + load_time,
+            is_ready: now >= self.start + load_time,
+            generation: self.generation,
+            is_draining: false,
             elapsed: Duration::from_secs(now - self.start),
             time_left: Some(Duration::from_secs(self.start + self.walltime - now)),
             ending: (now >= self.closes()).then_some(Ending::Walltime),
@@ -96,7 +100,7 @@ impl Real {
 
     pub fn observation(&self, now: u64) -> Observation {
         let ran = Some(Duration::from_secs(self.ran(now)));
-        let seen = match self.end.clone() {
+        let state = match self.end.clone() {
             _ if now < self.accepted => return absent(),
             // A job that ran has left its output. One that was cancelled in the queue has left nothing.
             Some((at, _)) if at < self.start && now > at + PURGED_AFTER => return absent(),
@@ -111,7 +115,7 @@ impl Real {
             None => {
                 let time_left = Some(Duration::from_secs(self.start + self.time_limit - now));
                 JobState::Running {
-                    node: String::new(),
+                    nodes: Vec::new(),
                     elapsed: ran,
                     time_left,
                 }
@@ -125,8 +129,8 @@ impl Real {
             hourly_charge: None,
         };
         Observation {
-            id: Some(self.number.to_string()),
-            seen,
+            id: Some(self.id.to_string()),
+            state,
             grant: Some(grant),
         }
     }
@@ -135,7 +139,7 @@ impl Real {
 pub fn absent() -> Observation {
     Observation {
         id: None,
-        seen: JobState::Absent,
+        state: JobState::Absent,
         grant: None,
     }
 }
