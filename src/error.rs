@@ -30,6 +30,8 @@ pub(crate) enum Kind {
     Usage,
     /// This machine has no route to a download; another machine may.
     Offline,
+    /// The target or its scheduler did not answer, which says nothing about what it was asked.
+    Unanswered,
     /// ssh was denied. Trying again could lock the account.
     LoginRefused,
     /// No node can take a job now, but one may wait in the queue.

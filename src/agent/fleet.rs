@@ -11,7 +11,7 @@ use super::replica::Replica;
 use crate::error::{Context, Result};
 use crate::gpu::{Driver, Inventory};
 use crate::os::{self, lock};
-use crate::types::{ReplicaId, ReplicaSet, ReplicaState};
+use crate::types::{ReplicaId, ReplicaSet, ReplicaSpec, ReplicaState};
 
 /// Each task is one replica's life.
 type Tasks = JoinSet<(ReplicaId, Result<()>)>;
@@ -102,7 +102,8 @@ impl Fleet {
         }
         // Those that start together divide the memory that is free before any of them has loaded.
         let mut inventory = agent.inventory.clone();
-        if wanted.generation != agent.orders.replicas.generation {
+        let is_change = wanted.generation != agent.orders.replicas.generation;
+        if is_change {
             let named = agent.orders.gpu_ids.clone();
             inventory = os::blocking(move || Ok(Inventory::take(&Driver::find(), &named)))
                 .await
@@ -110,8 +111,13 @@ impl Fleet {
         }
         for spec in newcomers {
             let folder = scratch.join(spec.id.to_string());
+            // A change that goes wrong must not take down what serves.
+            let is_optional = spec.is_optional || is_change;
             let replica = Arc::new(Replica::new(
-                spec.clone(),
+                ReplicaSpec {
+                    is_optional,
+                    ..spec.clone()
+                },
                 inventory.clone(),
                 folder,
                 wanted.specs.len(),

@@ -51,14 +51,17 @@ pub(super) async fn set(client: &Client, arguments: Set, printer: &Printer) -> R
     let status = interruptible(client.set(&name, changes(&arguments))).await?;
     let until = status
         .ends_at
-        .map(|end| format!(", until {}", clock(end)))
+        .map(|end| format!(" until {}", clock(end)))
         .unwrap_or_default();
     let models: Vec<_> = status
         .models
         .iter()
         .map(|model| model.name.as_str())
         .collect();
-    printer.note("changed", format!("{name}: {}{until}", models.join(", ")));
+    printer.note(
+        "changed",
+        format!("{name} serves {}{until}", models.join(", ")),
+    );
     if arguments.time.is_some() {
         printer.note(
             "note",

@@ -9,7 +9,8 @@ use super::layer::Layer;
 use super::model::Model;
 use crate::error::{Error, Result};
 use crate::types::ModelId;
-use crate::types::options::EndpointOptions;
+use crate::types::options::{EndpointOptions, Options};
+use crate::types::units::Span;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct ChangeSet {
@@ -44,9 +45,15 @@ impl ChangeSet {
 
     /// What `desired` becomes. Its end is not part of it, since only the planner knows when that now is.
     pub fn applied_to(&self, desired: &DesiredState) -> Result<DesiredState> {
-        if matches!(self.end, Some(End::FromNow(length) | End::Later(length)) if length.is_zero()) {
-            return Err(Error::usage("--for cannot be 0")
-                .with_hint(format!("`llmjob stop {}` ends it now", desired.name)));
+        if let Some(End::FromNow(length) | End::Later(length)) = self.end {
+            if length.is_zero() {
+                let hint = format!("`llmjob stop {}` ends it now", desired.name);
+                return Err(Error::usage("--for cannot be 0").with_hint(hint));
+            }
+            if Span(length) > Span::LONGEST {
+                let hint = format!("give at most {}", Span::LONGEST);
+                return Err(Error::usage("--for is too long").with_hint(hint));
+            }
         }
         let mut next = desired.clone();
         for name in &self.remove {
@@ -90,7 +97,7 @@ impl ChangeSet {
     }
 
     /// The options that the models which it adds will have.
-    pub fn options_over(&self, desired: &DesiredState) -> crate::types::options::Options {
+    pub fn options_over(&self, desired: &DesiredState) -> Options {
         let mut options = desired.options.clone();
         self.options.apply_to(&mut options);
         options

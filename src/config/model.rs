@@ -28,6 +28,7 @@ pub(crate) struct ModelOptions {
     pub resources: ResourceOptions,
     /// Whether any of its `resources` is its own.
     pub has_own_resources: bool,
+    pub has_own_replicas: bool,
     pub(super) all: Options,
 }
 
@@ -50,6 +51,7 @@ impl ModelOptions {
         let has_own_resources = own
             .iter()
             .any(|(key, _)| ResourceOptions::GROUP.find(key.name).is_some());
+        let has_own_replicas = own.iter().any(|(key, _)| key.name == "replicas");
         for (key, value) in own {
             all.apply(key, value);
         }
@@ -57,6 +59,7 @@ impl ModelOptions {
             engine: EngineOptions::from_options(&all),
             resources: ResourceOptions::from_options(&all),
             has_own_resources,
+            has_own_replicas,
             all,
         }
     }

@@ -202,7 +202,7 @@ mod tests {
             ("HTTP/1.1 204 No Content\r\n\r\n", "", true),
         ];
         for (response, body, keeps_alive) in cases {
-            for size in (1..=response.len()) {
+            for size in 1..=response.len() {
                 assert_eq!(read(response, size).unwrap(), (body.into(), keeps_alive));
             }
         }
@@ -211,7 +211,7 @@ mod tests {
     #[test]
     fn a_response_that_is_cut_anywhere_is_an_error() {
         for response in [CHUNKED, SIZED] {
-            for length in (0..response.len()) {
+            for length in 0..response.len() {
                 assert!(read(&response[..length], 7).is_err(), "{length}");
             }
         }

@@ -128,7 +128,7 @@ mod tests {
         let (disk, written) = mpsc::sync_channel(0);
         let writer = LogWriter::start(move |lines| drop(disk.send(lines.to_owned())));
         let count = 4 * LONGEST_QUEUE;
-        for _ in (0..count) {
+        for _ in 0..count {
             writer.add("x".into());
         }
         drop(writer);

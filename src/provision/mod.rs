@@ -69,7 +69,7 @@ pub(crate) struct Provisioner<'a> {
 }
 
 impl<'a> Provisioner<'a> {
-    async fn here(&self, error: Error) -> Result<Provisioner<'a>> {
+    async fn here(&mut self, error: Error) -> Result<Provisioner<'a>> {
         let Some(settings) = &self.local_settings else {
             return Err(error);
         };

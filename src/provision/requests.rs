@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt, BufReader};
 
 use crate::engine::install::{Build, Platform};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Kind, Result};
 use crate::gpu::Inventory;
 use crate::os::sockets::{self, Stream};
 use crate::store::upkeep::{ModelUse, Reservation};
@@ -94,7 +94,11 @@ pub(crate) struct StoreClient {
     pub site: Site,
 }
 
-const BROKEN: &str = "the connection to the target was lost";
+fn connection_lost() -> Error {
+    Error::new("the connection to the target was lost")
+        .of_kind(Kind::Unanswered)
+        .with_hint("run the command again; a transfer will resume")
+}
 
 impl StoreClient {
     pub async fn begin(
@@ -124,7 +128,7 @@ impl StoreClient {
     ) -> Result<T> {
         sockets::send(&mut self.stream, &request)
             .await
-            .context(BROKEN)?;
+            .map_err(|error| connection_lost().because(error))?;
         answer(&mut self.stream, report).await
     }
 
@@ -181,7 +185,7 @@ async fn answer<T: DeserializeOwned>(
         }
     }
     if noise.is_empty() {
-        return Err(Error::new(BROKEN).with_hint("run the command again; a transfer will resume"));
+        return Err(connection_lost());
     }
     Err(Error::new("cannot prepare the target")
         .because(noise)

@@ -37,6 +37,8 @@ const TIME_UNITS: [(&str, u64); 4] = [("d", 86_400), ("h", 3600), ("m", 60), ("s
 const LONGEST: u64 = 3650 * 86_400;
 
 impl Span {
+    pub(crate) const LONGEST: Self = Self(Duration::from_secs(LONGEST));
+
     /// Reads Slurm's `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` and `D-H:M:S`.
     pub(crate) fn from_slurm(text: &str) -> Option<Self> {
         let (days, clock) = text

@@ -246,6 +246,66 @@ fn an_added_model_that_cannot_start_is_dropped_and_the_rest_go_on() {
 }
 
 #[test]
+fn a_replica_that_cannot_start_is_dropped_and_the_rest_go_on() {
+    let world = World::local();
+    write_script(
+        world.path("bin/picky"),
+        "[ $CUDA_VISIBLE_DEVICES = 1 ] && export CRASH=1\nexec stand-in \"$@\"",
+    );
+    let line = "serve m --command 'picky --port {port}' --on local --gpu-ids 0,1 --gpus 1 --port auto --detach";
+    let url = world.llmjob(line).ok();
+    world.under_load(&url, true, || {
+        let status = set(&world, "--replicas 2");
+        assert_has(
+            &status["warnings"].to_string(),
+            &["--replicas is now 1", "told to crash"],
+        );
+        assert_eq!(status["models"][0]["replicas"], 1);
+    });
+}
+
+#[test]
+fn on_slurm_more_replicas_do_not_bring_back_a_cancelled_job_of_a_model_with_its_own_count() {
+    let world = World::slurm();
+    world.serve("--model-option m.gpus=1");
+    let status = set(&world, "--add n --model-option n.replicas=1");
+    world.cluster.cancel(&status["jobs"][1]["id"]);
+    wait_until("the warning", || {
+        world.status()["warnings"]
+            .to_string()
+            .contains("n is no longer served")
+    });
+    let status = set(&world, "--replicas 2");
+    assert_eq!(
+        (
+            &status["models"][0]["replicas"],
+            &status["models"][1]["replicas"]
+        ),
+        (&json!(2), &json!(0))
+    );
+    assert_eq!(world.jobs_ever(), 3);
+}
+
+#[test]
+fn a_download_whose_process_is_lost_is_taken_up_again() {
+    let mut world = World::local();
+    let hub = Hub::serving(&mut world);
+    hub.repository("o/r", &[("r-Q4_0.gguf", &hub::gguf(40 << 20))]);
+    let url = serve_gguf(&world, "");
+    hub.contents().stall_from = Some(30 << 20);
+    world.llmjob("set m --remove m --add far=hf:o/r").ok();
+    wait_until("the download to stall", || {
+        hub.contents()
+            .requests
+            .iter()
+            .any(|(_, start, _)| *start >= 30 << 20)
+    });
+    hub.contents().stall_from = None;
+    world.kill("-KILL", |line| line.contains("--llmjob-role store"));
+    assert_model_answers(&url, "far");
+}
+
+#[test]
 fn idle_can_be_turned_on_and_off() {
     let world = World::local();
     let url = world.serve("");

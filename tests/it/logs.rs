@@ -162,7 +162,7 @@ fn the_folders_of_old_jobs_are_pruned_and_no_others() {
     make("llmjob-old-000000-1", "end.json", "20 days ago");
     make("llmjob-queued-000000-1", "orders.json", "20 days ago");
     make("the-users-own", "notes", "20 days ago");
-    for number in (0..30) {
+    for number in 0..30 {
         make(
             &format!("llmjob-recent-000000-{number}"),
             "closed",

@@ -78,7 +78,7 @@ async fn main() {
     }
     if !var("FLOOD").is_empty() {
         std::thread::spawn(|| {
-            for line in (0..10_000) {
+            for line in 0..10_000 {
                 eprintln!("{line:0>1000}");
             }
             note("flooded", "");

@@ -6,6 +6,7 @@ use super::Executor;
 use super::follower::{Follower, Watch};
 use super::news::News;
 use crate::engine::Engine;
+use crate::error::Error;
 use crate::gateway::queue::{Replica, ReplicaKey};
 use crate::link::Link;
 use crate::supervisor::planner::{AgentReport, Input, Job};
@@ -82,7 +83,9 @@ impl Executor<'_> {
                         self.publisher.warn_once(warning);
                     }
                 }
-                (ReplicaState::Failed(error), Some(model)) => {
+                (ReplicaState::Failed(error), Some(model))
+                    if self.instances_before(&job, *replica).is_none() =>
+                {
                     self.changes.give_up(model, error.clone());
                 }
                 _ => {}
@@ -114,6 +117,40 @@ impl Executor<'_> {
             },
         );
         self.trouble = None;
+    }
+
+    /// For a further copy of a model that has served: how many of its group's instances come before its own.
+    fn instances_before(&self, job: &Job, replica: ReplicaId) -> Option<u32> {
+        let layout = &self.plan.layout;
+        if layout.member(self.model_of(job, replica)?)?.is_on_trial {
+            return None;
+        }
+        let instances = &layout.chains.get(&job.chain)?.instances;
+        let position = instances
+            .iter()
+            .position(|instance| instance.replicas.values().any(|id| *id == replica))?;
+        let earlier = instances[..position]
+            .iter()
+            .filter(|other| other.group == instances[position].group);
+        Some(earlier.count() as u32).filter(|count| *count > 0)
+    }
+
+    /// If a replica that `--replicas` has added could not start: the count that does without it, and why it failed.
+    pub(super) fn replicas_that_can_run(&self) -> Option<(u32, Error)> {
+        let mut failures = Vec::new();
+        for (id, linked) in &self.linked {
+            let Some(job) = self.plan.planner.job(*id) else {
+                continue;
+            };
+            for (replica, state) in &linked.report.replicas {
+                if let (ReplicaState::Failed(error), Some(count)) =
+                    (state, self.instances_before(job, *replica))
+                {
+                    failures.push((count, error.clone()));
+                }
+            }
+        }
+        failures.into_iter().min_by_key(|(count, _)| *count)
     }
 
     /// So that the next endpoint there can be sized for it.

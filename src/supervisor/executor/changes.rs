@@ -1,7 +1,7 @@
 //! Changing the endpoint, one change at a time: planning it in the background, saving it, and only then making it.
 //!
-//! The owner asks for most changes. The executor itself places a model that has been fetched, and drops one that cannot
-//! be served. It finds both from the saved state, so a new supervisor takes them up where the last one left off.
+//! The owner asks for most changes. The executor itself places a model that has been fetched, and drops a model or a
+//! replica that cannot be served. A new supervisor finds those from the saved state and the agents' reports.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
@@ -57,7 +57,11 @@ struct Accepted {
 enum Origin {
     Request(Ticket),
     Placing(BTreeSet<ModelId>),
-    Dropping { name: String, error: Error },
+    /// `warning` says what has been dropped.
+    Dropping {
+        warning: String,
+        error: Error,
+    },
 }
 
 pub(super) enum Step {
@@ -198,6 +202,7 @@ impl Executor<'_> {
                 ));
             }
         }
+        warnings.extend(warnings::about_lost_replicas(&self.plan));
         let mut has_news = abort.is_some();
         if !self.plan.planner.is_changing() {
             for group in self.plan.layout.groups.values_mut() {
@@ -229,13 +234,15 @@ impl Executor<'_> {
                 remove: vec![name.clone()],
                 ..ChangeSet::default()
             };
-            return self.start_planning(
-                Origin::Dropping {
-                    name,
-                    error: error.clone(),
-                },
-                changes,
-            );
+            let warning = format!("{name} cannot be served, and has been removed");
+            let error = error.clone();
+            return self.start_planning(Origin::Dropping { warning, error }, changes);
+        }
+        if let Some((count, error)) = self.replicas_that_can_run() {
+            let mut changes = ChangeSet::default();
+            changes.options.set("replicas", &count.into()).ok();
+            let warning = format!("a new replica cannot start, so --replicas is now {count}");
+            return self.start_planning(Origin::Dropping { warning, error }, changes);
         }
         let has_no_place = |id: &ModelId| {
             self.plan.layout.member(*id).is_none() && !self.changes.fetching.contains_key(id)
@@ -365,15 +372,14 @@ impl Executor<'_> {
             }
             (Origin::Placing(_), Ok(_)) => {}
             (Origin::Placing(models), Err(error)) => self.own_change_failed(models, error),
-            (Origin::Dropping { name, error }, Ok(_)) => {
+            (Origin::Dropping { warning, error }, Ok(_)) => {
                 let hint = error
                     .hint()
                     .map(|hint| format!(" ({hint})"))
                     .unwrap_or_default();
                 // The causes may quote its engine, which has never seen a prompt.
-                self.publisher.warn_once(&format!(
-                    "{name} cannot be served, and has been removed: {error:#}{hint}"
-                ));
+                self.publisher
+                    .warn_once(&format!("{warning}: {error:#}{hint}"));
             }
             (Origin::Dropping { .. }, Err(error)) => self.own_change_failed([], error),
         }
@@ -386,7 +392,7 @@ impl Executor<'_> {
             "a change has not gone through"
         );
         let mut models = models.into_iter().peekable();
-        if error.kind() == Kind::Offline || models.peek().is_none() {
+        if matches!(error.kind(), Kind::Offline | Kind::Unanswered) || models.peek().is_none() {
             self.changes.next_own_change = Instant::now() + RETRY_PAUSE;
             self.trouble = Some(error);
             return;

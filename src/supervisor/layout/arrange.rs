@@ -15,12 +15,21 @@ const CPUS_PER_GPU: u32 = 4;
 /// What a container writes beside its models.
 const SPARE_DISK: u64 = 2 * GIB;
 
-/// Makes a pool's templates match its groups. Of a surplus, the chains that are `serving` are the last to go.
+/// How the chains that exist are doing.
+#[derive(Default)]
+pub(in crate::supervisor) struct Standing {
+    /// Of a surplus, these are the last to go.
+    pub serving: BTreeSet<ChainId>,
+    /// These get no more jobs, and so cannot grow.
+    pub closed: BTreeSet<ChainId>,
+}
+
+/// Makes a pool's templates match its groups.
 pub(in crate::supervisor) fn arrange(
     layout: &mut Layout,
     pool: PoolId,
     offer: &Offer,
-    serving: &BTreeSet<ChainId>,
+    standing: &Standing,
 ) -> Result<()> {
     let Some(features) = layout.pools.get(&pool).map(|pool| pool.features.clone()) else {
         return Ok(());
@@ -32,10 +41,11 @@ pub(in crate::supervisor) fn arrange(
         pool,
         offer,
         features,
+        standing,
         counts: BTreeMap::new(),
         grown: BTreeSet::new(),
     };
-    arranger.drop_surplus(serving);
+    arranger.drop_surplus();
     arranger.add_missing(false);
     arranger.add_missing(true);
     arranger.finish()
@@ -47,6 +57,7 @@ struct Arranger<'a> {
     pool: PoolId,
     offer: &'a Offer,
     features: Features,
+    standing: &'a Standing,
     /// The instances that each group has so far.
     counts: BTreeMap<GroupId, u32>,
     /// The chains that have been given another.
@@ -81,9 +92,14 @@ impl Arranger<'_> {
         self.counts.get(&group).copied().unwrap_or(0)
     }
 
-    fn drop_surplus(&mut self, serving: &BTreeSet<ChainId>) {
+    fn drop_surplus(&mut self) {
         let mut ids = self.chain_ids();
-        ids.sort_by_key(|id| (self.before[id].is_on_demand, !serving.contains(id)));
+        ids.sort_by_key(|id| {
+            (
+                self.before[id].is_on_demand,
+                !self.standing.serving.contains(id),
+            )
+        });
         for id in ids {
             let mut template = self.before[&id].clone();
             let is_standing = template
@@ -178,7 +194,7 @@ impl Arranger<'_> {
                 && (other.gpus.kind == group.gpus.kind
                     || other.gpus.count.min(group.gpus.count) == 0)
         };
-        if !may_grow || !groups.iter().all(is_compatible) {
+        if !may_grow || self.standing.closed.contains(&id) || !groups.iter().all(is_compatible) {
             return false;
         }
         groups.push(group);
@@ -429,7 +445,13 @@ mod tests {
         /// Each chain's id and its instances' GPUs. `?` marks one on demand, and `!` one whose job must be replaced.
         fn arranged(&mut self) -> String {
             let before = self.layout.chains.clone();
-            arrange(&mut self.layout, PoolId(0), &self.offer, &BTreeSet::new()).unwrap();
+            arrange(
+                &mut self.layout,
+                PoolId(0),
+                &self.offer,
+                &Standing::default(),
+            )
+            .unwrap();
             let describe = |(id, template): (&ChainId, &JobTemplate)| {
                 let gpus = |instance: &Instance| {
                     instance
@@ -545,8 +567,13 @@ mod tests {
             .collect();
         assert_eq!(ids, [0, 2, 3, 4], "no id is given out twice");
         site.first_group().replicas = 4.into();
-        let error =
-            arrange(&mut site.layout, PoolId(0), &site.offer, &BTreeSet::new()).unwrap_err();
+        let error = arrange(
+            &mut site.layout,
+            PoolId(0),
+            &site.offer,
+            &Standing::default(),
+        )
+        .unwrap_err();
         assert_eq!(
             error.to_string(),
             "5 GPUs are needed, and the allocation has 4"

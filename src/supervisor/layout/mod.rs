@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::arrange::arrange;
+pub(super) use self::arrange::{Standing, arrange};
 pub(super) use self::submission::JobRequest;
 use crate::engine::Engine;
 use crate::error::Result;

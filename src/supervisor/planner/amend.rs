@@ -165,7 +165,11 @@ impl Planner {
     }
 
     fn check_new_jobs_can_be_had(&self, before: &Self, now: Timestamp) -> Result<()> {
-        for (id, chain) in self.chains.iter().filter(|(_, chain)| chain.is_open()) {
+        for (id, chain) in self
+            .chains
+            .iter()
+            .filter(|(_, chain)| !chain.is_retired && !chain.is_resting)
+        {
             let earlier = before.chains.get(id).filter(|earlier| !earlier.is_resting);
             let has_changed =
                 earlier.is_none_or(|earlier| earlier.spec.generation != chain.spec.generation);
@@ -173,10 +177,20 @@ impl Planner {
                 .kept_in(*id)
                 .iter()
                 .all(|job| job.is_outdated(&chain.spec));
-            if has_changed
-                && needs_job
-                && let Err(outcome) = self.terms_for(*id, now)
-            {
+            if !has_changed || !needs_job {
+                continue;
+            }
+            if let Some(outcome) = &chain.closed {
+                if self.kept_in(*id).is_empty() {
+                    continue;
+                }
+                return Err(
+                    Error::new("this change needs a successor to a job that gets no more")
+                        .because(&outcome.detail)
+                        .with_hint("add --for to the same command, which allows successors again"),
+                );
+            }
+            if let Err(outcome) = self.terms_for(*id, now) {
                 let (cause, hint) = if outcome.reason == EndReason::Budget {
                     (
                         "the budget is spent, or set aside for the jobs that run",

@@ -410,3 +410,21 @@ fn a_higher_budget_gives_back_the_time_that_the_old_one_took() {
     );
     assert!((HOUR..HOUR + 60).contains(&world.now), "{}", world.now);
 }
+
+#[test]
+fn a_change_that_needs_a_successor_is_refused_once_one_has_been_cancelled() {
+    let mut world = world(policy(600, Some(HOUR)));
+    world.queue_wait = 200;
+    while world.jobs.len() < 2 {
+        world.run(1, 1);
+    }
+    world.strike(1, Cause::Cancelled);
+    world.run(10, 1);
+    let error = world.change_replicas(true).unwrap_err();
+    assert!(format!("{error:#}").contains("was cancelled"), "{error:#}");
+    world.change_replicas(false).unwrap();
+    world
+        .set(|change| change.end = Some(End::Later(Duration::from_secs(60))))
+        .unwrap();
+    world.change_replicas(true).unwrap();
+}

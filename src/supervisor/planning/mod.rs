@@ -24,7 +24,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub(super) use self::resolve::Candidate;
 pub(super) use self::revision::{Revision, Situation};
 use super::connections::Connections;
-use super::layout::{self, Layout};
+use super::layout::{self, Layout, Standing};
 use super::planner::{ChainSpec, Planner};
 use super::record::{Plan, Secrets};
 use super::store;
@@ -96,7 +96,8 @@ impl<'a> Planning<'a> {
         let mut candidates = self
             .resolve(self.desired.models.keys().copied(), store.as_mut())
             .await?;
-        let terms = self.terms(None, store.as_ref()).await?;
+        let machine = store.as_ref().map(|store| &store.target.site);
+        let terms = self.terms(None, machine).await?;
         let policy = self.policy(&terms.offer)?;
 
         let mut layout = Layout::new(layout::new_stem(&self.desired.name)?);
@@ -104,7 +105,7 @@ impl<'a> Planning<'a> {
             .pools
             .insert(self.pool, self.new_pool(&terms, store.as_ref()));
         self.add_groups(&mut layout, &candidates.iter().collect::<Vec<_>>(), &terms)?;
-        layout::arrange(&mut layout, self.pool, &terms.offer, &BTreeSet::new())?;
+        layout::arrange(&mut layout, self.pool, &terms.offer, &Standing::default())?;
         self.find_engines(&mut candidates, &layout, &terms, store.as_mut())
             .await?;
         provide::note_engines(&mut layout, &candidates);

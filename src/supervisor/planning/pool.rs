@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::Planning;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::gpu::{self, Device};
-use crate::provision::Provisioner;
+use crate::provision::{Provisioner, Site};
 use crate::scheduler::{Needs, Offer, StoreAccess};
 use crate::supervisor::layout::{Layout, Pool};
 use crate::supervisor::planner::Policy;
@@ -54,22 +54,28 @@ impl Planning<'_> {
             partition: pool.and_then(|pool| pool.partition.clone()),
             ..Needs::of(&self.desired.options)
         };
-        self.connection.scheduler.offer(&needs).await
+        match self.connection.scheduler.offer(&needs).await {
+            // It has made this offer before.
+            Err(error) if pool.is_some() && error.kind() == Kind::Failed => {
+                Err(error.of_kind(Kind::Unanswered))
+            }
+            offer => offer,
+        }
     }
 
     pub(super) async fn terms(
         &self,
         pool: Option<&Pool>,
-        store: Option<&Provisioner<'_>>,
+        machine: Option<&Site>,
     ) -> Result<PoolTerms> {
         let mut offer = self.offer(pool).await?;
         if let Some(choice) = offer.choice.as_ref().filter(|_| pool.is_none()) {
             self.note(choice);
         }
         let is_scheduled = self.connection.features.is_scheduled;
-        let mut devices = store
+        let mut devices = machine
             .filter(|_| !is_scheduled)
-            .map(|store| store.target.site.gpus.devices.clone());
+            .map(|machine| machine.gpus.devices.clone());
         let seen = match &mut devices {
             Some(devices) => {
                 if self.site.gpu_ids.is_empty() {

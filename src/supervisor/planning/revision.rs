@@ -11,12 +11,12 @@ use crate::error::{Error, Result};
 use crate::os::clock::Reading;
 use crate::scheduler::Offer;
 use crate::store::Progress;
-use crate::supervisor::layout::{self, Layout};
+use crate::supervisor::layout::{self, Layout, Standing};
 use crate::supervisor::planner::Amendment;
 use crate::supervisor::record::Plan;
 use crate::types::status::Usage;
 use crate::types::units::{Replicas, Span};
-use crate::types::{ChainId, JobId, ModelId};
+use crate::types::{ChainId, GroupId, JobId, ModelId};
 
 /// How things stood when a change was taken up.
 pub(in crate::supervisor) struct Situation {
@@ -94,8 +94,9 @@ impl Planning<'_> {
         };
         let new: Vec<_> = self.desired.models.keys().copied().filter(is_new).collect();
         candidates.extend(self.resolve(new, store.as_mut()).await?);
+        let machine = store.as_ref().map(|store| &store.target.site);
         let terms = self
-            .terms(plan.layout.pools.get(&self.pool), store.as_ref())
+            .terms(plan.layout.pools.get(&self.pool), machine)
             .await?;
 
         // All of the change must be possible, also the part that has to wait.
@@ -145,10 +146,11 @@ impl Planning<'_> {
             .any(|model| self.desired.models.contains_key(model));
         let has_lost_members = self.remove_members(&mut layout, is_awaiting_any);
         if changes.touches("replicas") {
-            self.set_replicas(&mut layout);
+            let affected = self.set_replicas(&mut layout);
             // The user now asks for this many, whatever has become of earlier jobs.
-            layout.chains.retain(|id, _| {
-                planner.closure_of(*id).is_none() || !planner.kept_in(*id).is_empty()
+            layout.chains.retain(|id, template| {
+                let is_lost = planner.closure_of(*id).is_some() && planner.kept_in(*id).is_empty();
+                !is_lost || !template.groups().is_subset(&affected)
             });
         }
         // The readings count what a model that is leaving still holds.
@@ -165,7 +167,7 @@ impl Planning<'_> {
         for candidate in candidates {
             if self.join_group(&mut layout, candidate, &jobs, terms) {
                 self.note(format!(
-                    "{} will load on the GPUs that the endpoint has",
+                    "{} will load beside the models that run",
                     candidate.model.name
                 ));
             } else {
@@ -181,8 +183,14 @@ impl Planning<'_> {
 
         let offer = self.offer_within_reach(&mut layout, situation, terms);
         let is_serving = |id: &ChainId| planner.kept_in(*id).iter().any(|job| job.is_serving());
-        let serving = layout.chains.keys().copied().filter(is_serving).collect();
-        match (layout::arrange(&mut layout, self.pool, &offer, &serving), apart.first()) {
+        let chains = layout.chains.keys().copied();
+        let standing = Standing {
+            serving: chains.clone().filter(is_serving).collect(),
+            closed: chains
+                .filter(|id| planner.closure_of(*id).is_some())
+                .collect(),
+        };
+        match (layout::arrange(&mut layout, self.pool, &offer, &standing), apart.first()) {
             (Ok(()), _) => Ok(layout),
             (Err(error), None) => Err(error),
             (Err(error), Some(candidate)) => {
@@ -207,17 +215,21 @@ impl Planning<'_> {
         has_lost_members
     }
 
-    fn set_replicas(&self, layout: &mut Layout) {
-        for group in layout.groups.values_mut() {
-            let model = group
+    /// Returns the groups that have the endpoint's count, and not one of their own.
+    fn set_replicas(&self, layout: &mut Layout) -> BTreeSet<GroupId> {
+        let shared = self.desired.shared_resources().replicas;
+        let mut affected = BTreeSet::new();
+        for (id, group) in &mut layout.groups {
+            let mut models = group
                 .members
                 .keys()
-                .find_map(|model| self.desired.models.get(model));
-            let asked = model.map(|model| self.desired.options_of(model).resources.replicas);
-            group.replicas = asked
-                .unwrap_or(self.desired.shared_resources().replicas)
-                .unwrap_or(Replicas::from(1));
+                .filter_map(|model| self.desired.models.get(model));
+            if !models.any(|model| self.desired.options_of(model).has_own_replicas) {
+                group.replicas = shared.unwrap_or(Replicas::from(1));
+                affected.insert(*id);
+            }
         }
+        affected
     }
 
     /// On a plain machine, an agent that runs knows only the GPUs that it was told of when it started.

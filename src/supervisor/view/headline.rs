@@ -84,7 +84,10 @@ impl View<'_> {
         if let Some(unplaced) = model.filter(|model| layout.member(*model).is_none()) {
             return (
                 State::Loading,
-                format!("getting {} onto the target", self.name_of(unplaced)),
+                format!(
+                    "getting {} onto the target{trouble}",
+                    self.name_of(unplaced)
+                ),
             );
         }
         let is_for_it = |job: &&Job| {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::error::Error;
 use crate::scheduler::{Grant, JobState, Submitted};
 use crate::supervisor::planner::{Input, Job, Planner};
+use crate::supervisor::record::Plan;
 use crate::text::{clock, counted};
 use crate::types::units::Span;
 
@@ -67,6 +68,32 @@ fn differences(job: &Job, grant: Grant, time_step: Duration) -> Vec<String> {
         .into_iter()
         .map(|difference| format!("the scheduler has given the job {difference}"))
         .collect()
+}
+
+/// Of chains that have failed for good, while others still serve their models.
+pub(in crate::supervisor) fn about_lost_replicas(plan: &Plan) -> Vec<String> {
+    let planner = &plan.planner;
+    let lost_models = planner.lost_models();
+    let mut warnings = Vec::new();
+    for (id, template) in &plan.layout.chains {
+        let Some(error) = planner
+            .closure_of(*id)
+            .and_then(|outcome| outcome.error.as_ref())
+        else {
+            continue;
+        };
+        if planner.kept_in(*id).is_empty()
+            && template
+                .models()
+                .iter()
+                .any(|model| !lost_models.contains_key(model))
+        {
+            warnings.push(format!(
+                "there are fewer replicas than were asked for: {error:#}"
+            ));
+        }
+    }
+    warnings
 }
 
 /// Once the end is near. It comes later on a short endpoint, where it would otherwise be there from the start.

@@ -85,7 +85,7 @@ fn clients_lose_nothing_across_walltimes(walltimes: usize) {
         .llmjob(&format!("serve {} {options}", testbed("models/chat.gguf")))
         .ok();
     world.under_load(&url, false, || {
-        for job in (2..=walltimes + 1) {
+        for job in 2..=walltimes + 1 {
             drop(world.wait_for_job(job));
         }
     });
