@@ -7,7 +7,7 @@
 # As `--image` on Kubernetes it needs no copy step. ENGINE_IMAGE can be any image with sh and
 # llama-server, ollama or vllm, whose glibc is no older than BUILD_IMAGE's.
 ARG BUILD_IMAGE=docker.io/library/rust:1-bookworm
-ARG ENGINE_IMAGE=docker.io/ollama/ollama:0.24.0
+ARG ENGINE_IMAGE=docker.io/ollama/ollama:0.32.15
 
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /source

@@ -2,12 +2,13 @@
 
 import sys
 
-from engines import llamacpp, ollama, prefixes, replicas, start
+from engines import llamacpp, ollama, prefixes, replicas, start, vllm
 from footprint import batch, download, footprint
 from paths import paths, wan
 
 BENCHMARKS = {
-    one.__name__: one for one in (paths, wan, llamacpp, ollama, start, footprint, replicas, prefixes, batch, download)
+    one.__name__: one
+    for one in (paths, wan, llamacpp, ollama, vllm, start, footprint, replicas, prefixes, batch, download)
 }
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

@@ -28,9 +28,13 @@ MODEL = TESTBED / "models/chat.gguf"
 STORY = [{"role": "user", "content": "Tell me a long story about the sea."}]
 
 
-def compare(ways: dict[str, str]) -> list[list[float]]:
-    """Tokens/s for eight clients, each of which asks for one answer of 32 tokens."""
-    rates = interleaved(ways, lambda at: load(at, 8, 0, messages=STORY, stream=True, max_tokens=32)["tokens_per_second"])
+def compare(ways: dict[str, str], clients: int = 8) -> list[list[float]]:
+    """Tokens/s for some clients, each of which asks for one answer of 32 tokens."""
+
+    def rate(address: str) -> float:
+        return float(load(address, clients, 0, messages=STORY, stream=True, max_tokens=32)["tokens_per_second"])
+
+    rates = interleaved(ways, rate)
     table({"tokens_per_second": rates})
     return list(rates.values())
 
@@ -53,6 +57,20 @@ def ollama() -> None:
         wait_until(lambda: answers(address))
         theirs, through = compare({"its own defaults": address, "llmjob": ours})
     report("tokens/s, of its own defaults'", through, theirs, at_least=1)
+
+
+def vllm() -> None:
+    """96 clients of a real vLLM, by itself and with llmjob's defaults."""
+    program, folder, port = TESTBED / "vllm/bin/vllm", TESTBED / "models/chat", free_port()
+    address = f"127.0.0.1:{port}"
+    # This build for the CPU needs the first two settings.
+    own = f"env HOME={FOLDER} VLLM_CPU_KVCACHE_SPACE=2 HF_HUB_OFFLINE=1 {program} serve {folder} --enforce-eager"
+    own += f" --served-model-name m --host 127.0.0.1 --port {port}"
+    (FOLDER / "bin/vllm").symlink_to(program)
+    with process(own), endpoint("vllm", f"m={folder} --on local --engine vllm --engine-arg=--enforce-eager") as ours:
+        wait_until(lambda: answers(address), seconds=600)
+        theirs, through = compare({"by itself": address, "llmjob": ours}, clients=96)
+    report("tokens/s, of vLLM's by itself", through, theirs, at_least=0.97)
 
 
 def start() -> None:

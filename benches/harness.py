@@ -28,8 +28,8 @@ def run(line: str, stdin: str = "") -> str:
     return done.stdout.strip()
 
 
-def wait_until[Found](condition: Callable[[], Found | None]) -> Found:
-    deadline = time.monotonic() + 120
+def wait_until[Found](condition: Callable[[], Found | None], seconds: float = 120) -> Found:
+    deadline = time.monotonic() + seconds
     while not (found := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError

@@ -36,6 +36,8 @@ pub(crate) enum Kind {
     LoginRefused,
     /// No node can take a job now, but one may wait in the queue.
     OutOfService,
+    /// The engine does not suit the model or the machine, so starting it again cannot help.
+    Unsuitable,
     /// A later release wrote the file, which must be left as it is.
     TooNew,
 }
@@ -67,6 +69,16 @@ impl Error {
             hint: Some(hint.to_string()),
             ..self
         }
+    }
+
+    /// Puts a hint in place of any that it or its causes have.
+    pub(crate) fn rehinted(mut self, hint: impl Display) -> Self {
+        let mut next = self.cause.as_deref_mut();
+        while let Some(cause) = next {
+            cause.hint = None;
+            next = cause.cause.as_deref_mut();
+        }
+        self.with_hint(hint)
     }
 
     /// Gives it a hint, unless it has one.

@@ -64,9 +64,9 @@ mod transport;
 mod types;
 
 pub use api::{
-    Batch, Changes, Check, Checkup, Client, Endpoint, Forward, Inspection, Log, LogEcho, LogReader,
-    ModelSource, OpenBatch, Place, Program, Setting, Site, Spec, Stopped, StoredModel, Until,
-    Verdict, init,
+    Batch, Bench, BenchReport, BenchStep, Changes, Check, Checkup, Client, Endpoint, Forward,
+    Inspection, Log, LogEcho, LogReader, ModelSource, OpenBatch, Place, Program, Setting, Site,
+    Spec, Stopped, StoredModel, Until, Verdict, init,
 };
 pub use batch::output::Counts as BatchCounts;
 pub use config::CatalogueEntry;

@@ -63,6 +63,12 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
     }
 
+    pub fn cannot_chat(model: &str) -> Self {
+        Self::invalid(format!(
+            "{model} has no chat template, as a base model does not: use /v1/completions, or serve a chat model"
+        ))
+    }
+
     pub fn message(&self) -> &str {
         &self.message
     }

@@ -1,8 +1,10 @@
 //! The agent: the job's top process. It runs the engines, answers links, and ends the job by its own clock.
 
+mod container;
 mod counter;
 mod fleet;
 mod log;
+mod obtain;
 pub(crate) mod reaper;
 mod replica;
 mod server;
@@ -10,7 +12,7 @@ mod setup;
 mod telemetry;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -206,6 +208,11 @@ async fn serve(
 }
 
 impl Agent {
+    /// For what engines compile, which would otherwise go in a home that may be small or read-only.
+    fn cache(&self) -> PathBuf {
+        self.store.root.join("cache")
+    }
+
     /// Stops taking requests ahead of the deadline, and returns when those in flight are done or time is up.
     async fn out_of_time(&self) {
         self.until_deadline_less(closing_time).await;

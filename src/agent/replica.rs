@@ -14,9 +14,10 @@ use tokio_util::sync::CancellationToken;
 use super::Agent;
 use super::counter::Counter;
 use super::setup::{self, Setup};
-use crate::engine::process::{Running, Wiring};
-use crate::engine::{Client, Placement};
-use crate::error::{Context, Error, Result};
+use crate::engine::fit::Shortage;
+use crate::engine::process::{KILLED, Running, Wiring};
+use crate::engine::{Client, Invocation, Placement};
+use crate::error::{Context, Error, Kind, Result};
 use crate::gpu::{self, Inventory};
 use crate::os::{self, lock, process};
 use crate::store::upkeep::LEASE_RENEWAL;
@@ -35,6 +36,8 @@ const LOAD_TIMEOUT: Duration = Duration::from_secs(3600);
 const SHORTEST_PROBE_GAP: Duration = Duration::from_millis(1200);
 const LONGEST_PROBE_GAP: Duration = Duration::from_secs(10);
 const TAIL_LINES: usize = 12;
+/// An engine that lives this long after it has complained of memory has got over it.
+const COMPLAINT_LASTS: Duration = Duration::from_secs(120);
 
 pub(super) struct Replica {
     pub spec: ReplicaSpec,
@@ -80,6 +83,46 @@ enum Failure {
     /// Another try may go better.
     Passing(Error),
     Lasting(Error),
+    /// Another try may go better with less, and else this stands.
+    TooLarge(Shortage, Box<Failure>),
+}
+
+/// How one run of an engine went.
+struct Run {
+    /// `None` if it was no longer wanted.
+    failure: Option<Failure>,
+    /// Whether a request had reached it.
+    was_used: bool,
+}
+
+/// Tells a lack of memory from other failures: by what the engine printed or answered, or by its being killed as it loads.
+fn diagnose(
+    error: Error,
+    complaint: Option<Shortage>,
+    was_ready: bool,
+    setup: &Setup,
+    agent: &Agent,
+) -> Failure {
+    let account = format!("{error:#}");
+    let Some(shortage) = complaint.or_else(|| setup.engine.shortage(&account)) else {
+        if account == KILLED && !was_ready {
+            let error =
+                error.with_hint("if the job has run out of memory, ask for more with --mem");
+            return Failure::TooLarge(Shortage::Slots, Failure::Passing(error).into());
+        }
+        return Failure::Passing(error);
+    };
+    // It may be one request that it cannot bear.
+    if was_ready {
+        return Failure::TooLarge(shortage, Failure::Passing(error).into());
+    }
+    let error = Error::new(format!(
+        "the engine runs out of memory, even with {}",
+        setup.size()
+    ))
+    .because(agent.log.tail(TAIL_LINES))
+    .with_hint("use more --gpus or --mem, less --context or --parallel, or a smaller quantisation");
+    Failure::TooLarge(shortage, Failure::Lasting(error).into())
 }
 
 impl Replica {
@@ -159,35 +202,51 @@ impl Replica {
             folder: &self.folder,
             neighbours: self.neighbours,
         };
-        let setup = tokio::select! {
-            setup = setup::prepare(agent, &self.spec, &place, &report) => Arc::new(setup?),
+        let (setup, leases) = tokio::select! {
+            prepared = setup::prepare(agent, &self.spec, &place, &report) => prepared?,
             () = self.unwanted(agent) => return Ok(()),
         };
         let keep_lease = async {
             loop {
-                for lease in setup.lease.iter() {
+                for lease in &leases {
                     lease.renew();
                 }
                 sleep(LEASE_RENEWAL).await;
             }
         };
         tokio::select! {
-            outcome = self.keep_running(agent, &setup) => outcome.context(format!("cannot serve {}", self.spec.model)),
+            outcome = self.keep_running(agent, Arc::new(setup)) => outcome.context(format!("cannot serve {}", self.spec.model)),
             never = keep_lease => never,
         }
     }
 
-    async fn keep_running(&self, agent: &Agent, setup: &Arc<Setup>) -> Result<()> {
+    async fn keep_running(&self, agent: &Agent, mut setup: Arc<Setup>) -> Result<()> {
         let mut failures = 0;
         let mut detail = format!("starting {}", setup.serving.engine);
         loop {
             self.announce(agent, ReplicaState::Loading { detail });
             let started = Instant::now();
-            let (failure, was_used) = self.run_once(agent, setup).await?;
+            let Run {
+                mut failure,
+                was_used,
+            } = self.run_once(agent, &setup).await?;
+            if let Some(Failure::TooLarge(shortage, otherwise)) = failure {
+                if let Some(smaller) = setup.smaller(&self.spec, shortage)? {
+                    detail = format!(
+                        "out of memory with {}: trying {}",
+                        setup.size(),
+                        smaller.size()
+                    );
+                    agent.log.say(&detail);
+                    setup = Arc::new(smaller);
+                    continue;
+                }
+                failure = Some(*otherwise);
+            }
             let error = match failure {
-                None => return Ok(()),
-                Some(Failure::Lasting(error)) => return Err(error),
                 Some(Failure::Passing(error)) => error,
+                Some(Failure::Lasting(error)) => return Err(error),
+                Some(Failure::TooLarge(..)) | None => return Ok(()),
             };
             failures = if was_used || started.elapsed() > STEADY {
                 1
@@ -220,19 +279,29 @@ impl Replica {
         }
     }
 
-    /// Returns why the engine ended, unless it is no longer wanted, and whether a request had reached it.
-    async fn run_once(&self, agent: &Agent, setup: &Arc<Setup>) -> Result<(Option<Failure>, bool)> {
+    fn invocation(&self, agent: &Agent, setup: &Setup, wiring: &Wiring) -> Result<Invocation> {
+        let mut invocation = setup.server.invocation(&wiring.listen)?;
+        for argument in &self.spec.args {
+            invocation.argv.extend(setup.server.spell(argument));
+        }
+        invocation
+            .env
+            .extend(self.inventory.variables(&self.spec.gpus));
+        invocation.env("CUDA_CACHE_PATH", agent.cache().display());
+        for pair in &self.spec.env {
+            invocation.env(&pair.key, &pair.value);
+        }
+        Ok(match &setup.container {
+            Some(container) => container.wrap(invocation),
+            None => invocation,
+        })
+    }
+
+    async fn run_once(&self, agent: &Agent, setup: &Arc<Setup>) -> Result<Run> {
         let spec = &self.spec;
         let wiring =
             Wiring::choose(setup.server.takes_socket(), spec.isolation, &self.folder).await?;
-        let mut invocation = setup.server.invocation(&wiring.listen)?;
-        invocation.argv = [&setup.wrapper[..], &invocation.argv, &spec.args].concat();
-        invocation.env.extend(self.inventory.variables(&spec.gpus));
-        // Compiled kernels would otherwise be cached in a home that may be small or read-only.
-        invocation.env("CUDA_CACHE_PATH", agent.store.root.join("cache").display());
-        for pair in &spec.env {
-            invocation.env(&pair.key, &pair.value);
-        }
+        let invocation = self.invocation(agent, setup, &wiring)?;
         agent.log.say(format!(
             "starting {}",
             crate::text::quote_all(&invocation.argv)
@@ -240,6 +309,7 @@ impl Replica {
 
         let mut serving = Serving {
             arguments: invocation.argv.clone(),
+            is_seeded: setup.server.is_seeded(),
             ..setup.serving.clone()
         };
         if wiring.is_open() && spec.isolation != Isolation::Off {
@@ -250,7 +320,12 @@ impl Replica {
         }
         let log = agent.log.clone();
         let noting = setup.clone();
+        let complaint = Arc::new(Mutex::new(None));
+        let latest_complaint = complaint.clone();
         let mut running = Running::start(&invocation, &gpu::SELECTORS, &wiring, move |line| {
+            if let Some(shortage) = noting.engine.shortage(&line) {
+                *lock(&latest_complaint) = Some((shortage, Instant::now()));
+            }
             if noting.server.note(&line) {
                 log.add(&line);
             }
@@ -271,7 +346,7 @@ impl Replica {
             error = running.exited() => Some(Failure::Passing(error)),
             Err(failure) = self.load_and_watch(agent, &ready, serving, tree) => Some(failure),
         };
-        *lock(&self.ready) = None;
+        let was_ready = lock(&self.ready).take().is_some();
         self.announce(
             agent,
             ReplicaState::Loading {
@@ -279,7 +354,19 @@ impl Replica {
             },
         );
         running.stop().await;
-        Ok((failure, ready.requests.load(Relaxed) > 0))
+        let complaint = lock(&complaint)
+            .filter(|(_, at)| at.elapsed() < COMPLAINT_LASTS)
+            .map(|(shortage, _)| shortage);
+        let failure = match failure {
+            Some(Failure::Passing(error)) if setup.is_sized() => {
+                Some(diagnose(error, complaint, was_ready, setup, agent))
+            }
+            failure => failure,
+        };
+        Ok(Run {
+            failure,
+            was_used: ready.requests.load(Relaxed) > 0,
+        })
     }
 
     async fn load_and_watch(
@@ -294,7 +381,11 @@ impl Replica {
         let loaded = timeout(LOAD_TIMEOUT, engine.load(client))
             .await
             .context("the model does not finish loading");
-        serving.continues = loaded.flatten().map_err(Failure::Passing)?.continues;
+        serving.continues = match loaded.flatten() {
+            Ok(proof) => proof.continues,
+            Err(error) if error.kind() == Kind::Unsuitable => return Err(Failure::Lasting(error)),
+            Err(error) => return Err(Failure::Passing(error)),
+        };
         serving.version = engine.version(client).await;
         serving
             .warnings
@@ -332,17 +423,27 @@ impl Replica {
 
     /// Refuses a model that is not where it was asked to be, or returns a warning if that is allowed.
     fn judge(&self, placement: Placement) -> Result<Option<String>, Failure> {
-        match placement {
-            Placement::Unloaded => Err(Failure::Passing(Error::new("the engine has lost the model"))),
-            Placement::Cpu(_) if self.spec.gpus.is_empty() => Ok(None),
-            Placement::Cpu(account) if self.spec.allow_cpu => Ok(Some(format!("serving from the CPU: {account}"))),
-            Placement::Cpu(account) => Err(Failure::Lasting(
-                Error::new("the model did not land wholly on the GPU").because(account).with_hint(
-                    "use an engine built for this node's GPUs, more --gpus or less --context; or serve anyway with --allow-cpu",
-                ),
-            )),
-            Placement::Gpu | Placement::Unknown => Ok(None),
+        let (Placement::Cpu(account) | Placement::Spilled(account)) = &placement else {
+            if placement == Placement::Unloaded {
+                return Err(Failure::Passing(Error::new(
+                    "the engine has lost the model",
+                )));
+            }
+            return Ok(None);
+        };
+        if self.spec.gpus.is_empty() {
+            return Ok(None);
         }
+        if self.spec.allow_cpu {
+            return Ok(Some(format!("serving from the CPU: {account}")));
+        }
+        let refusal = Failure::Lasting(Error::new("the model did not land wholly on the GPU").because(account).with_hint(
+            "use an engine built for this node's GPUs, more --gpus or less --context; or serve anyway with --allow-cpu",
+        ));
+        if matches!(placement, Placement::Spilled(_)) {
+            return Err(Failure::TooLarge(Shortage::Slots, refusal.into()));
+        }
+        Err(refusal)
     }
 
     /// Busy is not dead: an engine with work shows life by its output or its steps, and only an idle one by answering.

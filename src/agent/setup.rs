@@ -1,28 +1,42 @@
-//! What one replica needs before its engine can start: the model's files, an engine, and settings that fit the GPUs.
-//!
-//! Most of it was done before the job was queued. But a pod starts empty, and scratch space is purged.
+//! How one replica's engine is to run: with which files, in which container, and in what room.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::Agent;
-use crate::engine::fit::{self, Sizing};
-use crate::engine::install::Build;
-use crate::engine::{self, Engine, Launch, Load, Server};
-use crate::error::{Context, Error, Hint, Kind, Result};
-use crate::gpu::Inventory;
-use crate::os::{self, files};
-use crate::store::upkeep::{Lease, ModelUse};
-use crate::store::{FileKind, Reporter, Stored};
-use crate::types::{Reference, ReplicaSpec, Serving, Vendor};
+use super::container::Container;
+use crate::engine::fit::{self, Fit, Shortage, Sizing};
+use crate::engine::{self, Adapter, Engine, Launch, Load, Server, Version};
+use crate::error::{Error, Result};
+use crate::gpu::{Device, Inventory};
+use crate::os::files;
+use crate::store::upkeep::Lease;
+use crate::store::{FileKind, Reporter, Shape, Stored};
+use crate::text::counted;
+use crate::types::{Reference, ReplicaSpec, Serving};
 
+/// A GPU with less than this part of its memory free is shared with some other program.
+const MOSTLY_FREE: f64 = 0.9;
+
+/// One way to run the engine. After it has run out of memory, another takes its place.
 pub(super) struct Setup {
+    pub engine: Engine,
     pub server: Box<dyn Server>,
-    /// What goes before the engine's own command line.
-    pub wrapper: Vec<String>,
+    pub container: Option<Container>,
     /// As much as is known before the engine runs.
     pub serving: Serving,
-    pub lease: Option<Lease>,
+    launch: Launch,
+    /// `None` for an engine that brings its own weights.
+    room: Option<Room>,
+}
+
+/// What a model has been given, and what another fit would be worked out from.
+#[derive(Clone)]
+struct Room {
+    fit: Fit,
+    /// With its adapters' weights.
+    shape: Shape,
+    version: Option<Version>,
 }
 
 /// Where in the job a replica runs.
@@ -33,12 +47,13 @@ pub(super) struct Place<'a> {
     pub neighbours: usize,
 }
 
+/// The leases keep its files in the store.
 pub(super) async fn prepare(
     agent: &Agent,
     spec: &ReplicaSpec,
     place: &Place<'_>,
     report: Reporter<'_>,
-) -> Result<Setup> {
+) -> Result<(Setup, Vec<Lease>)> {
     files::private_folder(place.folder)?;
     let named_engine = spec
         .engine
@@ -46,41 +61,70 @@ pub(super) async fn prepare(
         .map(str::parse::<Engine>)
         .transpose()
         .map_err(Error::new)?;
-    let Some(reference) = &spec.reference else {
-        let engine = named_engine.unwrap_or(Engine::COMMAND);
-        return Ok(Setup {
-            server: engine.server(launch(
-                agent,
-                spec,
-                place,
-                spec.program.clone().unwrap_or_default(),
-            ))?,
-            wrapper: container(agent, spec, &BTreeSet::new()),
-            serving: Serving {
-                engine: engine.to_string(),
-                context: spec.context,
-                parallel: spec.parallel,
-                ..Serving::default()
-            },
-            lease: None,
-        });
-    };
-
-    let model = obtain(agent, reference, report).await?;
-    let (engine, program) = match (named_engine, &spec.program) {
-        (Some(engine), Some(program)) => (engine, PathBuf::from(program)),
-        (Some(engine), None) => find(agent, &[engine])?,
-        (None, _) => find(agent, &Engine::able_to_load(&model.kinds(), &model.shape))?,
-    };
-    let sizing = Sizing {
-        name: &spec.model,
+    if let Some(reference) = &spec.reference {
+        return with_model(agent, spec, place, named_engine, reference, report).await;
+    }
+    let engine = named_engine.unwrap_or(Engine::COMMAND);
+    let launch = launch(agent, spec, place, spec.program.clone().unwrap_or_default());
+    let setup = Setup {
         engine,
-        shape: &model.shape,
-        context: spec.context,
-        parallel: spec.parallel,
-        advised_context: spec.advised_context,
+        server: engine.server(launch.clone())?,
+        container: container(agent, spec, engine, &launch),
+        serving: Serving {
+            engine: engine.to_string(),
+            context: spec.context,
+            parallel: spec.parallel,
+            ..Serving::default()
+        },
+        launch,
+        room: None,
     };
-    let fit = sizing.fill(room(agent, spec, place.inventory));
+    Ok((setup, Vec::new()))
+}
+
+async fn with_model(
+    agent: &Agent,
+    spec: &ReplicaSpec,
+    place: &Place<'_>,
+    named_engine: Option<Engine>,
+    reference: &Reference,
+    report: Reporter<'_>,
+) -> Result<(Setup, Vec<Lease>)> {
+    let mut model = agent.obtain(reference, report).await?;
+    engine::check_servable(reference, &model.outline, &spec.args)?;
+    let mut leases = Vec::from_iter(agent.lease(reference, &model));
+    let mut adapters = Vec::new();
+    for adapter in &spec.adapters {
+        let files = agent.obtain(&adapter.reference, report).await?;
+        engine::check_adapter(&adapter.reference, &files.outline, &model.outline)?;
+        model.outline.add_adapter(&files.outline);
+        leases.extend(agent.lease(&adapter.reference, &files));
+        adapters.push(Adapter {
+            name: adapter.name.clone(),
+            files,
+        });
+    }
+    let program = agent.engine_for(spec, named_engine, &model.outline).await?;
+    let engine = program.engine;
+    if engine.converts(&model.outline) {
+        let (name, converted) = agent.convert(reference, &model, report).await?;
+        leases.extend(agent.lease(&name, &converted));
+        model = converted;
+    }
+
+    let shape = model.outline.shape.clone();
+    let asked = sizing(spec, engine, program.version, &shape);
+    let first = Sizing {
+        context: spec.planned_context.or(asked.context),
+        parallel: spec.planned_parallel.or(asked.parallel),
+        ..asked
+    };
+    let fit = first.fill(room(agent, spec, place.inventory));
+    let gpus: Vec<_> = spec
+        .gpus
+        .iter()
+        .map(|position| place.inventory.devices.get(*position)?.gpu.clone())
+        .collect();
     let serving = Serving {
         engine: engine.to_string(),
         path: Some(model.path()),
@@ -89,45 +133,131 @@ pub(super) async fn prepare(
             .and_then(|file| file.digest)
             .map(|digest| digest.to_string()),
         context: Some(fit.context),
-        parallel: Some(fit.parallel),
+        parallel: fit.parallel.or(engine.own_concurrency(&gpus)),
         ..Serving::default()
     };
-    let model_use = ModelUse {
-        endpoint: agent.orders.endpoint.clone(),
-        reference: reference.clone(),
-    };
-    let lease = agent.store.lease(model_use, &model.path());
-    let mut folders = folders_of(&model);
-    folders.insert(place.folder.into());
     let launch = Launch {
         load: Some(Load {
             model,
+            adapters,
             context: fit.context,
             parallel: fit.parallel,
         }),
-        ..launch(agent, spec, place, program.to_string_lossy().into())
+        ..launch(agent, spec, place, program.path.to_string_lossy().into())
     };
-    Ok(Setup {
-        server: engine.server(launch)?,
-        wrapper: container(agent, spec, &folders),
+    let setup = Setup {
+        engine,
+        server: engine.server(launch.clone())?,
+        container: container(agent, spec, engine, &launch),
         serving,
-        lease,
-    })
+        launch,
+        room: Some(Room {
+            fit,
+            shape,
+            version: program.version,
+        }),
+    };
+    Ok((setup, leases))
+}
+
+impl Setup {
+    /// With fewer slots or less context, unless the user has fixed both or they are at their least.
+    pub fn smaller(&self, spec: &ReplicaSpec, shortage: Shortage) -> Result<Option<Self>> {
+        let (Some(room), Some(load)) = (&self.room, &self.launch.load) else {
+            return Ok(None);
+        };
+        let running = self.serving.parallel.unwrap_or(1);
+        let Some(fit) = sizing(spec, self.engine, room.version, &room.shape)
+            .shrink(room.fit, running, shortage)
+        else {
+            return Ok(None);
+        };
+        let launch = Launch {
+            load: Some(Load {
+                context: fit.context,
+                parallel: fit.parallel,
+                ..load.clone()
+            }),
+            ..self.launch.clone()
+        };
+        let mut smaller = Self {
+            engine: self.engine,
+            server: self.engine.server(launch.clone())?,
+            container: self.container.clone(),
+            serving: Serving {
+                context: Some(fit.context),
+                parallel: fit.parallel.or(Some(running)),
+                ..self.serving.clone()
+            },
+            launch,
+            room: Some(Room {
+                fit,
+                ..room.clone()
+            }),
+        };
+        smaller.serving.warnings = vec![format!(
+            "{} ran out of memory, so it now has {}",
+            spec.model,
+            smaller.size()
+        )];
+        Ok(Some(smaller))
+    }
+
+    /// Whether llmjob chooses how much memory it takes.
+    pub fn is_sized(&self) -> bool {
+        self.room.is_some()
+    }
+
+    /// `4 slots of 8192 tokens`.
+    pub fn size(&self) -> String {
+        let slots = counted(self.serving.parallel.unwrap_or(1), "slot");
+        format!(
+            "{slots} of {} tokens",
+            self.serving.context.unwrap_or_default()
+        )
+    }
+}
+
+/// With what the user has fixed.
+fn sizing<'a>(
+    spec: &'a ReplicaSpec,
+    engine: Engine,
+    version: Option<Version>,
+    shape: &'a Shape,
+) -> Sizing<'a> {
+    Sizing {
+        name: &spec.model,
+        engine,
+        version,
+        shape,
+        context: spec.context,
+        parallel: engine.concurrency_in(&spec.args).or(spec.parallel),
+        advised_context: spec.advised_context,
+    }
 }
 
 fn launch(agent: &Agent, spec: &ReplicaSpec, place: &Place, program: String) -> Launch {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     // Engines ignore CPU affinity, and threads beyond the cores make them many times slower.
     let own_cores = (cores / place.neighbours.max(1)).max(1) as u32;
+    let free_part =
+        |device: &Device| Some(device.free? as f64 / device.gpu.as_ref()?.memory?.max(1) as f64);
+    let in_use_by_others = place
+        .inventory
+        .at(&spec.gpus)
+        .filter_map(free_part)
+        .filter(|part| *part < MOSTLY_FREE);
     Launch {
         name: spec.model.clone(),
         program,
+        arguments: spec.args.clone(),
         folder: place.folder.into(),
         gpus: spec.gpus.len(),
-        share: spec.share,
-        cache: agent.store.root.join("cache"),
+        share: in_use_by_others.fold(spec.share, f64::min),
+        cache: agent.cache(),
         allow_cpu: spec.allow_cpu,
         threads: spec.threads.unwrap_or(own_cores).min(own_cores),
+        is_in_container: spec.image.is_some(),
         load: None,
     }
 }
@@ -147,99 +277,42 @@ fn room(agent: &Agent, spec: &ReplicaSpec, inventory: &Inventory) -> Option<u64>
 }
 
 /// Those of a model's links, and those of the files that they lead to.
-fn folders_of(model: &Stored) -> BTreeSet<PathBuf> {
+fn folders_of(model: &Stored) -> impl Iterator<Item = PathBuf> {
     let paths = model.files.iter().flat_map(|file| {
         [
             file.path.clone(),
             file.path.canonicalize().unwrap_or_default(),
         ]
     });
-    paths
-        .filter_map(|path| path.parent().map(PathBuf::from))
-        .collect()
+    paths.filter_map(|path| path.parent().map(PathBuf::from))
 }
 
-async fn obtain(agent: &Agent, reference: &Reference, report: Reporter<'_>) -> Result<Stored> {
-    // Replicas of one model would otherwise each download it.
-    let _turn = agent.obtaining.lock().await;
-    let store = agent.store.clone();
-    let wanted = reference.clone();
-    let model = match os::blocking(move || store.locate(&wanted)).await? {
-        Some(model) => model,
-        None => download(agent, reference, report).await?,
-    };
-    if model.file(FileKind::Unconverted).is_none() {
-        return Ok(model);
-    }
-    let (_, converter) =
-        find(agent, &[Engine::CONVERTER]).context(format!("cannot convert {reference}"))?;
-    engine::convert(&agent.store, reference, &model, &converter, report).await
-}
-
-async fn download(agent: &Agent, reference: &Reference, report: Reporter<'_>) -> Result<Stored> {
-    let pull = async {
-        agent
-            .store
-            .pull(&agent.store.resolve(reference).await?, report)
-            .await
-    };
-    match pull.await {
-        Err(error) if error.kind() == Kind::Offline => Err(Error::new(format!(
-            "{reference} is not in the job's store"
-        ))
-        .because(format!("{error:#}"))
-        .with_hint(
-            "put it there first with `llmjob models pull`; on Kubernetes that needs a --claim",
-        )),
-        pulled => pulled,
-    }
-}
-
-fn find(agent: &Agent, engines: &[Engine]) -> Result<(Engine, PathBuf)> {
-    let vendors = [agent.inventory.vendor, None];
-    let mut builds = engines
-        .iter()
-        .flat_map(|&engine| vendors.map(|vendor| Build { engine, vendor }));
-    builds
-        .find_map(|build| Some((build.engine, build.find(&agent.store)?)))
-        .context(format!(
-            "there is no {} on {}",
-            engine::programs(engines),
-            os::hostname()
-        ))
-        .hint(
-            "use an --image or set-up lines that provide it, or give `engine-path` in the profile",
-        )
-}
-
-/// The words that run a command in the replica's Apptainer image, with `folders` visible.
-fn container(agent: &Agent, spec: &ReplicaSpec, folders: &BTreeSet<PathBuf>) -> Vec<String> {
-    let Some(image) = &spec.image else {
-        return Vec::new();
-    };
-    let has_only_singularity =
-        os::which("apptainer").is_none() && os::which("singularity").is_some();
-    let runner = if has_only_singularity {
-        "singularity"
-    } else {
-        "apptainer"
-    };
-    let mut words = vec![runner.to_owned(), "exec".into()];
-    words.extend(agent.inventory.vendor.map(|vendor| {
-        if vendor == Vendor::Amd {
-            "--rocm".into()
-        } else {
-            "--nv".into()
-        }
-    }));
-    words.extend(
-        folders
-            .iter()
-            .map(|folder| format!("--bind={}", folder.display())),
+fn container(
+    agent: &Agent,
+    spec: &ReplicaSpec,
+    engine: Engine,
+    launch: &Launch,
+) -> Option<Container> {
+    let image = spec.image.clone()?;
+    let mut folders = BTreeSet::from([launch.folder.clone()]);
+    // A store that cannot be written to has no cache, and a folder that is missing cannot be bound.
+    folders.extend(
+        std::fs::create_dir_all(&launch.cache)
+            .ok()
+            .map(|()| launch.cache.clone()),
     );
-    match files::expand(image) {
-        Ok(path) if !image.contains("://") => words.push(path.display().to_string()),
-        _ => words.push(image.clone()),
+    if let Some(load) = &launch.load {
+        let adapters = load.adapters.iter().map(|adapter| &adapter.files);
+        folders.extend(adapters.chain([&load.model]).flat_map(folders_of));
     }
-    words
+    Some(Container {
+        image,
+        vendor: agent.inventory.vendor,
+        folders,
+        program_folder: engine
+            .path_in_image()
+            .and_then(|path| path.parent().map(PathBuf::from)),
+        // What a command of the user's own needs from the set-up lines is not known.
+        has_clean_env: launch.load.is_some(),
+    })
 }

@@ -9,10 +9,14 @@ use super::remote::RemoteEndpoint;
 use super::spec::Spec;
 use crate::batch::output::{Counts, Job, Output};
 use crate::batch::{self, input};
+use crate::config::DesiredState;
+use crate::engine::Engine;
 use crate::error::{Context, Error, Hint, Result};
 use crate::text::counted;
 use crate::types::status::Event;
 
+/// In lines.
+const LARGE_BATCH: u64 = 1000;
 const RESUME_HINT: &str =
     "run the same command again, and it resumes; --for carries on across walltimes";
 
@@ -89,7 +93,7 @@ impl Client {
     pub fn open_batch(&self, name: &str, batch: &Batch) -> Result<OpenBatch> {
         let record = self.folder(name)?.record()?;
         record.check_supervised()?;
-        self.open_batch_with(batch, record.desired.models_for_batches())
+        self.open_batch_with(batch, &record.desired)
     }
 
     /// Opens a batch for the models of an endpoint that has yet to be started, so that a mistake costs no GPU time.
@@ -98,13 +102,11 @@ impl Client {
     ///
     /// As for [`open_batch`](Self::open_batch), or if the spec is wrong.
     pub fn open_batch_for(&self, spec: &Spec, batch: &Batch) -> Result<OpenBatch> {
-        self.open_batch_with(
-            batch,
-            spec.resolve(&self.home)?.desired.models_for_batches(),
-        )
+        self.open_batch_with(batch, &spec.resolve(&self.home)?.desired)
     }
 
-    fn open_batch_with(&self, batch: &Batch, models: Vec<batch::Model>) -> Result<OpenBatch> {
+    fn open_batch_with(&self, batch: &Batch, desired: &DesiredState) -> Result<OpenBatch> {
+        let models = desired.models_for_batches();
         let Batch {
             input,
             output,
@@ -127,6 +129,15 @@ impl Client {
                  changed or moved since, name another output file",
                 counted(output.unchecked(), "result"),
                 job.results.display()
+            )));
+        }
+        if total.saturating_sub(output.counts.done()) >= LARGE_BATCH
+            && desired.could_gain_throughput()
+        {
+            let engine = Engine::FOR_THROUGHPUT;
+            self.tell(Event::Note(format!(
+                "on a GPU, {} works on hundreds of requests at once, and may finish a batch this large much sooner: see --engine {engine}",
+                engine.title()
             )));
         }
         Ok(OpenBatch { job, output })

@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::client::Client;
 use super::site::{Place, Site};
 use crate::engine::Engine;
+use crate::engine::install::{Hardware, Lead, Need, Purpose};
 use crate::error::Result;
 use crate::os;
 use crate::provision::{self, Provisioner};
@@ -323,12 +324,23 @@ fn describe_offer(offer: &Offer) -> String {
 }
 
 async fn describe_engine(store: &mut Provisioner<'_>, vendor: Option<Vendor>) -> Result<String> {
-    let engines = Engine::usual();
-    match store.installed(&engines, vendor).await? {
-        Some((_, path)) => Ok(path.display().to_string()),
-        None => Ok(format!(
-            "none yet; {} will be installed",
-            store.installable(&engines, vendor)?.label()
-        )),
-    }
+    let hardware = Hardware {
+        vendor,
+        cuda: store.target.site.gpus.cuda(),
+    };
+    let need = Need {
+        engines: Engine::usual(),
+        hardware,
+        purpose: Purpose::Serve(None),
+        may_install: store.may_install,
+    };
+    Ok(match store.leads(&need).await?.first() {
+        Some(Lead::Present(program)) => program.path.display().to_string(),
+        Some(Lead::Installable(build)) => format!(
+            "none yet; {} will be installed from {}",
+            build.label(),
+            build.origin()
+        ),
+        None => "none".into(),
+    })
 }

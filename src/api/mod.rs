@@ -1,6 +1,7 @@
 //! The public API. Whatever a command does, a program can do through this.
 
 mod batch;
+mod bench;
 mod changes;
 mod client;
 mod detach;
@@ -20,6 +21,7 @@ mod spec;
 mod stop;
 
 pub use self::batch::{Batch, OpenBatch};
+pub use self::bench::{Bench, BenchReport, BenchStep};
 pub use self::changes::Changes;
 pub use self::client::Client;
 pub use self::detach::Until;
@@ -64,6 +66,7 @@ mod tests {
             client.logs("", Log::Jobs),
         ));
         is_send((client.set("", Changes::new()), client.wait("", None)));
+        is_send(client.bench("", &Bench::new(), |_, _| {}));
         is_send((client.batch("", batch), client.stop("")));
     }
 

@@ -7,10 +7,10 @@ use bytes::Bytes;
 
 use crate::batch::{self, Answer, Server};
 use crate::error::{Context, Result};
-use crate::gateway::BACKGROUND_HEADER;
 use crate::gateway::queue::ASSUMED_SLOTS;
+use crate::gateway::{BACKGROUND_HEADER, MOST_CONNECTIONS};
 use crate::openai::{self, Fields};
-use crate::os::lock;
+use crate::os::{self, lock};
 use crate::supervisor::{Folder, Record};
 use crate::types::status::{ModelStatus, Status};
 
@@ -129,7 +129,7 @@ impl Server for RemoteEndpoint {
         self.status()
             .models
             .into_iter()
-            .find(|known| known.name == model)?
+            .find(|known| known.answers_to(model))?
             .digest
     }
 
@@ -137,6 +137,12 @@ impl Server for RemoteEndpoint {
         let slots = |model: &ModelStatus| {
             model.replicas * model.parallel.map_or(ASSUMED_SLOTS, |slots| slots as usize)
         };
-        self.status().models.iter().map(slots).sum()
+        // Each request takes a connection, and a batch keeps twice its slots under way.
+        self.status()
+            .models
+            .iter()
+            .map(slots)
+            .sum::<usize>()
+            .min(os::spare_descriptors().min(MOST_CONNECTIONS) / 3)
     }
 }

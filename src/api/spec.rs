@@ -114,6 +114,11 @@ impl Spec {
         self.option("env", format!("{name}={value}"))
     }
 
+    /// A LoRA adapter on the model, as `[ALIAS=]REF`. Clients ask for it by its own name.
+    pub fn lora(self, adapter: impl Into<String>) -> Self {
+        self.option("lora", adapter.into())
+    }
+
     /// The container image.
     pub fn image(self, image: impl Into<String>) -> Self {
         self.option("image", image.into())

@@ -24,7 +24,7 @@ use crate::openai::{self, SHOULD_RETRY_HEADER};
 
 /// Beyond the slots, so that the gateway's queue is never empty and can call for more replicas.
 const SPARE_REQUESTS: usize = 16;
-const MOST_REQUESTS: usize = 2048;
+const MOST_REQUESTS: usize = 32_768;
 /// No more lines are read while those under way hold this many bytes.
 const MOST_BYTES: usize = 32 << 20;
 /// The pauses after a passing error double, and add up to half a minute.
@@ -41,6 +41,16 @@ pub(crate) struct Model {
     pub name: String,
     /// Where its weights come from.
     pub source: String,
+    /// Itself with each of its adapters, which clients ask for as they do for other models.
+    pub adapters: Vec<Model>,
+}
+
+impl Model {
+    /// Itself, and then each of those.
+    pub fn with_adapters(mut self) -> impl Iterator<Item = Self> {
+        let adapters = std::mem::take(&mut self.adapters);
+        std::iter::once(self).chain(adapters)
+    }
 }
 
 /// The model that a line is for.

@@ -316,6 +316,7 @@ mod tests {
     /// A job of the lines `a` and `b`, of which the first has been answered and the second has failed.
     fn finished(folder: &Path) -> (Job, String) {
         let model = Model {
+            adapters: Vec::new(),
             name: "m".into(),
             source: "m.gguf".into(),
         };

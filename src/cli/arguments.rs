@@ -29,6 +29,8 @@ pub(super) enum Command {
     Run(Run),
     /// Get an answer for each line of a JSONL file, and resume if run again
     Batch(Batch),
+    /// Measure tokens a second, time to first token and GPU-hours for a million tokens, at rising concurrency
+    Bench(Bench),
     /// Change a running endpoint: its end, its replicas, its models or its limits
     Set(Set),
     /// Wait until an endpoint is ready, and any change to it has taken effect
@@ -62,7 +64,7 @@ pub(super) enum Command {
     Manual { folder: PathBuf },
 }
 
-const MODEL_HELP: &str = "[ALIAS=]REF: a catalogue name, ollama:NAME[:TAG], hf:OWNER/REPO[@REVISION][:QUANT], or a GGUF path on the target";
+const MODEL_HELP: &str = "[ALIAS=]REF: a catalogue name, ollama:NAME[:TAG], hf:OWNER/REPO[@REVISION][:QUANT], a model page's URL, or the path of a GGUF file or a folder of safetensors on the target";
 
 #[derive(Args)]
 pub(super) struct Serve {
@@ -115,6 +117,26 @@ pub(super) struct Batch {
     /// Ask again each line whose result is an error
     #[arg(long)]
     pub retry_failed: bool,
+    #[command(flatten)]
+    pub flags: Flags,
+}
+
+#[derive(Args)]
+pub(super) struct Bench {
+    #[arg(value_name = "MODEL", help = MODEL_HELP)]
+    pub models: Vec<String>,
+    /// Measure this running endpoint, and leave it running [default: the only one, if no MODEL is given]
+    #[arg(long, value_name = "NAME", conflicts_with = "models")]
+    pub endpoint: Option<String>,
+    /// How long each step sends new requests [default: 10s]
+    #[arg(long, value_name = "T")]
+    pub step_time: Option<Span>,
+    /// The clients of the last step [default: as many as the endpoint has slots]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=4096))]
+    pub clients: Option<u32>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
     #[command(flatten)]
     pub flags: Flags,
 }

@@ -104,6 +104,9 @@ pub(super) fn model(model: &ModelStatus) -> String {
                 .collect::<Vec<_>>(),
         ));
     }
+    if !model.adapters.is_empty() {
+        facts.push(format!("also as {}", model.adapters.join(" and ")));
+    }
     if model.replicas > 1 {
         facts.push(counted(model.replicas as u64, "replica"));
     }

@@ -3,6 +3,7 @@
 mod arguments;
 mod attended;
 mod batch;
+mod bench;
 mod describe;
 mod doctor;
 mod flags;
@@ -67,6 +68,7 @@ async fn dispatch(command: Command, printer: &Printer) -> Result<ExitCode> {
         Command::Set(arguments) => set::set(client, arguments, printer).await?,
         Command::Wait(arguments) => set::wait(client, &arguments).await?,
         Command::Batch(arguments) => batch::batch(client, arguments, printer).await?,
+        Command::Bench(arguments) => bench::bench(client, arguments, printer).await?,
         Command::Top(endpoint) => top::top(client, &endpoint).await?,
         Command::Gpus(arguments) => gpus::gpus(client, &arguments, printer).await?,
         Command::Doctor(arguments) => doctor::doctor(client, &arguments, printer).await?,

@@ -33,6 +33,8 @@ pub struct Entry {
     #[serde(default)]
     pub aliases: Vec<String>,
     pub(crate) source: Reference,
+    /// For an engine that loads no GGUF, where `source` is that.
+    pub(crate) safetensors: Option<Reference>,
     /// What it is for.
     pub kind: Option<String>,
     /// How many it has, for people to read.
@@ -105,6 +107,11 @@ mod tests {
             );
             assert!(
                 entry.context.unwrap() <= entry.trained_context.unwrap(),
+                "{}",
+                entry.name
+            );
+            assert!(
+                matches!(entry.safetensors, Some(Reference::Hub { quant: None, .. })),
                 "{}",
                 entry.name
             );

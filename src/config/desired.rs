@@ -1,6 +1,6 @@
 //! An endpoint as its owner wants it. It is a value, and can change while the endpoint runs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -9,6 +9,7 @@ use super::catalogue::Catalogue;
 use super::layer::{self, Layer};
 use super::model::{Model, ModelOptions};
 use crate::batch;
+use crate::engine::{EngineOptions, Weights};
 use crate::error::{Context, Error, Result};
 use crate::scheduler::{SCHEDULERS, Target};
 use crate::store::upkeep::ModelUse;
@@ -35,6 +36,9 @@ pub(crate) struct PoolSpec {
     pub target: Target,
     pub options: Options,
 }
+
+/// What they say is in the endpoint's name and in its models. A model that is added later gets no earlier one's adapter.
+const SPENT_KEYS: [&str; 2] = ["name", "lora"];
 
 fn is_about_target(key: &Key) -> bool {
     let mut groups = SCHEDULERS
@@ -69,8 +73,10 @@ impl DesiredState {
             models_ever: models.len() as u32,
             models: (0..).map(ModelId).zip(models).collect(),
             pools: [(PoolId(0), pool)].into(),
-            options: options
-                .only(layer::keys().filter(|key| !is_about_target(key) && key.name != "name")),
+            options: options.only(
+                layer::keys()
+                    .filter(|key| !is_about_target(key) && !SPENT_KEYS.contains(&key.name)),
+            ),
         }
     }
 
@@ -86,6 +92,7 @@ impl DesiredState {
             .iter()
             .map(|text| Model::parse(text, catalogue, options))
             .collect::<Result<Vec<_>>>()?;
+        check_adapters(&models, options)?;
         let name = match EndpointOptions::from_options(options).name {
             Some(name) => types::checked_name(name)?,
             None => types::slug(models.first().map_or("", |model| &model.name), ".-_"),
@@ -156,10 +163,7 @@ impl DesiredState {
 
     /// The models that it needs from a store.
     pub fn uses(&self) -> Vec<ModelUse> {
-        let references = self
-            .models
-            .values()
-            .filter_map(|model| model.reference.clone());
+        let references = self.models.values().flat_map(Model::references).cloned();
         references
             .map(|reference| ModelUse {
                 endpoint: self.name.clone(),
@@ -171,8 +175,21 @@ impl DesiredState {
     pub fn models_for_batches(&self) -> Vec<batch::Model> {
         self.models
             .values()
-            .map(|model| model.for_batches(&self.options))
+            .flat_map(|model| model.for_batches(&self.options).with_adapters())
             .collect()
+    }
+
+    /// Whether any model is for an engine of GGUF, and not for the one that is made for many requests at once.
+    pub fn could_gain_throughput(&self) -> bool {
+        self.models
+            .values()
+            .any(|model| match self.options_of(model).engine.asked_engine() {
+                Some(engine) => engine.weights() == Weights::Gguf,
+                None => model
+                    .reference
+                    .as_ref()
+                    .is_some_and(|reference| !reference.is_safetensors_by_name()),
+            })
     }
 
     /// Whether both ask for the same endpoint. It may move to another port.
@@ -220,19 +237,19 @@ impl DesiredState {
                 "for example charges = { gpu = 1.7 }",
             );
         }
+        let mut names = BTreeSet::new();
+        if let Some(name) = self
+            .models
+            .values()
+            .flat_map(Model::names)
+            .find(|name| !names.insert(*name))
+        {
+            return refuse(
+                &format!("two models are called {name}"),
+                "give one another name, as ALIAS=MODEL",
+            );
+        }
         for model in self.models.values() {
-            if self
-                .models
-                .values()
-                .filter(|other| other.name == model.name)
-                .count()
-                > 1
-            {
-                return refuse(
-                    &format!("two models are called {}", model.name),
-                    "give one another name, as ALIAS=MODEL",
-                );
-            }
             let options = self.options_of(model);
             check_no_zeroes(&options.all, &["stall", "context", "parallel", "cpus"])?;
             options.engine.check()?;
@@ -249,6 +266,20 @@ impl DesiredState {
         }
         Ok(())
     }
+}
+
+fn check_adapters(models: &[Model], options: &Options) -> Result<()> {
+    let shared = EngineOptions::from_options(options);
+    if let (Some(adapter), [first, _, ..]) = (shared.lora.first(), models) {
+        let error = Error::usage("--lora does not say which of the models it is for");
+        return Err(error.with_hint(format!(
+            "write --model-option {}.lora={adapter}",
+            first.name
+        )));
+    }
+    models
+        .iter()
+        .try_for_each(|model| ModelOptions::of(&model.name, options).engine.check())
 }
 
 fn check_no_zeroes(options: &Options, keys: &[&str]) -> Result<()> {

@@ -8,8 +8,8 @@ use crate::batch;
 use crate::engine::{Engine, EngineOptions, Weights};
 use crate::error::{Error, Result};
 use crate::store::{Digest, SAFETENSORS};
-use crate::types::Reference;
 use crate::types::options::{EndpointOptions, Options, ResourceOptions};
+use crate::types::{AdapterSpec, Reference};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Model {
@@ -19,6 +19,7 @@ pub(crate) struct Model {
     pub reference: Option<Reference>,
     /// The catalogue's, used where the user gives none.
     pub advised_context: Option<u32>,
+    pub adapters: Vec<AdapterSpec>,
 }
 
 /// The endpoint's options, with one model's own laid over them.
@@ -83,17 +84,7 @@ fn forget_other_engines(options: &mut Options, engine: Engine) {
 impl Model {
     /// Reads `[ALIAS=]REF`.
     pub fn parse(text: &str, catalogue: &Catalogue, options: &Options) -> Result<Self> {
-        // A path may hold `=` too, but never before its first `/`.
-        let split = text
-            .split_once('=')
-            .filter(|(alias, _)| !Reference::is_rooted(alias));
-        let (alias, written) =
-            split.map_or((None, text), |(alias, written)| (Some(alias), written));
-        if written.is_empty() || alias == Some("") || text.contains(char::is_control) {
-            return Err(Error::usage(format!("{text:?} is not a model"))
-                .with_hint("write MODEL or ALIAS=MODEL"));
-        }
-        let engine_of = |name: &str| ModelOptions::of(name, options).engine.asked_engine();
+        let (alias, written) = split_alias(text)?;
         let entry = catalogue.find(written);
         let reference = entry.map_or_else(|| written.parse(), |entry| Ok(entry.source.clone()));
         let name = match (alias, &reference) {
@@ -101,23 +92,48 @@ impl Model {
             (None, Ok(Reference::Path(_))) if entry.is_none() => stem(written),
             (None, _) => written,
         };
-        let engine = engine_of(name);
+        let own = ModelOptions::of(name, options).engine;
+        let engine = own.asked_engine();
         if engine.is_some_and(|engine| engine.weights() == Weights::ItsOwn) {
             return Ok(Self {
                 name: alias.unwrap_or(written).into(),
                 reference: None,
                 advised_context: None,
+                adapters: Vec::new(),
             });
         }
         let reference = match engine.filter(|engine| engine.weights() == Weights::Safetensors) {
-            Some(engine) => as_safetensors(reference?, engine)?,
+            Some(engine) => as_safetensors(
+                entry
+                    .and_then(|entry| entry.safetensors.clone())
+                    .map_or(reference, Ok)?,
+                engine,
+            )?,
             None => reference?,
         };
         Ok(Self {
             name: name.into(),
             reference: Some(reference),
             advised_context: entry.and_then(|entry| entry.context),
+            adapters: own
+                .lora
+                .iter()
+                .map(|text| adapter(text))
+                .collect::<Result<_>>()?,
         })
+    }
+
+    /// Its own and its adapters'.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(self.name.as_str())
+            .chain(self.adapters.iter().map(|adapter| adapter.name.as_str()))
+    }
+
+    /// Its own and its adapters'.
+    pub fn references(&self) -> impl Iterator<Item = &Reference> {
+        self.reference
+            .iter()
+            .chain(self.adapters.iter().map(|adapter| &adapter.reference))
     }
 
     /// As much as tells it from other models before it is loaded.
@@ -136,11 +152,45 @@ impl Model {
                 )
             }
         };
+        let adapted = |adapter: &AdapterSpec| batch::Model {
+            name: adapter.name.clone(),
+            source: format!("{source} with {}", adapter.reference),
+            adapters: Vec::new(),
+        };
+        let adapters = self.adapters.iter().map(adapted).collect();
         batch::Model {
             name: self.name.clone(),
             source,
+            adapters,
         }
     }
+}
+
+fn split_alias(text: &str) -> Result<(Option<&str>, &str)> {
+    // A path or a URL may hold `=` too, but never before its first `/`.
+    let split = text
+        .split_once('=')
+        .filter(|(alias, _)| !Reference::is_rooted(alias) && !alias.contains('?'));
+    let (alias, written) = split.map_or((None, text), |(alias, written)| (Some(alias), written));
+    if written.is_empty() || alias == Some("") || text.contains(char::is_control) {
+        return Err(Error::usage(format!("{text:?} is not a model"))
+            .with_hint("write MODEL or ALIAS=MODEL"));
+    }
+    Ok((alias, written))
+}
+
+fn adapter(text: &str) -> Result<AdapterSpec> {
+    let (alias, written) = split_alias(text)?;
+    let reference = written.parse()?;
+    let unaliased = if matches!(reference, Reference::Path(_)) {
+        stem(written)
+    } else {
+        written
+    };
+    Ok(AdapterSpec {
+        name: alias.unwrap_or(unaliased).into(),
+        reference,
+    })
 }
 
 fn as_safetensors(reference: Reference, engine: Engine) -> Result<Reference> {
@@ -166,9 +216,18 @@ fn as_safetensors(reference: Reference, engine: Engine) -> Result<Reference> {
     }
 }
 
+/// A folder's name may hold dots, as `Qwen2.5-7B` does, and has no ending to drop.
 fn stem(path: &str) -> &str {
-    std::path::Path::new(path)
-        .file_stem()
-        .and_then(|stem| stem.to_str())
-        .unwrap_or(path)
+    let name = std::path::Path::new(path)
+        .file_name()
+        .and_then(|name| name.to_str())
+        .unwrap_or(path);
+    match name.rsplit_once('.') {
+        Some((stem, ending))
+            if !stem.is_empty() && ending.chars().all(|c| c.is_ascii_alphabetic()) =>
+        {
+            stem
+        }
+        _ => name,
+    }
 }

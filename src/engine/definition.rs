@@ -1,14 +1,18 @@
 //! What is known of an engine before it runs: what it loads, the memory that it takes, and where it comes from.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
+use async_trait::async_trait;
 
+use super::fit::Shortage;
+use super::install::{Hardware, Platform, Recipe};
 use super::server::{Launch, Server};
+use super::version::Version;
 use crate::error::Result;
-use crate::store::{Estimate, FileKind, Shape};
-use crate::types::Vendor;
+use crate::store::{Estimate, Outline, Shape};
+use crate::types::{Gpu, Vendor};
 
+#[async_trait]
 pub(crate) trait Definition: Sync {
     /// As `--engine` takes it.
     fn name(&self) -> &'static str;
@@ -21,29 +25,68 @@ pub(crate) trait Definition: Sync {
 
     fn weights(&self) -> Weights;
 
-    /// What keeps it from loading a model with these files at all, in words that follow "which".
-    fn obstacle(&self, _files: &[FileKind]) -> Option<&'static str> {
+    /// What keeps it from loading a model, as a sentence about the model. A version that is unknown is trusted.
+    fn obstacle(&self, _model: &Outline, _version: Option<Version>) -> Option<String> {
         None
     }
 
-    /// Whether it may be chosen for such a model when the user has named no engine.
-    fn suits(&self, _files: &[FileKind], _shape: &Shape) -> bool {
-        true
+    /// What it would load a model without. It is then used only if the user names it.
+    fn drawback(&self, _model: &Outline) -> Option<&'static str> {
+        None
+    }
+
+    async fn version_at(&self, _program: &Path) -> Option<Version> {
+        None
+    }
+
+    /// An obstacle that only the program itself can tell of. No model is loaded for it.
+    async fn rehearse(
+        &self,
+        _program: &Path,
+        _version: Option<Version>,
+        _model: &Outline,
+    ) -> Option<String> {
+        None
     }
 
     /// The memory to serve `parallel` requests of `context` tokens each.
-    fn needs(&self, shape: &Shape, context: u32, parallel: u32) -> Estimate {
+    fn needs(
+        &self,
+        shape: &Shape,
+        _version: Option<Version>,
+        context: u32,
+        parallel: u32,
+    ) -> Estimate {
         shape.needs(context, parallel)
     }
 
-    /// The most requests at once that it is given, unless the user asks for more.
-    fn most_slots(&self) -> u32 {
-        16
+    /// What it keeps in the node's memory, beside the model and an engine's usual few gigabytes.
+    fn host_memory(&self, _shape: &Shape, _slots: u32, _gpus: u32) -> u64 {
+        0
     }
 
-    /// Whether it takes all of the GPU memory that it is offered, whatever it needs.
-    fn takes_all_it_is_offered(&self) -> bool {
-        false
+    fn concurrency(&self, _shape: &Shape) -> Concurrency {
+        Concurrency::Pooled
+    }
+
+    /// How many requests it works on at once if it is not told, on these GPUs or on none.
+    fn own_concurrency(&self, _gpus: &[Option<Gpu>]) -> Option<u32> {
+        None
+    }
+
+    /// The number of requests at once that the user's own arguments set.
+    fn concurrency_in(&self, _arguments: &[String]) -> Option<u32> {
+        None
+    }
+
+    /// Whether it makes full use of this many GPUs for such a model.
+    fn splits_evenly(&self, _shape: &Shape, _gpus: u32) -> bool {
+        true
+    }
+
+    /// What a line of its output shows that it has too much of for its memory.
+    fn shortage(&self, line: &str) -> Option<Shortage> {
+        Shortage::in_words(line)
     }
 
     /// Where else than on `PATH` its makers' image has it.
@@ -56,23 +99,17 @@ pub(crate) trait Definition: Sync {
         None
     }
 
-    /// The version that llmjob installs. `None` if it is never installed.
-    fn version(&self) -> Option<&'static str> {
+    fn version_in_image(&self) -> Option<Version> {
         None
     }
 
-    /// That version in conda-forge, if it has a build for these GPUs.
-    fn conda_package(&self, _vendor: Option<Vendor>) -> Option<String> {
-        None
+    /// The ways in which llmjob can install it, for these GPUs or for none, best first.
+    fn recipes(&self, _vendor: Option<Vendor>, _platform: &Platform) -> Vec<(Version, Recipe)> {
+        Vec::new()
     }
 
-    /// That version among its makers' own downloads, if they have a build for these GPUs.
-    fn release(&self, _vendor: Option<Vendor>, _platform: &Platform) -> Option<Release> {
-        None
-    }
-
-    /// The folder that its makers' archives unpack into, if they have one.
-    fn folder_in_release(&self) -> Option<String> {
+    /// What keeps a version that llmjob installs from running on this hardware.
+    fn hardware_obstacle(&self, _version: Version, _hardware: Hardware) -> Option<String> {
         None
     }
 
@@ -92,15 +129,17 @@ pub(crate) enum Weights {
     ItsOwn,
 }
 
-impl Weights {
-    /// Safetensors that await conversion will be GGUF.
-    pub(super) fn of(files: &[FileKind]) -> Self {
-        if files.contains(&FileKind::Safetensors) {
-            Self::Safetensors
-        } else {
-            Self::Gguf
-        }
-    }
+/// How an engine divides its memory among requests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Concurrency {
+    /// Each has a slot, with memory for its whole context.
+    Slots {
+        /// The most that it is given unless the user asks for more.
+        usual: u32,
+        limit: u32,
+    },
+    /// They share one cache, for which it takes all of the GPU memory that it is offered.
+    Pooled,
 }
 
 /// Where an engine's API differs from OpenAI's in ways that the gateway must know.
@@ -113,39 +152,3 @@ pub(crate) struct Quirks {
     /// When it fails part-way, it sends a success that counts no tokens.
     pub fails_with_no_tokens: bool,
 }
-
-/// Archives among a project's releases on GitHub, which unpack over each other.
-pub(crate) struct Release {
-    pub repository: &'static str,
-    pub tag: String,
-    pub archives: Vec<String>,
-    /// The file that lists their SHA-256, if there is one.
-    pub checksums: Option<&'static str>,
-}
-
-/// A machine's system and processor, as Rust names them.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Platform {
-    system: String,
-    processor: String,
-}
-
-impl Platform {
-    pub fn here() -> Self {
-        Self {
-            system: std::env::consts::OS.into(),
-            processor: std::env::consts::ARCH.into(),
-        }
-    }
-
-    pub(super) fn is_mac(&self) -> bool {
-        self.system == "macos"
-    }
-
-    pub(super) fn is_arm(&self) -> bool {
-        self.processor == "aarch64"
-    }
-}
-
-/// CUDA 12 runs on older drivers and GPUs than 13 does.
-pub(super) const CUDA_VERSION: &str = "12.9";

@@ -1,6 +1,6 @@
 //! Choosing GPUs, context and slots so that a model fits, and fills, the memory that it gets.
 
-use super::Engine;
+use super::{Concurrency, Engine, Version};
 use crate::error::{Error, Result};
 use crate::store::{Estimate, Shape};
 use crate::text::counted;
@@ -9,7 +9,10 @@ use crate::types::units::{MIB, Size};
 /// What the driver and one engine's runtime take on each GPU.
 pub(crate) const RUNTIME: u64 = 768 * MIB;
 const USUAL_CONTEXT: u32 = 8192;
-const LARGEST_DEFAULT_CONTEXT: u32 = 32_768;
+/// An engine that runs out of memory is never given less, unless the user asks for less.
+const SMALLEST_CONTEXT: u32 = 2048;
+/// Spare memory buys each of these in turn: first that many slots, and then that much context for each.
+const STAGES: [(u32, u32); 3] = [(16, 16_384), (64, 32_768), (u32::MAX, 32_768)];
 /// Where memory is unknown, or is the system's.
 const USUAL_SLOTS: u32 = 4;
 /// One model stays within one node.
@@ -20,6 +23,7 @@ const MOST_GPUS: u32 = 8;
 pub(crate) struct Sizing<'a> {
     pub name: &'a str,
     pub engine: Engine,
+    pub version: Option<Version>,
     pub shape: &'a Shape,
     pub context: Option<u32>,
     pub parallel: Option<u32>,
@@ -29,8 +33,38 @@ pub(crate) struct Sizing<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Fit {
     pub context: u32,
-    pub parallel: u32,
+    /// `None` leaves it to an engine whose requests share one cache.
+    pub parallel: Option<u32>,
     pub estimate: Estimate,
+}
+
+/// What to give up first, after an engine has run out of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Shortage {
+    Slots,
+    /// Fewer requests at once would not help.
+    Context,
+}
+
+impl Shortage {
+    /// As CUDA, ROCm, Vulkan, ggml and Ollama put it.
+    pub fn in_words(line: &str) -> Option<Self> {
+        const WORDS: [&str; 8] = [
+            "out of memory",
+            "outofmemory",
+            "outofdevicememory",
+            "failed to allocate",
+            "unable to allocate",
+            "cannot allocate memory",
+            "bad_alloc",
+            "requires more system memory",
+        ];
+        let line = line.to_ascii_lowercase();
+        WORDS
+            .iter()
+            .any(|words| line.contains(words))
+            .then_some(Self::Slots)
+    }
 }
 
 /// The memory that engines can use on `gpus` GPUs of `memory` bytes each.
@@ -41,53 +75,101 @@ pub(crate) fn usable(memory: u64, gpus: u32) -> u64 {
 }
 
 impl Sizing<'_> {
+    fn fixed_context(&self) -> Option<u32> {
+        self.context.or(self.shape.own_context)
+    }
+
     fn least_context(&self) -> u32 {
         let wanted = self
-            .context
+            .fixed_context()
             .or(self.advised_context)
             .unwrap_or(USUAL_CONTEXT);
         // Engines cap the context at what the model was trained for.
         wanted.min(self.shape.trained_context.unwrap_or(u32::MAX))
     }
 
-    fn needs(&self, context: u32, parallel: u32) -> Estimate {
-        self.engine.needs(self.shape, context, parallel)
+    /// What the user has asked for, as far as the engine can give it.
+    pub fn fixed_parallel(&self) -> Option<u32> {
+        match self.engine.concurrency(self.shape) {
+            Concurrency::Slots { limit, .. } => self.parallel.map(|asked| asked.min(limit)),
+            Concurrency::Pooled => self.parallel,
+        }
+    }
+
+    fn fit(&self, context: u32, parallel: Option<u32>) -> Fit {
+        let slots = match self.engine.concurrency(self.shape) {
+            Concurrency::Slots { .. } => parallel.unwrap_or(1),
+            Concurrency::Pooled => 1,
+        };
+        Fit {
+            context,
+            parallel,
+            estimate: self.engine.needs(self.shape, self.version, context, slots),
+        }
     }
 
     /// The least that the model can be served in.
     pub fn least(&self) -> Estimate {
-        self.needs(self.least_context(), self.parallel.unwrap_or(1))
+        self.fit(self.least_context(), self.fixed_parallel())
+            .estimate
     }
 
-    /// As many slots, and then as much context, as fit in `room` bytes; or modest ones if the room is unknown.
+    /// The most slots that [`fill`](Self::fill) could give it, if those are for llmjob to choose.
+    fn most_slots(&self) -> Option<u32> {
+        match self.engine.concurrency(self.shape) {
+            Concurrency::Slots { usual, .. } if self.parallel.is_none() => Some(usual),
+            _ => None,
+        }
+    }
+
+    /// As many slots and as much context as fit in `room` bytes; or modest ones if the room is unknown.
     pub fn fill(&self, room: Option<u64>) -> Fit {
-        let fits = |context, parallel| {
-            room.is_some_and(|room| self.needs(context, parallel).total() <= room)
-        };
         let mut context = self.least_context();
-        let most = room.map(|_| {
-            (1..=self.engine.most_slots())
-                .rfind(|slots| fits(context, *slots))
-                .unwrap_or(1)
-        });
-        let parallel = self.parallel.or(most).unwrap_or(USUAL_SLOTS);
-        let longest = self
-            .shape
-            .trained_context
-            .unwrap_or(0)
-            .min(LARGEST_DEFAULT_CONTEXT);
-        while self.context.is_none()
-            && !self.shape.embeds
-            && context <= longest / 2
-            && fits(context * 2, parallel)
-        {
-            context *= 2;
+        let Some(room) = room else {
+            let modest = self.most_slots().map(|most| most.min(USUAL_SLOTS));
+            return self.fit(context, self.fixed_parallel().or(modest));
+        };
+        let fits = |context, parallel| self.fit(context, parallel).estimate.total() <= room;
+        let may_grow = self.fixed_context().is_none() && !self.shape.embeds;
+        let mut parallel = self.fixed_parallel();
+        for (slots, tokens) in STAGES {
+            if let Some(most) = self.most_slots() {
+                parallel = (1..=slots.min(most))
+                    .rfind(|slots| fits(context, Some(*slots)))
+                    .or(Some(1));
+            }
+            let longest = tokens.min(self.shape.trained_context.unwrap_or(0));
+            while may_grow && context <= longest / 2 && fits(context * 2, parallel) {
+                context *= 2;
+            }
         }
-        Fit {
-            context,
-            parallel,
-            estimate: self.needs(context, parallel),
+        self.fit(context, parallel)
+    }
+
+    /// The bytes of the node's memory that it takes. On GPUs the slots are settled again on the node, and may be more.
+    pub fn host_memory(&self, fit: Fit, gpus: u32) -> u64 {
+        let slots = self
+            .most_slots()
+            .filter(|_| gpus > 0)
+            .or(fit.parallel)
+            .unwrap_or(1);
+        let of_model = if gpus == 0 {
+            fit.estimate.total()
+        } else {
+            fit.estimate.weights
+        };
+        of_model.saturating_add(self.engine.host_memory(self.shape, slots, gpus))
+    }
+
+    /// The next to try after `fit`, with `running` requests at once, ran out of memory. What is fixed stays.
+    pub fn shrink(&self, fit: Fit, running: u32, shortage: Shortage) -> Option<Fit> {
+        if shortage == Shortage::Slots && self.parallel.is_none() && running > 1 {
+            return Some(self.fit(fit.context, Some(running / 2)));
         }
+        if self.fixed_context().is_none() && fit.context > SMALLEST_CONTEXT {
+            return Some(self.fit((fit.context / 2).max(SMALLEST_CONTEXT), fit.parallel));
+        }
+        None
     }
 }
 
@@ -111,13 +193,19 @@ pub(crate) fn gpus_for(
         models.iter().map(needs).fold(0, u64::saturating_add) <= usable(memory, gpus)
     };
     let most = on_node.filter(|gpus| *gpus > 0).unwrap_or(MOST_GPUS);
-    let enough = (1..=most).find(|gpus| fits(*gpus, None, None));
+    let roomy = || (1..=most).filter(|gpus| fits(*gpus, None, None));
+    let splits_evenly = |gpus: &u32| {
+        models
+            .iter()
+            .all(|model| model.engine.splits_evenly(model.shape, *gpus))
+    };
+    let enough = roomy().find(splits_evenly).or(roomy().next());
     let gpus = asked.or(enough).unwrap_or(most);
     if fits(gpus, None, None) {
         return Ok(gpus);
     }
 
-    let slots = (1..256).rfind(|slots| fits(gpus, None, Some(*slots)));
+    let slots = (1..=256).rfind(|slots| fits(gpus, None, Some(*slots)));
     let context = (9..20)
         .rev()
         .map(|power| 1 << power)
@@ -169,6 +257,7 @@ mod tests {
         Sizing {
             name: "m",
             engine: Engine::usual()[0],
+            version: None,
             shape,
             context: None,
             parallel: None,
@@ -179,7 +268,93 @@ mod tests {
     #[test]
     fn a_small_model_fills_a_gpu_with_slots_and_then_context() {
         let fit = sizing(&llama([32, 4096, 32, 8], 5)).fill(Some(usable(48 * GIB, 1)));
-        assert_eq!((fit.parallel, fit.context), (16, 16_384));
+        assert_eq!((fit.parallel, fit.context), (Some(19), 16_384));
+    }
+
+    #[test]
+    fn a_large_gpu_is_filled() {
+        let shape = llama([32, 4096, 32, 8], 5);
+        for (gibibytes, expected) in [(24, (16, 8192)), (80, (34, 16_384)), (141, (63, 16_384))] {
+            let room = usable(gibibytes * GIB, 1);
+            let fit = sizing(&shape).fill(Some(room));
+            assert_eq!((fit.parallel.unwrap(), fit.context), expected);
+            assert!((room / 10 * 9..=room).contains(&fit.estimate.total()));
+        }
+    }
+
+    #[test]
+    fn vllm_gets_a_count_of_gpus_that_divides_the_heads_and_chooses_its_own_concurrency() {
+        let shape = llama([80, 8192, 64, 8], 110);
+        let model = Sizing {
+            engine: Engine::FOR_THROUGHPUT,
+            ..sizing(&shape)
+        };
+        assert_eq!(gpus_for(&[model], None, 48 * GIB, None), Ok(4));
+        assert_eq!(gpus_for(&[model], None, 48 * GIB, Some(3)), Ok(3));
+        assert_eq!(gpus_for(&[sizing(&shape)], None, 48 * GIB, None), Ok(3));
+        assert_eq!(model.fill(Some(usable(48 * GIB, 4))).parallel, None);
+        assert_eq!(
+            Sizing {
+                parallel: Some(2000),
+                ..model
+            }
+            .least(),
+            model.least()
+        );
+    }
+
+    #[test]
+    fn an_old_ollamas_graph_is_counted_and_a_hybrid_gets_one_slot() {
+        let shape = llama([32, 4096, 32, 8], 5);
+        let on_ollama = |shape, version: &str| Sizing {
+            engine: Engine::CONVERTER,
+            version: version.parse().ok(),
+            ..sizing(shape)
+        };
+        let working_memory = |version| {
+            let model = Sizing {
+                context: Some(16_384),
+                parallel: Some(16),
+                ..on_ollama(&shape, version)
+            };
+            model.least().compute / (GIB / 2)
+        };
+        assert_eq!(["0.24.0", "", "0.32.15"].map(working_memory), [33, 33, 0]);
+        let hybrid = shape_for_tests("qwen35", [32, 4096, 32, 8], &[]);
+        assert_eq!(
+            on_ollama(&hybrid, "0.32.15").fill(Some(80 * GIB)).parallel,
+            Some(1)
+        );
+    }
+
+    #[test]
+    fn slots_go_before_context_and_neither_goes_below_what_was_asked_for() {
+        let shape = llama([32, 4096, 32, 8], 5);
+        let tries = |model: Sizing| -> Vec<_> {
+            let next = |fit: &Fit| model.shrink(*fit, fit.parallel.unwrap(), Shortage::Slots);
+            std::iter::successors(Some(model.fill(None)), next)
+                .map(|fit| (fit.parallel.unwrap(), fit.context))
+                .collect()
+        };
+        let free = sizing(&shape);
+        assert_eq!(
+            tries(free),
+            [(4, 8192), (2, 8192), (1, 8192), (1, 4096), (1, 2048)]
+        );
+        assert_eq!(
+            tries(Sizing {
+                parallel: Some(3),
+                ..free
+            }),
+            [(3, 8192), (3, 4096), (3, 2048)]
+        );
+        assert_eq!(
+            tries(Sizing {
+                context: Some(9000),
+                ..free
+            }),
+            [(4, 9000), (2, 9000), (1, 9000)]
+        );
     }
 
     #[test]

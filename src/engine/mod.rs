@@ -15,6 +15,8 @@ mod options;
 pub(crate) mod process;
 mod proof;
 mod server;
+mod suitability;
+mod version;
 mod vllm;
 
 use std::fmt;
@@ -22,12 +24,12 @@ use std::ops::Deref;
 use std::str::FromStr;
 
 pub(crate) use self::client::Client;
-pub(crate) use self::definition::{Definition, Quirks, Release, Weights};
+pub(crate) use self::definition::{Concurrency, Definition, Quirks, Weights};
 pub(crate) use self::ollama::convert;
 pub(crate) use self::options::EngineOptions;
-pub(crate) use self::server::{Invocation, Launch, Load, Placement, Server};
-use crate::error::{Error, Result};
-use crate::store::{FileKind, Shape};
+pub(crate) use self::server::{Adapter, Invocation, Launch, Load, Placement, Server};
+pub(crate) use self::suitability::{check_adapter, check_servable};
+pub(crate) use self::version::Version;
 use crate::types::options::items_from_text;
 use crate::types::units::serde_as_text;
 
@@ -52,6 +54,9 @@ impl Engine {
     /// The one that [`convert`] needs.
     pub const CONVERTER: Self = Self(&ollama::Ollama);
 
+    /// The one that gets most out of a GPU when many requests come at once.
+    pub const FOR_THROUGHPUT: Self = Self(&vllm::Vllm);
+
     pub fn names() -> Vec<&'static str> {
         ENGINES.iter().map(|engine| engine.name()).collect()
     }
@@ -65,17 +70,6 @@ impl Engine {
             .collect()
     }
 
-    /// Those that are fit to load a model with these files, best first.
-    pub fn able_to_load(files: &[FileKind], shape: &Shape) -> Vec<Self> {
-        let weights = Weights::of(files);
-        let is_able = |engine: &Self| {
-            engine.weights() == weights
-                && engine.obstacle(files).is_none()
-                && engine.suits(files, shape)
-        };
-        ENGINES.iter().copied().filter(is_able).collect()
-    }
-
     /// The engine whose executable this is, as far as its name tells.
     pub fn at_path(path: &str) -> Self {
         let named = ENGINES.iter().find(|engine| {
@@ -84,24 +78,6 @@ impl Engine {
                 .is_some_and(|program| path.ends_with(program))
         });
         *named.unwrap_or(&ENGINES[0])
-    }
-
-    /// Refuses a model that the user has asked this engine to serve, if it certainly cannot.
-    pub fn check_can_load(self, model: &str, files: &[FileKind], shape: &Shape) -> Result<()> {
-        let able = Self::able_to_load(files, shape);
-        let other = able.first().map_or("another --engine".into(), |engine| {
-            format!("--engine {engine}")
-        });
-        if let Some(obstacle) = self.obstacle(files) {
-            let problem = format!("{} cannot load {model}, which {obstacle}", self.title());
-            return Err(Error::new(problem).with_hint(format!("use {other}")));
-        }
-        if Weights::of(files) == Weights::Safetensors && self.weights() != Weights::Safetensors {
-            let titles: Vec<_> = able.iter().map(|engine| engine.title()).collect();
-            let problem = format!("only {} loads {model} as it is", titles.join(" or "));
-            return Err(Error::new(problem).with_hint(format!("use {other}, or name a GGUF file")));
-        }
-        Ok(())
     }
 }
 

@@ -9,7 +9,7 @@ use crate::types::units::{Pair, Span};
 
 const USUAL_STALL: Duration = Duration::from_secs(5 * 60);
 const LARGEST_CONTEXT: u32 = 1 << 24;
-const MOST_SLOTS: u32 = 256;
+const MOST_SLOTS: u32 = 16_384;
 
 option_group! {
     /// Which engine serves a model, and how.
@@ -22,6 +22,8 @@ option_group! {
         engine_arg: Vec<String> = Key::flag("engine-arg", "ARG").argument(),
         /// A variable in the engine's environment
         env: Vec<Pair> = Key::flag("env", "K=V").secret(),
+        /// A LoRA adapter on the model. Clients ask for it by its own name
+        lora: Vec<String> = Key::flag("lora", "[ALIAS=]REF"),
         /// Tokens of context for each request [default: chosen to fill the GPU]
         context: Option<u32> = Key::flag("context", "N"),
         /// Requests that one engine serves at once [default: chosen to fill the GPU]
@@ -46,6 +48,19 @@ impl EngineOptions {
             .or(self.command.as_ref().map(|_| Engine::COMMAND))
     }
 
+    /// Whether the user's own arguments give the engine a chat template.
+    pub(super) fn gives_template(arguments: &[String]) -> bool {
+        let is_template = |argument: &String| {
+            let flag = argument
+                .split('=')
+                .next()
+                .unwrap_or_default()
+                .replace('_', "-");
+            ["--chat-template", "--chat-template-file"].contains(&flag.as_str())
+        };
+        arguments.iter().any(is_template)
+    }
+
     pub fn stall(&self) -> Duration {
         self.stall.map_or(USUAL_STALL, |span| span.0)
     }
@@ -65,6 +80,10 @@ impl EngineOptions {
         match &self.command {
             None if runs_command => refuse("--engine command needs --command", example),
             None => Ok(()),
+            Some(_) if !self.lora.is_empty() => refuse(
+                "--lora cannot go with --command",
+                "have the command load the adapter itself",
+            ),
             Some(_) if !runs_command => refuse(
                 "--command cannot go with another --engine",
                 "leave --engine out",

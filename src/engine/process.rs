@@ -105,6 +105,9 @@ pub(crate) async fn can_isolate() -> bool {
         .is_ok_and(|status| status.success())
 }
 
+/// The words for what the system does to a process when memory runs out. Others may send that signal too.
+pub(crate) const KILLED: &str = "the engine was killed by signal 9";
+
 /// A running engine. Dropping it stops the tree, without waiting.
 pub(crate) struct Running {
     tree: Child,

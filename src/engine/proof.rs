@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::client::Client;
 use crate::error::{Context, Error, Result};
+use crate::store::Shape;
 
 const QUESTION: &str = "Name the days of the week.";
 const TOKENS: u32 = 8;
@@ -19,12 +20,38 @@ pub(crate) struct Proof {
     pub continues: bool,
 }
 
-pub(super) async fn of(client: &Client, model: &str, only_embeds: bool) -> Result<Proof> {
-    if only_embeds {
+/// Makes the model do what it is for. `can_chat` is false for a base model.
+pub(super) async fn of(
+    client: &Client,
+    model: &str,
+    shape: &Shape,
+    can_chat: bool,
+) -> Result<Proof> {
+    if shape.ranks {
+        ranks(client, model).await
+    } else if shape.embeds {
         embeds(client, model).await
-    } else {
+    } else if can_chat {
         chats(client, model).await
+    } else {
+        completes(client, model).await
     }
+}
+
+/// A classifier with several labels gives no single score to rank by.
+async fn ranks(client: &Client, model: &str) -> Result<Proof> {
+    let request = json!({ "model": model, "query": QUESTION, "documents": ["Monday"] });
+    let ranked = client.post("/v1/rerank", &request).await?;
+    if ranked.json()["results"][0]["relevance_score"].is_number() {
+        return Ok(Proof::default());
+    }
+    let classified = client
+        .post("/classify", &json!({ "model": model, "input": QUESTION }))
+        .await?;
+    if classified.json()["data"][0]["probs"][0].is_number() {
+        return Ok(Proof::default());
+    }
+    Err(Error::new("the engine's reply holds no score").because(ranked.success()?.text()))
 }
 
 pub(super) async fn embeds(client: &Client, model: &str) -> Result<Proof> {

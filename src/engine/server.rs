@@ -12,7 +12,7 @@ use super::client::Client;
 use super::proof::Proof;
 use crate::error::{Context, Result};
 use crate::os::sockets::Address;
-use crate::store::Stored;
+use crate::store::{Shape, Stored};
 
 pub(crate) use super::process::Invocation;
 
@@ -23,6 +23,8 @@ pub(crate) struct Launch {
     pub name: String,
     /// The engine's executable, or the whole line of a user's command.
     pub program: String,
+    /// The user's own, which will follow ours.
+    pub arguments: Vec<String>,
     /// Private and node-local.
     pub folder: PathBuf,
     /// For what is worth keeping between jobs.
@@ -32,6 +34,8 @@ pub(crate) struct Launch {
     pub share: f64,
     pub allow_cpu: bool,
     pub threads: u32,
+    /// Whether it runs in an image, and sees none of this process's paths.
+    pub is_in_container: bool,
     /// `None` for an engine that brings its own weights.
     pub load: Option<Load>,
 }
@@ -48,8 +52,35 @@ impl Launch {
 #[derive(Clone, Debug)]
 pub(crate) struct Load {
     pub model: Stored,
+    pub adapters: Vec<Adapter>,
     pub context: u32,
-    pub parallel: u32,
+    /// `None` leaves it to the engine.
+    pub parallel: Option<u32>,
+}
+
+impl Load {
+    pub(super) fn shape(&self) -> &Shape {
+        &self.model.outline.shape
+    }
+
+    pub(super) fn slots(&self) -> u32 {
+        self.parallel.unwrap_or(1)
+    }
+
+    /// The position of the adapter that a request names, if it names one.
+    pub(super) fn adapter_named(&self, name: &str) -> Option<usize> {
+        let is_named = |adapter: &Adapter| {
+            [Some(name), name.strip_suffix(":latest")].contains(&Some(&adapter.name))
+        };
+        self.adapters.iter().position(is_named)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Adapter {
+    /// The name that clients ask for.
+    pub name: String,
+    pub files: Stored,
 }
 
 /// Where a model's weights landed.
@@ -58,6 +89,8 @@ pub(crate) enum Placement {
     Gpu,
     /// Not wholly on the GPUs; the engine's own account of it.
     Cpu(String),
+    /// The same, because the engine found too little room on them.
+    Spilled(String),
     /// The engine is of a kind that cannot tell.
     Unknown,
     /// The engine answers, but has lost the model.
@@ -72,6 +105,16 @@ pub(crate) trait Server: Send + Sync {
     }
 
     fn invocation(&self, listen: &Address) -> Result<Invocation>;
+
+    /// One of the user's own arguments, as it reads them.
+    fn spell(&self, argument: &str) -> Vec<String> {
+        vec![argument.into()]
+    }
+
+    /// Whether it has a seed for a request that gives none.
+    fn is_seeded(&self) -> bool {
+        false
+    }
 
     /// Sees each line that the engine prints, and says whether it belongs in the job's log.
     fn note(&self, _line: &str) -> bool {

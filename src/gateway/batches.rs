@@ -39,8 +39,13 @@ impl Server for Arc<Gateway> {
         let describe = |model: &Arc<super::ServedModel>| batch::Model {
             name: model.name.clone(),
             source: model.source.clone(),
+            adapters: model.adapters.clone(),
         };
-        self.models().iter().map(describe).collect()
+        self.models()
+            .iter()
+            .map(describe)
+            .flat_map(batch::Model::with_adapters)
+            .collect()
     }
 
     fn slots(&self) -> usize {
@@ -52,7 +57,7 @@ impl Server for Arc<Gateway> {
             .borrow()
             .models
             .iter()
-            .find(|known| known.name == model)?
+            .find(|known| known.answers_to(model))?
             .digest
             .clone()
     }

@@ -26,7 +26,7 @@ const DEEPEST_JSON: usize = 100;
 const LARGEST_HEAD: usize = 32 << 10;
 /// For one connection in each direction. A head that overflows it is refused before it can be read.
 pub(super) const BUFFER: usize = 2 * LARGEST_HEAD;
-const MOST_CONNECTIONS: usize = 8192;
+pub(crate) const MOST_CONNECTIONS: usize = 8192;
 /// Refused connections that are kept open for a moment: closing one with unread bytes would destroy the refusal.
 const MOST_LINGERING: usize = 32;
 const LINGER: Duration = Duration::from_secs(1);

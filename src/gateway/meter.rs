@@ -48,6 +48,7 @@ pub(crate) struct ServedModel {
     pub name: String,
     /// Where its weights come from.
     pub(super) source: String,
+    pub(super) adapters: Vec<batch::Model>,
     pub meter: ModelMeter,
 }
 
@@ -55,7 +56,11 @@ impl ServedModel {
     /// Carries on from `counts`, which an earlier supervisor may have made.
     pub(super) fn new(
         id: ModelId,
-        batch::Model { name, source }: batch::Model,
+        batch::Model {
+            name,
+            source,
+            adapters,
+        }: batch::Model,
         counts: &Counts,
         delays: &Delays,
     ) -> Self {
@@ -78,8 +83,15 @@ impl ServedModel {
             id,
             name,
             source,
+            adapters,
             meter,
         }
+    }
+
+    /// Its own and its adapters'.
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(self.name.as_str())
+            .chain(self.adapters.iter().map(|adapter| adapter.name.as_str()))
     }
 
     /// The same model, for a request that is not to be counted.
@@ -87,6 +99,7 @@ impl ServedModel {
         let model = batch::Model {
             name: self.name.clone(),
             source: String::new(),
+            adapters: Vec::new(),
         };
         Self::new(self.id, model, &Counts::default(), &Delays::new())
     }

@@ -41,6 +41,7 @@ use tokio::sync::watch;
 
 use self::access::Access;
 use self::limits::Bodies;
+pub(crate) use self::limits::MOST_CONNECTIONS;
 use self::meter::Delays;
 pub(crate) use self::meter::ServedModel;
 use self::queue::Queue;
@@ -128,7 +129,15 @@ impl Gateway {
 
     /// The model that a request names.
     fn model(&self, name: Option<&str>) -> Result<Arc<ServedModel>, ApiError> {
-        openai::find_model(&lock(&self.models), |model| &model.name, name).cloned()
+        let models = lock(&self.models);
+        if models.iter().all(|model| model.adapters.is_empty()) {
+            return openai::find_model(&models, |model| &model.name, name).cloned();
+        }
+        let named: Vec<_> = models
+            .iter()
+            .flat_map(|model| model.names().map(move |name| (name, model)))
+            .collect();
+        openai::find_model(&named, |(name, _)| name, name).map(|(_, model)| Arc::clone(model))
     }
 
     /// For a question that any model's engine can answer.

@@ -16,6 +16,16 @@ type Answer<T = Response> = Result<T, ApiError>;
 
 /// `more` are routes that others answer, behind the same access rules.
 pub(super) fn router(gateway: Arc<Gateway>, more: Router) -> Router {
+    // Engines have these outside `/v1`. None of them changes anything.
+    let beside_v1 = [
+        "/tokenize",
+        "/detokenize",
+        "/rerank",
+        "/v2/rerank",
+        "/score",
+        "/classify",
+        "/pooling",
+    ];
     Router::new()
         .route("/", get(page))
         .route("/dashboard.json", get(page_data))
@@ -35,6 +45,9 @@ pub(super) fn router(gateway: Arc<Gateway>, more: Router) -> Router {
         ))
         // These log their own requests, when the answer has ended.
         .route("/v1/{*rest}", any(pass_on))
+        .merge(beside_v1.into_iter().fold(Router::new(), |router, path| {
+            router.route(path, post(pass_on))
+        }))
         .route("/api/chat", post(pass_on))
         .route("/api/generate", post(pass_on))
         .route("/api/embed", post(pass_on))
@@ -104,16 +117,24 @@ fn describe(gateway: &Gateway, name: &str) -> Value {
 }
 
 async fn models(State(gateway): Shared) -> Json<Value> {
-    let listed: Vec<_> = gateway
-        .models()
+    let models = gateway.models();
+    let listed: Vec<_> = models
         .iter()
-        .map(|model| describe(&gateway, &model.name))
+        .flat_map(|model| model.names())
+        .map(|name| describe(&gateway, name))
         .collect();
     Json(json!({ "object": "list", "data": listed }))
 }
 
 async fn model(State(gateway): Shared, Path(name): Path<String>) -> Answer<Json<Value>> {
-    Ok(Json(describe(&gateway, &gateway.model(Some(&name))?.name)))
+    let model = gateway.model(Some(&name))?;
+    Ok(Json(describe(
+        &gateway,
+        model
+            .names()
+            .find(|known| *known == name)
+            .unwrap_or(&model.name),
+    )))
 }
 
 /// Each model has its own engine, so their lists are joined, under the names that clients use here.

@@ -81,7 +81,10 @@ pub(super) fn prepare(
     let is_unseeded = fields.get::<f64>("seed").is_none_or(|seed| seed < 0.0)
         && fields.get("temperature") != Some(0.0);
     let added = Added {
-        seed: recover && is_unseeded && !can_continue(fields, dialect, replica),
+        seed: recover
+            && is_unseeded
+            && !replica.serving.is_seeded
+            && !can_continue(fields, dialect, replica),
         usage: replica.quirks.must_be_asked_for_usage && !fields.has("stream_options"),
     };
     if added.seed {

@@ -8,9 +8,9 @@ use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 
 use crate::os::files;
-use crate::types::Vendor;
 use crate::types::status::GpuUsage;
 use crate::types::units::MIB;
+use crate::types::{Cuda, Vendor};
 
 const NVML_LIBRARY: &str = "libnvidia-ml.so.1";
 const AMD_PCI_ID: &str = "0x1002";
@@ -73,6 +73,46 @@ impl Driver {
         }
     }
 
+    /// Of the oldest GPU that it drives.
+    pub fn cuda(&self) -> Cuda {
+        let major = |version: &str| version.trim().split('.').next()?.parse().ok();
+        match self {
+            Self::Nvml(nvml) => {
+                let capability = |index| {
+                    let capability = nvml
+                        .device_by_index(index)
+                        .ok()?
+                        .cuda_compute_capability()
+                        .ok()?;
+                    Some((
+                        capability.major.try_into().ok()?,
+                        capability.minor.try_into().ok()?,
+                    ))
+                };
+                Cuda {
+                    driver: nvml.sys_driver_version().ok().as_deref().and_then(major),
+                    capability: (0..nvml.device_count().unwrap_or(0))
+                        .filter_map(capability)
+                        .min(),
+                }
+            }
+            Self::NvidiaSmi => {
+                let capability = |line: &str| {
+                    let (major, minor) = line.split_once('.')?;
+                    Some((major.parse().ok()?, minor.parse().ok()?))
+                };
+                Cuda {
+                    driver: ask_nvidia_smi("driver_version").lines().find_map(major),
+                    capability: ask_nvidia_smi("compute_cap")
+                        .lines()
+                        .filter_map(capability)
+                        .min(),
+                }
+            }
+            _ => Cuda::default(),
+        }
+    }
+
     /// In the order by which an engine numbers them.
     pub fn read(&self) -> Vec<Reading> {
         match self {
@@ -130,12 +170,23 @@ fn from_nvml(gpu: &nvml_wrapper::Device) -> Option<Reading> {
     })
 }
 
+/// A line for each GPU; or nothing, if it fails or does not know a field.
+fn ask_nvidia_smi(fields: &str) -> String {
+    let mut command = std::process::Command::new("nvidia-smi");
+    command
+        .arg(format!("--query-gpu={fields}"))
+        .arg("--format=csv,noheader,nounits");
+    let output = command
+        .output()
+        .ok()
+        .filter(|output| output.status.success());
+    String::from_utf8_lossy(&output.map(|output| output.stdout).unwrap_or_default()).into_owned()
+}
+
 fn from_nvidia_smi() -> Vec<Reading> {
-    let query =
-        "--query-gpu=uuid,memory.total,memory.used,utilization.gpu,power.draw,temperature.gpu,name";
-    let output = std::process::Command::new("nvidia-smi")
-        .args([query, "--format=csv,noheader,nounits"])
-        .output();
+    let listing = ask_nvidia_smi(
+        "uuid,memory.total,memory.used,utilization.gpu,power.draw,temperature.gpu,name",
+    );
     let reading = |line: &str| {
         let [uuid, total, used, utilisation, power, temperature, name] =
             line.splitn(7, ", ").collect::<Vec<_>>()[..]
@@ -158,15 +209,7 @@ fn from_nvidia_smi() -> Vec<Reading> {
             processes: None,
         })
     };
-    let listing = output
-        .ok()
-        .filter(|output| output.status.success())
-        .map(|output| output.stdout)
-        .unwrap_or_default();
-    String::from_utf8_lossy(&listing)
-        .lines()
-        .filter_map(reading)
-        .collect()
+    listing.lines().filter_map(reading).collect()
 }
 
 /// sysfs shows every GPU of the node. ROCm counts only those whose render node it may open, and needs `/dev/kfd`.

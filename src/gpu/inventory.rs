@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::driver::{Driver, Reading};
 use crate::os;
 use crate::types::status::GpuUsage;
-use crate::types::{Gpu, Vendor};
+use crate::types::{Cuda, Gpu, Vendor};
 
 /// Slurm sets several of these at once. An engine that sees another vendor's, or is filtered twice, finds no GPU.
 pub(crate) const SELECTORS: [&str; 4] = [
@@ -48,7 +48,16 @@ impl Inventory {
         named: &[String],
         var: impl Fn(&str) -> Option<String>,
     ) -> Self {
-        Self::among(driver.vendor(), &driver.read(), named, var)
+        let mut inventory = Self::among(driver.vendor(), &driver.read(), named, var);
+        let cuda = driver.cuda();
+        for gpu in inventory
+            .devices
+            .iter_mut()
+            .filter_map(|device| device.gpu.as_mut())
+        {
+            gpu.cuda = cuda;
+        }
+        inventory
     }
 
     fn among(
@@ -83,6 +92,7 @@ impl Inventory {
                 vendor,
                 name: usage.name.clone(),
                 memory: usage.memory_total,
+                cuda: Cuda::default(),
             });
             let free = usage.and_then(|usage| usage.memory_total?.checked_sub(usage.memory_used?));
             Device {
@@ -96,6 +106,13 @@ impl Inventory {
             vendor,
             devices: ids.into_iter().enumerate().map(device).collect(),
         }
+    }
+
+    pub fn cuda(&self) -> Cuda {
+        self.devices
+            .iter()
+            .find_map(|device| Some(device.gpu.as_ref()?.cuda))
+            .unwrap_or_default()
     }
 
     pub fn at<'a>(&'a self, positions: &'a [usize]) -> impl Iterator<Item = &'a Device> {

@@ -1,6 +1,9 @@
 //! What the name of a GPU tells of it.
 
-use crate::types::{Gpu, Vendor};
+use crate::types::{Cuda, Gpu, Vendor};
+
+/// The compute capability of the models that are too old for some engines.
+const OLD: [(&str, (u32, u32)); 2] = [("p100", (6, 0)), ("v100", (7, 0))];
 
 /// Each model, and the most GiB that it comes with.
 const KNOWN: [(&str, u64); 30] = [
@@ -56,6 +59,13 @@ pub(crate) fn by_name(name: &str) -> Option<Gpu> {
         vendor,
         name: name.into(),
         memory: Some(stated.unwrap_or(largest) << 30),
+        cuda: Cuda {
+            driver: None,
+            capability: OLD
+                .into_iter()
+                .find(|(old, _)| *old == model)
+                .map(|(_, capability)| capability),
+        },
     })
 }
 

@@ -10,7 +10,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt, BufReader};
 
-use crate::engine::install::{Build, Platform};
+use crate::engine::Engine;
+use crate::engine::install::{Build, Need, Program, Release};
 use crate::error::{Context, Error, Kind, Result};
 use crate::gpu::Inventory;
 use crate::os::sockets::{self, Stream};
@@ -33,6 +34,10 @@ pub(crate) enum StoreRequest {
     Resolve(Reference),
     /// `Stored`
     Pull(Source),
+    /// `Option<Stored>`: the model, if each of its files is on the machine already.
+    Adopt(Source),
+    /// `Option<Stored>`: what these safetensors have been converted to.
+    Converted(Reference),
     /// `Stored`
     Convert {
         reference: Reference,
@@ -47,16 +52,18 @@ pub(crate) enum StoreRequest {
     Landed(Reference),
     /// The missing byte ranges; and, once those have been sent raw, `()`.
     Receive(Blob),
-    /// `Option<PathBuf>`
-    FindEngine(Build),
+    /// `Search`
+    FindEngine(Need),
+    /// `Option<String>`: what keeps the program from meeting the need.
+    Examine(Program, Need),
     /// `Option<PathBuf>`: a program by its name or path.
     FindProgram(String),
-    /// `PathBuf`
-    InstallFromConda(Build),
+    /// `Option<Version>`
+    VersionAt(Engine, PathBuf),
     /// `Vec<Blob>`
-    FetchArchives(Build, Platform),
-    /// `PathBuf`
-    Unpack(Build, Vec<Blob>),
+    FetchArchives(Release),
+    /// `Program`
+    Install(Build, Vec<Blob>),
     /// `Vec<Listing>`
     List(Vec<ModelUse>),
     /// `Removed`
@@ -71,7 +78,7 @@ pub(crate) enum StoreRequest {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Site {
     pub hostname: String,
-    pub platform: Platform,
+
     pub store: PathBuf,
     pub user: Option<String>,
     /// In the store, if it can be written to.
@@ -79,7 +86,6 @@ pub(crate) struct Site {
     pub gpus: Inventory,
     /// Whether it submits to a cluster, and is not itself in a job.
     pub login_node: bool,
-    pub has_conda: bool,
 }
 
 #[derive(Serialize, Deserialize)]

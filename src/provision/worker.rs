@@ -5,7 +5,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, ReadHalf};
 use tokio::sync::mpsc;
 
 use super::requests::{Message, Site, StoreRequest};
-use crate::engine::{self, install};
+use crate::engine::convert;
 use crate::error::{Context, Error, Result};
 use crate::gpu::{Driver, Inventory};
 use crate::os::sockets::{self, Stream};
@@ -63,13 +63,12 @@ async fn answer_requests(mut input: Input, sender: mpsc::UnboundedSender<Message
 fn survey(store: &Store, gpu_ids: &[String]) -> Site {
     Site {
         hostname: os::hostname(),
-        platform: install::Platform::here(),
+
         store: store.root.clone(),
         user: os::var("USER"),
         free_space: store.free_space(),
         gpus: Inventory::take(&Driver::find(), gpu_ids),
         login_node: cluster_node::can_submit() && !cluster_node::is_in_job(),
-        has_conda: install::conda_client().is_some(),
     }
 }
 
@@ -81,35 +80,36 @@ async fn perform(store: &Store, request: StoreRequest, report: Reporter<'_>) -> 
         StoreRequest::Locate(reference) => json!(store.locate(&reference)?),
         StoreRequest::Resolve(reference) => json!(store.resolve(&reference).await?),
         StoreRequest::Pull(source) => json!(store.pull(&source, report).await?),
+        StoreRequest::Adopt(source) => json!(store.adopt(&source).await?),
+        StoreRequest::Converted(reference) => {
+            json!(
+                store
+                    .locate(&reference)?
+                    .and_then(|model| convert::earlier_result(store, &reference, &model))
+            )
+        }
         StoreRequest::Convert {
             reference,
             converter,
         } => {
-            json!(
-                engine::convert(
-                    store,
-                    &reference,
-                    &store.landed(&reference)?,
-                    &converter,
-                    report
-                )
-                .await?
-            )
+            let model = store
+                .locate(&reference)?
+                .context(format!("{reference} has vanished"))?;
+            json!(convert::run(store, &reference, &model, &converter, report).await?)
         }
         StoreRequest::Record { reference, pieces } => json!(store.record(&reference, pieces)?),
         StoreRequest::Landed(reference) => json!(store.landed(&reference)?),
-        StoreRequest::FindEngine(build) => json!(build.find(store)),
+        StoreRequest::FindEngine(need) => json!(need.search(store).await),
+        StoreRequest::Examine(program, need) => json!(need.obstacle_to(&program).await),
         StoreRequest::FindProgram(name) if name.contains('/') => {
             json!(os::which(&files::expand(&name)?.to_string_lossy()))
         }
         StoreRequest::FindProgram(name) => json!(os::which(&name)),
-        StoreRequest::InstallFromConda(build) => {
-            json!(build.install_from_conda(store, report).await?)
+        StoreRequest::VersionAt(engine, path) => json!(engine.version_at(&path).await),
+        StoreRequest::FetchArchives(release) => json!(release.fetch(store, report).await?),
+        StoreRequest::Install(build, archives) => {
+            json!(build.install(store, &archives, report).await?)
         }
-        StoreRequest::FetchArchives(build, platform) => {
-            json!(build.fetch_archives(&platform, store, report).await?)
-        }
-        StoreRequest::Unpack(build, archives) => json!(build.unpack(store, &archives)?),
         StoreRequest::Reserve(reservation) => json!(store.reserve(&reservation)?),
         StoreRequest::List(uses) => json!(store.list(&uses)),
         StoreRequest::Remove(reference, uses) => json!(store.remove(&reference, &uses)?),

@@ -1,84 +1,30 @@
-//! Finding a model's files on the network, and bringing them into the store.
+//! Bringing a model's files into the store.
 
 use std::ops::Range;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt};
-use reqwest::StatusCode;
-use serde::{Deserialize, Serialize};
+use reqwest::{Response, StatusCode};
 
 use super::partial::{self, Partial};
 use super::web::{self, Web};
-use super::{
-    Blob, Digest, FileKind, Progress, Reference, Reporter, Shape, Store, Stored, elsewhere, gguf,
-    hub, registry,
-};
+use super::{Blob, Digest, Progress, Remote, Reporter, Source, Store, Stored, elsewhere};
 use crate::error::{Context, Error, Hint, Result};
-use crate::os;
+use crate::os::{self, lock};
+use crate::types::units::Span;
 
 const PARALLEL_RANGES: usize = 4;
+/// A large file is asked for in this many ranges, or in ranges of [`MOST_CHUNKS`] if those are more. Servers count
+/// requests, not bytes.
+const USUAL_RANGES: usize = 16;
+const MOST_CHUNKS: usize = 64;
 const ATTEMPTS: u32 = 4;
 const REPORT_EVERY: Duration = Duration::from_millis(250);
 const BROKE_OFF: &str = "the download broke off";
 const RESUME_HINT: &str = "run the command again; the download will resume";
 
-/// A file that can be downloaded. The hub publishes no SHA-256 for small ones.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Remote {
-    pub role: FileKind,
-    pub name: String,
-    pub url: String,
-    pub size: u64,
-    pub digest: Option<Digest>,
-}
-
-/// A model that can be downloaded.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Source {
-    pub reference: Reference,
-    pub files: Vec<Remote>,
-    pub shape: Shape,
-}
-
-impl Source {
-    pub fn size(&self) -> u64 {
-        self.files
-            .iter()
-            .fold(0, |sum, file| sum.saturating_add(file.size))
-    }
-}
-
 impl Store {
-    /// Looks a model up, and reads its header without downloading the rest.
-    pub async fn resolve(&self, reference: &Reference) -> Result<Source> {
-        let files = async |web: &Web| match reference {
-            Reference::Path(path) => Err(super::no_such_file(path, &os::hostname())),
-            Reference::Hub {
-                repo,
-                revision,
-                quant,
-            } => hub::files(web, repo, revision.as_deref(), quant.as_deref()).await,
-            Reference::Ollama {
-                namespace,
-                model,
-                tag,
-            } => registry::files(web, namespace, model, tag).await,
-        };
-        let look_up = async {
-            let web = self.web()?;
-            let source = Source {
-                reference: reference.clone(),
-                files: files(&web).await?,
-                shape: Shape::default(),
-            };
-            Ok::<_, Error>(Source {
-                shape: read_shape(&web, &source).await?,
-                ..source
-            })
-        };
-        look_up.await.context(format!("cannot get {reference}"))
-    }
-
     pub async fn pull(&self, source: &Source, report: Reporter<'_>) -> Result<Stored> {
         let pull = async {
             let web = self.web()?;
@@ -88,14 +34,10 @@ impl Store {
                     Some(digest) => digest,
                     None => self.fetch(&web, file, report).await?,
                 };
-                pieces.push(Blob {
-                    role: file.role,
-                    name: file.name.clone(),
-                    size: file.size,
-                    digest,
-                });
+                pieces.push(file.as_blob(digest));
             }
             self.record(&source.reference, pieces)?;
+
             let mut needed = Vec::new();
             for file in &source.files {
                 if file.digest.is_some() && !self.find_in_place(file).await? {
@@ -116,8 +58,24 @@ impl Store {
             .context(format!("cannot download {}", source.reference))
     }
 
+    /// Takes in a model without the network, if this machine has a copy of each of its files.
+    pub async fn adopt(&self, source: &Source) -> Result<Option<Stored>> {
+        let mut pieces = Vec::new();
+        for file in &source.files {
+            match file.digest {
+                Some(digest) if self.find_in_place(file).await? => {
+                    pieces.push(file.as_blob(digest))
+                }
+                _ => return Ok(None),
+            }
+        }
+        self.record(&source.reference, pieces)?;
+        self.landed(&source.reference).map(Some)
+    }
+
     fn has_begun(&self, digest: Digest) -> bool {
-        os::files::entries(&self.root.join("partial"))
+        let transfers = os::files::entries(&self.root.join("partial"));
+        transfers
             .iter()
             .any(|path| os::files::name(path).starts_with(&digest.hex()))
     }
@@ -126,16 +84,18 @@ impl Store {
     async fn find_in_place(&self, file: &Remote) -> Result<bool> {
         let store = self.clone();
         let file = file.clone();
-        os::blocking(move || match file.digest {
-            Some(digest) if store.holds(digest, file.size) => Ok(true),
-            Some(digest) => match elsewhere::twin(&file, &store.model_dirs) {
-                Some(twin) => store
-                    .folder("sha256")
-                    .and_then(|_| super::link(&twin, &store.blob(digest)))
-                    .map(|()| true),
-                None => Ok(false),
-            },
-            None => Ok(false),
+        os::blocking(move || {
+            let Some(digest) = file.digest else {
+                return Ok(false);
+            };
+            if store.holds(digest, file.size) {
+                return Ok(true);
+            }
+            let Some(twin) = elsewhere::twin(&file, &store.model_dirs) else {
+                return Ok(false);
+            };
+            store.folder("sha256")?;
+            super::link(&twin, &store.blob(digest)).map(|()| true)
         })
         .await
     }
@@ -157,13 +117,28 @@ impl Store {
             });
         };
         let keep_telling = async {
+            let mut was_limited = false;
             loop {
+                let limit = web.limited_for();
+                if let Some(wait) = limit.filter(|_| !was_limited) {
+                    report(Progress::step(format!(
+                        "the server limits requests: waiting {}",
+                        Span(wait)
+                    )));
+                }
+                was_limited = limit.is_some();
                 tell();
                 tokio::time::sleep(REPORT_EVERY).await;
             }
         };
+        let transfer = Transfer {
+            web,
+            url: &file.url,
+            storage: Mutex::default(),
+            partial: &partial,
+        };
         tokio::select! {
-            outcome = transfer(web, &file.url, &partial) => outcome?,
+            outcome = transfer.run() => outcome?,
             () = keep_telling => {}
         }
         tell();
@@ -171,95 +146,124 @@ impl Store {
     }
 }
 
-async fn get_range(web: &Web, url: &str, range: &Range<u64>) -> Result<reqwest::Response> {
-    web.get(
-        url,
-        &[(
-            "range",
-            &format!("bytes={}-{}", range.start, range.end.saturating_sub(1)),
-        )],
-    )
-    .await
-}
-
-async fn transfer(web: &Web, url: &str, partial: &Partial) -> Result<()> {
-    let Some(first) = partial.missing.first() else {
-        return Ok(());
-    };
-    let response = get_range(web, url, first).await?;
-    if response.status() != StatusCode::PARTIAL_CONTENT {
-        // The server ignores ranges, and is sending the whole file.
-        let mut body = web::reader(response);
-        for chunk in partial::chunks(partial.progress().1) {
-            partial
-                .fill(chunk, &mut body)
-                .await?
-                .context(BROKE_OFF)
-                .hint("run the command again")?;
+impl Remote {
+    pub fn as_blob(&self, digest: Digest) -> Blob {
+        Blob {
+            role: self.role,
+            name: self.name.clone(),
+            size: self.size,
+            digest,
         }
-        return Ok(());
     }
-    let mut opened = Some(response);
-    let chunks: Vec<_> = partial
-        .missing
-        .iter()
-        .map(|chunk| fetch_chunk(web, url, partial, chunk, opened.take()))
-        .collect();
-    futures_util::stream::iter(chunks)
-        .buffer_unordered(PARALLEL_RANGES)
-        .try_collect()
-        .await
 }
 
-async fn fetch_chunk(
-    web: &Web,
-    url: &str,
-    partial: &Partial,
-    chunk: &Range<u64>,
-    mut opened: Option<reqwest::Response>,
-) -> Result<()> {
-    let mut attempt = 1;
-    loop {
-        let response = match opened.take() {
-            Some(response) => response,
-            None => get_range(web, url, chunk).await?,
+struct Transfer<'a> {
+    web: &'a Web,
+    url: &'a str,
+    /// Where `url` last led. The hub limits how often it is asked, and its storage does not.
+    storage: Mutex<Option<String>>,
+    partial: &'a Partial,
+}
+
+impl Transfer<'_> {
+    async fn run(&self) -> Result<()> {
+        let runs = runs(&self.partial.missing);
+        let Some(first) = runs.first() else {
+            return Ok(());
         };
+        let response = self.get(first).await?;
         if response.status() != StatusCode::PARTIAL_CONTENT {
-            return Err(Error::new("the server stopped honouring ranges").with_hint(RESUME_HINT));
+            // The server ignores ranges, and is sending the whole file.
+            let mut body = web::reader(response);
+            for chunk in partial::chunks(self.partial.progress().1) {
+                self.partial
+                    .fill(chunk, &mut body)
+                    .await?
+                    .context(BROKE_OFF)
+                    .hint("run the command again")?;
+            }
+            return Ok(());
         }
-        match partial
-            .fill(chunk.clone(), &mut web::reader(response))
-            .await?
+        let mut opened = Some(response);
+        let fetches: Vec<_> = runs
+            .iter()
+            .map(|run| self.fetch_run(run, opened.take()))
+            .collect();
+        futures_util::stream::iter(fetches)
+            .buffer_unordered(PARALLEL_RANGES)
+            .try_collect()
+            .await
+    }
+
+    /// Asks for chunks that follow each other.
+    async fn get(&self, chunks: &[Range<u64>]) -> Result<Response> {
+        let start = chunks.first().map_or(0, |chunk| chunk.start);
+        let range = web::range(&(start..chunks.last().map_or(0, |chunk| chunk.end)));
+        let headers = [("range", range.as_str())];
+        let storage = lock(&self.storage).clone();
+        // The storage's address is signed, and expires.
+        if let Some(storage) = storage
+            && let Ok(response) = self.web.get(&storage, &headers).await
         {
-            Err(_) if attempt < ATTEMPTS => attempt += 1,
-            outcome => return outcome.context(BROKE_OFF).hint(RESUME_HINT),
+            return Ok(response);
         }
+        let response = self.web.get(self.url, &headers).await?;
+        *lock(&self.storage) = Some(response.url().to_string()).filter(|url| url != self.url);
+        Ok(response)
+    }
+
+    async fn fetch_run(
+        &self,
+        mut chunks: &[Range<u64>],
+        mut opened: Option<Response>,
+    ) -> Result<()> {
+        let mut attempt = 1;
+        while !chunks.is_empty() {
+            let response = match opened.take() {
+                Some(response) => response,
+                None => self.get(chunks).await?,
+            };
+            if response.status() != StatusCode::PARTIAL_CONTENT {
+                return Err(
+                    Error::new("the server stopped honouring ranges").with_hint(RESUME_HINT)
+                );
+            }
+            let mut body = web::reader(response);
+            while let Some((chunk, rest)) = chunks.split_first() {
+                match self.partial.fill(chunk.clone(), &mut body).await? {
+                    Ok(()) => {
+                        chunks = rest;
+                        attempt = 1;
+                    }
+                    Err(_) if attempt < ATTEMPTS => {
+                        attempt += 1;
+                        break;
+                    }
+                    broken => return broken.context(BROKE_OFF).hint(RESUME_HINT),
+                }
+            }
+        }
+        Ok(())
     }
 }
 
-async fn read_shape(web: &Web, source: &Source) -> Result<Shape> {
-    let total = source.size();
-    if let Some(file) = source
-        .files
-        .iter()
-        .find(|file| file.role == FileKind::Weights)
-    {
-        let response = get_range(web, &file.url, &(0..file.size.min(gguf::LONGEST_HEADER))).await?;
-        let body = tokio_util::io::SyncIoBridge::new(web::reader(response));
-        let size = file.size;
-        let header = os::blocking(move || gguf::Header::read(body, size))
-            .await
-            .context(format!("cannot use {}", file.name))?;
-        return Ok(Shape::of_gguf(&header, total));
+/// Groups chunks that follow each other, for one request each.
+fn runs(missing: &[Range<u64>]) -> Vec<&[Range<u64>]> {
+    let length = (missing.len() / USUAL_RANGES).clamp(1, MOST_CHUNKS);
+    let unbroken = missing.chunk_by(|one, next| one.end == next.start);
+    unbroken.flat_map(|chunks| chunks.chunks(length)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn four_hundred_gigabytes_take_fewer_than_four_hundred_requests_and_a_gap_ends_one() {
+        let mut missing: Vec<_> = partial::chunks(400_000_000_000).collect();
+        missing.remove(10);
+        let runs = runs(&missing);
+        assert!(runs.len() < 400, "{}", runs.len());
+        assert_eq!((runs[0].len(), runs.concat()), (10, missing.clone()));
     }
-    let config = source
-        .files
-        .iter()
-        .find(|file| file.name == hub::CONFIG)
-        .context("it has no config.json");
-    let config = config.hint("name a GGUF build of the model")?;
-    Ok(Shape::of_config(
-        &web::json(web.get(&config.url, &[]).await?).await?,
-        total,
-    ))
 }

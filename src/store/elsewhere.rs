@@ -2,9 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use super::choice::{self, SAFETENSORS};
+use super::documents::{ADAPTER_CONFIG, CONFIG};
+use super::folder::{self, below};
+use super::gguf::Header;
 use super::registry::Manifest;
-use super::{Digest, File, FileKind, Reference, Remote, hub};
-use crate::error::{Context, Error, Hint, Result};
+use super::{Digest, File, FileKind, Reference, Remote};
 use crate::os::{self, files};
 
 const OLLAMA_MANIFESTS: &str = "manifests/registry.ollama.ai";
@@ -34,37 +37,6 @@ fn roots(model_dirs: &[PathBuf]) -> Vec<PathBuf> {
     roots
 }
 
-/// A GGUF file and, if it is split, its other parts; or a folder of safetensors.
-pub(super) fn model_at(path: &Path) -> Result<Option<Vec<File>>> {
-    if !path
-        .try_exists()
-        .context(format!("cannot reach {}", path.display()))
-        .hint("check its folder's permissions")?
-    {
-        return Ok(None);
-    }
-    if path.is_dir() {
-        let neither = |_| {
-            Error::new(format!("{} is a folder", path.display()))
-                .with_hint("name the GGUF file in it")
-        };
-        let chosen = hub::choose(&below(path, 2), Some(hub::SAFETENSORS))
-            .map_err(neither)?
-            .into_iter();
-        return Ok(chosen
-            .map(|(role, name)| {
-                File::at(role, path.join(&name), None).map(|file| File { name, ..file })
-            })
-            .collect());
-    }
-    let parts = hub::parts_of(&files::name(path)).into_iter().map(|name| {
-        let file = File::at(FileKind::Weights, path.with_file_name(&name), None)
-            .context(format!("{name} is missing"));
-        file.hint("keep all the parts of a split model in one folder")
-    });
-    parts.collect::<Result<_>>().map(Some)
-}
-
 pub(super) fn find(reference: &Reference, model_dirs: &[PathBuf]) -> Option<Vec<File>> {
     roots(model_dirs).iter().find_map(|root| match reference {
         Reference::Path(_) => None,
@@ -85,54 +57,92 @@ pub(super) fn find(reference: &Reference, model_dirs: &[PathBuf]) -> Option<Vec<
             revision,
             quant,
         } => {
-            let folder = root.join(format!("models--{}", repo.replace('/', "--")));
-            in_hub_cache(
-                &folder,
-                revision.as_deref().unwrap_or("main"),
+            let cached = root.join(format!("models--{}", repo.replace('/', "--")));
+            in_snapshot(
+                &snapshot(&cached, revision.as_deref().unwrap_or("main")),
+                repo,
                 quant.as_deref(),
             )
         }
     })
 }
 
-/// Every model in an Ollama store, and every GGUF repository in a Hugging Face cache.
-pub(super) fn all(model_dirs: &[PathBuf]) -> Vec<(Reference, Vec<File>)> {
-    let mut names = Vec::new();
+/// The name of everything that may be a model, in Ollama's stores, the hub's caches and the user's `model-dirs`.
+pub(super) fn all(model_dirs: &[PathBuf]) -> Vec<Reference> {
+    let mut references = Vec::new();
     for root in roots(model_dirs) {
-        let manifests = root.join(OLLAMA_MANIFESTS);
-        let tags = below(&manifests, 3)
-            .into_iter()
-            .filter_map(|path| path.rsplit_once('/').map(|(a, b)| [a, b].join(":")));
-        names.extend(tags.map(|name| format!("ollama:{name}")));
-        let repos = files::entries(&root)
-            .into_iter()
-            .map(|path| files::name(&path));
-        names.extend(repos.filter_map(|name| {
-            Some(format!(
-                "hf:{}",
-                name.strip_prefix("models--")?.replacen("--", "/", 1)
-            ))
-        }));
+        for path in below(&root.join(OLLAMA_MANIFESTS), 3) {
+            let name = path
+                .rsplit_once('/')
+                .map(|(model, tag)| format!("ollama:{model}:{tag}"));
+            references.extend(name.and_then(|name| name.parse().ok()));
+        }
     }
-    let references = names.iter().filter_map(|name| name.parse().ok());
+    references.extend(in_hub_caches(model_dirs));
+    for root in model_dirs
+        .iter()
+        .filter(|root| !root.join(super::MARKER).exists())
+    {
+        let loose = folder::models_below(root, 4)
+            .into_iter()
+            .filter(|name| !name.contains("models--"));
+        let paths = loose
+            .map(|name| root.join(name))
+            .chain(root.join(CONFIG).exists().then(|| root.clone()));
+        references.extend(paths.map(|path| Reference::Path(path.to_string_lossy().into())));
+    }
     references
-        .filter_map(|reference| find(&reference, model_dirs).map(|files| (reference, files)))
+}
+
+/// A name for each model in the hub's caches, which means it for certain.
+pub(super) fn in_hub_caches(model_dirs: &[PathBuf]) -> Vec<Reference> {
+    let mut references = Vec::new();
+    for cached in roots(model_dirs)
+        .iter()
+        .flat_map(|root| files::entries(root))
+    {
+        let Some(repo) = files::name(&cached)
+            .strip_prefix("models--")
+            .map(|name| name.replacen("--", "/", 1))
+        else {
+            continue;
+        };
+        for revision in revisions(&cached) {
+            let paths = below(&snapshot(&cached, &revision), 3);
+            let quants = choice::gguf_models(&paths)
+                .into_iter()
+                .map(|path| choice::tag_of(&repo, path));
+            let unconverted =
+                choice::safetensors(&paths, FileKind::Safetensors).map(|_| SAFETENSORS);
+            let names = quants
+                .chain(unconverted)
+                .map(|tag| format!("hf:{repo}@{revision}:{tag}"));
+            references.extend(names.filter_map(|name| name.parse::<Reference>().ok()));
+        }
+    }
+    references
+}
+
+/// The branches that are cached, and the commits that none of them is at.
+fn revisions(cached: &Path) -> Vec<String> {
+    let branches = below(&cached.join("refs"), 3);
+    let at_branches: Vec<_> = branches
+        .iter()
+        .map(|branch| snapshot(cached, branch))
+        .collect();
+    let others = files::entries(&cached.join("snapshots"))
+        .into_iter()
+        .filter(|commit| !at_branches.contains(commit));
+    branches
+        .into_iter()
+        .chain(others.map(|commit| files::name(&commit)))
         .collect()
 }
 
-/// The relative paths of the files under a folder, down to `depth`.
-fn below(folder: &Path, depth: u32) -> Vec<String> {
-    let paths = files::entries(folder).into_iter().flat_map(|path| {
-        match (files::name(&path), path.is_dir()) {
-            (name, false) => vec![name],
-            (name, true) if depth > 1 => below(&path, depth - 1)
-                .iter()
-                .map(|rest| format!("{name}/{rest}"))
-                .collect(),
-            _ => Vec::new(),
-        }
-    });
-    paths.collect()
+fn snapshot(cached: &Path, revision: &str) -> PathBuf {
+    let commit =
+        std::fs::read_to_string(cached.join("refs").join(revision)).unwrap_or(revision.into());
+    cached.join("snapshots").join(commit.trim())
 }
 
 pub(super) fn ollama_blob(root: &Path, digest: Digest) -> PathBuf {
@@ -161,21 +171,28 @@ pub(super) fn in_ollama(root: &Path, manifest: &Path) -> Option<Vec<File>> {
         .collect()
 }
 
-fn in_hub_cache(folder: &Path, revision: &str, quant: Option<&str>) -> Option<Vec<File>> {
-    let commit =
-        std::fs::read_to_string(folder.join("refs").join(revision)).unwrap_or(revision.into());
-    let snapshot = folder.join("snapshots").join(commit.trim());
-    let chosen = hub::choose(&below(&snapshot, 3), quant).ok()?;
-    let in_snapshot = |(role, name): (FileKind, String)| {
-        let path = snapshot.join(&name);
-        let digest = std::fs::read_link(&path)
-            .ok()
-            .and_then(|blob| files::name(&blob).parse().ok());
-        File::at(role, path, digest)
-            .filter(|_| role != FileKind::Unconverted)
-            .map(|file| File { name, ..file })
-    };
-    chosen.into_iter().map(in_snapshot).collect()
+/// A snapshot holds only the files that someone has asked for. So it answers only where the rest could not matter.
+fn in_snapshot(snapshot: &Path, repo: &str, quant: Option<&str>) -> Option<Vec<File>> {
+    if quant == Some(SAFETENSORS) {
+        let files = folder::safetensors_in(snapshot).ok()?;
+        let has = |start: &str| files.iter().any(|file| file.name.starts_with(start));
+        let has_all_shards = !has("model-0") || has("model.safetensors.index");
+        let is_whole = has(ADAPTER_CONFIG) || (has(CONFIG) && has("tokenizer") && has_all_shards);
+        return is_whole.then_some(files);
+    }
+    let best = choice::choose(repo, &below(snapshot, 3), quant)
+        .ok()?
+        .into_iter()
+        .next()?;
+    let files = folder::files_of(snapshot, best)?;
+    let first = files
+        .first()
+        .filter(|first| choice::is_certain(repo, &first.name, quant))?;
+    Header::of_file(&first.path)
+        .ok()?
+        .accessory()
+        .is_none()
+        .then_some(files)
 }
 
 /// A file with the same contents as one that would otherwise be downloaded.
@@ -192,7 +209,15 @@ pub(super) fn twin(remote: &Remote, model_dirs: &[PathBuf]) -> Option<PathBuf> {
     let in_lab_folders = model_dirs
         .iter()
         .flat_map(|root| below(root, 3).into_iter().map(|name| root.join(name)));
+    // Where there are no symbolic links, the hub's cache keeps its files in the snapshots themselves.
+    let repos = roots(model_dirs)
+        .into_iter()
+        .flat_map(|root| files::entries(&root));
+    let in_snapshots = repos
+        .flat_map(|repo| files::entries(&repo.join("snapshots")))
+        .map(|snapshot| snapshot.join(&remote.name));
     let mut by_contents = in_lab_folders
+        .chain(in_snapshots)
         .filter(same_size)
         .filter(|path| Digest::of_file(path) == Ok(digest));
     by_digest

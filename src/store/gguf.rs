@@ -14,6 +14,9 @@ const MOST_TENSORS: u64 = 1 << 17;
 /// Longer strings and lists are skipped, and only their length is kept.
 const LONGEST_KEPT: u64 = 512;
 
+const LONGEST_TEMPLATE: u64 = 256 << 10;
+const ARCHITECTURE: &str = "general.architecture";
+const TEMPLATE: &str = "tokenizer.chat_template";
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
@@ -36,6 +39,10 @@ pub(crate) struct Header {
     /// Where the tensors start.
     pub data_start: u64,
     pub alignment: u64,
+    /// Whether it has the tensors that turn an embedding into a score.
+    pub has_classifier: bool,
+    /// The lowest layer that it has a tensor of.
+    first_layer: Option<u64>,
 }
 
 impl Header {
@@ -60,6 +67,41 @@ impl Header {
             };
             problem.with_hint("a model must be a whole GGUF file: download or copy it again")
         })
+    }
+
+    pub fn architecture(&self) -> &str {
+        self.text(ARCHITECTURE).map_or("", |(name, _)| name)
+    }
+
+    pub fn chat_template(&self) -> Option<&str> {
+        self.text(TEMPLATE)
+            .map(|(template, _)| template)
+            .filter(|template| !template.is_empty())
+    }
+
+    fn kind(&self) -> &str {
+        self.text("general.type").map_or("model", |(kind, _)| kind)
+    }
+
+    pub fn is_adapter(&self) -> bool {
+        self.kind() == "adapter"
+    }
+
+    /// What the file is, if it only goes with a model.
+    pub fn accessory(&self) -> Option<&'static str> {
+        let architecture = self.architecture();
+        // A multi-token head has its model's architecture, and only the layers that follow the model's.
+        let extra_layers = self.number(&format!("{architecture}.nextn_predict_layers"));
+        let is_only_head = extra_layers > Some(0)
+            && self.first_layer > Some(0)
+            && self.number("split.count") <= Some(1);
+        match (self.kind(), architecture) {
+            ("imatrix", _) => Some("an importance matrix"),
+            ("mmproj" | "projector", _) | (_, "clip") => Some("a projector for images or sound"),
+            (_, "eagle3" | "dflash" | "gemma4-assistant") => Some("a draft head"),
+            _ if is_only_head && !self.is_adapter() => Some("a draft head"),
+            _ => None,
+        }
     }
 
     pub fn text(&self, key: &str) -> Option<(&str, Range<u64>)> {
@@ -92,6 +134,21 @@ impl Header {
     }
 }
 
+/// A whole GGUF file that has an architecture and a chat template, and nothing else.
+pub(crate) fn with_only_template(architecture: &str, template: &str) -> Vec<u8> {
+    let string = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
+    let mut bytes = [
+        &b"GGUF\x03\0\0\0"[..],
+        &0u64.to_le_bytes(),
+        &2u64.to_le_bytes(),
+    ]
+    .concat();
+    for (key, value) in [(ARCHITECTURE, architecture), (TEMPLATE, template)] {
+        bytes.extend([string(key), STRING.to_le_bytes().into(), string(value)].concat());
+    }
+    bytes
+}
+
 struct Reader<R>(io::Take<R>);
 
 fn corrupt<T>(problem: impl Into<String>) -> io::Result<T> {
@@ -122,13 +179,30 @@ impl<R: Read> Reader<R> {
                 return corrupt("its header has an overlong key");
             };
             let kind = self.integer(4)? as u32;
-            values.insert(key, self.value(kind)?);
+            let value = if key == TEMPLATE && kind == STRING {
+                self.string(LONGEST_TEMPLATE)?
+            } else {
+                self.value(kind)?
+            };
+            values.insert(key, value);
         }
-        let data_length = (0..tensors).try_fold(0, |furthest, _| {
-            self.tensor_end().map(|end| end.max(furthest))
-        })?;
+        let mut data_length = 0;
+        let mut has_classifier = false;
+        let mut first_layer: Option<u64> = None;
+        for _ in 0..tensors {
+            if let Value::Text(name, _) = self.value(STRING)? {
+                let layer = name
+                    .strip_prefix("blk.")
+                    .and_then(|rest| rest.split('.').next()?.parse().ok());
+                first_layer = first_layer.into_iter().chain(layer).min();
+                has_classifier |= name.starts_with("cls.output.");
+            }
+            data_length = self.tensor_end()?.max(data_length);
+        }
         let mut header = Header {
             values,
+            has_classifier,
+            first_layer,
             end: self.position(),
             data_start: 0,
             alignment: 0,
@@ -166,20 +240,23 @@ impl<R: Read> Reader<R> {
         Ok(())
     }
 
-    fn value(&mut self, kind: u32) -> io::Result<Value> {
+    fn string(&mut self, longest_kept: u64) -> io::Result<Value> {
         let start = self.position();
+        let length = self.integer(8)?;
+        if length > longest_kept {
+            return self.skip(length).map(|()| Value::Skipped { length });
+        }
+        let mut bytes = vec![0; length as usize];
+        self.0.read_exact(&mut bytes)?;
+        Ok(Value::Text(
+            String::from_utf8_lossy(&bytes).into(),
+            start..self.position(),
+        ))
+    }
+
+    fn value(&mut self, kind: u32) -> io::Result<Value> {
         match kind {
-            STRING => match self.integer(8)? {
-                length @ ..=LONGEST_KEPT => {
-                    let mut bytes = vec![0; length as usize];
-                    self.0.read_exact(&mut bytes)?;
-                    Ok(Value::Text(
-                        String::from_utf8_lossy(&bytes).into(),
-                        start..self.position(),
-                    ))
-                }
-                length => self.skip(length).map(|()| Value::Skipped { length }),
-            },
+            STRING => self.string(LONGEST_KEPT),
             ARRAY => match (self.integer(4)? as u32, self.integer(8)?) {
                 (STRING, length) => (0..length)
                     .try_for_each(|_| self.value(STRING).map(drop))
@@ -196,9 +273,8 @@ impl<R: Read> Reader<R> {
         }
     }
 
-    /// Reads one tensor's description, and returns where its data ends.
+    /// Reads what follows a tensor's name, and returns where its data ends.
     fn tensor_end(&mut self) -> io::Result<u64> {
-        self.value(STRING)?;
         let dimensions = self.integer(4)?;
         if dimensions > 8 {
             return corrupt(format!(

@@ -11,14 +11,21 @@
 //!
 //! Nothing here takes a lock, since cluster file systems may have none. Everything lands by rename.
 
+mod choice;
 mod digest;
+pub(crate) mod documents;
 mod download;
 mod elsewhere;
+mod folder;
 pub(crate) mod gguf;
 mod hub;
+pub(crate) mod modelfile;
+mod outline;
 pub(crate) mod partial;
 pub(crate) mod registry;
+mod resolve;
 mod shape;
+mod stored;
 pub(crate) mod upkeep;
 pub(crate) mod web;
 
@@ -27,12 +34,14 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::choice::SAFETENSORS;
 pub(crate) use self::digest::Digest;
-pub(crate) use self::download::{Remote, Source};
-pub(crate) use self::hub::SAFETENSORS;
+pub(crate) use self::outline::Outline;
+pub(crate) use self::resolve::{Remote, Source};
 #[cfg(test)]
-pub(crate) use self::shape::tests::shape as shape_for_tests;
+pub(crate) use self::shape::tests::{of_config as shape_of_config, shape as shape_for_tests};
 pub(crate) use self::shape::{Estimate, Shape};
+pub(crate) use self::stored::{File, Stored};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::{self, files};
 use crate::types::status::Event;
@@ -87,10 +96,18 @@ pub(crate) enum FileKind {
     System,
     Parameters,
     Config,
+    Messages,
+    Adapter,
     /// A file of a safetensors repository, which awaits conversion.
     Unconverted,
     /// A file of a safetensors repository that is loaded as it is.
     Safetensors,
+}
+
+impl FileKind {
+    pub fn is_gguf(self) -> bool {
+        matches!(self, Self::Weights | Self::Projector | Self::Adapter)
+    }
 }
 
 /// One file of a model.
@@ -106,84 +123,6 @@ pub(crate) struct Blob {
 struct Record {
     reference: Reference,
     pieces: Vec<Blob>,
-}
-
-/// A file that is on this machine. Its digest is unknown only if it is the user's own.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct File {
-    pub role: FileKind,
-    pub name: String,
-    pub path: PathBuf,
-    pub size: u64,
-    pub digest: Option<Digest>,
-}
-
-impl File {
-    fn at(role: FileKind, path: PathBuf, digest: Option<Digest>) -> Option<Self> {
-        Some(Self {
-            role,
-            name: files::name(&path),
-            size: fs::metadata(&path).ok()?.len(),
-            path,
-            digest,
-        })
-    }
-}
-
-/// A model whose files are all on this machine.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Stored {
-    pub files: Vec<File>,
-    pub shape: Shape,
-}
-
-impl Stored {
-    /// Reads the headers, so that a corrupt model is found before a job is queued for it.
-    fn check(files: Vec<File>) -> Result<Self> {
-        let is_gguf = |file: &&File| matches!(file.role, FileKind::Weights | FileKind::Projector);
-        let headers = files
-            .iter()
-            .filter(is_gguf)
-            .map(|file| gguf::Header::of_file(&file.path));
-        let size = files.iter().map(|file| file.size).sum();
-        let shape = match headers.collect::<Result<Vec<_>>>()?.first() {
-            Some(header) => Shape::of_gguf(header, size),
-            None => {
-                let config = files
-                    .iter()
-                    .find(|file| file.name == hub::CONFIG)
-                    .context("the model has no weights")?;
-                Shape::of_config(&files::read_json(&config.path)?.unwrap_or_default(), size)
-            }
-        };
-        Ok(Self { files, shape })
-    }
-
-    pub fn file(&self, role: FileKind) -> Option<&File> {
-        self.files.iter().find(|file| file.role == role)
-    }
-
-    pub fn kinds(&self) -> Vec<FileKind> {
-        self.files.iter().map(|file| file.role).collect()
-    }
-
-    /// The path to give an engine.
-    pub fn path(&self) -> PathBuf {
-        let folder = || {
-            Some(
-                self.files
-                    .iter()
-                    .find(|file| file.name == hub::CONFIG)?
-                    .path
-                    .parent()?
-                    .into(),
-            )
-        };
-        self.file(FileKind::Weights)
-            .map(|file| file.path.clone())
-            .or_else(folder)
-            .unwrap_or_default()
-    }
 }
 
 #[derive(Clone)]
@@ -255,21 +194,34 @@ impl Store {
 
     /// Finds a model on this machine, in the store or outside it. `None` if it is absent, or partly purged.
     pub fn locate(&self, reference: &Reference) -> Result<Option<Stored>> {
-        let recorded = |reference: &Reference| {
-            let mut stores = std::iter::once(&self.root).chain(&self.model_dirs);
-            stores.find_map(|root| recorded_files(&root.join(Self::model_folder(reference))))
+        self.files_of(reference)?.map(Stored::check).transpose()
+    }
+
+    fn files_of(&self, reference: &Reference) -> Result<Option<Vec<File>>> {
+        let Reference::Path(path) = reference else {
+            return Ok(self
+                .recorded(reference)
+                .or_else(|| elsewhere::find(reference, &self.model_dirs)));
         };
-        let files = match reference {
-            Reference::Path(path) => match elsewhere::model_at(&files::expand(path)?)? {
-                // A pushed file goes by its name.
-                None if !path.starts_with('/') => {
-                    recorded(&Reference::Path(files::name(path.as_ref())))
-                }
-                found => found,
-            },
-            _ => recorded(reference).or_else(|| elsewhere::find(reference, &self.model_dirs)),
+        match folder::model_at(&files::expand(path)?)? {
+            None if !path.starts_with('/') => Ok(self.recorded(&reference.once_pushed())),
+            found => Ok(found),
+        }
+    }
+
+    /// In this store, or in another among the `model-dirs`.
+    pub(crate) fn recorded(&self, reference: &Reference) -> Option<Vec<File>> {
+        // The first release could take a repository's draft head for its model.
+        let is_accessory = |file: &File| {
+            gguf::Header::of_file(&file.path).is_ok_and(|header| header.accessory().is_some())
         };
-        files.map(Stored::check).transpose()
+        let is_wrong = |files: &[File]| {
+            matches!(reference, Reference::Hub { .. }) && files.first().is_some_and(is_accessory)
+        };
+        let stores = std::iter::once(&self.root).chain(&self.model_dirs);
+        stores
+            .filter_map(|root| recorded_files(&root.join(Self::model_folder(reference))))
+            .find(|files| !is_wrong(files))
     }
 
     /// Notes a model's files, before they arrive so that nobody prunes them meanwhile.

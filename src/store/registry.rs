@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::json;
 
+use super::documents::{MODELFILE_CONFIG, MODELFILE_PARAMETERS, MODELFILE_TEMPLATE};
 use super::web::{self, Web};
 use super::{Blob, Digest, File, FileKind, Remote};
 use crate::error::{Error, Result};
@@ -41,16 +42,20 @@ impl Manifest {
             let (role, name) = match media_type.strip_prefix(LAYER_TYPE) {
                 Some("model") => (FileKind::Weights, "model.gguf"),
                 Some("projector") => (FileKind::Projector, "projector.gguf"),
-                Some("template") => (FileKind::Template, "template"),
+                Some("template" | "prompt") => (FileKind::Template, MODELFILE_TEMPLATE),
                 Some("system") => (FileKind::System, "system"),
-                Some("params") => (FileKind::Parameters, "parameters.json"),
-                // Served without it, this would quietly be another model.
-                Some("adapter") => {
-                    return unsupported("it has a LoRA adapter, which llmjob cannot load");
-                }
+                Some("params") => (FileKind::Parameters, MODELFILE_PARAMETERS),
+                Some("messages") => (FileKind::Messages, "messages.json"),
+                Some("adapter") => (FileKind::Adapter, "adapter.gguf"),
                 Some(_) => continue,
-                None => (FileKind::Config, "ollama.json"),
+                None => (FileKind::Config, MODELFILE_CONFIG),
             };
+            // Served without one of them, this would quietly be another model.
+            if role == FileKind::Adapter && pieces.iter().any(|piece: &Blob| piece.role == role) {
+                return unsupported(
+                    "it has several LoRA adapters, and Ollama itself loads only one",
+                );
+            }
             pieces.retain(|piece: &Blob| piece.role != role);
             pieces.push(Blob {
                 role,
@@ -114,10 +119,10 @@ pub(crate) fn created(root: &Path, name: &str) -> Option<Vec<File>> {
 /// Tells the Ollama in `root` that these GGUF files are a model. Returns the path of its manifest.
 pub(crate) fn describe(root: &Path, name: &str, ggufs: &[(&File, Digest)]) -> Result<PathBuf> {
     let layer = |(file, digest): &(&File, Digest)| {
-        let kind = if file.role == FileKind::Projector {
-            "projector"
-        } else {
-            "model"
+        let kind = match file.role {
+            FileKind::Projector => "projector",
+            FileKind::Adapter => "adapter",
+            _ => "model",
         };
         json!({ "mediaType": format!("{LAYER_TYPE}{kind}"), "digest": digest, "size": file.size })
     };

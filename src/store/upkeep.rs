@@ -8,6 +8,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::stored::path_of;
 use super::{
     Blob, Digest, File, RECORD, Record, Reference, Store, elsewhere, link_path, partial,
     read_record,
@@ -102,6 +103,13 @@ pub struct Removed {
     pub bytes: u64,
 }
 
+fn records_in(store: &Path) -> Vec<(PathBuf, Record)> {
+    let folders = files::entries(&store.join("models")).into_iter();
+    folders
+        .filter_map(|folder| read_record(&folder).map(|record| (folder, record)))
+        .collect()
+}
+
 impl Store {
     /// `None` for a model outside the store, which is never removed anyway.
     pub fn lease(&self, model_use: ModelUse, model: &Path) -> Option<Lease> {
@@ -166,10 +174,7 @@ impl Store {
     }
 
     fn records(&self) -> Vec<(PathBuf, Record)> {
-        let folders = files::entries(&self.root.join("models")).into_iter();
-        folders
-            .filter_map(|folder| read_record(&folder).map(|record| (folder, record)))
-            .collect()
+        records_in(&self.root)
     }
 
     /// `uses` are those of the asker's own endpoints, which may have no lease or reservation here.
@@ -202,10 +207,10 @@ impl Store {
                 .pieces
                 .iter()
                 .fold(0, |sum, piece| sum.saturating_add(piece.size)),
-            path: record
-                .pieces
-                .first()
-                .map_or(folder.clone(), |piece| link_path(&folder, piece)),
+            path: match record.pieces.first() {
+                Some(piece) if piece.role.is_gguf() => link_path(&folder, piece),
+                _ => folder.clone(),
+            },
             last_used: fs::metadata(folder.join(USED))
                 .and_then(|file| file.modified())
                 .ok()
@@ -213,20 +218,31 @@ impl Store {
             used_by: used_by(&record.reference),
             reference: record.reference,
         });
-        let theirs = elsewhere::all(&self.model_dirs).into_iter().map(
-            |(reference, files): (_, Vec<File>)| Listing {
-                state: Presence::External,
-                size: files.iter().map(|file| file.size).sum(),
-                path: files
-                    .first()
-                    .map(|file| file.path.clone())
-                    .unwrap_or_default(),
-                last_used: None,
-                used_by: used_by(&reference),
-                reference,
-            },
-        );
-        ours.chain(theirs).collect()
+        let mut listings: Vec<_> = ours.collect();
+        let other_stores = self.model_dirs.iter().flat_map(|root| records_in(root));
+        for reference in other_stores
+            .map(|(_, record)| record.reference)
+            .chain(elsewhere::all(&self.model_dirs))
+        {
+            let is_listed = listings
+                .iter()
+                .any(|listing| listing.reference == reference);
+            if !is_listed && let Some(files) = self.servable_files(&reference) {
+                listings.push(Listing {
+                    state: Presence::External,
+                    size: files.iter().map(|file| file.size).sum(),
+                    path: path_of(&files),
+                    last_used: None,
+                    used_by: used_by(&reference),
+                    reference,
+                });
+            }
+        }
+        listings
+    }
+
+    fn servable_files(&self, reference: &Reference) -> Option<Vec<File>> {
+        Some(self.locate(reference).ok()??.files)
     }
 
     /// The name under which the store keeps a model that may have been named by its path.
@@ -239,9 +255,8 @@ impl Store {
             .ok()
             .flatten()
             .map(|stored| stored.path());
-        let record = path
-            .filter(|path| path.starts_with(&self.root))
-            .and_then(|path| read_record(path.parent()?));
+        let in_store = path.filter(|path| path.starts_with(&self.root));
+        let record = in_store.and_then(|path| path.ancestors().take(2).find_map(read_record));
         record.map_or(reference.clone(), |record| record.reference)
     }
 

@@ -109,7 +109,9 @@ pub(crate) struct ReplicaSpec {
     pub model: String,
     /// `None` for an engine that brings its own weights.
     pub reference: Option<Reference>,
+    pub adapters: Vec<AdapterSpec>,
     pub engine: Option<String>,
+    pub engine_version: Option<String>,
     /// The engine's executable, or the whole line of a user's command.
     pub program: Option<String>,
     /// An Apptainer image to run the engine in.
@@ -121,14 +123,26 @@ pub(crate) struct ReplicaSpec {
     /// Its part of their memory, from 0 to 1.
     pub share: f64,
     pub threads: Option<u32>,
+    /// The user's own, which it never gets less than.
     pub context: Option<u32>,
-    pub advised_context: Option<u32>,
     pub parallel: Option<u32>,
+    pub advised_context: Option<u32>,
+    /// What a model that joined a running group starts with.
+    pub planned_context: Option<u32>,
+    pub planned_parallel: Option<u32>,
     pub allow_cpu: bool,
     pub isolation: Isolation,
     pub stall: Duration,
     /// Whether the job is to go on without it, should it never become ready.
     pub is_optional: bool,
+}
+
+/// A LoRA adapter on a model.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct AdapterSpec {
+    /// The name that clients ask for.
+    pub name: String,
+    pub reference: Reference,
 }
 
 /// What to do with an engine that can only listen on an open port.

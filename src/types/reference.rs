@@ -8,7 +8,7 @@ use crate::types::units::serde_as_text;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Reference {
-    /// A GGUF file on the target.
+    /// A GGUF file, or a folder of safetensors, on the target.
     Path(String),
     Hub {
         repo: String,
@@ -24,7 +24,32 @@ pub(crate) enum Reference {
 
 serde_as_text!(Reference);
 
+const HUB_HOSTS: [&str; 3] = ["hf.co/", "huggingface.co/", "www.huggingface.co/"];
+const OLLAMA_HOSTS: [&str; 2] = ["ollama.com/", "registry.ollama.ai/"];
+
 impl Reference {
+    /// Whether it names a folder, or a repository's own weights.
+    pub fn is_safetensors_by_name(&self) -> bool {
+        match self {
+            Self::Path(path) => !path.ends_with(".gguf"),
+            Self::Hub { quant, .. } => quant.as_deref() == Some("safetensors"),
+            Self::Ollama { .. } => false,
+        }
+    }
+
+    /// What it goes by on a target that it has been pushed to: a path loses its folders.
+    pub fn once_pushed(&self) -> Self {
+        let Self::Path(path) = self else {
+            return self.clone();
+        };
+        let name = crate::os::files::name(path.as_ref());
+        Self::Path(if name.ends_with(".gguf") {
+            name
+        } else {
+            format!("./{name}")
+        })
+    }
+
     pub fn is_rooted(text: &str) -> bool {
         ["/", "./", "../", "~", "$"]
             .iter()
@@ -61,6 +86,64 @@ fn hub(text: &str) -> Option<Reference> {
     })
 }
 
+/// What follows one of these hosts in an address, which may lack its scheme.
+fn page_at<'a>(hosts: &[&str], text: &'a str) -> Option<&'a str> {
+    let address = ["https://", "http://", "ollama:"]
+        .iter()
+        .find_map(|scheme| text.strip_prefix(scheme))
+        .unwrap_or(text);
+    hosts.iter().find_map(|host| address.strip_prefix(host))
+}
+
+/// A model's page, the listing of a revision, or a file's page or download.
+fn hub_page(page: &str) -> Option<Reference> {
+    let (page, query) = split_off(split_off(page, '#').0, '?');
+    let shown_file = query.and_then(|query| {
+        query
+            .split('&')
+            .find_map(|field| field.strip_prefix("show_file_info="))
+    });
+    let tag = |file: &str| match file.rsplit("%2F").next() {
+        Some(name) if name.ends_with(".gguf") => format!(":{name}"),
+        _ => String::new(),
+    };
+    match page.trim_end_matches('/').split('/').collect::<Vec<_>>()[..] {
+        [owner, name] => hub(&format!(
+            "{owner}/{name}{}",
+            shown_file.map(tag).unwrap_or_default()
+        )),
+        [
+            owner,
+            name,
+            "tree" | "blob" | "resolve",
+            revision,
+            ref path @ ..,
+        ] => {
+            let tag = match path {
+                [folder] if page.contains("/tree/") => format!(":{folder}"),
+                _ => path.last().map(|file| tag(file)).unwrap_or_default(),
+            };
+            hub(&format!(
+                "{owner}/{name}@{}{tag}",
+                revision.replace("%2F", "/")
+            ))
+        }
+        _ => None,
+    }
+}
+
+/// No name in a registry has two slashes, or ends in one.
+fn is_path(text: &str) -> bool {
+    let has_weights = [".gguf", ".safetensors"]
+        .iter()
+        .any(|ending| text.ends_with(ending));
+    Reference::is_rooted(text)
+        || has_weights
+        || text == "."
+        || text.ends_with('/')
+        || text.matches('/').count() > 1
+}
+
 fn ollama(text: &str) -> Option<Reference> {
     let (text, tag) = split_off(text, ':');
     let (namespace, model) = text.split_once('/').unwrap_or(("library", text));
@@ -79,16 +162,22 @@ impl FromStr for Reference {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let reference = match text.split_once(':') {
-            Some(("hf", rest)) => hub(rest),
-            Some(("ollama", rest)) => ollama(rest),
-            _ if text.contains("://") => None,
-            _ if Self::is_rooted(text) || text.ends_with(".gguf") => Some(Self::Path(text.into())),
-            _ => ollama(text),
+        let reference = if let Some(page) = page_at(&HUB_HOSTS, text) {
+            hub_page(page)
+        } else if let Some(page) = page_at(&OLLAMA_HOSTS, text) {
+            ollama(page.trim_end_matches('/'))
+        } else {
+            match text.split_once(':') {
+                Some(("hf", rest)) => hub(rest.trim_start_matches("//")),
+                Some(("ollama", rest)) => ollama(rest),
+                _ if text.contains("://") => None,
+                _ if is_path(text) => Some(Self::Path(text.into())),
+                _ => ollama(text),
+            }
         };
         reference.ok_or_else(|| {
             Error::usage(format!("{text:?} is not a model")).with_hint(
-                "write a catalogue name, ollama:NAME[:TAG], hf:OWNER/REPO[@REVISION][:QUANT] or the path of a GGUF file",
+                "write a catalogue name, ollama:NAME[:TAG], hf:OWNER/REPO[@REVISION][:QUANT], a model page's URL, or the path of a GGUF file or a folder",
             )
         })
     }
@@ -142,6 +231,45 @@ mod tests {
         ]) {
             assert_eq!(text.parse::<Reference>().unwrap().to_string(), shown);
         }
+    }
+
+    #[test]
+    fn a_model_is_accepted_as_its_pages_print_it() {
+        for (text, shown) in [
+            ("hf.co/lab/m:Q8_0", "hf:lab/m:Q8_0"),
+            ("ollama:hf.co/lab/m", "hf:lab/m"),
+            ("https://huggingface.co/lab/m/", "hf:lab/m"),
+            (
+                "https://huggingface.co/lab/m?local-app=ollama#usage",
+                "hf:lab/m",
+            ),
+            (
+                "https://huggingface.co/lab/m?show_file_info=m-Q8_0.gguf",
+                "hf:lab/m:m-Q8_0.gguf",
+            ),
+            ("https://huggingface.co/lab/m/tree/v2", "hf:lab/m@v2"),
+            (
+                "https://huggingface.co/lab/m/tree/main/Q8_0",
+                "hf:lab/m:Q8_0",
+            ),
+            (
+                "https://huggingface.co/lab/m/blob/main/config.json",
+                "hf:lab/m",
+            ),
+            (
+                "https://huggingface.co/lab/m/resolve/main/a/m-F16.gguf?download=true",
+                "hf:lab/m:m-F16.gguf",
+            ),
+            ("https://ollama.com/library/phi:2.7b", "ollama:phi:2.7b"),
+            ("runs/7/final", "runs/7/final"),
+        ] {
+            assert_eq!(text.parse::<Reference>().unwrap().to_string(), shown);
+        }
+        assert!(
+            "https://huggingface.co/datasets/lab/d"
+                .parse::<Reference>()
+                .is_err()
+        );
     }
 
     proptest! {

@@ -59,6 +59,9 @@ pub(crate) struct Serving {
     pub parallel: Option<u32>,
     /// Whether it carries on from a trailing assistant message, which lets a broken stream be continued.
     pub continues: bool,
+    /// Whether it has a seed of its own for a request that gives none.
+    #[serde(default)]
+    pub is_seeded: bool,
     pub warnings: Vec<String>,
 }
 

@@ -27,6 +27,38 @@ pub(crate) struct Gpu {
     pub vendor: Vendor,
     pub name: String,
     pub memory: Option<u64>,
+    #[serde(default, skip_serializing_if = "Cuda::is_unknown")]
+    pub cuda: Cuda,
+}
+
+/// What decides which builds run on one of NVIDIA's GPUs, as far as it is known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Cuda {
+    /// The first number of its version, such as 580.
+    pub driver: Option<u32>,
+    pub capability: Option<(u32, u32)>,
+}
+
+impl Cuda {
+    fn is_unknown(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// What is wrong, if the driver is known to be older than this.
+    pub fn lacks_driver(self, least: u32) -> Option<String> {
+        let driver = self.driver.filter(|driver| *driver < least)?;
+        Some(format!(
+            "it needs NVIDIA's driver {least} or later, and the node has {driver}"
+        ))
+    }
+
+    pub fn lacks_capability(self, least: (u32, u32)) -> Option<String> {
+        let (major, minor) = self.capability.filter(|capability| *capability < least)?;
+        Some(format!(
+            "it needs compute capability {}.{}, and the GPU has {major}.{minor}",
+            least.0, least.1
+        ))
+    }
 }
 
 /// What one job asks for. `None` is left to the site.

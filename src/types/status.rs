@@ -177,6 +177,8 @@ impl Status {
 pub struct ModelStatus {
     /// What clients ask for.
     pub name: String,
+    /// The names of its LoRA adapters, which clients may ask for too.
+    pub adapters: Vec<String>,
     /// Where it came from.
     pub source: Option<String>,
     /// As `--engine` names it.
@@ -197,6 +199,12 @@ pub struct ModelStatus {
     pub replicas: usize,
     /// Its traffic.
     pub counts: Counts,
+}
+
+impl ModelStatus {
+    pub(crate) fn answers_to(&self, name: &str) -> bool {
+        self.name == name || self.adapters.iter().any(|adapter| adapter == name)
+    }
 }
 
 /// What the gateway has counted for one model.

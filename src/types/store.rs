@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::os::{self, files};
 
+const HUB: &str = "https://huggingface.co";
+
 /// What the user's machine tells the target's store.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct StoreSettings {
@@ -59,9 +61,27 @@ impl Origins {
 
     pub fn hub(&self) -> &str {
         let endpoint = self.hub.as_ref().and_then(|hub| hub.endpoint.as_deref());
-        endpoint
-            .unwrap_or("https://huggingface.co")
-            .trim_end_matches('/')
+        endpoint.unwrap_or(HUB).trim_end_matches('/')
+    }
+
+    pub fn has_hub_mirror(&self) -> bool {
+        self.hub() != HUB
+    }
+
+    /// A mirror may pass on the hub's redirect to another of its own pages, and may be all that can be reached.
+    pub fn through_mirror(&self, redirect: Url, from: &Url) -> Url {
+        let Some(page) = redirect
+            .as_str()
+            .strip_prefix(HUB)
+            .filter(|page| page.starts_with('/'))
+        else {
+            return redirect;
+        };
+        // A mirror that sends us to the same page of the hub does not have it.
+        let mirrored = Url::parse(&format!("{}{page}", self.hub())).ok();
+        mirrored
+            .filter(|mirrored| mirrored != from)
+            .unwrap_or(redirect)
     }
 
     pub fn registry(&self) -> &str {

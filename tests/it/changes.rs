@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use crate::support::hub::{self, Hub};
+use crate::support::hub::Hub;
 use crate::support::*;
 
 on_every_target!(
@@ -46,7 +46,7 @@ fn assert_model_answers(url: &str, model: &str) -> Value {
 fn serve_gguf(world: &World, options: &str) -> String {
     world.install(&example("stand-in"), "llama-server");
     for name in ["m", "n", "o"] {
-        world.write(&format!("notes/{name}.gguf"), hub::gguf(4096));
+        world.write(&format!("notes/{name}.gguf"), weights::gguf(4096));
     }
     let notes = world.path("notes");
     let target = &world.target;
@@ -215,7 +215,7 @@ fn a_model_is_replaced_under_its_own_name() {
 fn requests_are_held_while_an_added_model_is_downloaded_even_across_a_crash() {
     let mut world = World::local();
     let hub = Hub::serving(&mut world);
-    hub.repository("o/r", &[("r-Q4_0.gguf", &hub::gguf(40 << 20))]);
+    hub.repository("o/r", &[("r-Q4_0.gguf", &weights::gguf(40 << 20))]);
     let url = serve_gguf(&world, "");
     hub.contents().stall_from = Some(30 << 20);
     world.llmjob("set m --add far=hf:o/r").ok();
@@ -290,7 +290,7 @@ fn on_slurm_more_replicas_do_not_bring_back_a_cancelled_job_of_a_model_with_its_
 fn a_download_whose_process_is_lost_is_taken_up_again() {
     let mut world = World::local();
     let hub = Hub::serving(&mut world);
-    hub.repository("o/r", &[("r-Q4_0.gguf", &hub::gguf(40 << 20))]);
+    hub.repository("o/r", &[("r-Q4_0.gguf", &weights::gguf(40 << 20))]);
     let url = serve_gguf(&world, "");
     hub.contents().stall_from = Some(30 << 20);
     world.llmjob("set m --remove m --add far=hf:o/r").ok();

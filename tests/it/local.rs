@@ -9,7 +9,7 @@ fn with_stand_in_engines() -> World {
     for name in ["llama-server", "ollama"] {
         world.install(&example("stand-in"), name);
     }
-    fs::write(world.path("home/m.gguf"), hub::gguf(4096)).unwrap();
+    fs::write(world.path("home/m.gguf"), weights::gguf(4096)).unwrap();
     world
 }
 
@@ -282,7 +282,7 @@ fn a_slip_for_a_profile_is_not_taken_for_a_host() {
 fn the_model_of_an_idle_endpoint_is_not_removed() {
     let mut world = with_stand_in_engines();
     let hub = hub::Hub::serving(&mut world);
-    hub.repository("o/r", &[("m-Q4_K_M.gguf", &hub::gguf(4096))]);
+    hub.repository("o/r", &[("m-Q4_K_M.gguf", &weights::gguf(4096))]);
     let url = world
         .llmjob("serve m=hf:o/r --on local --gpus 0 --idle 1s --port auto --detach")
         .ok();

@@ -5,17 +5,24 @@
 //! `scripts/test-builds` makes, and run with `scripts/test --full`.
 
 mod batch;
+mod bench;
 mod builds;
 mod changes;
 mod gateway;
+mod installs;
 mod kubernetes;
 mod layers;
 mod lifecycle;
 mod local;
 mod logs;
+mod memory;
+mod models;
 mod monitoring;
 mod real_engines;
 mod real_hub;
+mod real_models;
+mod real_offload;
+mod real_vllm;
 mod recovery;
 mod released;
 mod replicas;
@@ -23,3 +30,4 @@ mod slurm;
 mod stop;
 mod store;
 mod support;
+mod vllm;

@@ -188,7 +188,7 @@ fn on_slurm_doctor_checks_each_step_and_init_writes_a_profile_that_works() {
     let hub = hub::Hub::serving(&mut world);
     hub.repository(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        &[("m.gguf", &hub::gguf(4096))],
+        &[("m.gguf", &weights::gguf(4096))],
     );
     let outcome = world.llmjob("doctor --on cluster --job").outcome();
     assert_has(

@@ -11,27 +11,12 @@ fn installed() -> Option<String> {
         .map(|builds| builds + "/archive/llmjob")
 }
 
-fn online(mut world: World) -> World {
-    for (name, value) in std::env::vars()
-        .filter(|(name, _)| name.to_lowercase().ends_with("_proxy") || name == "HF_ENDPOINT")
-    {
-        world.set(&name, &value);
-    }
-    world
-}
-
-/// The README's first command, from an empty home.
+/// The README's first command, from an empty home, with no conda client and no route to the makers' archives.
 #[test]
 fn one_command_installs_an_engine_downloads_a_model_and_serves_it() {
-    let world = online(World::local());
+    let world = World::local().online();
     let _turn = engine_turn();
-    let conda = Command::new("sh")
-        .args([
-            "-c",
-            "command -v micromamba || command -v mamba || command -v conda",
-        ])
-        .ok();
-    std::os::unix::fs::symlink(conda, world.path("bin/micromamba")).unwrap();
+
     let outcome = world
         .command(installed().unwrap_or(LLMJOB.into()))
         .args([
@@ -46,7 +31,13 @@ fn one_command_installs_an_engine_downloads_a_model_and_serves_it() {
         .outcome();
     assert_has(
         &outcome.stderr,
-        &["no GPU", "installing ollama=0.24.0", "converting", "ready"],
+        &[
+            "no GPU",
+            "installing llamacpp-9222-cpu from conda-forge",
+            "installing ollama-0.24.0-cpu",
+            "converting",
+            "ready",
+        ],
     );
     world.assert_sdk_works(outcome.stdout.trim());
     world.llmjob("stop").ok();
@@ -55,7 +46,7 @@ fn one_command_installs_an_engine_downloads_a_model_and_serves_it() {
 
 #[test]
 fn a_slurm_cluster_with_no_route_out_gets_the_model_through_this_machine_once() {
-    let world = online(World::slurm());
+    let world = World::slurm().online();
     let _turn = engine_turn();
     world.provide("llamacpp");
     let serve = || {
@@ -110,7 +101,7 @@ fn a_slurm_cluster_with_no_route_out_gets_the_model_through_this_machine_once() 
 
 #[test]
 fn on_slurm_safetensors_that_reach_a_login_node_are_converted_in_the_job() {
-    let world = online(World::slurm());
+    let world = World::slurm().online();
     let _turn = engine_turn();
     let store = world.path("notes/store");
     // With no converter here, the download stays as a login node would leave it.

@@ -140,8 +140,8 @@ fn what_can_be_known_before_queueing_is_refused_before_queueing() {
     let good = world.path("notes/m.gguf");
     let corrupt = world.path("notes/bad.gguf");
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    fs::write(&good, hub::gguf(4096)).unwrap();
-    fs::write(&corrupt, &hub::gguf(4096)[..2000]).unwrap();
+    fs::write(&good, weights::gguf(4096)).unwrap();
+    fs::write(&corrupt, &weights::gguf(4096)[..2000]).unwrap();
     fs::copy(&good, world.path("home/here.gguf")).unwrap();
     let fails = |line: &str, parts: &[&str]| {
         world
@@ -235,24 +235,47 @@ fn what_can_be_known_before_queueing_is_refused_before_queueing() {
 fn an_offline_cluster_gets_its_engine_and_a_pushed_model_through_this_machine() {
     let mut world = World::slurm();
     let hub = hub::Hub::serving(&mut world);
-    crate::store::publish_releases(&hub);
-    fs::write(world.path("home/m.gguf"), hub::gguf(20 << 20)).unwrap();
+    hub.llamacpp_release(
+        packages::CUDA_FLAVOUR,
+        packages::stand_in_as("llama-server"),
+    );
+    fs::write(world.path("home/m.gguf"), weights::gguf(20 << 20)).unwrap();
     let path = world.llmjob("models push m.gguf --on cluster").ok();
     assert!(
         path.starts_with(&world.path("cluster/work/alice/llmjob/"))
-            && fs::read(path).unwrap() == hub::gguf(20 << 20)
+            && fs::read(path).unwrap() == weights::gguf(20 << 20)
     );
     let outcome = world
         .llmjob("serve m.gguf --on cluster --port auto --detach")
         .outcome();
     assert_has(
         &outcome.stderr,
-        &["installing ollama-0.24.0-cuda", "upload"],
+        &["installing llamacpp-12651-cuda", "upload"],
     );
     http::assert_answers(outcome.stdout.trim());
     world
         .llmjob("models rm m.gguf --on cluster")
         .fails(1, &["the endpoint m uses"]);
+}
+
+#[test]
+fn a_folder_is_pushed_and_then_served_by_its_name() {
+    let world = World::slurm();
+    world.install(&example("stand-in"), "vllm");
+    world.save_model("runs/tuned", json!({}), Some("{{ messages }}"));
+    world
+        .llmjob("serve runs/tuned/ --on cluster --port auto")
+        .fails(1, &["llmjob models push", "name it ./tuned"]);
+    let folder = world.llmjob("models push runs/tuned/ --on cluster").ok();
+    assert_eq!(
+        fs::read_to_string(format!("{folder}/config.json")).unwrap(),
+        world.read("home/runs/tuned/config.json")
+    );
+    http::assert_answers(&world.serve_models("./tuned --on cluster"));
+    assert_eq!(world.status()["models"][0]["engine"], "vllm");
+    world
+        .llmjob("models rm ./tuned --on cluster")
+        .fails(1, &["the endpoint tuned uses"]);
 }
 
 #[test]

@@ -4,7 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::hub::{Hub, gguf, sha256};
+use crate::support::hub::{Hub, Page, sha256};
+use crate::support::weights::gguf;
 use crate::support::*;
 
 const MIB: usize = 1 << 20;
@@ -341,7 +342,7 @@ fn models_in_other_folders_are_used_in_place_and_never_removed() {
     );
     put(".cache/huggingface/hub/models--a--b/refs/main", b"c0ffee");
     let in_cache = put(
-        ".cache/huggingface/hub/models--a--b/snapshots/c0ffee/b.Q4_0.gguf",
+        ".cache/huggingface/hub/models--a--b/snapshots/c0ffee/b.Q4_K_M.gguf",
         &other,
     );
     let in_lab = put("lab/shared/anything.gguf", &bytes);
@@ -358,7 +359,7 @@ fn models_in_other_folders_are_used_in_place_and_never_removed() {
     );
     assert_eq!(
         world.llmjob("models ls").ok().matches("(external)").count(),
-        2
+        3
     );
     world.llmjob("models rm phi").fails(1, &["did not put"]);
     world
@@ -373,84 +374,99 @@ fn models_in_other_folders_are_used_in_place_and_never_removed() {
     );
 }
 
-/// The makers' archives of an engine, with the stand-in as the program.
-pub fn publish_releases(hub: &Hub) {
-    let archive = |path: &str| {
-        let mut builder = tar::Builder::new(Vec::new());
-        builder
-            .append_path_with_name(example("stand-in"), path)
-            .unwrap();
-        builder.into_inner().unwrap()
-    };
-    let (ollama, llama) = if cfg!(target_arch = "aarch64") {
-        ("arm64", "arm64")
-    } else {
-        ("amd64", "x64")
-    };
-    let base = "/ollama/ollama/releases/download/v0.24.0";
-    let name = format!("ollama-linux-{ollama}.tar.zst");
-    let bytes = zstd::encode_all(&archive("bin/ollama")[..], 1).unwrap();
-    hub.put(
-        &format!("{base}/sha256sum.txt"),
-        format!("{}  ./{name}\n", sha256(&bytes)),
-    );
-    hub.put(&format!("{base}/{name}"), bytes);
-    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none());
-    std::io::Write::write_all(&mut gzip, &archive("llama-b9222/llama-server")).unwrap();
-    hub.put(
-        &format!(
-            "/ggml-org/llama.cpp/releases/download/b9222/llama-b9222-bin-ubuntu-{llama}.tar.gz"
-        ),
-        gzip.finish().unwrap(),
-    );
-}
-
 #[test]
-fn an_engine_is_installed_once_from_its_makers_archive_as_the_build_for_the_gpus() {
-    let (world, hub) = with_hub(&gguf(4096));
-    publish_releases(&hub);
-    world
-        .llmjob("serve hf:o/r --port auto --no-install")
-        .fails(1, &["no llama-server or ollama", "--no-install"]);
-    for (options, build) in [
-        ("--gpus 0", "llamacpp-9222-cpu"),
-        ("--gpus 1", "ollama-0.24.0-cuda"),
-    ] {
-        world.configure("default = 'p'\n[profiles.p]\non = 'local'\ngpu-vendor = 'nvidia'");
-        let serve = || {
-            (
-                world
-                    .llmjob(&format!("serve hf:o/r --port auto --detach {options}"))
-                    .outcome(),
-                world.llmjob("stop").ok(),
-            )
-                .0
-        };
-        let first = serve();
-        assert_has(&first.stderr, &[&format!("installing {build}"), "ready"]);
-        hub.contents().requests.clear();
-        assert_eq!((serve().code, hub.contents().requests.len()), (Some(0), 0));
-    }
+fn the_hub_is_asked_once_for_a_large_file_and_again_when_its_link_expires() {
+    let bytes = gguf(80 * MIB);
+    let (world, hub) = with_hub(&bytes);
+    let lead_to = |link: &str| {
+        hub.put(link, bytes.clone());
+        hub.contents()
+            .answers
+            .insert(FILE.into(), (302, "location", link.into()));
+    };
+    lead_to("/signed");
+    world.llmjob("models pull hf:o/r").ok();
     assert_eq!(
-        store(&world, "sha256").len(),
-        1,
-        "the archives are not kept"
+        (hub.requests_for(FILE), hub.requests_for("/signed")),
+        (2, 6),
+        "the header, and the file"
     );
+
+    hub.contents().requests.clear();
+    hub.contents().uses_left = Some(0);
+    assert!(fs::read(world.llmjob("models pull hf:o/r --store ~/second").ok()).unwrap() == bytes);
+    assert!(hub.requests_for(FILE) > 2);
 }
 
 #[test]
-fn conda_is_asked_for_the_cuda_build_outright() {
-    let (world, _hub) = with_hub(&gguf(4096));
-    let record = format!(
-        "echo \"$CONDA_OVERRIDE_CUDA $*\" >{}; mkdir -p $8/bin; cp {} $8/bin/llama-server",
-        world.path("notes/conda"),
-        world.path("bin/stand-in")
+fn the_hubs_rate_limit_is_waited_out_for_as_long_as_it_says() {
+    let (world, hub) = with_hub(&gguf(MIB));
+    hub.contents().answers.insert(
+        FILE.into(),
+        (429, "ratelimit", "\"resolvers\";r=0;t=9999".into()),
     );
-    write_script(world.path("bin/micromamba"), &record);
-    world.configure("default = 'p'\n[profiles.p]\non = 'local'\ngpu-vendor = 'nvidia'\ngpus = 1");
-    world.llmjob("serve hf:o/r --port auto --detach").ok();
-    assert_has(
-        &world.notes("conda")[0],
-        &["12.9 create", "conda-forge", "llama.cpp=9222=cuda129*"],
+    world
+        .llmjob("models pull hf:o/r")
+        .fails(1, &["limits requests"]);
+    assert_eq!(
+        hub.requests_for(FILE),
+        1,
+        "it is not asked again before that time"
     );
+
+    hub.contents().answers.insert(
+        FILE.into(),
+        (429, "ratelimit", "\"resolvers\";r=0;t=2".into()),
+    );
+    let mut pull = world.spawn("models pull hf:o/r");
+    wait_until("a refusal", || hub.requests_for(FILE) > 1);
+    hub.contents().answers.clear();
+    pull.exits(0, &[]);
+}
+
+#[test]
+fn a_mirror_that_passes_on_the_hubs_own_links_is_all_that_is_asked() {
+    let bytes = gguf(4096);
+    let (world, hub) = with_hub(&bytes);
+    let listing = "/api/models/o/r/tree/main";
+    let link = format!("<https://huggingface.co{listing}?cursor=2>; rel=\"next\"");
+    hub.contents().pages.insert(
+        format!("{listing}?recursive=true"),
+        Page {
+            body: "[]".into(),
+            link,
+        },
+    );
+    hub.put("/api/resolve-cache/m", bytes.clone());
+    hub.contents().answers.insert(
+        FILE.into(),
+        (
+            307,
+            "location",
+            "https://huggingface.co/api/resolve-cache/m".into(),
+        ),
+    );
+    let pulled = world
+        .llmjob("models pull hf:o/r")
+        .env("https_proxy", "http://127.0.0.1:9")
+        .ok();
+    assert!(fs::read(pulled).unwrap() == bytes);
+}
+
+#[test]
+fn a_sites_own_certificate_authority_is_trusted_when_it_is_named() {
+    let (mut world, hub) = with_hub(&gguf(4096));
+    let (url, authority) = hub.over_tls();
+    world.set("HF_ENDPOINT", &url);
+    world.write("home/site.pem", authority);
+    world
+        .llmjob("models pull hf:o/r")
+        .fails(1, &["certificate", "REQUESTS_CA_BUNDLE"]);
+    let pull = |bundle: &str| {
+        let mut command = world.llmjob("models pull hf:o/r");
+        command.env("REQUESTS_CA_BUNDLE", world.path(bundle));
+        command
+    };
+    pull("home/none.pem").fails(1, &["none.pem", "correct REQUESTS_CA_BUNDLE"]);
+    pull("home/site.pem").ok();
 }

@@ -4,8 +4,8 @@
 //! Its answer is " 0 1 2 ...". If the temperature is above 0, each number also carries the seed, or a random one.
 //!
 //! Variables: `PLACEMENT` (full, partial, none), `CONTINUES=0`, `SLOTS`, `LOAD_MS`, `ORPHAN=1` (start a child that
-//! ignores TERM), `CRASH=1` (exit at once), `FLOOD=1` (print 10 MB at once), and `NOTES` (a folder for what a test wants
-//! to know).
+//! ignores TERM), `CRASH=1` (exit at once), `FLOOD=1` (print 10 MB at once), `MOST_TOKENS` (run out of memory with a
+//! larger cache), `VERSION`, and `NOTES` (a folder for what a test wants to know).
 //!
 //! Request fields: `pace_ms`, `busy` (spin while pacing), `die_after` (exit after that many tokens, once for each
 //! `user`), `crash` (exit, every time), `quiet_after` (end the stream there as if all were well), `unframed` (end the
@@ -67,7 +67,20 @@ async fn main() {
             .position(|word| word == name)
             .map(|at| arguments[at + 1].clone())
     };
+    if arguments.iter().any(|word| word == "--version") {
+        return print_version(&arguments[0]);
+    }
     note("pids", std::process::id());
+    let tokens = flag("--ctx-size")
+        .or(flag("--max-model-len"))
+        .map(|tokens| tokens.parse::<u64>().unwrap());
+    if var("MOST_TOKENS")
+        .parse()
+        .is_ok_and(|most| tokens > Some(most))
+    {
+        eprintln!("ggml_backend_cuda_buffer_type_alloc_buffer: cudaMalloc failed: out of memory");
+        std::process::exit(1);
+    }
     assert!(var("CRASH").is_empty(), "the stand-in was told to crash");
     if !var("ORPHAN").is_empty() {
         let script = "trap '' TERM; echo $$ >>$NOTES/orphans; exec sleep 600";
@@ -104,7 +117,12 @@ async fn main() {
             "/v1/embeddings",
             post(async || Json(json!({ "data": [{ "embedding": [0.5] }] }))),
         )
+        .route(
+            "/v1/completions",
+            post(async || Json(json!({ "choices": [{ "text": " 0" }] }))),
+        )
         .route("/v1/echo", post(echo))
+        .route("/tokenize", post(echo))
         .route("/api/create", post(async || "{}"))
         .route(
             "/api/ps",
@@ -127,6 +145,15 @@ async fn main() {
             .await
             .unwrap();
         }
+    }
+}
+
+fn print_version(program: &str) {
+    let version = |usual: &str| std::env::var("VERSION").unwrap_or(usual.into());
+    if program.ends_with("ollama") {
+        println!("ollama version is {}", version("0.32.15"));
+    } else {
+        eprintln!("version: {} (0000000)", version("9222"));
     }
 }
 

@@ -1,6 +1,7 @@
 // The faults of a cluster's shared file system, for LD_PRELOAD.
 //
 // FLOCK=fails or FLOCK=lies: flock is not supported, or excludes nobody.
+// SHARED=FOLDER: that holds only for the files below FOLDER.
 // STALE=FOLDER: for each process, a job's notes are at first missing, and then stale. Each fault is noted in FOLDER.
 
 #define _GNU_SOURCE
@@ -13,9 +14,16 @@
 #include <string.h>
 #include <unistd.h>
 
+static int is_shared(int file) {
+    const char *folder = getenv("SHARED");
+    char link[64], path[4096] = "";
+    snprintf(link, sizeof link, "/proc/self/fd/%d", file);
+    return !folder || (readlink(link, path, sizeof path - 1) > 0 && strncmp(path, folder, strlen(folder)) == 0);
+}
+
 int flock(int file, int operation) {
     const char *fault = getenv("FLOCK");
-    if (!fault) return ((int (*)(int, int))dlsym(RTLD_NEXT, "flock"))(file, operation);
+    if (!fault || !is_shared(file)) return ((int (*)(int, int))dlsym(RTLD_NEXT, "flock"))(file, operation);
     errno = ENOSYS;
     return strcmp(fault, "lies") == 0 ? 0 : -1;
 }

@@ -8,19 +8,19 @@ use axum::response::IntoResponse;
 use bytes::Bytes;
 use http::{Request, Response, StatusCode};
 
+use super::{host_memory, requests};
 use crate::engine::client::Reply;
 use crate::engine::proof::{self, Proof};
-use crate::engine::{Client, Invocation, Launch, Load, Placement, Server};
+use crate::engine::{Client, EngineOptions, Invocation, Launch, Load, Placement, Server};
 use crate::error::Result;
-use crate::openai::ApiError;
+use crate::openai::{ApiError, Fields};
 use crate::os::lock;
 use crate::os::sockets::Address;
 use crate::store::FileKind;
-
-/// The prompt cache would take up to 8 GiB, which is more than a job's spare memory.
-const PROMPT_CACHE_MIB: u32 = 1024;
+use crate::store::modelfile::Modelfile;
 
 pub(super) struct LlamaServer {
+    modelfile: Modelfile,
     launch: Launch,
     load: Load,
     seen: Mutex<Seen>,
@@ -69,12 +69,120 @@ impl Seen {
 }
 
 impl LlamaServer {
-    pub fn new(launch: Launch, load: Load) -> Self {
-        Self {
+    pub fn new(launch: Launch, load: Load) -> Result<Self> {
+        Ok(Self {
+            modelfile: Modelfile::of(&load.model)?,
             launch,
             load,
             seen: Mutex::default(),
+        })
+    }
+
+    /// Without a template it would make one up.
+    fn can_chat(&self) -> bool {
+        self.load.model.outline.can_chat() || EngineOptions::gives_template(&self.launch.arguments)
+    }
+
+    fn add_task(&self, server: &mut Invocation) {
+        let shape = self.load.shape();
+        if let Some(projector) = self.load.model.file(FileKind::Projector) {
+            server.option("--mmproj", projector.path.display());
+        } else if shape.embeds {
+            server.arg(if shape.ranks {
+                "--reranking"
+            } else {
+                "--embeddings"
+            });
+            server
+                .option("-b", self.load.context)
+                .option("-ub", self.load.context);
+        } else if self.load.adapters.is_empty() {
+            // An embedding would start from what a slot has cached, whichever adapter made that.
+            server.arg("--embeddings").option("--pooling", "last");
         }
+    }
+
+    fn add_parameters(&self, server: &mut Invocation) {
+        let parameters = &self.modelfile.parameters;
+        for (name, flag) in requests::PARAMETER_FLAGS {
+            if let Some(value) = parameters.get(name).filter(|value| value.is_number()) {
+                server.option(flag, value);
+            }
+        }
+        let stops = parameters.get("stop").and_then(|stops| stops.as_array());
+        for stop in stops.into_iter().flatten().filter_map(|stop| stop.as_str()) {
+            // It reads a backslash as the start of an escape.
+            server.option("--reverse-prompt", stop.replace('\\', "\\\\"));
+        }
+    }
+
+    /// The Modelfile's is always on. The user's are off, until a request names one.
+    fn add_adapters(&self, server: &mut Invocation) -> Result<()> {
+        let own = self
+            .load
+            .model
+            .file(FileKind::Adapter)
+            .map(|file| (file.path.clone(), 1));
+        let optional = self
+            .load
+            .adapters
+            .iter()
+            .map(|adapter| (adapter.files.path(), 0));
+        let mut scaled = Vec::new();
+        for (id, (path, scale)) in own.into_iter().chain(optional).enumerate() {
+            // A path of the user's may hold the separators of this list.
+            let link = self.launch.folder.join(format!("adapter-{id}.gguf"));
+            crate::store::link(&path, &link)?;
+            scaled.push(format!("{}:{scale}", link.display()));
+        }
+        if !scaled.is_empty() {
+            server.option("--lora-scaled", scaled.join(","));
+        }
+        if !self.load.adapters.is_empty() {
+            // In some builds the prompt cache does not know which adapter filled it.
+            server.env("LLAMA_ARG_CACHE_RAM", 0);
+            server.env("LLAMA_ARG_CACHE_PROMPT", 0);
+        }
+        Ok(())
+    }
+
+    /// Leaves the body as it is unless the model needs something added.
+    fn adapt(&self, request: &mut Request<Bytes>) -> Result<(), ApiError> {
+        let path = request.uri().path();
+        if !self.can_chat() && !self.load.shape().embeds && requests::chat_fields(path).is_some() {
+            return Err(ApiError::cannot_chat(&self.launch.name));
+        }
+        let opens_chats = self.modelfile.system.is_some() || !self.modelfile.messages.is_empty();
+        if !opens_chats && self.load.adapters.is_empty() {
+            return Ok(());
+        }
+        let Ok(mut fields) = Fields::parse(request.body()) else {
+            return Ok(());
+        };
+        if opens_chats {
+            requests::open_chat(&mut fields, path, &self.modelfile);
+        }
+        if !self.load.adapters.is_empty() {
+            self.choose_adapters(&mut fields, path)?;
+        }
+        *request.body_mut() = fields.to_bytes();
+        Ok(())
+    }
+
+    fn choose_adapters(&self, fields: &mut Fields, path: &str) -> Result<(), ApiError> {
+        let named = fields
+            .get::<String>("model")
+            .and_then(|name| self.load.adapter_named(&name));
+        if requests::takes_adapters(path) {
+            let own = std::iter::repeat_n(true, self.load.model.outline.count(FileKind::Adapter));
+            let optional = (0..self.load.adapters.len()).map(|position| named == Some(position));
+            requests::choose_adapters(fields, own.chain(optional));
+        } else if named.is_some() && !path.contains("token") {
+            return Err(ApiError::invalid(format!(
+                "llama.cpp cannot apply an adapter on {path}: use /v1/chat/completions, or --engine vllm"
+            )));
+        }
+        Ok(())
     }
 }
 
@@ -94,11 +202,8 @@ impl Server for LlamaServer {
             allow_cpu,
             ..
         } = &self.launch;
-        let Load {
-            model,
-            context,
-            parallel,
-        } = &self.load;
+        let Load { model, context, .. } = &self.load;
+        let parallel = self.load.slots();
         let mut server = Invocation::of(program);
         server
             .option("--model", model.path().display())
@@ -108,7 +213,7 @@ impl Server for LlamaServer {
             .option("--threads", threads)
             .option("--parallel", parallel);
         // The context is divided among the slots.
-        server.option("--ctx-size", u64::from(*context) * u64::from(*parallel));
+        server.option("--ctx-size", u64::from(*context) * u64::from(parallel));
         // Only verbosity 4 tells where the layers went.
         server.option("-lv", 4).arg("--metrics");
         // With --allow-cpu it is left alone, and offloads as much as fits.
@@ -117,21 +222,17 @@ impl Server for LlamaServer {
         } else if !allow_cpu {
             server.option("--n-gpu-layers", 999);
         }
-        match model.file(FileKind::Projector) {
-            Some(projector) => server.option("--mmproj", projector.path.display()),
-            None if model.shape.embeds => server
-                .arg("--embeddings")
-                .option("-b", context)
-                .option("-ub", context),
-            None => server.arg("--embeddings").option("--pooling", "last"),
-        };
-        // These are variables because an older build ignores those that it does not know, and refuses such flags.
-        server.env("LLAMA_ARG_CACHE_RAM", PROMPT_CACHE_MIB);
+        host_memory::limit(&mut server, self.load.shape(), parallel);
+        self.add_task(&mut server);
+        self.add_parameters(&mut server);
+        self.add_adapters(&mut server)?;
         server.env(
             "LLAMA_ARG_FIT",
             if *allow_cpu && *gpus > 0 { "on" } else { "off" },
         );
         server.env("LLAMA_ARG_JINJA", 1);
+        // A backtrace would push the reason for an abort out of the lines that an error quotes.
+        server.env("GGML_NO_BACKTRACE", 1);
         // The makers' image and archives keep the libraries beside the program.
         if let Some(folder) = std::path::Path::new(program)
             .parent()
@@ -148,6 +249,18 @@ impl Server for LlamaServer {
         Ok(server)
     }
 
+    /// It refuses `--flag=value`, which is the natural way to write one `--engine-arg`.
+    fn spell(&self, argument: &str) -> Vec<String> {
+        match argument.split_once('=') {
+            Some((flag, value)) if flag.starts_with("--") => vec![flag.into(), value.into()],
+            _ => vec![argument.into()],
+        }
+    }
+
+    fn is_seeded(&self) -> bool {
+        self.modelfile.parameters.contains_key("seed")
+    }
+
     /// Once loaded it prints twenty lines for each request, of which only warnings and errors are kept.
     fn note(&self, line: &str) -> bool {
         let mut seen = lock(&self.seen);
@@ -162,7 +275,13 @@ impl Server for LlamaServer {
 
     async fn load(&self, client: &Client) -> Result<Proof> {
         client.wait_for("/health").await?;
-        let proof = proof::of(client, &self.launch.name, self.load.model.shape.embeds).await;
+        let proof = proof::of(
+            client,
+            &self.launch.name,
+            self.load.shape(),
+            self.can_chat(),
+        )
+        .await;
         lock(&self.seen).loaded = proof.is_ok();
         proof
     }
@@ -195,7 +314,14 @@ impl Server for LlamaServer {
     }
 
     /// An input that is too long to embed is the client's mistake, which llama.cpp reports as its own.
-    async fn forward(&self, client: &Client, request: Request<Bytes>) -> Result<Response<Body>> {
+    async fn forward(
+        &self,
+        client: &Client,
+        mut request: Request<Bytes>,
+    ) -> Result<Response<Body>> {
+        if let Err(refusal) = self.adapt(&mut request) {
+            return Ok(refusal.into_response());
+        }
         let response = client.send(request).await?;
         if response.status() != StatusCode::INTERNAL_SERVER_ERROR {
             return Ok(response.map(Body::new));

@@ -6,22 +6,93 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use super::server;
-use crate::engine::Client;
-use crate::engine::process::{Running, Wiring};
-use crate::error::{Context, Hint, Result};
-use crate::gpu;
+use super::{FIRST_WITHOUT_CONVERTER, is_among, private};
+use crate::engine::Version;
+use crate::error::{Context, Error, Hint, Result};
 use crate::os::{self, files};
+use crate::store::documents::{CONFIG, TOKENIZER_CONFIG};
 use crate::store::gguf::Header;
 use crate::store::partial::Workspace;
-use crate::store::{Blob, FileKind, Progress, Reporter, Store, Stored, registry};
-use crate::types::{Isolation, Reference};
+use crate::store::{Blob, Digest, FileKind, Outline, Progress, Reporter, Store, Stored, registry};
+use crate::types::{Reference, slug};
 
 const NAME: &str = "converted";
 const PRE_TOKENIZER: &str = "tokenizer.ggml.pre";
+/// What it reads beside the weights, and the two files that it is given amended.
+const INPUTS: [&str; 8] = [
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "preprocessor_config.json",
+    "modules.json",
+    "1_Pooling/config.json",
+];
+/// The architectures that it converts to a layout which llama.cpp reads too.
+const PORTABLE: &str = "BertModel CohereForCausalLM Gemma2ForCausalLM GemmaForCausalLM LlamaForCausalLM MixtralForCausalLM \
+    Phi3ForCausalLM Qwen2ForCausalLM";
+/// The others that every version since 0.24 converts.
+const FOR_ITSELF: &str = "DeepseekOCRForCausalLM DeepseekV3ForCausalLM Gemma3ForCausalLM Gemma3ForConditionalGeneration \
+    Gemma3nForConditionalGeneration Gemma4ForCausalLM Gemma4ForConditionalGeneration Glm4MoeLiteForCausalLM \
+    GlmOcrForConditionalGeneration GptOssForCausalLM LagunaForCausalLM Lfm2ForCausalLM Lfm2MoeForCausalLM \
+    Lfm2VlForConditionalGeneration Llama4ForConditionalGeneration Ministral3ForCausalLM \
+    Mistral3ForConditionalGeneration MllamaForConditionalGeneration NemotronHForCausalLM \
+    NemotronH_Nano_Omni_Reasoning_V3 NemotronH_Nano_VL_V2 NomicBertMoEModel NomicBertModel Olmo3ForCausalLM \
+    Qwen2_5_VLForConditionalGeneration Qwen3NextForCausalLM Qwen3VLForConditionalGeneration \
+    Qwen3VLMoeForConditionalGeneration Qwen3_5ForConditionalGeneration Qwen3_5MoeForConditionalGeneration";
 
-/// Replaces the stored safetensors of `reference` with one GGUF file, which both engines load.
-pub(crate) async fn convert(
+/// What keeps a model from being converted, for Ollama itself or for another engine.
+pub(in crate::engine) fn obstacle(model: &Outline, is_for_ollama: bool) -> Option<String> {
+    let architecture = &model.shape.architecture;
+    let is_known =
+        is_among(PORTABLE, architecture) || (is_for_ollama && is_among(FOR_ITSELF, architecture));
+    if !is_known {
+        return Some(format!(
+            "it is safetensors of the architecture {architecture:?}, which cannot be converted for that engine"
+        ));
+    }
+    let has_later_modules = model
+        .files
+        .iter()
+        .any(|(_, name)| name.contains('/') && name.ends_with(".safetensors"));
+    has_later_modules
+        .then(|| "it has layers after its pooling, which a conversion would drop".into())
+}
+
+/// Whether these are a download's safetensors, which their conversion will replace.
+pub(crate) fn is_awaited(model: &Outline) -> bool {
+    model.has(FileKind::Unconverted) && obstacle(model, true).is_none()
+}
+
+pub(in crate::engine) fn obstacle_in(version: Version) -> Option<String> {
+    (version >= FIRST_WITHOUT_CONVERTER).then(|| "that version has no converter".into())
+}
+
+/// What the store keeps a model's GGUF under. It replaces a download that awaited it; other safetensors stay, and may
+/// change.
+pub(crate) fn name_of_result(reference: &Reference, model: &Stored) -> Reference {
+    if model.outline.has(FileKind::Unconverted) {
+        return reference.clone();
+    }
+    let name = slug(&files::name(reference.to_string().as_ref()), "._-");
+    Reference::Path(format!("{name}-{}.gguf", model.fingerprint()))
+}
+
+/// The result of an earlier conversion of the same files.
+pub(crate) fn earlier_result(
+    store: &Store,
+    reference: &Reference,
+    model: &Stored,
+) -> Option<Stored> {
+    store
+        .locate(&name_of_result(reference, model))
+        .ok()?
+        .filter(|result| result.outline.is_gguf())
+}
+
+/// Puts one GGUF file, made from the safetensors of `reference`, in the store.
+pub(crate) async fn run(
     store: &Store,
     reference: &Reference,
     model: &Stored,
@@ -30,55 +101,78 @@ pub(crate) async fn convert(
 ) -> Result<Stored> {
     report(Progress::step(format!("converting {reference} to GGUF")));
     // Ollama writes the result to a temporary file, and then copies it.
-    store.check_room(model.shape.weights.saturating_mul(2))?;
+    store.check_room(model.outline.shape.weights.saturating_mul(2))?;
     let workspace = Workspace::claim(store, &format!("convert-{}", os::random_hex(4)?))?;
-    let converted = run(store, model, ollama, &workspace.0).await;
+    let converted = convert_in(&workspace.0, store, model, ollama).await;
     workspace.remove();
     let piece = converted
         .context(format!("cannot convert {reference}"))
         .hint("name a GGUF build of the model instead")?;
-    store.record(reference, vec![piece])?;
-    store.landed(reference)
+    let result = name_of_result(reference, model);
+    store.record(&result, vec![piece])?;
+    store.landed(&result)
 }
 
-async fn run(store: &Store, model: &Stored, program: &Path, folder: &Path) -> Result<Blob> {
-    let root = server::models_in(folder);
+/// Puts the model's files where Ollama looks for them, and returns their names and digests. It checks none of those.
+fn stage(model: &Stored, root: &Path) -> Result<Map<String, Value>> {
     files::private_folder(&root.join("blobs"))?;
     let mut inputs = Map::new();
-    for (file, digest) in model
+    for file in model
         .files
         .iter()
-        .filter_map(|file| Some((file, file.digest?)))
+        .filter(|file| file.name.ends_with(".safetensors") || INPUTS.contains(&file.name.as_str()))
     {
-        let blob = registry::blob(&root, digest);
-        if !blob.exists() {
-            std::os::unix::fs::symlink(&file.path, &blob)
-                .context(format!("cannot write {}", blob.display()))?;
-        }
+        let digest = Digest::of(&file.name);
+        crate::store::link(&file.path, &registry::blob(root, digest))?;
         inputs.insert(file.name.clone(), json!(digest));
     }
-    let sockets = files::socket_folder()?;
-    let wiring = Wiring::choose(false, Isolation::Preferred, sockets.path()).await?;
-    let mut invocation = server::server(&program.to_string_lossy(), folder, &wiring.listen);
-    invocation.env("TMPDIR", folder.display());
-    let mut server = Running::start(&invocation, &gpu::SELECTORS, &wiring, drop)?;
-    let client = Client::new(wiring);
-    let create = async {
-        client.wait_for("/").await?;
-        client
-            .post(
-                "/api/create",
-                &json!({ "model": NAME, "files": inputs, "stream": false }),
-            )
-            .await?
-            .success()
-    };
-    let created = tokio::select! {
-        created = create => created,
-        error = server.exited() => Err(error),
-    };
-    server.stop().await;
-    created?;
+    for (name, contents) in [
+        (CONFIG, config_as_of_old(model.json(CONFIG))),
+        (TOKENIZER_CONFIG, tokenizer_with_template(model)),
+    ] {
+        if contents.is_object() {
+            files::write_json(
+                &registry::blob(root, Digest::of(name)),
+                &contents,
+                files::PRIVATE,
+            )?;
+            inputs.insert(name.into(), json!(Digest::of(name)));
+        }
+    }
+    Ok(inputs)
+}
+
+/// Transformers 5 saves the positions' settings under a new key. Ollama would take its own defaults in their place.
+fn config_as_of_old(mut config: Value) -> Value {
+    let rope = config["rope_parameters"].clone();
+    if rope["rope_theta"].is_number() {
+        config["rope_theta"] = rope["rope_theta"].clone();
+    }
+    if let Some(kind) = rope["rope_type"].as_str().filter(|kind| *kind != "default") {
+        config["rope_scaling"] = rope.clone();
+        config["rope_scaling"]["type"] = kind.into();
+    }
+    config
+}
+
+/// Ollama looks for the template only here.
+fn tokenizer_with_template(model: &Stored) -> Value {
+    let mut config = model.json(TOKENIZER_CONFIG);
+    if let Some(template) = &model.outline.chat_template
+        && (config.is_object() || config.is_null())
+    {
+        config["chat_template"] = template.as_str().into();
+    }
+    config
+}
+
+async fn convert_in(folder: &Path, store: &Store, model: &Stored, program: &Path) -> Result<Blob> {
+    let root = private::models_in(folder);
+    let request = json!({ "model": NAME, "files": stage(model, &root)?, "stream": false });
+    private::briefly(program, folder, async |client| {
+        client.post("/api/create", &request).await?.success()
+    })
+    .await?;
 
     let outputs = registry::created(&root, NAME).unwrap_or_default();
     let mut gguf = outputs
@@ -88,9 +182,14 @@ async fn run(store: &Store, model: &Stored, program: &Path, folder: &Path) -> Re
         .path;
     let store = store.clone();
     let label = pre_tokenizer(model);
+    let had_template = model.outline.chat_template.is_some()
+        && is_among(PORTABLE, &model.outline.shape.architecture);
     let mended = folder.join("mended.gguf");
     os::blocking(move || {
         let header = Header::of_file(&gguf)?;
+        if had_template && header.chat_template().is_none() {
+            return Err(Error::new("the result has lost the chat template"));
+        }
         if let (Some(label), Some(("default", place))) = (label, header.text(PRE_TOKENIZER)) {
             relabel(&gguf, &header, place, label, &mended)
                 .context(format!("cannot write {}", mended.display()))?;
@@ -121,10 +220,7 @@ fn pre_tokenizer(model: &Stored) -> Option<&'static str> {
     struct Tokenizer {
         pre_tokenizer: Value,
     }
-    let file = model
-        .files
-        .iter()
-        .find(|file| file.name == "tokenizer.json")?;
+    let file = model.file_named("tokenizer.json")?;
     let steps = &files::read_json::<Tokenizer>(&file.path)
         .ok()??
         .pre_tokenizer["pretokenizers"];

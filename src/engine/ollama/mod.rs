@@ -1,20 +1,56 @@
 //! Ollama: one private server for each model, which reads the weights where they lie.
 
-mod convert;
+pub(crate) mod convert;
+mod import;
+mod private;
+mod requests;
 mod server;
+mod template;
 mod too_long;
 
-pub(crate) use self::convert::convert;
-use super::definition::{CUDA_VERSION, Platform};
-use super::{Definition, Launch, Quirks, Release, Server, Weights};
+use std::path::Path;
+
+use async_trait::async_trait;
+
+use super::install::{Hardware, Platform, Recipe, Release};
+use super::llamacpp::{self, architectures, host_memory};
+use super::{Concurrency, Definition, Launch, Quirks, Server, Version, Weights, version};
 use crate::error::Result;
-use crate::store::FileKind;
+use crate::store::{Estimate, FileKind, Outline, Shape};
 use crate::types::Vendor;
 
-const VERSION: &str = "0.24.0";
+/// Late enough to read Jinja, and early enough to convert.
+const RELEASE: Version = Version::new(0, 32, 15);
+/// The build of llama.cpp in that release.
+const RELEASE_LLAMA_BUILD: u32 = 10_488;
+/// conda-forge's newest, which the tests run.
+const CONDA_VERSION: Version = Version::new(0, 24, 0);
+/// From here on it runs `llama-server`, and reads a model's own chat template.
+const FIRST_WITH_JINJA: Version = Version::new(0, 30, 0);
+const FIRST_WITHOUT_CONVERTER: Version = Version::new(0, 34, 1);
+/// With the usual address, `--version` would ask whoever has that port.
+const NO_SERVER: (&str, &str) = ("OLLAMA_HOST", "127.0.0.1:0");
+/// Before 0.30 these run in code of Ollama's own, which takes neither a separate projector nor an adapter.
+const OWN_ARCHITECTURES: &str = "bert deepseek2 deepseekocr gemma3 gemma3n gemma4 glm4moelite glmocr gpt-oss gptoss laguna lfm2 \
+    lfm2moe llama4 mistral3 mllama nemotron_h nemotron_h_moe nemotron_h_omni nomic-bert olmo3 qwen25vl qwen3 qwen35 \
+    qwen35moe qwen3moe qwen3next qwen3vl qwen3vlmoe";
+/// Its copy of llama.cpp has been given this one.
+const PATCHED_ARCHITECTURE: &str = "solar";
+const WITH_ONE_SLOT: &str = "lfm2 lfm2moe mllama nemotron_h nemotron_h_moe nemotron_h_omni qwen35 qwen35moe qwen3next qwen3vl qwen3vlmoe";
+/// Before 0.30 it sets aside room for these to attend over every slot's whole context at once.
+const WITH_LARGE_GRAPH: &str = "llama qwen2 LlamaForCausalLM Qwen2ForCausalLM";
 
 pub(super) struct Ollama;
 
+fn is_among(names: &str, architecture: &str) -> bool {
+    names.split(' ').any(|name| name == architecture)
+}
+
+fn lacks_jinja(version: Option<Version>) -> bool {
+    version.is_some_and(|version| version < FIRST_WITH_JINJA)
+}
+
+#[async_trait]
 impl Definition for Ollama {
     fn name(&self) -> &'static str {
         "ollama"
@@ -32,12 +68,65 @@ impl Definition for Ollama {
         Weights::Gguf
     }
 
-    fn obstacle(&self, files: &[FileKind]) -> Option<&'static str> {
-        let parts = files
-            .iter()
-            .filter(|kind| **kind == FileKind::Weights)
-            .count();
-        (parts > 1).then_some("is split into parts")
+    fn obstacle(&self, model: &Outline, version: Option<Version>) -> Option<String> {
+        if model.count(FileKind::Weights) > 1 {
+            return Some("it is split into parts".into());
+        }
+        if model.shape.ranks {
+            return Some("it is a reranker".into());
+        }
+        if model.has(FileKind::Adapter) && !model.adapters.is_empty() {
+            return Some("it has an adapter already, and can take only one".into());
+        }
+        obstacle_in(version?, model)
+    }
+
+    async fn version_at(&self, program: &Path) -> Option<Version> {
+        version::printed_by(program, &[NO_SERVER])
+            .await?
+            .rsplit_once("version is ")?
+            .1
+            .parse()
+            .ok()
+    }
+
+    async fn rehearse(
+        &self,
+        program: &Path,
+        version: Option<Version>,
+        model: &Outline,
+    ) -> Option<String> {
+        let would_be_lost = lacks_jinja(version) && template::would_be_lost(program, model).await;
+        would_be_lost.then(|| template::LOST.into())
+    }
+
+    /// A version that is unknown may be an old one.
+    fn needs(
+        &self,
+        shape: &Shape,
+        version: Option<Version>,
+        context: u32,
+        parallel: u32,
+    ) -> Estimate {
+        let mut estimate = shape.needs(context, parallel);
+        if version < Some(FIRST_WITH_JINJA) && is_among(WITH_LARGE_GRAPH, &shape.architecture) {
+            let tokens = u64::from(context) * u64::from(parallel);
+            estimate.compute = estimate
+                .compute
+                .max(tokens.saturating_mul(2048 * (shape.heads + 1)));
+        }
+        estimate
+    }
+
+    fn host_memory(&self, shape: &Shape, slots: u32, _gpus: u32) -> u64 {
+        host_memory::of_checkpoints(shape, slots)
+    }
+
+    fn concurrency(&self, shape: &Shape) -> Concurrency {
+        if is_among(WITH_ONE_SLOT, &shape.architecture) {
+            return Concurrency::Slots { usual: 1, limit: 1 };
+        }
+        llamacpp::LlamaCpp.concurrency(shape)
     }
 
     fn image(&self, vendor: Option<Vendor>) -> Option<String> {
@@ -46,41 +135,29 @@ impl Definition for Ollama {
         } else {
             ""
         };
-        Some(format!("docker.io/ollama/ollama:{VERSION}{flavour}"))
+        Some(format!("docker.io/ollama/ollama:{RELEASE}{flavour}"))
     }
 
-    fn version(&self) -> Option<&'static str> {
-        Some(VERSION)
+    fn version_in_image(&self) -> Option<Version> {
+        Some(RELEASE)
     }
 
-    fn conda_package(&self, vendor: Option<Vendor>) -> Option<String> {
-        let build = match vendor {
-            Some(Vendor::Amd) => return None,
-            Some(Vendor::Nvidia) => format!("cuda_{}*", CUDA_VERSION.replace('.', "")),
-            Some(Vendor::Apple) => "*".into(),
-            None => "cpu*".into(),
-        };
-        Some(format!("ollama={VERSION}={build}"))
+    fn recipes(&self, vendor: Option<Vendor>, platform: &Platform) -> Vec<(Version, Recipe)> {
+        let conda = llamacpp::conda_build(vendor).map(|build| {
+            (
+                CONDA_VERSION,
+                Recipe::Conda(format!("ollama={CONDA_VERSION}={build}")),
+            )
+        });
+        std::iter::once((RELEASE, Recipe::Release(release(vendor, platform))))
+            .chain(conda)
+            .collect()
     }
 
-    fn release(&self, vendor: Option<Vendor>, platform: &Platform) -> Option<Release> {
-        let stem = format!(
-            "ollama-linux-{}",
-            if platform.is_arm() { "arm64" } else { "amd64" }
-        );
-        let archives = if platform.is_mac() {
-            vec!["ollama-darwin.tgz".into()]
-        } else if vendor == Some(Vendor::Amd) {
-            vec![format!("{stem}.tar.zst"), format!("{stem}-rocm.tar.zst")]
-        } else {
-            vec![format!("{stem}.tar.zst")]
-        };
-        Some(Release {
-            repository: "ollama/ollama",
-            tag: format!("v{VERSION}"),
-            archives,
-            checksums: Some("sha256sum.txt"),
-        })
+    fn hardware_obstacle(&self, version: Version, hardware: Hardware) -> Option<String> {
+        hardware
+            .cuda
+            .lacks_driver(if version < FIRST_WITH_JINJA { 531 } else { 550 })
     }
 
     fn quirks(&self) -> Quirks {
@@ -93,6 +170,60 @@ impl Definition for Ollama {
 
     fn server(&self, mut launch: Launch) -> Result<Box<dyn Server>> {
         let load = launch.take_load()?;
-        Ok(Box::new(server::OllamaServer::new(launch, load)))
+        Ok(Box::new(server::OllamaServer::new(launch, load)?))
+    }
+}
+
+fn obstacle_in(version: Version, model: &Outline) -> Option<String> {
+    let architecture = model.shape.architecture.as_str();
+    if !model.adapters.is_empty() && version >= FIRST_WITHOUT_CONVERTER {
+        return Some("it has an adapter, which that version no longer takes".into());
+    }
+    if !model.is_gguf() || version > RELEASE {
+        return None;
+    }
+    let is_old = version < FIRST_WITH_JINJA;
+    let is_its_own = is_among(OWN_ARCHITECTURES, architecture);
+    let build = if is_old {
+        architectures::DECEMBER_2025
+    } else {
+        RELEASE_LLAMA_BUILD
+    };
+    let is_llama_cpps =
+        architectures::may_know(build, architecture) || architecture == PATCHED_ARCHITECTURE;
+    if !is_its_own && !is_llama_cpps {
+        return Some(format!(
+            "its architecture, {architecture}, is unknown to that version"
+        ));
+    }
+    if is_old && model.has(FileKind::Projector) && !is_llama_cpps {
+        return Some(format!(
+            "it is {architecture} with a separate projector, which that version cannot load"
+        ));
+    }
+    let has_adapter = model.has(FileKind::Adapter) || !model.adapters.is_empty();
+    (is_old && is_its_own && has_adapter)
+        .then(|| format!("it has an adapter, which that version cannot apply to {architecture}"))
+}
+
+fn release(vendor: Option<Vendor>, platform: &Platform) -> Release {
+    let stem = format!(
+        "ollama-linux-{}",
+        if platform.is_arm() { "arm64" } else { "amd64" }
+    );
+    let archives = if platform.is_mac() {
+        vec!["ollama-darwin.tgz".into()]
+    } else if vendor == Some(Vendor::Amd) {
+        vec![format!("{stem}.tar.zst"), format!("{stem}-rocm.tar.zst")]
+    } else {
+        vec![format!("{stem}.tar.zst")]
+    };
+    Release {
+        repository: "ollama/ollama".into(),
+        tag: format!("v{RELEASE}"),
+        archives,
+        checksums: Some("sha256sum.txt".into()),
+        quiet_env: vec![(NO_SERVER.0.into(), NO_SERVER.1.into())],
+        ..Release::default()
     }
 }

@@ -1,17 +1,46 @@
-//! vLLM: safetensors from the store, offline, tensor parallel over the replica's GPUs.
-//!
-//! It must match the site's drivers, so it is never installed.
+//! vLLM: safetensors from the store, offline, split over the replica's GPUs.
 
+mod parsers;
 mod server;
+mod staging;
 
-use super::{Definition, Launch, Quirks, Server, Weights};
+use std::path::Path;
+
+use async_trait::async_trait;
+
+use super::fit::Shortage;
+use super::install::{Hardware, Platform, Recipe, Wheels};
+use super::{Definition, Launch, Quirks, Server, Version, Weights};
 use crate::error::Result;
-use crate::types::Vendor;
+use crate::os::files;
+use crate::store::{Outline, Shape};
+use crate::types::units::GIB;
+use crate::types::{Gpu, Vendor};
 
-const IMAGE_TAG: &str = "v0.33.0";
+const NEWEST: Version = Version::new(0, 35, 0);
+const LAST_FOR_CUDA_12: Version = Version::new(0, 32, 0);
+/// The latest whose index for ROCm is known, and the build that it names.
+const FOR_ROCM: (Version, &str) = (Version::new(0, 34, 0), "rocm100");
+const INDEX: &str = "https://wheels.vllm.ai";
+const TORCH_INDEX: &str = "https://download.pytorch.org/whl";
+const LEAST_CAPABILITY: (u32, u32) = (7, 5);
+/// Each of its processes holds PyTorch, and compiles.
+const MEMORY_OF_PROCESS: u64 = 4 * GIB;
+/// The start of an architecture's name, and a version before which it is unknown. For one that is not here, vLLM tries
+/// the code in Transformers.
+const FIRST_VERSIONS: [(&str, Version); 7] = [
+    ("Qwen3For", Version::new(0, 8, 4)),
+    ("Qwen3Moe", Version::new(0, 8, 4)),
+    ("GptOss", Version::new(0, 10, 1)),
+    ("Qwen3VL", Version::new(0, 11, 0)),
+    ("Glm4MoeLite", Version::new(0, 14, 0)),
+    ("Qwen3_5", Version::new(0, 16, 0)),
+    ("Gemma4", Version::new(0, 19, 0)),
+];
 
 pub(super) struct Vllm;
 
+#[async_trait]
 impl Definition for Vllm {
     fn name(&self) -> &'static str {
         "vllm"
@@ -29,8 +58,58 @@ impl Definition for Vllm {
         Weights::Safetensors
     }
 
-    fn takes_all_it_is_offered(&self) -> bool {
-        true
+    fn obstacle(&self, model: &Outline, version: Option<Version>) -> Option<String> {
+        let architecture = &model.shape.architecture;
+        let (_, first) = FIRST_VERSIONS
+            .into_iter()
+            .find(|(start, _)| architecture.starts_with(start))?;
+        (version? < first)
+            .then(|| format!("its architecture, {architecture}, is unknown before {first}"))
+    }
+
+    /// Asking the program takes many seconds, and fails where there is no GPU.
+    async fn version_at(&self, program: &Path) -> Option<Version> {
+        let libraries = program.canonicalize().ok()?.ancestors().nth(2)?.join("lib");
+        files::entries(&libraries)
+            .iter()
+            .find_map(|python| Version::of_package("vllm", &python.join("site-packages")))
+    }
+
+    fn host_memory(&self, _shape: &Shape, _slots: u32, gpus: u32) -> u64 {
+        MEMORY_OF_PROCESS * u64::from(gpus.max(1))
+    }
+
+    fn own_concurrency(&self, gpus: &[Option<Gpu>]) -> Option<u32> {
+        let is_large = |gpu: &Gpu| {
+            gpu.memory >= Some(70 * GIB) && !gpu.name.to_ascii_lowercase().contains("a100")
+        };
+        Some(match gpus.first() {
+            None => 128,
+            Some(Some(gpu)) if is_large(gpu) => 1024,
+            Some(_) => 256,
+        })
+    }
+
+    fn concurrency_in(&self, arguments: &[String]) -> Option<u32> {
+        value_of("--max-num-seqs", arguments)?.parse().ok()
+    }
+
+    fn splits_evenly(&self, shape: &Shape, gpus: u32) -> bool {
+        tensor_parallel_size(shape, gpus) == gpus
+    }
+
+    fn shortage(&self, line: &str) -> Option<Shortage> {
+        if line.contains("KV cache is needed") {
+            return Some(Shortage::Context);
+        }
+        let wants_fewer = [
+            "No available memory for the cache blocks",
+            "exceeds available Mamba cache",
+        ];
+        if wants_fewer.iter().any(|words| line.contains(words)) {
+            return Some(Shortage::Slots);
+        }
+        Shortage::in_words(line)
     }
 
     fn image(&self, vendor: Option<Vendor>) -> Option<String> {
@@ -39,7 +118,66 @@ impl Definition for Vllm {
         } else {
             ""
         };
-        Some(format!("docker.io/vllm/vllm-openai{flavour}:{IMAGE_TAG}"))
+        Some(format!("docker.io/vllm/vllm-openai{flavour}:v{NEWEST}"))
+    }
+
+    fn version_in_image(&self) -> Option<Version> {
+        Some(NEWEST)
+    }
+
+    /// The usual index has the builds for CUDA 13.0. Another build is named in full, or that one would be taken for it.
+    fn recipes(&self, vendor: Option<Vendor>, _platform: &Platform) -> Vec<(Version, Recipe)> {
+        let wheels = |requirement: String, indexes: Vec<String>, warm_up: &[&str]| {
+            let warm_up = warm_up.iter().map(|word| word.to_string()).collect();
+            Recipe::Wheels(Wheels {
+                python: "3.12".into(),
+                requirement,
+                indexes,
+                warm_up,
+            })
+        };
+        let (for_rocm, rocm) = FOR_ROCM;
+        match vendor {
+            Some(Vendor::Nvidia) => {
+                let indexes = vec![
+                    format!("{INDEX}/{LAST_FOR_CUDA_12}/cu129"),
+                    format!("{TORCH_INDEX}/cu129"),
+                ];
+                vec![
+                    (
+                        NEWEST,
+                        wheels(
+                            format!("vllm=={NEWEST}"),
+                            Vec::new(),
+                            &["vllm", "download-kernels"],
+                        ),
+                    ),
+                    (
+                        LAST_FOR_CUDA_12,
+                        wheels(format!("vllm=={LAST_FOR_CUDA_12}+cu129"), indexes, &[]),
+                    ),
+                ]
+            }
+            Some(Vendor::Amd) => {
+                vec![(
+                    for_rocm,
+                    wheels(
+                        format!("vllm=={for_rocm}+{rocm}"),
+                        vec![format!("{INDEX}/rocm/{for_rocm}/{rocm}")],
+                        &[],
+                    ),
+                )]
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn hardware_obstacle(&self, version: Version, hardware: Hardware) -> Option<String> {
+        let driver = if version > LAST_FOR_CUDA_12 { 580 } else { 525 };
+        hardware
+            .cuda
+            .lacks_capability(LEAST_CAPABILITY)
+            .or_else(|| hardware.cuda.lacks_driver(driver))
     }
 
     fn quirks(&self) -> Quirks {
@@ -51,6 +189,65 @@ impl Definition for Vllm {
 
     fn server(&self, mut launch: Launch) -> Result<Box<dyn Server>> {
         let load = launch.take_load()?;
-        Ok(Box::new(server::VllmServer { launch, load }))
+        Ok(Box::new(server::VllmServer::new(launch, load)))
+    }
+}
+
+/// The largest part of `gpus` that each layer can be split over. The rest become stages of a pipeline, which is slower.
+fn tensor_parallel_size(shape: &Shape, gpus: u32) -> u32 {
+    let divides = |size: &u32| {
+        let (size, kv_heads) = (u64::from(*size), shape.kv_heads);
+        shape.heads.is_multiple_of(size)
+            && (kv_heads.is_multiple_of(size) || size.is_multiple_of(kv_heads))
+    };
+    (1..=gpus)
+        .filter(|size| gpus.is_multiple_of(*size))
+        .rfind(divides)
+        .unwrap_or(1)
+}
+
+/// The last value that the user's arguments give a flag. vLLM takes `_` for `-`.
+fn value_of<'a>(flag: &str, arguments: &'a [String]) -> Option<&'a str> {
+    let value_at = |(at, argument): (usize, &'a String)| {
+        let (name, value) = argument
+            .split_once('=')
+            .map_or((argument.as_str(), None), |(name, value)| {
+                (name, Some(value))
+            });
+        value
+            .or(arguments.get(at + 1).map(String::as_str))
+            .filter(|_| name.replace('_', "-") == flag)
+    };
+    arguments.iter().enumerate().rev().find_map(value_at)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::shape_for_tests;
+
+    #[test]
+    fn a_layer_is_split_only_in_a_way_that_suits_both_kinds_of_heads() {
+        let sizes = |heads, kv_heads| {
+            let shape = shape_for_tests("llama", [1, 1, heads, kv_heads], &[]);
+            [2, 3, 4, 6, 8].map(|gpus| tensor_parallel_size(&shape, gpus))
+        };
+        assert_eq!(sizes(64, 8), [2, 1, 4, 2, 8]);
+        assert_eq!(sizes(24, 4), [2, 1, 4, 2, 8]);
+        assert_eq!(sizes(9, 3), [1, 3, 1, 3, 1]);
+    }
+
+    #[test]
+    fn a_flag_is_found_however_it_is_written() {
+        let read = |line: &str| Vllm.concurrency_in(&shlex::split(line).unwrap());
+        assert_eq!(
+            [
+                "--max-num-seqs 9",
+                "--max-num-seqs=1 --max_num_seqs=9",
+                "--max-model-len 9"
+            ]
+            .map(read),
+            [Some(9), Some(9), None]
+        );
     }
 }

@@ -1,66 +1,163 @@
 //! A running vLLM: its command line and its readiness.
 
+use std::path::Path;
+
 use async_trait::async_trait;
+use axum::body::Body;
+use axum::response::IntoResponse;
+use bytes::Bytes;
+use http::{Request, Response};
+use memchr::memmem;
 
+use super::parsers::Parsers;
+use super::{staging, tensor_parallel_size, value_of};
 use crate::engine::proof::{self, Proof};
-use crate::engine::{Client, Invocation, Launch, Load, Placement, Server};
+use crate::engine::{Client, EngineOptions, Invocation, Launch, Load, Placement, Server};
 use crate::error::{Error, Result};
-use crate::os::files;
+use crate::openai::{ApiError, Fields};
+use crate::os;
 use crate::os::sockets::Address;
+use crate::store::documents::{ADAPTER_CONFIG, CONFIG};
+use crate::types::units::GIB;
 
-/// vLLM takes this part of each GPU by default, whatever else runs there.
-const USUAL_SHARE: f64 = 0.9;
+/// Of its part of a GPU that it shares, it is told to leave this much for what it does not measure.
+const HEADROOM: f64 = 0.1;
+/// The values that `--max-lora-rank` takes, from its default on.
+const LORA_RANKS: [u64; 7] = [16, 32, 64, 128, 256, 320, 512];
+const CPU_CACHE_VARIABLE: &str = "VLLM_CPU_KVCACHE_SPACE";
+const LEAST_CPU_CACHE_GIB: u64 = 2;
+const VOCABULARY_VARIABLE: &str = "TIKTOKEN_ENCODINGS_BASE";
 
 pub(super) struct VllmServer {
-    pub launch: Launch,
-    pub load: Load,
+    launch: Launch,
+    load: Load,
+    model_type: String,
+    parsers: Parsers,
 }
 
-#[async_trait]
-impl Server for VllmServer {
-    fn invocation(&self, listen: &Address) -> Result<Invocation> {
-        let Launch {
-            name,
-            program,
-            folder,
-            cache,
-            gpus,
-            share,
-            threads,
-            ..
-        } = &self.launch;
-        let Load {
-            model,
-            context,
-            parallel,
-        } = &self.load;
-        // vLLM wants a repository's own layout, subfolders included.
-        let repository = folder.join("model");
-        for file in &model.files {
-            let path = repository.join(&file.name);
-            path.parent().map(files::private_folder).transpose()?;
-            crate::store::link(&file.path, &path)?;
-        }
-        let Address::Tcp { host, port } = listen else {
-            return Err(Error::new("vLLM needs a port"));
+impl VllmServer {
+    pub fn new(launch: Launch, load: Load) -> Self {
+        let model_type: String = load.model.json(CONFIG)["model_type"]
+            .as_str()
+            .unwrap_or_default()
+            .into();
+        let outline = &load.model.outline;
+        let parsers = if outline.shape.embeds {
+            Parsers::default()
+        } else {
+            Parsers::of(
+                &model_type,
+                outline.chat_template.as_deref().unwrap_or_default(),
+            )
         };
-        let mut server = Invocation::of(program);
-        server
-            .arg("serve")
-            .arg(repository.display())
-            .option("--host", host)
-            .option("--port", port);
-        server
-            .option("--served-model-name", name)
-            .option("--max-model-len", context)
-            .option("--max-num-seqs", parallel);
-        if *gpus > 0 {
-            server.option("--tensor-parallel-size", gpus);
+        Self {
+            launch,
+            load,
+            model_type,
+            parsers,
+        }
+    }
+
+    fn users(&self, flag: &str) -> Option<&str> {
+        value_of(flag, &self.launch.arguments)
+    }
+
+    fn add_gpus(&self, server: &mut Invocation) {
+        let gpus = self.launch.gpus as u32;
+        if gpus == 0 {
+            // It would otherwise take most of the node's memory, whatever the job has.
+            let needed = self
+                .load
+                .shape()
+                .needs(self.load.context, 1)
+                .cache
+                .div_ceil(GIB);
+            let space =
+                os::var(CPU_CACHE_VARIABLE).unwrap_or(needed.max(LEAST_CPU_CACHE_GIB).to_string());
+            server.env(CPU_CACHE_VARIABLE, space);
+            return;
+        }
+        let splits = [
+            "--tensor-parallel-size",
+            "-tp",
+            "--pipeline-parallel-size",
+            "-pp",
+            "--data-parallel-size",
+            "-dp",
+        ];
+        if splits.iter().all(|flag| self.users(flag).is_none()) {
+            let by_tensor = tensor_parallel_size(self.load.shape(), gpus);
+            server.option("--tensor-parallel-size", by_tensor);
+            if by_tensor < gpus {
+                server.option("--pipeline-parallel-size", gpus / by_tensor);
+            }
+        }
+        // Alone on its GPUs, it measures the room for itself.
+        if self.launch.share < 1.0 {
             server.option(
                 "--gpu-memory-utilization",
-                format!("{:.2}", share * USUAL_SHARE),
+                format!("{:.3}", self.launch.share * (1.0 - HEADROOM)),
             );
         }
+    }
+
+    fn add_parsers(&self, server: &mut Invocation) {
+        let users_own = self.users("--tool-call-parser");
+        if users_own.or(self.parsers.tools).is_some() {
+            server.arg("--enable-auto-tool-choice");
+        }
+        if let Some(parser) = self.parsers.tools.filter(|_| users_own.is_none()) {
+            server.option("--tool-call-parser", parser);
+        }
+        if let Some(parser) = self
+            .parsers
+            .reasoning
+            .filter(|_| self.users("--reasoning-parser").is_none())
+        {
+            server.option("--reasoning-parser", parser);
+        }
+    }
+
+    fn add_adapters(&self, server: &mut Invocation) -> Result<()> {
+        let adapters = &self.load.adapters;
+        if adapters.is_empty() {
+            return Ok(());
+        }
+        server.arg("--lora-modules");
+        let mut rank = 0;
+        for adapter in adapters {
+            // The short form, NAME=PATH, takes neither a comma nor a second `=`.
+            server.arg(serde_json::json!({ "name": adapter.name, "path": staging::lay_out(&adapter.files, &self.launch)? }));
+            let config = adapter.files.json(ADAPTER_CONFIG);
+            let of_layers = config["rank_pattern"]
+                .as_object()
+                .into_iter()
+                .flat_map(|ranks| ranks.values());
+            rank = of_layers
+                .chain([&config["r"]])
+                .filter_map(|rank| rank.as_u64())
+                .fold(rank, u64::max);
+        }
+        server
+            .arg("--enable-lora")
+            .option("--max-loras", adapters.len());
+        server.option(
+            "--max-lora-rank",
+            LORA_RANKS
+                .into_iter()
+                .find(|step| *step >= rank)
+                .unwrap_or(rank),
+        );
+        Ok(())
+    }
+
+    fn add_environment(&self, server: &mut Invocation, host: &str) -> Result<()> {
+        let Launch {
+            cache,
+            threads,
+            program,
+            ..
+        } = &self.launch;
         server
             .env("HF_HUB_OFFLINE", 1)
             .env("VLLM_NO_USAGE_STATS", 1)
@@ -68,12 +165,88 @@ impl Server for VllmServer {
         // Compiled kernels are large, and worth keeping between jobs.
         server.env("VLLM_CACHE_ROOT", cache.join("vllm").display());
         server.env("TRITON_CACHE_DIR", cache.join("triton").display());
-        server.env("XDG_CACHE_HOME", cache.display());
+        server
+            .env("FLASHINFER_WORKSPACE_BASE", cache.display())
+            .env("XDG_CACHE_HOME", cache.display());
         // Its workers talk to each other too, and must not do so on the cluster's network.
         server
             .env("VLLM_HOST_IP", host)
             .env("GLOO_SOCKET_IFNAME", "lo")
             .env("NCCL_SOCKET_IFNAME", "lo");
+        // It compiles with tools that lie beside it.
+        if let Some(folder) = Path::new(program)
+            .parent()
+            .filter(|_| !self.launch.is_in_container)
+        {
+            server.env(
+                "PATH",
+                format!(
+                    "{}:{}",
+                    os::var("PATH").unwrap_or_default(),
+                    folder.display()
+                ),
+            );
+        }
+        if cache
+            .parent()
+            .is_some_and(|store| Path::new(program).starts_with(store))
+        {
+            // The user's own packages would come before those that llmjob installed.
+            server.env("PYTHONNOUSERSITE", 1).env("PYTHONPATH", "");
+        }
+        if self.model_type == "gpt_oss" {
+            server.env(
+                VOCABULARY_VARIABLE,
+                staging::vocabulary(&self.load.model, &self.launch)?.display(),
+            );
+        }
+        Ok(())
+    }
+
+    /// Without a parser, vLLM refuses tools on some routes and returns their calls as plain text on others.
+    fn check_tools(&self, body: &Bytes) -> Result<(), ApiError> {
+        let may_parse = self
+            .parsers
+            .tools
+            .or(self.users("--tool-call-parser"))
+            .or(self.users("--config"))
+            .is_some();
+        if may_parse || memmem::find(body, b"\"tools\"").is_none() {
+            return Ok(());
+        }
+        let fields = Fields::parse(body).unwrap_or_default();
+        if !fields.has("tools") || fields.raw("tool_choice") == Some(b"\"none\"") {
+            return Ok(());
+        }
+        Err(ApiError::invalid(format!(
+            "llmjob knows no parser for the tool calls of {}: serve it with --engine-arg=--tool-call-parser=NAME, \
+             where NAME is one of vLLM's, such as hermes",
+            self.launch.name
+        )))
+    }
+}
+
+#[async_trait]
+impl Server for VllmServer {
+    fn invocation(&self, listen: &Address) -> Result<Invocation> {
+        let Address::Tcp { host, port } = listen else {
+            return Err(Error::new("vLLM needs a port"));
+        };
+        let mut server = Invocation::of(&self.launch.program);
+        server
+            .arg("serve")
+            .arg(staging::lay_out(&self.load.model, &self.launch)?.display());
+        server.option("--host", host).option("--port", port);
+        server
+            .option("--served-model-name", &self.launch.name)
+            .option("--max-model-len", self.load.context);
+        if let Some(parallel) = self.load.parallel {
+            server.option("--max-num-seqs", parallel);
+        }
+        self.add_gpus(&mut server);
+        self.add_parsers(&mut server);
+        self.add_adapters(&mut server)?;
+        self.add_environment(&mut server, host)?;
         Ok(server)
     }
 
@@ -83,7 +256,12 @@ impl Server for VllmServer {
 
     async fn load(&self, client: &Client) -> Result<Proof> {
         client.wait_for("/health").await?;
-        proof::of(client, &self.launch.name, self.load.model.shape.embeds).await
+        let can_chat = self.load.model.outline.can_chat()
+            || EngineOptions::gives_template(&self.launch.arguments);
+        for adapter in &self.load.adapters {
+            proof::of(client, &adapter.name, self.load.shape(), false).await?;
+        }
+        proof::of(client, &self.launch.name, self.load.shape(), can_chat).await
     }
 
     async fn version(&self, client: &Client) -> Option<String> {
@@ -106,5 +284,12 @@ impl Server for VllmServer {
         } else {
             Placement::Gpu
         })
+    }
+
+    async fn forward(&self, client: &Client, request: Request<Bytes>) -> Result<Response<Body>> {
+        if let Err(refusal) = self.check_tools(request.body()) {
+            return Ok(refusal.into_response());
+        }
+        Ok(client.send(request).await?.map(Body::new))
     }
 }

@@ -348,7 +348,7 @@ mod tests {
         );
         assert_eq!(
             amd["containers"][0]["image"],
-            "ghcr.io/ggml-org/llama.cpp:server-rocm-b9265"
+            "ghcr.io/ggml-org/llama.cpp:server-rocm-b12464"
         );
         assert_eq!(
             amd["containers"][0]["resources"]["limits"],
@@ -357,11 +357,11 @@ mod tests {
         assert_eq!(amd["tolerations"][0]["key"], "amd.com/gpu");
         assert_eq!(
             pod(json!({}), "1", None)["containers"][0]["image"],
-            "ghcr.io/ggml-org/llama.cpp:server-cuda-b9265"
+            "ghcr.io/ggml-org/llama.cpp:server-cuda-b12464"
         );
         assert_eq!(
             pod(json!({}), "0", None)["containers"][0]["image"],
-            "ghcr.io/ggml-org/llama.cpp:server-b9265"
+            "ghcr.io/ggml-org/llama.cpp:server-b12464"
         );
     }
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub(super) use self::arrange::{Standing, arrange};
 pub(super) use self::submission::JobRequest;
-use crate::engine::Engine;
+use crate::engine::{Engine, Version};
 use crate::error::Result;
 use crate::os;
 use crate::scheduler::{Features, JOB_PREFIX};
@@ -76,6 +76,7 @@ pub(crate) struct Member {
     pub shape: Option<Shape>,
     pub engine: Option<Engine>,
     pub program: Option<String>,
+    pub version: Option<Version>,
     /// Its part of the group's GPU memory, from 0 to 1.
     pub share: f64,
     /// Set for a model that joined a running group, and must keep to the room that was left.
@@ -146,12 +147,6 @@ impl Layout {
     pub fn add_group(&mut self, group: Group) {
         self.groups.insert(GroupId(self.groups_ever), group);
         self.groups_ever += 1;
-    }
-
-    pub fn group_of(&self, model: ModelId) -> Option<&Group> {
-        self.groups
-            .values()
-            .find(|group| group.members.contains_key(&model))
     }
 
     /// Those that any job uses.

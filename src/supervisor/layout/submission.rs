@@ -98,6 +98,8 @@ impl Layout {
             model: model.name.clone(),
             reference: model.reference.clone(),
             engine: member.engine.map(|engine| engine.to_string()),
+            engine_version: member.version.map(|version| version.to_string()),
+            adapters: model.adapters.clone(),
             stall: options.stall(),
             program: options.command.or(member.program.clone()),
             image: options.image.filter(|_| !pool.features.runs_images),
@@ -106,9 +108,11 @@ impl Layout {
             gpus: instance.gpus.clone(),
             share: member.share,
             threads: instance.cpus,
-            context: member.context.or(options.context),
+            context: options.context,
+            planned_context: member.context,
             advised_context: model.advised_context,
-            parallel: member.parallel.or(options.parallel),
+            parallel: options.parallel,
+            planned_parallel: member.parallel,
             allow_cpu: options.allow_cpu,
             isolation: if options.no_isolate {
                 Isolation::Off

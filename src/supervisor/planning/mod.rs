@@ -5,9 +5,10 @@
 //! |---|---|
 //! | [`resolve`] | Each model's size, and the engines that could load it |
 //! | [`pool`] | The terms on which the target runs jobs with such needs, and the GPU that they can expect |
+//! | [`provide`], first | The engine that each model has on the target, or would get |
 //! | [`size`], [`room`] | The groups that the models form or join |
 //! | [`try_out`] | The scheduler's word that it would take those jobs |
-//! | [`provide`] | The engines and the weights, on the target |
+//! | [`provide`], last | The engines and the weights, on the target |
 //!
 //! [`revision`] takes the same steps for an endpoint that runs.
 
@@ -100,15 +101,14 @@ impl<'a> Planning<'a> {
         let terms = self.terms(None, machine).await?;
         let policy = self.policy(&terms.offer)?;
 
+        self.find_engines(&mut candidates, &terms, store.as_mut())
+            .await?;
         let mut layout = Layout::new(layout::new_stem(&self.desired.name)?);
         layout
             .pools
             .insert(self.pool, self.new_pool(&terms, store.as_ref()));
         self.add_groups(&mut layout, &candidates.iter().collect::<Vec<_>>(), &terms)?;
         layout::arrange(&mut layout, self.pool, &terms.offer, &Standing::default())?;
-        self.find_engines(&mut candidates, &layout, &terms, store.as_mut())
-            .await?;
-        provide::note_engines(&mut layout, &candidates);
 
         let planner = Planner::new(policy, chain_specs(&layout, &terms.offer));
         let mut plan = Plan {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::Planning;
+use crate::engine::install::Hardware;
 use crate::error::{Error, Kind, Result};
 use crate::gpu::{self, Device};
 use crate::provision::{Provisioner, Site};
@@ -11,14 +12,16 @@ use crate::scheduler::{Needs, Offer, StoreAccess};
 use crate::supervisor::layout::{Layout, Pool};
 use crate::supervisor::planner::Policy;
 use crate::supervisor::target_cache::TargetCache;
+use crate::types::options::ResourceOptions;
 use crate::types::units::{GIB, Size, Span};
-use crate::types::{Tariff, Vendor, closing_time};
+use crate::types::{Cuda, Tariff, Vendor, closing_time};
 
 pub(super) struct PoolTerms {
     pub offer: Offer,
     /// On a plain machine: its GPUs, best first.
     pub devices: Option<Vec<Device>>,
     vendor: Option<Vendor>,
+    cuda: Cuda,
     /// Of each GPU.
     pub gpu_memory: Option<u64>,
     /// Whether that is more than a guess from a name.
@@ -29,6 +32,28 @@ impl PoolTerms {
     /// Whose GPUs an engine gets that has this many.
     pub fn vendor_of(&self, gpus: u32) -> Option<Vendor> {
         self.vendor.filter(|_| gpus > 0)
+    }
+
+    /// Whether a model that asks for this gets any GPU.
+    pub fn gives_gpus(&self, asked: &ResourceOptions) -> bool {
+        match &asked.gpus {
+            Some(gpus) => gpus.count > 0,
+            None => self
+                .devices
+                .as_ref()
+                .is_none_or(|devices| !devices.is_empty()),
+        }
+    }
+
+    pub fn hardware_for(&self, asked: &ResourceOptions) -> Hardware {
+        if self.gives_gpus(asked) {
+            Hardware {
+                vendor: self.vendor,
+                cuda: self.cuda,
+            }
+        } else {
+            Hardware::default()
+        }
     }
 }
 
@@ -101,7 +126,12 @@ impl Planning<'_> {
             .or(seen.as_ref().and_then(|gpu| gpu.memory));
         let gpu = seen.or_else(|| gpu::by_name(offer.gpu_name.as_deref()?));
         let usual_vendor = is_scheduled.then_some(Vendor::Nvidia);
+        let cuda = gpu.as_ref().map(|gpu| gpu.cuda).unwrap_or_default();
         Ok(PoolTerms {
+            cuda: Cuda {
+                driver: self.site.gpu_driver.or(cuda.driver),
+                ..cuda
+            },
             vendor: self
                 .site
                 .gpu_vendor

@@ -4,20 +4,35 @@ use std::path::PathBuf;
 
 use super::Planning;
 use super::pool::PoolTerms;
-use super::resolve::{Candidate, Install};
-use crate::engine::Engine;
-use crate::error::{Context, Hint, Result};
+use super::resolve::Candidate;
+use crate::engine::install::{Hardware, Lead, Need, Program, Purpose};
+use crate::error::{Context, Error, Hint, Result};
 use crate::provision::{Provisioner, StoreRequest};
-use crate::store::FileKind;
 use crate::supervisor::layout::Layout;
-use crate::types::Vendor;
+use crate::types::{Cuda, Vendor};
+
+impl Candidate {
+    fn settle(&mut self, program: Program) {
+        self.engine = Some(program.engine);
+        self.program = Some(program.path.to_string_lossy().into());
+        self.version = program.version;
+    }
+
+    fn need(&self, hardware: Hardware, may_install: bool) -> Need {
+        Need {
+            engines: self.engines.clone(),
+            hardware,
+            purpose: Purpose::Serve(self.outline.clone().map(Box::new)),
+            may_install,
+        }
+    }
+}
 
 impl Planning<'_> {
     /// Settles each engine that is there already, and checks that the others could be installed.
     pub(super) async fn find_engines(
         &self,
         candidates: &mut [Candidate],
-        layout: &Layout,
         terms: &PoolTerms,
         store: Option<&mut Provisioner<'_>>,
     ) -> Result<()> {
@@ -26,11 +41,13 @@ impl Planning<'_> {
             .iter_mut()
             .filter(|one| one.program.is_none() && one.options.engine.image.is_none())
         {
-            let gpus = layout
-                .group_of(candidate.id)
-                .map_or(0, |group| group.gpus.count);
-            self.find_engine(candidate, terms.vendor_of(gpus), store)
-                .await?;
+            let need = candidate.need(
+                terms.hardware_for(&candidate.options.resources),
+                store.may_install,
+            );
+            if !find_named_program(candidate, &need, store).await? {
+                self.find_engine(candidate, need, store).await?;
+            }
         }
         Ok(())
     }
@@ -38,80 +55,130 @@ impl Planning<'_> {
     async fn find_engine(
         &self,
         candidate: &mut Candidate,
-        vendor: Option<Vendor>,
+        need: Need,
         store: &mut Provisioner<'_>,
     ) -> Result<()> {
-        let options = &candidate.options.engine;
-        let command = options
-            .command
-            .as_deref()
-            .and_then(shlex::split)
-            .and_then(|words| words.into_iter().next());
-        if let Some(name) = command.or(options.engine_path.clone()) {
-            let path: Option<PathBuf> = store.ask(StoreRequest::FindProgram(name.clone())).await?;
-            let path = path
-                .context(format!(
-                    "there is no program {name} on {}",
-                    store.target.site.hostname
-                ))
-                .hint("give its full path, or `setup` lines in the profile that put it on PATH")?;
-            candidate.program = Some(path.to_string_lossy().into());
-            return Ok(());
+        let name = candidate.model.name.clone();
+        let leads = store
+            .leads(&need)
+            .await
+            .context(format!("cannot serve {name}"))?;
+        match leads.into_iter().next() {
+            Some(Lead::Present(program)) => {
+                self.note(format!("{name} will run on {}", program.path.display()));
+                candidate.settle(program);
+            }
+            Some(Lead::Installable(build)) => {
+                if self.is_dry_run {
+                    self.note(format!(
+                        "{} would be installed into {}",
+                        build.label(),
+                        store.target.site.store.display()
+                    ));
+                }
+                let oldest_driver = Hardware {
+                    cuda: Cuda {
+                        driver: Some(0),
+                        ..need.hardware.cuda
+                    },
+                    ..need.hardware
+                };
+                let depends_on_driver = build
+                    .engine
+                    .hardware_obstacle(build.version, oldest_driver)
+                    .is_some();
+                if depends_on_driver
+                    && build.vendor == Some(Vendor::Nvidia)
+                    && need.hardware.cuda.driver.is_none()
+                {
+                    self.warn(format!(
+                        "no job has yet seen the nodes' driver, so {} assumes a recent one; `llmjob doctor --job` finds out, or `gpu-driver` in a profile says",
+                        build.label()
+                    ));
+                }
+                // It is sized for this one, though the install may yet fall back on another.
+                candidate
+                    .engines
+                    .sort_by_key(|engine| *engine != build.engine);
+                candidate.install = Some(need);
+            }
+            None => {}
         }
-        if let Some((engine, path)) = store.installed(&candidate.engines, vendor).await? {
-            self.note(format!(
-                "{} will run on {}",
-                candidate.model.name,
-                path.display()
-            ));
-            candidate.engine = Some(engine);
-            candidate.program = Some(path.to_string_lossy().into());
-            return Ok(());
-        }
-        // The converter is needed anyway, and one install is better than two.
-        if candidate.needs_converting() {
-            candidate
-                .engines
-                .sort_by_key(|engine| *engine != Engine::CONVERTER);
-        }
-        let build = store.installable(&candidate.engines, vendor)?;
-        if self.is_dry_run {
-            self.note(format!(
-                "{} would be installed into {}",
-                build.label(),
-                store.target.site.store.display()
-            ));
-        }
-        candidate.install = Some(Install { vendor });
         Ok(())
     }
 }
 
+/// Returns whether the user has named one, by a command or by `engine-path`.
+async fn find_named_program(
+    candidate: &mut Candidate,
+    need: &Need,
+    store: &mut Provisioner<'_>,
+) -> Result<bool> {
+    let options = &candidate.options.engine;
+    let command = options
+        .command
+        .as_deref()
+        .and_then(shlex::split)
+        .and_then(|words| words.into_iter().next());
+    let (Some(name), Some(engine)) = (command.or(options.engine_path.clone()), candidate.engine)
+    else {
+        return Ok(false);
+    };
+    let path: Option<PathBuf> = store.ask(StoreRequest::FindProgram(name.clone())).await?;
+    let path = path
+        .context(format!(
+            "there is no program {name} on {}",
+            store.target.site.hostname
+        ))
+        .hint("give its full path, or `setup` lines in the profile that put it on PATH")?;
+    let version = store
+        .ask(StoreRequest::VersionAt(engine, path.clone()))
+        .await?;
+    let program = Program {
+        engine,
+        path,
+        version,
+    };
+    if let Some(obstacle) = store
+        .ask::<Option<String>>(StoreRequest::Examine(program.clone(), need.clone()))
+        .await?
+    {
+        let error = Error::new(format!("cannot serve {}", candidate.model.name)).because(obstacle);
+        return Err(error.with_hint(
+            "name a newer build in `engine-path`, or leave it out and llmjob finds or installs one",
+        ));
+    }
+    candidate.settle(program);
+    Ok(true)
+}
+
 /// Whether [`provide`] has anything to do.
 pub(super) fn is_missing_something(candidate: &Candidate) -> bool {
-    let is_elsewhere = candidate
+    let mut all = candidate
         .found
-        .as_ref()
-        .is_some_and(|found| !found.is_in_place());
-    candidate.install.is_some() || is_elsewhere || candidate.needs_converting()
+        .iter()
+        .chain(candidate.found_adapters.iter().map(|(_, found)| found));
+    let is_unconverted = candidate.found.is_some() && candidate.needs_converting();
+    candidate.install.is_some() || all.any(|found| !found.is_in_place()) || is_unconverted
 }
 
 pub(super) async fn provide(candidate: &mut Candidate, store: &mut Provisioner<'_>) -> Result<()> {
-    if let Some(Install { vendor }) = candidate.install.take() {
-        let (engine, path) = store.engine(&candidate.engines, vendor).await?;
-        candidate.engine = Some(engine);
-        candidate.program = Some(path.to_string_lossy().into());
+    if let Some(need) = candidate.install.take() {
+        candidate.settle(store.engine(&need).await?);
+    }
+    for (reference, found) in std::mem::take(&mut candidate.found_adapters) {
+        store.obtain(&reference, found).await?;
     }
     let (Some(found), Some(reference)) = (candidate.found.take(), &candidate.model.reference)
     else {
         return Ok(());
     };
     let stored = store.obtain(reference, found).await?;
-    if stored.file(FileKind::Unconverted).is_some() && candidate.engine != Some(Engine::CONVERTER) {
-        store
-            .engine(&[Engine::CONVERTER], None)
-            .await
-            .context(format!("cannot prepare to convert {reference}"))?;
+    if candidate
+        .likely_engine()
+        .is_some_and(|engine| engine.converts(&stored.outline))
+    {
+        store.convert(reference, stored).await?;
     }
     Ok(())
 }
@@ -122,6 +189,7 @@ pub(super) fn note_engines(layout: &mut Layout, candidates: &[Candidate]) {
         if let Some(member) = layout.member_mut(candidate.id) {
             member.engine = candidate.engine;
             member.program.clone_from(&candidate.program);
+            member.version = candidate.version;
         }
     }
 }

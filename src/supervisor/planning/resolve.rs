@@ -3,53 +3,60 @@
 use super::Planning;
 use crate::config::{Model, ModelOptions};
 use crate::engine::fit::Sizing;
-use crate::engine::{Engine, EngineOptions};
+use crate::engine::install::Need;
+use crate::engine::{self, Engine, EngineOptions, Version};
 use crate::error::{Error, Kind, Result};
 use crate::provision::{Found, Provisioner};
-use crate::store::{Shape, Store};
-use crate::types::{ModelId, Reference, StoreSettings, Vendor};
+use crate::store::{Outline, Shape, Store};
+use crate::types::{ModelId, Reference, StoreSettings};
 
 /// A model on its way into a layout.
 pub(in crate::supervisor) struct Candidate {
     pub id: ModelId,
     pub(super) model: Model,
     pub(super) options: ModelOptions,
-    /// Where it can be had, until it has been put on the target.
+    /// Where it and its adapters can be had, until they have been put on the target.
     pub(super) found: Option<Found>,
+    pub(super) found_adapters: Vec<(Reference, Found)>,
     /// Unknown for an engine that brings its own weights, and for a model that only its job can see.
-    pub(super) shape: Option<Shape>,
+    pub(super) outline: Option<Outline>,
     /// Those that would do, best first.
     pub(super) engines: Vec<Engine>,
     /// The one that will serve it, and its executable, as far as they are settled.
     pub(super) engine: Option<Engine>,
     pub(super) program: Option<String>,
+    pub(super) version: Option<Version>,
     /// Set if an engine has yet to be installed for it.
-    pub(super) install: Option<Install>,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Install {
-    /// Of the GPUs that the engine is for.
-    pub vendor: Option<Vendor>,
+    pub(super) install: Option<Need>,
 }
 
 impl Candidate {
+    pub(super) fn shape(&self) -> Option<&Shape> {
+        self.outline.as_ref().map(|outline| &outline.shape)
+    }
+
     /// The engine to size it for.
     pub(super) fn likely_engine(&self) -> Option<Engine> {
         self.engine.or(self.engines.first().copied())
     }
 
     pub(super) fn sizing(&self) -> Option<Sizing<'_>> {
-        Some(sizing(
+        let sizing = sizing(
             &self.model,
             &self.options.engine,
             self.likely_engine()?,
-            self.shape.as_ref()?,
-        ))
+            self.shape()?,
+        );
+        Some(Sizing {
+            version: self.version,
+            ..sizing
+        })
     }
 
     pub(super) fn needs_converting(&self) -> bool {
-        self.found.as_ref().is_some_and(Found::converts_on_target)
+        self.likely_engine()
+            .zip(self.outline.as_ref())
+            .is_some_and(|(engine, outline)| engine.converts(outline))
     }
 }
 
@@ -62,9 +69,12 @@ pub(super) fn sizing<'a>(
     Sizing {
         name: &model.name,
         engine,
+        version: None,
         shape,
         context: options.context,
-        parallel: options.parallel,
+        parallel: engine
+            .concurrency_in(&options.engine_arg)
+            .or(options.parallel),
         advised_context: model.advised_context,
     }
 }
@@ -77,34 +87,89 @@ impl Planning<'_> {
     ) -> Result<Vec<Candidate>> {
         let mut candidates = Vec::new();
         for id in models {
-            let Some(model) = self.desired.models.get(&id).cloned() else {
-                continue;
-            };
-            let options = self.desired.options_of(&model);
-            let found = match (&model.reference, &mut store) {
-                (Some(reference), Some(store)) => Some(store.find(reference).await?),
-                (Some(reference), None) => self.look_up_for_job(reference, &options.engine).await?,
-                (None, _) => None,
-            };
-            let mut candidate = Candidate {
-                id,
-                shape: found.as_ref().map(|found| found.shape().clone()),
-                engines: able_engines(&model, &options.engine, found.as_ref())?,
-                engine: options.engine.asked_engine().or(options
-                    .engine
-                    .engine_path
-                    .as_deref()
-                    .map(Engine::at_path)),
-                program: None,
-                install: None,
-                model,
-                options,
-                found,
-            };
-            self.settle_engine_in_image(&mut candidate);
-            candidates.push(candidate);
+            if let Some(model) = self.desired.models.get(&id).cloned() {
+                candidates.push(self.resolve_one(id, model, store.as_deref_mut()).await?);
+            }
         }
         Ok(candidates)
+    }
+
+    async fn resolve_one(
+        &self,
+        id: ModelId,
+        model: Model,
+        mut store: Option<&mut Provisioner<'_>>,
+    ) -> Result<Candidate> {
+        let options = self.desired.options_of(&model);
+        let asked = options.engine.asked_engine();
+        let mut found = None;
+        let mut outline = None;
+        if let Some(reference) = &model.reference {
+            found = self
+                .find(reference, &options.engine, store.as_deref_mut())
+                .await?;
+            outline = found.as_ref().map(|found| found.outline().clone());
+            if let Some(outline) = &outline {
+                engine::check_servable(reference, outline, &options.engine.engine_arg)?;
+            }
+        }
+        let mut found_adapters = Vec::new();
+        for adapter in &model.adapters {
+            let Some(found) = self
+                .find(&adapter.reference, &options.engine, store.as_deref_mut())
+                .await?
+            else {
+                continue;
+            };
+            if let Some(outline) = &mut outline {
+                engine::check_adapter(&adapter.reference, found.outline(), outline)?;
+                outline.add_adapter(found.outline());
+            }
+            found_adapters.push((adapter.reference.clone(), found));
+        }
+
+        let engine = asked.or(options.engine.engine_path.as_deref().map(Engine::at_path));
+        let engines = match &outline {
+            Some(outline) => Engine::candidates(engine, &model.name, outline)?,
+            None => engine.map_or_else(Engine::usual, |engine| vec![engine]),
+        };
+        if let Some((engine, outline)) = engine.zip(outline.as_ref())
+            && let Some(drawback) = engine.drawback(outline)
+        {
+            self.warn(format!(
+                "{} does not suit {}: {drawback}",
+                model.name,
+                engine.title()
+            ));
+        }
+        let mut candidate = Candidate {
+            id,
+            model,
+            options,
+            found,
+            found_adapters,
+            outline,
+            engines,
+            engine,
+            program: None,
+            version: None,
+            install: None,
+        };
+        self.settle_engine_in_image(&mut candidate)?;
+        Ok(candidate)
+    }
+
+    /// `None` if only a job can tell.
+    async fn find(
+        &self,
+        reference: &Reference,
+        options: &EngineOptions,
+        store: Option<&mut Provisioner<'_>>,
+    ) -> Result<Option<Found>> {
+        match store {
+            Some(store) => store.find(reference).await.map(Some),
+            None => self.look_up_for_job(reference, options).await,
+        }
     }
 
     /// The job fetches its own model. Its header is read from here, if it can be, to size the job and choose its image.
@@ -139,25 +204,20 @@ impl Planning<'_> {
     }
 
     /// What an image holds cannot be seen from here.
-    fn settle_engine_in_image(&self, candidate: &mut Candidate) {
+    fn settle_engine_in_image(&self, candidate: &mut Candidate) -> Result<()> {
         let options = &candidate.options.engine;
         let preferred = candidate.engines.first().copied();
         match (
             self.connection.features.runs_images,
             options.image.is_some(),
         ) {
-            (false, false) => return,
+            (false, false) => return Ok(()),
             // The agent is in the user's image too, and looks for itself.
             (true, true) => {}
-            // Its makers' image holds one engine, which must do any converting as well.
             (true, false) => {
-                let can_convert =
-                    candidate.needs_converting() && candidate.engines.contains(&Engine::CONVERTER);
-                candidate.engine = candidate.engine.or(if can_convert {
-                    Some(Engine::CONVERTER)
-                } else {
-                    preferred
-                });
+                let engine = engine_of_makers_image(candidate)?;
+                candidate.engine = Some(engine);
+                candidate.version = engine.version_in_image();
             }
             (false, true) => {
                 candidate.engine = candidate.engine.or(preferred);
@@ -170,28 +230,40 @@ impl Planning<'_> {
         if options.engine_path.is_some() {
             candidate.program.clone_from(&options.engine_path);
         }
+        Ok(())
     }
 }
 
-fn able_engines(
-    model: &Model,
-    options: &EngineOptions,
-    found: Option<&Found>,
-) -> Result<Vec<Engine>> {
-    match (options.asked_engine(), found) {
-        (Some(engine), Some(found)) => {
-            engine.check_can_load(&model.name, &found.kinds(), found.shape())?;
-            Ok(vec![engine])
+/// Such an image holds one engine, which must do any converting as well.
+fn engine_of_makers_image(candidate: &Candidate) -> Result<Engine> {
+    let has_no_gpus = candidate
+        .options
+        .resources
+        .gpus
+        .as_ref()
+        .is_some_and(|gpus| gpus.count == 0);
+    let obstacle = |engine: Engine| {
+        let outline = candidate.outline.as_ref()?;
+        if engine.converts(outline) && engine != Engine::CONVERTER {
+            return Some("its image cannot convert safetensors".into());
         }
-        (Some(engine), None) => Ok(vec![engine]),
-        (None, Some(found)) => {
-            let able = Engine::able_to_load(&found.kinds(), found.shape());
-            if able.is_empty() {
-                let error = Error::new(format!("no engine is known to load {}", model.name));
-                return Err(error.with_hint("name the one to try with --engine"));
-            }
-            Ok(able)
+        if has_no_gpus && candidate.engine.is_none() && engine == Engine::FOR_THROUGHPUT {
+            return Some("its image needs a GPU".into());
         }
-        (None, None) => Ok(Engine::usual()),
+        engine.refusal(outline, engine.version_in_image())
+    };
+    let mut obstacles = Vec::new();
+    for &engine in &candidate.engines {
+        match obstacle(engine) {
+            Some(obstacle) => obstacles.push(format!("{}: {obstacle}", engine.title())),
+            None => return Ok(engine),
+        }
     }
+    let error = Error::new(format!(
+        "no image that llmjob knows can serve {}",
+        candidate.model.name
+    ));
+    Err(error
+        .because(obstacles.join("\n"))
+        .with_hint("name one with --image, or leave out --engine"))
 }

@@ -99,11 +99,11 @@ impl Planning<'_> {
             .terms(plan.layout.pools.get(&self.pool), machine)
             .await?;
 
+        self.find_engines(&mut candidates, &terms, store.as_mut())
+            .await?;
         // All of the change must be possible, also the part that has to wait.
         let mut layout = self.lay_out(changes, &situation, &candidates, &terms)?;
-        self.find_engines(&mut candidates, &layout, &terms, store.as_mut())
-            .await?;
-        provide::note_engines(&mut layout, &candidates);
+
         amendment.chains = Some(chain_specs(&layout, &terms.offer));
         self.try_out_new_jobs(plan, &amended(plan, &layout, &amendment)?, changes)
             .await?;

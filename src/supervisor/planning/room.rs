@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use super::pool::PoolTerms;
 use super::resolve::{self, Candidate};
 use super::{Planning, size};
-use crate::engine::Engine;
 use crate::engine::fit::{self, Fit, RUNTIME};
+use crate::engine::{Concurrency, Engine};
 use crate::supervisor::layout::{Group, JobTemplate, Layout, Member};
 use crate::supervisor::planner::{Job, Planner};
 use crate::types::status::Usage;
@@ -205,7 +205,7 @@ impl Planning<'_> {
         let member = Member {
             share,
             context: fit.map(|fit| fit.context),
-            parallel: fit.map(|fit| fit.parallel),
+            parallel: fit.and_then(|fit| fit.parallel),
             ..size::member(candidate, fit, gpus)
         };
         group.members.insert(candidate.id, member);
@@ -216,7 +216,9 @@ impl Planning<'_> {
     fn estimated_part(&self, id: ModelId, member: &Member, room: f64) -> Option<f64> {
         let model = self.desired.models.get(&id)?;
         let engine = member.engine.or(Engine::usual().first().copied())?;
-        if engine.takes_all_it_is_offered() {
+        if member.engine.is_some()
+            && engine.concurrency(member.shape.as_ref()?) == Concurrency::Pooled
+        {
             return Some(member.share);
         }
         let mut sizing = resolve::sizing(
@@ -225,6 +227,7 @@ impl Planning<'_> {
             engine,
             member.shape.as_ref()?,
         );
+        sizing.version = member.version;
         sizing.context = member.context.or(sizing.context);
         sizing.parallel = member.parallel.or(sizing.parallel);
         Some(

@@ -3,7 +3,8 @@
 use super::Planning;
 use super::pool::PoolTerms;
 use super::resolve::Candidate;
-use crate::engine::fit::{self, Fit};
+use crate::engine::Concurrency;
+use crate::engine::fit::{self, Fit, Sizing};
 use crate::error::Result;
 use crate::supervisor::layout::{Group, Layout, Member};
 use crate::text::counted;
@@ -75,7 +76,7 @@ impl Planning<'_> {
             self.note("this machine has no GPU, so the CPU will serve (--gpus 0)");
         } else if gpus > 0
             && room.is_none()
-            && set.iter().any(|candidate| candidate.shape.is_some())
+            && set.iter().any(|candidate| candidate.outline.is_some())
         {
             self.warn("the GPUs' memory is unknown, so the fit is not checked; a profile's `gpu-memory` can give it");
         }
@@ -100,6 +101,7 @@ impl Planning<'_> {
         for (candidate, share) in set.iter().zip(shares(&least, room)) {
             let own_room = room.map(|room| (room as f64 * share) as u64);
             let fit = candidate.sizing().map(|sizing| sizing.fill(own_room));
+            self.warn_of_fewer_slots(candidate);
             if let Some(fit) = fit {
                 let of_room = room.map(|room| {
                     format!(
@@ -143,7 +145,7 @@ impl Planning<'_> {
             None => None,
         };
         let present = terms.devices.as_ref().map(|devices| devices.len() as u32);
-        if asked == Some(0) || (asked.is_none() && present == Some(0)) {
+        if !terms.gives_gpus(resources) {
             return Ok(0);
         }
         let Some(memory) = terms.gpu_memory else {
@@ -159,6 +161,20 @@ impl Planning<'_> {
         match fit::gpus_for(&sizings, asked, memory, terms.offer.node_gpus) {
             Err(_) if may_spill => Ok(asked.or(present).unwrap_or(1)),
             gpus => gpus,
+        }
+    }
+
+    fn warn_of_fewer_slots(&self, candidate: &Candidate) {
+        if let Some(sizing) = candidate.sizing()
+            && let Some(most) = sizing.fixed_parallel()
+            && Some(most) < sizing.parallel
+        {
+            let requests = counted(most, "request");
+            self.warn(format!(
+                "{} gives {} at most {requests} at once; more --replicas give more",
+                sizing.engine.title(),
+                sizing.name
+            ));
         }
     }
 
@@ -179,40 +195,46 @@ impl Planning<'_> {
 
 /// A model as it would run on `gpus` GPUs, with all of their memory.
 pub(super) fn member(candidate: &Candidate, fit: Option<Fit>, gpus: u32) -> Member {
-    let on_host = |fit: Fit| {
-        if gpus == 0 {
-            fit.estimate.total()
-        } else {
-            fit.estimate.weights
-        }
-    };
     let copies = if candidate.needs_converting() {
         CONVERSION_FACTOR
     } else {
         1
     };
     Member {
-        shape: candidate.shape.clone(),
+        shape: candidate.shape().cloned(),
+        version: candidate.version,
         engine: candidate.engine,
         program: candidate.program.clone(),
         share: 1.0,
-        host_memory: fit.map_or(0, on_host),
+        host_memory: candidate
+            .sizing()
+            .zip(fit)
+            .map_or(0, |(sizing, fit)| sizing.host_memory(fit, gpus)),
         download: candidate
-            .shape
-            .as_ref()
+            .shape()
             .map(|shape| shape.weights.saturating_mul(copies)),
         ..Member::default()
     }
 }
 
 pub(super) fn describe(candidate: &Candidate, fit: Fit) -> String {
-    format!(
-        "{}: {} of {} tokens take {}",
-        candidate.model.name,
-        counted(fit.parallel, "slot"),
-        fit.context,
-        fit.estimate
-    )
+    let Fit {
+        context, estimate, ..
+    } = fit;
+    let name = &candidate.model.name;
+    let has_slots = |sizing: Sizing| sizing.engine.concurrency(sizing.shape) != Concurrency::Pooled;
+    match fit
+        .parallel
+        .filter(|_| candidate.sizing().is_some_and(has_slots))
+    {
+        Some(slots) => format!(
+            "{name}: {} of {context} tokens take {estimate}",
+            counted(slots, "slot")
+        ),
+        None => format!(
+            "{name}: its requests share one cache, and one of {context} tokens takes {estimate}"
+        ),
+    }
 }
 
 /// Each model gets the least that it needs, and an equal part of what is left.

@@ -195,6 +195,7 @@ impl State {
             name,
             reference,
             advised_context: context,
+            adapters: Vec::new(),
         };
         let models = self.spec.models.into_iter().map(model).collect();
         let desired = DesiredState::new(self.spec.name, self.spec.target, models, &options);

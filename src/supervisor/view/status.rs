@@ -16,6 +16,11 @@ fn not_yet_served(model: &Model) -> ModelStatus {
     ModelStatus {
         name: model.name.clone(),
         source: model.reference.as_ref().map(ToString::to_string),
+        adapters: model
+            .adapters
+            .iter()
+            .map(|adapter| adapter.name.clone())
+            .collect(),
         ..ModelStatus::default()
     }
 }

@@ -35,6 +35,8 @@ option_group! {
         gpu_vendor: Option<Vendor> = Key::site("gpu-vendor"),
         /// One GPU's memory
         gpu_memory: Option<Size> = Key::site("gpu-memory"),
+        /// The first number of the nodes' NVIDIA driver, such as 570
+        gpu_driver: Option<u32> = Key::site("gpu-driver"),
         /// GPUs on a node, where the scheduler does not say
         node_gpus: Option<u32> = Key::site("node-gpus").for_reaching(),
         /// The cost of a node-hour
@@ -98,7 +100,7 @@ option_group! {
         gpus: Option<Gpus> = Key::flag("gpus", "[TYPE:]N"),
         /// CPUs for each replica [default: 4 for each GPU]
         cpus: Option<u32> = Key::flag("cpus", "N"),
-        /// Memory for each replica [default: the weights plus 4G]
+        /// Memory for each replica [default: the weights, 4G, and what the engine keeps]
         mem: Option<Size> = Key::flag("mem", "SIZE"),
         /// Node-local disk for each replica
         disk: Option<Size> = Key::flag("disk", "SIZE"),

@@ -111,7 +111,15 @@ fn real_ollama_serves_from_an_apptainer_image() {
         .arg(&image)
         .args(contents)
         .ok();
-    let setup = format!("PATH=$PATH:{}", testbed("apptainer/bin"));
+    // As the makers' image sets it.
+    world.write(
+        "cluster/work/alice/ollama/.singularity.d/env/10-docker2singularity.sh",
+        "export OLLAMA_HOST=0.0.0.0:11434\n",
+    );
+    let setup = format!(
+        "export PYTHONPATH=/of/the/node PATH=$PATH:{}",
+        testbed("apptainer/bin")
+    );
     world.configure(&format!(
         "[profiles.p]\non = 'cluster'\nsetup = '{setup}'\nimage = '$WORK/ollama'\nengine = 'ollama'"
     ));
@@ -138,6 +146,42 @@ fn real_ollama_serves_from_an_apptainer_image() {
         &(inside.stdout + &inside.stderr),
         &["busybox\n", "usr/bin': No such file"],
     );
+    let environment = world
+        .cluster
+        .on("login root", &format!("cat /proc/{runner}/environ"))
+        .ok();
+    assert!(
+        environment.contains("OLLAMA_NOPRUNE=1") && !environment.contains("PYTHONPATH"),
+        "{environment}"
+    );
+    world.llmjob("stop").ok();
+    world.assert_ended("stopped");
+}
+
+#[test]
+fn real_llamacpp_is_found_where_its_makers_image_has_it() {
+    let world = World::slurm();
+    let _turn = engine_turn();
+    let image = world.path("cluster/work/alice/llamacpp");
+    Command::new(repository("tests/testbed/engine-root"))
+        .args([&image, &testbed("llamacpp/bin/llama-server")])
+        .ok();
+    // All in one folder, which is not on PATH.
+    std::fs::rename(format!("{image}/usr/local/lib"), format!("{image}/app")).unwrap();
+    std::fs::rename(
+        format!("{image}/usr/local/bin/llama-server"),
+        format!("{image}/app/llama-server"),
+    )
+    .unwrap();
+    let setup = format!("PATH=$PATH:{}", testbed("apptainer/bin"));
+    world.configure(&format!(
+        "[profiles.p]\non = 'cluster'\nsetup = '{setup}'\nimage = '$WORK/llamacpp'"
+    ));
+    let url = world.serve_models(&format!(
+        "{} --on p --gpus 0 --cpus 1 --context 256",
+        testbed("models/chat.gguf")
+    ));
+    assert!(!http::content(&url, json!({})).is_empty());
     world.llmjob("stop").ok();
     world.assert_ended("stopped");
 }

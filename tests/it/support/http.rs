@@ -78,6 +78,26 @@ pub fn chat(url: &str, fields: Value) -> (u16, Value) {
     post(url, "/v1/chat/completions", &request(fields))
 }
 
+/// What a chat is answered with.
+#[track_caller]
+pub fn content(url: &str, fields: Value) -> String {
+    let (status, reply) = chat(url, fields);
+    assert_eq!(status, 200, "{reply}");
+    reply["choices"][0]["message"]["content"]
+        .as_str()
+        .unwrap()
+        .into()
+}
+
+/// The stand-in's own `arguments` or `env`, with a space before and after each.
+pub fn engine_has(url: &str, list: &str) -> String {
+    let seen = post(url, "/v1/echo", &json!({})).1;
+    let words = seen[list].as_array().unwrap().iter();
+    words.fold(" ".to_owned(), |line, word| {
+        line + word.as_str().unwrap() + " "
+    })
+}
+
 #[track_caller]
 pub fn assert_answers(url: &str) {
     let (status, reply) = chat(url, json!({}));

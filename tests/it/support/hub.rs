@@ -16,6 +16,10 @@ pub struct Contents {
     pub files: HashMap<String, Bytes>,
     /// For a path: the status and one header to answer with instead.
     pub answers: HashMap<String, (u16, &'static str, String)>,
+    /// For a path with its query.
+    pub pages: HashMap<String, Page>,
+    /// If set, each redirect allows one request for a file, as if its link expired after that.
+    pub uses_left: Option<usize>,
     /// Ranges that start at or after this byte never arrive.
     pub stall_from: Option<usize>,
     pub ignores_ranges: bool,
@@ -23,59 +27,20 @@ pub struct Contents {
     pub requests: Vec<(String, usize, Option<String>)>,
 }
 
+/// A part of a listing.
+pub struct Page {
+    pub body: String,
+    pub link: String,
+}
+
 pub struct Hub {
     pub url: String,
     contents: Arc<Mutex<Contents>>,
-    _runtime: tokio::runtime::Runtime,
+    runtime: tokio::runtime::Runtime,
 }
 
 pub fn sha256(bytes: &[u8]) -> String {
     hex::encode(Sha256::digest(bytes))
-}
-
-/// A well-formed GGUF file of `size` bytes that no real engine could load.
-pub fn gguf(size: usize) -> Vec<u8> {
-    let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
-    let numbers = [
-        ("block_count", 32u32),
-        ("embedding_length", 4096),
-        ("attention.head_count", 32),
-        ("context_length", 32_768),
-    ];
-    let mut bytes = [
-        &b"GGUF\x03\0\0\0"[..],
-        &1u64.to_le_bytes(),
-        &6u64.to_le_bytes(),
-    ]
-    .concat();
-    for (key, value) in [
-        ("general.architecture", "llama"),
-        ("tokenizer.chat_template", "{{ messages }}"),
-    ] {
-        bytes.extend([&text(key)[..], &[8, 0, 0, 0], &text(value)].concat());
-    }
-    for (key, number) in numbers {
-        bytes.extend(
-            [
-                &text(&format!("llama.{key}"))[..],
-                &[4, 0, 0, 0],
-                &number.to_le_bytes(),
-            ]
-            .concat(),
-        );
-    }
-    bytes.extend(
-        [
-            &text("t")[..],
-            &[1, 0, 0, 0],
-            &((size as u64 - 1024) / 4).to_le_bytes(),
-            &[0; 12],
-        ]
-        .concat(),
-    );
-    let pattern: Vec<u8> = (0..251).collect();
-    bytes.extend(&pattern.repeat(size / 251 + 1)[..size - bytes.len()]);
-    bytes
 }
 
 impl Hub {
@@ -102,20 +67,78 @@ impl Hub {
         Self {
             url,
             contents,
-            _runtime: runtime,
+            runtime,
         }
     }
 
     pub fn serving(world: &mut super::World) -> Self {
         let hub = Self::start();
-        for name in ["HF_ENDPOINT", "LLMJOB_OLLAMA_REGISTRY", "LLMJOB_RELEASES"] {
+        for name in [
+            "HF_ENDPOINT",
+            "LLMJOB_OLLAMA_REGISTRY",
+            "LLMJOB_RELEASES",
+            "CONDA_CHANNEL_ALIAS",
+        ] {
             world.set(name, &hub.url);
         }
         hub
     }
 
+    /// A second address for it, and the certificate of the authority that vouches for that one.
+    #[allow(deprecated, reason = "ring is the provider that llmjob builds with")]
+    pub fn over_tls(&self) -> (String, String) {
+        let mut authority = rcgen::CertificateParams::default();
+        authority.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+        authority
+            .distinguished_name
+            .push(rcgen::DnType::CommonName, "a site's authority");
+        let authority =
+            rcgen::CertifiedIssuer::self_signed(authority, rcgen::KeyPair::generate().unwrap())
+                .unwrap();
+        let key = rcgen::KeyPair::generate().unwrap();
+        let names = rcgen::CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+        let chain = vec![names.signed_by(&key, &authority).unwrap().der().clone()];
+        let config = rustls::ServerConfig::builder_with_provider(
+            rustls::crypto::ring::default_provider().into(),
+        )
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(chain, key.serialize_der().try_into().unwrap());
+        let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config.unwrap()));
+        let listener = self
+            .runtime
+            .block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))
+            .unwrap();
+        let url = format!("https://{}", listener.local_addr().unwrap());
+        let plain = super::http::address(&self.url).to_owned();
+        self.runtime.spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                let (acceptor, plain) = (acceptor.clone(), plain.clone());
+                tokio::spawn(async move {
+                    let mut outer = acceptor.accept(stream).await?;
+                    tokio::io::copy_bidirectional(
+                        &mut outer,
+                        &mut tokio::net::TcpStream::connect(plain).await?,
+                    )
+                    .await
+                });
+            }
+        });
+        (url, authority.pem())
+    }
+
     pub fn contents(&self) -> MutexGuard<'_, Contents> {
         self.contents.lock().unwrap()
+    }
+
+    /// How often a path has been asked for.
+    pub fn requests_for(&self, path: &str) -> usize {
+        self.contents()
+            .requests
+            .iter()
+            .filter(|(asked, ..)| asked == path)
+            .count()
     }
 
     pub fn put(&self, path: &str, bytes: impl Into<Bytes>) {
@@ -177,12 +200,22 @@ async fn answer(State(contents): State<Arc<Mutex<Contents>>>, request: Request) 
         range.as_ref().map_or(0, |range| range.start),
         header("authorization"),
     ));
-    if let Some((status, name, value)) = contents.answers.get(path) {
+    let target = request.uri().path_and_query().unwrap().as_str();
+    if let Some(page) = contents.pages.get(target) {
+        return ([("link", page.link.clone())], page.body.clone()).into_response();
+    }
+    if let Some((status, name, value)) = contents.answers.get(path).cloned() {
+        contents.uses_left = contents.uses_left.map(|uses| uses + 1);
         return (
-            StatusCode::from_u16(*status).unwrap(),
-            [(HeaderName::from_static(name), value.clone())],
+            StatusCode::from_u16(status).unwrap(),
+            [(HeaderName::from_static(name), value)],
         )
             .into_response();
+    }
+    match &mut contents.uses_left {
+        Some(0) if range.is_some() => return StatusCode::FORBIDDEN.into_response(),
+        Some(uses) if range.is_some() => *uses -= 1,
+        _ => {}
     }
     match (contents.files.get(path), range) {
         (None, _) => StatusCode::NOT_FOUND.into_response(),

@@ -3,7 +3,9 @@
 pub mod cluster;
 pub mod http;
 pub mod hub;
+pub mod packages;
 pub mod terminal;
+pub mod weights;
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -20,6 +22,8 @@ use self::cluster::Cluster;
 
 pub const LLMJOB: &str = env!("CARGO_BIN_EXE_llmjob");
 const TIMEOUT: Duration = Duration::from_secs(120);
+/// Where engines come from. Unless a test says otherwise, they lead to a port of this machine on which nothing listens.
+const ENGINE_ORIGINS: [&str; 2] = ["CONDA_CHANNEL_ALIAS", "LLMJOB_RELEASES"];
 /// How the hint starts that an error gets if it has none of its own.
 const LAST_RESORT: &str = "hint: this was not foreseen";
 
@@ -218,7 +222,29 @@ impl World {
         world.set("HOME", &world.path("home"));
         world.set("LLMJOB_HOME", &world.path("state"));
         world.set("PATH", &format!("{}:/usr/bin:/bin", world.path("bin")));
+        for name in ENGINE_ORIGINS {
+            world.set(name, "http://127.0.0.1:9");
+        }
         world
+    }
+
+    /// With this machine's own way to the hub and to conda-forge.
+    pub fn online(mut self) -> Self {
+        self.env.retain(|(name, _)| name != "CONDA_CHANNEL_ALIAS");
+        let is_route = |name: &str| {
+            name.to_lowercase().ends_with("_proxy")
+                || ["HF_ENDPOINT", "CONDA_CHANNEL_ALIAS"].contains(&name)
+        };
+        self.env
+            .extend(std::env::vars().filter(|(name, _)| is_route(name)));
+        self
+    }
+
+    /// Makes every command run on this machine, as if it had these GPUs.
+    pub fn with_gpus(&self, vendor: &str, more: &str) {
+        self.configure(&format!(
+            "default = 'p'\n[profiles.p]\non = 'local'\ngpu-vendor = '{vendor}'\n{more}"
+        ));
     }
 
     pub fn path(&self, name: &str) -> String {
@@ -262,7 +288,9 @@ impl World {
     }
 
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
-        fs::write(self.path(name), contents).unwrap();
+        let path = PathBuf::from(self.path(name));
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, contents).unwrap();
     }
 
     pub fn read(&self, name: &str) -> String {
@@ -308,6 +336,13 @@ impl World {
     /// Serves the stand-in in the background, and returns its URL.
     pub fn serve(&self, options: &str) -> String {
         self.llmjob(&format!("serve --detach {}", self.stand_in(options)))
+            .ok()
+    }
+
+    /// Serves models on this machine in the background, and returns the URL.
+    #[track_caller]
+    pub fn serve_models(&self, line: &str) -> String {
+        self.llmjob(&format!("serve {line} --port auto --detach"))
             .ok()
     }
 

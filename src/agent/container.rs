@@ -1,0 +1,74 @@
+//! Running an engine in an Apptainer image.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use crate::engine::Invocation;
+use crate::os::{self, files};
+use crate::types::Vendor;
+
+/// Runs `"$@"`, from the folder `$0` with its libraries if it is not on `PATH`.
+const WITH_FALLBACK_FOLDER: &str = r#"command -v "$1" >/dev/null || export PATH="$PATH:$0" LD_LIBRARY_PATH="$0${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"; exec "$@""#;
+
+#[derive(Clone)]
+pub(super) struct Container {
+    pub image: String,
+    pub vendor: Option<Vendor>,
+    /// Those of the node that the engine must see.
+    pub folders: BTreeSet<PathBuf>,
+    /// Where its makers' image has the engine, if that is not on `PATH`.
+    pub program_folder: Option<PathBuf>,
+    /// Whether the node's environment is kept out. Its `PYTHONPATH`, for one, would break the image's Python.
+    pub has_clean_env: bool,
+}
+
+impl Container {
+    /// An image's own variables win over those that it inherits, so ours are passed in the way that wins over both.
+    pub fn wrap(&self, inner: Invocation) -> Invocation {
+        let has_only_singularity =
+            os::which("apptainer").is_none() && os::which("singularity").is_some();
+        let runner = if has_only_singularity {
+            "singularity"
+        } else {
+            "apptainer"
+        };
+        let prefix = runner.to_ascii_uppercase();
+        let mut argv = vec![runner.to_owned(), "exec".into()];
+        // Values would otherwise pass through a shell.
+        let mut env = vec![(format!("{prefix}_NO_EVAL"), "1".to_owned())];
+
+        argv.extend(self.has_clean_env.then(|| "--cleanenv".into()));
+        match self.vendor {
+            Some(Vendor::Amd) => argv.push("--rocm".into()),
+            Some(_) => argv.push("--nv".into()),
+            None => {}
+        }
+        argv.extend(
+            self.folders
+                .iter()
+                .map(|folder| format!("--bind={}", folder.display())),
+        );
+        for (name, value) in inner.env {
+            if name == "HOME" {
+                argv.retain(|word| !word.starts_with("--home="));
+                argv.push(format!("--home={value}"));
+            } else {
+                env.push((format!("{prefix}ENV_{name}"), value));
+            }
+        }
+        argv.push(match files::expand(&self.image) {
+            Ok(path) if !self.image.contains("://") => path.display().to_string(),
+            _ => self.image.clone(),
+        });
+        if let Some(folder) = &self.program_folder {
+            argv.extend([
+                "/bin/sh".into(),
+                "-c".into(),
+                WITH_FALLBACK_FOLDER.into(),
+                folder.display().to_string(),
+            ]);
+        }
+        argv.extend(inner.argv);
+        Invocation { argv, env }
+    }
+}

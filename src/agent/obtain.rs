@@ -1,0 +1,154 @@
+//! A replica's files and its engine, on the node.
+//!
+//! Most of this was done before the job was queued. But a pod starts empty, and scratch space is purged.
+
+use super::Agent;
+use crate::engine::install::{Hardware, Lead, Need, Program, Purpose};
+use crate::engine::{self, Engine, convert};
+use crate::error::{Context, Error, Kind, Result};
+use crate::os;
+use crate::store::upkeep::{Lease, ModelUse};
+use crate::store::{Outline, Reporter, Stored};
+use crate::types::{Reference, ReplicaSpec};
+
+impl Agent {
+    pub(super) async fn obtain(
+        &self,
+        reference: &Reference,
+        report: Reporter<'_>,
+    ) -> Result<Stored> {
+        // Replicas of one model would otherwise each download it.
+        let _turn = self.obtaining.lock().await;
+        if let Some(model) = self.locate(reference).await? {
+            return Ok(model);
+        }
+        let pull = async {
+            self.store
+                .pull(&self.store.resolve(reference).await?, report)
+                .await
+        };
+        match pull.await {
+            Err(error) if error.kind() == Kind::Offline => Err(Error::new(format!(
+                "{reference} is not in the job's store"
+            ))
+            .because(format!("{error:#}"))
+            .with_hint(
+                "put it there first with `llmjob models pull`; on Kubernetes that needs a --claim",
+            )),
+            pulled => pulled,
+        }
+    }
+
+    async fn locate(&self, reference: &Reference) -> Result<Option<Stored>> {
+        let store = self.store.clone();
+        let reference = reference.clone();
+        os::blocking(move || store.locate(&reference)).await
+    }
+
+    /// The GGUF of some safetensors, and the name that the store has it under.
+    pub(super) async fn convert(
+        &self,
+        reference: &Reference,
+        model: &Stored,
+        report: Reporter<'_>,
+    ) -> Result<(Reference, Stored)> {
+        let _turn = self.obtaining.lock().await;
+        let name = convert::name_of_result(reference, model);
+        if let Some(result) = convert::earlier_result(&self.store, reference, model) {
+            return Ok((name, result));
+        }
+        let converter = self
+            .find(Need::converter(false))
+            .await
+            .context(format!("cannot convert {reference}"))?;
+        Ok((
+            name,
+            convert::run(&self.store, reference, model, &converter.path, report).await?,
+        ))
+    }
+
+    pub(super) fn lease(&self, reference: &Reference, model: &Stored) -> Option<Lease> {
+        let model_use = ModelUse {
+            endpoint: self.orders.endpoint.clone(),
+            reference: reference.clone(),
+        };
+        self.store.lease(model_use, &model.path())
+    }
+
+    /// The engine that was settled for a replica, or else the best that is here.
+    pub(super) async fn engine_for(
+        &self,
+        spec: &ReplicaSpec,
+        named: Option<Engine>,
+        model: &Outline,
+    ) -> Result<Program> {
+        let engines = Engine::candidates(named, &spec.model, model)?;
+        if let (Some(engine), Some(path)) = (named, &spec.program) {
+            let version = spec
+                .engine_version
+                .as_deref()
+                .and_then(|version| version.parse().ok());
+            let program = Program {
+                engine,
+                path: path.into(),
+                version,
+            };
+            return self.check_runs_here(&program).map(|()| program);
+        }
+        let need = |vendor| Need {
+            engines: engines.clone(),
+            hardware: Hardware {
+                vendor,
+                cuda: self.inventory.cuda(),
+            },
+            purpose: Purpose::Serve(Some(model.clone().into())),
+            may_install: false,
+        };
+        match self.find(need(self.inventory.vendor)).await {
+            Err(error) if self.inventory.vendor.is_some() => {
+                self.find(need(None)).await.map_err(|_| error)
+            }
+            found => found,
+        }
+    }
+
+    /// An engine may have been installed before any job had seen the node's driver. This job's report tells of it.
+    fn check_runs_here(&self, program: &Program) -> Result<()> {
+        let hardware = Hardware {
+            vendor: self.inventory.vendor,
+            cuda: self.inventory.cuda(),
+        };
+        let is_for_gpus = program.is_installed_for_gpus(&self.store);
+        let Some(obstacle) = program
+            .version
+            .filter(|_| is_for_gpus)
+            .and_then(|version| program.engine.hardware_obstacle(version, hardware))
+        else {
+            return Ok(());
+        };
+        let error = Error::new(format!(
+            "this {} cannot run on {}",
+            program.engine.title(),
+            os::hostname()
+        ))
+        .because(obstacle);
+        Err(error.with_hint(
+            "run the command again: llmjob now knows these GPUs, and will choose a build for them",
+        ))
+    }
+
+    async fn find(&self, need: Need) -> Result<Program> {
+        let mut search = need.search(&self.store).await;
+        if let Some(Lead::Present(program)) = search.leads.pop() {
+            return Ok(program);
+        }
+        let error = Error::new(format!(
+            "there is no {} on {}",
+            engine::programs(&need.engines),
+            os::hostname()
+        ));
+        Err(error.because(search.obstacles.join("\n")).with_hint(
+            "use an --image or set-up lines that provide it, or give `engine-path` in the profile",
+        ))
+    }
+}

@@ -1,0 +1,162 @@
+//! An engine from the archives that its makers publish.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+use std::process::{Output, Stdio};
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Context, Error, Hint, Result};
+use crate::os::{self, files};
+use crate::store::{Blob, Digest, FileKind, Remote, Reporter, Store, web};
+use crate::text;
+
+/// The driver's own library, which a login node need not have.
+const DRIVER_LIBRARY: &str = "libcuda.so";
+
+/// Archives among a project's releases on GitHub, which unpack over each other.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Release {
+    pub repository: String,
+    pub tag: String,
+    pub archives: Vec<String>,
+    /// The file that lists their SHA-256, if there is one.
+    pub checksums: Option<String>,
+    /// Whether each holds one folder, whose contents belong beside the others'.
+    pub is_wrapped: bool,
+    /// What the program needs in its environment to tell its version, and do nothing else.
+    pub quiet_env: Vec<(String, String)>,
+    /// The library beside the program that drives the GPUs. The program starts without it, and then uses the CPU.
+    pub gpu_library: Option<String>,
+}
+
+impl Release {
+    /// Downloads the archives, which may be for another machine.
+    pub async fn fetch(&self, store: &Store, report: Reporter<'_>) -> Result<Vec<Blob>> {
+        let web = store.web()?;
+        let base = format!(
+            "{}/{}/releases/download/{}",
+            web.origins.releases(),
+            self.repository,
+            self.tag
+        );
+        let mut sums = None;
+        if let Some(file) = &self.checksums {
+            let listing = web::document(web.get(&format!("{base}/{file}"), &[]).await?).await?;
+            sums = Some(String::from_utf8_lossy(&listing).into_owned());
+        }
+        let mut pieces = Vec::new();
+        for name in self.archives.iter().cloned() {
+            let url = format!("{base}/{name}");
+            let size = web
+                .get(&url, &[])
+                .await?
+                .content_length()
+                .context(format!("the size of {name} is unknown"))?;
+            let digest = sums
+                .as_deref()
+                .map(|sums| checksum(sums, &name))
+                .transpose()?;
+            let remote = Remote {
+                role: FileKind::Unconverted,
+                name,
+                url,
+                size,
+                digest,
+            };
+            pieces.push(remote.as_blob(store.fetch(&web, &remote, report).await?));
+        }
+        Ok(pieces)
+    }
+
+    /// Unpacks archives that are in the store, and drops them.
+    pub(super) fn unpack(&self, store: &Store, archives: &[Blob], prefix: &Path) -> Result<()> {
+        let unpack = |archive: &Blob| {
+            let file = fs::File::open(store.blob(archive.digest))?;
+            // `unpack` refuses any entry that would land outside the prefix.
+            if archive.name.ends_with(".zst") {
+                tar::Archive::new(zstd::Decoder::new(file)?).unpack(prefix)
+            } else {
+                tar::Archive::new(flate2::read::GzDecoder::new(file)).unpack(prefix)
+            }
+        };
+        let unpacked = archives.iter().try_for_each(|archive| {
+            unpack(archive).context(format!("cannot unpack {}", archive.name))
+        });
+        store.drop_unrecorded(archives.iter().map(|archive| archive.digest).collect());
+        unpacked.hint(files::SPACE_HINT)?;
+        if self.is_wrapped {
+            unwrap_folders(prefix)
+                .context(format!("cannot write to {}", prefix.display()))
+                .hint(files::SPACE_HINT)?;
+        }
+        Ok(())
+    }
+
+    /// The makers build on a new system, against libraries that a site's may lack.
+    pub(super) async fn check_loads(&self, program: &Path) -> Result<()> {
+        let problem = format!("it does not load on {}", os::hostname());
+        let version = self
+            .run(program, "--version".as_ref())
+            .await
+            .context(&problem)?;
+        if !version.status.success() {
+            return Err(Error::new(problem).because(text::last_lines(
+                &String::from_utf8_lossy(&version.stderr),
+                2,
+            )));
+        }
+        let Some(library) = self
+            .gpu_library
+            .as_ref()
+            .map(|name| program.with_file_name(name))
+        else {
+            return Ok(());
+        };
+        let listing = self
+            .run("ldd".as_ref(), &library)
+            .await
+            .map(|output| [output.stdout, output.stderr].concat());
+        let listing = String::from_utf8_lossy(&listing.unwrap_or_default()).into_owned();
+        match listing
+            .lines()
+            .find(|line| line.contains("not found") && !line.contains(DRIVER_LIBRARY))
+        {
+            Some(missing) => Err(Error::new(problem).because(missing)),
+            None => Ok(()),
+        }
+    }
+
+    async fn run(&self, program: &Path, argument: &Path) -> io::Result<Output> {
+        let mut command = tokio::process::Command::new(program);
+        command.arg(argument).envs(self.quiet_env.iter().cloned());
+        command
+            .stdin(Stdio::null())
+            .kill_on_drop(true)
+            .output()
+            .await
+    }
+}
+
+fn unwrap_folders(prefix: &Path) -> io::Result<()> {
+    for folder in files::entries(prefix)
+        .into_iter()
+        .filter(|path| path.is_dir() && !path.is_symlink())
+    {
+        for path in files::entries(&folder) {
+            fs::rename(&path, prefix.join(files::name(&path)))?;
+        }
+        fs::remove_dir(folder)?;
+    }
+    Ok(())
+}
+
+/// Finds a file in the output of `sha256sum`.
+fn checksum(sums: &str, name: &str) -> Result<Digest> {
+    let listed = sums.lines().filter_map(|line| line.split_once(' '));
+    let mut matching = listed.filter(|(_, file)| file.trim().trim_start_matches("./") == name);
+    matching
+        .find_map(|(digest, _)| digest.parse().ok())
+        .context(format!("the release lists no checksum for {name}"))
+}

@@ -1,0 +1,77 @@
+//! Creating a model in Ollama without copying or touching its files.
+//!
+//! Ollama sets the time of each file that it imports, which fails on another user's. So it gets a sparse copy of the
+//! header, and the real file is linked in afterwards. It checks no digest, so the file need not be hashed.
+
+use std::fs;
+use std::io::Read;
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::engine::Client;
+use crate::error::{Context, Result};
+use crate::os::files;
+use crate::store::gguf::Header;
+use crate::store::{Digest, File, FileKind, registry};
+
+/// The name of the bare weights, from which the model is created.
+const SOURCE: &str = "llmjob--source";
+
+/// `request` has all but the files. Only with `must_find_template` does Ollama look for one that is like the weights'.
+pub(super) async fn import(
+    client: &Client,
+    root: &Path,
+    ggufs: &[File],
+    mut request: Value,
+    must_find_template: bool,
+) -> Result<()> {
+    let ggufs: Vec<_> = ggufs
+        .iter()
+        .map(|file| (file, Digest::of(file.path.as_os_str().as_encoded_bytes())))
+        .collect();
+    for (file, digest) in &ggufs {
+        copy_header(&file.path, &registry::blob(root, *digest))?;
+    }
+    let mut manifest = None;
+    if must_find_template {
+        for (index, (file, digest)) in ggufs.iter().enumerate() {
+            let field = if file.role == FileKind::Adapter {
+                "adapters"
+            } else {
+                "files"
+            };
+            request[field][format!("{index}.gguf")] = json!(digest);
+        }
+    } else {
+        // Newer releases rewrite files that they import, which would fill the disk with the copy's zeros.
+        request["from"] = SOURCE.into();
+        manifest = Some(registry::describe(root, SOURCE, &ggufs)?);
+    }
+    client
+        .post("/api/create", &request)
+        .await?
+        .success()
+        .context("Ollama cannot import the model")?;
+    manifest.map(fs::remove_file);
+
+    for (file, digest) in &ggufs {
+        crate::store::link(&file.path, &registry::blob(root, *digest))?;
+    }
+    Ok(())
+}
+
+fn copy_header(model: &Path, copy: &Path) -> Result<()> {
+    let length = Header::of_file(model)?.data_start;
+    copy.parent().map(files::private_folder).transpose()?;
+    let write = || {
+        // After an earlier import this is the link to the real file, which must not be written through.
+        fs::remove_file(copy).ok();
+        let source = fs::File::open(model)?;
+        let mut copy = fs::File::create_new(copy)?;
+        let size = source.metadata()?.len();
+        std::io::copy(&mut source.take(length), &mut copy)?;
+        copy.set_len(size)
+    };
+    write().context(format!("cannot write {}", copy.display()))
+}

@@ -1,0 +1,53 @@
+//! An Ollama that keeps everything in one folder, for as long as one job or one task needs it.
+
+use std::path::{Path, PathBuf};
+
+use crate::engine::process::{Running, Wiring};
+use crate::engine::{Client, Invocation};
+use crate::error::Result;
+use crate::gpu;
+use crate::os::files;
+use crate::os::sockets::Address;
+use crate::types::Isolation;
+
+pub(super) fn invocation(program: &str, folder: &Path, listen: &Address) -> Invocation {
+    let mut server = Invocation::of(program);
+    server.arg("serve").env("OLLAMA_HOST", listen);
+    server
+        .env("OLLAMA_MODELS", models_in(folder).display())
+        .env("HOME", folder.display());
+    server.env("OLLAMA_NOPRUNE", 1).env("OLLAMA_NO_CLOUD", 1);
+    // Ollama reaches its runners over HTTP, and has no other business on the network.
+    server.env("NO_PROXY", "*");
+    server
+}
+
+pub(super) fn models_in(folder: &Path) -> PathBuf {
+    folder.join("models")
+}
+
+/// Starts one that is given no GPU, does some work with it, and stops it.
+pub(super) async fn briefly<T, Work: Future<Output = Result<T>>>(
+    program: &Path,
+    folder: &Path,
+    work: impl FnOnce(Client) -> Work,
+) -> Result<T> {
+    let sockets = files::socket_folder()?;
+    let wiring = Wiring::choose(false, Isolation::Preferred, sockets.path()).await?;
+    let mut invocation = invocation(&program.to_string_lossy(), folder, &wiring.listen);
+    invocation
+        .env("TMPDIR", folder.display())
+        .env("CUDA_VISIBLE_DEVICES", -1);
+    let mut server = Running::start(&invocation, &gpu::SELECTORS, &wiring, drop)?;
+    let client = Client::new(wiring);
+    let work = async {
+        client.wait_for("/").await?;
+        work(client).await
+    };
+    let outcome = tokio::select! {
+        outcome = work => outcome,
+        error = server.exited() => Err(error),
+    };
+    server.stop().await;
+    outcome
+}

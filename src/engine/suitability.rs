@@ -1,0 +1,219 @@
+//! Which engines can serve a model as its makers meant it, and why the others cannot.
+
+use super::version::Version;
+use super::{ENGINES, Engine, EngineOptions, Weights, convert};
+use crate::error::{Error, Result};
+use crate::store::{FileKind, Outline};
+use crate::types::Reference;
+
+impl Engine {
+    /// Whether it would get the model only after a conversion to GGUF.
+    pub fn converts(self, model: &Outline) -> bool {
+        self.weights() == Weights::Gguf && !model.is_gguf()
+    }
+
+    /// What keeps it from serving a model at all, as a sentence about the model.
+    pub fn refusal(self, model: &Outline, version: Option<Version>) -> Option<String> {
+        let takes_gguf = self.weights() == Weights::Gguf;
+        if model.is_gguf() && !takes_gguf {
+            return Some("it is GGUF, not safetensors".into());
+        }
+        if model
+            .adapters
+            .iter()
+            .any(|kind| kind.is_gguf() != takes_gguf)
+        {
+            let form = if takes_gguf { "GGUF" } else { "safetensors" };
+            return Some(format!("its adapter is not {form}"));
+        }
+        if self.converts(model)
+            && let Some(obstacle) = convert::obstacle(model, self == Self::CONVERTER)
+        {
+            return Some(obstacle);
+        }
+        self.obstacle(model, version)
+    }
+
+    /// Those that may be chosen for a model, best first.
+    pub fn able_to_load(model: &Outline) -> Vec<Self> {
+        let mut able = ENGINES.to_vec();
+        able.retain(|engine| {
+            engine.weights() != Weights::ItsOwn
+                && engine.refusal(model, None).is_none()
+                && engine.drawback(model).is_none()
+        });
+        // No engine may rely on safetensors that a conversion will replace.
+        if convert::is_awaited(model) {
+            able.retain(|engine| engine.converts(model));
+        }
+        able.sort_by_key(|engine| engine.converts(model));
+        able
+    }
+
+    /// The engine that the user has asked for, or else those that may be chosen. Refuses a model that none can serve.
+    pub fn candidates(asked: Option<Self>, name: &str, model: &Outline) -> Result<Vec<Self>> {
+        let able = Self::able_to_load(model);
+        let reason = |engine: &Self| {
+            let reason = engine
+                .refusal(model, None)
+                .or(engine.drawback(model).map(String::from))?;
+            Some(format!("{}: {reason}", engine.title()))
+        };
+        let Some(asked) = asked else {
+            if !able.is_empty() {
+                return Ok(able);
+            }
+            let loading = ENGINES
+                .iter()
+                .filter(|engine| engine.weights() != Weights::ItsOwn);
+            let reasons: Vec<_> = loading.filter_map(reason).collect();
+            let error = Error::new(format!("no engine is known to serve {name}"))
+                .because(reasons.join("\n"));
+            return Err(error.with_hint(remedy(model)));
+        };
+        let Some(refusal) = asked.refusal(model, None) else {
+            return Ok(vec![asked]);
+        };
+        let hint = able
+            .first()
+            .map_or_else(|| remedy(model), |engine| format!("use --engine {engine}"));
+        Err(Error::new(format!("{} cannot load {name}", asked.title()))
+            .because(refusal)
+            .with_hint(hint))
+    }
+}
+
+fn remedy(model: &Outline) -> String {
+    let loads_safetensors = Engine::FOR_THROUGHPUT;
+    if model.adapters.contains(&FileKind::Safetensors) {
+        return format!(
+            "serve the model's safetensors with --engine {loads_safetensors}; or make the adapter GGUF, with llama.cpp's convert_lora_to_gguf.py"
+        );
+    }
+    "name another build of the model; --command runs a server of your own".into()
+}
+
+/// Refuses what would load, and then give wrong answers or none.
+pub(crate) fn check_servable(
+    reference: &Reference,
+    model: &Outline,
+    arguments: &[String],
+) -> Result<()> {
+    if model.shape.is_adapter {
+        let error = Error::new(format!("{reference} is a LoRA adapter, and no whole model"));
+        return Err(error.with_hint(format!(
+            "name the model that it was trained on, and add --lora {reference}"
+        )));
+    }
+    if model.has_lost_its_template(reference) && !EngineOptions::gives_template(arguments) {
+        let flag = if model.is_gguf() {
+            "--chat-template-file"
+        } else {
+            "--chat-template"
+        };
+        let error = Error::new(format!(
+            "{reference} is named as a chat model, but has no chat template"
+        ));
+        return Err(error.with_hint(format!(
+            "get it again from a source that has one (`llmjob models rm` drops a stored copy); or give one, with --engine-arg={flag}=FILE"
+        )));
+    }
+    Ok(())
+}
+
+/// Refuses what is no adapter, or certainly not one for this model.
+pub(crate) fn check_adapter(
+    reference: &Reference,
+    adapter: &Outline,
+    model: &Outline,
+) -> Result<()> {
+    if !adapter.shape.is_adapter {
+        let error = Error::new(format!("{reference} is a whole model, and no LoRA adapter"));
+        return Err(error.with_hint("serve it by itself; --lora takes a GGUF adapter, or a folder or repository with adapter_config.json"));
+    }
+    let (own, models) = (&adapter.shape.architecture, &model.shape.architecture);
+    if adapter.is_gguf() && model.is_gguf() && own != models {
+        let error = Error::new(format!(
+            "{reference} is an adapter for {own}, and the model is {models}"
+        ));
+        return Err(error.with_hint("name the model that it was trained on"));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::{Shape, shape_for_tests, shape_of_config};
+
+    fn outline(kinds: &[FileKind], shape: Shape) -> Outline {
+        let files = kinds.iter().map(|kind| (*kind, String::new())).collect();
+        Outline {
+            files,
+            shape,
+            ..Outline::default()
+        }
+    }
+
+    fn able(model: &Outline) -> Vec<&'static str> {
+        Engine::able_to_load(model)
+            .iter()
+            .map(|engine| engine.name())
+            .collect()
+    }
+
+    #[test]
+    fn safetensors_are_converted_only_for_an_engine_that_would_read_the_result() {
+        let of = |kind, architecture: &str| {
+            able(&outline(
+                &[kind],
+                shape_of_config(&format!(r#"{{"architectures":["{architecture}"]}}"#), 1),
+            ))
+        };
+        assert_eq!(
+            of(FileKind::Safetensors, "LlamaForCausalLM"),
+            ["vllm", "llamacpp", "ollama"]
+        );
+        assert_eq!(
+            of(FileKind::Unconverted, "LlamaForCausalLM"),
+            ["llamacpp", "ollama"]
+        );
+        assert_eq!(
+            of(FileKind::Unconverted, "Gemma3ForConditionalGeneration"),
+            ["ollama"]
+        );
+        assert_eq!(of(FileKind::Unconverted, "Qwen3ForCausalLM"), ["vllm"]);
+    }
+
+    #[test]
+    fn an_old_ollama_is_refused_a_new_model_with_a_projector() {
+        let loads = |engine: &str, version: &str, kinds: &[FileKind], architecture| {
+            let model = outline(kinds, shape_for_tests(architecture, [1; 4], &[]));
+            engine
+                .parse::<Engine>()
+                .unwrap()
+                .refusal(&model, version.parse().ok())
+                .is_none()
+        };
+        let with_projector = [FileKind::Weights, FileKind::Projector];
+        for architecture in ["qwen35", "qwen35moe", "gemma4"] {
+            assert!(!loads("ollama", "0.24.0", &with_projector, architecture));
+            assert!(loads(
+                "ollama",
+                "0.24.0",
+                &[FileKind::Weights],
+                architecture
+            ));
+            assert!(loads("ollama", "0.32.15", &with_projector, architecture));
+            assert!(loads("llamacpp", "9222", &with_projector, architecture));
+        }
+    }
+
+    #[test]
+    fn an_engine_that_would_drop_a_modelfiles_template_is_not_chosen() {
+        let mut model = outline(&[FileKind::Weights], shape_for_tests("llama", [1; 4], &[]));
+        assert_eq!(able(&model), ["llamacpp", "ollama"]);
+        model.shape.has_custom_template = true;
+        assert_eq!(able(&model), ["ollama"]);
+    }
+}

@@ -1,0 +1,130 @@
+//! A shape from the small files that lie beside safetensors.
+
+use serde_json::Value;
+
+use super::{CACHE_BYTES, LARGEST, MOST_LAYERS, Recurrence, Shape, positive};
+use crate::store::documents::{
+    ADAPTER_CONFIG, CONFIG, Documents, MODULES, SENTENCE_CONFIG, TOKENIZER_CONFIG,
+};
+
+/// The part of `config.json` that is about the language model.
+struct Config<'a>(&'a Value);
+
+impl Config<'_> {
+    /// Older families have other names for the same thing.
+    fn first_of(&self, names: &[&str]) -> Option<u64> {
+        names.iter().find_map(|name| self.0[name].as_u64())
+    }
+
+    fn get(&self, names: &[&str]) -> Option<u64> {
+        Some(self.first_of(names)?.min(LARGEST))
+    }
+
+    fn or_zero(&self, name: &str) -> u64 {
+        self.get(&[name]).unwrap_or(0)
+    }
+
+    fn cache_per_token(&self, shape: &Shape) -> u64 {
+        if let Some(latent) = self.get(&["kv_lora_rank"]) {
+            return (latent + self.or_zero("qk_rope_head_dim")) * CACHE_BYTES;
+        }
+        let head = self
+            .get(&["head_dim"])
+            .or(shape.width.checked_div(shape.heads));
+        shape.kv_heads * 2 * head.unwrap_or(0) * CACHE_BYTES
+    }
+
+    fn recurrence(&self) -> Recurrence {
+        let inner = self.or_zero("linear_num_value_heads") * self.or_zero("linear_value_head_dim");
+        Recurrence {
+            kernel: self.or_zero("linear_conv_kernel_dim"),
+            inner: inner.min(LARGEST),
+            groups: self.or_zero("linear_num_key_heads"),
+            state: self.or_zero("linear_key_head_dim"),
+        }
+    }
+}
+
+impl Shape {
+    pub(in crate::store) fn of_repository(documents: &Documents, weights: u64) -> Self {
+        let whole = documents.json(CONFIG);
+        let config = Config(whole.get("text_config").unwrap_or(&whole));
+        let architecture = whole["architectures"][0].as_str().unwrap_or_default();
+        let ranks = architecture.ends_with("ForSequenceClassification");
+        let is_encoder = whole["model_type"]
+            .as_str()
+            .is_some_and(|kind| kind.contains("bert"));
+        let has_no_head = architecture.ends_with("Model") && !is_named_for_text(architecture);
+        let heads = config.get(&["num_attention_heads", "n_head"]).unwrap_or(0);
+        let mut shape = Self {
+            architecture: architecture.into(),
+            weights,
+            trained_context: positive(config.first_of(&[
+                "max_position_embeddings",
+                "n_positions",
+                "seq_length",
+                "max_seq_len",
+            ])),
+            embeds: ranks || is_encoder || has_no_head || has_pooling(documents),
+            ranks,
+            is_adapter: documents.has(ADAPTER_CONFIG) && !documents.has(CONFIG),
+            heads,
+            kv_heads: config.get(&["num_key_value_heads"]).unwrap_or(heads),
+            vocabulary: config.or_zero("vocab_size"),
+            width: config.get(&["hidden_size", "n_embd"]).unwrap_or(0),
+            window: config.or_zero("sliding_window"),
+            ..Self::default()
+        };
+        if shape.embeds {
+            shape.trained_context = shape
+                .trained_context
+                .into_iter()
+                .chain(longest_inputs(documents))
+                .min();
+        }
+        if is_encoder {
+            return shape;
+        }
+
+        let cache = config.cache_per_token(&shape);
+        let layers = config.get(&["num_hidden_layers", "n_layer"]).unwrap_or(0);
+        for layer in 0..layers.min(MOST_LAYERS) as usize {
+            match config.0["layer_types"][layer].as_str() {
+                Some("linear_attention") => shape.recurrent_state += config.recurrence().bytes(),
+                Some("sliding_attention") if shape.window > 0 => shape.sliding_per_token += cache,
+                _ => shape.full_per_token += cache,
+            }
+        }
+        shape
+    }
+}
+
+fn is_named_for_text(architecture: &str) -> bool {
+    ["LMHead", "Chat"]
+        .iter()
+        .any(|word| architecture.contains(word))
+}
+
+fn has_pooling(documents: &Documents) -> bool {
+    let is_pooling = |module: &Value| {
+        module["type"]
+            .as_str()
+            .is_some_and(|kind| kind.ends_with("Pooling"))
+    };
+    documents
+        .json(MODULES)
+        .as_array()
+        .is_some_and(|modules| modules.iter().any(is_pooling))
+}
+
+/// An embedding model may be held to less than its positions allow.
+fn longest_inputs(documents: &Documents) -> impl Iterator<Item = u32> {
+    let limits = [
+        (SENTENCE_CONFIG, "max_seq_length"),
+        (TOKENIZER_CONFIG, "model_max_length"),
+    ];
+    limits
+        .map(|(file, key)| positive(documents.json(file)[key].as_u64()))
+        .into_iter()
+        .flatten()
+}

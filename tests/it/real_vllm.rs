@@ -1,0 +1,94 @@
+//! vLLM itself, on the CPU. Each start takes a minute or more.
+
+use crate::support::*;
+
+fn serve(world: &World, models: &str) -> String {
+    world.configure(&format!(
+        "[profiles.local]\nengine-path = '{}'",
+        testbed("vllm/bin/vllm")
+    ));
+    world.serve_models(&format!("{models} --on local --engine-arg=--enforce-eager"))
+}
+
+#[test]
+#[ignore = "scripts/test --full"]
+fn a_folder_chats_tokenizes_takes_tools_and_has_its_adapter() {
+    let world = World::local();
+    let _turn = engine_turn();
+    world.save_spoiling_adapter("spoilt");
+    let url = serve(
+        &world,
+        &format!(
+            "{} --lora ./spoilt --context 512 --engine-arg=--tool-call-parser=hermes",
+            testbed("models/chat")
+        ),
+    );
+    let knows_paris = |model: &str| {
+        let messages = json!([{ "role": "user", "content": "What is the capital of France?" }]);
+        http::content(
+            &url,
+            json!({ "model": model, "messages": messages, "max_tokens": 12 }),
+        )
+        .contains("Paris")
+    };
+    assert_eq!(["chat", "spoilt"].map(knows_paris), [true, false]);
+    assert_eq!(
+        http::post(
+            &url,
+            "/tokenize",
+            &json!({ "model": "chat", "prompt": "Hello world" })
+        )
+        .1["count"],
+        2
+    );
+    let tools = json!([{ "type": "function", "function": { "name": "f", "parameters": { "type": "object" } } }]);
+    assert_eq!(
+        http::chat(&url, json!({ "model": "chat", "tools": tools })).0,
+        200
+    );
+    let model = &world.status()["models"][0];
+    assert_eq!(
+        (&model["engine"], &model["parallel"]),
+        (&json!("vllm"), &json!(128))
+    );
+    world.llmjob("stop").ok();
+    world.assert_ended("stopped");
+}
+
+#[test]
+#[ignore = "scripts/test --full"]
+fn base_embedding_and_reranking_models_become_ready() {
+    let _turn = engine_turn();
+    for (model, path, request, result) in [
+        (
+            "base",
+            "/v1/completions",
+            json!({ "prompt": "The sea", "max_tokens": 2 }),
+            "/choices/0/text",
+        ),
+        (
+            "embed",
+            "/v1/embeddings",
+            json!({ "input": "The sea" }),
+            "/data/0/embedding/383",
+        ),
+        (
+            "rerank",
+            "/v1/rerank",
+            json!({ "query": "sea", "documents": ["bread", "The sea is salty."] }),
+            "/results/1/relevance_score",
+        ),
+    ] {
+        let world = World::local();
+        let (status, reply) = http::post(
+            &serve(&world, &testbed(&format!("models/{model}"))),
+            path,
+            &request,
+        );
+        assert!(
+            status == 200 && reply.pointer(result).is_some(),
+            "{model}: {reply}"
+        );
+        world.llmjob("stop").ok();
+    }
+}
