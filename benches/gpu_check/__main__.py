@@ -21,10 +21,13 @@ hint: name the driver's manifest, as in VK_DRIVER_FILES=/usr/share/vulkan/icd.d/
 
 
 def unpack_programs(folder: Path) -> None:
-    with zipfile.ZipFile(Path(__file__).parent) as bundle, bundle.open("programs.tar.xz") as packed:
-        with tarfile.open(fileobj=packed, mode="r|xz") as archive:
-            archive.extraction_filter = getattr(tarfile, "data_filter", None)
-            archive.extractall(folder)
+    with (
+        zipfile.ZipFile(Path(__file__).parent) as bundle,
+        bundle.open("programs.tar.xz") as packed,
+        tarfile.open(fileobj=packed, mode="r|xz") as archive,
+    ):
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(folder)
 
 
 def find_device(llmjob: Llmjob) -> str:
