@@ -260,7 +260,12 @@ fn an_adapter_must_be_one_for_that_model_and_is_listed_beside_it() {
     );
     assert_eq!(world.status()["models"][1]["adapters"], json!(["sql"]));
     assert_has(
-        &http::post(&url, "/v1/echo", &json!({ "model": "sql" })).1["arguments"].to_string(),
+        &world.status()["models"][1]["engine_arguments"].to_string(),
         &["n.gguf", "--lora-scaled"],
+    );
+    assert_eq!(http::content(&url, json!({ "model": "sql" })), " 0 1 2");
+    assert_eq!(
+        http::post(&url, "/v1/echo", &json!({ "model": "sql" })).0,
+        400
     );
 }
