@@ -1,10 +1,14 @@
 //! The agent: the job's top process. It runs the engines, answers links, and ends the job by its own clock.
 
+mod accounts;
 mod container;
 mod counter;
 mod fleet;
+mod health;
 mod log;
 mod obtain;
+mod peers;
+mod ranks;
 pub(crate) mod reaper;
 mod replica;
 mod server;
@@ -23,11 +27,12 @@ use tokio_util::sync::CancellationToken;
 use self::counter::Counter;
 use self::fleet::Fleet;
 use self::log::Log;
+use self::peers::head::{Peer, Peers, Ties};
 use self::replica::Replica;
 use crate::error::{Context, Error, Hint, Result};
 use crate::gpu::{Driver, Inventory};
 use crate::os::signals::Terminations;
-use crate::os::{self, files};
+use crate::os::{self, cluster_node, files};
 use crate::store::Store;
 use crate::types::status::Usage;
 use crate::types::units::Span;
@@ -53,7 +58,10 @@ struct Agent {
     deadline: watch::Sender<Option<Instant>>,
     /// Its times are filled in as it is sent.
     report: watch::Sender<Report>,
+    /// On this node.
     usage: watch::Sender<Option<Usage>>,
+    /// For the head of a job of several nodes: those of the others that have joined.
+    peers: watch::Sender<Peers>,
     /// How many supervisors are watching.
     watchers: Counter,
     in_flight: Counter,
@@ -61,6 +69,31 @@ struct Agent {
     descriptors: Arc<Semaphore>,
     obtaining: tokio::sync::Mutex<()>,
     stopping: CancellationToken,
+}
+
+/// How an agent has ended.
+struct End {
+    ending: Ending,
+    /// Whether it was another of the job's nodes that came to this end.
+    is_second_hand: bool,
+}
+
+impl End {
+    fn heard(ending: Ending) -> Self {
+        Self {
+            ending,
+            is_second_hand: true,
+        }
+    }
+}
+
+impl From<Ending> for End {
+    fn from(ending: Ending) -> Self {
+        Self {
+            ending,
+            is_second_hand: false,
+        }
+    }
 }
 
 /// Takes the job's folder, the path of its orders, and a private folder on this node.
@@ -71,17 +104,21 @@ pub(crate) async fn run(arguments: &[String]) -> Result<u8> {
     let folder = Path::new(folder);
     let log = Log::to_stderr();
     let started = start_time();
-    let ending = serve(folder, orders.as_ref(), scratch.as_ref(), &log, started)
+    let End {
+        ending,
+        is_second_hand,
+    } = serve(folder, orders.as_ref(), scratch.as_ref(), &log, started)
         .await
-        .unwrap_or_else(Ending::Failed);
+        .unwrap_or_else(|error| Ending::Failed(error).into());
     log.say(&ending);
     log.close().await;
-    let status = u8::from(matches!(ending, Ending::Failed(_)));
+    let status = u8::from(matches!(ending, Ending::Failed(_) | Ending::Lost(_)));
     files::write_json(
         &folder.join(job_files::EXIT_RECORD),
         &ExitRecord {
             ending,
             ran: started.elapsed(),
+            is_second_hand,
         },
         files::PRIVATE,
     )?;
@@ -117,8 +154,8 @@ async fn serve(
     scratch: &Path,
     log: &Log,
     started: Instant,
-) -> Result<Ending> {
-    let mut terminations = Terminations::listen()?;
+) -> Result<End> {
+    let terminations = Terminations::listen()?;
     let read =
         || files::read_json(orders_path)?.context(format!("{} is missing", orders_path.display()));
     let orders: Orders = on_shared_disk(orders_path, read)
@@ -131,83 +168,129 @@ async fn serve(
         );
         return Err(Error::new(problem).with_hint("use the same release of llmjob on both sides"));
     }
-    // The keys need not lie on a shared disk any longer.
-    std::fs::remove_file(orders_path).ok();
-
     let driver = Driver::find();
-    let inventory = Inventory::take(&driver, &orders.gpu_ids);
-    let specs = &orders.replicas.specs;
-    let report = Report {
-        node: os::hostname(),
-        gpus: inventory
-            .at(&orders.replicas.gpu_positions())
-            .filter_map(|device| device.gpu.clone())
-            .collect(),
-        can_isolate: specs.is_empty() && crate::engine::process::can_isolate().await,
-        generation: orders.replicas.generation,
-        replicas: specs
-            .iter()
-            .map(|spec| {
-                (
-                    spec.id,
-                    ReplicaState::Loading {
-                        detail: "starting".into(),
-                    },
-                )
-            })
-            .collect(),
-        ..Report::default()
-    };
-    log.say(format!(
-        "llmjob {} on {}",
-        env!("CARGO_PKG_VERSION"),
-        report.node
-    ));
-    let agent = Arc::new(Agent {
-        store: Store::open(&orders.store)?,
-        assignment: watch::Sender::new(orders.replicas.clone()),
-        replicas: Mutex::default(),
-        deadline: watch::Sender::new(orders.walltime.map(|walltime| started + walltime)),
-        report: watch::Sender::new(report),
-        usage: watch::Sender::new(None),
-        log: log.clone(),
-        watchers: Counter::default(),
-        in_flight: Counter::default(),
-        descriptors: Semaphore::new(os::spare_descriptors().min(Semaphore::MAX_PERMITS)).into(),
-        obtaining: tokio::sync::Mutex::default(),
-        stopping: CancellationToken::new(),
-        orders,
-        inventory,
-        started,
-    });
-    let address = server::listen(&agent, scratch).await?;
+    let agent = Arc::new(Agent::new(orders, &driver, log, started).await?);
+    telemetry::start(&agent, driver, scratch);
+    match peers::own_rank().filter(|_| agent.orders.nodes.count > 1) {
+        Some(rank @ 1..) => peers::peer::serve(&agent, rank, folder, scratch, terminations).await,
+        _ => lead(&agent, folder, orders_path, scratch, terminations).await,
+    }
+}
+
+/// The work of a job's first node, or its only one.
+async fn lead(
+    agent: &Arc<Agent>,
+    folder: &Path,
+    orders_path: &Path,
+    scratch: &Path,
+    mut terminations: Terminations,
+) -> Result<End> {
+    let address = server::listen(agent, scratch).await?;
     let path = folder.join(job_files::ADDRESS);
     on_shared_disk(&path, || files::write_json(&path, &address, files::PRIVATE)).await?;
 
-    telemetry::start(&agent, driver, scratch);
+    let mut ties = Ties::start(agent, folder);
     let mut fleet = Fleet::default();
-    let ending = tokio::select! {
+    let unattended = async {
+        agent.all_peers().await;
+        // Every node has read the keys, so they need not lie on a shared disk any longer.
+        std::fs::remove_file(orders_path).ok();
+        agent.abandoned().await;
+    };
+    let end = tokio::select! {
         biased;
-        _ = terminations.next() => Ending::Signalled,
-        () = agent.out_of_time() => Ending::Walltime,
-        () = agent.abandoned() => Ending::Abandoned,
-        error = fleet.follow(&agent, scratch) => Ending::Failed(error),
+        _ = terminations.next() => Ending::Signalled.into(),
+        () = unattended => Ending::Abandoned.into(),
+        () = agent.out_of_time() => Ending::Walltime.into(),
+        end = ties.first_loss() => end,
+        error = fleet.follow(agent, scratch) => Ending::Failed(error).into(),
     };
     agent
         .report
-        .send_modify(|report| report.ending = Some(ending.clone()));
+        .send_modify(|report| report.ending = Some(end.ending.clone()));
     agent.stopping.cancel();
-    fleet.finish().await;
-    tokio::time::timeout(
-        LAST_REPORT_TIMEOUT,
-        agent.watchers.reaches(|count| count == 0),
-    )
-    .await
-    .ok();
-    Ok(ending)
+    tokio::join!(fleet.finish(), ties.finish());
+    let unwatched = agent.watchers.reaches(|count| count == 0);
+    tokio::time::timeout(LAST_REPORT_TIMEOUT, unwatched)
+        .await
+        .ok();
+    Ok(end)
 }
 
 impl Agent {
+    async fn new(orders: Orders, driver: &Driver, log: &Log, started: Instant) -> Result<Self> {
+        let inventory = Inventory::take(driver, &orders.gpu_ids);
+        let specs = &orders.replicas.specs;
+        let report = Report {
+            node: os::hostname(),
+            gpus: inventory
+                .at(&orders.replicas.gpu_positions())
+                .filter_map(|device| device.gpu.clone())
+                .collect(),
+            can_isolate: specs.is_empty() && crate::engine::process::can_isolate().await,
+            generation: orders.replicas.generation,
+            replicas: specs
+                .iter()
+                .map(|spec| {
+                    (
+                        spec.id,
+                        ReplicaState::Loading {
+                            detail: "starting".into(),
+                        },
+                    )
+                })
+                .collect(),
+            ..Report::default()
+        };
+        log.say(format!(
+            "llmjob {} on {}",
+            env!("CARGO_PKG_VERSION"),
+            report.node
+        ));
+        Ok(Self {
+            peers: watch::Sender::default(),
+            store: Store::open(&orders.store)?,
+            assignment: watch::Sender::new(orders.replicas.clone()),
+            replicas: Mutex::default(),
+            deadline: watch::Sender::new(orders.walltime.map(|walltime| started + walltime)),
+            report: watch::Sender::new(report),
+            usage: watch::Sender::new(None),
+            log: log.clone(),
+            watchers: Counter::default(),
+            in_flight: Counter::default(),
+            descriptors: Semaphore::new(os::spare_descriptors().min(Semaphore::MAX_PERMITS)).into(),
+            obtaining: tokio::sync::Mutex::default(),
+            stopping: CancellationToken::new(),
+            orders,
+            inventory,
+            started,
+        })
+    }
+
+    /// Waits until all of the job's other nodes have joined, and returns them by rank.
+    async fn all_peers(&self) -> Vec<Peer> {
+        let count = self.orders.nodes.count.saturating_sub(1) as usize;
+        self.peers
+            .subscribe()
+            .wait_for(|peers| peers.len() == count)
+            .await
+            .ok();
+        self.peers.borrow().values().cloned().collect()
+    }
+
+    fn usage_of_job(&self) -> Usage {
+        let own = self.usage.borrow().clone().unwrap_or_default();
+        if self.orders.nodes.count == 1 {
+            return own;
+        }
+        let mut nodes = vec![Usage {
+            node: Some(cluster_node::name()),
+            ..own
+        }];
+        nodes.extend(self.peers.borrow().values().map(|peer| peer.usage.clone()));
+        Usage::of_nodes(nodes)
+    }
+
     /// For what engines compile, which would otherwise go in a home that may be small or read-only.
     fn cache(&self) -> PathBuf {
         self.store.root.join("cache")

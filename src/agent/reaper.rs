@@ -42,6 +42,7 @@ pub(crate) async fn run(folder: &Path, orders: Option<&Path>) -> Result<u8> {
             &ExitRecord {
                 ending: Ending::Died,
                 ran: started.elapsed(),
+                is_second_hand: false,
             },
             files::PRIVATE,
         )?;
@@ -51,18 +52,25 @@ pub(crate) async fn run(folder: &Path, orders: Option<&Path>) -> Result<u8> {
         std::fs::read(&exit_record)
             .and_then(|words| std::fs::write("/dev/termination-log", words))
             .ok();
-        // An evicted pod is gone in a moment, and its Job notes the eviction only if the pod failed.
-        if matches!(
-            files::read_json(&exit_record),
-            Ok(Some(ExitRecord {
-                ending: Ending::Signalled,
-                ..
-            }))
-        ) {
-            return Ok(TERMINATED);
+        if let Ok(Some(record)) = files::read_json(&exit_record) {
+            return Ok(status_of_pod(&record, status));
         }
     }
     Ok(status)
+}
+
+/// The first pod to fail ends its Job's others, and gives the Job its reason. So among several, exactly the one where
+/// the end began must fail. And an evicted pod is gone in a moment: its Job notes the eviction only if it failed.
+fn status_of_pod(record: &ExitRecord, of_agent: u8) -> u8 {
+    if record.is_second_hand {
+        0
+    } else if record.ending == Ending::Signalled {
+        TERMINATED
+    } else if super::peers::own_rank().is_some() {
+        of_agent.max(1)
+    } else {
+        of_agent
+    }
 }
 
 async fn say(words: &str) {

@@ -2,27 +2,30 @@
 
 use std::convert::Infallible;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep, timeout};
-
 use tokio_util::sync::CancellationToken;
 
 use super::Agent;
-use super::counter::Counter;
+use super::accounts::{TAIL_LINES, Verdict};
+use super::health::{self, Failure, Ready};
+use super::peers::head::Peer;
+use super::ranks::{Observer, Ranks};
 use super::setup::{self, Setup};
+use crate::engine::Client;
 use crate::engine::fit::Shortage;
-use crate::engine::process::{KILLED, Running, Wiring};
-use crate::engine::{Client, Invocation, Placement};
+use crate::engine::process::{KILLED, Wiring};
 use crate::error::{Context, Error, Kind, Result};
-use crate::gpu::{self, Inventory};
-use crate::os::{self, lock, process};
-use crate::store::upkeep::LEASE_RENEWAL;
+use crate::gpu::Inventory;
+use crate::os::{self, lock};
+use crate::store::upkeep::{LEASE_RENEWAL, Lease};
 use crate::store::{Digest, Progress};
-use crate::types::units::{Size, Span};
+use crate::types::units::Size;
 use crate::types::{Isolation, LONGEST_REMOVAL, ReplicaSpec, ReplicaState, Serving};
 
 /// Runs in a row that fail before any request has reached them, before the GPUs are given up. An engine that has
@@ -32,13 +35,6 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// A run this long was a success, even if nobody used it.
 const STEADY: Duration = Duration::from_secs(600);
 const LOAD_TIMEOUT: Duration = Duration::from_secs(3600);
-/// llama.cpp notices that a client has left only after a second without other business.
-const SHORTEST_PROBE_GAP: Duration = Duration::from_millis(1200);
-const LONGEST_PROBE_GAP: Duration = Duration::from_secs(10);
-const TAIL_LINES: usize = 12;
-/// An engine that lives this long after it has complained of memory has got over it.
-const COMPLAINT_LASTS: Duration = Duration::from_secs(120);
-
 pub(super) struct Replica {
     pub spec: ReplicaSpec,
     /// The GPUs as they were before it started.
@@ -52,60 +48,30 @@ pub(super) struct Replica {
     digest: OnceCell<Option<Digest>>,
 }
 
-/// An engine that can take requests.
-pub(super) struct Ready {
-    pub setup: Arc<Setup>,
-    pub client: Client,
-    pub in_flight: Counter,
-    /// Counts the pieces of responses that have come from it.
-    pub pieces: AtomicU64,
-    /// Counts the requests that have reached it.
-    pub requests: AtomicU64,
-    /// Set when it has failed a request, until it is known to be alive.
-    pub is_in_doubt: AtomicBool,
-}
-
-impl Ready {
-    /// A server can outlive its model by seconds, and fail every request meanwhile. One that is slow to say is alive.
-    pub async fn check_alive(&self) -> bool {
-        let placement = timeout(
-            SHORTEST_PROBE_GAP,
-            self.setup.server.placement(&self.client),
-        )
-        .await;
-        let is_dead = matches!(placement, Ok(Err(_) | Ok(Placement::Unloaded)));
-        self.is_in_doubt.store(is_dead, Relaxed);
-        !is_dead
-    }
-}
-
-enum Failure {
-    /// Another try may go better.
-    Passing(Error),
-    Lasting(Error),
-    /// Another try may go better with less, and else this stands.
-    TooLarge(Shortage, Box<Failure>),
-}
-
 /// How one run of an engine went.
 struct Run {
     /// `None` if it was no longer wanted.
     failure: Option<Failure>,
+    /// The lines that explain that.
+    output: String,
     /// Whether a request had reached it.
     was_used: bool,
 }
 
 /// Tells a lack of memory from other failures: by what the engine printed or answered, or by its being killed as it loads.
 fn diagnose(
-    error: Error,
+    verdict: &Verdict,
     complaint: Option<Shortage>,
     was_ready: bool,
     setup: &Setup,
-    agent: &Agent,
 ) -> Failure {
+    let error = verdict.error.clone();
+    if !setup.is_sized() {
+        return Failure::Passing(error);
+    }
     let account = format!("{error:#}");
     let Some(shortage) = complaint.or_else(|| setup.engine.shortage(&account)) else {
-        if account == KILLED && !was_ready {
+        if account.ends_with(KILLED) && !was_ready {
             let error =
                 error.with_hint("if the job has run out of memory, ask for more with --mem");
             return Failure::TooLarge(Shortage::Slots, Failure::Passing(error).into());
@@ -120,7 +86,7 @@ fn diagnose(
         "the engine runs out of memory, even with {}",
         setup.size()
     ))
-    .because(agent.log.tail(TAIL_LINES))
+    .because(&verdict.output)
     .with_hint("use more --gpus or --mem, less --context or --parallel, or a smaller quantisation");
     Failure::TooLarge(shortage, Failure::Lasting(error).into())
 }
@@ -184,8 +150,14 @@ impl Replica {
         }
     }
 
-    /// Returns when it is no longer wanted, or the engine is given up.
-    pub async fn run(&self, agent: &Agent) -> Result<()> {
+    /// Gets its files and its engine on each of its nodes. Returns the peers among those.
+    async fn prepare(&self, agent: &Agent) -> Result<(Setup, Vec<Lease>, Vec<Peer>)> {
+        if agent.orders.nodes.count > 1 {
+            let detail = "waiting for the job's other nodes".into();
+            self.announce(agent, ReplicaState::Loading { detail });
+        }
+        let mut peers = agent.all_peers().await;
+        peers.truncate(self.spec.nodes.saturating_sub(1) as usize);
         let report = |Progress { what, bytes }| {
             let share = bytes.map(|(done, all)| {
                 format!(", {}% of {}", done * 100 / all.max(1), Size(all).rounded())
@@ -202,8 +174,17 @@ impl Replica {
             folder: &self.folder,
             neighbours: self.neighbours,
         };
-        let (setup, leases) = tokio::select! {
-            prepared = setup::prepare(agent, &self.spec, &place, &report) => prepared?,
+        let ((setup, leases), _) = tokio::try_join!(
+            setup::prepare(agent, &self.spec, &place, &report),
+            try_join_all(peers.iter().map(|peer| peer.prepare(agent, &self.spec))),
+        )?;
+        Ok((setup, leases, peers))
+    }
+
+    /// Returns when it is no longer wanted, or the engine is given up.
+    pub async fn run(&self, agent: &Agent) -> Result<()> {
+        let (setup, leases, peers) = tokio::select! {
+            prepared = self.prepare(agent) => prepared?,
             () = self.unwanted(agent) => return Ok(()),
         };
         let keep_lease = async {
@@ -215,12 +196,17 @@ impl Replica {
             }
         };
         tokio::select! {
-            outcome = self.keep_running(agent, Arc::new(setup)) => outcome.context(format!("cannot serve {}", self.spec.model)),
+            outcome = self.keep_running(agent, Arc::new(setup), &peers) => outcome.context(format!("cannot serve {}", self.spec.model)),
             never = keep_lease => never,
         }
     }
 
-    async fn keep_running(&self, agent: &Agent, mut setup: Arc<Setup>) -> Result<()> {
+    async fn keep_running(
+        &self,
+        agent: &Agent,
+        mut setup: Arc<Setup>,
+        peers: &[Peer],
+    ) -> Result<()> {
         let mut failures = 0;
         let mut detail = format!("starting {}", setup.serving.engine);
         loop {
@@ -228,8 +214,9 @@ impl Replica {
             let started = Instant::now();
             let Run {
                 mut failure,
+                output,
                 was_used,
-            } = self.run_once(agent, &setup).await?;
+            } = self.run_once(agent, &setup, peers).await?;
             if let Some(Failure::TooLarge(shortage, otherwise)) = failure {
                 if let Some(smaller) = setup.smaller(&self.spec, shortage)? {
                     detail = format!(
@@ -258,9 +245,7 @@ impl Replica {
                     .hint()
                     .unwrap_or("`llmjob logs` has the engine's whole output");
                 let problem = format!("{error:#}, {failures} times in a row");
-                return Err(Error::new(problem)
-                    .because(agent.log.tail(TAIL_LINES))
-                    .with_hint(hint));
+                return Err(Error::new(problem).because(output).with_hint(hint));
             }
             detail = format!("restarting: {error:#}");
             agent.log.say(&detail);
@@ -279,29 +264,12 @@ impl Replica {
         }
     }
 
-    fn invocation(&self, agent: &Agent, setup: &Setup, wiring: &Wiring) -> Result<Invocation> {
-        let mut invocation = setup.server.invocation(&wiring.listen)?;
-        for argument in &self.spec.args {
-            invocation.argv.extend(setup.server.spell(argument));
-        }
-        invocation
-            .env
-            .extend(self.inventory.variables(&self.spec.gpus));
-        invocation.env("CUDA_CACHE_PATH", agent.cache().display());
-        for pair in &self.spec.env {
-            invocation.env(&pair.key, &pair.value);
-        }
-        Ok(match &setup.container {
-            Some(container) => container.wrap(invocation),
-            None => invocation,
-        })
-    }
-
-    async fn run_once(&self, agent: &Agent, setup: &Arc<Setup>) -> Result<Run> {
+    async fn run_once(&self, agent: &Agent, setup: &Arc<Setup>, peers: &[Peer]) -> Result<Run> {
         let spec = &self.spec;
         let wiring =
             Wiring::choose(setup.server.takes_socket(), spec.isolation, &self.folder).await?;
-        let invocation = self.invocation(agent, setup, &wiring)?;
+        let rank = agent.first_rank(peers)?;
+        let invocation = setup.invocation(agent, spec, &self.inventory, &wiring, rank.as_ref())?;
         agent.log.say(format!(
             "starting {}",
             crate::text::quote_all(&invocation.argv)
@@ -318,53 +286,35 @@ impl Replica {
                 os::hostname()
             ));
         }
-        let log = agent.log.clone();
-        let noting = setup.clone();
-        let complaint = Arc::new(Mutex::new(None));
-        let latest_complaint = complaint.clone();
-        let mut running = Running::start(&invocation, &gpu::SELECTORS, &wiring, move |line| {
-            if let Some(shortage) = noting.engine.shortage(&line) {
-                *lock(&latest_complaint) = Some((shortage, Instant::now()));
-            }
-            if noting.server.note(&line) {
-                log.add(&line);
-            }
-        })?;
-        let client = Client::new(wiring);
-        let ready = Arc::new(Ready {
-            setup: setup.clone(),
-            client,
-            in_flight: Counter::default(),
-            pieces: 0.into(),
-            requests: 0.into(),
-            is_in_doubt: false.into(),
-        });
-        let tree = running.pid();
+        let mut ranks = Ranks::start(agent, setup, &invocation, &wiring, peers)?;
+        if let Some(rank) = rank {
+            ranks
+                .start_others(agent, spec, self.neighbours, rank.rendezvous, peers)
+                .await;
+        }
+        let observer = ranks.observer.clone();
+        let ready = Arc::new(Ready::new(setup.clone(), Client::new(wiring)));
         let failure = tokio::select! {
             biased;
             () = self.unwanted(agent) => None,
-            error = running.exited() => Some(Failure::Passing(error)),
-            Err(failure) = self.load_and_watch(agent, &ready, serving, tree) => Some(failure),
+            error = ranks.exited() => Some(Failure::Passing(error)),
+            Err(failure) = self.load_and_watch(agent, &ready, serving, &observer) => Some(failure),
         };
         let was_ready = lock(&self.ready).take().is_some();
-        self.announce(
-            agent,
-            ReplicaState::Loading {
-                detail: "the engine has stopped".into(),
-            },
-        );
-        running.stop().await;
-        let complaint = lock(&complaint)
-            .filter(|(_, at)| at.elapsed() < COMPLAINT_LASTS)
-            .map(|(shortage, _)| shortage);
-        let failure = match failure {
-            Some(Failure::Passing(error)) if setup.is_sized() => {
-                Some(diagnose(error, complaint, was_ready, setup, agent))
-            }
-            failure => failure,
+        let detail = "the engine has stopped".into();
+        self.announce(agent, ReplicaState::Loading { detail });
+
+        let (failure, output) = if let Some(Failure::Passing(error)) = failure {
+            let verdict = ranks.stop_after(error).await;
+            let failure = diagnose(&verdict, observer.shortage(), was_ready, setup);
+            (Some(failure), verdict.output)
+        } else {
+            ranks.stop().await;
+            (failure, agent.log.tail(TAIL_LINES))
         };
         Ok(Run {
             failure,
+            output,
             was_used: ready.requests.load(Relaxed) > 0,
         })
     }
@@ -374,22 +324,26 @@ impl Replica {
         agent: &Agent,
         ready: &Arc<Ready>,
         mut serving: Serving,
-        tree: u32,
+        ranks: &Observer,
     ) -> Result<Infallible, Failure> {
         let engine = &ready.setup.server;
         let client = &ready.client;
-        let loaded = timeout(LOAD_TIMEOUT, engine.load(client))
-            .await
-            .context("the model does not finish loading");
-        serving.continues = match loaded.flatten() {
+        let loaded = tokio::select! {
+            loaded = engine.load(client) => loaded,
+            () = sleep(LOAD_TIMEOUT) => Err(Error::new("the model does not finish loading")),
+            error = health::watch_rendezvous(&self.spec, ranks), if self.spec.nodes > 1 => Err(error),
+        };
+        serving.continues = match loaded {
             Ok(proof) => proof.continues,
             Err(error) if error.kind() == Kind::Unsuitable => return Err(Failure::Lasting(error)),
             Err(error) => return Err(Failure::Passing(error)),
         };
         serving.version = engine.version(client).await;
+        let placement = engine.placement(client).await.map_err(Failure::Passing)?;
         serving
             .warnings
-            .extend(self.judge(engine.placement(client).await.map_err(Failure::Passing)?)?);
+            .extend(health::judge(&self.spec, placement)?);
+        ranks.note_ready();
         *lock(&self.ready) = Some(ready.clone());
         self.has_been_ready.store(true, Relaxed);
         self.announce(agent, ReplicaState::Ready(serving.clone()));
@@ -418,85 +372,7 @@ impl Replica {
             }
             Ok(())
         };
-        tokio::try_join!(record_digest, self.watch(ready, tree)).map(|((), never)| never)
-    }
-
-    /// Refuses a model that is not where it was asked to be, or returns a warning if that is allowed.
-    fn judge(&self, placement: Placement) -> Result<Option<String>, Failure> {
-        let (Placement::Cpu(account) | Placement::Spilled(account)) = &placement else {
-            if placement == Placement::Unloaded {
-                return Err(Failure::Passing(Error::new(
-                    "the engine has lost the model",
-                )));
-            }
-            return Ok(None);
-        };
-        if self.spec.gpus.is_empty() {
-            return Ok(None);
-        }
-        if self.spec.allow_cpu {
-            return Ok(Some(format!("serving from the CPU: {account}")));
-        }
-        let refusal = Failure::Lasting(Error::new("the model did not land wholly on the GPU").because(account).with_hint(
-            "use an engine built for this node's GPUs, more --gpus or less --context; or serve anyway with --allow-cpu",
-        ));
-        if matches!(placement, Placement::Spilled(_)) {
-            return Err(Failure::TooLarge(Shortage::Slots, refusal.into()));
-        }
-        Err(refusal)
-    }
-
-    /// Busy is not dead: an engine with work shows life by its output or its steps, and only an idle one by answering.
-    async fn watch(&self, ready: &Ready, tree: u32) -> Result<Infallible, Failure> {
-        let engine = &ready.setup.server;
-        let stall = self.spec.stall;
-        let gap = (stall / 4).clamp(SHORTEST_PROBE_GAP, LONGEST_PROBE_GAP);
-        // An idle Go or Python runtime uses a little CPU too, so it takes a twentieth of a core to count.
-        let least_effort = if engine.counts_steps() {
-            1
-        } else {
-            gap.as_millis() as u64 / 200
-        };
-        let mut alive_at = Instant::now();
-        let mut pieces = 0;
-        let mut effort: Option<u64> = None;
-        loop {
-            sleep(gap).await;
-            let placement = timeout(gap, engine.placement(&ready.client))
-                .await
-                .ok()
-                .and_then(Result::ok);
-            if let Some(placement) = placement.clone() {
-                self.judge(placement)?;
-            }
-            let pieces_before = std::mem::replace(&mut pieces, ready.pieces.load(Relaxed));
-            let flowed = pieces != pieces_before;
-            let alive = if flowed || ready.in_flight.get() == 0 {
-                effort = None;
-                flowed || placement.is_some()
-            } else {
-                let now = if engine.counts_steps() {
-                    let time_left = stall.saturating_sub(alive_at.elapsed()).max(gap);
-                    timeout(time_left, engine.steps(&ready.client))
-                        .await
-                        .ok()
-                        .flatten()
-                } else {
-                    process::cpu_ticks_below(tree)
-                };
-                let before = std::mem::replace(&mut effort, now);
-                now.is_some_and(|now| {
-                    before.is_none_or(|before| now.abs_diff(before) >= least_effort)
-                })
-            };
-            if alive {
-                alive_at = Instant::now();
-            } else if alive_at.elapsed() >= stall {
-                let error = Error::new(format!("the engine made no progress for {}", Span(stall)));
-                return Err(Failure::Passing(
-                    error.with_hint("if it is only slow, raise --stall"),
-                ));
-            }
-        }
+        let watch = health::watch(&self.spec, ready, ranks);
+        tokio::try_join!(record_digest, watch).map(|((), never)| never)
     }
 }

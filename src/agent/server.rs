@@ -22,7 +22,7 @@ use crate::link::delta::Packer;
 use crate::link::{ASSIGN_PATH, DECLINED_HEADER, ENGINE_HEADER, PACKED_HEADER, http2};
 use crate::openai::{self, ApiError};
 use crate::os::sockets::{self, Address, Io};
-use crate::os::{self, lock};
+use crate::os::{cluster_node, lock};
 use crate::types::{Listen, ReplicaId, Report, Update};
 
 /// A stranger who connects and says nothing holds a descriptor no longer than this.
@@ -63,7 +63,7 @@ pub(super) async fn listen(agent: &Arc<Agent>, scratch: &Path) -> Result<Address
         }
     });
     Ok(Address::Tcp {
-        host: os::var("SLURMD_NODENAME").unwrap_or_else(os::hostname),
+        host: cluster_node::name(),
         port,
     })
 }
@@ -161,7 +161,7 @@ fn watch(agent: Arc<Agent>, mut next_line: u64) -> Body {
                 _ = reports.changed() => true,
                 _ = reports_due.tick() => true,
                 _ = usage.changed() => {
-                    let latest = usage.borrow().clone().unwrap_or_default();
+                    let latest = agent.usage_of_job();
                     sockets::send(&mut writer, &Update::<Report>::Usage(latest)).await?;
                     false
                 }

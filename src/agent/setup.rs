@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use super::Agent;
 use super::container::Container;
 use crate::engine::fit::{self, Fit, Shortage, Sizing};
-use crate::engine::{self, Adapter, Engine, Launch, Load, Server, Version};
+use crate::engine::process::Wiring;
+use crate::engine::{self, Adapter, Engine, Invocation, Launch, Load, Rank, Server, Version};
 use crate::error::{Error, Result};
 use crate::gpu::{Device, Inventory};
 use crate::os::files;
@@ -113,6 +114,9 @@ async fn with_model(
     }
 
     let shape = model.outline.shape.clone();
+    if spec.nodes > 1 {
+        engine.split(&shape, program.version, spec.nodes, spec.gpus.len() as u32)?;
+    }
     let asked = sizing(spec, engine, program.version, &shape);
     let first = Sizing {
         context: spec.planned_context.or(asked.context),
@@ -161,6 +165,52 @@ async fn with_model(
 }
 
 impl Setup {
+    /// `rank` is this node's part in an engine that spans several.
+    pub fn invocation(
+        &self,
+        agent: &Agent,
+        spec: &ReplicaSpec,
+        inventory: &Inventory,
+        wiring: &Wiring,
+        rank: Option<&Rank>,
+    ) -> Result<Invocation> {
+        let mut invocation = match rank {
+            Some(rank) => self.server.invocation_of_rank(&wiring.listen, rank)?,
+            None => self.server.invocation(&wiring.listen)?,
+        };
+        for argument in &spec.args {
+            invocation.argv.extend(self.server.spell(argument));
+        }
+        invocation.env.extend(inventory.variables(&spec.gpus));
+        invocation.env("CUDA_CACHE_PATH", agent.cache().display());
+        for pair in &spec.env {
+            invocation.env(&pair.key, &pair.value);
+        }
+        Ok(match &self.container {
+            Some(container) => container.wrap(invocation),
+            None => invocation,
+        })
+    }
+
+    /// The context and the requests at once that its engine is told of.
+    pub fn load_size(&self) -> (Option<u32>, Option<u32>) {
+        let load = self.launch.load.as_ref();
+        (
+            load.map(|load| load.context),
+            load.and_then(|load| load.parallel),
+        )
+    }
+
+    /// With another's [`load_size`](Self::load_size).
+    pub fn with_size(mut self, context: Option<u32>, parallel: Option<u32>) -> Result<Self> {
+        if let Some(load) = &mut self.launch.load {
+            load.context = context.unwrap_or(load.context);
+            load.parallel = parallel;
+        }
+        self.server = self.engine.server(self.launch.clone())?;
+        Ok(self)
+    }
+
     /// With fewer slots or less context, unless the user has fixed both or they are at their least.
     pub fn smaller(&self, spec: &ReplicaSpec, shortage: Shortage) -> Result<Option<Self>> {
         let (Some(room), Some(load)) = (&self.room, &self.launch.load) else {
@@ -230,6 +280,7 @@ fn sizing<'a>(
         engine,
         version,
         shape,
+        nodes: spec.nodes,
         context: spec.context,
         parallel: engine.concurrency_in(&spec.args).or(spec.parallel),
         advised_context: spec.advised_context,
@@ -252,6 +303,7 @@ fn launch(agent: &Agent, spec: &ReplicaSpec, place: &Place, program: String) -> 
         program,
         arguments: spec.args.clone(),
         folder: place.folder.into(),
+        nodes: spec.nodes,
         gpus: spec.gpus.len(),
         share: in_use_by_others.fold(spec.share, f64::min),
         cache: agent.cache(),

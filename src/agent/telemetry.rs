@@ -119,9 +119,9 @@ fn sample(agent: &Agent, driver: &Driver, scratch: PathBuf) {
                 .or_else(resident),
             memory_limit: cgroup.as_ref().map(|cgroup| cgroup.limit),
             disk: Some(disk),
-            disk_limit: None,
             network_in: rate(sysinfo::NetworkData::received),
             network_out: rate(sysinfo::NetworkData::transmitted),
+            ..Usage::default()
         }));
         std::thread::sleep(EVERY);
     }

@@ -63,6 +63,7 @@ impl Client {
             target,
             options,
             warnings,
+            ..
         } = config::locate(config, place.flags.checked()?)?;
         for warning in warnings {
             self.tell(Event::Warning(warning));

@@ -144,6 +144,18 @@ impl Spec {
         self.option("replicas", count.into().to_string())
     }
 
+    /// Nodes for each replica. GPUs, CPUs and memory are then for each node. More than one needs
+    /// [`trust_network`](Self::trust_network).
+    pub fn nodes(self, count: u32) -> Self {
+        self.option("nodes", count)
+    }
+
+    /// Whether an engine may open the ports that it needs between its nodes. They have no authentication, and any
+    /// user of the cluster can reach them.
+    pub fn trust_network(self, is_trusted: bool) -> Self {
+        self.option("trust-network", is_trusted)
+    }
+
     /// GPUs for each replica. 0 serves from the CPU.
     pub fn gpus(self, count: u32) -> Self {
         self.option("gpus", count)
@@ -279,6 +291,7 @@ impl Spec {
         let config = Config::load(home)?;
         let Located {
             target,
+            profile,
             mut options,
             warnings,
         } = config::locate(&config, flags)?;
@@ -292,6 +305,7 @@ impl Spec {
             flags,
             &Catalogue::load(home, &config)?,
         )?;
+        desired.profile = profile;
         if flags.alone().value("name").is_none()
             && let Some(suffix) = self.suffix(home, &desired.name)?
         {

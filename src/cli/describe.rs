@@ -133,7 +133,12 @@ pub(super) fn model(model: &ModelStatus) -> String {
 
 pub(super) fn usage(usage: &Usage) -> String {
     let mut text = format!(
-        "CPU {}, memory {}",
+        "{}CPU {}, memory {}",
+        usage
+            .node
+            .as_ref()
+            .map(|node| format!("on {node}: "))
+            .unwrap_or_default(),
         figure(usage.cpu, 1, " cores"),
         portion(usage.memory, usage.memory_limit)
     );

@@ -153,6 +153,7 @@ fn fields(
             .jobs
             .iter()
             .filter_map(|job| job.usage.as_ref())
+            .flat_map(llmjob::Usage::by_node)
             .map(|usage| ("using", describe::usage(usage))),
     );
     fields.push(("used", describe::cost(status)));

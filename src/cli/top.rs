@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 use std::time::Duration;
 
 use llmjob::text::{last_lines, printable};
-use llmjob::{Client, Error, History, Inspection, JobStatus, Result, State, Status};
+use llmjob::{Client, Error, History, Inspection, JobStatus, Result, State, Status, Usage};
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Stylize};
@@ -195,15 +195,23 @@ fn live_jobs(status: &Status) -> impl Iterator<Item = &JobStatus> {
 fn jobs(status: &Status) -> Panel {
     let mut rows = Vec::new();
     for job in live_jobs(status) {
-        let usage = job.usage.clone().unwrap_or_default();
-        rows.push([
-            job.id.clone().unwrap_or_default(),
-            job.state.clone(),
-            job.node.clone().or(job.reason.clone()).unwrap_or_default(),
-            figure(usage.cpu, 1, " cores"),
-            portion(usage.memory, usage.memory_limit),
-            portion(usage.disk, usage.disk_limit),
-        ]);
+        let of_job = job.usage.clone().unwrap_or_default();
+        let nodes = Some(job.nodes.join(",")).filter(|nodes| !nodes.is_empty());
+        rows.extend(of_job.by_node().iter().map(|usage| {
+            [
+                job.id.clone().unwrap_or_default(),
+                job.state.clone(),
+                usage
+                    .node
+                    .clone()
+                    .or(nodes.clone())
+                    .or(job.reason.clone())
+                    .unwrap_or_default(),
+                figure(usage.cpu, 1, " cores"),
+                portion(usage.memory, usage.memory_limit),
+                portion(usage.disk, usage.disk_limit),
+            ]
+        }));
     }
     panel(
         "Jobs",
@@ -215,9 +223,13 @@ fn jobs(status: &Status) -> Panel {
 fn gpus(status: &Status) -> Panel {
     let mut rows = Vec::new();
     for job in live_jobs(status) {
-        for gpu in job.usage.iter().flat_map(|usage| &usage.gpus) {
+        let nodes = job.usage.iter().flat_map(Usage::by_node);
+        for (node, gpu) in nodes.flat_map(|node| node.gpus.iter().map(move |gpu| (node, gpu))) {
+            let id = job.id.clone().unwrap_or_default();
             rows.push([
-                job.id.clone().unwrap_or_default(),
+                node.node
+                    .as_ref()
+                    .map_or(id.clone(), |node| format!("{id} on {node}")),
                 gpu.index.to_string(),
                 figure(gpu.node_index.map(f64::from), 0, ""),
                 gpu.name.clone(),

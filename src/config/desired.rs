@@ -9,9 +9,11 @@ use super::catalogue::Catalogue;
 use super::layer::{self, Layer};
 use super::model::{Model, ModelOptions};
 use crate::batch;
+use crate::engine::fit::MOST_NODES;
 use crate::engine::{EngineOptions, Weights};
 use crate::error::{Context, Error, Result};
 use crate::scheduler::{SCHEDULERS, Target};
+use crate::store::Shape;
 use crate::store::upkeep::ModelUse;
 use crate::types::options::{
     EndpointOptions, Key, LifetimeOptions, Options, ResourceOptions, TargetOptions,
@@ -28,6 +30,9 @@ pub(crate) struct DesiredState {
     pub pools: BTreeMap<PoolId, PoolSpec>,
     /// Those of the endpoint, its models and its lifetime.
     pub options: Options,
+    /// The one that its options came from, for the commands that hints suggest.
+    #[serde(default)]
+    pub profile: Option<String>,
 }
 
 /// A target, and the options that are about it.
@@ -73,6 +78,7 @@ impl DesiredState {
             models_ever: models.len() as u32,
             models: (0..).map(ModelId).zip(models).collect(),
             pools: [(PoolId(0), pool)].into(),
+            profile: None,
             options: options.only(
                 layer::keys()
                     .filter(|key| !is_about_target(key) && !SPENT_KEYS.contains(&key.name)),
@@ -251,8 +257,12 @@ impl DesiredState {
         }
         for model in self.models.values() {
             let options = self.options_of(model);
-            check_no_zeroes(&options.all, &["stall", "context", "parallel", "cpus"])?;
+            check_no_zeroes(
+                &options.all,
+                &["stall", "context", "parallel", "cpus", "nodes"],
+            )?;
             options.engine.check()?;
+            check_nodes(&options, &sites)?;
             let gpus = options.resources.gpus.map_or(0, |gpus| gpus.count as usize);
             if sites
                 .iter()
@@ -280,6 +290,27 @@ fn check_adapters(models: &[Model], options: &Options) -> Result<()> {
     models
         .iter()
         .try_for_each(|model| ModelOptions::of(&model.name, options).engine.check())
+}
+
+fn check_nodes(options: &ModelOptions, sites: &[TargetOptions]) -> Result<()> {
+    let nodes = options.resources.nodes();
+    let Some(engine) = options.engine.asked_engine().filter(|_| nodes > 1) else {
+        return Ok(());
+    };
+    if nodes > MOST_NODES {
+        return Err(Error::usage(format!("--nodes is at most {MOST_NODES}"))
+            .with_hint("for more copies of a model, use --replicas"));
+    }
+    engine.split(&Shape::default(), None, nodes, 1)?;
+    if sites.iter().any(|site| !site.trust_network) {
+        return Err(Error::usage(format!("--nodes {nodes} needs --trust-network"))
+            .because(format!(
+                "between its nodes {} opens ports with no authentication, and any user of the cluster could reach them",
+                engine.title()
+            ))
+            .with_hint("if you trust the cluster's network and its users, add --trust-network, or `trust-network = true` to your profile"));
+    }
+    Ok(())
 }
 
 fn check_no_zeroes(options: &Options, keys: &[&str]) -> Result<()> {
@@ -318,6 +349,7 @@ mod tests {
         }
         let config = Config::load(&home)?;
         let Located {
+            profile: _,
             target,
             options,
             warnings,

@@ -23,6 +23,7 @@ use crate::types::options::{Options, TargetOptions};
 /// A target, and the options that hold there.
 pub(crate) struct Located {
     pub target: Target,
+    pub profile: Option<String>,
     pub options: Options,
     /// About flags that mean nothing there.
     pub warnings: Vec<String>,
@@ -38,7 +39,7 @@ pub(crate) fn locate(config: &Config, flags: &Layer) -> Result<Located> {
         layer.lay_over(&mut options);
     }
     options.remove("on");
-    let target = match profile.and_then(named_in).or(word) {
+    let target = match profile.and_then(named_in).or(word.clone()) {
         Some(word) => {
             config.check_is_no_slip(&word)?;
             word.parse()?
@@ -54,6 +55,7 @@ pub(crate) fn locate(config: &Config, flags: &Layer) -> Result<Located> {
         .map(|key| format!("--{} has no effect on {target}", key.name))
         .collect();
     Ok(Located {
+        profile: profile.and(word),
         target,
         options,
         warnings,

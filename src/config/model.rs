@@ -56,9 +56,15 @@ impl ModelOptions {
         for (key, value) in own {
             all.apply(key, value);
         }
+        let resources = ResourceOptions::from_options(&all);
+        let mut engine = EngineOptions::from_options(&all);
+        if resources.nodes() > 1 && engine.asked_engine().is_none() {
+            let by_path = engine.engine_path.as_deref().map(Engine::at_path);
+            engine.engine = by_path.or(Some(Engine::FOR_SEVERAL_NODES));
+        }
         Self {
-            engine: EngineOptions::from_options(&all),
-            resources: ResourceOptions::from_options(&all),
+            engine,
+            resources,
             has_own_resources,
             has_own_replicas,
             all,
@@ -121,6 +127,16 @@ impl Model {
                 .map(|text| adapter(text))
                 .collect::<Result<_>>()?,
         })
+    }
+
+    /// As a command line would give it.
+    pub fn as_written(&self) -> String {
+        let name = &self.name;
+        match self.reference.as_ref().map(ToString::to_string) {
+            Some(source) if stem(&source) == name => source,
+            Some(source) if !source.starts_with(name) => format!("{name}={source}"),
+            _ => name.clone(),
+        }
     }
 
     /// Its own and its adapters'.

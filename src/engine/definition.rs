@@ -8,7 +8,7 @@ use super::fit::Shortage;
 use super::install::{Hardware, Platform, Recipe};
 use super::server::{Launch, Server};
 use super::version::Version;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::store::{Estimate, Outline, Shape};
 use crate::types::{Gpu, Vendor};
 
@@ -84,6 +84,27 @@ pub(crate) trait Definition: Sync {
         true
     }
 
+    /// How it would divide a model among several nodes with `gpus` GPUs each. A version that is unknown is trusted.
+    fn split(
+        &self,
+        _shape: &Shape,
+        _version: Option<Version>,
+        _nodes: u32,
+        _gpus: u32,
+    ) -> Result<Split> {
+        let able = super::Engine::FOR_SEVERAL_NODES;
+        let problem = format!("{} cannot serve a model across nodes", self.title());
+        Err(Error::usage(problem).with_hint(format!(
+            "{} can: name the model's safetensors, with --engine {able}",
+            able.title()
+        )))
+    }
+
+    /// Whose fault an error is that one of its ranks prints. `None` for any other line.
+    fn blame(&self, _line: &str) -> Option<Blame> {
+        None
+    }
+
     /// What a line of its output shows that it has too much of for its memory.
     fn shortage(&self, line: &str) -> Option<Shortage> {
         Shortage::in_words(line)
@@ -118,6 +139,22 @@ pub(crate) trait Definition: Sync {
     }
 
     fn server(&self, launch: Launch) -> Result<Box<dyn Server>>;
+}
+
+/// How a model is divided among GPUs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Split {
+    /// The GPUs that share each layer, all on one node.
+    pub tensor: u32,
+    /// The stages that take turns, each with some of the layers.
+    pub pipeline: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Blame {
+    Own,
+    /// It has lost another rank, or has waited for one in vain.
+    AnotherRank,
 }
 
 /// The form in which an engine takes a model.

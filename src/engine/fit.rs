@@ -15,16 +15,18 @@ const SMALLEST_CONTEXT: u32 = 2048;
 const STAGES: [(u32, u32); 3] = [(16, 16_384), (64, 32_768), (u32::MAX, 32_768)];
 /// Where memory is unknown, or is the system's.
 const USUAL_SLOTS: u32 = 4;
-/// One model stays within one node.
+/// On a node of which nothing is known.
 const MOST_GPUS: u32 = 8;
+pub(crate) const MOST_NODES: u32 = 64;
 
-/// A model on an engine, and what the user, or else the catalogue, has fixed.
+/// A model on an engine, and what the user, or else the catalogue, has fixed. All memory is that of one of its nodes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sizing<'a> {
     pub name: &'a str,
     pub engine: Engine,
     pub version: Option<Version>,
     pub shape: &'a Shape,
+    pub nodes: u32,
     pub context: Option<u32>,
     pub parallel: Option<u32>,
     pub advised_context: Option<u32>,
@@ -101,10 +103,11 @@ impl Sizing<'_> {
             Concurrency::Slots { .. } => parallel.unwrap_or(1),
             Concurrency::Pooled => 1,
         };
+        let whole = self.engine.needs(self.shape, self.version, context, slots);
         Fit {
             context,
             parallel,
-            estimate: self.engine.needs(self.shape, self.version, context, slots),
+            estimate: self.shape.largest_stage(whole, self.nodes),
         }
     }
 
@@ -218,13 +221,19 @@ pub(crate) fn gpus_for(
         .iter()
         .map(|model| format!("{} needs {}\n", model.name, model.least()))
         .collect();
+    let on_each = match models.first() {
+        Some(Sizing {
+            nodes: nodes @ 2.., ..
+        }) => format!(" on each of {nodes} nodes"),
+        _ => String::new(),
+    };
     let subject = if models.len() == 1 {
         "the model does"
     } else {
         "the models do"
     };
     Err(Error::new(format!(
-        "{subject} not fit in {} of {}",
+        "{subject} not fit in {} of {}{on_each}",
         counted(gpus, "GPU"),
         Size(memory).rounded()
     ))
@@ -235,6 +244,31 @@ pub(crate) fn gpus_for(
     .with_hint(format!(
         "try {remedies}a smaller quantisation, or --allow-cpu"
     )))
+}
+
+/// For models that no node holds as they are asked for: the fewest nodes that would, and the GPUs on each.
+pub(crate) fn nodes_for(
+    models: &[Sizing],
+    memory: u64,
+    on_node: Option<u32>,
+) -> Option<(u32, u32)> {
+    if gpus_for(models, None, memory, on_node).is_ok() {
+        return None;
+    }
+    let engine = Engine::FOR_SEVERAL_NODES;
+    (2..=MOST_NODES).find_map(|nodes| {
+        let spread: Vec<_> = models
+            .iter()
+            .map(|model| Sizing {
+                engine,
+                nodes,
+                ..*model
+            })
+            .collect();
+        let can_span = |model: &Sizing| engine.split(model.shape, None, nodes, 1).is_ok();
+        let gpus = gpus_for(&spread, None, memory, on_node).ok()?;
+        spread.iter().all(can_span).then_some((nodes, gpus))
+    })
 }
 
 #[cfg(test)]
@@ -259,6 +293,7 @@ mod tests {
             engine: Engine::usual()[0],
             version: None,
             shape,
+            nodes: 1,
             context: None,
             parallel: None,
             advised_context: None,
@@ -365,6 +400,33 @@ mod tests {
         assert_eq!(gpus_for(&models[..1], None, 24 * GIB, None), Ok(2));
         assert_eq!(gpus_for(&models, None, 24 * GIB, None), Ok(3));
         assert_eq!(gpus_for(&models, None, 80 * GIB, None), Ok(1));
+    }
+
+    #[test]
+    fn a_model_that_no_node_holds_gets_the_fewest_nodes_and_gpus_that_divide_its_heads() {
+        let on_nodes_of_four = |weights| {
+            let shape = llama([80, 8192, 64, 8], weights);
+            nodes_for(&[sizing(&shape)], 80 * GIB, Some(4))
+        };
+        assert_eq!(
+            [250, 320, 700, 40_000].map(on_nodes_of_four),
+            [None, Some((2, 4)), Some((3, 4)), None]
+        );
+    }
+
+    #[test]
+    fn the_node_with_the_most_layers_decides() {
+        let shape = llama([61, 8192, 64, 8], 610);
+        let weights = |nodes| {
+            Sizing {
+                nodes,
+                ..sizing(&shape)
+            }
+            .least()
+            .weights
+                / GIB
+        };
+        assert_eq!([1, 2, 4].map(weights), [610, 309, 160]);
     }
 
     #[test]

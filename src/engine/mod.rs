@@ -24,10 +24,10 @@ use std::ops::Deref;
 use std::str::FromStr;
 
 pub(crate) use self::client::Client;
-pub(crate) use self::definition::{Concurrency, Definition, Quirks, Weights};
+pub(crate) use self::definition::{Blame, Concurrency, Definition, Quirks, Split, Weights};
 pub(crate) use self::ollama::convert;
 pub(crate) use self::options::EngineOptions;
-pub(crate) use self::server::{Adapter, Invocation, Launch, Load, Placement, Server};
+pub(crate) use self::server::{Adapter, Invocation, Launch, Load, Placement, Rank, Server};
 pub(crate) use self::suitability::{check_adapter, check_servable};
 pub(crate) use self::version::Version;
 use crate::types::options::items_from_text;
@@ -56,6 +56,9 @@ impl Engine {
 
     /// The one that gets most out of a GPU when many requests come at once.
     pub const FOR_THROUGHPUT: Self = Self(&vllm::Vllm);
+
+    /// The one that can serve a model across nodes.
+    pub const FOR_SEVERAL_NODES: Self = Self(&vllm::Vllm);
 
     pub fn names() -> Vec<&'static str> {
         ENGINES.iter().map(|engine| engine.name()).collect()

@@ -1,6 +1,7 @@
 //! An engine that runs: its command line, its readiness, its health, and how it is given a request.
 
 use std::fmt::Display;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use async_trait::async_trait;
@@ -10,7 +11,8 @@ use http::{Request, Response};
 
 use super::client::Client;
 use super::proof::Proof;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
+use crate::os::interface::Interface;
 use crate::os::sockets::Address;
 use crate::store::{Shape, Stored};
 
@@ -29,6 +31,8 @@ pub(crate) struct Launch {
     pub folder: PathBuf,
     /// For what is worth keeping between jobs.
     pub cache: PathBuf,
+    pub nodes: u32,
+    /// On each node.
     pub gpus: usize,
     /// Its part of their memory, from 0 to 1.
     pub share: f64,
@@ -46,6 +50,18 @@ impl Launch {
             .take()
             .context(format!("{} has no weights", self.name))
     }
+}
+
+/// One node's part in an engine that spans several. Only rank 0 takes requests.
+#[derive(Clone, Debug)]
+pub(crate) struct Rank {
+    pub number: u32,
+    /// Where rank 0 waits for the others.
+    pub rendezvous: SocketAddr,
+    /// This node's, for the traffic between them.
+    pub interface: Interface,
+    /// Whether the user has named that.
+    pub is_interface_named: bool,
 }
 
 /// A model, and the room that it gets.
@@ -105,6 +121,10 @@ pub(crate) trait Server: Send + Sync {
     }
 
     fn invocation(&self, listen: &Address) -> Result<Invocation>;
+
+    fn invocation_of_rank(&self, _listen: &Address, _rank: &Rank) -> Result<Invocation> {
+        Err(Error::new("this engine runs on one node only"))
+    }
 
     /// One of the user's own arguments, as it reads them.
     fn spell(&self, argument: &str) -> Vec<String> {

@@ -74,6 +74,14 @@ impl Identity {
         Ok((vec![certificate(&self.certificate)?], key, roots))
     }
 
+    /// One that trusts only those who have this same key, as the agents of one job do.
+    pub fn among_its_like(&self) -> Self {
+        Self {
+            peer: self.certificate.clone(),
+            ..self.clone()
+        }
+    }
+
     pub fn acceptor(&self) -> Result<TlsAcceptor> {
         let (chain, key, roots) = self.parts()?;
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider().into())
@@ -87,7 +95,7 @@ impl Identity {
         Ok(Arc::new(config.context(BAD_KEYS)?).into())
     }
 
-    pub(super) async fn connect(&self, stream: Stream) -> Result<Stream> {
+    pub async fn connect(&self, stream: Stream) -> Result<Stream> {
         let (chain, key, roots) = self.parts()?;
         let config = ClientConfig::builder_with_provider(provider().into())
             .with_protocol_versions(&[&TLS13])

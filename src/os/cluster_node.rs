@@ -10,6 +10,11 @@ pub(crate) fn is_in_job() -> bool {
             .is_ok_and(|groups| groups.contains("/step_extern"))
 }
 
+/// The name by which the rest of the cluster knows this machine.
+pub(crate) fn name() -> String {
+    super::var("SLURMD_NODENAME").unwrap_or_else(super::hostname)
+}
+
 /// Whether this machine is set up to submit to a cluster. Having the commands installed is not enough.
 pub(crate) fn can_submit() -> bool {
     let Some(sbatch) = super::which("sbatch") else {

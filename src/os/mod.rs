@@ -3,6 +3,7 @@
 pub(crate) mod clock;
 pub(crate) mod cluster_node;
 pub(crate) mod files;
+pub(crate) mod interface;
 pub(crate) mod log_writer;
 pub(crate) mod network;
 pub(crate) mod owner;

@@ -65,7 +65,7 @@ impl Folders {
         }
     }
 
-    /// `preamble` is comment lines.
+    /// `preamble` is lines that come before the profile's.
     pub fn script(&self, job: &str, preamble: &str) -> String {
         let agent = self.top_process(job);
         let shell = self.shell().join(" ");
@@ -154,7 +154,7 @@ impl Folders {
     /// How a job ended that no scheduler has a word on.
     pub async fn ending(&self, job: &JobRef) -> Result<(Cause, Option<Duration>)> {
         Ok(match self.exit_record(job).await? {
-            Some(ExitRecord { ending, ran }) => (ending.into(), Some(ran)),
+            Some(ExitRecord { ending, ran, .. }) => (ending.into(), Some(ran)),
             None => (
                 Cause::lost(
                     "the job stopped without a word from its agent",

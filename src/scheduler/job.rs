@@ -125,6 +125,7 @@ impl From<Ending> for Cause {
             Ending::Signalled => Self::Cancelled,
             Ending::Abandoned => Self::Abandoned,
             Ending::Failed(error) => Self::Failed(error),
+            Ending::Lost(error) => Self::Lost(error),
             Ending::Died => Self::lost("the agent was killed", ""),
         }
     }

@@ -17,7 +17,7 @@ pub(crate) use self::job::{
     Cause, Grant, JOB_PREFIX, JobState, Observation, Submission, Submitted,
 };
 pub use self::offer::Supply;
-pub(crate) use self::offer::{Features, Needs, Offer, StoreAccess};
+pub(crate) use self::offer::{Features, Needs, NodeLimit, Offer, StoreAccess};
 pub(crate) use self::target::Target;
 
 /// Every scheduler.

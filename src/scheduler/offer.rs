@@ -53,6 +53,7 @@ impl StoreAccess {
 pub(crate) struct Needs {
     /// For the largest replica, if the user has said.
     pub gpus: Option<Gpus>,
+    pub nodes: Option<u32>,
     pub walltime: Option<Duration>,
     /// Whether a job that is preempted would be replaced.
     pub outlasts_preemption: bool,
@@ -65,6 +66,7 @@ impl Needs {
         let lifetime = LifetimeOptions::from_options(options);
         Self {
             gpus: ResourceOptions::from_options(options).gpus,
+            nodes: ResourceOptions::from_options(options).nodes,
             walltime: lifetime.time.map(|span| span.0),
             outlasts_preemption: lifetime.keep_for.is_some(),
             partition: None,
@@ -93,10 +95,20 @@ pub(crate) struct Offer {
     pub gpu_name: Option<String>,
     pub node_gpus: Option<u32>,
     pub node_cpus: Option<u32>,
+    /// `None` where only a submission can tell.
+    pub node_limit: Option<NodeLimit>,
     /// Whether a job gets, and is charged for, a whole node.
     pub whole_node: bool,
     pub isolation: Isolation,
     pub tariff: Option<Tariff>,
+}
+
+/// The most nodes that a job can have.
+#[derive(Clone, Debug)]
+pub(crate) struct NodeLimit {
+    pub count: u32,
+    pub reason: String,
+    pub hint: &'static str,
 }
 
 impl Offer {
@@ -113,6 +125,7 @@ impl Offer {
             gpu_name: None,
             node_gpus: None,
             node_cpus: None,
+            node_limit: None,
             whole_node: false,
             isolation,
             tariff: None,

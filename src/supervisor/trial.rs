@@ -40,7 +40,7 @@ impl<'a> Trial<'a> {
             }),
             cpus: Some(1),
             mem: Some(Size(GIB)),
-            disk: None,
+            ..Resources::default()
         };
         let submission = Submission {
             name: format!("{}-1", layout::new_stem("doctor")?),

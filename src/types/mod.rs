@@ -17,8 +17,8 @@ mod walltime;
 pub(crate) use self::ids::{ChainId, GroupId, JobId, JobRef, ModelId, PoolId, ReplicaId};
 pub(crate) use self::names::{checked_name, slug, unknown};
 pub(crate) use self::orders::{
-    AdapterSpec, Identity, Isolation, Listen, Orders, PROTOCOL, ReplicaSet, ReplicaSpec,
-    STARTED_VARIABLE, greeting,
+    AdapterSpec, Identity, Isolation, Listen, NODE_NAMES_VARIABLE, Nodes, Orders, PROTOCOL,
+    RANK_VARIABLE, ReplicaSet, ReplicaSpec, STARTED_VARIABLE, greeting,
 };
 pub(crate) use self::reference::{Reference, is_plain};
 pub(crate) use self::report::{Ending, ExitRecord, ReplicaState, Report, Serving, Update};

@@ -16,6 +16,11 @@ pub(crate) const PROTOCOL: u32 = 2;
 /// Set by the job's script before its set-up lines, which spend walltime too. In seconds since 1970.
 pub(crate) const STARTED_VARIABLE: &str = "LLMJOB_STARTED";
 
+/// In a job of several nodes, set by its script: which of them this is, counted from 0.
+pub(crate) const RANK_VARIABLE: &str = "LLMJOB_RANK";
+/// Set where the nodes share no folder: their host names, with `{}` for the rank.
+pub(crate) const NODE_NAMES_VARIABLE: &str = "LLMJOB_NODE_NAMES";
+
 /// What a binary prints to show that it can be this release's relay and agent.
 pub(crate) fn greeting() -> String {
     format!("llmjob protocol {PROTOCOL}")
@@ -39,6 +44,7 @@ pub(crate) struct Orders {
     pub gpu_ids: Vec<String>,
     /// The memory of each, for where the driver does not tell.
     pub gpu_memory: Option<u64>,
+    pub nodes: Nodes,
     /// What it starts with. The supervisor may send another set at any time.
     pub replicas: ReplicaSet,
 }
@@ -58,9 +64,24 @@ impl Orders {
             is_in_container: false,
             gpu_ids: Vec::new(),
             gpu_memory: None,
+            nodes: Nodes {
+                count: 1,
+                interface: None,
+                join_timeout: length,
+            },
             replicas: ReplicaSet::default(),
         }
     }
+}
+
+/// A job's nodes, and how they work together.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Nodes {
+    pub count: u32,
+    /// For the engines' traffic. Otherwise it is the one by which the nodes reach each other.
+    pub interface: Option<String>,
+    /// How long those that have started wait for the rest.
+    pub join_timeout: Duration,
 }
 
 /// One side's key and certificate, and the other side's certificate, in PEM.
@@ -118,7 +139,9 @@ pub(crate) struct ReplicaSpec {
     pub image: Option<String>,
     pub args: Vec<String>,
     pub env: Vec<Pair>,
-    /// Positions among the job's GPUs.
+    /// It runs on this many of the job's nodes, from the first on.
+    pub nodes: u32,
+    /// Positions among the job's GPUs, which are the same on each node.
     pub gpus: Vec<usize>,
     /// Its part of their memory, from 0 to 1.
     pub share: f64,

@@ -73,6 +73,8 @@ pub(crate) enum Ending {
     Signalled,
     Abandoned,
     Failed(Error),
+    /// One of the job's nodes has gone, or never came.
+    Lost(Error),
     /// The agent itself was killed, and its reaper cleaned up.
     Died,
 }
@@ -84,7 +86,7 @@ impl std::fmt::Display for Ending {
             Self::Walltime => f.write_str("ended at its walltime"),
             Self::Signalled | Self::Died => f.write_str("ended by a signal"),
             Self::Abandoned => f.write_str("ended: no supervisor came back in time"),
-            Self::Failed(error) => write!(f, "failed: {error}"),
+            Self::Failed(error) | Self::Lost(error) => write!(f, "failed: {error}"),
         }
     }
 }
@@ -94,4 +96,7 @@ impl std::fmt::Display for Ending {
 pub(crate) struct ExitRecord {
     pub ending: Ending,
     pub ran: Duration,
+    /// Whether it was another of the job's nodes that came to this end, and said so.
+    #[serde(default)]
+    pub is_second_hand: bool,
 }

@@ -61,13 +61,27 @@ impl Cuda {
     }
 }
 
-/// What one job asks for. `None` is left to the site.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+/// What one job asks for on each of its nodes. `None` is left to the site.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct Resources {
+    pub nodes: u32,
     pub gpus: Gpus,
     pub cpus: Option<u32>,
     pub mem: Option<Size>,
     pub disk: Option<Size>,
+}
+
+impl Default for Resources {
+    fn default() -> Self {
+        Self {
+            nodes: 1,
+            gpus: Gpus::default(),
+            cpus: None,
+            mem: None,
+            disk: None,
+        }
+    }
 }
 
 /// What an hour costs, in the site's own units.
@@ -87,12 +101,11 @@ impl Tariff {
         }
     }
 
-    /// For a job of one node.
     pub fn rate(&self, resources: &Resources) -> f64 {
-        self.rate_across(1, resources)
+        self.rate_across(1, resources) * f64::from(resources.nodes)
     }
 
-    /// `resources` are those of all the nodes together.
+    /// Takes the GPUs, CPUs and memory for those of all the nodes together.
     pub fn rate_across(
         &self,
         nodes: u32,

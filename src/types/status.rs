@@ -132,7 +132,7 @@ pub struct Status {
     pub busy_gpu_hours: f64,
     /// The part of the GPU-hours without one, loading included, from 0 to 1.
     pub idle_share: Option<f64>,
-    /// The hours that its jobs have run, each on one node.
+    /// The hours that its jobs have run, times their nodes.
     pub node_hours: f64,
     /// The node-hours times the partition's multiplier, where that is known.
     pub charge: Option<f64>,
@@ -284,6 +284,47 @@ pub struct Usage {
     pub network_in: Option<f64>,
     /// In bytes a second.
     pub network_out: Option<f64>,
+    /// For a job of several nodes: what it uses on each, by rank. The other figures are then their sums.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<Usage>,
+    /// Which node this is, for one of those.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+}
+
+impl Usage {
+    /// What the job uses on each of its nodes, even if it has only one.
+    pub fn by_node(&self) -> &[Self] {
+        if self.nodes.is_empty() {
+            std::slice::from_ref(self)
+        } else {
+            &self.nodes
+        }
+    }
+
+    /// The GPUs of the sum are numbered on from one node to the next. A sum is unknown if any of its parts is.
+    pub(crate) fn of_nodes(nodes: Vec<Self>) -> Self {
+        let mut gpus: Vec<GpuUsage> = Vec::new();
+        for node in &nodes {
+            let first = gpus.last().map_or(0, |gpu| gpu.index + 1);
+            gpus.extend(node.gpus.iter().map(|gpu| GpuUsage {
+                index: first + gpu.index,
+                ..gpu.clone()
+            }));
+        }
+        Self {
+            gpus,
+            cpu: nodes.iter().map(|node| node.cpu).sum(),
+            memory: nodes.iter().map(|node| node.memory).sum(),
+            memory_limit: nodes.iter().map(|node| node.memory_limit).sum(),
+            disk: nodes.iter().map(|node| node.disk).sum(),
+            disk_limit: nodes.iter().map(|node| node.disk_limit).sum(),
+            network_in: nodes.iter().map(|node| node.network_in).sum(),
+            network_out: nodes.iter().map(|node| node.network_out).sum(),
+            nodes,
+            node: None,
+        }
+    }
 }
 
 /// One GPU. What cannot be read is `None`.

@@ -18,6 +18,7 @@ mod logs;
 mod memory;
 mod models;
 mod monitoring;
+mod nodes;
 mod real_engines;
 mod real_hub;
 mod real_models;

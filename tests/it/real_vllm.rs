@@ -92,3 +92,39 @@ fn base_embedding_and_reranking_models_become_ready() {
         world.llmjob("stop").ok();
     }
 }
+
+#[test]
+#[ignore = "scripts/test --full"]
+fn on_two_slurm_nodes_it_answers_outlasts_a_killed_rank_and_ends_at_scancel() {
+    let world = World::slurm();
+    let _turn = engine_turn();
+    // The nodes share this machine's cores, and on the CPU a pipeline fails with --enforce-eager.
+    world.configure(&format!(
+        "[profiles.p]\non = 'cluster'\nengine-path = '{}'\nengine-arg = ['-cc.mode=2', '-cc.backend=eager']\n\
+         env = {{ VLLM_CPU_OMP_THREADS_BIND = 'nobind', VLLM_CPU_KVCACHE_SPACE = 1 }}",
+        testbed("vllm/bin/vllm")
+    ));
+    let url = world.serve_models(&format!(
+        "{} --on p --nodes 2 --trust-network --gpus 0 --cpus 1 --context 512 --for 20m",
+        testbed("models/chat")
+    ));
+    let question = "from openai import OpenAI\n\
+        messages = [{'role': 'user', 'content': 'What is the capital of France?'}]\n\
+        print(OpenAI().chat.completions.create(model='chat', messages=messages, temperature=0, max_tokens=12).choices[0].message.content)";
+    world.write("ask.py", question);
+    let ask = || world.python(&world.path("ask.py"), &url).ok();
+    assert_has(&ask(), &["Paris"]);
+
+    world.kill("-KILL", |line| line.starts_with("VLLM::Worker_PP1"));
+    wait_until("the restart", || {
+        world
+            .llmjob("logs")
+            .ok()
+            .contains("restarting: rank 1 on gpu02 failed first")
+    });
+    assert_has(&ask(), &["Paris"]);
+
+    assert_eq!(world.jobs_ever(), 1);
+    world.cluster.cancel(&world.status()["jobs"][0]["id"]);
+    world.assert_ended("cancelled");
+}

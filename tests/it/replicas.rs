@@ -111,7 +111,7 @@ fn vllm_gets_safetensors_from_the_store_offline() {
         ))
     };
     serve("hf:o/r:Q8_0").fails(2, &["vLLM loads safetensors"]);
-    serve("hf:o/r").fails(1, &["there is no vllm", "engine-path"]);
+    serve("hf:o/r").fails(1, &["there is no suitable vllm", "engine-path"]);
     world.install(&example("stand-in"), "vllm");
     let seen = http::post(&serve("hf:o/r").ok(), "/v1/echo", &json!({})).1;
     let arguments: Vec<_> = seen["arguments"]

@@ -14,6 +14,8 @@
 //! for the note `go`).
 //! A first message that is a JSON object gives such fields too, since some routers drop those that they do not know.
 
+mod ranks;
+
 use std::convert::Infallible;
 use std::io::Write;
 use std::path::PathBuf;
@@ -97,6 +99,7 @@ async fn main() {
             note("flooded", "");
         });
     }
+    ranks::meet(flag).await;
     tokio::time::sleep(Duration::from_millis(var("LOAD_MS").parse().unwrap_or(0))).await;
     let (layers, on_gpu) = match var("PLACEMENT").as_str() {
         "partial" => (20, 600),
@@ -130,7 +133,10 @@ async fn main() {
         )
         .fallback(get(async || "{}"))
         .layer(DefaultBodyLimit::disable());
-    match flag("--host").filter(|host| host.ends_with(".sock")) {
+    match flag("--uds")
+        .or(flag("--host"))
+        .filter(|host| host.ends_with(".sock"))
+    {
         Some(path) => axum::serve(tokio::net::UnixListener::bind(path).unwrap(), router)
             .await
             .unwrap(),

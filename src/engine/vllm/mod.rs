@@ -1,6 +1,7 @@
 //! vLLM: safetensors from the store, offline, split over the replica's GPUs.
 
 mod parsers;
+mod ranks;
 mod server;
 mod staging;
 
@@ -10,8 +11,8 @@ use async_trait::async_trait;
 
 use super::fit::Shortage;
 use super::install::{Hardware, Platform, Recipe, Wheels};
-use super::{Definition, Launch, Quirks, Server, Version, Weights};
-use crate::error::Result;
+use super::{Blame, Definition, Launch, Quirks, Server, Split, Version, Weights};
+use crate::error::{Error, Result};
 use crate::os::files;
 use crate::store::{Outline, Shape};
 use crate::types::units::GIB;
@@ -95,7 +96,43 @@ impl Definition for Vllm {
     }
 
     fn splits_evenly(&self, shape: &Shape, gpus: u32) -> bool {
-        tensor_parallel_size(shape, gpus) == gpus
+        ranks::split(shape, 1, gpus).tensor == gpus
+    }
+
+    fn split(
+        &self,
+        shape: &Shape,
+        version: Option<Version>,
+        nodes: u32,
+        gpus: u32,
+    ) -> Result<Split> {
+        let first = ranks::FIRST_VERSION;
+        if let Some(version) = version.filter(|version| *version < first) {
+            return Err(
+                Error::new(format!("vLLM {version} cannot span nodes by itself")).with_hint(
+                    format!("use {first} or later; with none on PATH, llmjob installs one"),
+                ),
+            );
+        }
+        if shape.embeds {
+            return Err(
+                Error::new("vLLM does not divide an embedding model among nodes")
+                    .with_hint("give it one, with --model-option NAME.nodes=1"),
+            );
+        }
+        let split = ranks::split(shape, nodes, gpus);
+        if (1..split.pipeline.into()).contains(&shape.layers) {
+            let problem = format!(
+                "{} layers cannot be divided among {} stages",
+                shape.layers, split.pipeline
+            );
+            return Err(Error::new(problem).with_hint("ask for fewer --nodes or --gpus"));
+        }
+        Ok(split)
+    }
+
+    fn blame(&self, line: &str) -> Option<Blame> {
+        ranks::blame(line)
     }
 
     fn shortage(&self, line: &str) -> Option<Shortage> {
@@ -193,19 +230,6 @@ impl Definition for Vllm {
     }
 }
 
-/// The largest part of `gpus` that each layer can be split over. The rest become stages of a pipeline, which is slower.
-fn tensor_parallel_size(shape: &Shape, gpus: u32) -> u32 {
-    let divides = |size: &u32| {
-        let (size, kv_heads) = (u64::from(*size), shape.kv_heads);
-        shape.heads.is_multiple_of(size)
-            && (kv_heads.is_multiple_of(size) || size.is_multiple_of(kv_heads))
-    };
-    (1..=gpus)
-        .filter(|size| gpus.is_multiple_of(*size))
-        .rfind(divides)
-        .unwrap_or(1)
-}
-
 /// The last value that the user's arguments give a flag. vLLM takes `_` for `-`.
 fn value_of<'a>(flag: &str, arguments: &'a [String]) -> Option<&'a str> {
     let value_at = |(at, argument): (usize, &'a String)| {
@@ -230,7 +254,7 @@ mod tests {
     fn a_layer_is_split_only_in_a_way_that_suits_both_kinds_of_heads() {
         let sizes = |heads, kv_heads| {
             let shape = shape_for_tests("llama", [1, 1, heads, kv_heads], &[]);
-            [2, 3, 4, 6, 8].map(|gpus| tensor_parallel_size(&shape, gpus))
+            [2, 3, 4, 6, 8].map(|gpus| ranks::split(&shape, 1, gpus).tensor)
         };
         assert_eq!(sizes(64, 8), [2, 1, 4, 2, 8]);
         assert_eq!(sizes(24, 4), [2, 1, 4, 2, 8]);

@@ -10,9 +10,9 @@ use http::{Request, Response};
 use memchr::memmem;
 
 use super::parsers::Parsers;
-use super::{staging, tensor_parallel_size, value_of};
+use super::{ranks, staging, value_of};
 use crate::engine::proof::{self, Proof};
-use crate::engine::{Client, EngineOptions, Invocation, Launch, Load, Placement, Server};
+use crate::engine::{Client, EngineOptions, Invocation, Launch, Load, Placement, Rank, Server};
 use crate::error::{Error, Result};
 use crate::openai::{ApiError, Fields};
 use crate::os;
@@ -62,9 +62,49 @@ impl VllmServer {
         value_of(flag, &self.launch.arguments)
     }
 
-    fn add_gpus(&self, server: &mut Invocation) {
-        let gpus = self.launch.gpus as u32;
-        if gpus == 0 {
+    /// All that does not depend on where it listens.
+    fn command_line(&self) -> Result<Invocation> {
+        let mut server = Invocation::of(&self.launch.program);
+        server
+            .arg("serve")
+            .arg(staging::lay_out(&self.load.model, &self.launch)?.display())
+            .option("--served-model-name", &self.launch.name)
+            .option("--max-model-len", self.load.context);
+        if let Some(parallel) = self.load.parallel {
+            server.option("--max-num-seqs", parallel);
+        }
+        self.add_split(&mut server);
+        self.add_memory(&mut server);
+        self.add_parsers(&mut server);
+        self.add_adapters(&mut server)?;
+        self.add_environment(&mut server)?;
+        Ok(server)
+    }
+
+    fn add_split(&self, server: &mut Invocation) {
+        let flags = [
+            "--tensor-parallel-size",
+            "-tp",
+            "--pipeline-parallel-size",
+            "-pp",
+            "--data-parallel-size",
+            "-dp",
+        ];
+        if flags.iter().any(|flag| self.users(flag).is_some()) {
+            return;
+        }
+        let Launch { nodes, gpus, .. } = self.launch;
+        let split = ranks::split(self.load.shape(), nodes, gpus as u32);
+        if gpus > 0 {
+            server.option("--tensor-parallel-size", split.tensor);
+        }
+        if split.pipeline > 1 {
+            server.option("--pipeline-parallel-size", split.pipeline);
+        }
+    }
+
+    fn add_memory(&self, server: &mut Invocation) {
+        if self.launch.gpus == 0 {
             // It would otherwise take most of the node's memory, whatever the job has.
             let needed = self
                 .load
@@ -76,21 +116,6 @@ impl VllmServer {
                 os::var(CPU_CACHE_VARIABLE).unwrap_or(needed.max(LEAST_CPU_CACHE_GIB).to_string());
             server.env(CPU_CACHE_VARIABLE, space);
             return;
-        }
-        let splits = [
-            "--tensor-parallel-size",
-            "-tp",
-            "--pipeline-parallel-size",
-            "-pp",
-            "--data-parallel-size",
-            "-dp",
-        ];
-        if splits.iter().all(|flag| self.users(flag).is_none()) {
-            let by_tensor = tensor_parallel_size(self.load.shape(), gpus);
-            server.option("--tensor-parallel-size", by_tensor);
-            if by_tensor < gpus {
-                server.option("--pipeline-parallel-size", gpus / by_tensor);
-            }
         }
         // Alone on its GPUs, it measures the room for itself.
         if self.launch.share < 1.0 {
@@ -151,7 +176,7 @@ impl VllmServer {
         Ok(())
     }
 
-    fn add_environment(&self, server: &mut Invocation, host: &str) -> Result<()> {
+    fn add_environment(&self, server: &mut Invocation) -> Result<()> {
         let Launch {
             cache,
             threads,
@@ -168,11 +193,6 @@ impl VllmServer {
         server
             .env("FLASHINFER_WORKSPACE_BASE", cache.display())
             .env("XDG_CACHE_HOME", cache.display());
-        // Its workers talk to each other too, and must not do so on the cluster's network.
-        server
-            .env("VLLM_HOST_IP", host)
-            .env("GLOO_SOCKET_IFNAME", "lo")
-            .env("NCCL_SOCKET_IFNAME", "lo");
         // It compiles with tools that lie beside it.
         if let Some(folder) = Path::new(program)
             .parent()
@@ -228,25 +248,33 @@ impl VllmServer {
 
 #[async_trait]
 impl Server for VllmServer {
+    /// Across nodes it cannot have a private network, so only a socket keeps others from its API.
+    fn takes_socket(&self) -> bool {
+        self.launch.nodes > 1
+    }
+
     fn invocation(&self, listen: &Address) -> Result<Invocation> {
         let Address::Tcp { host, port } = listen else {
             return Err(Error::new("vLLM needs a port"));
         };
-        let mut server = Invocation::of(&self.launch.program);
-        server
-            .arg("serve")
-            .arg(staging::lay_out(&self.load.model, &self.launch)?.display());
+        let mut server = self.command_line()?;
         server.option("--host", host).option("--port", port);
+        // Its workers talk to each other too, and must not do so on the cluster's network.
         server
-            .option("--served-model-name", &self.launch.name)
-            .option("--max-model-len", self.load.context);
-        if let Some(parallel) = self.load.parallel {
-            server.option("--max-num-seqs", parallel);
+            .env("VLLM_HOST_IP", host)
+            .env("GLOO_SOCKET_IFNAME", "lo")
+            .env("NCCL_SOCKET_IFNAME", "lo");
+        Ok(server)
+    }
+
+    fn invocation_of_rank(&self, listen: &Address, rank: &Rank) -> Result<Invocation> {
+        let mut server = self.command_line()?;
+        ranks::join(&mut server, self.launch.nodes, rank);
+        if rank.number == 0 {
+            server.option("--uds", listen);
+        } else {
+            server.arg("--headless");
         }
-        self.add_gpus(&mut server);
-        self.add_parsers(&mut server);
-        self.add_adapters(&mut server)?;
-        self.add_environment(&mut server, host)?;
         Ok(server)
     }
 

@@ -130,9 +130,11 @@ function meter(value, limit, text) {
 }
 
 function showTables(status) {
-  const gpuRow = (job, gpu) => [
+  const nodes = status.jobs.flatMap((job) =>
+    (job.usage?.nodes ?? (job.usage ? [job.usage] : [])).map((usage) => ({ job, usage })));
+  const gpuRow = (job, node, gpu) => [
     `${number(gpu.index)} · ${gpu.name ?? UNKNOWN}`,
-    job.id?.split(";")[0],
+    [job.id?.split(";")[0], node].filter(Boolean).join(" on "),
     meter(gpu.utilisation, 100, number(gpu.utilisation, "%")),
     meter(gpu.memory_used, gpu.memory_total, `${quantity(gpu.memory_used, "B")} of ${quantity(gpu.memory_total, "B")}`),
     quantity(gpu.memory_ours, "B"),
@@ -140,7 +142,15 @@ function showTables(status) {
     number(gpu.temperature, "°C"),
   ];
   table("gpus", ["GPU", "Job", "Use", "Memory", "Held by this job", "Power", "Temperature"],
-    status.jobs.flatMap((job) => (job.usage?.gpus ?? []).map((gpu) => gpuRow(job, gpu))));
+    nodes.flatMap(({ job, usage }) => (usage.gpus ?? []).map((gpu) => gpuRow(job, usage.node, gpu))));
+  const nodeRow = ({ job, usage }) => [
+    usage.node,
+    job.id?.split(";")[0],
+    number(usage.cpu, "cores"),
+    meter(usage.memory, usage.memory_limit, quantity(usage.memory, "B")),
+    quantity(usage.disk, "B"),
+  ];
+  table("nodes", ["Node", "Job", "CPU", "Memory", "Disk"], nodes.filter(({ usage }) => usage.node).map(nodeRow));
   const modelRow = ({ name, engine, engine_version, context, replicas, counts }) => [
     name,
     engine && `${engine} ${engine_version ?? ""}`,

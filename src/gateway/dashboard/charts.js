@@ -234,7 +234,7 @@ function timeline(jobs, now) {
     }
     track.setAttribute("role", "img");
     track.setAttribute("aria-label", [...track.children].map((bar) => bar.title).join(", "));
-    const about = [job.node, job.gpus && `${job.gpus} × ${job.gpu ?? "GPU"}`, job.reason].filter(Boolean).join(" · ");
+    const about = [job.nodes?.join(", ") || job.node, job.gpus && `${job.gpus} × ${job.gpu ?? "GPU"}`, job.reason].filter(Boolean).join(" · ");
     const id = job.id?.split(";")[0] ?? job.name;
     return el("div", "job", el("p", "", el("b", "", id), ` ${job.state}`, el("small", "", about)), track);
   });

@@ -31,7 +31,7 @@ impl<K: kube::Resource<DynamicType = ()>> Kind for K {}
 pub(super) struct Cluster {
     pub client: Client,
     pub site: Site,
-    /// For each job whose pod has been given an agent, how that went.
+    /// For each pod that has been given an agent, how that went.
     pub agent_installs: Mutex<HashMap<String, Result<()>>>,
 }
 

@@ -1,25 +1,27 @@
 //! Creating, observing and deleting Jobs.
 
+use std::collections::HashMap;
 use std::slice;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{Event, Node, Pod, ResourceQuota, Secret};
+use k8s_openapi::api::core::v1::{Event, Node, Pod, ResourceQuota, Secret, Service};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::Api;
 use kube::api::{DynamicObject, ListParams, LogParams, Patch, PatchParams};
 use serde_json::{Value, json};
 
 use super::cluster::{ACCESS_HINT, Cluster, Kind, POLL, REQUEST_TIMEOUT, ask, selecting};
 use super::manifest::{self, JOB_LABEL, OWNER_LABEL, Task};
-use super::status::{self, Objects};
-use super::supply;
+use super::pods::{Pods, name_of};
+use super::{network, status, supply};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::lock;
 use crate::scheduler::{
-    JobState, Needs, Observation, Offer, Scheduler, Submission, Submitted, Supply,
+    JobState, Needs, NodeLimit, Observation, Offer, Scheduler, Submission, Submitted, Supply,
 };
 use crate::transport::pod::CONTAINER;
 use crate::types::{Isolation, JobRef};
@@ -28,6 +30,8 @@ const USUAL_TIME: Duration = Duration::from_secs(3600);
 
 pub(super) struct Jobs {
     pub cluster: Arc<Cluster>,
+    /// For each job, the most of its pods that were seen to run at once. Those that never did are not charged for.
+    most_running: Mutex<HashMap<String, usize>>,
 }
 
 /// Why an object that we tried to create may not exist.
@@ -48,11 +52,47 @@ fn task(submission: &Submission) -> Task<'_> {
     }
 }
 
-fn name_of(object: &Value) -> &str {
-    object["metadata"]["name"].as_str().unwrap_or_default()
-}
-
 impl Jobs {
+    pub fn new(cluster: Arc<Cluster>) -> Self {
+        Self {
+            cluster,
+            most_running: Mutex::default(),
+        }
+    }
+
+    /// Returns the most so far, if any has run.
+    pub fn note_running(&self, job: &JobRef, pods: usize) -> Option<usize> {
+        let mut most_running = lock(&self.most_running);
+        let most = most_running.entry(job.name.clone()).or_default();
+        *most = pods.max(*most);
+        Some(*most).filter(|most| *most > 0)
+    }
+
+    /// No rank starts until the pods have found each other. So the wall comes first, where we may build one.
+    async fn connect_pods(&self, job: &str, ownership: &Value) -> Result<()> {
+        let owned = |mut object: Value| {
+            manifest::merge(&mut object, ownership);
+            object
+        };
+        match self
+            .create::<NetworkPolicy>(owned(network::policy(job)))
+            .await
+        {
+            Ok(_) => {}
+            Err(NotCreated::Refused(error)) => {
+                tracing::warn!(
+                    error = format!("{error:#}"),
+                    "going on without a NetworkPolicy"
+                );
+            }
+            Err(NotCreated::Unconfirmed(error)) => return Err(error),
+        }
+        match self.create::<Service>(owned(network::service(job))).await {
+            Ok(_) => Ok(()),
+            Err(NotCreated::Refused(error) | NotCreated::Unconfirmed(error)) => Err(error),
+        }
+    }
+
     async fn create<K: Kind>(&self, object: Value) -> Result<DynamicObject, NotCreated> {
         let kind = K::kind(&());
         tracing::info!(
@@ -100,36 +140,30 @@ impl Jobs {
         now: Option<Timestamp>,
     ) -> Observation {
         let is_its_own = |object: &&Value| object["metadata"]["labels"][JOB_LABEL] == job.name;
-        let objects = Objects {
-            job: jobs.iter().find(is_its_own).unwrap_or(&Value::Null),
-            pod: pods.iter().find(is_its_own).unwrap_or(&Value::Null),
-            event: &Value::Null,
-        };
-        let agent_install = lock(&self.cluster.agent_installs).get(&job.name).cloned();
-        let state = match (objects.state(now), agent_install) {
-            (JobState::Queued { .. } | JobState::Running { .. }, Some(Err(error))) => {
+        let object = jobs.iter().find(is_its_own).unwrap_or(&Value::Null);
+        let pods = Pods::new(object, pods.iter().filter(is_its_own));
+        let started = self.note_running(job, pods.running());
+        let install_error = pods.pods.iter().find_map(|pod| {
+            lock(&self.cluster.agent_installs)
+                .get(name_of(pod))?
+                .clone()
+                .err()
+        });
+        let state = match (pods.state(&Value::Null, now, started), install_error) {
+            (JobState::Queued { .. } | JobState::Running { .. }, Some(error)) => {
                 JobState::Stuck(error)
             }
-            (JobState::Queued { .. }, _) => {
-                let event = self
-                    .telling_event(
-                        objects.pod["metadata"]["name"]
-                            .as_str()
-                            .unwrap_or(&job.name),
-                    )
-                    .await;
-                Objects {
-                    event: &event,
-                    ..objects
-                }
-                .state(now)
+            (JobState::Queued { .. }, None) => {
+                let subject = pods.deciding()["metadata"]["name"].as_str();
+                let event = self.telling_event(subject.unwrap_or(&job.name)).await;
+                pods.state(&event, now, started)
             }
             (state, _) => state,
         };
         Observation {
             id: (state != JobState::Absent).then(|| job.name.clone()),
             state,
-            grant: objects.grant(),
+            grant: pods.grant(),
         }
     }
 
@@ -162,6 +196,11 @@ impl Scheduler for Jobs {
             queue_timeout: Some(manifest::QUEUE_TIMEOUT),
             gpu_name: site.gpu_name(needs.gpu_kind()),
             node_gpus: site.target.node_gpus,
+            node_limit: site.single_node_claim.then(|| NodeLimit {
+                count: 1,
+                reason: "the --claim can be mounted on only one node at a time".into(),
+                hint: "use a claim that is ReadWriteMany, or none",
+            }),
             ..Offer::plain(Isolation::Off)
         })
     }
@@ -186,7 +225,19 @@ impl Scheduler for Jobs {
     }
 
     fn describe(&self, submission: &Submission) -> String {
-        format!("{:#}\n", self.cluster.site.job(&task(submission)))
+        let job = self.cluster.site.job(&task(submission));
+        if submission.resources.nodes == 1 {
+            return format!("{job:#}\n");
+        }
+        let items = [
+            job,
+            network::policy(&submission.name),
+            network::service(&submission.name),
+        ];
+        format!(
+            "{:#}\n",
+            json!({ "apiVersion": "v1", "kind": "List", "items": items })
+        )
     }
 
     /// Quotas and security policies judge pods, not Jobs, so both are tried.
@@ -201,6 +252,16 @@ impl Scheduler for Jobs {
             self.cluster.try_creating::<Job>(job),
         )
         .await?;
+        if submission.resources.nodes > 1 {
+            let service = self
+                .cluster
+                .try_creating::<Service>(network::service(&submission.name));
+            ask(
+                "create a Service, by which the pods find each other",
+                service,
+            )
+            .await?;
+        }
         match self.cluster.try_creating::<Pod>(pod).await {
             Err(kube::Error::Api(status)) if !status.message.contains("cannot create resource") => {
                 status::refusal(&status.message).map_or(Ok(None), Err)
@@ -235,11 +296,18 @@ impl Scheduler for Jobs {
             Err(NotCreated::Refused(error)) => return Submitted::Refused(error),
             Err(NotCreated::Unconfirmed(error)) => return Submitted::Unknown(error),
         };
+        let ownership = manifest::owned_by(name, &job.metadata.uid.unwrap_or_default());
+        if submission.resources.nodes > 1
+            && let Err(error) = self.connect_pods(name, &ownership).await
+        {
+            // If it stays, its pods wait for each other in vain, and then end.
+            return match self.cluster.delete::<Job>(name).await {
+                Ok(()) => Submitted::Refused(error),
+                Err(_) => Submitted::Unknown(error),
+            };
+        }
         // If this fails, the Secret goes only when we clean up, and not also if nobody returns.
-        let ownership = Patch::Merge(manifest::owned_by(
-            name,
-            &job.metadata.uid.unwrap_or_default(),
-        ));
+        let ownership = Patch::Merge(ownership);
         let secrets = self.cluster.api::<Secret>();
         ask(
             "give the Secret to its Job",
@@ -291,18 +359,18 @@ impl Scheduler for Jobs {
             tail_lines: Some(2000),
             ..LogParams::default()
         };
-        let mut log = String::new();
-        for pod in self
+        let found = self
             .cluster
             .find::<Pod>(selecting(slice::from_ref(job)))
-            .await?
-        {
-            log = ask(
+            .await?;
+        let mut log = String::new();
+        for pod in Pods::new(&Value::Null, &found).pods {
+            let own = ask(
                 "read the log",
-                self.cluster.pods().logs(name_of(&pod), &params),
+                self.cluster.pods().logs(name_of(pod), &params),
             )
-            .await
-            .unwrap_or_default();
+            .await;
+            log += &own.unwrap_or_default();
         }
         self.cancel(job).await?;
         self.cluster.delete::<Secret>(&job.name).await?;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 
+use super::network;
 use super::options::KubernetesOptions;
 use crate::engine::Engine;
 use crate::gpu;
@@ -13,14 +14,19 @@ use crate::text::{quote, quote_all};
 use crate::transport::pod::CONTAINER;
 use crate::types::options::TargetOptions;
 use crate::types::units::{Pair, Size};
-use crate::types::{self, Resources, STARTED_VARIABLE, Vendor, job_files};
+use crate::types::{
+    self, NODE_NAMES_VARIABLE, RANK_VARIABLE, Resources, STARTED_VARIABLE, Vendor, job_files,
+};
 
 /// The agent's port, on the pod's loopback.
 pub(super) const PORT: u16 = 7117;
-const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "llmjob");
+pub(super) const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "llmjob");
 pub(super) const JOB_LABEL: &str = "llmjob/job";
 /// Namespaces can be shared, and each user lists only the jobs that carry their mark.
 pub(super) const OWNER_LABEL: &str = "llmjob/owner";
+/// On each pod of a Job that has several: how many, and which this is. Kubernetes sets the second.
+pub(super) const NODES_ANNOTATION: &str = "llmjob/nodes";
+pub(super) const RANK_ANNOTATION: &str = "batch.kubernetes.io/job-completion-index";
 const CLAIM_LABEL: &str = "llmjob/claim";
 /// A writable folder, into which the agent is copied.
 pub(super) const FOLDER: &str = "/llmjob";
@@ -121,6 +127,7 @@ impl Site {
     pub fn pod(&self, task: &Task) -> Value {
         let options = &self.options;
         let Resources {
+            nodes,
             gpus,
             cpus,
             mem,
@@ -233,6 +240,18 @@ impl Site {
                 &json!({ "spec": { "nodeSelector": table(&options.node_selector) } }),
             );
         }
+        if *nodes > 1 {
+            let rank = json!({ "fieldRef": { "fieldPath": format!("metadata.annotations['{RANK_ANNOTATION}']") } });
+            let env = json!([
+                { "name": RANK_VARIABLE, "valueFrom": rank },
+                { "name": NODE_NAMES_VARIABLE, "value": network::host_names(task.name) },
+            ]);
+            let among_others = json!({
+                "metadata": { "annotations": { NODES_ANNOTATION: nodes.to_string() } },
+                "spec": { "subdomain": task.name, "containers": [{ "name": CONTAINER, "env": env }] },
+            });
+            merge(&mut pod, &among_others);
+        }
         if let Some(claim) = options.claim.as_ref().filter(|_| self.single_node_claim) {
             // A pod that matches its own affinity may go anywhere while it is the only one.
             let label = json!({ CLAIM_LABEL: crate::types::slug(claim, ".") });
@@ -251,7 +270,7 @@ impl Site {
 
     pub fn job(&self, task: &Task) -> Value {
         let pod = self.pod(task);
-        json!({
+        let mut job = json!({
             "apiVersion": "batch/v1",
             "kind": "Job",
             "metadata": { "name": task.name, "namespace": self.namespace, "labels": pod["metadata"]["labels"] },
@@ -264,7 +283,14 @@ impl Site {
                 "podFailurePolicy": { "rules": [{ "action": "FailJob", "onPodConditions": [{ "type": "DisruptionTarget", "status": "True" }] }] },
                 "template": pod,
             },
-        })
+        });
+        let nodes = task.resources.nodes;
+        if nodes > 1 {
+            let indexed =
+                json!({ "completionMode": "Indexed", "completions": nodes, "parallelism": nodes });
+            merge(&mut job["spec"], &indexed);
+        }
+        job
     }
 }
 
@@ -283,7 +309,7 @@ pub(super) fn owned_by(job: &str, uid: &str) -> Value {
 }
 
 /// Tables merge; list items merge by `name` or else are added. TOML has no null, so the text "null" removes a key too.
-fn merge(base: &mut Value, patch: &Value) {
+pub(super) fn merge(base: &mut Value, patch: &Value) {
     match (base, patch) {
         (Value::Object(base), Value::Object(patch)) => {
             for (key, value) in patch {

@@ -8,8 +8,12 @@ mod cluster;
 mod jobs;
 #[cfg(feature = "kubernetes")]
 mod manifest;
+#[cfg(feature = "kubernetes")]
+mod network;
 #[cfg_attr(not(feature = "kubernetes"), expect(dead_code))]
 mod options;
+#[cfg(feature = "kubernetes")]
+mod pods;
 #[cfg(feature = "kubernetes")]
 mod status;
 #[cfg(feature = "kubernetes")]
@@ -84,10 +88,10 @@ impl Definition for Kubernetes {
             },
             listen: crate::types::Listen::Loopback(manifest::PORT),
         };
-        let jobs = Arc::new(jobs::Jobs { cluster });
+        let jobs = Arc::new(jobs::Jobs::new(cluster));
         Ok(Connection {
             features,
-            transport: Arc::new(transport::Pods::new(jobs.clone(), options)),
+            transport: Arc::new(transport::PodTransport::new(jobs.clone(), options)),
             scheduler: jobs,
         })
     }

@@ -53,6 +53,15 @@ pub(super) fn container_state(pod: &Value) -> &Value {
         .map_or(&Value::Null, |status| &status["state"])
 }
 
+pub(super) fn is_deleted(object: &Value) -> bool {
+    object["metadata"]["deletionTimestamp"].is_string()
+}
+
+/// Whether the cluster has taken a pod away, for another's sake or its node's.
+pub(super) fn is_disrupted(pod: &Value) -> bool {
+    condition(pod, "DisruptionTarget", "True").is_some()
+}
+
 /// Whether our container has ever run. One that was killed while it waited is `terminated` too, but with no start.
 fn has_started(state: &Value) -> bool {
     let start = text(&state["terminated"]["startedAt"]).parse::<Timestamp>();
@@ -88,7 +97,6 @@ impl Objects<'_> {
     pub fn state(&self, now: Option<Timestamp>) -> JobState {
         let Self { job, pod, .. } = *self;
         let state = container_state(pod);
-        let deleted = |object: &Value| object["metadata"]["deletionTimestamp"].is_string();
         let ended = state["terminated"].is_object() || pod["status"]["phase"] == "Failed";
         let start = text(&pod["status"]["startTime"]).parse().ok();
         let end = text(&state["terminated"]["finishedAt"])
@@ -101,16 +109,16 @@ impl Objects<'_> {
         let ran = elapsed.filter(|_| has_started(state));
         if job.is_null() && pod.is_null() {
             JobState::Absent
-        } else if !ended && (job.is_null() || deleted(job) || deleted(pod)) {
+        } else if !ended && (job.is_null() || is_deleted(job) || is_deleted(pod)) {
             JobState::Ending
-        } else if job.is_null() || deleted(job) {
+        } else if job.is_null() || is_deleted(job) {
             JobState::Ended {
                 cause: Cause::Cancelled,
                 ran,
             }
         } else if ended {
             JobState::Ended {
-                cause: self.cause_in_pod(&state["terminated"], deleted(pod)),
+                cause: self.cause_in_pod(&state["terminated"], is_deleted(pod)),
                 ran,
             }
         } else if state["running"].is_object() {
@@ -142,7 +150,7 @@ impl Objects<'_> {
         let failed = |what: &str, words: &str, hint: &str| {
             Cause::Failed(Error::new(what).because(words).with_hint(hint))
         };
-        let disrupted = condition(self.pod, "DisruptionTarget", "True").is_some();
+        let disrupted = is_disrupted(self.pod);
         let exit_record = serde_json::from_str::<ExitRecord>(text(&container["message"])).ok();
         match (reason, text(&container["reason"]), exit_record) {
             ("DeadlineExceeded", ..) => Cause::Walltime,
@@ -170,7 +178,7 @@ impl Objects<'_> {
     }
 
     /// What the Job remembers once its pod has gone.
-    fn cause_in_job(&self) -> Option<Cause> {
+    pub fn cause_in_job(&self) -> Option<Cause> {
         if condition(self.job, "Complete", "True").is_some() {
             return Some(Cause::Unknown);
         }

@@ -5,13 +5,15 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::future::try_join_all;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
+use serde_json::{Value, json};
 
 use super::cluster::{Cluster, POLL, ask, ask_unlogged, selecting};
 use super::jobs::Jobs;
 use super::manifest::{self, AGENT, FOLDER, PORT, Task};
-use super::status;
+use super::pods::{Pods, is_running, name_of};
 use crate::engine::EngineOptions;
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::role::Role;
@@ -27,7 +29,7 @@ use crate::types::{JobRef, Resources};
 
 const STORE_POD_WALLTIME: Duration = Duration::from_secs(12 * 3600);
 
-pub(super) struct Pods {
+pub(super) struct PodTransport {
     jobs: Arc<Jobs>,
     /// For a pod that works on the store: its image, and how long it may take to start.
     store_image: Option<String>,
@@ -36,7 +38,7 @@ pub(super) struct Pods {
     store_jobs: Mutex<Vec<JobRef>>,
 }
 
-impl Pods {
+impl PodTransport {
     pub fn new(jobs: Arc<Jobs>, options: &Options) -> Self {
         let engine = EngineOptions::from_options(options);
         Self {
@@ -52,7 +54,7 @@ impl Pods {
     }
 
     /// It is asked over and over while a job waits, so it is not logged.
-    async fn running_pod(&self, job: &JobRef) -> Result<Option<String>> {
+    async fn pods_of(&self, job: &JobRef) -> Result<Vec<Value>> {
         let what = format!("list pods in {}", self.cluster().site.namespace);
         let found = ask_unlogged(
             &what,
@@ -61,18 +63,14 @@ impl Pods {
                 .list(&selecting(slice::from_ref(job))),
         )
         .await?;
-        let running = found
-            .items
-            .into_iter()
-            .find(|pod| status::container_state(&pod.data)["running"].is_object());
-        Ok(running.and_then(|pod| pod.metadata.name))
+        Ok(found.items.iter().map(|pod| json!(pod)).collect())
     }
 
     async fn wait_for_pod(&self, job: &JobRef) -> Result<String> {
         let started = tokio::time::Instant::now();
         loop {
-            if let Some(pod) = self.running_pod(job).await? {
-                return Ok(pod);
+            if let Some(pod) = self.pods_of(job).await?.into_iter().find(is_running) {
+                return Ok(name_of(&pod).into());
             }
             let unstarted = Error::new("the store's pod did not start")
                 .with_hint("check the claim and --image");
@@ -136,32 +134,42 @@ impl Pods {
         }
     }
 
-    async fn install_agent_once(&self, job: &JobRef, pod: &str) -> Result<()> {
-        if let Some(earlier) = lock(&self.cluster().agent_installs).get(&job.name) {
+    async fn install_agent_once(&self, pod: &str) -> Result<()> {
+        if let Some(earlier) = lock(&self.cluster().agent_installs).get(pod) {
             return earlier.clone();
         }
         let outcome = tokio::time::timeout(manifest::UPLOAD_TIMEOUT, self.install_agent(pod)).await;
         let outcome = outcome.context("the agent's upload is stuck")??;
-        lock(&self.cluster().agent_installs).insert(job.name.clone(), outcome.clone());
+        lock(&self.cluster().agent_installs).insert(pod.into(), outcome.clone());
         outcome
     }
 }
 
 #[async_trait]
-impl Transport for Pods {
+impl Transport for PodTransport {
+    /// A pod gets its agent as soon as it runs, since that is what releases it if the others never start.
     async fn dial(&self, job: &JobRef) -> Result<Option<Stream>> {
-        let Some(pod) = self.running_pod(job).await? else {
+        let found = self.pods_of(job).await?;
+        let pods = Pods::new(&Value::Null, &found);
+        let running: Vec<_> = pods
+            .pods
+            .iter()
+            .filter(|pod| is_running(pod))
+            .map(|pod| name_of(pod))
+            .collect();
+        self.jobs.note_running(job, running.len());
+        try_join_all(running.iter().map(|pod| self.install_agent_once(pod))).await?;
+        let Some(&pod) = running.first().filter(|_| running.len() >= pods.wanted()) else {
             return Ok(None);
         };
-        self.install_agent_once(job, &pod).await?;
         match ask(
             "forward a port",
-            pod::forward(&self.cluster().pods(), &pod, PORT),
+            pod::forward(&self.cluster().pods(), pod, PORT),
         )
         .await
         {
             Err(_) => self
-                .exec(&pod, Role::Bridge.argv(AGENT, &[&PORT.to_string()]))
+                .exec(pod, Role::Bridge.argv(AGENT, &[&PORT.to_string()]))
                 .await
                 .map(Some),
             forwarded => forwarded,

@@ -6,8 +6,8 @@ use async_trait::async_trait;
 
 use super::folder::Folders;
 use super::{
-    Connection, Definition, Features, JobState, Needs, Observation, Offer, ProfileKey, Scheduler,
-    StoreAccess, Submission, Submitted, Supply, slurm,
+    Connection, Definition, Features, JobState, Needs, NodeLimit, Observation, Offer, ProfileKey,
+    Scheduler, StoreAccess, Submission, Submitted, Supply, slurm,
 };
 use crate::error::{Error, Result};
 use crate::os::process::Liveness;
@@ -125,17 +125,26 @@ impl Machine {
 #[async_trait]
 impl Scheduler for Machine {
     async fn offer(&self, _needs: &Needs) -> Result<Offer> {
-        if !self.is_this_one {
-            return Ok(Offer::plain(Isolation::Required));
-        }
-        if !cluster_node::is_in_job() {
-            return Ok(Offer::plain(Isolation::Preferred));
-        }
-        let time_left = match os::var("SLURM_JOB_ID") {
-            Some(id) => slurm::time_left(&self.folders.host, &id).await,
-            None => None,
+        let offer = if !self.is_this_one {
+            Offer::plain(Isolation::Required)
+        } else if cluster_node::is_in_job() {
+            let time_left = match os::var("SLURM_JOB_ID") {
+                Some(id) => slurm::time_left(&self.folders.host, &id).await,
+                None => None,
+            };
+            Offer::in_allocation(time_left, Isolation::Required)
+        } else {
+            Offer::plain(Isolation::Preferred)
         };
-        Ok(Offer::in_allocation(time_left, Isolation::Required))
+        let node_limit = NodeLimit {
+            count: 1,
+            reason: "this target is one machine".into(),
+            hint: "use a cluster, with --on slurm:HOST or --on k8s; in a job of several nodes, add --on slurm --jobid $SLURM_JOB_ID",
+        };
+        Ok(Offer {
+            node_limit: Some(node_limit),
+            ..offer
+        })
     }
 
     async fn supply(&self, _needs: &Needs) -> Result<Option<Vec<Supply>>> {

@@ -26,8 +26,8 @@ fn sample(gpus: Gpus) -> Resources {
     Resources {
         cpus: Some(4),
         mem: Some(Size(8 * GIB)),
-        disk: None,
         gpus,
+        ..Resources::default()
     }
 }
 
@@ -54,7 +54,9 @@ impl Chooser<'_> {
             .walltime
             .zip(partition.longest_time)
             .is_some_and(|(asked, limit)| asked > limit);
-        self.has_gpus(partition, &self.wanted()) && !(too_long && self.options.qos.is_none())
+        partition.nodes.len() as u32 >= self.needs.nodes.unwrap_or(1)
+            && self.has_gpus(partition, &self.wanted())
+            && !(too_long && self.options.qos.is_none())
     }
 
     /// Whether the partitions in `list` would have a node for the job, were all their nodes in service.
@@ -68,7 +70,9 @@ impl Chooser<'_> {
             .iter()
             .filter(|partition| list.split(',').any(|name| name == partition.name));
         named.any(|partition| {
-            self.has_gpus(partition, &resources.gpus) && partition.has_room_for(cpus, mem)
+            partition.nodes.len() as u32 >= resources.nodes
+                && self.has_gpus(partition, &resources.gpus)
+                && partition.has_room_for(cpus, mem)
         })
     }
 

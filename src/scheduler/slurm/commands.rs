@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::error::{Error, Result};
 use crate::gpu;
 use crate::transport::{Command, Host, Output};
+use crate::types::RANK_VARIABLE;
 use crate::types::units::Span;
 
 /// Variables that change what Slurm's commands print or do, or that describe a job that we happen to be inside.
@@ -90,16 +91,35 @@ pub(super) fn split_id(id: &str) -> (&str, Option<String>) {
     })
 }
 
-/// The words that start one task in a job, beside whatever runs there.
-pub(super) fn srun_in(id: &str) -> Vec<String> {
+/// The words that start one task on each of some nodes of a job, beside whatever runs there.
+pub(super) fn srun_in(id: &str, nodes: u32) -> Vec<String> {
     let (id, cluster) = split_id(id);
-    let mut argv = words([
-        "srun",
-        &format!("--jobid={id}"),
-        "--overlap",
-        "--nodes=1",
-        "--ntasks=1",
-    ]);
+    let mut argv = words(["srun", &format!("--jobid={id}"), "--overlap"]);
+    argv.extend(one_task_on_each(nodes));
     argv.extend(cluster);
     argv
+}
+
+/// For `sbatch` and `srun` alike.
+pub(super) fn one_task_on_each(nodes: u32) -> Vec<String> {
+    let mut argv = vec![format!("--nodes={nodes}"), format!("--ntasks={nodes}")];
+    argv.extend((nodes > 1).then(|| "--ntasks-per-node=1".into()));
+    argv
+}
+
+/// What `srun` needs for a step of agents. They end each other in good order, so Slurm steps in only if one hangs.
+pub(super) fn for_agents() -> Vec<String> {
+    words([
+        "--whole",
+        "--export=ALL",
+        "--cpu-bind=none",
+        "--mpi=none",
+        "--kill-on-bad-exit=0",
+        "--wait=15",
+    ])
+}
+
+/// The line of a job's script that tells each node's agent which it is.
+pub(super) fn rank_line() -> String {
+    format!("export {RANK_VARIABLE}=\"$SLURM_PROCID\"\n")
 }

@@ -68,7 +68,7 @@ impl Allocation {
             gpus: Gpus { kind, count: gpus },
             cpus: self.total("cpu").and_then(|cpus| cpus.parse().ok()),
             mem: self.total("mem").and_then(|mem| mem.parse().ok()),
-            disk: None,
+            ..Resources::default()
         };
         Grant {
             gpus: Some(gpus).filter(|gpus| *gpus > 0),

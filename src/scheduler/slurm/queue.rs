@@ -54,12 +54,13 @@ pub(super) struct Row {
     pub time_left: Option<Duration>,
     start: Option<Timestamp>,
     pub was_requeued: bool,
+    was_preempted: bool,
     pub allocation: Allocation,
     reason: String,
 }
 
 /// The names in a list such as `a1,b04-[09-10,12]`. Only a name's first range is expanded.
-fn node_names(list: &str) -> Vec<String> {
+pub(super) fn node_names(list: &str) -> Vec<String> {
     let mut names = Vec::new();
     let mut is_in_brackets = false;
     let is_between_items = |c: char| {
@@ -155,6 +156,7 @@ impl Row {
             was_requeued: field("RestartCnt")
                 .parse()
                 .is_ok_and(|restarts: u32| restarts > 0),
+            was_preempted: moment("PreemptTime").is_some(),
             reason: field("Reason").into(),
             allocation: Allocation {
                 partition: field("Partition").into(),
@@ -185,6 +187,14 @@ impl Row {
         marks
             .into_iter()
             .find(|name| name.starts_with(JOB_PREFIX) && !name.contains('/'))
+    }
+
+    /// A preemption's grace starts with a signal to the job's steps. If they end at that, Slurm records a plain exit.
+    pub fn final_state(&self) -> &str {
+        match self.state.as_str() {
+            "COMPLETED" | "FAILED" if self.was_preempted => "PREEMPTED",
+            state => state,
+        }
     }
 
     /// `None` once the job has ended. A state that we do not know is taken for a wait.
@@ -277,6 +287,8 @@ pub(super) fn cause(state: Option<&str>, exit_record: Option<ExitRecord>, log: &
         _ if notice.is_some() => Cause::Cancelled,
         (None, Some(Ending::Signalled)) => Cause::Unknown,
         (_, Some(ending)) => ending.into(),
+        // `scancel JOB.STEP` kills the agents of several nodes outright.
+        (_, None) if log.contains("*** STEP ") => Cause::Cancelled,
         (Some("FAILED"), None) => Cause::lost("the job failed", log),
         (_, None) => Cause::Unknown,
     }
@@ -387,6 +399,7 @@ mod tests {
     fn a_purged_jobs_cause_comes_from_its_output() {
         let signalled = || {
             Some(ExitRecord {
+                is_second_hand: false,
                 ending: Ending::Signalled,
                 ran: Duration::ZERO,
             })

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::commands::words;
+use super::commands::{one_task_on_each, words};
 use super::options::SlurmOptions;
 use crate::error::Error;
 use crate::scheduler::Submitted;
@@ -30,6 +30,7 @@ pub(super) fn arguments(
     walltime: Option<Duration>,
 ) -> Vec<String> {
     let Resources {
+        nodes,
         gpus,
         cpus,
         mem,
@@ -45,7 +46,17 @@ pub(super) fn arguments(
             .map(String::from)
             .collect::<Vec<_>>()
     };
-    let mut argv = words(["--no-requeue", "--nodes=1", "--ntasks=1", "--export=ALL"]);
+    let mut gpus = gpus.clone();
+    if options
+        .gpu_flag
+        .as_deref()
+        .is_some_and(counts_for_whole_job)
+    {
+        gpus.count = gpus.count.saturating_mul(*nodes);
+    }
+    let mut argv = words(["--no-requeue"]);
+    argv.extend(one_task_on_each(*nodes));
+    argv.push("--export=ALL".into());
     argv.extend(walltime.map(|time| format!("--time={}", time.as_secs().div_ceil(60))));
     argv.extend(spelled(
         &options.gpu_flag,
@@ -72,6 +83,13 @@ pub(super) fn arguments(
     }
     argv.extend(users_arguments(options));
     argv
+}
+
+/// The other ways to ask for GPUs count them for each node or task.
+fn counts_for_whole_job(gpu_flag: &str) -> bool {
+    gpu_flag
+        .split([' ', '='])
+        .any(|word| word == "--gpus" || word.starts_with("-G"))
 }
 
 /// `--sbatch-arg '-C a100'` means two words, and `--sbatch-arg '--comment=a b'` one.

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 
 use super::choice::Chooser;
-use super::commands::{query, run, split_id, words};
+use super::commands::{for_agents, one_task_on_each, query, rank_line, run, split_id, words};
 use super::grant::{Grants, Terms};
 use super::options::SlurmOptions;
 use super::partitions::{self, Partition};
@@ -18,9 +18,9 @@ use crate::error::{Error, Kind, Result};
 use crate::os::lock;
 use crate::scheduler::folder::{Folders, SCRIPT};
 use crate::scheduler::{
-    Cause, JobState, Needs, Observation, Offer, Scheduler, Submission, Submitted, Supply,
+    Cause, JobState, Needs, NodeLimit, Observation, Offer, Scheduler, Submission, Submitted, Supply,
 };
-use crate::text::quote;
+use crate::text::{counted, quote, quote_all};
 use crate::types::options::TargetOptions;
 use crate::types::{self, Isolation, JobRef, job_files};
 
@@ -67,6 +67,20 @@ impl Sbatch {
         ]);
         arguments.push("--open-mode=append".into());
         arguments
+    }
+
+    /// Slurm runs a job's script on its first node. These lines run it again on every node, set-up and all.
+    fn on_every_node(&self, submission: &Submission) -> String {
+        const MARK: &str = "on-every-node";
+        let mut srun = words(["srun"]);
+        srun.extend(one_task_on_each(submission.resources.nodes));
+        srun.extend(for_agents());
+        srun.extend(self.folders.run_script(&submission.name));
+        format!(
+            "[ \"${{1-}}\" = {MARK} ] || exec {} {MARK}\n{}",
+            quote_all(&srun),
+            rank_line()
+        )
     }
 
     async fn chooser(&self, needs: &Needs) -> Result<Chooser<'_>> {
@@ -216,7 +230,7 @@ impl Sbatch {
             .and_then(|row| row.elapsed)
             .or(by_agent);
         let state = match queue::cause(
-            row.map(|row| row.state.as_str()),
+            row.map(Row::final_state),
             exit_record,
             log.as_deref().unwrap_or_default(),
         ) {
@@ -234,6 +248,20 @@ impl Sbatch {
         argv.extend(id.map(String::from));
         query(&self.folders.host, argv).await.map(drop)
     }
+}
+
+/// `None` where the site hides its nodes.
+fn node_limit(partition: &Partition) -> Option<NodeLimit> {
+    let count = partition.nodes.len() as u32;
+    (count > 0).then(|| NodeLimit {
+        count,
+        reason: format!(
+            "the partition {} has {}",
+            partition.name,
+            counted(count, "node")
+        ),
+        hint: "ask for fewer, or choose another --partition from `llmjob gpus`",
+    })
 }
 
 #[async_trait]
@@ -262,6 +290,7 @@ impl Scheduler for Sbatch {
             gpu_name: kind.map(Into::into).or_else(|| partition?.gpu_name(None)),
             node_gpus: self.site.node_gpus.or_else(|| partition?.node_gpus(kind)),
             node_cpus: partition.and_then(|partition| partition.node_cpus(kind)),
+            node_limit: partition.and_then(node_limit),
             whole_node,
             tariff: chooser
                 .tariff(partition.map_or("", |partition| &partition.name))
@@ -303,8 +332,11 @@ impl Scheduler for Sbatch {
     fn describe(&self, submission: &Submission) -> String {
         let line = |argument: &String| format!("#   {}\n", quote(argument).replace('\n', "\\n"));
         let arguments: String = self.arguments(submission).iter().map(line).collect();
-        let preamble =
+        let mut preamble =
             format!("# llmjob submits this script with sbatch and these options:\n{arguments}");
+        if submission.resources.nodes > 1 {
+            preamble += &self.on_every_node(submission);
+        }
         self.folders.script(&submission.name, &preamble)
     }
 

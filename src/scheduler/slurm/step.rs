@@ -4,23 +4,29 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::commands::{command, query, srun_in, words};
+use super::commands::{command, for_agents, query, rank_line, srun_in, words};
 use super::partitions;
 use super::queue::{self, Row};
 use crate::error::{Context, Hint, Result};
 use crate::os::process::Liveness;
 use crate::scheduler::folder::Folders;
 use crate::scheduler::{
-    Cause, JOB_PREFIX, JobState, Needs, Observation, Offer, Scheduler, Submission, Submitted,
-    Supply,
+    Cause, JOB_PREFIX, JobState, Needs, NodeLimit, Observation, Offer, Scheduler, Submission,
+    Submitted, Supply,
 };
-use crate::text::quote_all;
+use crate::text::{counted, quote_all};
 use crate::types::units::Span;
-use crate::types::{Isolation, JobRef};
+use crate::types::{Ending, Isolation, JobRef};
 
 pub(super) struct Step {
     pub folders: Arc<Folders>,
     pub allocation: String,
+}
+
+struct RunningStep {
+    id: String,
+    name: String,
+    nodes: Vec<String>,
 }
 
 impl Step {
@@ -32,29 +38,32 @@ impl Step {
             .find(|row| row.id == self.allocation))
     }
 
-    /// The ids and names of the allocation's running steps.
-    async fn steps(&self) -> Result<Vec<(String, String)>> {
-        let listing = query(
-            &self.folders.host,
-            words(["squeue", "--noheader", "--me", "--steps", "--format=%i|%j"]),
-        )
-        .await?;
-        let steps = listing
-            .lines()
-            .filter_map(|line| line.trim().split_once('|'));
-        let ours = steps.filter(|(id, _)| {
-            id.split_once('.')
-                .is_some_and(|(job, _)| job == self.allocation)
-        });
-        Ok(ours.map(|(id, name)| (id.into(), name.into())).collect())
+    async fn steps(&self) -> Result<Vec<RunningStep>> {
+        let argv = words([
+            "squeue",
+            "--noheader",
+            "--me",
+            "--steps",
+            "--format=%i|%N|%j",
+        ]);
+        let listing = query(&self.folders.host, argv).await?;
+        let parse = |line: &str| {
+            let mut fields = line.trim().splitn(3, '|');
+            Some(RunningStep {
+                id: fields.next()?.into(),
+                nodes: queue::node_names(fields.next()?),
+                name: fields.next()?.into(),
+            })
+        };
+        let is_ours = |step: &RunningStep| step.id.split('.').next() == Some(&self.allocation);
+        Ok(listing.lines().filter_map(parse).filter(is_ours).collect())
     }
 
     fn srun(&self, submission: &Submission) -> Vec<String> {
-        let mut argv = srun_in(&self.allocation);
+        let mut argv = srun_in(&self.allocation, submission.resources.nodes);
+        argv.extend(for_agents());
         argv.extend(words([
-            "--whole",
             "--unbuffered",
-            "--export=ALL",
             &format!("--job-name={}", submission.name),
         ]));
         argv.extend(self.folders.run_script(&submission.name));
@@ -65,30 +74,38 @@ impl Step {
         &self,
         job: &JobRef,
         allocation: Option<&Row>,
-        steps: &[(String, String)],
+        steps: &[RunningStep],
     ) -> Result<Observation> {
         let srun = self
             .folders
             .process(&job.name)
             .await?
             .map(|(_, liveness)| liveness);
+        let step = steps.iter().find(|step| step.name == job.name);
         let state = match (allocation.and_then(Row::live), srun) {
             (Some(JobState::Ending), _) => JobState::Ending,
-            (
-                Some(JobState::Running {
-                    nodes, time_left, ..
-                }),
-                _,
-            ) if steps.iter().any(|(_, name)| *name == job.name) => JobState::Running {
-                nodes,
-                elapsed: None,
-                time_left,
-            },
+            (Some(JobState::Running { time_left, .. }), _) if let Some(step) = step => {
+                JobState::Running {
+                    nodes: step.nodes.clone(),
+                    elapsed: None,
+                    time_left,
+                }
+            }
             (Some(_), Some(Liveness::Alive)) => JobState::Queued {
                 reason: "starting a step".into(),
                 expected: None,
             },
             (_, None) => JobState::Absent,
+            // Slurm kills a step of which one node hangs, in the words that it has for `scancel`.
+            (Some(_), _)
+                if self
+                    .folders
+                    .exit_record(job)
+                    .await?
+                    .is_some_and(|record| matches!(record.ending, Ending::Lost(_))) =>
+            {
+                self.folders.ended(job).await?
+            }
             // `scancel` kills a step outright, which leaves only Slurm's own notice.
             (Some(_), _)
                 if self
@@ -138,7 +155,13 @@ impl Scheduler for Step {
         let gpus = partitions::gpus_in(&row.allocation.gpus_per_node)
             .into_iter()
             .next();
+        let nodes = row.allocation.nodes;
         Ok(Offer {
+            node_limit: Some(NodeLimit {
+                count: nodes,
+                reason: format!("job {} has {}", self.allocation, counted(nodes, "node")),
+                hint: "leave out --jobid to get a job of its own",
+            }),
             node_gpus: gpus.as_ref().map(|gpus| gpus.count),
             gpu_name: gpus.and_then(|gpus| gpus.kind),
             ..Offer::in_allocation(row.time_left, Isolation::Required)
@@ -159,10 +182,11 @@ impl Scheduler for Step {
 
     fn describe(&self, submission: &Submission) -> String {
         let srun = quote_all(&self.srun(submission));
-        self.folders.script(
-            &submission.name,
-            &format!("# llmjob runs this script with: {srun}\n"),
-        )
+        let mut preamble = format!("# llmjob runs this script with: {srun}\n");
+        if submission.resources.nodes > 1 {
+            preamble += &rank_line();
+        }
+        self.folders.script(&submission.name, &preamble)
     }
 
     async fn submit(&self, submission: &Submission) -> Submitted {
@@ -197,11 +221,11 @@ impl Scheduler for Step {
             .steps()
             .await?
             .into_iter()
-            .find(|(_, name)| *name == job.name)
+            .find(|step| step.name == job.name)
         {
-            Some((step, _)) => query(
+            Some(step) => query(
                 &self.folders.host,
-                words(["scancel", "--signal=TERM", &step]),
+                words(["scancel", "--signal=TERM", &step.id]),
             )
             .await
             .map(drop),
@@ -218,10 +242,10 @@ impl Scheduler for Step {
             .steps()
             .await?
             .into_iter()
-            .filter(|(_, name)| name.starts_with(JOB_PREFIX));
+            .filter(|step| step.name.starts_with(JOB_PREFIX));
         Ok(ours
-            .map(|(_, name)| JobRef {
-                name,
+            .map(|step| JobRef {
+                name: step.name,
                 id: Some(self.allocation.clone()),
             })
             .collect())

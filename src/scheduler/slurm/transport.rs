@@ -21,7 +21,7 @@ pub(super) struct LoginNode {
 
 impl LoginNode {
     async fn bridge(&self, id: &str, node: &str, port: u16) -> Result<Stream> {
-        let mut argv = srun_in(id);
+        let mut argv = srun_in(id, 1);
         // Before 22.05 steps overlap only in CPUs. `--immediate` keeps attempts from piling up.
         argv.extend(words([
             "--immediate=20",

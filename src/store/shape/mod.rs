@@ -41,6 +41,8 @@ pub(crate) struct Shape {
     pub ollama_only: bool,
     pub heads: u64,
     pub kv_heads: u64,
+    /// 0 if they are unknown.
+    pub layers: u64,
     vocabulary: u64,
     width: u64,
     /// Cache bytes for each token, over the layers that see the whole context.
@@ -85,6 +87,22 @@ impl Shape {
         self.sliding_per_token
             .saturating_mul(self.window)
             .saturating_add(self.recurrent_state)
+    }
+
+    /// The most of `whole` that falls to any one stage of a pipeline. Stages take whole layers, and the first and the
+    /// last also hold a matrix as large as the vocabulary.
+    pub fn largest_stage(&self, whole: Estimate, stages: u32) -> Estimate {
+        if stages == 1 {
+            return whole;
+        }
+        let layers = self.layers.max(stages.into());
+        let part = |bytes: u64| bytes.div_ceil(layers) * layers.div_ceil(stages.into());
+        let matrix = (self.vocabulary * self.width * 2).min(whole.weights / 2);
+        Estimate {
+            weights: part(whole.weights - 2 * matrix) + matrix,
+            cache: part(whole.cache),
+            compute: whole.compute,
+        }
     }
 
     /// The memory to serve `parallel` requests of `context` tokens each.

@@ -94,6 +94,7 @@ impl Shape {
             ollama_only: architecture == "gptoss" || keys.get("vision.block_count").is_some(),
             heads: keys.of_layer("attention.head_count", 0).unwrap_or(0),
             kv_heads: keys.of_layer("attention.head_count_kv", 0).unwrap_or(0),
+            layers: keys.or_zero("block_count").min(MOST_LAYERS),
             vocabulary: vocabulary.unwrap_or(0).min(LARGEST),
             width: keys.or_zero("embedding_length"),
             window: keys.or_zero("attention.sliding_window"),

@@ -88,7 +88,8 @@ impl Shape {
 
         let cache = config.cache_per_token(&shape);
         let layers = config.get(&["num_hidden_layers", "n_layer"]).unwrap_or(0);
-        for layer in 0..layers.min(MOST_LAYERS) as usize {
+        shape.layers = layers.min(MOST_LAYERS);
+        for layer in 0..shape.layers as usize {
             match config.0["layer_types"][layer].as_str() {
                 Some("linear_attention") => shape.recurrent_state += config.recurrence().bytes(),
                 Some("sliding_attention") if shape.window > 0 => shape.sliding_per_token += cache,

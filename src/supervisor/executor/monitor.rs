@@ -70,7 +70,10 @@ impl Monitor {
             .filter_map(|(name, value)| Some((name, value?)));
         lock(&gateway.history).add(jiff::Timestamp::now().as_second(), known);
 
-        let mut warnings: Vec<_> = usages(status).flat_map(near_limits).collect();
+        let mut warnings: Vec<_> = usages(status)
+            .flat_map(Usage::by_node)
+            .flat_map(near_limits)
+            .collect();
         warnings.extend(self.count_busy_time(status, seconds));
         warnings
     }

@@ -191,6 +191,7 @@ impl Arranger<'_> {
         let mut groups = self.groups_in(template);
         let is_compatible = |other: &&Group| {
             other.image == group.image
+                && other.nodes == group.nodes
                 && (other.gpus.kind == group.gpus.kind
                     || other.gpus.count.min(group.gpus.count) == 0)
         };
@@ -233,6 +234,9 @@ impl Arranger<'_> {
             self.give_out_gpus_and_cpus(&mut template, needs_new_job);
             template.resources = self.resources(&template);
             self.check_capacity(&template)?;
+            if let Some(before) = before.filter(|_| !needs_new_job) {
+                keep_nodes(before, &mut template)?;
+            }
             if let Some(before) = before.filter(|before| before.instances != template.instances) {
                 template.generation += 1;
                 if needs_new_job {
@@ -320,6 +324,7 @@ impl Arranger<'_> {
             .filter_map(|group| Some(group.disk?.0))
             .reduce(u64::saturating_add);
         Resources {
+            nodes: groups.iter().map(|group| group.nodes).max().unwrap_or(1),
             gpus: Gpus {
                 kind: groups.iter().find_map(|group| group.gpus.kind.clone()),
                 count: groups.iter().map(|group| group.gpus.count).sum(),
@@ -378,6 +383,20 @@ impl Arranger<'_> {
     }
 }
 
+/// A job that goes on has the nodes that it started with.
+fn keep_nodes(before: &JobTemplate, template: &mut JobTemplate) -> Result<()> {
+    let nodes = before.resources.nodes;
+    if template.resources.nodes > nodes {
+        let problem = format!(
+            "the endpoint runs on {}, and cannot take more of its allocation",
+            counted(nodes, "node")
+        );
+        return Err(Error::new(problem).with_hint("stop it, and serve all the models together"));
+    }
+    template.resources.nodes = nodes;
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use super::super::{Member, Pool};
@@ -425,6 +444,7 @@ mod tests {
 
         fn with(mut self, replicas: &str, gpus: &str, cpus: Option<u32>) -> Self {
             self.layout.add_group(Group {
+                nodes: 1,
                 pool: PoolId(0),
                 members: [(ModelId(self.layout.groups_ever), Member::default())].into(),
                 is_shared: true,

@@ -1,7 +1,7 @@
 //! Where an endpoint's replicas run: which models share GPUs, and what each chain's jobs look like.
 //!
 //! Models that share their GPUs form a *group*. One replica of each of them is an *instance* of the group. A *job
-//! template* holds the instances that fit on one node, and each job of a chain is made from the chain's template.
+//! template* holds the instances that fit side by side on the same nodes, and each job of a chain is made from the chain's template.
 
 mod arrange;
 mod submission;
@@ -60,7 +60,8 @@ pub(crate) struct Group {
     /// Whether it has the endpoint's resources, so that another model may join it.
     pub is_shared: bool,
     pub replicas: Replicas,
-    /// Of each instance. The last three are there only if the user has given them.
+    pub nodes: u32,
+    /// Of each instance, on each of its nodes. The last three are there only if the user has given them.
     pub gpus: Gpus,
     pub cpus: Option<u32>,
     pub mem: Option<Size>,
@@ -186,7 +187,7 @@ impl Layout {
 }
 
 impl Group {
-    /// What one instance asks for.
+    /// What one instance asks for on each node.
     pub fn memory(&self) -> Size {
         let needed: u64 = self
             .members

@@ -7,9 +7,14 @@ use crate::config::DesiredState;
 use crate::scheduler::Submission;
 use crate::types::options::TargetOptions;
 use crate::types::{
-    ChainId, Identity, Isolation, JobId, ModelId, Orders, Origins, PROTOCOL, ReplicaId, ReplicaSet,
-    ReplicaSpec, Resources, StoreSettings,
+    ChainId, Identity, Isolation, JobId, ModelId, Nodes, Orders, Origins, PROTOCOL, ReplicaId,
+    ReplicaSet, ReplicaSpec, Resources, StoreSettings,
 };
+
+/// For each node's set-up lines, and a shared disk that shows files late.
+const JOIN_TIMEOUT: Duration = Duration::from_secs(3 * 60);
+/// One node may have an image that another has yet to pull.
+const JOIN_TIMEOUT_WITH_IMAGES: Duration = Duration::from_secs(10 * 60);
 
 /// What sets one job apart from the others of its chain.
 pub(in crate::supervisor) struct JobRequest {
@@ -30,6 +35,12 @@ impl Layout {
     ) -> Option<Submission> {
         let template = self.chains.get(&job.chain)?;
         let pool = self.pools.get(&template.pool)?;
+        let site = TargetOptions::from_options(&desired.pools.get(&template.pool)?.options);
+        let usual_join_timeout = if pool.features.runs_images {
+            JOIN_TIMEOUT_WITH_IMAGES
+        } else {
+            JOIN_TIMEOUT
+        };
         let orders = Orders {
             protocol: PROTOCOL,
             endpoint: desired.name.clone(),
@@ -39,16 +50,18 @@ impl Layout {
             listen: pool.features.listen,
             store: StoreSettings {
                 root: Some(pool.store.clone()),
-                model_dirs: TargetOptions::from_options(
-                    &desired.pools.get(&template.pool)?.options,
-                )
-                .model_dirs,
+                model_dirs: site.model_dirs,
                 origins: Origins::from_environment(),
             },
             store_is_scratch: pool.features.store.is_scratch(),
             is_in_container: pool.features.runs_images,
             gpu_ids: pool.gpu_ids.clone(),
             gpu_memory: pool.gpu_memory,
+            nodes: Nodes {
+                count: job.resources.nodes,
+                interface: site.interface,
+                join_timeout: site.join_timeout.map_or(usual_join_timeout, |span| span.0),
+            },
             replicas: self.replica_set(desired, template),
         };
         Some(Submission {
@@ -105,6 +118,7 @@ impl Layout {
             image: options.image.filter(|_| !pool.features.runs_images),
             args: options.engine_arg,
             env: options.env,
+            nodes: group.nodes,
             gpus: instance.gpus.clone(),
             share: member.share,
             threads: instance.cpus,

@@ -24,7 +24,8 @@ impl Planner {
         };
         let cause = match (cause, job.ending.clone()) {
             _ if job.requeued_after.is_some() => Cause::Preempted,
-            (Cause::Unknown, Some(ending)) | (Cause::Lost(_), Some(ending @ Ending::Failed(_))) => {
+            (Cause::Unknown, Some(ending))
+            | (Cause::Lost(_), Some(ending @ (Ending::Failed(_) | Ending::Lost(_)))) => {
                 ending.into()
             }
             (cause, _) => cause,

@@ -6,7 +6,7 @@
 //! | [`resolve`] | Each model's size, and the engines that could load it |
 //! | [`pool`] | The terms on which the target runs jobs with such needs, and the GPU that they can expect |
 //! | [`provide`], first | The engine that each model has on the target, or would get |
-//! | [`size`], [`room`] | The groups that the models form or join |
+//! | [`size`], [`spread`], [`room`] | The groups that the models form or join |
 //! | [`try_out`] | The scheduler's word that it would take those jobs |
 //! | [`provide`], last | The engines and the weights, on the target |
 //!
@@ -18,6 +18,7 @@ mod resolve;
 mod revision;
 mod room;
 mod size;
+mod spread;
 mod try_out;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -166,14 +167,15 @@ fn chain_specs(layout: &Layout, offer: &Offer) -> BTreeMap<ChainId, ChainSpec> {
     let mut specs = BTreeMap::new();
     for (id, template) in &layout.chains {
         let asked = template.resources.gpus.count;
+        let on_each_node = if offer.whole_node {
+            offer.node_gpus.unwrap_or(0).max(asked)
+        } else {
+            asked
+        };
         let spec = ChainSpec {
             pool: template.pool,
             resources: template.resources.clone(),
-            gpus: if offer.whole_node {
-                offer.node_gpus.unwrap_or(0).max(asked)
-            } else {
-                asked
-            },
+            gpus: on_each_node.saturating_mul(template.resources.nodes),
             models: template.models(),
             is_on_demand: template.is_on_demand,
             is_elastic: layout

@@ -43,7 +43,7 @@ impl Candidate {
     pub(super) fn sizing(&self) -> Option<Sizing<'_>> {
         let sizing = sizing(
             &self.model,
-            &self.options.engine,
+            &self.options,
             self.likely_engine()?,
             self.shape()?,
         );
@@ -62,7 +62,7 @@ impl Candidate {
 
 pub(super) fn sizing<'a>(
     model: &'a Model,
-    options: &EngineOptions,
+    options: &ModelOptions,
     engine: Engine,
     shape: &'a Shape,
 ) -> Sizing<'a> {
@@ -71,10 +71,11 @@ pub(super) fn sizing<'a>(
         engine,
         version: None,
         shape,
-        context: options.context,
+        nodes: options.resources.nodes(),
+        context: options.engine.context,
         parallel: engine
-            .concurrency_in(&options.engine_arg)
-            .or(options.parallel),
+            .concurrency_in(&options.engine.engine_arg)
+            .or(options.engine.parallel),
         advised_context: model.advised_context,
     }
 }

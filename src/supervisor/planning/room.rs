@@ -69,6 +69,7 @@ impl Jobs<'_> {
                 .usage
                 .get(&job.id)
                 .into_iter()
+                .flat_map(Usage::by_node)
                 .flat_map(|usage| &usage.gpus);
             let own = gpus.filter(|gpu| positions.contains(&(gpu.index as usize)));
             parts.extend(
@@ -85,7 +86,8 @@ impl Jobs<'_> {
         self.of_group(layout, group)
             .filter(|(_, job)| job.is_changeable())
             .all(|(template, job)| {
-                let usage = self.usage.get(&job.id);
+                let nodes = self.usage.get(&job.id).into_iter().flat_map(Usage::by_node);
+                let usage = nodes.max_by_key(|node| node.memory);
                 let limit = usage
                     .and_then(|usage| usage.memory_limit)
                     .or(job.resources.mem.map(|size| size.0));
@@ -122,6 +124,7 @@ impl Planning<'_> {
         }
         for (id, group) in layout.groups.clone() {
             let is_alike = group.is_shared
+                && self.describe_split(candidate, group.gpus.count).is_ok()
                 && group.image == self.image_for(candidate, group.gpus.count, terms);
             if !is_alike || !jobs.is_open(layout, id) {
                 continue;
@@ -223,7 +226,7 @@ impl Planning<'_> {
         }
         let mut sizing = resolve::sizing(
             model,
-            &self.desired.options_of(model).engine,
+            &self.desired.options_of(model),
             engine,
             member.shape.as_ref()?,
         );

@@ -67,6 +67,8 @@ impl Planning<'_> {
         terms: &PoolTerms,
     ) -> Result<Group> {
         let asked = &set[0].options.resources;
+        let nodes = asked.nodes();
+        self.check_target_has_nodes(nodes, terms)?;
         let gpus = self.gpus_for(set, is_only_group, terms)?;
         let room = terms
             .gpu_memory
@@ -89,6 +91,7 @@ impl Planning<'_> {
             members: Default::default(),
             is_shared: !set[0].options.has_own_resources,
             replicas: Replicas::from(1),
+            nodes,
             gpus: Gpus {
                 count: gpus,
                 ..asked.gpus.clone().unwrap_or_default()
@@ -102,6 +105,9 @@ impl Planning<'_> {
             let own_room = room.map(|room| (room as f64 * share) as u64);
             let fit = candidate.sizing().map(|sizing| sizing.fill(own_room));
             self.warn_of_fewer_slots(candidate);
+            if let Some(split) = self.describe_split(candidate, gpus)? {
+                self.note(split);
+            }
             if let Some(fit) = fit {
                 let of_room = room.map(|room| {
                     format!(
@@ -160,7 +166,8 @@ impl Planning<'_> {
             .any(|candidate| candidate.options.engine.allow_cpu);
         match fit::gpus_for(&sizings, asked, memory, terms.offer.node_gpus) {
             Err(_) if may_spill => Ok(asked.or(present).unwrap_or(1)),
-            gpus => gpus,
+            Err(refusal) => Err(self.suggest_nodes(refusal, set, memory, terms)),
+            Ok(gpus) => Ok(gpus),
         }
     }
 
@@ -231,6 +238,9 @@ pub(super) fn describe(candidate: &Candidate, fit: Fit) -> String {
             "{name}: {} of {context} tokens take {estimate}",
             counted(slots, "slot")
         ),
+        None if candidate.options.resources.nodes() > 1 => {
+            format!("{name}: on each node, one request of {context} tokens takes {estimate}")
+        }
         None => format!(
             "{name}: its requests share one cache, and one of {context} tokens takes {estimate}"
         ),

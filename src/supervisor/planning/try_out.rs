@@ -45,8 +45,12 @@ impl Planning<'_> {
                 .map(|mem| format!("{} of memory", mem.rounded())),
         );
         let gpus = counted(resources.gpus.count, "GPU");
+        let on_each = match resources.nodes {
+            1 => String::new(),
+            nodes => format!(", on each of {nodes} nodes"),
+        };
         self.note(format!(
-            "the first job takes {gpus}, with {} (--gpus, --cpus, --mem)",
+            "the first job takes {gpus}, with {}{on_each} (--gpus, --cpus, --mem)",
             asked.join(" and ")
         ));
         if let Some(pool) = plan.layout.pools.get(&self.pool) {

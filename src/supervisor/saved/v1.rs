@@ -371,6 +371,7 @@ impl LaneLayout {
                 .zip(orders.iter().take(desired.models.len()).map(member))
                 .collect(),
             is_shared: true,
+            nodes: 1,
             replicas: asked.replicas.unwrap_or(as_laid_out),
             image: EngineOptions::from_options(options)
                 .image

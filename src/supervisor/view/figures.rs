@@ -31,8 +31,9 @@ impl View<'_> {
         status.gpu_hours = total(&|job| job.gpu_seconds(now) / SECONDS_AN_HOUR);
         status.idle_share = (status.gpu_hours > 0.0)
             .then(|| (1.0 - status.busy_gpu_hours / status.gpu_hours).max(0.0));
-        status.node_hours =
-            total(&|job| hours(job) * f64::from(job.grant.map_or(1, |grant| grant.nodes)));
+        status.node_hours = total(&|job| {
+            hours(job) * f64::from(job.grant.map_or(job.resources.nodes, |grant| grant.nodes))
+        });
         let is_charged = self
             .plan
             .layout
@@ -130,6 +131,10 @@ impl View<'_> {
             .is_none_or(|pool| pool.features.is_elastic)
         {
             return usage;
+        }
+        if !usage.nodes.is_empty() {
+            let nodes = usage.nodes.into_iter();
+            return Usage::of_nodes(nodes.map(|node| self.with_limits(node, job)).collect());
         }
         Usage {
             memory_limit: usage.memory_limit.or(job.resources.mem.map(|size| size.0)),

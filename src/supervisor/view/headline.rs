@@ -152,7 +152,11 @@ impl View<'_> {
     }
 
     fn loading(&self, job: &Job, trouble: &str) -> String {
-        let node = job.nodes.first().map_or("its node", String::as_str);
+        let node = if job.nodes.is_empty() {
+            "its node".into()
+        } else {
+            job.nodes.join(",")
+        };
         let Some(report) = self.linked.get(&job.id).map(|linked| &linked.report) else {
             let is_overdue = job.held(self.plan.planner.clock().now()) > USUAL_START;
             return format!(
@@ -161,7 +165,10 @@ impl View<'_> {
                 if is_overdue { trouble } else { "" }
             );
         };
-        let gpus = match (job.resources.gpus.count, report.gpus.first()) {
+        let gpus = match (
+            job.resources.gpus.count * job.resources.nodes,
+            report.gpus.first(),
+        ) {
             (0, _) => "CPU".into(),
             (count, Some(gpu)) => format!("{count} x {}", gpu.name),
             (count, None) => counted(count, "GPU"),

@@ -52,8 +52,15 @@ fn differences(job: &Job, grant: Grant, time_step: Duration) -> Vec<String> {
             job.gpus
         ));
     }
-    if grant.nodes > 1 {
-        differences.push(format!("{} nodes, of which llmjob uses one", grant.nodes));
+    if grant.nodes > job.resources.nodes {
+        let used = match job.resources.nodes {
+            1 => "one".to_owned(),
+            nodes => nodes.to_string(),
+        };
+        differences.push(format!(
+            "{} nodes, of which llmjob uses {used}",
+            grant.nodes
+        ));
     }
     if let (Some(limit), Some(asked)) = (grant.time_limit, job.walltime_in_steps(time_step))
         && limit != asked

@@ -25,6 +25,12 @@ option_group! {
         no_install: bool = Key::switch("no-install"),
         /// Which GPUs to use, on local and ssh targets
         gpu_ids: Vec<String> = Key::flag("gpu-ids", "0,1").comma_separated(),
+        /// Let an engine open the ports that it needs between its --nodes, which any user of the cluster can reach
+        trust_network: bool = Key::switch("trust-network"),
+        /// The network interface for an engine's traffic between its nodes
+        interface: Option<String> = Key::site("interface"),
+        /// How long the nodes of a job that have started wait for the rest
+        join_timeout: Option<Span> = Key::site("join-timeout"),
         /// Shell lines that run on the login node and in the job
         setup: Vec<String> = Key::site("setup"),
         /// The path of llmjob on the target
@@ -96,6 +102,8 @@ option_group! {
     struct ResourceOptions under "Resources" {
         /// Copies of each model; a range follows the queue [default: 1, or what fills a whole node]
         replicas: Option<Replicas> = Key::flag("replicas", "N|MIN..MAX"),
+        /// Nodes for each replica, on vLLM; --gpus, --cpus, --mem and --disk are then for each node [default: 1]
+        nodes: Option<u32> = Key::flag("nodes", "N"),
         /// GPUs for each replica; 0 serves from the CPU [default: what the model needs]
         gpus: Option<Gpus> = Key::flag("gpus", "[TYPE:]N"),
         /// CPUs for each replica [default: 4 for each GPU]
@@ -104,6 +112,12 @@ option_group! {
         mem: Option<Size> = Key::flag("mem", "SIZE"),
         /// Node-local disk for each replica
         disk: Option<Size> = Key::flag("disk", "SIZE"),
+    }
+}
+
+impl ResourceOptions {
+    pub fn nodes(&self) -> u32 {
+        self.nodes.unwrap_or(1)
     }
 }
 

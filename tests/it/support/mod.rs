@@ -46,7 +46,10 @@ macro_rules! on_every_target {
 pub(crate) use on_every_target;
 
 pub fn repository(path: &str) -> String {
-    format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join(path)
+        .display()
+        .to_string()
 }
 
 pub fn testbed(path: &str) -> String {
