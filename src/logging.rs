@@ -3,13 +3,15 @@
 //! No event may hold a prompt, an answer or a key. An engine's own words can quote a prompt, so they are left out too.
 
 use std::io;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use tracing::dispatcher::DefaultGuard;
+use tracing::instrument::WithSubscriber;
 use tracing::{Dispatch, Level};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 
+use crate::os::lock;
 use crate::os::log_writer::{LogFile, LogWriter};
 
 /// Of another program's answer, a log holds this many characters.
@@ -49,22 +51,37 @@ impl ThreadLog {
             }
             echo(lines.trim_end());
         });
-        let shared = writer.clone();
-        let lines = tracing_subscriber::fmt::layer()
-            .with_target(false)
-            .with_writer(move || Events(shared.clone()));
-        // Libraries' events can hold headers.
-        let only_ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), Level::INFO);
-        let dispatch = Dispatch::new(tracing_subscriber::registry().with(lines).with(only_ours));
         Self {
+            _installed: tracing::dispatcher::set_default(&dispatch_to(writer.clone())),
             writer,
-            _installed: tracing::dispatcher::set_default(&dispatch),
         }
     }
 
     pub async fn flush(&self) {
         self.writer.flush().await;
     }
+}
+
+fn dispatch_to(writer: LogWriter) -> Dispatch {
+    let lines = tracing_subscriber::fmt::layer()
+        .with_target(false)
+        .with_writer(move || Events(writer.clone()));
+    // Libraries' events can hold headers.
+    let only_ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), Level::INFO);
+    Dispatch::new(tracing_subscriber::registry().with(lines).with(only_ours))
+}
+
+/// Does some work, and also returns the lines that it logged.
+pub(crate) async fn captured<T>(work: impl Future<Output = T>) -> (T, String) {
+    let text = Arc::new(Mutex::new(String::new()));
+    let so_far = text.clone();
+    let writer = LogWriter::start(move |lines| {
+        lock(&so_far).push_str(lines);
+        echo(lines.trim_end());
+    });
+    let outcome = work.with_subscriber(dispatch_to(writer.clone())).await;
+    writer.flush().await;
+    (outcome, std::mem::take(&mut *lock(&text)))
 }
 
 /// Each event comes in one write.

@@ -37,8 +37,8 @@ use crate::store::Store;
 use crate::types::status::Usage;
 use crate::types::units::Span;
 use crate::types::{
-    Ending, ExitRecord, Orders, PROTOCOL, ReplicaId, ReplicaSet, ReplicaState, Report,
-    STARTED_VARIABLE, STOPPING_TIME, closing_time, job_files,
+    ENDS_VARIABLE, Ending, ExitRecord, Orders, PROTOCOL, ReplicaId, ReplicaSet, ReplicaState,
+    Report, STARTED_VARIABLE, STOPPING_TIME, closing_time, job_files,
 };
 
 /// For the last report to reach the supervisor.
@@ -125,13 +125,27 @@ pub(crate) async fn run(arguments: &[String]) -> Result<u8> {
     Ok(status)
 }
 
+/// One that the job's script has noted.
+fn time_in(variable: &str) -> Option<SystemTime> {
+    let seconds = os::var(variable)?.trim().parse().ok()?;
+    SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))
+}
+
 fn start_time() -> Instant {
-    let stated = os::var(STARTED_VARIABLE)
-        .and_then(|seconds| seconds.parse().ok())
-        .map(Duration::from_secs);
-    let ago = stated.and_then(|since| SystemTime::UNIX_EPOCH.checked_add(since)?.elapsed().ok());
+    let ago = time_in(STARTED_VARIABLE).and_then(|start| start.elapsed().ok());
     ago.and_then(|ago| Instant::now().checked_sub(ago))
         .unwrap_or_else(Instant::now)
+}
+
+/// The end of what was asked for, or of what was granted if that is less.
+fn deadline(started: Instant, walltime: Option<Duration>) -> Option<Instant> {
+    let left = time_in(ENDS_VARIABLE).and_then(|end| end.duration_since(SystemTime::now()).ok());
+    let granted = left.and_then(|left| Instant::now().checked_add(left));
+    walltime
+        .map(|walltime| started + walltime)
+        .into_iter()
+        .chain(granted)
+        .min()
 }
 
 /// A network file system may show another machine's file late, or give a stale handle for a while.
@@ -252,7 +266,7 @@ impl Agent {
             store: Store::open(&orders.store)?,
             assignment: watch::Sender::new(orders.replicas.clone()),
             replicas: Mutex::default(),
-            deadline: watch::Sender::new(orders.walltime.map(|walltime| started + walltime)),
+            deadline: watch::Sender::new(deadline(started, orders.walltime)),
             report: watch::Sender::new(report),
             usage: watch::Sender::new(None),
             log: log.clone(),

@@ -9,10 +9,12 @@ use super::site::{Place, Site};
 use crate::engine::Engine;
 use crate::engine::install::{Hardware, Lead, Need, Purpose};
 use crate::error::Result;
+use crate::logging;
 use crate::os;
 use crate::provision::{self, Provisioner};
-use crate::scheduler::{Needs, Offer, Target};
+use crate::scheduler::{Offer, Target};
 use crate::store::Progress;
+use crate::supervisor::TargetCache;
 use crate::supervisor::trial::Trial;
 use crate::text::counted;
 use crate::types::status::Event;
@@ -58,6 +60,8 @@ pub struct Checkup {
     pub(super) target: Option<Target>,
     pub(super) offer: Option<Offer>,
     pub(super) machine: Option<provision::Site>,
+    /// Each command that was run, and its answer.
+    pub(super) log: String,
 }
 
 impl Client {
@@ -81,6 +85,11 @@ impl Client {
     }
 
     async fn examine(&self, place: &Place, depth: Depth) -> Result<Checkup> {
+        let (checkup, log) = logging::captured(self.examine_unlogged(place, depth)).await;
+        Ok(Checkup { log, ..checkup? })
+    }
+
+    async fn examine_unlogged(&self, place: &Place, depth: Depth) -> Result<Checkup> {
         let mut checkup = Checkup::default();
         let site = match self.reach(place).await {
             Err(error) if error.is_usage() => return Err(error),
@@ -154,11 +163,23 @@ impl Checkup {
         if let Some(agent) = connection.transport.agent() {
             self.pass("agent", format!("{agent} runs there"));
         }
-        let offer = connection
-            .scheduler
-            .offer(&Needs::of(&site.pool.options))
-            .await;
-        self.offer = self.step("scheduler", offer, describe_offer);
+        if let Some(version) = connection.scheduler.version().await {
+            self.pass("version", version);
+        }
+        if let Ok(Some(known)) = connection.scheduler.known_site().await {
+            let facts = [format!("this looks like {}", known.name)]
+                .into_iter()
+                .chain(known.rules);
+            self.pass("site", facts.collect::<Vec<_>>().join("; "));
+        }
+        let offer = async {
+            let offer = connection.scheduler.offer(&site.needs()?).await?;
+            TargetCache::update(&site.client.home, &site.pool.target, |cache| {
+                cache.form = offer.form.clone()
+            })?;
+            Ok(offer)
+        };
+        self.offer = self.step("scheduler", offer.await, describe_offer);
         let report = |progress: Progress| site.client.tell(progress.into());
         if connection.features.store.is_scratch() {
             self.warn(
@@ -213,7 +234,7 @@ impl Checkup {
         let vendor = machine
             .gpus
             .vendor
-            .or(is_scheduled.then_some(Vendor::Nvidia));
+            .or(is_scheduled.then(|| machine.gpu_software.unwrap_or(Vendor::Nvidia)));
         self.step(
             "engine",
             describe_engine(&mut store, vendor).await,
@@ -289,22 +310,26 @@ impl Checkup {
         }
     }
 
-    fn hide_users(&mut self) {
+    pub(super) fn without_users(&self, text: &str) -> String {
         let far_user = self
             .machine
             .as_ref()
             .and_then(|machine| machine.user.clone());
         // A shorter name would match all over the place.
-        for user in far_user
+        let users = far_user
             .into_iter()
             .chain(os::var("USER"))
-            .filter(|user| user.len() > 2)
-        {
-            for check in &mut self.checks {
-                check.detail = check.detail.replace(&user, "USER");
-                check.fix = check.fix.as_ref().map(|fix| fix.replace(&user, "USER"));
-            }
-        }
+            .filter(|user| user.len() > 2);
+        users.fold(text.into(), |text, user| text.replace(&user, "USER"))
+    }
+
+    fn hide_users(&mut self) {
+        let hidden = |check: &Check| Check {
+            detail: self.without_users(&check.detail),
+            fix: check.fix.as_ref().map(|fix| self.without_users(fix)),
+            ..*check
+        };
+        self.checks = self.checks.iter().map(hidden).collect();
     }
 }
 
@@ -315,6 +340,7 @@ fn describe_offer(offer: &Offer) -> String {
     let facts: Vec<_> = [offer.partition.clone(), offer.gpu_name.clone(), limit]
         .into_iter()
         .flatten()
+        .chain(offer.notes.iter().cloned())
         .collect();
     if facts.is_empty() {
         "it sets no limits".into()

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use serde::Deserialize;
-use serde_json::Value;
 
 use super::client::Client;
 use super::remote::local_http_client;
@@ -13,7 +12,7 @@ use crate::gateway::dashboard;
 use crate::os::process::Liveness;
 use crate::supervisor::{Folder, Record, detached};
 use crate::types::history::History;
-use crate::types::options::{Key, ModelSetting};
+use crate::types::options::Key;
 use crate::types::status::Status;
 
 const ASKING_TIMEOUT: Duration = Duration::from_secs(2);
@@ -140,29 +139,9 @@ fn settings(desired: &DesiredState) -> Vec<Setting> {
                 .map_or(std::slice::from_ref(value), Vec::as_slice);
             settings.extend(values.iter().map(|value| Setting {
                 key,
-                value: without_secrets(key, value),
+                value: config::without_secrets(key, value),
             }));
         }
     }
     settings
-}
-
-fn without_secrets(key: &Key, value: &Value) -> String {
-    let hidden = |pair: &str| format!("{}=...", pair.split('=').next().unwrap_or_default());
-    let text = value
-        .as_str()
-        .map_or_else(|| value.to_string(), String::from);
-    if key.is_secret {
-        return hidden(&text);
-    }
-    match text.parse::<ModelSetting>() {
-        Ok(setting) if config::keys().any(|key| key.name == setting.key && key.is_secret) => {
-            ModelSetting {
-                value: hidden(&setting.value),
-                ..setting
-            }
-            .to_string()
-        }
-        _ => text,
-    }
 }

@@ -15,6 +15,7 @@ mod models;
 mod profile;
 mod program;
 mod remote;
+mod report;
 mod roles;
 mod site;
 mod spec;

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::gpu::Device;
 use crate::provision::StoreClient;
 use crate::scheduler::{Connection, Needs, Supply};
-use crate::supervisor::{endpoint_of, release};
+use crate::supervisor::{TargetCache, endpoint_of, release};
 use crate::types::status::{Event, JobStatus, State, Status};
 use crate::types::units::Size;
 use crate::types::{JobRef, StoreSettings};
@@ -63,7 +63,6 @@ impl Client {
             target,
             options,
             warnings,
-            ..
         } = config::locate(config, place.flags.checked()?)?;
         for warning in warnings {
             self.tell(Event::Warning(warning));
@@ -96,12 +95,7 @@ impl Site {
     ///
     /// If the scheduler does not answer.
     pub async fn gpus(&self) -> Result<Vec<Supply>> {
-        if let Some(supplies) = self
-            .connection
-            .scheduler
-            .supply(&Needs::of(&self.pool.options))
-            .await?
-        {
+        if let Some(supplies) = self.connection.scheduler.supply(&self.needs()?).await? {
             return Ok(supplies);
         }
         let stream = self.connection.transport.open_store().await?;
@@ -142,6 +136,14 @@ impl Site {
         };
         let jobs = release::orphans(&self.client.home, &*self.connection.scheduler).await?;
         Ok(jobs.into_iter().map(describe).collect())
+    }
+
+    /// Those of a job with this site's options, in the form that it last accepted.
+    pub(super) fn needs(&self) -> Result<Needs> {
+        Ok(Needs {
+            form: TargetCache::load(&self.client.home, &self.pool.target)?.form,
+            ..Needs::of(&self.pool.options)
+        })
     }
 
     /// Ends the connection.

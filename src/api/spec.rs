@@ -84,6 +84,11 @@ impl Spec {
         self.option("on", target.into())
     }
 
+    /// One more target to queue at. The first job to start serves, and the others are cancelled.
+    pub fn also_on(self, target: impl Into<String>) -> Self {
+        self.option("also-on", target.into())
+    }
+
     /// What to call the endpoint.
     pub fn name(self, name: impl Into<String>) -> Self {
         self.option("name", name.into())
@@ -291,21 +296,22 @@ impl Spec {
         let config = Config::load(home)?;
         let Located {
             target,
-            profile,
             mut options,
-            warnings,
+            mut warnings,
         } = config::locate(&config, flags)?;
         if !matches!(self.audience, Audience::Anyone) {
             use_any_port(&mut options);
         }
-        let mut desired = DesiredState::resolve(
-            &self.models,
-            target,
-            &options,
-            flags,
-            &Catalogue::load(home, &config)?,
-        )?;
-        desired.profile = profile;
+        let catalogue = Catalogue::load(home, &config)?;
+        let resolve = |target, options| {
+            DesiredState::resolve(&self.models, target, options, flags, &catalogue)
+        };
+        let others = config::locate_others(&config, flags, &options)?;
+        let mut desired = resolve(target, &options)?;
+        for other in &others {
+            desired.add_pool_of(resolve(other.target.clone(), &other.options)?)?;
+            warnings.extend(other.warnings.iter().cloned());
+        }
         if flags.alone().value("name").is_none()
             && let Some(suffix) = self.suffix(home, &desired.name)?
         {

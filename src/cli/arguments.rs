@@ -194,6 +194,9 @@ pub(super) struct Doctor {
     /// Also run a job of a minute or less, to check the route to a node, its GPU and isolation
     #[arg(long)]
     pub job: bool,
+    /// Also write a report for a maintainer or a support desk: versions, the site's answers and the logs, without keys or prompts
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     pub json: bool,

@@ -154,8 +154,11 @@ pub(super) fn usage(usage: &Usage) -> String {
     text
 }
 
-pub(super) fn job(job: &JobStatus) -> String {
+pub(super) fn job(job: &JobStatus, endpoint: &Status) -> String {
     let mut text = format!("{} {}", job.id.as_deref().unwrap_or("?"), job.state);
+    if !job.target.is_empty() && job.target != endpoint.target {
+        text += &format!(" at {}", job.target);
+    }
     if !job.nodes.is_empty() {
         text += &format!(" on {}", job.nodes.join(","));
     }

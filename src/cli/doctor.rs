@@ -24,6 +24,14 @@ pub(super) async fn doctor(client: &Client, arguments: &Doctor, printer: &Printe
         ));
         print(&checkup, printer);
     }
+    if let Some(path) = &arguments.report {
+        std::fs::write(path, client.report_on(&checkup)).map_err(|error| {
+            Error::new(format!("cannot write {}", path.display()))
+                .because(error)
+                .with_hint("give --report a file in a folder that you can write to")
+        })?;
+        printer.note("wrote", path.display().to_string());
+    }
     let failed = checkup
         .checks()
         .iter()

@@ -7,6 +7,9 @@ use llmjob::options::{self, Arity, Key};
 use serde_json::Value;
 
 const UNSET: &str = "unset";
+/// The one flag that may be repeated although its key has one value. The further ones go under a key of their own.
+const ON: &str = "on";
+const ALSO_ON: &str = "also-on";
 
 /// The options that were given, each with its value. `null` turns one off.
 #[derive(Default)]
@@ -59,8 +62,8 @@ fn flag(heading: &'static str, key: &'static Key) -> Arg {
             .num_args(0..=1)
             .require_equals(true)
             .default_missing_value("true"),
-        Arity::One => flag,
-        Arity::Many => flag.action(ArgAction::Append),
+        Arity::One if key.name != ON => flag,
+        Arity::One | Arity::Many => flag.action(ArgAction::Append),
     }
 }
 
@@ -94,8 +97,18 @@ impl FromArgMatches for Flags {
             self.given.push((key.clone(), Value::Null));
         }
         for (_, key) in keys() {
-            for value in matches.get_many::<Value>(key.name).into_iter().flatten() {
-                self.given.push((key.name.into(), value.clone()));
+            for (at, value) in matches
+                .get_many::<Value>(key.name)
+                .into_iter()
+                .flatten()
+                .enumerate()
+            {
+                let name = if key.name == ON && at > 0 {
+                    ALSO_ON
+                } else {
+                    key.name
+                };
+                self.given.push((name.into(), value.clone()));
             }
         }
         Ok(())

@@ -146,7 +146,7 @@ fn fields(
     fields.extend(
         last(&status.jobs, JOBS_SHOWN)
             .iter()
-            .map(|job| ("job", describe::job(job))),
+            .map(|job| ("job", describe::job(job, status))),
     );
     fields.extend(
         status

@@ -55,6 +55,14 @@ impl ChangeSet {
                 return Err(Error::usage("--for is too long").with_hint(hint));
             }
         }
+        let changes_layout =
+            !self.add.is_empty() || !self.remove.is_empty() || self.touches("replicas");
+        if changes_layout && desired.pools.len() > 1 {
+            return Err(Error::usage(
+                "an endpoint on several targets keeps the models and replicas that it started with",
+            )
+            .with_hint("stop it, and serve it again as you now want it"));
+        }
         let mut next = desired.clone();
         for name in &self.remove {
             next.models.remove(&desired.model_named(name)?);

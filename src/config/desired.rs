@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::catalogue::Catalogue;
+use super::command_line::CommandLine;
 use super::layer::{self, Layer};
 use super::model::{Model, ModelOptions};
 use crate::batch;
@@ -30,9 +31,11 @@ pub(crate) struct DesiredState {
     pub pools: BTreeMap<PoolId, PoolSpec>,
     /// Those of the endpoint, its models and its lifetime.
     pub options: Options,
-    /// The one that its options came from, for the commands that hints suggest.
+    /// For each pool but the first: the options of its models, as its own profile has them.
     #[serde(default)]
-    pub profile: Option<String>,
+    pub model_options_in: BTreeMap<PoolId, Options>,
+    #[serde(default)]
+    pub command_line: CommandLine,
 }
 
 /// A target, and the options that are about it.
@@ -78,7 +81,8 @@ impl DesiredState {
             models_ever: models.len() as u32,
             models: (0..).map(ModelId).zip(models).collect(),
             pools: [(PoolId(0), pool)].into(),
-            profile: None,
+            model_options_in: BTreeMap::new(),
+            command_line: CommandLine::default(),
             options: options.only(
                 layer::keys()
                     .filter(|key| !is_about_target(key) && !SPENT_KEYS.contains(&key.name)),
@@ -94,6 +98,7 @@ impl DesiredState {
         flags: &Layer,
         catalogue: &Catalogue,
     ) -> Result<Self> {
+        let command_line = CommandLine::of(models, flags);
         let models = models
             .iter()
             .map(|text| Model::parse(text, catalogue, options))
@@ -103,7 +108,10 @@ impl DesiredState {
             Some(name) => types::checked_name(name)?,
             None => types::slug(models.first().map_or("", |model| &model.name), ".-_"),
         };
-        let desired = Self::new(name, target, models, options);
+        let desired = Self {
+            command_line,
+            ..Self::new(name, target, models, options)
+        };
         // A profile's tables may be for models that are not served this time.
         for setting in EndpointOptions::from_options(&flags.alone()).model_option {
             desired.model_named(&setting.model).context(format!(
@@ -113,6 +121,45 @@ impl DesiredState {
         }
         desired.check()?;
         Ok(desired)
+    }
+
+    /// Takes on the pool of the same request as it comes out for another target. Of the options that are the whole
+    /// endpoint's, the first to be set holds.
+    pub fn add_pool_of(&mut self, other: Self) -> Result<()> {
+        let targets = format!("{} and {}", self.targets(), other.targets());
+        if !self.models.values().eq(other.models.values()) {
+            return Err(
+                Error::usage(format!("{targets} would serve different weights"))
+                    .with_hint("give their profiles the same `engine` and `lora`"),
+            );
+        }
+        let is_of_models = |key: &&Key| {
+            key.name == layer::MODEL_OPTION
+                || layer::OF_MODELS
+                    .iter()
+                    .any(|group| group.find(key.name).is_some())
+        };
+        for key in layer::keys().filter(|key| !is_of_models(key)) {
+            if let (None, Some(value)) =
+                (self.options.value(key.name), other.options.value(key.name))
+            {
+                self.options.apply(key, value.clone());
+            }
+        }
+        for pool in other.pools.into_values() {
+            if self.pools.values().any(|known| *known == pool) {
+                return Err(
+                    Error::usage(format!("{} is named twice", pool.target)).with_hint(
+                        "give each --on once; profiles can name two partitions of one cluster",
+                    ),
+                );
+            }
+            let id = PoolId(self.pools.len() as u32);
+            self.pools.insert(id, pool);
+            self.model_options_in
+                .insert(id, other.options.only(layer::keys().filter(is_of_models)));
+        }
+        Ok(())
     }
 
     pub fn model_named(&self, name: &str) -> Result<ModelId> {
@@ -152,6 +199,13 @@ impl DesiredState {
 
     pub fn options_of(&self, model: &Model) -> ModelOptions {
         ModelOptions::of(&model.name, &self.options)
+    }
+
+    pub fn options_in(&self, pool: PoolId, model: &Model) -> ModelOptions {
+        ModelOptions::of(
+            &model.name,
+            self.model_options_in.get(&pool).unwrap_or(&self.options),
+        )
     }
 
     /// Its targets, for people to read.
@@ -208,6 +262,7 @@ impl DesiredState {
         self.name == other.name
             && self.models.values().eq(other.models.values())
             && self.pools == other.pools
+            && self.model_options_in == other.model_options_in
             && without_port(self) == without_port(other)
     }
 
@@ -226,6 +281,13 @@ impl DesiredState {
             return refuse(
                 "--budget must be a positive number of GPU-hours",
                 "for example --budget 12.5",
+            );
+        }
+        let LifetimeOptions { time, time_min, .. } = self.lifetime();
+        if time.is_some() && time_min > time {
+            return refuse(
+                "--time-min is longer than --time",
+                "lower it, or leave it out",
             );
         }
         let sites: Vec<_> = self
@@ -349,7 +411,6 @@ mod tests {
         }
         let config = Config::load(&home)?;
         let Located {
-            profile: _,
             target,
             options,
             warnings,

@@ -23,6 +23,8 @@ pub(crate) struct Config {
     pub default: Option<String>,
     pub catalogues: Vec<String>,
     pub profiles: BTreeMap<String, Layer>,
+    /// What lies beneath every profile.
+    pub(super) for_every_target: Layer,
     /// Files that name hosts which the user has reached before.
     host_lists: Vec<PathBuf>,
 }
@@ -41,8 +43,16 @@ const TOP_KEYS: [&str; 4] = ["version", "default", "catalogues", "profiles"];
 impl Config {
     pub fn load(home: &Home) -> Result<Self> {
         let path = home.config.join("config.toml");
+        let sites = home.config.join("sites.toml");
+        let mut for_every_target = Layer::default();
+        if sites.exists() {
+            for_every_target.set("site-files", &sites.to_string_lossy().into())?;
+        }
         if !path.exists() {
-            return Ok(Self::default());
+            return Ok(Self {
+                for_every_target,
+                ..Self::default()
+            });
         }
         let of_ssh = ["~/.ssh/config", "~/.ssh/known_hosts"]
             .into_iter()
@@ -50,6 +60,7 @@ impl Config {
         let host_lists = of_ssh.chain([home.state.join("targets.json")]).collect();
         Ok(Self {
             host_lists,
+            for_every_target,
             ..Self::parse(&read_text(&path)?, &path)?
         })
     }
@@ -121,7 +132,7 @@ impl Config {
             default: document.default,
             catalogues: document.catalogues,
             profiles,
-            host_lists: Vec::new(),
+            ..Self::default()
         })
     }
 }

@@ -13,6 +13,7 @@ use crate::types::options::{
 };
 
 pub(super) const MODEL_OPTION: &str = "model-option";
+pub(super) const ALSO_ON: &str = "also-on";
 /// The groups of which a model can have its own values.
 pub(super) const OF_MODELS: [Group; 2] = [EngineOptions::GROUP, ResourceOptions::GROUP];
 
@@ -113,6 +114,12 @@ impl Layer {
         self.edits.is_empty()
     }
 
+    pub(super) fn edits(&self) -> impl Iterator<Item = (&'static Key, &Value)> {
+        self.edits
+            .iter()
+            .filter_map(|(name, value)| Some((keys().find(|key| key.name == name)?, value)))
+    }
+
     pub(super) fn touches(&self, key: &str) -> bool {
         self.edits.iter().any(|(name, _)| name == key)
     }
@@ -143,10 +150,8 @@ impl Layer {
     }
 
     pub(super) fn apply_to(&self, options: &mut Options) {
-        for (name, value) in &self.edits {
-            if let Some(key) = keys().find(|key| key.name == name) {
-                options.apply(key, value.clone());
-            }
+        for (key, value) in self.edits() {
+            options.apply(key, value.clone());
         }
     }
 }

@@ -129,16 +129,6 @@ impl Model {
         })
     }
 
-    /// As a command line would give it.
-    pub fn as_written(&self) -> String {
-        let name = &self.name;
-        match self.reference.as_ref().map(ToString::to_string) {
-            Some(source) if stem(&source) == name => source,
-            Some(source) if !source.starts_with(name) => format!("{name}={source}"),
-            _ => name.clone(),
-        }
-    }
-
     /// Its own and its adapters'.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         std::iter::once(self.name.as_str())

@@ -6,4 +6,23 @@ mod names;
 
 pub(crate) use self::driver::Driver;
 pub(crate) use self::inventory::{Device, Inventory, SELECTORS};
-pub(crate) use self::names::by_name;
+pub(crate) use self::names::{by_name, is_slice};
+use crate::os;
+use crate::types::Vendor;
+
+/// The vendor whose toolkit this machine has, if it has that of only one.
+pub(crate) fn software() -> Option<Vendor> {
+    let has = |variable, program, folder: &str| {
+        os::var(variable).is_some()
+            || os::which(program).is_some()
+            || std::path::Path::new(folder).exists()
+    };
+    match (
+        has("CUDA_HOME", "nvcc", "/usr/local/cuda"),
+        has("ROCM_PATH", "hipcc", "/opt/rocm"),
+    ) {
+        (true, false) => Some(Vendor::Nvidia),
+        (false, true) => Some(Vendor::Amd),
+        _ => None,
+    }
+}

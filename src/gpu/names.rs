@@ -39,17 +39,55 @@ const KNOWN: [(&str, u64); 30] = [
     ("mi325x", 256),
 ];
 
+/// The longest model that a word is, or starts with before a count of GPUs, as in `mi210x4`, `mi2104x` and `gpua100x4`.
+fn model_in(word: &str) -> Option<(&'static str, u64)> {
+    let word = word.strip_prefix("gpu").unwrap_or(word);
+    let is_count = |rest: &str| {
+        matches!(
+            rest.as_bytes(),
+            [] | [b'x', b'1'..=b'8'] | [b'1'..=b'8', b'x']
+        )
+    };
+    let models = KNOWN
+        .into_iter()
+        .filter(|(model, _)| word.strip_prefix(model).is_some_and(is_count));
+    models.max_by_key(|(model, _)| model.len())
+}
+
+/// Whether it names a part of a GPU that MIG has divided, as `a100_3g.20gb` does.
+pub(crate) fn is_slice(name: &str) -> bool {
+    name.to_ascii_lowercase()
+        .split_once("g.")
+        .is_some_and(|(before, after)| {
+            before.ends_with(|c: char| c.is_ascii_digit())
+                && after
+                    .trim_start_matches(|c: char| c.is_ascii_digit())
+                    .starts_with("gb")
+        })
+}
+
 /// What a name such as `a100`, `nvidia_h100_80gb` or `A100_NVLINK_80GB` tells of a GPU.
 /// Where a model comes in several sizes and the name gives none, the memory is the largest, so that nothing which
 /// might fit is refused.
 pub(crate) fn by_name(name: &str) -> Option<Gpu> {
     let lower = name.to_ascii_lowercase();
     let words: Vec<_> = lower.split(|c: char| !c.is_ascii_alphanumeric()).collect();
-    let (model, largest) = KNOWN.into_iter().find(|(model, _)| words.contains(model))?;
-    let stated = words
+    let found = words
+        .iter()
+        .enumerate()
+        .find_map(|(at, word)| Some((at, model_in(word)?)));
+    let (position, (model, largest)) = found.or_else(|| is_slice(name).then_some((0, ("", 0))))?;
+    // A size stands anywhere with its unit, or bare just after the model, as in `v100-16`.
+    let with_unit = words
         .iter()
         .rev()
-        .find_map(|word| word.strip_suffix("gb")?.parse::<u16>().ok().map(u64::from));
+        .find_map(|word| word.strip_suffix("gb")?.parse::<u16>().ok());
+    let bare = words
+        .get(position + 1)
+        .and_then(|word| word.trim_end_matches('g').parse::<u16>().ok());
+    let bare =
+        bare.filter(|size| (largest / 4..=largest).contains(&u64::from(*size)) && *size >= 12);
+    let stated = with_unit.or(bare).map(u64::from);
     let vendor = if model.starts_with("mi") {
         Vendor::Amd
     } else {
@@ -80,6 +118,14 @@ mod tests {
         assert_eq!(facts("a100_80gb_1g.10gb"), Some((Vendor::Nvidia, 10)));
         assert_eq!(facts("mi210"), Some((Vendor::Amd, 64)));
         assert_eq!(facts("a1000"), None);
+        let sizes = [
+            "v100-16", "v100_32", "a100-40g", "h100-80", "a100-4", "gpuA40x4", "mi2104x", "2g.20gb",
+        ];
+        assert_eq!(
+            sizes.map(|name| facts(name).unwrap().1),
+            [16, 32, 40, 80, 80, 48, 64, 20]
+        );
+        assert!(is_slice("nvidia_a100_3g.20gb") && !is_slice("a100_80gb"));
     }
 
     #[test]

@@ -18,7 +18,7 @@ use crate::os::sockets::{self, Stream};
 use crate::store::upkeep::{ModelUse, Reservation};
 use crate::store::{Blob, Progress, Reporter, Source};
 use crate::text;
-use crate::types::{Reference, StoreSettings};
+use crate::types::{Reference, StoreSettings, Vendor};
 
 /// Each is followed by the type of its answer.
 #[derive(Serialize, Deserialize)]
@@ -85,6 +85,9 @@ pub(crate) struct Site {
     pub free_space: Option<u64>,
     pub gpus: Inventory,
     /// Whether it submits to a cluster, and is not itself in a job.
+    /// Whose toolkit it has, which on a login node hints at the cluster's GPUs.
+    pub gpu_software: Option<Vendor>,
+    pub is_store_in_home: bool,
     pub login_node: bool,
 }
 

@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 use super::requests::{Message, Site, StoreRequest};
 use crate::engine::convert;
 use crate::error::{Context, Error, Result};
-use crate::gpu::{Driver, Inventory};
+use crate::gpu::{self, Driver, Inventory};
 use crate::os::sockets::{self, Stream};
 use crate::os::{self, cluster_node, files};
 use crate::store::partial::Partial;
@@ -68,6 +68,8 @@ fn survey(store: &Store, gpu_ids: &[String]) -> Site {
         user: os::var("USER"),
         free_space: store.free_space(),
         gpus: Inventory::take(&Driver::find(), gpu_ids),
+        gpu_software: gpu::software(),
+        is_store_in_home: os::var("HOME").is_some_and(|home| store.root.starts_with(home)),
         login_node: cluster_node::can_submit() && !cluster_node::is_in_job(),
     }
 }

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 
 use super::job::{Observation, Submission, Submitted};
 use super::offer::{Features, Needs, Offer, Supply};
+use super::sites::KnownSite;
 use crate::error::Result;
 use crate::transport::{Prompter, Transport};
 use crate::types::JobRef;
@@ -78,6 +79,15 @@ pub(crate) struct Connection {
 
 #[async_trait]
 pub(crate) trait Scheduler: Send + Sync {
+    async fn known_site(&self) -> Result<Option<KnownSite>> {
+        Ok(None)
+    }
+
+    /// Its name and version, for a report.
+    async fn version(&self) -> Option<String> {
+        None
+    }
+
     /// The terms on which it would run jobs with these needs.
     async fn offer(&self, needs: &Needs) -> Result<Offer>;
 

@@ -7,11 +7,12 @@ use async_trait::async_trait;
 use serde::de::DeserializeOwned;
 
 use super::job::{Cause, JOB_PREFIX, JobState, Submission};
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::os::process::{Liveness, Process};
 use crate::os::role::Role;
 use crate::os::sockets::{Address, Stream};
-use crate::text::{quote, quote_all};
+use crate::text::{quote, quote_all, quote_path};
+use crate::transport::shell::READ_PROFILE;
 use crate::transport::{Command, Host, Prompter, Transport};
 use crate::types::options::TargetOptions;
 use crate::types::{ExitRecord, JobRef, STARTED_VARIABLE, job_files};
@@ -27,11 +28,50 @@ const KEPT_FOLDERS: u32 = 20;
 pub(super) struct Folders {
     pub host: Host,
     setup: Vec<String>,
+    elsewhere: Option<Elsewhere>,
+}
+
+/// A place for the folders of new jobs other than that of llmjob's own files, which nodes may be unable to write to.
+struct Elsewhere {
+    root: String,
+    /// Where the user's commands are to run all the same.
+    users_folder: String,
+    /// The jobs whose folders are in the usual place.
+    earlier_jobs: Vec<String>,
 }
 
 impl Folders {
     pub fn new(host: Host, setup: Vec<String>) -> Self {
-        Self { host, setup }
+        Self {
+            host,
+            setup,
+            elsewhere: None,
+        }
+    }
+
+    /// The profile's `job-dir`, else the user's scratch space if the site has one.
+    async fn find_elsewhere(&self, job_dir: Option<&str>) -> Result<Option<Elsewhere>> {
+        let folder = job_dir.map_or(r#""${SCRATCH:+$SCRATCH/.llmjob/jobs}""#.into(), quote_path);
+        let script = format!(
+            "umask 077; pwd; d={folder}; mkdir -p \"$d\" && [ -w \"$d\" ] && cd \"$d\" && pwd"
+        );
+        let output = self
+            .host
+            .run_unlogged(Command::new(["sh", "-c", &script]))
+            .await?;
+        let [users_folder, root] = output.stdout.lines().collect::<Vec<_>>()[..] else {
+            return match job_dir {
+                Some(folder) => Err(Error::new(format!("cannot write to {folder}"))
+                    .because(output.stderr)
+                    .with_hint("correct `job-dir` in the profile")),
+                None => Ok(None),
+            };
+        };
+        Ok(Some(Elsewhere {
+            root: root.into(),
+            users_folder: users_folder.into(),
+            earlier_jobs: self.host.list(self.usual_root()).await?,
+        }))
     }
 
     /// On the host at `address`, or else on this machine, from which other nodes may have to run the agent.
@@ -45,31 +85,68 @@ impl Folders {
             Some(name) => Host::over_ssh(name, site.agent.as_deref(), prompter).await?,
             None => Host::here(site.agent.as_deref(), has_nodes).await?,
         };
-        Ok(Self::new(host, site.setup.clone()))
+        let mut folders = Self::new(host, site.setup.clone());
+        if has_nodes {
+            folders.elsewhere = folders.find_elsewhere(site.job_dir.as_deref()).await?;
+        }
+        Ok(folders)
     }
 
-    pub fn root(&self) -> String {
+    fn usual_root(&self) -> String {
         format!("{}/jobs", self.host.installed.base)
     }
 
-    pub fn path(&self, job: &str, file: &str) -> String {
-        format!("{}/{job}/{file}", self.root())
+    /// Where jobs are to be submitted from, if that matters.
+    pub fn working_folder(&self) -> Option<String> {
+        self.elsewhere
+            .as_ref()
+            .map(|elsewhere| elsewhere.root.clone())
     }
 
-    /// Set-up lines may use `module`, which needs a login shell. Without them the user's own PATH is left alone.
-    fn shell(&self) -> Vec<&'static str> {
-        if self.setup.is_empty() {
-            vec!["/bin/sh"]
-        } else {
-            vec!["/bin/bash", "-l"]
+    /// That of new jobs.
+    pub fn root(&self) -> String {
+        self.working_folder().unwrap_or(self.usual_root())
+    }
+
+    fn folder(&self, job: &str) -> String {
+        let mut earlier = self
+            .elsewhere
+            .iter()
+            .flat_map(|elsewhere| &elsewhere.earlier_jobs);
+        if earlier.any(|name| name == job) {
+            return format!("{}/{job}", self.usual_root());
         }
+        format!("{}/{job}", self.root())
+    }
+
+    pub fn path(&self, job: &str, file: &str) -> String {
+        format!("{}/{file}", self.folder(job))
+    }
+
+    fn shell(&self) -> &'static str {
+        if self.setup.is_empty() {
+            "/bin/sh"
+        } else {
+            "/bin/bash"
+        }
+    }
+
+    /// Set-up lines may use `module`, which the login profile defines. Without them the user's own PATH is left alone.
+    fn setting_up(&self) -> String {
+        if self.setup.is_empty() {
+            return String::new();
+        }
+        format!("{READ_PROFILE}\n{}", setup_script(&self.setup))
     }
 
     /// `preamble` is lines that come before the profile's.
     pub fn script(&self, job: &str, preamble: &str) -> String {
         let agent = self.top_process(job);
-        let shell = self.shell().join(" ");
-        let setup = setup_script(&self.setup);
+        let shell = self.shell();
+        let mut setup = self.setting_up();
+        if let Some(Elsewhere { users_folder, .. }) = &self.elsewhere {
+            setup.insert_str(0, &format!("cd {}\n", quote(users_folder)));
+        }
         format!(
             "#!{shell}\n{preamble}export {STARTED_VARIABLE}=\"$(date +%s)\"\n{setup}exec {}\n",
             quote_all(&agent)
@@ -77,10 +154,7 @@ impl Folders {
     }
 
     fn top_process(&self, job: &str) -> Vec<String> {
-        Role::Job.argv(
-            &self.host.installed.agent,
-            &[&format!("{}/{job}", self.root())],
-        )
+        Role::Job.argv(&self.host.installed.agent, &[&self.folder(job)])
     }
 
     /// The process that [`Self::launch`] started, by its note; or, if that is lost or damaged, by its arguments.
@@ -98,11 +172,7 @@ impl Folders {
 
     /// The words that run a job's script, even from a folder that is mounted `noexec`.
     pub fn run_script(&self, job: &str) -> Vec<String> {
-        self.shell()
-            .into_iter()
-            .map(String::from)
-            .chain([self.path(job, SCRIPT)])
-            .collect()
+        vec![self.shell().into(), self.path(job, SCRIPT)]
     }
 
     pub async fn write(&self, submission: &Submission, script: String) -> Result<()> {
@@ -235,12 +305,17 @@ impl Transport for Folders {
 
     async fn open_store(&self) -> Result<Stream> {
         let worker = quote_all(&Role::Store.argv(&self.host.installed.agent, &[]));
-        let script = format!("exec 2>&1\n{}exec {worker}", setup_script(&self.setup));
+        let script = format!("exec 2>&1\n{}exec {worker}", self.setting_up());
         tracing::info!("opening the store");
+        // As the first shell on a socket, bash would read .bashrc, which could eat the requests.
         self.host
-            .pipe(Command::new(
-                self.shell().into_iter().chain(["-c", &script]),
-            ))
+            .pipe(Command::new([
+                "env",
+                "SHLVL=1",
+                self.shell(),
+                "-c",
+                &script,
+            ]))
             .await
     }
 

@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::error::{Error, Kind};
+use crate::types::units::Size;
 use crate::types::{Ending, Orders, Resources};
 
 /// Every job's name starts with this.
@@ -17,7 +19,11 @@ pub(crate) struct Submission {
     pub name: String,
     /// As an offer named it.
     pub partition: Option<String>,
+    /// That of the same offer.
+    pub form: Value,
     pub resources: Resources,
+    /// The least walltime that will do, if that lets it start sooner.
+    pub time_min: Option<Duration>,
     /// For a scheduler that runs each job in an image.
     #[cfg_attr(not(feature = "kubernetes"), expect(dead_code))]
     pub image: Option<String>,
@@ -64,6 +70,9 @@ pub(crate) struct Grant {
     /// On all its nodes. `None` where the scheduler counts none, as at sites that do not tell it of their GPUs.
     pub gpus: Option<u32>,
     pub nodes: u32,
+    /// On each node, where the scheduler counts it.
+    #[serde(default)]
+    pub mem: Option<Size>,
     /// `None` if it has no limit.
     pub time_limit: Option<Duration>,
     /// In the site's own units, where it has a tariff.

@@ -9,6 +9,7 @@ mod job;
 mod kubernetes;
 mod local;
 mod offer;
+mod sites;
 mod slurm;
 mod target;
 
@@ -17,7 +18,8 @@ pub(crate) use self::job::{
     Cause, Grant, JOB_PREFIX, JobState, Observation, Submission, Submitted,
 };
 pub use self::offer::Supply;
-pub(crate) use self::offer::{Features, Needs, NodeLimit, Offer, StoreAccess};
+pub(crate) use self::offer::{CPUS_PER_GPU, Features, Needs, NodeLimit, Offer, StoreAccess};
+pub(crate) use self::sites::KnownSite;
 pub(crate) use self::target::Target;
 
 /// Every scheduler.

@@ -4,10 +4,14 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::types::options::{LifetimeOptions, Options, ResourceOptions};
-use crate::types::units::{Gpus, Span};
-use crate::types::{Isolation, Listen, Tariff};
+use crate::types::units::{Gpus, Size, Span};
+use crate::types::{Isolation, Listen, Tariff, Vendor};
+
+/// What a job asks for unless the user says.
+pub(crate) const CPUS_PER_GPU: u32 = 4;
 
 /// How a target works, whatever is asked of it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,6 +22,9 @@ pub(crate) struct Features {
     pub is_elastic: bool,
     /// Whether each job runs in one container image, which must hold its engines.
     pub runs_images: bool,
+    /// Whether all of a site's users feel each query, so that a job that waits is seldom asked about.
+    #[serde(default)]
+    pub minds_queries: bool,
     pub store: StoreAccess,
     pub listen: Listen,
 }
@@ -51,25 +58,46 @@ impl StoreAccess {
 /// What is known of an endpoint's jobs before a partition is chosen for them.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Needs {
-    /// For the largest replica, if the user has said.
+    /// These four are for the largest replica, if the user has said.
     pub gpus: Option<Gpus>,
     pub nodes: Option<u32>,
+    pub cpus: Option<u32>,
+    pub mem: Option<Size>,
+    /// What its models take on each node, as far as is known: of the GPUs' memory, and of the node's.
+    pub gpu_memory: Option<u64>,
+    pub usual_mem: Option<Size>,
     pub walltime: Option<Duration>,
-    /// Whether a job that is preempted would be replaced.
-    pub outlasts_preemption: bool,
+    pub time_min: Option<Duration>,
+    pub is_time_min_asked: bool,
+    /// Whether a job that ends or is preempted would be replaced.
+    pub renews: bool,
     /// The partition that the endpoint's jobs are in already.
     pub partition: Option<String>,
+    /// That of the endpoint's own offer, or else of the last that the target made.
+    pub form: Value,
 }
 
 impl Needs {
     pub fn of(options: &Options) -> Self {
         let lifetime = LifetimeOptions::from_options(options);
+        let ResourceOptions {
+            gpus,
+            nodes,
+            cpus,
+            mem,
+            ..
+        } = ResourceOptions::from_options(options);
+        let renews = lifetime.keep_for.is_some();
         Self {
-            gpus: ResourceOptions::from_options(options).gpus,
-            nodes: ResourceOptions::from_options(options).nodes,
+            gpus,
+            nodes,
+            cpus,
+            mem,
             walltime: lifetime.time.map(|span| span.0),
-            outlasts_preemption: lifetime.keep_for.is_some(),
-            partition: None,
+            time_min: lifetime.time_min(renews, Duration::ZERO),
+            is_time_min_asked: lifetime.time_min.is_some(),
+            renews,
+            ..Self::default()
         }
     }
 
@@ -83,8 +111,15 @@ impl Needs {
 pub(crate) struct Offer {
     /// The partition, queue or namespace, where a target has several.
     pub partition: Option<String>,
-    /// Why that one was chosen, if the user did not choose it.
-    pub choice: Option<String>,
+    /// How this target wants to be asked for a job. Only its own scheduler can read it.
+    pub form: Value,
+    /// What was chosen for the user, and why.
+    pub notes: Vec<String>,
+    pub warnings: Vec<String>,
+    /// A shorter walltime with which a job would start at once.
+    pub quicker_time: Option<Duration>,
+    /// Whether the partition is one where sites forbid chains of jobs.
+    pub is_for_trials: bool,
     pub usual_time: Option<Duration>,
     pub longest_time: Option<Duration>,
     /// Whether jobs run inside an allocation, so that none can be had after `longest_time` from now.
@@ -93,6 +128,8 @@ pub(crate) struct Offer {
     pub time_step: Duration,
     pub queue_timeout: Option<Duration>,
     pub gpu_name: Option<String>,
+    /// Where it is known without a name.
+    pub gpu_vendor: Option<Vendor>,
     pub node_gpus: Option<u32>,
     pub node_cpus: Option<u32>,
     /// `None` where only a submission can tell.
@@ -116,13 +153,18 @@ impl Offer {
     pub fn plain(isolation: Isolation) -> Self {
         Self {
             partition: None,
-            choice: None,
+            form: Value::Null,
+            notes: Vec::new(),
+            warnings: Vec::new(),
+            quicker_time: None,
+            is_for_trials: false,
             usual_time: None,
             longest_time: None,
             is_in_allocation: false,
             time_step: Duration::from_secs(1),
             queue_timeout: None,
             gpu_name: None,
+            gpu_vendor: None,
             node_gpus: None,
             node_cpus: None,
             node_limit: None,

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use futures_util::future::join_all;
+
 use super::record::JobAddress;
 use crate::config::PoolSpec;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::scheduler::{Connection, Observation};
 use crate::transport::Prompter;
 use crate::types::{JobId, PoolId};
@@ -15,19 +17,20 @@ pub(super) struct Connections {
 }
 
 impl Connections {
-    /// Those that were made before a failure or an interruption stay, so that they can be closed.
+    /// Tries every pool, and returns the first failure. Those that were made stay, also after an interruption.
     pub async fn open(
         &mut self,
         pools: &BTreeMap<PoolId, PoolSpec>,
         prompter: &Prompter,
     ) -> Result<()> {
+        let mut outcome = Ok(());
         for (id, pool) in pools {
-            self.by_pool.insert(
-                *id,
-                pool.target.connect(&pool.options, prompter.clone()).await?,
-            );
+            match pool.target.connect(&pool.options, prompter.clone()).await {
+                Ok(connection) => drop(self.by_pool.insert(*id, connection)),
+                Err(error) => outcome = outcome.and(Err(error)),
+            }
         }
-        Ok(())
+        outcome
     }
 
     pub fn to(&self, pool: PoolId) -> Result<&Connection> {
@@ -42,22 +45,37 @@ impl Connections {
             .map(|(id, connection)| (*id, connection))
     }
 
-    /// One query for each pool that has any of these jobs.
-    pub async fn observe(&self, jobs: &[JobAddress]) -> Result<BTreeMap<JobId, Observation>> {
-        let mut observations = BTreeMap::new();
-        for (pool, connection) in self.iter() {
+    /// One query for each pool that has any of these jobs. One that does not answer keeps no other from being heard.
+    pub async fn observe(
+        &self,
+        jobs: &[JobAddress],
+    ) -> (BTreeMap<JobId, Observation>, Option<Error>) {
+        let ask = async |(pool, connection): (PoolId, &Connection)| {
             let in_pool = jobs.iter().filter(|address| address.pool == pool);
             let (ids, refs): (Vec<_>, Vec<_>) = in_pool
                 .map(|address| (address.id, address.job.clone()))
                 .unzip();
-            if !refs.is_empty() {
-                observations.extend(
-                    ids.into_iter()
-                        .zip(connection.scheduler.observe(&refs).await?),
-                );
+            if refs.is_empty() {
+                return Ok(Vec::new());
+            }
+            Ok(ids
+                .into_iter()
+                .zip(connection.scheduler.observe(&refs).await?)
+                .collect())
+        };
+        let mut queries = Vec::new();
+        for pool in self.iter() {
+            queries.push(ask(pool));
+        }
+        let mut observations = BTreeMap::new();
+        let mut trouble = None;
+        for answer in join_all(queries).await {
+            match answer {
+                Ok(answer) => observations.extend(answer),
+                Err(error) => trouble = Some(error),
             }
         }
-        Ok(observations)
+        (observations, trouble)
     }
 
     pub async fn close(&self) {

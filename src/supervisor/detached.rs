@@ -74,7 +74,7 @@ async fn look_at_jobs(
     let plan = record.plan.as_mut()?;
     plan.planner.resume(Reading::now());
     let jobs = plan.live_jobs();
-    let observations = connections.observe(&jobs).await.unwrap_or_default();
+    let (observations, _) = connections.observe(&jobs).await;
     for address in &jobs {
         if observations
             .get(&address.id)

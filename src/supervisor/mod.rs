@@ -46,6 +46,7 @@ pub(crate) use self::planning::dry_run;
 use self::publisher::Publisher;
 pub(crate) use self::record::Record;
 use self::record::{Plan, Secrets};
+pub(crate) use self::target_cache::TargetCache;
 use crate::batch::{self, BatchStore};
 use crate::config::Home;
 use crate::error::{Error, Result};
@@ -228,15 +229,15 @@ async fn prepare(
         return Ok(plan.clone());
     }
     let tell = publisher.event_sink();
-    Planning::new(
+    let planning = Planning::new(
         home,
         &record.desired,
         connections,
         &secrets.link.agent,
         &tell,
-    )?
-    .first_plan()
-    .await
+    )
+    .await?;
+    planning.first_plan().await
 }
 
 /// What a supervisor owes other processes while it prepares. An adopted endpoint's changes wait for the executor.

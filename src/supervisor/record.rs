@@ -1,6 +1,7 @@
 //! What is known of an endpoint, as its supervisor and other commands hold it. `saved` has its form on disk.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -152,6 +153,16 @@ impl Plan {
         live.map(|job| self.address_of(job)).collect()
     }
 
+    pub(super) fn time_min(&self, desired: &DesiredState) -> Option<Duration> {
+        let load_time = self
+            .planner
+            .load_time()
+            .unwrap_or(self.layout.likely_load_time());
+        desired
+            .lifetime()
+            .time_min(self.planner.policy().renews, load_time)
+    }
+
     /// `None` if the job's chain is no longer wanted.
     pub(super) fn submission(
         &self,
@@ -164,6 +175,7 @@ impl Plan {
             chain: job.chain,
             resources: job.resources.clone(),
             walltime: job.walltime,
+            time_min: self.time_min(desired),
             queue_timeout: self.planner.policy().queue_timeout,
         };
         self.layout.submission(desired, identity, request)

@@ -13,6 +13,7 @@ use super::changing::{HEARING_TIMEOUT, hearing_timeout};
 use super::connections::Connections;
 use super::folder::Folder;
 use super::planner::Input;
+use super::record::JobAddress;
 use super::record::{Locator, Plan, Record};
 use super::{detached, release, reservation};
 use crate::config::PoolSpec;
@@ -20,11 +21,12 @@ use crate::error::{Error, Kind, Result};
 use crate::logging::ThreadLog;
 use crate::os::clock::Reading;
 use crate::os::process::{self, Liveness, Process};
+use crate::scheduler::Observation;
 use crate::scheduler::{Scheduler, Target};
 use crate::transport::Prompter;
-use crate::types::JobRef;
 use crate::types::options::TargetOptions;
 use crate::types::status::{EndReason, Event, EventSink, State};
+use crate::types::{JobId, JobRef};
 
 const CHECK_EVERY: Duration = Duration::from_millis(50);
 /// A supervisor that has taken the request gives up sooner than this, unless its queries are rationed.
@@ -207,7 +209,8 @@ impl Stopping {
         let Some(stem) = &locator.stem else {
             return Ok(());
         };
-        connections.open(&locator.pools, prompter).await?;
+        // A target that is out of reach must not keep the others' jobs running.
+        let mut outcome = connections.open(&locator.pools, prompter).await;
         let recorded = record
             .as_ref()
             .and_then(|record| record.plan.as_ref())
@@ -215,25 +218,40 @@ impl Stopping {
             .unwrap_or_default();
         let mut observations = BTreeMap::new();
         for (pool, connection) in connections.iter() {
-            let scheduler = &*connection.scheduler;
-            let in_pool = recorded.iter().filter(|address| address.pool == pool);
-            let (ids, mut jobs): (Vec<_>, Vec<_>) = in_pool
-                .map(|address| (address.id, address.job.clone()))
-                .unzip();
-            add_unrecorded(&mut jobs, scheduler, stem).await?;
-            observations.extend(
-                ids.into_iter()
-                    .zip(release::cancel_and_wait(scheduler, &jobs, self.poll()).await?),
-            );
-            for job in &jobs {
-                release::clean_up(&self.folder, scheduler, job).await;
+            let in_pool: Vec<_> = recorded
+                .iter()
+                .filter(|address| address.pool == pool)
+                .collect();
+            match self.release_in(&*connection.scheduler, in_pool, stem).await {
+                Ok(released) => observations.extend(released),
+                Err(error) => outcome = outcome.and(Err(error)),
             }
         }
+        outcome?;
         if let Some(record) = record {
             detached::take_in(record, observations);
             reservation::cancel(connections, record).await;
         }
         Ok(())
+    }
+
+    /// Returns the last observation of each job that is on record.
+    async fn release_in(
+        &self,
+        scheduler: &dyn Scheduler,
+        recorded: Vec<&JobAddress>,
+        stem: &str,
+    ) -> Result<Vec<(JobId, Observation)>> {
+        let (ids, mut jobs): (Vec<_>, Vec<_>) = recorded
+            .into_iter()
+            .map(|address| (address.id, address.job.clone()))
+            .unzip();
+        add_unrecorded(&mut jobs, scheduler, stem).await?;
+        let observations = release::cancel_and_wait(scheduler, &jobs, self.poll()).await?;
+        for job in &jobs {
+            release::clean_up(&self.folder, scheduler, job).await;
+        }
+        Ok(ids.into_iter().zip(observations).collect())
     }
 
     /// A supervisor that could not be asked ends when it sees its jobs cancelled, unless it had none.

@@ -17,7 +17,16 @@ pub(crate) async fn open<'a>(
 ) -> Result<Provisioner<'a>> {
     let site = TargetOptions::from_options(&pool.options);
     let usual_root = match &connection.features.store {
-        StoreAccess::Direct { .. } => TargetCache::load(home, &pool.target)?.store,
+        StoreAccess::Direct { .. } => match TargetCache::load(home, &pool.target)?.store {
+            // The store can be worked on while the scheduler is down.
+            None => connection
+                .scheduler
+                .known_site()
+                .await
+                .unwrap_or_default()
+                .and_then(|site| site.store),
+            last_used => last_used,
+        },
         StoreAccess::InJob { path, .. } => Some(path.clone()),
     };
     let settings = StoreSettings {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::config::Home;
 use crate::error::Result;
@@ -15,10 +16,13 @@ const FILE: &str = "targets.json";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct TargetCache {
+pub(crate) struct TargetCache {
     pub store: Option<String>,
     /// The GPU that the last job got, by partition and type.
     pub gpus: BTreeMap<String, Gpu>,
+    /// The form of request that it last accepted.
+    #[serde(skip_serializing_if = "Value::is_null")]
+    pub form: Value,
 }
 
 #[derive(Default, Serialize, Deserialize)]

@@ -45,7 +45,9 @@ impl<'a> Trial<'a> {
         let submission = Submission {
             name: format!("{}-1", layout::new_stem("doctor")?),
             partition: offer.partition.clone(),
+            form: offer.form.clone(),
             resources,
+            time_min: None,
             image: EngineOptions::from_options(options).image,
             queue_timeout: offer.queue_timeout,
             orders: Orders::for_trial(keys.agent, connection.features.listen, LENGTH),

@@ -27,6 +27,8 @@ pub(crate) struct Command {
     /// ...unless they are named here.
     pub keep: Vec<String>,
     pub env: Vec<(String, String)>,
+    /// Its working folder.
+    pub folder: Option<String>,
 }
 
 impl Command {
@@ -55,6 +57,9 @@ impl Command {
             }
         }
         command.envs(self.env.iter().cloned());
+        if let Some(folder) = &self.folder {
+            command.current_dir(folder).env("PWD", folder);
+        }
         command.into()
     }
 

@@ -1,8 +1,11 @@
 //! Byte streams into a pod: a forwarded port, or a command's stdio.
 
+use std::time::Duration;
+
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::api::AttachParams;
+use tokio::time::{Instant, timeout};
 
 use crate::os::sockets::{self, Io, Stream};
 
@@ -10,10 +13,45 @@ use crate::os::sockets::{self, Io, Stream};
 pub(crate) const CONTAINER: &str = "llmjob";
 const BUFFER: usize = 256 << 10;
 
-pub(crate) async fn forward(pods: &Api<Pod>, pod: &str, port: u16) -> kube::Result<Option<Stream>> {
+/// A forward that has lasted this long has worked.
+const LONG_ENOUGH: Duration = Duration::from_secs(30);
+/// The node's reason comes just after the stream's end.
+const REASON_TIMEOUT: Duration = Duration::from_millis(500);
+
+pub(crate) enum ForwardEnd {
+    AfterUse,
+    NobodyListens,
+    Broken,
+}
+
+pub(crate) async fn forward(
+    pods: &Api<Pod>,
+    pod: &str,
+    port: u16,
+    note_end: impl FnOnce(ForwardEnd) + Send + 'static,
+) -> kube::Result<Option<Stream>> {
     let mut forwarder = pods.portforward(pod, &[port]).await?;
-    let stream = forwarder.take_stream(port);
-    Ok(stream.map(|stream| closed_when_dropped(stream, move || forwarder.abort())))
+    let (Some(stream), Some(reason)) = (forwarder.take_stream(port), forwarder.take_error(port))
+    else {
+        return Ok(None);
+    };
+    let opened_at = Instant::now();
+    let close = async move {
+        let reason = timeout(REASON_TIMEOUT, reason)
+            .await
+            .ok()
+            .flatten()
+            .unwrap_or_default();
+        forwarder.abort();
+        note_end(if opened_at.elapsed() > LONG_ENOUGH {
+            ForwardEnd::AfterUse
+        } else if reason.to_ascii_lowercase().contains("connection refused") {
+            ForwardEnd::NobodyListens
+        } else {
+            ForwardEnd::Broken
+        });
+    };
+    Ok(Some(closed_when_dropped(stream, close)))
 }
 
 pub(crate) async fn exec(
@@ -37,16 +75,22 @@ pub(crate) async fn exec(
         .await?;
     let stdio = process.stdout().zip(process.stdin());
     Ok(stdio.map(|(stdout, stdin)| {
-        closed_when_dropped(tokio::io::join(stdout, stdin), move || process.abort())
+        closed_when_dropped(
+            tokio::io::join(stdout, stdin),
+            async move { process.abort() },
+        )
     }))
 }
 
 /// Keeps a stream's WebSocket for as long as the stream is held, and closes it after.
-fn closed_when_dropped(stream: impl Io + 'static, close: impl FnOnce() + Send + 'static) -> Stream {
+fn closed_when_dropped(
+    stream: impl Io + 'static,
+    close: impl Future<Output = ()> + Send + 'static,
+) -> Stream {
     let (near, far) = tokio::io::duplex(BUFFER);
     tokio::spawn(async move {
         sockets::splice(far, stream).await;
-        close();
+        close.await;
     });
     Box::new(near)
 }

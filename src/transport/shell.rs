@@ -4,14 +4,35 @@
 //! that reads ahead never swallows bytes meant for another program.
 
 use std::path::Path;
+use std::time::Duration;
 
-use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::error::{Context, Error, Result};
 use crate::os::sockets::{self, Stream};
 use crate::{os, text};
 
 const CLOSED: &str = "the shell closed the connection";
+
+/// What bash reads as a login shell. People end these files with `exec` of another shell, which would never return.
+pub(crate) const READ_PROFILE: &str = "exec() { :; }; { . /etc/profile; \
+    for f in ~/.bash_profile ~/.bash_login ~/.profile; do [ -r \"$f\" ] && { . \"$f\"; break; }; done; \
+    } </dev/null; unset -f exec";
+/// ssh is told to print this line once it has been let in.
+pub(super) const LET_IN: &str = "llmjob-was-let-in";
+/// For the start-up files, from then on.
+const START_UP_TIMEOUT: Duration = Duration::from_secs(35);
+const KNOCK_AGAIN: Duration = Duration::from_secs(1);
+/// Empty answers, for a start-up file that asks questions.
+const ANSWERS: &str = "\n\n\n\n\n\n\n\n";
+
+/// Why a login has brought no shell.
+pub(super) enum NoShell {
+    Closed(Error),
+    /// With what its start-up files have printed.
+    Stuck(String),
+}
 
 pub(crate) struct Shell {
     stream: BufReader<Stream>,
@@ -26,17 +47,68 @@ impl Shell {
         })
     }
 
-    /// Becomes a login shell, since `module`, `$WORK` and Slurm's commands often exist only in one.
-    pub async fn log_in(&mut self) -> Result<()> {
-        let inner = text::quote(&format!(
-            "echo; echo {} 0; exec \"$0\" -s <&3 3<&-",
-            self.marker
-        ));
-        self.send(&format!(
-            "s=$(command -v bash || echo sh); exec \"$s\" -lc {inner} \"$s\" 3<&0 </dev/null"
-        ))
-        .await?;
-        self.reply().await.map(drop)
+    /// Reads the login profile, since `module`, `$WORK` and Slurm's commands often exist only after that.
+    pub(super) async fn log_in(&mut self) -> Result<(), NoShell> {
+        let give_up_at = self.knock().await?;
+        let resume = format!("echo; echo {} 0; exec \"$0\" -s <&3 3<&-", self.marker);
+        let in_bash = text::quote(&format!("{READ_PROFILE}; {resume}"));
+        let line = format!(
+            "s=$(command -v bash) && exec \"$s\" --norc -c {in_bash} \"$s\" 3<&0 </dev/null; exec sh -lc {} sh 3<&0 </dev/null",
+            text::quote(&resume)
+        );
+        self.send(&line).await.map_err(NoShell::Closed)?;
+        match timeout_at(give_up_at, self.reply()).await {
+            Ok(reply) => reply.map(drop).map_err(NoShell::Closed),
+            Err(_) => Err(NoShell::Stuck(String::new())),
+        }
+    }
+
+    /// Waits for the first shell, and returns how long the start-up files still have. One of those may read what was
+    /// meant for the shell, so it is asked until it answers.
+    async fn knock(&mut self) -> Result<Instant, NoShell> {
+        let answer = format!("{}-is-here", self.marker);
+        let mut give_up_at = None;
+        let mut output = Vec::new();
+        self.send(ANSWERS).await.map_err(NoShell::Closed)?;
+        loop {
+            if give_up_at.is_some_and(|at| Instant::now() > at) {
+                return Err(NoShell::Stuck(text::last_lines(
+                    &String::from_utf8_lossy(&output),
+                    3,
+                )));
+            }
+            // The quotes keep a file that echoes its input from giving the answer.
+            self.send(&format!("echo {}-is-''here", self.marker))
+                .await
+                .map_err(NoShell::Closed)?;
+            let next_knock = Instant::now() + KNOCK_AGAIN;
+            while let Ok(read) =
+                timeout_at(next_knock, self.stream.read_until(b'\n', &mut output)).await
+            {
+                let last_words = || text::last_lines(&String::from_utf8_lossy(&output), 5);
+                if !matches!(read, Ok(1..)) {
+                    return Err(NoShell::Closed(Error::new(CLOSED).because(last_words())));
+                }
+                let deadline = give_up_at.unwrap_or(Instant::now() + START_UP_TIMEOUT);
+                if output.trim_ascii_end().ends_with(answer.as_bytes()) {
+                    self.skip_pending_knocks().await?;
+                    return Ok(deadline);
+                }
+                if output.trim_ascii_end().ends_with(LET_IN.as_bytes()) {
+                    give_up_at = Some(deadline);
+                    output.clear();
+                }
+                output.drain(..output.len().saturating_sub(4096));
+            }
+        }
+    }
+
+    /// A shell that reads ahead must have taken them all before it is replaced.
+    async fn skip_pending_knocks(&mut self) -> Result<(), NoShell> {
+        match timeout(START_UP_TIMEOUT, self.run(":")).await {
+            Ok(reply) => reply.map(drop).map_err(NoShell::Closed),
+            Err(_) => Err(NoShell::Stuck(String::new())),
+        }
     }
 
     /// Runs a script. The inner result holds its output, as `Ok` if it succeeded.

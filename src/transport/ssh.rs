@@ -14,7 +14,7 @@ use super::askpass::{ASKPASS_SOCKET, Dialogue, Prompter, Stuck};
 use super::install::{self, Installed};
 use super::operation::{self, Command, spawn_on_socket};
 use super::relay::Relay;
-use super::shell::Shell;
+use super::shell::{LET_IN, NoShell, Shell};
 use crate::error::{Context, Error, Hint, Kind, Result};
 use crate::os::role::{self, Role};
 use crate::os::{self, files, process};
@@ -199,7 +199,11 @@ impl Login {
         };
         let has_answered = dialogue.has_answered;
         let complaints = tokio::spawn(dialogue.last_words());
-        if let Err(error) = logged_in {
+        if let Err(no_shell) = logged_in {
+            let error = match no_shell {
+                NoShell::Closed(error) => error,
+                NoShell::Stuck(output) => return Err(self.stuck_in_start_up(&output)),
+            };
             let words = timeout(Duration::from_secs(2), complaints)
                 .await
                 .ok()
@@ -238,6 +242,12 @@ impl Login {
         process::in_own_session(&mut command)
             .arg("-T")
             .args(options.iter().flat_map(|option| ["-o", option]))
+            .args([
+                "-o",
+                "PermitLocalCommand=yes",
+                "-o",
+                &format!("LocalCommand=echo {LET_IN}"),
+            ])
             // These two words mean the same in every login shell, tcsh and fish included.
             .args(["--", &self.host, "sh", "-s"])
             .env("SSH_ASKPASS", role::executable()?)
@@ -270,6 +280,13 @@ impl Login {
                 LONGEST_SILENCE.as_secs()
             )),
         }
+    }
+
+    fn stuck_in_start_up(&self, output: &str) -> Error {
+        Error::new(format!("the shell's start-up files on {} do not finish", self.host))
+            .because(output)
+            .with_hint("in ~/.bashrc, ~/.bash_profile or ~/.profile there, put whatever waits or starts another shell inside `if [ -t 0 ]; then ... fi`")
+            .of_kind(Kind::Offline)
     }
 
     fn unreachable(&self, words: &str) -> Error {

@@ -17,11 +17,11 @@ mod walltime;
 pub(crate) use self::ids::{ChainId, GroupId, JobId, JobRef, ModelId, PoolId, ReplicaId};
 pub(crate) use self::names::{checked_name, slug, unknown};
 pub(crate) use self::orders::{
-    AdapterSpec, Identity, Isolation, Listen, NODE_NAMES_VARIABLE, Nodes, Orders, PROTOCOL,
-    RANK_VARIABLE, ReplicaSet, ReplicaSpec, STARTED_VARIABLE, greeting,
+    AdapterSpec, ENDS_VARIABLE, Identity, Isolation, Listen, NODE_NAMES_VARIABLE, Nodes, Orders,
+    PROTOCOL, RANK_VARIABLE, ReplicaSet, ReplicaSpec, STARTED_VARIABLE, greeting,
 };
 pub(crate) use self::reference::{Reference, is_plain};
 pub(crate) use self::report::{Ending, ExitRecord, ReplicaState, Report, Serving, Update};
-pub(crate) use self::resources::{Cuda, Gpu, Resources, Tariff, Vendor};
+pub(crate) use self::resources::{Billing, Cuda, Gpu, Resources, Tariff, Vendor};
 pub(crate) use self::store::{Origins, StoreSettings};
 pub(crate) use self::walltime::{LONGEST_REMOVAL, STOPPING_TIME, closing_time, walltime_to_serve};

@@ -16,6 +16,8 @@ pub(crate) const PROTOCOL: u32 = 2;
 /// Set by the job's script before its set-up lines, which spend walltime too. In seconds since 1970.
 pub(crate) const STARTED_VARIABLE: &str = "LLMJOB_STARTED";
 
+/// Set by the script of a job that may have been given less time than it asked for. In seconds since 1970.
+pub(crate) const ENDS_VARIABLE: &str = "LLMJOB_ENDS";
 /// In a job of several nodes, set by its script: which of them this is, counted from 0.
 pub(crate) const RANK_VARIABLE: &str = "LLMJOB_RANK";
 /// Set where the nodes share no folder: their host names, with `{}` for the rank.

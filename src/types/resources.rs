@@ -69,6 +69,8 @@ pub(crate) struct Resources {
     pub gpus: Gpus,
     pub cpus: Option<u32>,
     pub mem: Option<Size>,
+    /// What its models cannot do without, should a site give less than `mem`.
+    pub least_mem: Option<Size>,
     pub disk: Option<Size>,
 }
 
@@ -79,6 +81,7 @@ impl Default for Resources {
             gpus: Gpus::default(),
             cpus: None,
             mem: None,
+            least_mem: None,
             disk: None,
         }
     }
@@ -91,6 +94,18 @@ pub(crate) struct Tariff {
     pub per_cpu: f64,
     pub per_gibibyte: f64,
     pub per_gpu: f64,
+    /// Set if these are a scheduler's own weights, which give a whole number.
+    #[serde(default)]
+    pub billing: Option<Billing>,
+}
+
+/// Which parts of a job count towards its charge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Billing {
+    Sum,
+    Largest,
+    GpusAndLargestOther,
 }
 
 impl Tariff {
@@ -102,7 +117,14 @@ impl Tariff {
     }
 
     pub fn rate(&self, resources: &Resources) -> f64 {
-        self.rate_across(1, resources) * f64::from(resources.nodes)
+        let nodes = resources.nodes;
+        let mut totals = resources.clone();
+        totals.gpus.count = totals.gpus.count.saturating_mul(nodes);
+        totals.cpus = Some(totals.cpus.unwrap_or(1).saturating_mul(nodes));
+        totals.mem = totals
+            .mem
+            .map(|mem| Size(mem.0.saturating_mul(nodes.into())));
+        self.rate_across(nodes, &totals)
     }
 
     /// Takes the GPUs, CPUs and memory for those of all the nodes together.
@@ -114,9 +136,19 @@ impl Tariff {
         }: &Resources,
     ) -> f64 {
         let gibibytes = mem.map_or(0.0, |mem| mem.0 as f64 / GIB as f64);
-        self.per_node * f64::from(nodes)
-            + self.per_cpu * f64::from(cpus.unwrap_or(1))
-            + self.per_gibibyte * gibibytes
-            + self.per_gpu * f64::from(gpus.count)
+        let of_gpus = self.per_gpu * f64::from(gpus.count);
+        let others = [
+            self.per_node * f64::from(nodes),
+            self.per_cpu * f64::from(cpus.unwrap_or(1)),
+            self.per_gibibyte * gibibytes,
+        ];
+        let sum = of_gpus + others.iter().sum::<f64>();
+        let largest_other = others.into_iter().fold(0.0, f64::max);
+        match self.billing {
+            None => sum,
+            Some(Billing::Sum) => sum.floor(),
+            Some(Billing::Largest) => largest_other.max(of_gpus).floor(),
+            Some(Billing::GpusAndLargestOther) => (largest_other + of_gpus).floor(),
+        }
     }
 }

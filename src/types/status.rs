@@ -239,6 +239,8 @@ pub struct JobStatus {
     pub id: Option<String>,
     /// The name that it was submitted under.
     pub name: String,
+    /// Which of the endpoint's targets it is on.
+    pub target: String,
     /// `queued`, `running`, `ending` or `ended`.
     pub state: String,
     /// Why it waits, or why it ended.

@@ -11,6 +11,7 @@ mod changes;
 mod gateway;
 mod installs;
 mod kubernetes;
+mod kubernetes_sites;
 mod layers;
 mod lifecycle;
 mod local;

@@ -1,11 +1,14 @@
 //! A real Slurm cluster and sshd, as alice.
 
 mod endings;
+mod forms;
 mod grants;
+mod known_sites;
 mod logins;
 mod nodes;
 mod outages;
 mod sites;
+mod sooner;
 
 use std::fs;
 

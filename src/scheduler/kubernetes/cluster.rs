@@ -7,14 +7,14 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, PostParams};
-use kube::config::KubeConfigOptions;
-use kube::{Api, Client, Config};
+use kube::{Api, Client};
 use serde_json::{Value, json};
 
+use super::login::{Login, log_in};
 use super::manifest::{JOB_LABEL, Site};
 use super::options::KubernetesOptions;
 use crate::error::{Context, Error, Hint, Result};
-use crate::os;
+use crate::os::{self, lock};
 use crate::store::Digest;
 use crate::types::JobRef;
 use crate::types::options::{Options, TargetOptions};
@@ -29,7 +29,10 @@ pub(super) trait Kind: kube::Resource<DynamicType = ()> {}
 impl<K: kube::Resource<DynamicType = ()>> Kind for K {}
 
 pub(super) struct Cluster {
-    pub client: Client,
+    client: Mutex<Client>,
+    context: Option<String>,
+    /// As the kubeconfig has it.
+    pub name: Option<String>,
     pub site: Site,
     /// For each pod that has been given an agent, how that went.
     pub agent_installs: Mutex<HashMap<String, Result<()>>>,
@@ -82,7 +85,20 @@ async fn owner(client: &Client) -> String {
             .ok()
     };
     let account = asked.await.unwrap_or_default()["status"]["userInfo"]["username"].to_string();
-    Digest::of(format!("{account} {}", os::var("USER").unwrap_or_default())).hex()[..16].into()
+    let by_uid = || {
+        let name = std::process::Command::new("id")
+            .arg("-un")
+            .output()
+            .ok()?
+            .stdout;
+        Some(String::from_utf8_lossy(&name).trim().to_owned())
+    };
+    Digest::of(format!(
+        "{account} {}",
+        os::var("USER").or_else(by_uid).unwrap_or_default()
+    ))
+    .hex()[..16]
+        .into()
 }
 
 /// Whether a claim can be mounted on only one node at a time.
@@ -104,30 +120,13 @@ async fn is_for_one_node(client: &Client, namespace: &str, claim: &str) -> Resul
 
 impl Cluster {
     pub async fn connect(context: Option<&str>, all: &Options) -> Result<Self> {
-        crate::link::tls::install_provider();
-        let unusable = "cannot find a Kubernetes cluster";
-        let config = match context {
-            Some(context) => {
-                let chosen = KubeConfigOptions {
-                    context: Some(context.into()),
-                    ..Default::default()
-                };
-                Config::from_kubeconfig(&chosen).await.context(unusable)
-            }
-            None => Config::infer().await.context(unusable),
-        };
-        let mut config =
-            config.hint("set KUBECONFIG, or name a context from it with --on k8s:CONTEXT")?;
-        // A quiet link or a long download is no fault.
-        config.read_timeout = None;
+        let Login {
+            client,
+            namespace,
+            cluster: name,
+        } = log_in(context).await?;
         let options = KubernetesOptions::from_options(all);
-        let namespace = options
-            .namespace
-            .clone()
-            .unwrap_or(config.default_namespace.clone());
-        let client = Client::try_from(config)
-            .context("cannot use the kubeconfig's credentials")
-            .hint(ACCESS_HINT)?;
+        let namespace = options.namespace.clone().unwrap_or(namespace);
         let owner = owner(&client).await;
         let single_node_claim = match &options.claim {
             Some(claim) => is_for_one_node(&client, &namespace, claim).await?,
@@ -141,28 +140,62 @@ impl Cluster {
             single_node_claim,
         };
         Ok(Self {
-            client,
+            client: client.into(),
+            context: context.map(String::from),
+            name,
             site,
             agent_installs: Mutex::default(),
         })
     }
 
+    pub fn client(&self) -> Client {
+        lock(&self.client).clone()
+    }
+
+    /// A client renews a plugin's token by itself, but reads a certificate only once.
+    async fn log_in_again(&self) {
+        match log_in(self.context.as_deref()).await {
+            Ok(login) => *lock(&self.client) = login.client,
+            Err(error) => {
+                tracing::warn!(error = format!("{error:#}"), "cannot renew the credentials")
+            }
+        }
+    }
+
     /// Objects stay plain JSON, so that a patch may use fields newer than our types.
     pub fn api<K: Kind>(&self) -> Api<DynamicObject> {
-        Api::namespaced_with(
-            self.client.clone(),
-            &self.site.namespace,
-            &ApiResource::erase::<K>(&()),
-        )
+        self.api_of(&ApiResource::erase::<K>(&()))
+    }
+
+    pub fn api_of(&self, kind: &ApiResource) -> Api<DynamicObject> {
+        Api::namespaced_with(self.client(), &self.site.namespace, kind)
     }
 
     pub fn pods(&self) -> Api<Pod> {
-        Api::namespaced(self.client.clone(), &self.site.namespace)
+        Api::namespaced(self.client(), &self.site.namespace)
     }
 
+    /// Whatever else fails is tried again after one of these, so this is where credentials are renewed.
     pub async fn find<K: Kind>(&self, params: ListParams) -> Result<Vec<Value>> {
-        let what = format!("list {} in {}", K::plural(&()), self.site.namespace);
-        let found = ask(&what, self.api::<K>().list(&params)).await?;
+        if self
+            .client()
+            .valid_until()
+            .is_some_and(|end| end.as_second() <= Timestamp::now().as_second())
+        {
+            self.log_in_again().await;
+        }
+        let list = async {
+            match self.api::<K>().list(&params).await {
+                Err(kube::Error::Api(status)) if status.code == 401 => self.log_in_again().await,
+                outcome => return outcome,
+            }
+            self.api::<K>().list(&params).await
+        };
+        let found = ask(
+            &format!("list {} in {}", K::plural(&()), self.site.namespace),
+            list,
+        )
+        .await?;
         Ok(found.items.iter().map(|object| json!(object)).collect())
     }
 
@@ -207,7 +240,7 @@ impl Cluster {
         let request = http::Request::get("/version")
             .body(kube::client::Body::empty())
             .ok()?;
-        let response = ask_unlogged("tell the time", self.client.send(request))
+        let response = ask_unlogged("tell the time", self.client().send(request))
             .await
             .ok()?;
         let date = response.headers().get(http::header::DATE)?;

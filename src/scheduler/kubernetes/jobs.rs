@@ -1,6 +1,6 @@
 //! Creating, observing and deleting Jobs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::slice;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -8,30 +8,31 @@ use std::time::Duration;
 use async_trait::async_trait;
 use jiff::Timestamp;
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{Event, Node, Pod, ResourceQuota, Secret, Service};
+use k8s_openapi::api::core::v1::{Event, Pod, Secret, Service};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
-use kube::Api;
 use kube::api::{DynamicObject, ListParams, LogParams, Patch, PatchParams};
 use serde_json::{Value, json};
 
 use super::cluster::{ACCESS_HINT, Cluster, Kind, POLL, REQUEST_TIMEOUT, ask, selecting};
+use super::form::{self, Form};
 use super::manifest::{self, JOB_LABEL, OWNER_LABEL, Task};
 use super::pods::{Pods, name_of};
 use super::{network, status, supply};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::lock;
+use crate::scheduler::sites::{KnownSite, Signs, Sites};
 use crate::scheduler::{
     JobState, Needs, NodeLimit, Observation, Offer, Scheduler, Submission, Submitted, Supply,
 };
 use crate::transport::pod::CONTAINER;
-use crate::types::{Isolation, JobRef};
+use crate::types::{Isolation, JobRef, Vendor};
 
 const USUAL_TIME: Duration = Duration::from_secs(3600);
 
 pub(super) struct Jobs {
     pub cluster: Arc<Cluster>,
-    /// For each job, the most of its pods that were seen to run at once. Those that never did are not charged for.
-    most_running: Mutex<HashMap<String, usize>>,
+    /// For each job, the pods that were ever seen to run. Those that never did are not charged for.
+    started_pods: Mutex<HashMap<String, BTreeSet<String>>>,
 }
 
 /// Why an object that we tried to create may not exist.
@@ -43,6 +44,7 @@ enum NotCreated {
 fn task(submission: &Submission) -> Task<'_> {
     Task {
         name: &submission.name,
+        form: Form::read(&submission.form),
         resources: &submission.resources,
         image: submission.image.as_deref(),
         walltime: submission.orders.walltime.unwrap_or(USUAL_TIME),
@@ -56,16 +58,16 @@ impl Jobs {
     pub fn new(cluster: Arc<Cluster>) -> Self {
         Self {
             cluster,
-            most_running: Mutex::default(),
+            started_pods: Mutex::default(),
         }
     }
 
-    /// Returns the most so far, if any has run.
-    pub fn note_running(&self, job: &JobRef, pods: usize) -> Option<usize> {
-        let mut most_running = lock(&self.most_running);
-        let most = most_running.entry(job.name.clone()).or_default();
-        *most = pods.max(*most);
-        Some(*most).filter(|most| *most > 0)
+    /// Returns how many have run so far, if any has.
+    pub fn note_running(&self, job: &JobRef, pods: &Pods) -> Option<usize> {
+        let mut started_pods = lock(&self.started_pods);
+        let started = started_pods.entry(job.name.clone()).or_default();
+        started.extend(pods.running_names().into_iter().map(String::from));
+        Some(started.len()).filter(|count| *count > 0)
     }
 
     /// No rank starts until the pods have found each other. So the wall comes first, where we may build one.
@@ -142,7 +144,7 @@ impl Jobs {
         let is_its_own = |object: &&Value| object["metadata"]["labels"][JOB_LABEL] == job.name;
         let object = jobs.iter().find(is_its_own).unwrap_or(&Value::Null);
         let pods = Pods::new(object, pods.iter().filter(is_its_own));
-        let started = self.note_running(job, pods.running());
+        let started = self.note_running(job, &pods);
         let install_error = pods.pods.iter().find_map(|pod| {
             lock(&self.cluster.agent_installs)
                 .get(name_of(pod))?
@@ -155,13 +157,17 @@ impl Jobs {
             }
             (JobState::Queued { .. }, None) => {
                 let subject = pods.deciding()["metadata"]["name"].as_str();
-                let event = self.telling_event(subject.unwrap_or(&job.name)).await;
+                let event = self.telling_event(subject.unwrap_or(name_of(object))).await;
                 pods.state(&event, now, started)
             }
             (state, _) => state,
         };
+        let id = object["metadata"]["name"]
+            .as_str()
+            .or(job.id.as_deref())
+            .unwrap_or(&job.name);
         Observation {
-            id: (state != JobState::Absent).then(|| job.name.clone()),
+            id: (state != JobState::Absent).then(|| id.into()),
             state,
             grant: pods.grant(),
         }
@@ -188,14 +194,56 @@ impl Jobs {
 
 #[async_trait]
 impl Scheduler for Jobs {
+    async fn known_site(&self) -> Result<Option<KnownSite>> {
+        let site = &self.cluster.site;
+        let signs = Signs {
+            cluster: self.cluster.name.clone(),
+            partitions: vec![site.namespace.clone()],
+            ..Signs::default()
+        };
+        Sites::load(&site.target, "")?.recognise(&site.target, &signs)
+    }
+
+    async fn version(&self) -> Option<String> {
+        let version = ask(
+            "tell its version",
+            self.cluster.client().apiserver_version(),
+        )
+        .await
+        .ok()?;
+        Some(format!("Kubernetes {}", version.git_version))
+    }
+
     async fn offer(&self, needs: &Needs) -> Result<Offer> {
         let site = &self.cluster.site;
+        let form = match needs.partition {
+            Some(_) => Form::read(&needs.form),
+            None => self.cluster.find_form(needs.gpus.as_ref()).await,
+        };
+        let changes = Some(form.changes().join(", ")).filter(|changes| !changes.is_empty());
+        let resource = form
+            .gpu_resource
+            .as_deref()
+            .and_then(|resource| resource.split_once('/'));
+        let by_resource = resource
+            .map(|(_, name)| name.to_owned())
+            .filter(|name| name != "gpu");
+        let is_slice = by_resource
+            .as_ref()
+            .is_some_and(|name| name.starts_with("mig-"));
         Ok(Offer {
+            form: json!(form),
+            notes: Vec::from_iter(
+                changes.map(|changes| format!("to suit this cluster, the request has {changes}")),
+            ),
+            gpu_vendor: resource
+                .filter(|(domain, _)| *domain == "amd.com")
+                .map(|_| Vendor::Amd),
             partition: Some(site.namespace.clone()),
             usual_time: Some(USUAL_TIME),
             queue_timeout: Some(manifest::QUEUE_TIMEOUT),
-            gpu_name: site.gpu_name(needs.gpu_kind()),
-            node_gpus: site.target.node_gpus,
+            gpu_name: site.gpu_name(needs.gpu_kind()).or(by_resource),
+            node_gpus: site.target.node_gpus.or(is_slice.then_some(1)),
             node_limit: site.single_node_claim.then(|| NodeLimit {
                 count: 1,
                 reason: "the --claim can be mounted on only one node at a time".into(),
@@ -206,22 +254,8 @@ impl Scheduler for Jobs {
     }
 
     async fn supply(&self, _needs: &Needs) -> Result<Option<Vec<Supply>>> {
-        let mut supplies = supply::in_quotas(
-            &self
-                .cluster
-                .find::<ResourceQuota>(ListParams::default())
-                .await?,
-        );
-        // An ordinary user often may not list nodes.
-        if let Ok(nodes) = Api::<Node>::all(self.cluster.client.clone())
-            .list(&ListParams::default())
-            .await
-        {
-            supplies.extend(supply::on_nodes(
-                &nodes.iter().map(|node| json!(node)).collect::<Vec<_>>(),
-            ));
-        }
-        Ok(Some(supplies))
+        let stocks = supply::stocks(&self.cluster).await?;
+        Ok(Some(stocks.into_iter().map(Supply::from).collect()))
     }
 
     fn describe(&self, submission: &Submission) -> String {
@@ -243,10 +277,7 @@ impl Scheduler for Jobs {
     /// Quotas and security policies judge pods, not Jobs, so both are tried.
     async fn try_out(&self, submission: &Submission) -> Result<Option<Timestamp>> {
         let job = self.cluster.site.job(&task(submission));
-        let mut pod = job["spec"]["template"].clone();
-        pod["apiVersion"] = "v1".into();
-        pod["kind"] = "Pod".into();
-        pod["metadata"]["name"] = submission.name.clone().into();
+        let pod = form::pod_of(&job, &submission.name);
         ask(
             &format!("create a Job in {}", self.cluster.site.namespace),
             self.cluster.try_creating::<Job>(job),
@@ -263,6 +294,13 @@ impl Scheduler for Jobs {
             .await?;
         }
         match self.cluster.try_creating::<Pod>(pod).await {
+            Err(kube::Error::Api(status)) if status::is_about_bare_pods(&status.message) => {
+                tracing::warn!(
+                    reason = status.message,
+                    "a pod cannot be tried by itself, so the Job's events will tell"
+                );
+                Ok(None)
+            }
             Err(kube::Error::Api(status)) if !status.message.contains("cannot create resource") => {
                 status::refusal(&status.message).map_or(Ok(None), Err)
             }
@@ -296,12 +334,13 @@ impl Scheduler for Jobs {
             Err(NotCreated::Refused(error)) => return Submitted::Refused(error),
             Err(NotCreated::Unconfirmed(error)) => return Submitted::Unknown(error),
         };
-        let ownership = manifest::owned_by(name, &job.metadata.uid.unwrap_or_default());
+        let id = job.metadata.name.unwrap_or(name.clone());
+        let ownership = manifest::owned_by(&id, &job.metadata.uid.unwrap_or_default());
         if submission.resources.nodes > 1
             && let Err(error) = self.connect_pods(name, &ownership).await
         {
             // If it stays, its pods wait for each other in vain, and then end.
-            return match self.cluster.delete::<Job>(name).await {
+            return match self.cluster.delete::<Job>(&id).await {
                 Ok(()) => Submitted::Refused(error),
                 Err(_) => Submitted::Unknown(error),
             };
@@ -315,7 +354,7 @@ impl Scheduler for Jobs {
         )
         .await
         .ok();
-        Submitted::Accepted { id: name.clone() }
+        Submitted::Accepted { id }
     }
 
     async fn observe(&self, jobs: &[JobRef]) -> Result<Vec<Observation>> {
@@ -331,7 +370,18 @@ impl Scheduler for Jobs {
     }
 
     async fn cancel(&self, job: &JobRef) -> Result<()> {
-        self.cluster.delete::<Job>(&job.name).await
+        if let Some(id) = &job.id {
+            return self.cluster.delete::<Job>(id).await;
+        }
+        // The cluster may have named it.
+        for found in self
+            .cluster
+            .find::<Job>(selecting(slice::from_ref(job)))
+            .await?
+        {
+            self.cluster.delete::<Job>(name_of(&found)).await?;
+        }
+        Ok(())
     }
 
     async fn limit(&self, job: &JobRef, walltime: Duration) -> Result<()> {
@@ -386,10 +436,12 @@ impl Scheduler for Jobs {
             job["status"]["succeeded"].is_null() && job["status"]["failed"].is_null()
         });
         Ok(unfinished
-            .map(name_of)
-            .map(|name| JobRef {
-                name: name.into(),
-                id: Some(name.into()),
+            .map(|job| JobRef {
+                name: job["metadata"]["labels"][JOB_LABEL]
+                    .as_str()
+                    .unwrap_or_default()
+                    .into(),
+                id: Some(name_of(job).into()),
             })
             .collect())
     }

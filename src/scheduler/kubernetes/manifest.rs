@@ -4,19 +4,19 @@ use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 
+use super::form::Form;
 use super::network;
 use super::options::KubernetesOptions;
 use crate::engine::Engine;
 use crate::gpu;
 use crate::os::role::Role;
+use crate::scheduler::JOB_PREFIX;
 use crate::scheduler::folder::setup_script;
 use crate::text::{quote, quote_all};
 use crate::transport::pod::CONTAINER;
 use crate::types::options::TargetOptions;
 use crate::types::units::{Pair, Size};
-use crate::types::{
-    self, NODE_NAMES_VARIABLE, RANK_VARIABLE, Resources, STARTED_VARIABLE, Vendor, job_files,
-};
+use crate::types::{self, Resources, STARTED_VARIABLE, Vendor, job_files};
 
 /// The agent's port, on the pod's loopback.
 pub(super) const PORT: u16 = 7117;
@@ -27,6 +27,7 @@ pub(super) const OWNER_LABEL: &str = "llmjob/owner";
 /// On each pod of a Job that has several: how many, and which this is. Kubernetes sets the second.
 pub(super) const NODES_ANNOTATION: &str = "llmjob/nodes";
 pub(super) const RANK_ANNOTATION: &str = "batch.kubernetes.io/job-completion-index";
+pub(super) const QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
 const CLAIM_LABEL: &str = "llmjob/claim";
 /// A writable folder, into which the agent is copied.
 pub(super) const FOLDER: &str = "/llmjob";
@@ -53,6 +54,7 @@ pub(super) struct Site {
 
 pub(super) struct Task<'a> {
     pub name: &'a str,
+    pub form: Form,
     pub resources: &'a Resources,
     /// `None` where any engine's will do.
     pub image: Option<&'a str>,
@@ -132,6 +134,7 @@ impl Site {
             cpus,
             mem,
             disk,
+            ..
         } = task.resources;
         let vendor = (gpus.count > 0).then(|| self.vendor(gpus.kind.as_deref()));
         let any_image = || {
@@ -146,6 +149,8 @@ impl Site {
                 "nvidia.com/gpu"
             }
         });
+        let gpu_resource =
+            gpu_resource.map(|usual| task.form.gpu_resource.as_deref().unwrap_or(usual));
         let amount = |size: &Size| format!("{}Mi", size.mebibytes());
         let amounts = [
             ("cpu", cpus.map(|cpus| cpus.to_string())),
@@ -166,6 +171,12 @@ impl Site {
             (OWNER_LABEL, &self.owner),
         ];
         labels.extend(ours.map(|(key, value)| (key.into(), value.into())));
+        labels.extend(
+            task.form
+                .queue
+                .clone()
+                .map(|queue| (QUEUE_LABEL.into(), queue.into())),
+        );
         let store = options.claim.as_ref().map_or(
             json!({ "emptyDir": {} }),
             |claim| json!({ "persistentVolumeClaim": { "claimName": claim } }),
@@ -224,11 +235,16 @@ impl Site {
                 "imagePullSecrets": options.pull_secrets.iter().map(|name| json!({ "name": name })).collect::<Vec<_>>(),
             },
         });
+        if task.form.omits_user {
+            let unset = json!({ "runAsUser": null, "runAsGroup": null, "fsGroup": null });
+            merge(&mut pod["spec"]["securityContext"], &unset);
+        }
         if task.serves {
             // NVIDIA's feature discovery puts a GPU's type in this label.
             let by_type = gpus
                 .kind
                 .as_ref()
+                .filter(|_| task.form.gpu_resource.is_none())
                 .map(|kind| json!({ "nvidia.com/gpu.product": kind }))
                 .unwrap_or(json!({}));
             merge(
@@ -241,11 +257,7 @@ impl Site {
             );
         }
         if *nodes > 1 {
-            let rank = json!({ "fieldRef": { "fieldPath": format!("metadata.annotations['{RANK_ANNOTATION}']") } });
-            let env = json!([
-                { "name": RANK_VARIABLE, "valueFrom": rank },
-                { "name": NODE_NAMES_VARIABLE, "value": network::host_names(task.name) },
-            ]);
+            let env = network::variables(task.name);
             let among_others = json!({
                 "metadata": { "annotations": { NODES_ANNOTATION: nodes.to_string() } },
                 "spec": { "subdomain": task.name, "containers": [{ "name": CONTAINER, "env": env }] },
@@ -284,6 +296,12 @@ impl Site {
                 "template": pod,
             },
         });
+        if task.form.generates_name {
+            merge(
+                &mut job["metadata"],
+                &json!({ "name": null, "generateName": JOB_PREFIX }),
+            );
+        }
         let nodes = task.resources.nodes;
         if nodes > 1 {
             let indexed =
@@ -354,6 +372,7 @@ mod tests {
         };
         let minute = Duration::from_secs(60);
         let task = Task {
+            form: Form::default(),
             name: "j",
             resources,
             image,

@@ -5,7 +5,11 @@
 #[cfg(feature = "kubernetes")]
 mod cluster;
 #[cfg(feature = "kubernetes")]
+mod form;
+#[cfg(feature = "kubernetes")]
 mod jobs;
+#[cfg(feature = "kubernetes")]
+mod login;
 #[cfg(feature = "kubernetes")]
 mod manifest;
 #[cfg(feature = "kubernetes")]
@@ -46,7 +50,7 @@ impl Definition for Kubernetes {
     }
 
     fn ignored_keys(&self, _options: &Options) -> Vec<&'static str> {
-        vec!["force", "no-isolate"]
+        vec!["force", "no-isolate", "time-min"]
     }
 
     fn profile_keys(&self) -> &'static [ProfileKey] {
@@ -82,6 +86,7 @@ impl Definition for Kubernetes {
             is_scheduled: true,
             is_elastic: false,
             runs_images: true,
+            minds_queries: false,
             store: StoreAccess::InJob {
                 path: manifest::STORE.into(),
                 outlasts_jobs: cluster.site.options.claim.is_some(),

@@ -2,15 +2,22 @@
 
 use serde_json::{Value, json};
 
-use super::manifest::{JOB_LABEL, MANAGED_BY};
+use super::manifest::{JOB_LABEL, MANAGED_BY, RANK_ANNOTATION};
+use crate::types::{NODE_NAMES_VARIABLE, RANK_VARIABLE};
 
 fn metadata(job: &str) -> Value {
     json!({ "name": job, "labels": { MANAGED_BY.0: MANAGED_BY.1, JOB_LABEL: job } })
 }
 
-/// With `{}` for the rank. Kubernetes names an Indexed Job's pods so, within the Service that is their subdomain.
-pub(super) fn host_names(job: &str) -> String {
-    format!("{job}-{{}}.{job}")
+/// The variables that give a pod its rank and the others' names, with `{}` for theirs. Kubernetes names an Indexed Job's
+/// pods after the Job, whose name it may have chosen itself, within the Service that is their subdomain.
+pub(super) fn variables(job: &str) -> Value {
+    let from = |field: String| json!({ "fieldRef": { "fieldPath": format!("metadata.{field}") } });
+    json!([
+        { "name": RANK_VARIABLE, "valueFrom": from(format!("annotations['{RANK_ANNOTATION}']")) },
+        { "name": "LLMJOB_JOB", "valueFrom": from("labels['job-name']".into()) },
+        { "name": NODE_NAMES_VARIABLE, "value": format!("$(LLMJOB_JOB)-{{}}.{job}") },
+    ])
 }
 
 pub(super) fn service(job: &str) -> Value {

@@ -13,6 +13,8 @@ option_group! {
         node_selector: Vec<Pair> = Key::flag("node-selector", "K=V"),
         /// The volume claim that holds the store, mounted at /models
         claim: Option<String> = Key::flag("claim", "PVC"),
+        /// The resource that GPUs are asked for by, such as nvidia.com/a100 [default: from the quotas and nodes]
+        gpu_resource: Option<String> = Key::flag("gpu-resource", "NAME"),
         /// Labels for each Job and pod
         labels: Vec<Pair> = Key::site("labels"),
         /// The taints that pods tolerate

@@ -52,10 +52,6 @@ impl<'a> Pods<'a> {
             .unwrap_or(1)
     }
 
-    pub fn running(&self) -> usize {
-        self.pods.iter().filter(|pod| is_running(pod)).count()
-    }
-
     /// The pod that decides how the whole is doing: the one where an end began, else one that waits, else the oldest.
     pub fn deciding(&self) -> &'a Value {
         let pods = self.pods.iter().copied();
@@ -94,10 +90,26 @@ impl<'a> Pods<'a> {
         })
     }
 
-    /// `event` is about the deciding pod. `started` is the most pods that were seen to run, if any were.
+    pub fn running_names(&self) -> Vec<&'a str> {
+        self.pods
+            .iter()
+            .filter(|pod| is_running(pod))
+            .map(|pod| name_of(pod))
+            .collect()
+    }
+
+    /// `event` is about the deciding pod. `started` is how many pods were ever seen to run, if any were.
     pub fn state(&self, event: &Value, now: Option<Timestamp>, started: Option<usize>) -> JobState {
         let objects = self.objects(event);
-        let (wanted, running) = (self.wanted(), self.running());
+        let (wanted, running) = (self.wanted(), self.running_names().len());
+        // Kueue evicts a Job by suspending it, which deletes its pods, and may resume it later.
+        let is_suspended = self.job["spec"]["suspend"] == true;
+        if started.is_some_and(|started| is_suspended || started > wanted)
+            && !is_deleted(self.job)
+            && !self.job.is_null()
+        {
+            return JobState::Requeued { ran: None };
+        }
         match objects.state(now) {
             state if wanted == 1 => state,
             JobState::Queued { reason, expected } if running > 0 => JobState::Queued {
@@ -121,7 +133,7 @@ impl<'a> Pods<'a> {
                 if running > 0 || !is_settled {
                     return JobState::Ending;
                 }
-                let part = started.unwrap_or(wanted) as f64 / wanted as f64;
+                let part = started.unwrap_or(wanted).min(wanted) as f64 / wanted as f64;
                 JobState::Ended {
                     cause: by_job
                         .filter(|cause| *cause == Cause::Preempted)

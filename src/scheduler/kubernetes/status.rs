@@ -78,7 +78,7 @@ impl Objects<'_> {
         let of_gpus = limits
             .filter_map(Value::as_object)
             .flatten()
-            .filter(|(name, _)| name.ends_with("/gpu"));
+            .filter(|(name, _)| super::supply::is_gpu(name));
         let gpus = of_gpus
             .filter_map(|(_, count)| text(count).parse().ok())
             .reduce(u32::saturating_add);
@@ -88,6 +88,7 @@ impl Objects<'_> {
         Some(Grant {
             gpus,
             nodes: 1,
+            mem: None,
             time_limit,
             hourly_charge: None,
         })
@@ -136,7 +137,7 @@ impl Objects<'_> {
         } else if let Some(cause) = self.cause_in_job().filter(|_| pod.is_null()) {
             JobState::Ended { cause, ran: None }
         } else {
-            self.waiting(&state["waiting"], elapsed)
+            self.waiting(&state["waiting"], now)
                 .map_or_else(JobState::Stuck, |reason| JobState::Queued {
                     reason,
                     expected: None,
@@ -194,8 +195,15 @@ impl Objects<'_> {
         })
     }
 
+    /// Since the first of the errors, unless the kubelet is at work on another try, which may take long and succeed.
+    fn failing_for(&self, now: Option<Timestamp>) -> Option<Duration> {
+        let first: Timestamp = text(&self.event["firstTimestamp"]).parse().ok()?;
+        let since = now?.duration_since(first).try_into().ok();
+        since.filter(|_| self.event["reason"] == "Failed")
+    }
+
     /// Why the pod is not running yet, or why it never will.
-    fn waiting(&self, container: &Value, waited: Option<Duration>) -> Result<String, Error> {
+    fn waiting(&self, container: &Value, now: Option<Timestamp>) -> Result<String, Error> {
         let (message, event) = (text(&container["message"]), text(&self.event["message"]));
         let unpullable = || {
             let hint = "check --image, and the profile's `pull-secrets` for a private registry";
@@ -210,7 +218,7 @@ impl Objects<'_> {
                 let lasting = LASTING_PULL_ERRORS
                     .iter()
                     .any(|words| message.contains(words));
-                if lasting || waited > Some(PULL_TIMEOUT) {
+                if lasting || self.failing_for(now) > Some(PULL_TIMEOUT) {
                     Err(unpullable())
                 } else {
                     Ok(format!("cannot pull the image yet: {message}"))
@@ -227,19 +235,44 @@ impl Objects<'_> {
             }
             _ if self.pod.is_null() => Ok("waiting for its pod".into()),
             _ => Ok(match condition(self.pod, "PodScheduled", "False") {
-                // What follows is the scheduler's account of why preempting others would not help.
-                Some(unscheduled) => format!(
-                    "no node can take it yet: {}",
-                    text(&unscheduled["message"])
-                        .split(" preemption:")
-                        .next()
-                        .unwrap_or_default()
-                ),
+                Some(unscheduled) => without_a_node(text(&unscheduled["message"])),
                 None if event.is_empty() => "starting the container".into(),
                 None => format!("starting the container: {event}"),
             }),
         }
     }
+}
+
+fn without_a_node(message: &str) -> String {
+    // What follows is the scheduler's account of why preempting others would not help.
+    let mut reason = format!(
+        "no node can take it yet: {}",
+        message.split(" preemption:").next().unwrap_or_default()
+    );
+    for (resource, flag) in [
+        ("cpu", "--cpus"),
+        ("memory", "--mem"),
+        ("ephemeral-storage", "--disk"),
+    ] {
+        if message.contains(&format!("Insufficient {resource}")) {
+            reason += &format!(" (a lower {flag} may fit)");
+        }
+    }
+    reason
+}
+
+/// Whether a policy has refused a pod for being the user's own, and not a controller's.
+pub(super) fn is_about_bare_pods(message: &str) -> bool {
+    let message = message.to_ascii_lowercase();
+    [
+        "bare pod",
+        "bare-pod",
+        "naked pod",
+        "ownerreference",
+        "controller",
+    ]
+    .iter()
+    .any(|words| message.contains(words))
 }
 
 /// The error in the API server's refusal of a pod, unless the cause is quota that other pods may give back.

@@ -1,8 +1,15 @@
 //! The GPUs that a namespace may use, and those that nodes have.
 
-use serde_json::Value;
+use std::collections::BTreeMap;
 
+use k8s_openapi::api::core::v1::{Node, ResourceQuota};
+use kube::Api;
+use kube::api::ListParams;
+use serde_json::{Value, json};
+
+use super::cluster::{Cluster, ask};
 use super::status::quantity;
+use crate::error::Result;
 use crate::scheduler::Supply;
 
 const CLASS_LABELS: [&str; 4] = [
@@ -12,61 +19,112 @@ const CLASS_LABELS: [&str; 4] = [
     "cloud.google.com/gke-accelerator",
 ];
 
+/// One resource in one quota or class of node.
+#[derive(Default)]
+pub(super) struct Stock {
+    pub place: String,
+    pub resource: String,
+    pub total: u32,
+    pub free: Option<u32>,
+}
+
+impl From<Stock> for Supply {
+    fn from(stock: Stock) -> Self {
+        Self {
+            pool: stock.place,
+            gpu: Some(stock.resource),
+            free: stock.free,
+            total: stock.total,
+            ..Self::default()
+        }
+    }
+}
+
+/// NVIDIA's domain also has network cards, and shares of a GPU's memory.
+pub(super) fn is_gpu(resource: &str) -> bool {
+    let of_nvidia = resource.strip_prefix("nvidia.com/");
+    resource.ends_with("/gpu")
+        || of_nvidia.is_some_and(|name| {
+            name.starts_with("mig-") || name == "gpu.shared" || crate::gpu::by_name(name).is_some()
+        })
+}
+
 fn count(amount: &Value) -> u32 {
     amount.as_str().and_then(quantity).unwrap_or(0.0) as u32
 }
 
-/// The GPU resources in a table of amounts.
-fn gpus(amounts: &Value) -> impl Iterator<Item = (&String, u32)> {
-    amounts
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter(|(name, _)| name.ends_with("/gpu"))
-        .map(|(name, amount)| (name, count(amount)))
+/// The GPU resources in a table of amounts, each by its key there and by its name.
+fn gpus(amounts: &Value) -> impl Iterator<Item = (&str, &str, u32)> {
+    let all = amounts.as_object().into_iter().flatten();
+    all.map(|(key, amount)| {
+        (
+            key.as_str(),
+            key.trim_start_matches("requests."),
+            count(amount),
+        )
+    })
+    .filter(|(_, name, _)| is_gpu(name))
 }
 
-pub(super) fn in_quotas(quotas: &[Value]) -> Vec<Supply> {
-    let supplies = quotas.iter().flat_map(|quota| {
-        gpus(&quota["spec"]["hard"]).map(move |(resource, total)| Supply {
-            pool: format!(
-                "quota {}",
-                quota["metadata"]["name"].as_str().unwrap_or_default()
-            ),
-            gpu: Some(resource.trim_start_matches("requests.").into()),
-            free: Some(total.saturating_sub(count(&quota["status"]["used"][resource]))),
-            total,
-            ..Supply::default()
-        })
-    });
-    supplies.collect()
+pub(super) async fn stocks(cluster: &Cluster) -> Result<Vec<Stock>> {
+    let mut stocks = in_quotas(&cluster.find::<ResourceQuota>(ListParams::default()).await?);
+    // An ordinary user often may not list nodes.
+    if let Ok(nodes) = ask(
+        "list the nodes",
+        Api::<Node>::all(cluster.client()).list(&ListParams::default()),
+    )
+    .await
+    {
+        stocks.extend(on_nodes(
+            &nodes.iter().map(|node| json!(node)).collect::<Vec<_>>(),
+        ));
+    }
+    Ok(stocks)
+}
+
+fn in_quotas(quotas: &[Value]) -> Vec<Stock> {
+    let mut stocks = Vec::new();
+    for quota in quotas {
+        stocks.extend(
+            gpus(&quota["spec"]["hard"]).map(|(key, name, total)| Stock {
+                place: format!(
+                    "quota {}",
+                    quota["metadata"]["name"].as_str().unwrap_or_default()
+                ),
+                resource: name.into(),
+                total,
+                free: Some(total.saturating_sub(count(&quota["status"]["used"][key]))),
+            }),
+        );
+    }
+    stocks
 }
 
 /// By class of node. How many are free would take a look at everyone's pods.
-pub(super) fn on_nodes(nodes: &[Value]) -> Vec<Supply> {
-    let mut totals = std::collections::BTreeMap::<_, u32>::new();
+fn on_nodes(nodes: &[Value]) -> Vec<Stock> {
+    let mut totals = BTreeMap::<_, u32>::new();
     for node in nodes {
-        let class = CLASS_LABELS.iter().find_map(|label| {
+        let labelled = |label: &&str| {
             Some(format!(
                 "{label}={}",
                 node["metadata"]["labels"][label].as_str()?
             ))
-        });
-        for (resource, count) in
-            gpus(&node["status"]["allocatable"]).filter(|(_, count)| *count > 0)
+        };
+        let class = CLASS_LABELS
+            .iter()
+            .find_map(labelled)
+            .unwrap_or("nodes".into());
+        for (_, name, count) in
+            gpus(&node["status"]["allocatable"]).filter(|(.., count)| *count > 0)
         {
-            *totals
-                .entry((class.clone().unwrap_or("nodes".into()), resource.clone()))
-                .or_default() += count;
+            *totals.entry((class.clone(), name.to_owned())).or_default() += count;
         }
     }
-    totals
-        .into_iter()
-        .map(|((pool, resource), total)| Supply {
-            pool,
-            gpu: Some(resource),
-            total,
-            ..Supply::default()
-        })
-        .collect()
+    let stock = |((place, resource), total)| Stock {
+        place,
+        resource,
+        total,
+        free: None,
+    };
+    totals.into_iter().map(stock).collect()
 }

@@ -1,6 +1,7 @@
 //! Reaching into pods: giving one its agent, linking to it, and starting one that works on the store.
 
 use std::slice;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -21,12 +22,14 @@ use crate::os::sockets::Stream;
 use crate::os::{self, lock};
 use crate::scheduler::{JOB_PREFIX, JobState, Scheduler};
 use crate::text::{quote, quote_all};
+use crate::transport::pod::ForwardEnd;
 use crate::transport::shell::Shell;
 use crate::transport::{Transport, install, pod};
 use crate::types::options::{LifetimeOptions, Options};
-use crate::types::units::{GIB, Size};
+use crate::types::units::{GIB, Gpus, Size};
 use crate::types::{JobRef, Resources};
 
+const MOST_FAILED_FORWARDS: u32 = 3;
 const STORE_POD_WALLTIME: Duration = Duration::from_secs(12 * 3600);
 
 pub(super) struct PodTransport {
@@ -36,6 +39,8 @@ pub(super) struct PodTransport {
     linger: Duration,
     /// Such pods' jobs, to be deleted on closing.
     store_jobs: Mutex<Vec<JobRef>>,
+    /// In a row. Some clusters let a forward open, and then cut it.
+    failed_forwards: Arc<AtomicU32>,
 }
 
 impl PodTransport {
@@ -46,6 +51,7 @@ impl PodTransport {
             store_image: engine.image.or_else(|| engine.engine?.image(None)),
             linger: LifetimeOptions::from_options(options).linger(),
             store_jobs: Mutex::default(),
+            failed_forwards: Arc::default(),
         }
     }
 
@@ -151,29 +157,33 @@ impl Transport for PodTransport {
     async fn dial(&self, job: &JobRef) -> Result<Option<Stream>> {
         let found = self.pods_of(job).await?;
         let pods = Pods::new(&Value::Null, &found);
-        let running: Vec<_> = pods
-            .pods
-            .iter()
-            .filter(|pod| is_running(pod))
-            .map(|pod| name_of(pod))
-            .collect();
-        self.jobs.note_running(job, running.len());
+        let running = pods.running_names();
+        self.jobs.note_running(job, &pods);
         try_join_all(running.iter().map(|pod| self.install_agent_once(pod))).await?;
         let Some(&pod) = running.first().filter(|_| running.len() >= pods.wanted()) else {
             return Ok(None);
         };
-        match ask(
-            "forward a port",
-            pod::forward(&self.cluster().pods(), pod, PORT),
-        )
-        .await
-        {
-            Err(_) => self
-                .exec(pod, Role::Bridge.argv(AGENT, &[&PORT.to_string()]))
-                .await
-                .map(Some),
-            forwarded => forwarded,
+        if self.failed_forwards.load(Relaxed) < MOST_FAILED_FORWARDS {
+            let failures = self.failed_forwards.clone();
+            let note_end = move |ending| match ending {
+                ForwardEnd::AfterUse => failures.store(0, Relaxed),
+                ForwardEnd::Broken => drop(failures.fetch_add(1, Relaxed)),
+                ForwardEnd::NobodyListens => {}
+            };
+            let pods = self.cluster().pods();
+            if let Ok(stream) =
+                ask("forward a port", pod::forward(&pods, pod, PORT, note_end)).await
+            {
+                return Ok(stream);
+            }
         }
+        let bridge = self
+            .exec(pod, Role::Bridge.argv(AGENT, &[&PORT.to_string()]))
+            .await;
+        // If this fails too, the fault was not the forward's.
+        bridge
+            .map(Some)
+            .inspect_err(|_| self.failed_forwards.store(0, Relaxed))
     }
 
     /// Starts a pod without a GPU that mounts the claim. It exits when its work ends, even if we have vanished.
@@ -190,6 +200,7 @@ impl Transport for PodTransport {
         };
         let task = Task {
             name: &job.name,
+            form: self.cluster().find_form(Some(&Gpus::default())).await,
             resources: &Resources {
                 cpus: Some(1),
                 mem: Some(Size(2 * GIB)),

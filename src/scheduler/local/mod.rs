@@ -29,7 +29,7 @@ impl Definition for Local {
     }
 
     fn ignored_keys(&self, _options: &Options) -> Vec<&'static str> {
-        vec!["mem", "disk", "queue-timeout"]
+        vec!["mem", "disk", "queue-timeout", "time-min"]
     }
 
     fn check_options_elsewhere(&self, options: &Options, other: &str) -> Result<()> {
@@ -72,6 +72,7 @@ impl Definition for Local {
                 is_scheduled: false,
                 is_elastic: true,
                 runs_images: false,
+                minds_queries: false,
                 store: StoreAccess::Direct { is_on_this_machine },
                 listen: Listen::UnixSocket,
             },

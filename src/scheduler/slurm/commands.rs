@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::gpu;
+use crate::scheduler::folder::Folders;
 use crate::transport::{Command, Host, Output};
-use crate::types::RANK_VARIABLE;
 use crate::types::units::Span;
+use crate::types::{ENDS_VARIABLE, RANK_VARIABLE};
 
 /// Variables that change what Slurm's commands print or do, or that describe a job that we happen to be inside.
-const SCRUBBED: [&str; 9] = [
+const SCRUBBED: [&str; 10] = [
+    ENDS_VARIABLE,
     "SLURM_",
     "SLURMD_",
     "SBATCH_",
@@ -49,19 +51,36 @@ pub(super) fn command<S: Into<String>>(argv: impl IntoIterator<Item = S>) -> Com
     }
 }
 
-pub(super) async fn run<S: Into<String>>(
-    host: &Host,
-    argv: impl IntoIterator<Item = S>,
-) -> Result<Output> {
-    host.run(command(argv))
+async fn run(host: &Host, command: Command) -> Result<Output> {
+    host.run(command)
         .await
         .map_err(|error| error.or_hint(NO_SLURM_HINT))
+}
+
+/// Some sites take jobs only from their scratch space, where the jobs' folders then are.
+pub(super) async fn sbatch(
+    folders: &Folders,
+    mode: &str,
+    arguments: Vec<String>,
+) -> Result<Output> {
+    let folder = folders.working_folder();
+    let mut argv = words(["sbatch", mode]);
+    argv.extend(folder.as_ref().map(|folder| format!("--chdir={folder}")));
+    argv.extend(arguments);
+    run(
+        &folders.host,
+        Command {
+            folder,
+            ..command(argv)
+        },
+    )
+    .await
 }
 
 /// Runs a command that must succeed, and returns what it printed.
 pub(super) async fn query(host: &Host, argv: Vec<String>) -> Result<String> {
     let program = argv.first().cloned().unwrap_or_default();
-    let output = run(host, argv).await?;
+    let output = run(host, command(argv)).await?;
     if !output.success {
         let error = Error::new(format!("{program} failed")).because(output.stderr);
         return Err(error.with_hint("try again when Slurm answers"));

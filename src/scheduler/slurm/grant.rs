@@ -1,13 +1,15 @@
 //! What Slurm has granted a job, which an `--sbatch-arg` or a site's plugin can make differ from what was asked for.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
-use super::partitions::{Partition, gpus_in};
-use crate::error::Result;
+use super::partitions::gpus_in;
+use super::survey::Survey;
 use crate::scheduler::Grant;
-use crate::types::units::Gpus;
-use crate::types::{Resources, Tariff};
+use crate::types::Resources;
+use crate::types::units::{Gpus, MIB, Size};
+
+/// A site that does not count memory shows a token amount.
+const LEAST_REAL_MEMORY: u64 = 64 * MIB;
 
 /// A job's resources, in `squeue`'s own words.
 #[derive(Clone, Debug, Default)]
@@ -19,6 +21,7 @@ pub(super) struct Allocation {
     pub tasks: u32,
     pub sockets_per_node: u32,
     pub is_exclusive: bool,
+    pub has_started: bool,
     /// Such as `cpu=4,mem=5G,node=1`. GPUs are among them only at sites that account for them.
     pub totals: String,
     pub gpus_per_job: String,
@@ -56,58 +59,45 @@ impl Allocation {
         counts.into_iter().max().unwrap_or(0)
     }
 
-    fn grant(&self, terms: &Terms) -> Grant {
-        let kind = gpus_in(&self.gpus_per_node)
+    pub fn grant(&self, survey: &Survey) -> Grant {
+        let partition = survey.partition(&self.partition);
+        let asked = [&self.gpus_per_node, &self.gpus_per_job]
             .into_iter()
-            .find_map(|gpus| gpus.kind);
-        let node_gpus = terms
-            .node_gpus
-            .or_else(|| terms.partition.node_gpus(kind.as_deref()));
-        let gpus = self.gpus(node_gpus.filter(|_| self.is_exclusive || terms.partition.whole_node));
-        let resources = Resources {
+            .flat_map(|gres| gpus_in(gres));
+        let kind = asked.into_iter().find_map(|gpus| gpus.kind);
+        let has_whole_nodes = self.is_exclusive || partition.whole_node;
+        let declared = partition.node_gpus(kind.as_deref());
+        let gpus = self.gpus(
+            survey
+                .target
+                .node_gpus
+                .or(declared)
+                .filter(|_| has_whole_nodes),
+        );
+        let tariff = survey.tariff(&partition, kind.as_deref());
+        let totals = Resources {
             gpus: Gpus { kind, count: gpus },
             cpus: self.total("cpu").and_then(|cpus| cpus.parse().ok()),
             mem: self.total("mem").and_then(|mem| mem.parse().ok()),
             ..Resources::default()
         };
+        // Slurm's own figure is the best, once it is for what the job has and not for what it asked.
+        let billed = self
+            .total("billing")
+            .and_then(|billing| billing.parse().ok());
+        let billed = billed
+            .filter(|_| self.has_started && tariff.is_some_and(|tariff| tariff.billing.is_some()));
+        // Whole nodes come with more than was asked for.
+        let mem = totals
+            .mem
+            .filter(|mem| mem.0 >= LEAST_REAL_MEMORY && (self.has_started || !has_whole_nodes));
         Grant {
-            gpus: Some(gpus).filter(|gpus| *gpus > 0),
+            gpus: Some(gpus).filter(|gpus| *gpus > 0 || declared.is_some()),
             nodes: self.nodes,
+            mem: mem.map(|mem| Size(mem.0 / u64::from(self.nodes.max(1)))),
             time_limit: self.time_limit,
-            hourly_charge: terms
-                .tariff
-                .map(|tariff| tariff.rate_across(self.nodes, &resources)),
+            hourly_charge: billed.or(tariff.map(|tariff| tariff.rate_across(self.nodes, &totals))),
         }
-    }
-}
-
-/// What a partition gives a job, and at what charge.
-#[derive(Default)]
-pub(super) struct Terms {
-    pub partition: Partition,
-    /// As the profile has it.
-    pub node_gpus: Option<u32>,
-    pub tariff: Option<Tariff>,
-}
-
-/// Asks Slurm about each partition only once.
-#[derive(Default)]
-pub(super) struct Grants(tokio::sync::Mutex<HashMap<String, Terms>>);
-
-impl Grants {
-    /// If the partition cannot be looked up now, the job's own words still tell most of it.
-    pub async fn of(
-        &self,
-        job: &Allocation,
-        look_up: impl Future<Output = Result<Terms>>,
-    ) -> Grant {
-        let mut known = self.0.lock().await;
-        if !known.contains_key(&job.partition)
-            && let Ok(terms) = look_up.await
-        {
-            known.insert(job.partition.clone(), terms);
-        }
-        job.grant(known.get(&job.partition).unwrap_or(&Terms::default()))
     }
 }
 
@@ -124,11 +114,9 @@ mod tests {
             ..Allocation::default()
         };
         let gpus = |job: Allocation| {
-            job.grant(&Terms {
-                node_gpus: Some(8),
-                ..Terms::default()
-            })
-            .gpus
+            let mut survey = Survey::default();
+            survey.target.node_gpus = Some(8);
+            job.grant(&survey).gpus
         };
         assert_eq!(gpus(base()), None);
         assert_eq!(

@@ -1,15 +1,23 @@
 //! Slurm: a job of our own from `sbatch`, or a step in an allocation that the user already has.
 
-mod choice;
+mod accounts;
+mod billing;
+mod candidates;
 mod commands;
+mod form;
 mod grant;
+mod hardware;
+mod offer;
 mod options;
 mod partitions;
 mod queue;
 mod request;
 mod sbatch;
+mod search;
 mod step;
+mod survey;
 mod transport;
+mod trials;
 
 use std::sync::Arc;
 
@@ -50,6 +58,7 @@ impl Definition for Slurm {
                 "sbatch-arg",
                 "mem",
                 "disk",
+                "time-min",
             ],
             None => vec!["force"],
         }
@@ -83,8 +92,8 @@ impl Definition for Slurm {
             ProfileKey {
                 key: "partition",
                 example: "\"gpu\"",
-                comment: "`llmjob gpus` lists the others; \"auto\" takes whichever starts first.",
-                is_partition: true,
+                comment: "Without it, one is chosen for each endpoint. `llmjob gpus` lists them.",
+                is_partition: false,
             },
             ProfileKey {
                 key: "account",
@@ -128,6 +137,7 @@ impl Definition for Slurm {
             is_scheduled: true,
             is_elastic: allocation.is_some(),
             runs_images: false,
+            minds_queries: allocation.is_none(),
             store: StoreAccess::Direct {
                 is_on_this_machine: address.is_none(),
             },

@@ -24,3 +24,37 @@ option_group! {
         mem_flag: Option<String> = Key::site("mem-flag"),
     }
 }
+
+impl SlurmOptions {
+    /// The value that the user's own `sbatch` arguments give an option.
+    pub fn given(&self, short: Option<&str>, long: &str) -> Option<&str> {
+        let words: Vec<_> = self
+            .sbatch_arg
+            .iter()
+            .flat_map(|argument| argument.split_whitespace())
+            .collect();
+        words.iter().enumerate().find_map(|(at, word)| {
+            match word
+                .strip_prefix(long)
+                .or_else(|| word.strip_prefix(short?))?
+            {
+                "" => words.get(at + 1).copied(),
+                value => Some(value.trim_start_matches('=')),
+            }
+        })
+    }
+
+    pub fn given_partition(&self) -> Option<&str> {
+        self.given(Some("-p"), "--partition")
+            .or(self.partition.as_deref())
+    }
+
+    pub fn given_account(&self) -> Option<&str> {
+        self.given(Some("-A"), "--account")
+            .or(self.account.as_deref())
+    }
+
+    pub fn given_qos(&self) -> Option<&str> {
+        self.given(Some("-q"), "--qos").or(self.qos.as_deref())
+    }
+}

@@ -1,64 +1,44 @@
-//! Reading `sinfo`: the partitions, and the GPUs in them.
+//! The partitions and their nodes, from `sinfo` and `scontrol`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::commands::{query, words};
-use crate::error::Result;
-use crate::transport::Host;
 use crate::types::units::{Gpus, Size, Span};
 
-/// One line for each node of each partition. A size of 0 cuts nothing short.
-const FORMAT: &str = "--Format=Partition:0|,Time:0|,OverSubscribe:0|,CPUs:0|,Memory:0|,StateCompact:0|,Gres:0|,GresUsed:0|,PreemptMode:0";
-const USUAL_TIME: Duration = Duration::from_secs(3600);
+/// One line for each node of each partition. A size of 0 cuts nothing short. Features can hold anything, so come last.
+pub(super) const FORMAT: &str = "--Format=Partition:0|,Time:0|,OverSubscribe:0|,CPUs:0|,Memory:0|,StateCompact:0|,\
+                                 Gres:0|,GresUsed:0|,PreemptMode:0|,NodeList:0|,Features:0";
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Partition {
+    /// Several, with commas, for a job that may start in any of them.
     pub name: String,
     pub is_default: bool,
     pub longest_time: Option<Duration>,
     pub whole_node: bool,
-    pub preempts: bool,
+    /// Whether Slurm has a way to preempt its jobs. That does not say that anything may.
+    pub has_preempt_mode: bool,
     pub nodes: Vec<Node>,
+    /// What `scontrol show partition` says of it.
+    details: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Node {
+    name: String,
     pub cpus: Option<u32>,
     mebibytes: Option<u64>,
     pub gpus: Vec<Gpus>,
     used: Vec<Gpus>,
+    pub features: Vec<String>,
     state: String,
 }
 
-pub(super) async fn list(host: &Host, cluster: Option<String>) -> Result<Vec<Partition>> {
-    let argv = words(["sinfo", "--noheader", "--all", "--Node", FORMAT])
-        .into_iter()
-        .chain(cluster)
-        .collect();
-    let mut partitions = parse(&query(host, argv).await?);
-    // From Slurm 26.05, only scontrol tells which partitions give out whole nodes.
-    let described = query(host, words(["scontrol", "--oneliner", "show", "partition"]))
-        .await
-        .unwrap_or_default();
-    for line in described
-        .lines()
-        .filter(|line| line.contains(" Exclusive=NODE") || line.contains(" Exclusive=TOPO"))
-    {
-        let named = partitions
-            .iter_mut()
-            .filter(|partition| line.starts_with(&format!("PartitionName={} ", partition.name)));
-        for partition in named {
-            partition.whole_node = true;
-        }
-    }
-    Ok(partitions)
-}
-
-fn parse(listing: &str) -> Vec<Partition> {
+/// `listing` is from `sinfo` with [`FORMAT`], and `described` from `scontrol --oneliner show partition`.
+pub(super) fn parse(listing: &str, described: &str) -> Vec<Partition> {
     let mut partitions: Vec<Partition> = Vec::new();
     for line in listing.lines() {
-        let fields: Vec<_> = line.split('|').map(str::trim).collect();
+        let fields: Vec<_> = line.splitn(11, '|').map(str::trim).collect();
         let [
             marked,
             time,
@@ -69,16 +49,24 @@ fn parse(listing: &str) -> Vec<Partition> {
             gres,
             used,
             preemption,
+            node,
+            features,
         ] = fields[..]
         else {
             continue;
         };
         let name = marked.trim_end_matches('*');
         let node = Node {
+            name: node.into(),
             cpus: cpus.trim_end_matches('+').parse().ok(),
             mebibytes: memory.trim_end_matches('+').parse().ok(),
             gpus: gpus_in(gres),
             used: gpus_in(used),
+            features: features
+                .split(',')
+                .filter(|one| *one != "(null)")
+                .map(String::from)
+                .collect(),
             state: state.into(),
         };
         match partitions
@@ -91,14 +79,34 @@ fn parse(listing: &str) -> Vec<Partition> {
                 is_default: marked != name,
                 longest_time: Span::from_slurm(time).map(|span| span.0),
                 whole_node: sharing == "EXCLUSIVE",
-                preempts: ["REQUEUE", "CANCEL", "SUSPEND"]
+                has_preempt_mode: ["REQUEUE", "CANCEL", "SUSPEND"]
                     .iter()
                     .any(|mode| preemption.contains(mode)),
                 nodes: vec![node],
+                details: BTreeMap::new(),
             }),
         }
     }
+    for details in described.lines().map(fields_of) {
+        let is_described =
+            |partition: &&mut Partition| details.get("PartitionName") == Some(&partition.name);
+        if let Some(partition) = partitions.iter_mut().find(is_described) {
+            partition.details = details;
+            // From Slurm 26.05, only scontrol tells this.
+            partition.whole_node |= matches!(partition.detail("Exclusive"), Some("NODE" | "TOPO"));
+        }
+    }
     partitions
+}
+
+/// Those of a line of `scontrol --oneliner`.
+pub(super) fn fields_of(line: &str) -> BTreeMap<String, String> {
+    let pairs = line
+        .split_whitespace()
+        .filter_map(|field| field.split_once('='));
+    pairs
+        .map(|(key, value)| (key.into(), value.into()))
+        .collect()
 }
 
 /// The GPUs in a list such as `gpu:a100:4(S:0-1),shard:8`, or a job's `gres/gpu:2`.
@@ -108,75 +116,106 @@ pub(super) fn gpus_in(gres: &str) -> Vec<Gpus> {
         .split('(')
         .map(|part| part.split_once(')').map_or(part, |(_, rest)| rest))
         .collect();
-    let gpus = |item: &str| match item
-        .trim_start_matches("gres:")
-        .trim_start_matches("gres/")
-        .replace('=', ":")
-        .as_str()
-    {
-        "gpu" => Some(Gpus {
-            kind: None,
-            count: 1,
-        }),
-        item => item
-            .strip_prefix("gpu:")?
+    let gpus = |item: &str| {
+        let item = item
+            .trim_start_matches("gres:")
+            .trim_start_matches("gres/")
+            .replace('=', ":");
+        if item == "gpu" {
+            return Some(Gpus {
+                kind: None,
+                count: 1,
+            });
+        }
+        item.strip_prefix("gpu:")?
             .replace("(null):", "")
             .trim_start_matches(':')
             .parse()
-            .ok(),
+            .ok()
     };
     bare.split(',').filter_map(gpus).collect()
+}
+
+impl Node {
+    /// Whether it takes jobs, now or once others have ended.
+    pub fn is_in_service(&self) -> bool {
+        !["down", "drain", "drng", "fail", "inval", "futr"]
+            .iter()
+            .any(|state| self.state.starts_with(state))
+    }
+
+    /// Of one of its own entries.
+    pub fn free(&self, gpus: &Gpus) -> u32 {
+        if !matches!(
+            self.state.trim_end_matches('~'),
+            "idle" | "mix" | "mix-" | "plnd"
+        ) {
+            return 0;
+        }
+        let used = self
+            .used
+            .iter()
+            .filter(|used| used.kind.is_none() || used.kind == gpus.kind);
+        used.fold(gpus.count, |free, used| free.saturating_sub(used.count))
+    }
+
+    pub fn has_room_for(&self, cpus: Option<u32>, mem: Option<Size>) -> bool {
+        self.cpus >= cpus && self.mebibytes >= mem.map(Size::mebibytes)
+    }
 }
 
 impl Partition {
     /// Of a list, Slurm takes whichever starts first, so a job must be ready for the dearest.
     pub fn any_of(name: &str, partitions: &[&Self]) -> Self {
+        let limits = partitions.iter().map(|partition| partition.longest_time);
+        let mut nodes: Vec<_> = partitions
+            .iter()
+            .flat_map(|partition| partition.nodes.clone())
+            .collect();
+        nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        nodes.dedup_by(|a, b| a.name == b.name);
         Self {
             name: name.into(),
-            longest_time: partitions
-                .iter()
-                .map(|partition| partition.longest_time)
+            longest_time: limits
                 .min_by_key(|limit| limit.unwrap_or(Duration::MAX))
                 .flatten(),
             whole_node: partitions.iter().any(|partition| partition.whole_node),
-            nodes: partitions
-                .iter()
-                .flat_map(|partition| partition.nodes.clone())
-                .collect(),
-            ..Self::default()
+            nodes,
+            ..partitions.first().copied().cloned().unwrap_or_default()
         }
     }
 
-    pub fn usual_time(&self) -> Duration {
-        self.longest_time.unwrap_or(USUAL_TIME).min(USUAL_TIME)
+    /// `None` also where Slurm has a word for "no limit" or "none".
+    pub fn detail(&self, key: &str) -> Option<&str> {
+        let value = self.details.get(key).map(String::as_str);
+        value.filter(|value| !["ALL", "N/A", "(null)"].contains(value))
     }
 
-    /// Whether any node is this large, in service or not.
-    pub fn has_room_for(&self, cpus: Option<u32>, mem: Option<Size>) -> bool {
-        self.nodes
-            .iter()
-            .any(|node| node.cpus >= cpus && node.mebibytes >= mem.map(Size::mebibytes))
+    /// Whether its `AllowKIND` and `DenyKIND` let in any of these. If none is known, they may.
+    pub fn admits(&self, kind: &str, names: &[&str]) -> bool {
+        let lists = |rule: &str, name: &str| {
+            let list = self.detail(&format!("{rule}{kind}"))?;
+            Some(list.split(',').any(|listed| listed == name))
+        };
+        let is_admitted =
+            |name: &&str| lists("Allow", name) != Some(false) && lists("Deny", name) != Some(true);
+        names.is_empty() || names.iter().any(is_admitted)
+    }
+
+    /// Whether its jobs go before another's, on nodes that both have.
+    pub fn outranks(&self, other: &Self) -> bool {
+        let tier = |partition: &Self| partition.detail("PriorityTier")?.parse::<u32>().ok();
+        let own: BTreeSet<_> = self.nodes.iter().map(|node| &node.name).collect();
+        tier(self) > tier(other) && other.nodes.iter().any(|node| own.contains(&node.name))
     }
 
     /// For each type of GPU: how many are free, and how many there are.
     pub fn stock(&self) -> BTreeMap<Option<String>, (u32, u32)> {
         let mut stock = BTreeMap::<_, (u32, u32)>::new();
         for (node, gpus) in self.nodes_with(None) {
-            let used: u32 = node
-                .used
-                .iter()
-                .filter(|used| used.kind.is_none() || used.kind == gpus.kind)
-                .map(|used| used.count)
-                .sum();
-            let open = matches!(
-                node.state.trim_end_matches('~'),
-                "idle" | "mix" | "mix-" | "plnd"
-            );
             let (free, total) = stock.entry(gpus.kind.clone()).or_default();
-            if open {
-                *free += gpus.count.saturating_sub(used);
-            }
-            *total += gpus.count;
+            *free = free.saturating_add(node.free(gpus));
+            *total = total.saturating_add(gpus.count);
         }
         stock
     }
@@ -185,15 +224,14 @@ impl Partition {
         let idle = self
             .nodes
             .iter()
-            .filter(|node| node.state.trim_end_matches('~') == "idle")
-            .count();
-        [idle, self.nodes.len()]
+            .filter(|node| node.state.trim_end_matches('~') == "idle");
+        [idle.count(), self.nodes.len()]
             .map(|nodes| each.saturating_mul(nodes as u32))
             .into()
     }
 
     /// The nodes that have GPUs of this kind, or of any, with how many.
-    fn nodes_with<'a>(
+    pub fn nodes_with<'a>(
         &'a self,
         kind: Option<&'a str>,
     ) -> impl Iterator<Item = (&'a Node, &'a Gpus)> {
@@ -202,13 +240,6 @@ impl Partition {
             .iter()
             .flat_map(|node| node.gpus.iter().map(move |gpus| (node, gpus)));
         all.filter(move |(_, gpus)| kind.is_none() || gpus.kind.as_deref() == kind)
-    }
-
-    /// The type of GPU that a job will get, if only one is possible.
-    pub fn gpu_name(&self, kind: Option<&str>) -> Option<String> {
-        let mut names = self.nodes_with(kind).map(|(_, gpus)| &gpus.kind);
-        let first = names.next()?;
-        names.all(|name| name == first).then(|| first.clone())?
     }
 
     pub fn node_gpus(&self, kind: Option<&str>) -> Option<u32> {
@@ -248,34 +279,37 @@ mod tests {
     }
 
     #[test]
-    fn a_partition_with_two_types_of_gpu_names_neither_unless_asked() {
+    fn each_type_of_gpu_has_its_own_stock_and_nodes() {
         let partitions = parse(
-            "mix*|infinite|NO|64|900|idle|gpu:a100:4|gpu:0|OFF\nmix*|infinite|NO|32|500|mix|gpu:t4:2|gpu:t4:1|OFF",
+            "mix*|infinite|NO|64|900|idle|gpu:a100:4|gpu:0|OFF|a|(null)\nmix*|infinite|NO|32|500|mix|gpu:t4:2|gpu:t4:1|OFF|b|x",
+            "PartitionName=mix AllowAccounts=ALL DenyQos=low Exclusive=NODE",
         );
         let [mix] = &partitions[..] else { panic!() };
         assert_eq!(
             Vec::from_iter(mix.stock()),
             [(Some("a100".into()), (4, 4)), (Some("t4".into()), (1, 2))]
         );
-        assert!(mix.is_default && mix.longest_time.is_none());
-        assert_eq!((mix.gpu_name(None), mix.node_gpus(None)), (None, Some(4)));
+        assert!(mix.is_default && mix.whole_node && mix.longest_time.is_none());
         assert_eq!(
-            (mix.gpu_name(Some("t4")), mix.node_cpus(Some("t4"))),
-            (Some("t4".into()), Some(32))
+            (mix.node_gpus(None), mix.node_cpus(Some("t4"))),
+            (Some(4), Some(32))
         );
+        assert!(mix.admits("Accounts", &["lab"]) && !mix.admits("Qos", &["low"]));
     }
 
     #[test]
     fn a_listing_withstands_damage() {
-        let listing = "a*|1-00:00:00|NO|64+|900+|mix|gpu:a100:4(S:0,1),gpu:2|gres/gpu:a100=3(IDX:0-2)|OFF\na*|5|EXCLUSIVE|8|1|idle~|gpu|gpu:0|REQUEUE";
+        let listing = "a*|1-00:00:00|NO|64+|900+|mix|gpu:a100:4(S:0,1),gpu:2|gres/gpu:a100=3(IDX:0-2)|OFF|n1|a,b\n\
+                       a*|5|EXCLUSIVE|8|1|idle~|gpu|gpu:0|REQUEUE|n2|(null)\nPartitionName=a PriorityTier=3";
         crate::testing::withstands_damage(&[listing], |text| {
-            Vec::from_iter(parse(text).iter().map(|one| {
+            let read = |one: &Partition| {
                 (
                     one.stock(),
-                    one.gpu_name(None),
+                    one.outranks(one),
                     one.stock_of_whole_nodes(u32::MAX),
                 )
-            }))
+            };
+            Vec::from_iter(parse(text, text).iter().map(read))
         });
     }
 }

@@ -165,6 +165,7 @@ impl Row {
                 tasks: count("NumTasks"),
                 sockets_per_node: count("Sockets"),
                 is_exclusive: field("OverSubscribe") == "NO",
+                has_started: !field("NodeList").is_empty(),
                 totals: field("tres-alloc").into(),
                 gpus_per_job: field("tres-per-job").into(),
                 gpus_per_node: field("tres-per-node").into(),

@@ -5,6 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::commands::{one_task_on_each, words};
+use super::form::{Form, Part, USUAL_GPU_FLAG};
 use super::options::SlurmOptions;
 use crate::error::Error;
 use crate::scheduler::Submitted;
@@ -22,67 +23,132 @@ const DOUBTS: [&str; 7] = [
     "Transport endpoint",
 ];
 
+pub(super) const FORM_TO_FILL_IN: &str = "copy what the site's own example of a GPU job has into a profile, from \
+    account = \"...\", partition = \"...\", qos = \"...\", gpu-flag = \"--gres=gpu:{}\", cpus-flag = \"--cpus-per-task={}\", \
+    mem-flag = \"--mem={}\" and sbatch-arg = [\"...\"]";
+
+/// What a job asks for, in whatever form.
+pub(super) struct Request<'a> {
+    pub partition: Option<&'a str>,
+    pub resources: &'a Resources,
+    pub walltime: Option<Duration>,
+    pub time_min: Option<Duration>,
+}
+
+/// What `sbatch --test-only` says.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Answer {
+    Accepted {
+        start: Option<Timestamp>,
+        partition: Option<String>,
+    },
+    /// It is busy, or is a site's wrapper that does not know the flag.
+    Unclear,
+    /// It says this of a job that no node could ever hold, but also of one whose nodes are drained or down. A real
+    /// submission of the second is queued.
+    NoNode(String),
+    Refused(String),
+}
+
+impl Answer {
+    pub fn is_in(&self, name: &str) -> bool {
+        matches!(self, Self::Accepted { partition: Some(own), .. } if own == name)
+    }
+}
+
+/// Of a list of partitions.
+pub(super) fn first_of(list: &str) -> &str {
+    list.split(',').next().unwrap_or(list)
+}
+
 /// The options go on the command line, since `SBATCH_*` variables would override `#SBATCH` lines.
-pub(super) fn arguments(
-    options: &SlurmOptions,
-    partition: Option<&str>,
-    resources: &Resources,
-    walltime: Option<Duration>,
-) -> Vec<String> {
+pub(super) fn arguments(options: &SlurmOptions, form: &Form, request: &Request) -> Vec<String> {
     let Resources {
         nodes,
-        gpus,
         cpus,
         mem,
         disk,
-    } = resources;
-    // A site's own spelling has {} where the value goes, and is empty to leave the flag out.
-    let spelled = |spelling: &Option<String>, usual: &str, value: Option<String>| {
-        let flags = value
-            .map(|value| spelling.as_deref().unwrap_or(usual).replace("{}", &value))
-            .unwrap_or_default();
-        flags
-            .split_whitespace()
-            .map(String::from)
-            .collect::<Vec<_>>()
-    };
-    let mut gpus = gpus.clone();
-    if options
-        .gpu_flag
-        .as_deref()
-        .is_some_and(counts_for_whole_job)
-    {
-        gpus.count = gpus.count.saturating_mul(*nodes);
-    }
+        ..
+    } = request.resources;
+    let minutes = |time: Duration| time.as_secs().div_ceil(60);
     let mut argv = words(["--no-requeue"]);
     argv.extend(one_task_on_each(*nodes));
-    argv.push("--export=ALL".into());
-    argv.extend(walltime.map(|time| format!("--time={}", time.as_secs().div_ceil(60))));
-    argv.extend(spelled(
-        &options.gpu_flag,
-        "--gres=gpu:{}",
-        (gpus.count > 0).then(|| gpus.to_string()),
-    ));
-    argv.extend(spelled(
-        &options.cpus_flag,
-        "--cpus-per-task={}",
-        cpus.map(|cpus| cpus.to_string()),
-    ));
-    argv.extend(spelled(
-        &options.mem_flag,
-        "--mem={}",
-        mem.map(|mem| format!("{}M", mem.mebibytes())),
-    ));
+    argv.extend(form.sends(Part::Export).then(|| "--export=ALL".into()));
+    argv.extend(
+        request
+            .walltime
+            .map(|time| format!("--time={}", minutes(time))),
+    );
+    let time_min = request.time_min.filter(|_| form.sends(Part::TimeMin));
+    argv.extend(time_min.map(|time| format!("--time-min={}", minutes(time))));
+    argv.extend(gpu_arguments(options, form, request.resources));
+    if let Some(cpus) = cpus.filter(|_| form.sends(Part::Cpus)) {
+        argv.extend(spelled(
+            options.cpus_flag.as_deref().unwrap_or("--cpus-per-task={}"),
+            &cpus.to_string(),
+        ));
+    }
+    if let Some(mem) = mem.filter(|_| form.sends(Part::Mem)) {
+        argv.extend(spelled(
+            options.mem_flag.as_deref().unwrap_or("--mem={}"),
+            &format!("{}M", mem.mebibytes()),
+        ));
+    }
     argv.extend(disk.map(|disk| format!("--tmp={}M", disk.mebibytes())));
+
+    let mut partition = request.partition.filter(|_| form.sends(Part::Partition));
+    if !form.sends(Part::PartitionList) {
+        partition = partition.map(first_of);
+    }
+    let features: Vec<_> = form
+        .constraint
+        .iter()
+        .chain(&form.gpu_feature)
+        .map(String::as_str)
+        .collect();
+    let constraint = Some(features.join("&")).filter(|_| !features.is_empty());
     for (flag, value) in [
+        ("constraint", constraint.as_deref()),
         ("partition", partition),
-        ("account", options.account.as_deref()),
-        ("qos", options.qos.as_deref()),
+        (
+            "account",
+            options.account.as_deref().or(form.account.as_deref()),
+        ),
+        ("qos", options.qos.as_deref().or(form.qos.as_deref())),
     ] {
         argv.extend(value.map(|value| format!("--{flag}={value}")));
     }
     argv.extend(users_arguments(options));
     argv
+}
+
+/// A spelling has `{}` where the value goes, and is empty to leave the flag out.
+fn spelled(spelling: &str, value: &str) -> Vec<String> {
+    spelling
+        .replace("{}", value)
+        .split_whitespace()
+        .map(String::from)
+        .collect()
+}
+
+fn gpu_arguments(options: &SlurmOptions, form: &Form, resources: &Resources) -> Vec<String> {
+    let spelling = options
+        .gpu_flag
+        .as_deref()
+        .or(form.gpu_flag.as_deref())
+        .unwrap_or(USUAL_GPU_FLAG);
+    let mut gpus = resources.gpus.clone();
+    if gpus.count == 0 {
+        return Vec::new();
+    }
+    // A profile's own spelling may name a type already.
+    if spelling.ends_with("={}") || spelling.ends_with(" {}") || spelling.ends_with("gpu:{}") {
+        gpus.kind = gpus.kind.or(form.gpu_type.clone());
+    }
+    if counts_for_whole_job(spelling) {
+        gpus.count = gpus.count.saturating_mul(resources.nodes);
+    }
+    spelled(spelling, &gpus.to_string())
 }
 
 /// The other ways to ask for GPUs count them for each node or task.
@@ -147,21 +213,6 @@ pub(super) fn check_users_arguments(options: &SlurmOptions) -> Result<(), Error>
     Ok(())
 }
 
-/// The value that the user's own `sbatch` arguments give an option.
-pub(super) fn given<'a>(options: &'a SlurmOptions, short: &str, long: &str) -> Option<&'a str> {
-    let words: Vec<_> = options
-        .sbatch_arg
-        .iter()
-        .flat_map(|argument| argument.split_whitespace())
-        .collect();
-    words.iter().enumerate().find_map(|(at, word)| {
-        match word.strip_prefix(long).or(word.strip_prefix(short))? {
-            "" => words.get(at + 1).copied(),
-            value => Some(value.trim_start_matches('=')),
-        }
-    })
-}
-
 /// Reads the answer to `sbatch --parsable`, around which a site may print anything.
 /// If there is no one clear id, the job is left to be found by its name.
 pub(super) fn submitted(output: &Output) -> Submitted {
@@ -175,40 +226,40 @@ pub(super) fn submitted(output: &Output) -> Submitted {
     match ids[..] {
         [id] if output.success => Submitted::Accepted { id: id.into() },
         _ if !output.success && output.stderr.contains("(connect failure)") => {
-            Submitted::Unsent(refusal(output))
+            Submitted::Unsent(refusal(&words_of(output)))
         }
-        _ if refused && !output.success => Submitted::Refused(refusal(output)),
-        _ => Submitted::Unknown(refusal(output)),
+        _ if refused && !output.success => Submitted::Refused(refusal(&words_of(output))),
+        _ => Submitted::Unknown(refusal(&words_of(output))),
     }
 }
 
-/// Reads the answer to `sbatch --test-only`. Only a clear refusal is an error: a site's wrapper may not know the flag.
-pub(super) fn tried(output: &Output) -> Result<Option<Timestamp>, Error> {
-    let passing = DOUBTS
-        .iter()
-        .chain(&["test-only", "MaxSubmitJob"])
-        .any(|words| output.stderr.contains(words));
-    if !output.success && !passing {
-        return Err(refusal(output));
+/// Reads the answer to `sbatch --test-only`.
+pub(super) fn answer(output: &Output) -> Answer {
+    let word_after = |mark| output.stderr.split_once(mark)?.1.split_whitespace().next();
+    if output.success {
+        let start = word_after(" to start at ").and_then(|seconds| seconds.parse().ok());
+        return Answer::Accepted {
+            start: start.and_then(|seconds| Timestamp::from_second(seconds).ok()),
+            partition: word_after(" in partition ").map(String::from),
+        };
     }
-    let start = output
-        .stderr
-        .split_once(" to start at ")
-        .and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
-    Ok(start.and_then(|seconds| Timestamp::from_second(seconds).ok()))
+    let says = |words: &str| output.stderr.contains(words);
+    if DOUBTS.into_iter().any(says) || says("test-only") {
+        Answer::Unclear
+    } else if says("node configuration is not available") {
+        Answer::NoNode(words_of(output))
+    } else {
+        Answer::Refused(words_of(output))
+    }
 }
 
-/// `--test-only` says this of a job that no node could ever hold, but also of one whose nodes are drained or down.
-/// A real submission of the second is queued.
-pub(super) fn found_no_node(output: &Output) -> bool {
-    !output.success
-        && output
-            .stderr
-            .contains("node configuration is not available")
+fn words_of(output: &Output) -> String {
+    format!("{}\n{}", output.stdout.trim(), output.stderr.trim())
+        .trim()
+        .into()
 }
 
-fn refusal(output: &Output) -> Error {
-    let words = format!("{}\n{}", output.stdout.trim(), output.stderr.trim());
+pub(super) fn refusal(words: &str) -> Error {
     let hints = [
         (
             "invalid partition",
@@ -344,7 +395,7 @@ mod tests {
                     stdout: text.into(),
                     stderr: text.into(),
                 };
-                (submitted(&output), tried(&output))
+                (submitted(&output), super::answer(&output))
             },
         );
     }

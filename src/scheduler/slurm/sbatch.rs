@@ -6,29 +6,35 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
+use tokio::time::Instant;
 
-use super::choice::Chooser;
-use super::commands::{for_agents, one_task_on_each, query, rank_line, run, split_id, words};
-use super::grant::{Grants, Terms};
+use super::candidates::Circumstances;
+use super::commands::{self, for_agents, one_task_on_each, query, rank_line, split_id, words};
+use super::form::Part;
+use super::offer::{self, read_form};
 use super::options::SlurmOptions;
-use super::partitions::{self, Partition};
 use super::queue::{self, Row};
-use super::request;
+use super::request::{self, Answer, Request};
+use super::survey::Survey;
+use super::trials;
 use crate::error::{Error, Kind, Result};
 use crate::os::lock;
 use crate::scheduler::folder::{Folders, SCRIPT};
 use crate::scheduler::{
-    Cause, JobState, Needs, NodeLimit, Observation, Offer, Scheduler, Submission, Submitted, Supply,
+    Cause, JobState, KnownSite, Needs, Observation, Offer, Scheduler, Submission, Submitted, Supply,
 };
-use crate::text::{counted, quote, quote_all};
+use crate::text::{quote, quote_all};
 use crate::types::options::TargetOptions;
-use crate::types::{self, Isolation, JobRef, job_files};
+use crate::types::{ENDS_VARIABLE, JobRef, job_files};
+
+/// Nodes come and go, so an offer takes a survey that is no older than this.
+const SURVEY_LASTS: Duration = Duration::from_secs(60);
 
 pub(super) struct Sbatch {
     folders: Arc<Folders>,
     options: SlurmOptions,
     site: TargetOptions,
-    grants: Grants,
+    survey: tokio::sync::Mutex<Option<(Arc<Survey>, Instant)>>,
     /// For each job's name, the live jobs that the last query showed under it.
     last_seen: Mutex<HashMap<String, Vec<Row>>>,
 }
@@ -39,26 +45,22 @@ impl Sbatch {
             folders,
             options,
             site,
-            grants: Grants::default(),
+            survey: tokio::sync::Mutex::default(),
             last_seen: Mutex::default(),
         }
     }
 
     fn arguments(&self, submission: &Submission) -> Vec<String> {
-        let Submission {
-            name,
-            partition,
-            resources,
-            orders,
-            ..
-        } = submission;
+        let name = &submission.name;
+        let request = Request {
+            partition: submission.partition.as_deref(),
+            resources: &submission.resources,
+            walltime: submission.orders.walltime,
+            time_min: submission.time_min,
+        };
+        let form = read_form(&submission.form).unwrap_or_default();
+        let mut arguments = request::arguments(&self.options, &form, &request);
         let log = self.folders.path(name, job_files::LOG).replace('%', "%%");
-        let mut arguments = request::arguments(
-            &self.options,
-            partition.as_deref(),
-            resources,
-            orders.walltime,
-        );
         // These come last, so that the user's own cannot change where the job and Slurm's notices about it are found.
         arguments.extend([
             format!("--job-name={name}"),
@@ -83,93 +85,61 @@ impl Sbatch {
         )
     }
 
-    async fn chooser(&self, needs: &Needs) -> Result<Chooser<'_>> {
-        let partitions = partitions::list(&self.folders.host, self.cluster(None)).await?;
-        Ok(Chooser {
-            host: &self.folders.host,
+    /// For a job that Slurm may start with less time than it asks for. Before 23.02, only `squeue` tells how much.
+    fn learning_the_end(&self, submission: &Submission) -> Option<String> {
+        let is_sent = read_form(&submission.form).is_none_or(|form| form.sends(Part::TimeMin));
+        let has_own = self.options.given(None, "--time-min").is_some();
+        ((submission.time_min.is_some() && is_sent) || has_own).then(|| {
+            let ask = "SLURM_TIME_FORMAT=%s squeue --noheader --states=all --jobs=\"$SLURM_JOB_ID\" --format=%e";
+            format!("export {ENDS_VARIABLE}=\"${{{ENDS_VARIABLE}:-${{SLURM_JOB_END_TIME:-$({ask})}}}}\"\n")
+        })
+    }
+
+    async fn survey(&self, oldest: Duration) -> Result<Arc<Survey>> {
+        let mut latest = self.survey.lock().await;
+        if let Some((survey, _)) = latest.as_ref().filter(|(_, at)| at.elapsed() < oldest) {
+            return Ok(survey.clone());
+        }
+        let survey =
+            Arc::new(Survey::take(&self.folders.host, self.cluster(None), &self.site).await?);
+        *latest = Some((survey.clone(), Instant::now()));
+        Ok(survey)
+    }
+
+    fn circumstances<'a>(&'a self, survey: &'a Survey, needs: &'a Needs) -> Circumstances<'a> {
+        Circumstances {
+            survey,
             options: &self.options,
-            site: &self.site,
-            needs: needs.clone(),
-            partitions,
-        })
+            needs,
+        }
     }
 
-    /// What a partition, or the dearest of a list of them, gives a job.
-    async fn terms_in(&self, list: &str) -> Result<Terms> {
-        let chooser = self.chooser(&Needs::default()).await?;
-        let is_named = |partition: &&Partition| list.split(',').any(|name| name == partition.name);
-        let named: Vec<_> = chooser.partitions.iter().filter(is_named).collect();
-        let tariff = chooser.tariff(list).await;
-        Ok(Terms {
-            partition: Partition::any_of(list, &named),
-            node_gpus: self.site.node_gpus,
-            tariff,
-        })
-    }
-
-    /// The partition that is named; else the default, if it can serve; else the best. With the reason for that choice.
-    async fn partition(
-        &self,
-        chooser: &Chooser<'_>,
-    ) -> Result<(Option<Partition>, Option<String>)> {
-        let by_site = query(&self.folders.host, words(["printenv", "SBATCH_PARTITION"]))
-            .await
-            .ok();
-        let named = request::given(&self.options, "-p", "--partition")
-            .or(self.options.partition.as_deref());
-        let named = chooser
-            .needs
-            .partition
-            .as_deref()
-            .or(named)
-            .or(by_site.as_deref().map(str::trim));
-        let all = &chooser.partitions;
-        let default = all.iter().find(|partition| partition.is_default);
-        let why = match named {
-            Some(list) if list != "auto" => {
-                let find = |name| {
-                    let unknown = || {
-                        types::unknown(
-                            "partition",
-                            name,
-                            all.iter().map(|partition| partition.name.as_str()),
-                        )
-                    };
-                    all.iter()
-                        .find(|partition| partition.name == name)
-                        .ok_or_else(|| unknown().of_kind(Kind::Failed))
-                };
-                // A site may hide its partitions.
-                let found = list
-                    .split(',')
-                    .filter(|_| !all.is_empty())
-                    .map(find)
-                    .collect::<Result<Vec<_>>>()?;
-                return Ok((Some(Partition::any_of(list, &found)), None));
-            }
-            None if default.is_some_and(|default| chooser.can_serve(default)) => {
-                return Ok((default.cloned(), None));
-            }
-            None => "the default partition cannot serve this",
-            Some(_) => "--partition is auto",
+    /// Whether the job's partition would have nodes for it, were all of them in service.
+    async fn could_ever_run(&self, submission: &Submission) -> Result<bool> {
+        let form = read_form(&submission.form).unwrap_or_default();
+        let resources = &submission.resources;
+        let needs = Needs {
+            gpus: Some(resources.gpus.clone()),
+            nodes: Some(resources.nodes),
+            cpus: resources.cpus.filter(|_| form.sends(Part::Cpus)),
+            mem: resources.mem.filter(|_| form.sends(Part::Mem)),
+            ..Needs::default()
         };
-        let best = chooser.best().await;
-        Ok((
-            best.or(default).cloned(),
-            best.map(|best| {
-                format!(
-                    "{why}, so {} is chosen: it starts soonest, and then costs least",
-                    best.name
-                )
-            }),
-        ))
+        let survey = self.survey(SURVEY_LASTS).await?;
+        let partition = survey.partition(submission.partition.as_deref().unwrap_or_default());
+        Ok(!partition.nodes.is_empty()
+            && self
+                .circumstances(&survey, &needs)
+                .candidate(partition)
+                .has_room)
     }
 
     /// The option that names a job's cluster, where a site has several.
     fn cluster(&self, job: Option<&JobRef>) -> Option<String> {
         let told = job.and_then(|job| split_id(job.id.as_deref()?).1);
         told.or_else(|| {
-            request::given(&self.options, "-M", "--clusters")
+            self.options
+                .given(Some("-M"), "--clusters")
                 .map(|cluster| format!("--clusters={cluster}"))
         })
     }
@@ -206,10 +176,10 @@ impl Sbatch {
             }
         });
         let grant = match row {
+            // If the site cannot be surveyed now, the job's own words still tell most of it.
             Some(row) => Some(
-                self.grants
-                    .of(&row.allocation, self.terms_in(&row.allocation.partition))
-                    .await,
+                row.allocation
+                    .grant(&self.survey(Duration::MAX).await.unwrap_or_default()),
             ),
             None => None,
         };
@@ -250,83 +220,51 @@ impl Sbatch {
     }
 }
 
-/// `None` where the site hides its nodes.
-fn node_limit(partition: &Partition) -> Option<NodeLimit> {
-    let count = partition.nodes.len() as u32;
-    (count > 0).then(|| NodeLimit {
-        count,
-        reason: format!(
-            "the partition {} has {}",
-            partition.name,
-            counted(count, "node")
-        ),
-        hint: "ask for fewer, or choose another --partition from `llmjob gpus`",
-    })
-}
-
 #[async_trait]
 impl Scheduler for Sbatch {
+    async fn known_site(&self) -> Result<Option<KnownSite>> {
+        let survey = self.survey(Duration::MAX).await?;
+        let needs = Needs::default();
+        let at = self.circumstances(&survey, &needs);
+        let account = at.account().or(survey.accounts.sole());
+        let user = survey.variables.get("USER").map(String::as_str);
+        Ok(survey
+            .known
+            .clone()
+            .map(|known| known.for_user(user, account)))
+    }
+
+    async fn version(&self) -> Option<String> {
+        let survey = self.survey(Duration::MAX).await.ok()?;
+        Some(format!("Slurm {}", survey.setting("SLURM_VERSION")?))
+    }
+
     async fn offer(&self, needs: &Needs) -> Result<Offer> {
         request::check_users_arguments(&self.options)?;
-        let chooser = self.chooser(needs).await?;
-        let (partition, choice) = self.partition(&chooser).await?;
-        let partition = partition.as_ref();
-        let kind = needs.gpu_kind();
-        let longest_time = partition.and_then(|partition| partition.longest_time);
-        let exclusive = self
-            .options
-            .sbatch_arg
-            .iter()
-            .any(|argument| argument == "--exclusive");
-        let whole_node = exclusive || partition.is_some_and(|partition| partition.whole_node);
-        Ok(Offer {
-            partition: partition.map(|partition| partition.name.clone()),
-            is_in_allocation: false,
-            usual_time: Some(partition.cloned().unwrap_or_default().usual_time()),
-            // A QOS may lift the partition's limit, and then only Slurm can say.
-            longest_time: longest_time.filter(|_| self.options.qos.is_none()),
-            time_step: Duration::from_secs(60),
-            queue_timeout: None,
-            gpu_name: kind.map(Into::into).or_else(|| partition?.gpu_name(None)),
-            node_gpus: self.site.node_gpus.or_else(|| partition?.node_gpus(kind)),
-            node_cpus: partition.and_then(|partition| partition.node_cpus(kind)),
-            node_limit: partition.and_then(node_limit),
-            whole_node,
-            tariff: chooser
-                .tariff(partition.map_or("", |partition| &partition.name))
-                .await,
-            choice,
-            isolation: if whole_node {
-                Isolation::Preferred
-            } else {
-                Isolation::Required
-            },
-        })
+        let survey = self.survey(SURVEY_LASTS).await?;
+        offer::offer(&self.folders, self.circumstances(&survey, needs)).await
     }
 
     async fn supply(&self, needs: &Needs) -> Result<Option<Vec<Supply>>> {
-        Ok(Some(self.chooser(needs).await?.supply().await))
+        let survey = self.survey(SURVEY_LASTS).await?;
+        Ok(Some(
+            offer::supply(&self.folders, self.circumstances(&survey, needs)).await,
+        ))
     }
 
     async fn try_out(&self, submission: &Submission) -> Result<Option<Timestamp>> {
-        let argv = words(["sbatch", "--test-only"])
-            .into_iter()
-            .chain(self.arguments(submission))
-            .chain(words(["--wrap=true"]));
-        let answer = run(&self.folders.host, argv).await?;
-        if request::found_no_node(&answer)
-            && let Some(list) = &submission.partition
-            && self
-                .chooser(&Needs::default())
-                .await?
-                .could_ever_hold(list, &submission.resources)
-        {
-            return Err(Error::new(format!("no node in {list} can take the job now"))
-                .because(answer.stderr.trim())
-                .with_hint("a job waits for nodes that are drained or down: `sinfo -R` says why they are")
-                .of_kind(Kind::OutOfService));
+        match trials::ask(&self.folders, &self.arguments(submission)).await? {
+            Answer::Accepted { start, .. } => Ok(start),
+            Answer::Unclear => Ok(None),
+            Answer::NoNode(words) if self.could_ever_run(submission).await? => {
+                let list = submission.partition.as_deref().unwrap_or_default();
+                Err(Error::new(format!("no node in {list} can take the job now"))
+                    .because(words)
+                    .with_hint("a job waits for nodes that are drained or down: `sinfo -R` says why they are")
+                    .of_kind(Kind::OutOfService))
+            }
+            Answer::NoNode(words) | Answer::Refused(words) => Err(request::refusal(&words)),
         }
-        request::tried(&answer)
     }
 
     fn describe(&self, submission: &Submission) -> String {
@@ -334,6 +272,7 @@ impl Scheduler for Sbatch {
         let arguments: String = self.arguments(submission).iter().map(line).collect();
         let mut preamble =
             format!("# llmjob submits this script with sbatch and these options:\n{arguments}");
+        preamble.extend(self.learning_the_end(submission));
         if submission.resources.nodes > 1 {
             preamble += &self.on_every_node(submission);
         }
@@ -349,11 +288,9 @@ impl Scheduler for Sbatch {
             return Submitted::before_asking(error);
         }
         let script = self.folders.path(&submission.name, SCRIPT);
-        let argv = words(["sbatch", "--parsable"])
-            .into_iter()
-            .chain(self.arguments(submission))
-            .chain([script]);
-        run(&self.folders.host, argv)
+        let mut arguments = self.arguments(submission);
+        arguments.push(script);
+        commands::sbatch(&self.folders, "--parsable", arguments)
             .await
             .map_or_else(Submitted::Unknown, |output| request::submitted(&output))
     }
@@ -433,6 +370,7 @@ mod tests {
     use crate::testing::{hostile, printed_by, seeded};
     use crate::transport::Host;
     use crate::transport::install::Installed;
+    use crate::types;
 
     proptest! {
         #![proptest_config(seeded())]
@@ -446,6 +384,8 @@ mod tests {
             let submission = Submission {
                 name: "llmjob-m-000000-1".into(),
                 partition: Some(pool.clone()),
+                form: serde_json::Value::Null,
+                time_min: None,
                 resources: types::Resources::default(),
                 image: None,
                 queue_timeout: None,

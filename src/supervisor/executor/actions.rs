@@ -1,6 +1,5 @@
 //! Starting each of the planner's actions in the background. Its result comes back as news.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tracing::{Instrument, Span, info_span};
@@ -99,14 +98,11 @@ impl Executor<'_> {
         let addresses: Vec<_> = jobs.map(|job| self.plan.address_of(job)).collect();
         let connections = self.connections.clone();
         self.spawn(Span::none(), async move {
-            match connections.observe(&addresses).await {
-                Ok(observations) => vec![News::Input(Input::Observed(observations))],
-                // The planner waits for an answer, even an empty one.
-                Err(error) => vec![
-                    News::Input(Input::Observed(BTreeMap::new())),
-                    News::Trouble(error),
-                ],
-            }
+            // The planner waits for an answer, even an empty one.
+            let (observations, trouble) = connections.observe(&addresses).await;
+            let mut news = vec![News::Input(Input::Observed(observations))];
+            news.extend(trouble.map(News::Trouble));
+            news
         });
     }
 

@@ -50,6 +50,7 @@ impl Executor<'_> {
                 let watch = Watch {
                     job: job.id,
                     protocol: job.protocol,
+                    minds_queries: connection.features.minds_queries,
                     transport: connection.transport,
                     identity: self.keys.supervisor.clone(),
                     news,

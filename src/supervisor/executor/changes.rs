@@ -289,7 +289,8 @@ impl Executor<'_> {
             let desired = desired?;
             let events = Mutex::new(Vec::new());
             let tell = |event| lock(&events).push(event);
-            let revision = Planning::new(&home, &desired, &connections, &identity, &tell)?
+            let revision = Planning::new(&home, &desired, &connections, &identity, &tell)
+                .await?
                 .revise(&changes, situation)
                 .await?;
             let events = std::mem::take(&mut *lock(&events));
@@ -314,7 +315,8 @@ impl Executor<'_> {
         let identity = self.keys.agent.clone();
         let tell = self.publisher.event_sink();
         let fetch = async move {
-            Planning::new(&home, &desired, &connections, &identity, &tell)?
+            Planning::new(&home, &desired, &connections, &identity, &tell)
+                .await?
                 .fetch(candidate)
                 .await
         };

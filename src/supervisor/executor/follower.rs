@@ -18,6 +18,8 @@ use crate::types::{Identity, JobId, JobRef, Update};
 /// Dials come quickly at first, and then ever more rarely.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+/// Where the scheduler is seldom asked, it is a dial that notices a job's start. Until then that only reads a file.
+const LONGEST_PAUSE_BEFORE_START: Duration = Duration::from_secs(1);
 
 pub(super) struct Follower {
     job: Arc<Mutex<JobRef>>,
@@ -29,6 +31,7 @@ pub(super) struct Watch {
     pub job: JobId,
     pub protocol: u32,
     pub transport: Arc<dyn Transport>,
+    pub minds_queries: bool,
     pub identity: Identity,
     pub news: UnboundedSender<News>,
     /// The first line of the job's log that we lack.
@@ -56,7 +59,9 @@ impl Watch {
         let mut waiting_since = Instant::now();
         loop {
             let job_ref = lock(&job).clone();
+            let mut longest_pause = LONGEST_PAUSE;
             match self.connect(&job_ref).await {
+                Ok(None) if self.minds_queries => longest_pause = LONGEST_PAUSE_BEFORE_START,
                 Ok(None) => {}
                 Ok(Some(link)) => {
                     info!(job = %self.job, "the link is up");
@@ -71,7 +76,7 @@ impl Watch {
                 }
                 Err(error) => self.tell(News::Trouble(error)),
             }
-            tokio::time::sleep((waiting_since.elapsed() / 20).clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
+            tokio::time::sleep((waiting_since.elapsed() / 20).clamp(SHORTEST_PAUSE, longest_pause))
                 .await;
         }
     }

@@ -6,12 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Group, Instance, JobTemplate, Layout};
 use crate::error::{Error, Result};
-use crate::scheduler::{Features, Offer};
+use crate::scheduler::{CPUS_PER_GPU, Features, Offer};
 use crate::text::counted;
 use crate::types::units::{GIB, Gpus, Replicas, Size};
 use crate::types::{ChainId, GroupId, PoolId, ReplicaId, Resources};
 
-const CPUS_PER_GPU: u32 = 4;
 /// What a container writes beside its models.
 const SPARE_DISK: u64 = 2 * GIB;
 
@@ -340,6 +339,12 @@ impl Arranger<'_> {
                     .map(|group| group.memory().0)
                     .fold(0, u64::saturating_add),
             )),
+            least_mem: Some(Size(
+                groups
+                    .iter()
+                    .map(|group| group.least_memory().0)
+                    .fold(0, u64::saturating_add),
+            )),
             disk: asked_disk.or_else(|| self.usual_disk(template)).map(Size),
         }
     }
@@ -416,7 +421,10 @@ mod tests {
                 is_on_this_machine: false,
             };
             let pool = Pool {
+                form: serde_json::Value::Null,
+                is_for_trials: false,
                 features: Features {
+                    minds_queries: false,
                     is_scheduled: true,
                     is_elastic,
                     runs_images: false,

@@ -8,7 +8,10 @@ mod submission;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 pub(super) use self::arrange::{Standing, arrange};
 pub(super) use self::submission::JobRequest;
@@ -24,6 +27,11 @@ use crate::types::{
 
 /// What a job asks for beside a model's own memory: for its engine, and the prompt cache.
 pub(super) const SPARE_MEMORY: u64 = 4 * GIB;
+
+/// Of that, what an engine cannot do without.
+pub(super) const ENGINE_MEMORY: u64 = GIB;
+/// In bytes a second: what a shared disk gives one reader on a busy day.
+const READING_RATE: u64 = 200 << 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Layout {
@@ -42,6 +50,11 @@ pub(crate) struct Layout {
 pub(crate) struct Pool {
     pub features: Features,
     pub partition: Option<String>,
+    /// As its offer had them.
+    #[serde(default)]
+    pub form: Value,
+    #[serde(default)]
+    pub is_for_trials: bool,
     pub isolation: Isolation,
     pub store: String,
     pub tariff: Option<Tariff>,
@@ -150,11 +163,29 @@ impl Layout {
         self.groups_ever += 1;
     }
 
-    /// Those that any job uses.
-    pub fn gpu_positions(&self) -> BTreeSet<usize> {
+    pub fn chains_in(&self, pool: PoolId) -> impl Iterator<Item = (&ChainId, &JobTemplate)> {
+        self.chains
+            .iter()
+            .filter(move |(_, template)| template.pool == pool)
+    }
+
+    /// For before any job has loaded.
+    pub fn likely_load_time(&self) -> Duration {
+        let weights = |group: &Group| {
+            let shapes = group
+                .members
+                .values()
+                .filter_map(|member| member.shape.as_ref());
+            shapes.fold(0, |sum: u64, shape| sum.saturating_add(shape.weights))
+        };
+        Duration::from_secs(self.groups.values().map(weights).max().unwrap_or(0) / READING_RATE)
+    }
+
+    /// Those that any of a pool's jobs uses.
+    pub fn gpu_positions(&self, pool: PoolId) -> BTreeSet<usize> {
         let instances = self
-            .chains
-            .values()
+            .chains_in(pool)
+            .map(|(_, template)| template)
             .flat_map(|template| &template.instances);
         instances
             .flat_map(|instance| instance.gpus.iter().copied())
@@ -167,9 +198,10 @@ impl Layout {
             .find_map(|group| group.members.get(&model))
     }
 
-    pub fn member_mut(&mut self, model: ModelId) -> Option<&mut Member> {
+    pub fn member_mut(&mut self, pool: PoolId, model: ModelId) -> Option<&mut Member> {
         self.groups
             .values_mut()
+            .filter(|group| group.pool == pool)
             .find_map(|group| group.members.get_mut(&model))
     }
 
@@ -195,6 +227,14 @@ impl Group {
             .map(|member| member.host_memory + SPARE_MEMORY)
             .sum();
         self.mem.unwrap_or(Size(needed.next_multiple_of(GIB)))
+    }
+    /// What one instance cannot do without on each node. A user who asks for less knows better.
+    pub fn least_memory(&self) -> Size {
+        let needed = self
+            .members
+            .values()
+            .map(|member| member.host_memory + ENGINE_MEMORY);
+        Size(needed.sum()).min(self.memory())
     }
 }
 

@@ -22,6 +22,7 @@ pub(in crate::supervisor) struct JobRequest {
     pub chain: ChainId,
     pub resources: Resources,
     pub walltime: Option<Duration>,
+    pub time_min: Option<Duration>,
     pub queue_timeout: Option<Duration>,
 }
 
@@ -67,7 +68,9 @@ impl Layout {
         Some(Submission {
             name: self.job_name(job.id),
             partition: pool.partition.clone(),
+            form: pool.form.clone(),
             resources: job.resources,
+            time_min: job.time_min.filter(|least| Some(*least) < job.walltime),
             image: template
                 .groups()
                 .iter()
@@ -105,7 +108,7 @@ impl Layout {
         let pool = self.pools.get(&group.pool)?;
         let member = group.members.get(&model)?;
         let model = desired.models.get(&model)?;
-        let options = desired.options_of(model).engine;
+        let options = desired.options_in(group.pool, model).engine;
         Some(ReplicaSpec {
             id,
             model: model.name.clone(),

@@ -311,8 +311,7 @@ impl Planner {
                 .is_some_and(|job| job.is_serving() && job.running == Some(wanted))
         };
         let mut standing = self
-            .chains
-            .iter()
+            .leading_chains()
             .filter(|(_, chain)| chain.is_open() && !chain.spec.is_on_demand);
         !self.jobs().any(is_leaving) && (self.is_asleep || standing.all(is_served))
     }

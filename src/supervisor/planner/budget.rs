@@ -11,11 +11,32 @@ use crate::error::{Error, Result};
 use crate::scheduler::Grant;
 use crate::text::counted;
 use crate::types::status::EndReason;
-use crate::types::{ChainId, JobId, closing_time, walltime_to_serve};
+use crate::types::{ChainId, JobId, Resources, closing_time, walltime_to_serve};
 
 /// What the first job is allowed for loading, since `--for` counts from when it is ready.
 const FIRST_LOAD: Duration = Duration::from_secs(600);
 const LIMIT_AGAIN: Duration = Duration::from_secs(30);
+
+/// Why a job with this grant could not serve.
+fn shortfall(asked: &Resources, grant: Grant) -> Option<Error> {
+    if asked.gpus.count > 0 && grant.gpus == Some(0) {
+        return Some(Error::new("the scheduler has given the job no GPU").with_hint(
+            "set `gpu-flag` in the profile to what the site's own example has; `llmjob gpus` shows where they are",
+        ));
+    }
+    let (granted, least) = grant
+        .mem
+        .zip(asked.least_mem)
+        .filter(|(granted, least)| granted < least)?;
+    let problem = format!(
+        "the scheduler has given the job {} of memory, and its models need {}",
+        granted.rounded(),
+        least.rounded()
+    );
+    Some(Error::new(problem).with_hint(
+        "a site that takes no --mem gives memory by the CPU or the GPU: ask for more --cpus or --gpus",
+    ))
+}
 
 impl Planner {
     /// The walltime that would serve for the rest of the endpoint's life, within `--time`.
@@ -91,6 +112,9 @@ impl Planner {
             return;
         };
         job.grant = Some(grant);
+        if let Some(error) = shortfall(&job.resources, grant) {
+            return self.give_up(id, Outcome::bad(EndReason::Failed, error), now);
+        }
         let Some(gpus) = grant.gpus.filter(|gpus| *gpus != job.gpus) else {
             return;
         };

@@ -94,8 +94,7 @@ impl Planner {
 
     /// Chains come and go one at a time, and not at all once someone has cancelled a job or one has failed.
     fn is_settled(&self) -> bool {
-        self.chains
-            .iter()
+        self.leading_chains()
             .filter(|(_, chain)| !chain.is_retired)
             .all(|(id, chain)| {
                 chain.closed.is_none()
@@ -119,7 +118,7 @@ impl Planner {
 
     /// Whether it rests while requests for its models queue, or runs while the others have room to spare for them.
     fn is_out_of_step(&self, id: ChainId, chain: &Chain, traffic: &Traffic) -> bool {
-        if !self.is_settled() {
+        if !self.is_settled() || !self.is_leading(id) {
             return false;
         }
         let models = &chain.spec.models;

@@ -146,6 +146,7 @@ impl Planner {
         let Some(job) = self.job(id) else { return };
         let chain_id = job.chain;
         let was_ready = job.ready_at.is_some();
+        let pool = job.pool;
         let outcome = Outcome::of(job, cause.clone());
         let renews = self.policy.renews;
         let chain = self.chain_mut(chain_id);
@@ -158,6 +159,10 @@ impl Planner {
         );
         let may_go_on = renews && chain.failures < MOST_FAILURES && chain.closed.is_none();
         if !is_replaceable {
+            // It may have been overtaken, and have served only until another pool's job was ready.
+            if was_ready {
+                self.close_other_pools(pool, &outcome);
+            }
             self.close(chain_id, outcome);
             let is_successor = |job: &Job| job.chain == chain_id && job.id > id;
             self.release(
@@ -175,6 +180,10 @@ impl Planner {
 
     /// The last job to end gives the reason, but a failure is never hidden.
     pub(super) fn close(&mut self, id: ChainId, outcome: Outcome) {
+        let pool = self.chain_mut(id).spec.pool;
+        if self.race.leader == Some(pool) {
+            self.close_other_pools(pool, &outcome);
+        }
         let chain = self.chain_mut(id);
         if !chain.is_retired
             && chain

@@ -14,6 +14,7 @@ mod losses;
 mod outcome;
 mod persist;
 mod queries;
+mod race;
 mod renewal;
 #[cfg(test)]
 mod simulation;
@@ -33,6 +34,7 @@ use self::clock::{Clock, after, since};
 pub(crate) use self::job::{Contact, Job, Phase};
 use self::job::{Release, Terms};
 pub(crate) use self::outcome::Outcome;
+use self::race::Race;
 use crate::error::Error;
 use crate::gateway::queue::Traffic;
 use crate::os::clock::Reading;
@@ -61,6 +63,23 @@ pub(crate) struct Policy {
     pub budget: Option<u64>,
     pub time_step: Duration,
     pub poll_floor: Duration,
+    /// Whether a job that waits is seldom asked about, since its start is noticed in another way.
+    pub spares_queries: bool,
+}
+
+impl Policy {
+    /// For an endpoint that has the pools of both.
+    pub fn for_both(self, other: Self) -> Self {
+        let least = |a: Option<Duration>, b| a.into_iter().chain(b).min();
+        Self {
+            walltime: least(self.walltime, other.walltime),
+            queue_timeout: least(self.queue_timeout, other.queue_timeout),
+            time_step: self.time_step.max(other.time_step),
+            poll_floor: self.poll_floor.max(other.poll_floor),
+            spares_queries: self.spares_queries || other.spares_queries,
+            ..self
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -140,6 +159,7 @@ pub(crate) struct Planner {
     jobs: BTreeMap<JobId, Job>,
     /// When the endpoint's time is up. Unknown until its first job has started, or with `--for` has become ready.
     ends_by: Option<Timestamp>,
+    race: Race,
     is_asleep: bool,
     /// When the endpoint was last wanted, or last unable to serve.
     active_at: Timestamp,
@@ -194,6 +214,10 @@ impl Planner {
     /// Oldest first.
     pub fn kept_in(&self, chain: ChainId) -> Vec<&Job> {
         self.kept().filter(|job| job.chain == chain).collect()
+    }
+
+    fn next_job_id(&self) -> JobId {
+        JobId(self.jobs.keys().next_back().map_or(1, |last| last.0 + 1))
     }
 
     fn chain_mut(&mut self, id: ChainId) -> &mut Chain {
@@ -325,6 +349,7 @@ impl Planner {
         }
         let mut actions = Vec::new();
         if self.stop.is_none() {
+            self.follow_race(now);
             self.follow_demand(traffic, now);
             actions.extend(self.follow_amendments(traffic, now));
         }

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 
+use super::race::Race;
 use super::{
     Chain, ChainSpec, Clock, Contact, Job, Outcome, Phase, Planner, Policy, Release, Stop,
 };
@@ -18,6 +19,7 @@ impl From<&Planner> for saved::Planner {
             budget,
             time_step,
             poll_floor,
+            spares_queries,
         } = planner.policy;
         Self {
             policy: saved::Policy {
@@ -29,6 +31,7 @@ impl From<&Planner> for saved::Planner {
                 budget,
                 time_step,
                 poll_floor,
+                spares_queries,
             },
             chains: planner
                 .chains
@@ -37,6 +40,8 @@ impl From<&Planner> for saved::Planner {
                 .collect(),
             jobs: planner.jobs().map(saved::Job::from).collect(),
             ends_by: planner.ends_by,
+            leader: planner.race.leader,
+            first_racing_job: planner.race.first_job,
             is_asleep: planner.is_asleep,
             active_at: planner.active_at,
             amended_at: planner.amended_at,
@@ -66,6 +71,7 @@ impl From<saved::Planner> for Planner {
             budget,
             time_step,
             poll_floor,
+            spares_queries,
         } = saved.policy;
         Self {
             policy: Policy {
@@ -77,6 +83,7 @@ impl From<saved::Planner> for Planner {
                 budget,
                 time_step,
                 poll_floor,
+                spares_queries,
             },
             chains: saved
                 .chains
@@ -89,6 +96,10 @@ impl From<saved::Planner> for Planner {
                 .map(|job| (job.id, job.into()))
                 .collect(),
             ends_by: saved.ends_by,
+            race: Race {
+                leader: saved.leader,
+                first_job: saved.first_racing_job,
+            },
             is_asleep: saved.is_asleep,
             active_at: saved.active_at,
             amended_at: saved.amended_at,

@@ -9,6 +9,8 @@ use super::{Action, Job, Phase, Planner, since};
 /// Queries come quickly just after something has happened, and then ever more rarely.
 const SHORTEST_POLL: Duration = Duration::from_millis(250);
 const LONGEST_POLL: Duration = Duration::from_secs(30);
+/// For a job that waits where queries are spared: the first gives the reason, and each later gap is thrice as long.
+const FIRST_SPARING_POLL: Duration = Duration::from_secs(1);
 /// While every job's link is up, a query can only tell of a changed end time.
 const QUIET_POLL: Duration = Duration::from_secs(120);
 
@@ -49,14 +51,21 @@ impl Planner {
     fn poll_gap(&self, watched: &[&Job], now: Timestamp) -> Duration {
         let live = watched.iter().filter(|job| !job.has_ended());
         let cancelled_at = live.filter_map(|job| job.release?.cancelled_at).max();
-        let is_quiet = cancelled_at.is_none()
-            && self.polled_at > self.changed_at
-            && self.is_informed()
-            && watched.iter().all(|job| job.is_serving());
-        let calm_for = since(self.changed_at.max(cancelled_at.unwrap_or_default()), now);
-        let gap = if is_quiet {
+        let is_calm = cancelled_at.is_none() && self.is_informed();
+        let has_asked = self.polled_at > self.changed_at;
+        let only_waits = |job: &&Job| {
+            (job.is_linked() && job.ending.is_none())
+                || (job.is_kept() && matches!(job.phase, Phase::Queued { .. }))
+        };
+        let is_sparing = self.policy.spares_queries && is_calm && watched.iter().all(only_waits);
+        let gap = if is_calm && has_asked && watched.iter().all(|job| job.is_serving()) {
             QUIET_POLL
+        } else if is_sparing && has_asked {
+            (since(self.changed_at, self.polled_at) * 3).clamp(FIRST_SPARING_POLL, LONGEST_POLL)
+        } else if is_sparing {
+            since(self.polled_at, self.changed_at) + FIRST_SPARING_POLL
         } else {
+            let calm_for = since(self.changed_at.max(cancelled_at.unwrap_or_default()), now);
             (calm_for / 4).clamp(SHORTEST_POLL, LONGEST_POLL)
         };
         gap.max(self.policy.poll_floor)

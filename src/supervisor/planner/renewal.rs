@@ -67,8 +67,15 @@ impl Planner {
         self.chains
             .get(&id)
             .is_some_and(|chain| chain.is_open() && chain.not_before.is_none_or(|at| now >= at))
+            && (self.is_leading(id) || self.may_challenge(id))
             && !self.is_asleep
             && !self.jobs().any(is_unconfirmed)
+    }
+
+    /// `None` until a job has been ready.
+    pub fn load_time(&self) -> Option<Duration> {
+        self.has_served()
+            .then(|| self.longest_lately(Job::load_time))
     }
 
     pub(super) fn longest_lately(&self, measure: impl Fn(&Job) -> Option<Duration>) -> Duration {
@@ -116,7 +123,7 @@ impl Planner {
                 return None;
             }
         };
-        let id = JobId(self.jobs.keys().next_back().map_or(1, |last| last.0 + 1));
+        let id = self.next_job_id();
         let job = Job::new(id, chain, &self.chains.get(&chain)?.spec, terms, now);
         let walltime = job.walltime.map(tracing::field::debug);
         info!(job = %id, reason, gpus = job.gpus, walltime, cut_by_budget = job.cut_by_budget, "submitting a job");

@@ -10,7 +10,7 @@
 //! | [`try_out`] | The scheduler's word that it would take those jobs |
 //! | [`provide`], last | The engines and the weights, on the target |
 //!
-//! [`revision`] takes the same steps for an endpoint that runs.
+//! An endpoint with several targets takes each step for each. [`revision`] takes the same steps for an endpoint that runs.
 
 mod pool;
 mod provide;
@@ -23,19 +23,20 @@ mod try_out;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use self::pool::PoolTerms;
 pub(super) use self::resolve::Candidate;
 pub(super) use self::revision::{Revision, Situation};
 use super::connections::Connections;
-use super::layout::{self, Layout, Standing};
-use super::planner::{ChainSpec, Planner};
+use super::layout::{self, JobTemplate, Layout, Standing};
+use super::planner::{ChainSpec, Planner, Policy};
 use super::record::{Plan, Secrets};
 use super::store;
-use crate::config::{DesiredState, Home, PoolSpec};
+use crate::config::{DesiredState, Home, Model, ModelOptions, PoolSpec};
 use crate::error::{Context, Error, Result};
 use crate::gateway::queue::Traffic;
 use crate::os::clock::Reading;
 use crate::provision::Provisioner;
-use crate::scheduler::{Connection, Offer};
+use crate::scheduler::{Connection, KnownSite, Offer};
 use crate::store::{Progress, Reporter};
 use crate::transport::Prompter;
 use crate::types::options::TargetOptions;
@@ -48,6 +49,9 @@ pub(super) struct Planning<'a> {
     pool: PoolId,
     pool_spec: &'a PoolSpec,
     site: TargetOptions,
+    /// Set if the target is one of which more is known than it says.
+    known_site: Option<KnownSite>,
+    connections: &'a Connections,
     connection: &'a Connection,
     /// The agent's.
     identity: &'a Identity,
@@ -56,9 +60,16 @@ pub(super) struct Planning<'a> {
     is_dry_run: bool,
 }
 
+/// A pool whose jobs have been laid out, and which has yet to get their files.
+struct Draft<'r> {
+    store: Option<Provisioner<'r>>,
+    candidates: Vec<Candidate>,
+    terms: PoolTerms,
+}
+
 impl<'a> Planning<'a> {
     /// Plans for the endpoint's first pool.
-    pub fn new(
+    pub async fn new(
         home: &'a Home,
         desired: &'a DesiredState,
         connections: &'a Connections,
@@ -69,19 +80,60 @@ impl<'a> Planning<'a> {
             .pools
             .first_key_value()
             .context("the endpoint has no target")?;
-        let site = TargetOptions::from_options(&pool_spec.options);
-        let connection = connections.to(pool)?;
-        Ok(Self {
+        let planning = Self {
             home,
             desired,
             pool,
             pool_spec,
-            site,
-            connection,
+            site: TargetOptions::default(),
+            known_site: None,
+            connections,
+            connection: connections.to(pool)?,
             identity,
             tell,
             is_dry_run: false,
+        };
+        planning.for_pool(pool, pool_spec).await
+    }
+
+    async fn for_pool(&self, pool: PoolId, pool_spec: &'a PoolSpec) -> Result<Self> {
+        let connection = self.connections.to(pool)?;
+        // A scheduler that does not answer now will be missed as soon as it is needed.
+        let known_site = match connection.scheduler.known_site().await {
+            Err(error) if error.is_usage() => return Err(error),
+            known_site => known_site.unwrap_or_default(),
+        };
+        let own = TargetOptions::from_options(&pool_spec.options);
+        Ok(Self {
+            pool,
+            pool_spec,
+            site: known_site
+                .as_ref()
+                .map_or(own.clone(), |known| known.under(&own)),
+            known_site,
+            connection,
+            ..*self
         })
+    }
+
+    async fn for_each_pool(&self) -> Result<Vec<Self>> {
+        let mut all = Vec::new();
+        for (pool, pool_spec) in &self.desired.pools {
+            all.push(self.for_pool(*pool, pool_spec).await?);
+        }
+        Ok(all)
+    }
+
+    /// Says which of several targets an error is about.
+    fn on_this_target<T>(&self, outcome: Result<T>) -> Result<T> {
+        if self.desired.pools.len() == 1 {
+            return outcome;
+        }
+        outcome.context(format!("cannot use {}", self.pool_spec.target))
+    }
+
+    fn options_of(&self, model: &Model) -> ModelOptions {
+        self.desired.options_in(self.pool, model)
     }
 
     fn note(&self, note: impl Into<String>) {
@@ -94,41 +146,123 @@ impl<'a> Planning<'a> {
 
     pub async fn first_plan(&self) -> Result<Plan> {
         let report = |progress: Progress| (self.tell)(progress.into());
-        let mut store = self.open_store(&report).await?;
+        let mut layout = Layout::new(layout::new_stem(&self.desired.name)?);
+        let mut drafts = Vec::new();
+        let mut policies = Vec::new();
+        let mut chains = BTreeMap::new();
+        for planning in self.for_each_pool().await? {
+            if self.desired.pools.len() > 1 {
+                self.note(format!("on {}:", planning.pool_spec.target));
+            }
+            let (draft, policy) =
+                planning.on_this_target(planning.draft(&mut layout, &report).await)?;
+            policies.push(policy);
+            chains.extend(planning.chain_specs(&layout, &draft.terms.offer));
+            drafts.push((planning, draft));
+        }
+        let policy = policies
+            .into_iter()
+            .reduce(Policy::for_both)
+            .unwrap_or_default();
+        let mut plan = Plan {
+            layout,
+            planner: Planner::new(policy, chains),
+            logged: BTreeMap::new(),
+        };
+        for (planning, _) in &mut drafts {
+            planning.on_this_target(planning.try_out_first_jobs(&plan).await)?;
+        }
+        for (planning, draft) in &mut drafts {
+            planning.on_this_target(planning.provide_all(draft, &mut plan.layout).await)?;
+        }
+        Ok(plan)
+    }
+
+    async fn draft<'r>(
+        &self,
+        layout: &mut Layout,
+        report: Reporter<'r>,
+    ) -> Result<(Draft<'r>, Policy)> {
+        self.tell_of_site();
+        let mut store = self.open_store(report).await?;
         let mut candidates = self
             .resolve(self.desired.models.keys().copied(), store.as_mut())
             .await?;
-        let machine = store.as_ref().map(|store| &store.target.site);
-        let terms = self.terms(None, machine).await?;
+        let offer = self.first_offer(&candidates).await?;
+        let terms = self.terms(offer, store.as_ref().map(|store| &store.target.site))?;
         let policy = self.policy(&terms.offer)?;
-
         self.find_engines(&mut candidates, &terms, store.as_mut())
             .await?;
-        let mut layout = Layout::new(layout::new_stem(&self.desired.name)?);
         layout
             .pools
             .insert(self.pool, self.new_pool(&terms, store.as_ref()));
-        self.add_groups(&mut layout, &candidates.iter().collect::<Vec<_>>(), &terms)?;
-        layout::arrange(&mut layout, self.pool, &terms.offer, &Standing::default())?;
+        self.add_groups(layout, &candidates.iter().collect::<Vec<_>>(), &terms)?;
+        layout::arrange(layout, self.pool, &terms.offer, &Standing::default())?;
+        Ok((
+            Draft {
+                store,
+                candidates,
+                terms,
+            },
+            policy,
+        ))
+    }
 
-        let planner = Planner::new(policy, chain_specs(&layout, &terms.offer));
-        let mut plan = Plan {
-            layout,
-            planner,
-            logged: BTreeMap::new(),
-        };
-        self.try_out_first_jobs(&plan).await?;
-        if !self.is_dry_run
-            && let Some(store) = &mut store
-        {
-            store::remember(self.home, &self.pool_spec.target, store)?;
-            for candidate in &mut candidates {
-                provide::provide(candidate, store).await?;
+    async fn provide_all(&self, draft: &mut Draft<'_>, layout: &mut Layout) -> Result<()> {
+        if let Some(store) = &mut draft.store {
+            self.warn_of_filling_home(&draft.candidates, store);
+            if !self.is_dry_run {
+                store::remember(self.home, &self.pool_spec.target, store)?;
+                for candidate in &mut draft.candidates {
+                    provide::provide(candidate, store).await?;
+                }
+                provide::note_engines(layout, self.pool, &draft.candidates);
             }
-            provide::note_engines(&mut plan.layout, &candidates);
         }
-        self.warn_of_busy_gpus(&plan.layout, &BTreeSet::new(), &terms);
-        Ok(plan)
+        self.warn_of_busy_gpus(layout, &BTreeSet::new(), &draft.terms);
+        Ok(())
+    }
+
+    fn tell_of_site(&self) {
+        let Some(site) = &self.known_site else { return };
+        let doubt = if site.was_run {
+            ""
+        } else {
+            "; llmjob has not been run there"
+        };
+        self.note(format!(
+            "this looks like {} ({}{doubt})",
+            site.name, site.source
+        ));
+        for rule in &site.rules {
+            self.note(format!("at {}, {rule}", site.name));
+        }
+    }
+
+    /// What the planner needs to know of each of the pool's chains.
+    fn chain_specs(&self, layout: &Layout, offer: &Offer) -> BTreeMap<ChainId, ChainSpec> {
+        let spec = |template: &JobTemplate| {
+            let asked = template.resources.gpus.count;
+            let on_each_node = if offer.whole_node {
+                offer.node_gpus.unwrap_or(0).max(asked)
+            } else {
+                asked
+            };
+            ChainSpec {
+                pool: template.pool,
+                resources: template.resources.clone(),
+                gpus: on_each_node.saturating_mul(template.resources.nodes),
+                models: template.models(),
+                is_on_demand: template.is_on_demand,
+                is_elastic: self.connection.features.is_elastic,
+                generation: template.generation,
+                resized_at: template.resized_at,
+            }
+        };
+        layout
+            .chains_in(self.pool)
+            .map(|(id, template)| (*id, spec(template)))
+            .collect()
     }
 
     /// Gets a model that was added, and its engine, onto the target.
@@ -162,34 +296,6 @@ impl<'a> Planning<'a> {
     }
 }
 
-/// What the planner needs to know of each chain.
-fn chain_specs(layout: &Layout, offer: &Offer) -> BTreeMap<ChainId, ChainSpec> {
-    let mut specs = BTreeMap::new();
-    for (id, template) in &layout.chains {
-        let asked = template.resources.gpus.count;
-        let on_each_node = if offer.whole_node {
-            offer.node_gpus.unwrap_or(0).max(asked)
-        } else {
-            asked
-        };
-        let spec = ChainSpec {
-            pool: template.pool,
-            resources: template.resources.clone(),
-            gpus: on_each_node.saturating_mul(template.resources.nodes),
-            models: template.models(),
-            is_on_demand: template.is_on_demand,
-            is_elastic: layout
-                .pools
-                .get(&template.pool)
-                .is_some_and(|pool| pool.features.is_elastic),
-            generation: template.generation,
-            resized_at: template.resized_at,
-        };
-        specs.insert(*id, spec);
-    }
-    specs
-}
-
 /// What would be submitted. The reasons for each choice go to `tell`.
 pub(crate) async fn dry_run(
     home: &Home,
@@ -203,7 +309,7 @@ pub(crate) async fn dry_run(
         let identity = Secrets::generate()?.link.agent;
         let planning = Planning {
             is_dry_run: true,
-            ..Planning::new(home, desired, &connections, &identity, tell)?
+            ..Planning::new(home, desired, &connections, &identity, tell).await?
         };
         let mut plan = planning.first_plan().await?;
         plan.planner.plan(&Traffic::default(), Reading::now());

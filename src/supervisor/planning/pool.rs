@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::Planning;
+use super::{Candidate, Planning};
 use crate::engine::install::Hardware;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Context, Error, Kind, Result};
 use crate::gpu::{self, Device};
 use crate::provision::{Provisioner, Site};
 use crate::scheduler::{Needs, Offer, StoreAccess};
-use crate::supervisor::layout::{Layout, Pool};
+use crate::store::Estimate;
+use crate::supervisor::layout::{Layout, Pool, SPARE_MEMORY};
 use crate::supervisor::planner::Policy;
 use crate::supervisor::target_cache::TargetCache;
 use crate::types::options::ResourceOptions;
@@ -57,6 +58,19 @@ impl PoolTerms {
     }
 }
 
+/// `size` is given the least that a model can be served in, if that is known.
+fn of_largest_group(candidates: &[Candidate], size: fn(Option<Estimate>) -> u64) -> u64 {
+    let size_of = |one: &Candidate| size(one.sizing().map(|sizing| sizing.least()));
+    let (apart, sharing): (Vec<_>, Vec<_>) = candidates
+        .iter()
+        .partition(|one| one.options.has_own_resources);
+    let together = sharing
+        .into_iter()
+        .map(size_of)
+        .fold(0, u64::saturating_add);
+    apart.into_iter().map(size_of).fold(together, u64::max)
+}
+
 /// The key under which the GPU that such a job gets is remembered.
 fn gpu_key(offer: &Offer) -> String {
     format!(
@@ -67,36 +81,129 @@ fn gpu_key(offer: &Offer) -> String {
 }
 
 impl Planning<'_> {
-    /// An endpoint that has a `pool` already stays in its partition.
-    pub(super) async fn offer(&self, pool: Option<&Pool>) -> Result<Offer> {
-        let asked = self
+    /// As far as the options tell them.
+    fn needs(&self) -> Needs {
+        let asked: Vec<_> = self
             .desired
             .models
             .values()
-            .filter_map(|model| self.desired.options_of(model).resources.gpus);
-        let needs = Needs {
-            gpus: asked.max_by_key(|gpus| gpus.count),
-            partition: pool.and_then(|pool| pool.partition.clone()),
+            .map(|model| self.options_of(model).resources)
+            .collect();
+        Needs {
+            gpus: asked
+                .iter()
+                .filter_map(|one| one.gpus.clone())
+                .max_by_key(|gpus| gpus.count),
+            nodes: asked.iter().filter_map(|one| one.nodes).max(),
+            cpus: asked.iter().filter_map(|one| one.cpus).max(),
+            mem: asked.iter().filter_map(|one| one.mem).max(),
             ..Needs::of(&self.desired.options)
+        }
+    }
+
+    /// The models' sizes decide which partitions and GPUs will do.
+    pub(super) async fn first_offer(&self, candidates: &[Candidate]) -> Result<Offer> {
+        let target = &self.pool_spec.target;
+        let gpu_memory = of_largest_group(candidates, |least| least.map_or(0, Estimate::total));
+        let mem = of_largest_group(candidates, |least| {
+            least
+                .map_or(0, |least| least.weights)
+                .saturating_add(SPARE_MEMORY)
+        });
+        let needs = Needs {
+            gpu_memory: Some(gpu_memory).filter(|bytes| *bytes > 0),
+            usual_mem: Some(Size(mem.next_multiple_of(GIB))),
+            form: TargetCache::load(self.home, target)?.form,
+            ..self.needs()
+        };
+        let offer = self.connection.scheduler.offer(&needs).await?;
+        if !self.is_dry_run {
+            TargetCache::update(self.home, target, |cache| cache.form = offer.form.clone())?;
+        }
+        self.tell_of_offer(&offer);
+        Ok(offer)
+    }
+
+    fn tell_of_offer(&self, offer: &Offer) {
+        for note in &offer.notes {
+            self.note(note);
+        }
+        for warning in &offer.warnings {
+            self.warn(warning);
+        }
+        if let Some(time) = offer.quicker_time {
+            let command = self
+                .desired
+                .command_line
+                .with(&[("time", &Span(time).to_string())]);
+            self.warn(format!(
+                "the job must wait for a reservation to pass; this would start now: {command}"
+            ));
+        }
+    }
+
+    /// An endpoint that runs stays in its partition.
+    pub(super) async fn offer_in(&self, layout: &Layout) -> Result<Offer> {
+        let pool = layout
+            .pools
+            .get(&self.pool)
+            .context("the endpoint has lost a pool")?;
+        let needs = Needs {
+            partition: pool.partition.clone(),
+            form: pool.form.clone(),
+            ..self.needs()
         };
         match self.connection.scheduler.offer(&needs).await {
             // It has made this offer before.
-            Err(error) if pool.is_some() && error.kind() == Kind::Failed => {
-                Err(error.of_kind(Kind::Unanswered))
-            }
+            Err(error) if error.kind() == Kind::Failed => Err(error.of_kind(Kind::Unanswered)),
             offer => offer,
         }
     }
 
-    pub(super) async fn terms(
-        &self,
-        pool: Option<&Pool>,
-        machine: Option<&Site>,
-    ) -> Result<PoolTerms> {
-        let mut offer = self.offer(pool).await?;
-        if let Some(choice) = offer.choice.as_ref().filter(|_| pool.is_none()) {
-            self.note(choice);
+    /// For an endpoint that is to be renewed from now on: its successors go where sites allow that, unless the user
+    /// has named the partition.
+    pub(super) async fn leave_trials(&self, layout: &mut Layout) -> Result<()> {
+        let templates = layout
+            .chains_in(self.pool)
+            .map(|(_, template)| &template.resources);
+        let Some(largest) = templates
+            .max_by_key(|resources| resources.gpus.count)
+            .cloned()
+        else {
+            return Ok(());
+        };
+        let Some(pool) = layout
+            .pools
+            .get_mut(&self.pool)
+            .filter(|pool| pool.is_for_trials)
+        else {
+            return Ok(());
+        };
+        let needs = Needs {
+            gpus: Some(largest.gpus),
+            usual_mem: largest.mem,
+            renews: true,
+            form: pool.form.clone(),
+            ..self.needs()
+        };
+        let offer = self.connection.scheduler.offer(&needs).await?;
+        if gpu_key(&offer).rsplit('/').next() != pool.gpu_key.rsplit('/').next() {
+            return Err(Error::new(
+                "its partition is meant for short trials, and the others have other GPUs",
+            )
+            .with_hint("stop it, and serve it again with --for"));
         }
+        self.tell_of_offer(&offer);
+        pool.gpu_key = gpu_key(&offer);
+        pool.partition = offer.partition;
+        pool.form = offer.form;
+        pool.tariff = offer.tariff;
+        pool.isolation = offer.isolation;
+        pool.is_for_trials = false;
+        Ok(())
+    }
+
+    pub(super) fn terms(&self, mut offer: Offer, machine: Option<&Site>) -> Result<PoolTerms> {
         let is_scheduled = self.connection.features.is_scheduled;
         let mut devices = machine
             .filter(|_| !is_scheduled)
@@ -125,7 +232,9 @@ impl Planning<'_> {
             .map(|size| size.0)
             .or(seen.as_ref().and_then(|gpu| gpu.memory));
         let gpu = seen.or_else(|| gpu::by_name(offer.gpu_name.as_deref()?));
-        let usual_vendor = is_scheduled.then_some(Vendor::Nvidia);
+        let by_software = machine.and_then(|machine| machine.gpu_software);
+        let usual_vendor =
+            is_scheduled.then(|| offer.gpu_vendor.or(by_software).unwrap_or(Vendor::Nvidia));
         let cuda = gpu.as_ref().map(|gpu| gpu.cuda).unwrap_or_default();
         Ok(PoolTerms {
             cuda: Cuda {
@@ -156,6 +265,8 @@ impl Planning<'_> {
         Pool {
             features,
             partition: offer.partition.clone(),
+            form: offer.form.clone(),
+            is_for_trials: offer.is_for_trials,
             isolation: offer.isolation,
             store,
             tariff: offer.tariff.or(self
@@ -184,7 +295,7 @@ impl Planning<'_> {
             return;
         };
         for id in layout
-            .gpu_positions()
+            .gpu_positions(self.pool)
             .difference(known)
             .filter_map(|position| pool.gpu_ids.get(*position))
         {
@@ -223,6 +334,7 @@ impl Planning<'_> {
             budget: lifetime.budget_in_gpu_seconds(),
             time_step: offer.time_step,
             poll_floor: self.site.poll(),
+            spares_queries: self.connection.features.minds_queries,
         })
     }
 

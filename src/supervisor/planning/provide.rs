@@ -9,7 +9,8 @@ use crate::engine::install::{Hardware, Lead, Need, Program, Purpose};
 use crate::error::{Context, Error, Hint, Result};
 use crate::provision::{Provisioner, StoreRequest};
 use crate::supervisor::layout::Layout;
-use crate::types::{Cuda, Vendor};
+use crate::types::units::{GIB, Size};
+use crate::types::{Cuda, PoolId, Vendor};
 
 impl Candidate {
     fn settle(&mut self, program: Program) {
@@ -50,6 +51,29 @@ impl Planning<'_> {
             }
         }
         Ok(())
+    }
+
+    /// On a cluster a home has a small quota, and to fill it stops the user's other work too.
+    pub(super) fn warn_of_filling_home(&self, candidates: &[Candidate], store: &Provisioner<'_>) {
+        let is_missing =
+            |one: &&Candidate| one.found.as_ref().is_some_and(|found| !found.is_in_place());
+        let shapes = candidates
+            .iter()
+            .filter(is_missing)
+            .filter_map(Candidate::shape);
+        let bytes = shapes.fold(0, |sum: u64, shape| sum.saturating_add(shape.weights));
+        let site = &store.target.site;
+        if self.connection.features.is_scheduled
+            && site.is_store_in_home
+            && self.site.store.is_none()
+            && bytes > GIB
+        {
+            self.warn(format!(
+                "{} will go into your home, at {}; --store names a folder with more room",
+                Size(bytes).rounded(),
+                site.store.display()
+            ));
+        }
     }
 
     async fn find_engine(
@@ -184,9 +208,9 @@ pub(super) async fn provide(candidate: &mut Candidate, store: &mut Provisioner<'
 }
 
 /// Writes into the layout what has been settled of each engine.
-pub(super) fn note_engines(layout: &mut Layout, candidates: &[Candidate]) {
+pub(super) fn note_engines(layout: &mut Layout, pool: PoolId, candidates: &[Candidate]) {
     for candidate in candidates {
-        if let Some(member) = layout.member_mut(candidate.id) {
+        if let Some(member) = layout.member_mut(pool, candidate.id) {
             member.engine = candidate.engine;
             member.program.clone_from(&candidate.program);
             member.version = candidate.version;

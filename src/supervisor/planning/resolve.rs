@@ -101,7 +101,7 @@ impl Planning<'_> {
         model: Model,
         mut store: Option<&mut Provisioner<'_>>,
     ) -> Result<Candidate> {
-        let options = self.desired.options_of(&model);
+        let options = self.options_of(&model);
         let asked = options.engine.asked_engine();
         let mut found = None;
         let mut outline = None;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::pool::PoolTerms;
 use super::resolve::Candidate;
 use super::room::Jobs;
-use super::{Planning, chain_specs, provide};
+use super::{Planning, provide};
 use crate::config::ChangeSet;
 use crate::error::{Error, Result};
 use crate::os::clock::Reading;
@@ -36,7 +36,13 @@ pub(in crate::supervisor) struct Revision {
 
 impl Planning<'_> {
     /// The desired state is the one that `changes` lead to.
-    pub async fn revise(&self, changes: &ChangeSet, situation: Situation) -> Result<Revision> {
+    pub async fn revise(&self, changes: &ChangeSet, mut situation: Situation) -> Result<Revision> {
+        let pools = self.for_each_pool().await?;
+        if changes.end.is_some() {
+            for planning in &pools {
+                planning.leave_trials(&mut situation.plan.layout).await?;
+            }
+        }
         let plan = &situation.plan;
         let lifetime = self.desired.lifetime();
         let mut amendment = Amendment {
@@ -45,13 +51,24 @@ impl Planning<'_> {
             budget: lifetime.budget_in_gpu_seconds(),
             ..plan.planner.unamended()
         };
-        let is_in_allocation = self.connection.features.is_elastic;
-        if changes.touches("time") || (changes.end.is_some() && is_in_allocation) {
-            let offer = self.offer(plan.layout.pools.get(&self.pool)).await?;
-            if changes.touches("time") {
-                amendment.walltime = self.walltime(&offer)?;
+        let mut offers = Vec::new();
+        let mut walltimes = Vec::new();
+        for planning in &pools {
+            if changes.touches("time")
+                || (changes.end.is_some() && planning.connection.features.is_elastic)
+            {
+                let offer = planning.offer_in(&plan.layout).await?;
+                if changes.touches("time") {
+                    walltimes.extend(planning.walltime(&offer)?);
+                }
+                offers.push(offer);
             }
-            check_allocation_lasts(&amended(plan, &plan.layout, &amendment)?, &offer)?;
+        }
+        if changes.touches("time") {
+            amendment.walltime = walltimes.into_iter().min();
+        }
+        for offer in &offers {
+            check_allocation_lasts(&amended(plan, &plan.layout, &amendment)?, offer)?;
         }
         let is_placed = |model: &ModelId| {
             plan.layout.member(*model).is_some() || situation.fetching.contains(model)
@@ -62,13 +79,14 @@ impl Planning<'_> {
             return self.revise_layout(changes, situation, amendment).await;
         }
         let revised = amended(plan, &plan.layout, &amendment)?;
-        if changes.touches("time") {
-            self.try_out(
-                &revised,
-                plan.layout.chains.keys().copied(),
-                amendment.walltime,
-            )
-            .await?;
+        for planning in pools.iter().filter(|_| changes.touches("time")) {
+            planning
+                .try_out(
+                    &revised,
+                    plan.layout.chains.keys().copied(),
+                    amendment.walltime,
+                )
+                .await?;
         }
         Ok(Revision {
             layout: revised.layout,
@@ -95,19 +113,17 @@ impl Planning<'_> {
         let new: Vec<_> = self.desired.models.keys().copied().filter(is_new).collect();
         candidates.extend(self.resolve(new, store.as_mut()).await?);
         let machine = store.as_ref().map(|store| &store.target.site);
-        let terms = self
-            .terms(plan.layout.pools.get(&self.pool), machine)
-            .await?;
+        let terms = self.terms(self.offer_in(&plan.layout).await?, machine)?;
 
         self.find_engines(&mut candidates, &terms, store.as_mut())
             .await?;
         // All of the change must be possible, also the part that has to wait.
         let mut layout = self.lay_out(changes, &situation, &candidates, &terms)?;
 
-        amendment.chains = Some(chain_specs(&layout, &terms.offer));
+        amendment.chains = Some(self.chain_specs(&layout, &terms.offer));
         self.try_out_new_jobs(plan, &amended(plan, &layout, &amendment)?, changes)
             .await?;
-        self.warn_of_busy_gpus(&layout, &plan.layout.gpu_positions(), &terms);
+        self.warn_of_busy_gpus(&layout, &plan.layout.gpu_positions(self.pool), &terms);
 
         let must_wait =
             |candidate: &Candidate| store.is_some() && provide::is_missing_something(candidate);
@@ -119,10 +135,11 @@ impl Planning<'_> {
             let quiet = Planning {
                 tell: &drop,
                 site: self.site.clone(),
+                known_site: None,
                 ..*self
             };
             layout = quiet.lay_out(changes, &situation, &at_hand, &terms)?;
-            amendment.chains = Some(chain_specs(&layout, &terms.offer));
+            amendment.chains = Some(self.chain_specs(&layout, &terms.offer));
         }
         Ok(Revision {
             layout,
@@ -176,7 +193,7 @@ impl Planning<'_> {
         }
         self.add_groups(&mut layout, &apart, terms)?;
         for candidate in candidates {
-            if let Some(member) = layout.member_mut(candidate.id) {
+            if let Some(member) = layout.member_mut(self.pool, candidate.id) {
                 member.is_on_trial = true;
             }
         }

@@ -10,14 +10,10 @@ use super::resolve::{self, Candidate};
 use super::{Planning, size};
 use crate::engine::fit::{self, Fit, RUNTIME};
 use crate::engine::{Concurrency, Engine};
-use crate::supervisor::layout::{Group, JobTemplate, Layout, Member};
+use crate::supervisor::layout::{ENGINE_MEMORY, Group, JobTemplate, Layout, Member};
 use crate::supervisor::planner::{Job, Planner};
 use crate::types::status::Usage;
-use crate::types::units::GIB;
 use crate::types::{GroupId, JobId, ModelId};
-
-/// The host memory that an engine takes beside its model, without the cache that a new job leaves room for.
-const ENGINE_MEMORY: u64 = GIB;
 
 /// The jobs that a model might be loaded in.
 pub(super) struct Jobs<'a> {
@@ -226,7 +222,7 @@ impl Planning<'_> {
         }
         let mut sizing = resolve::sizing(
             model,
-            &self.desired.options_of(model),
+            &self.options_of(model),
             engine,
             member.shape.as_ref()?,
         );

@@ -5,7 +5,8 @@ use super::pool::PoolTerms;
 use super::resolve::Candidate;
 use crate::engine::Concurrency;
 use crate::engine::fit::{self, Fit, Sizing};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::gpu;
 use crate::supervisor::layout::{Group, Layout, Member};
 use crate::text::counted;
 use crate::types::units::{Gpus, Replicas, Size};
@@ -33,7 +34,8 @@ impl Planning<'_> {
                 None => sets.push(vec![candidate]),
             }
         }
-        let is_only_group = layout.groups.is_empty() && sets.len() == 1;
+        let is_only_group =
+            sets.len() == 1 && layout.groups.values().all(|group| group.pool != self.pool);
         for set in sets {
             let group = self.new_group(&set, is_only_group, terms)?;
             layout.add_group(group);
@@ -154,6 +156,10 @@ impl Planning<'_> {
         if !terms.gives_gpus(resources) {
             return Ok(0);
         }
+        if asked > Some(1) && terms.offer.gpu_name.as_deref().is_some_and(gpu::is_slice) {
+            return Err(Error::new("MIG slices cannot work together")
+                .with_hint("ask for one, or for a whole GPU from `llmjob gpus`; --replicas runs a copy on each of several"));
+        }
         let Some(memory) = terms.gpu_memory else {
             return Ok(asked.unwrap_or(1));
         };
@@ -166,6 +172,9 @@ impl Planning<'_> {
             .any(|candidate| candidate.options.engine.allow_cpu);
         match fit::gpus_for(&sizings, asked, memory, terms.offer.node_gpus) {
             Err(_) if may_spill => Ok(asked.or(present).unwrap_or(1)),
+            Err(refusal) if terms.offer.gpu_name.as_deref().is_some_and(gpu::is_slice) => Err(refusal.with_hint(
+                "these are MIG slices, which cannot work together: ask for a whole GPU from `llmjob gpus`, or a smaller quantisation",
+            )),
             Err(refusal) => Err(self.suggest_nodes(refusal, set, memory, terms)),
             Ok(gpus) => Ok(gpus),
         }

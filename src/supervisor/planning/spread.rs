@@ -6,7 +6,7 @@ use super::resolve::Candidate;
 use crate::engine::fit::{self, Sizing};
 use crate::engine::{Engine, Split};
 use crate::error::{Error, Result};
-use crate::text::{counted, quote_all};
+use crate::text::counted;
 use crate::types::units::Size;
 
 impl Planning<'_> {
@@ -72,29 +72,16 @@ impl Planning<'_> {
                 engine.title()
             ));
         }
-        let command = self.command_for(set, nodes, gpus);
+        let mut each = set[0].options.resources.gpus.clone().unwrap_or_default();
+        each.count = gpus;
+        let options = [
+            ("nodes", &*nodes.to_string()),
+            ("gpus", &each.to_string()),
+            ("trust-network", ""),
+        ];
+        let command = self.desired.command_line.with(&options);
         refusal.with_hint(format!(
             "{nodes} nodes would hold it, if you trust the cluster's network: `{command}`; or {otherwise}"
         ))
-    }
-
-    fn command_for(&self, set: &[&Candidate], nodes: u32, gpus: u32) -> String {
-        let mut words = vec!["llmjob".to_owned(), "serve".into()];
-        words.extend(set.iter().map(|one| one.model.as_written()));
-        let mut gpus_asked = set[0].options.resources.gpus.clone().unwrap_or_default();
-        gpus_asked.count = gpus;
-        words.extend([
-            "--on".into(),
-            self.desired
-                .profile
-                .clone()
-                .unwrap_or(self.pool_spec.target.to_string()),
-            "--nodes".into(),
-            nodes.to_string(),
-            "--gpus".into(),
-            gpus_asked.to_string(),
-            "--trust-network".into(),
-        ]);
-        quote_all(&words)
     }
 }

@@ -17,7 +17,7 @@ const TRIAL_JOB: JobId = JobId(0);
 
 impl Planning<'_> {
     pub(super) async fn try_out_first_jobs(&self, plan: &Plan) -> Result<()> {
-        let Some((&first, template)) = plan.layout.chains.first_key_value() else {
+        let Some((&first, template)) = plan.layout.chains_in(self.pool).next() else {
             return Ok(());
         };
         let Ok(terms) = plan.planner.terms_for(first, Timestamp::now()) else {
@@ -62,7 +62,7 @@ impl Planning<'_> {
         Ok(())
     }
 
-    /// Tries one chain for each set of models. Returns when the first would start, if that is told.
+    /// Of those that are in this pool, tries one chain for each set of models. Returns when the first would start, if that is told.
     pub(super) async fn try_out(
         &self,
         plan: &Plan,
@@ -72,7 +72,12 @@ impl Planning<'_> {
         let mut tried = Vec::new();
         let mut first_start = None;
         for chain in chains {
-            let Some(template) = plan.layout.chains.get(&chain) else {
+            let Some(template) = plan
+                .layout
+                .chains
+                .get(&chain)
+                .filter(|template| template.pool == self.pool)
+            else {
                 continue;
             };
             if tried.contains(&template.groups()) {
@@ -84,6 +89,7 @@ impl Planning<'_> {
                 chain,
                 resources: template.resources.clone(),
                 walltime,
+                time_min: plan.time_min(self.desired),
                 queue_timeout: plan.planner.policy().queue_timeout,
             };
             let Some(submission) = plan.layout.submission(self.desired, self.identity, request)

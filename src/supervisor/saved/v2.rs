@@ -44,6 +44,9 @@ pub(crate) struct Planner {
     pub chains: BTreeMap<ChainId, Chain>,
     pub jobs: Vec<Job>,
     pub ends_by: Option<Timestamp>,
+    /// The pool that won the last race, and the first job of the next.
+    pub leader: Option<PoolId>,
+    pub first_racing_job: JobId,
     pub is_asleep: bool,
     pub active_at: Timestamp,
     pub amended_at: Option<Timestamp>,
@@ -63,6 +66,7 @@ pub(crate) struct Policy {
     pub budget: Option<u64>,
     pub time_step: Duration,
     pub poll_floor: Duration,
+    pub spares_queries: bool,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -105,6 +105,12 @@ impl View<'_> {
         JobStatus {
             id: job.shown_id().map(String::from),
             name: self.plan.layout.job_name(job.id),
+            target: self
+                .desired
+                .pools
+                .get(&job.pool)
+                .map(|pool| pool.target.to_string())
+                .unwrap_or_default(),
             state: state.into(),
             reason,
             node: job.nodes.first().cloned(),

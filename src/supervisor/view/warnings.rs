@@ -34,7 +34,12 @@ pub(in crate::supervisor) fn about_input(input: &Input, planner: &Planner) -> Ve
                     warnings.push(retrying(error));
                 }
                 if let Some(grant) = observation.grant.filter(|_| job.grant.is_none()) {
-                    warnings.extend(differences(job, grant, planner.policy().time_step));
+                    warnings.extend(differences(
+                        job,
+                        grant,
+                        planner.policy().time_step,
+                        planner.policy().renews,
+                    ));
                 }
             }
         }
@@ -43,7 +48,8 @@ pub(in crate::supervisor) fn about_input(input: &Input, planner: &Planner) -> Ve
     warnings
 }
 
-fn differences(job: &Job, grant: Grant, time_step: Duration) -> Vec<String> {
+/// A job that is renewed `may_be_shorter` than was asked for, to start sooner.
+fn differences(job: &Job, grant: Grant, time_step: Duration, may_be_shorter: bool) -> Vec<String> {
     let mut differences = Vec::new();
     if let Some(gpus) = grant.gpus.filter(|gpus| *gpus != job.gpus) {
         differences.push(format!(
@@ -64,6 +70,7 @@ fn differences(job: &Job, grant: Grant, time_step: Duration) -> Vec<String> {
     }
     if let (Some(limit), Some(asked)) = (grant.time_limit, job.walltime_in_steps(time_step))
         && limit != asked
+        && !(limit < asked && may_be_shorter)
     {
         differences.push(format!(
             "a time limit of {}, where --time gave {}; the lower holds",
@@ -89,7 +96,17 @@ pub(in crate::supervisor) fn about_lost_replicas(plan: &Plan) -> Vec<String> {
         else {
             continue;
         };
-        if planner.kept_in(*id).is_empty()
+        if plan.layout.pools.len() > 1
+            && planner
+                .jobs()
+                .all(|job| job.pool != template.pool || job.ready_at.is_none())
+        {
+            let goes_on = planner
+                .jobs()
+                .any(|job| job.is_kept() && job.pool != template.pool);
+            warnings
+                .extend(goes_on.then(|| format!("one of the targets has dropped out: {error:#}")));
+        } else if planner.kept_in(*id).is_empty()
             && template
                 .models()
                 .iter()

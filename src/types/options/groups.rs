@@ -10,12 +10,14 @@ use crate::types::resources::Vendor;
 use crate::types::units::{Gpus, Pair, Port, Replicas, Size, Span, serde_as_text};
 
 const USUAL_WAIT: Duration = Duration::from_secs(9 * 60);
+const USUAL_TIME_MIN: Duration = Duration::from_secs(30 * 60);
+const LOADS_IN_TIME_MIN: u32 = 4;
 const USUAL_LINGER: Duration = Duration::from_secs(15 * 60);
 
 option_group! {
     /// What any target has, whatever its scheduler.
     struct TargetOptions under "Target" {
-        /// Where to run: local, ssh:HOST, slurm, slurm:HOST, k8s, k8s:CONTEXT, or a profile
+        /// Where to run: local, ssh:HOST, slurm, slurm:HOST, k8s, k8s:CONTEXT, or a profile. Repeat it to queue at several, and take the first to start
         on: Option<String> = Key::flag("on", "TARGET"),
         /// Where models live on the target [default: under $WORK or $SCRATCH, else $HOME]
         store: Option<String> = Key::flag("store", "DIR"),
@@ -35,6 +37,12 @@ option_group! {
         setup: Vec<String> = Key::site("setup"),
         /// The path of llmjob on the target
         agent: Option<String> = Key::site("agent").for_reaching(),
+        /// Where each job gets a folder, which its nodes must be able to write to
+        job_dir: Option<String> = Key::site("job-dir").for_reaching(),
+        /// The known site that this is, or `none`
+        site: Option<String> = Key::site("site"),
+        /// More files of known sites, on this machine
+        site_files: Vec<String> = Key::site("site-files"),
         /// Read-only folders of models
         model_dirs: Vec<String> = Key::site("model-dirs"),
         /// Who makes the GPUs
@@ -74,6 +82,8 @@ option_group! {
     struct EndpointOptions under "Endpoint" {
         /// What to call the endpoint [default: from the first model]
         name: Option<String> = Key::flag("name", "NAME"),
+        /// More targets to queue at
+        also_on: Vec<String> = Key::site("also-on"),
         /// One model's own value of any option under Engine or Resources
         model_option: Vec<ModelSetting> = Key::flag("model-option", "NAME.KEY=VALUE"),
         /// The port on this machine, or `auto` [default: 11434]
@@ -126,6 +136,8 @@ option_group! {
     struct LifetimeOptions under "Time" {
         /// The walltime of one job [default: 1h on a cluster, else none]
         time: Option<Span> = Key::flag("time", "T"),
+        /// The shortest job to accept, if Slurm can start it sooner; 0 for none [default: with --for, 30m or four loading times]
+        time_min: Option<Span> = Key::flag("time-min", "T"),
         /// Keep the endpoint this long once it is ready, across as many jobs as it takes
         keep_for: Option<Span> = Key::flag("for", "T"),
         /// Give the GPUs back after this long without requests; the next request gets new ones
@@ -142,6 +154,15 @@ option_group! {
 impl LifetimeOptions {
     pub fn budget_in_gpu_seconds(&self) -> Option<u64> {
         self.budget.map(|hours| (hours * 3600.0) as u64)
+    }
+
+    /// A job that is renewed can fill a gap in the schedule, if it serves for most of that time.
+    pub fn time_min(&self, renews: bool, load_time: Duration) -> Option<Duration> {
+        let usual = renews.then(|| USUAL_TIME_MIN.max(load_time * LOADS_IN_TIME_MIN));
+        self.time_min
+            .map(|span| span.0)
+            .or(usual)
+            .filter(|least| !least.is_zero())
     }
 
     pub fn linger(&self) -> Duration {

@@ -145,10 +145,16 @@ impl World {
             .chains
             .get(&chain)
             .expect("a job was submitted for replicas that were removed");
+        let is_elsewhere = |other| {
+            self.chains
+                .get(&other)
+                .is_some_and(|other| other.pool != wanted.pool)
+        };
         assert!(
             self.cancellations
                 .iter()
-                .all(|cancelled| cancelled.chain != chain),
+                .all(|cancelled| cancelled.chain != chain
+                    && !(cancelled.had_served && is_elsewhere(cancelled.chain))),
             "a cancelled job was replaced"
         );
         let in_chain = self

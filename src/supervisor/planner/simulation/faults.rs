@@ -60,6 +60,7 @@ impl World {
             self.cancellations.push(Cancellation {
                 chain: job.chain,
                 was_successor,
+                had_served: self.planner.job(job.id).unwrap().ready_at.is_some(),
             });
         }
         self.jobs[at].end = Some((self.now, cause));

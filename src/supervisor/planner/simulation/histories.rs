@@ -22,6 +22,7 @@ fn random_world(seed: u64) -> World {
         walltime: Some(Duration::from_secs(100 + dice.below(400))),
         time_step: Duration::from_secs(60),
         poll_floor: Duration::ZERO,
+        spares_queries: seed.is_multiple_of(2),
     };
     let mut world = World::new(
         policy,
@@ -65,6 +66,42 @@ fn ten_thousand_random_histories_keep_the_promises() {
         "walltime",
     ];
     assert_eq!(Vec::from_iter(endings), all);
+}
+
+#[test]
+fn pools_that_race_keep_the_promises_and_only_one_keeps_its_job() {
+    let mut moves = 0;
+    for_each_world(2_000, |world| {
+        let queue_wait = world.queue_wait;
+        *world = World::new(
+            world.planner.policy.clone(),
+            2,
+            2,
+            world.dice.below(u64::MAX),
+        );
+        world.race();
+        world.queue_wait = queue_wait;
+        world.odds = 4 + world.dice.below(30);
+        while world.run(1, LONGEST_STEP).is_none() {
+            assert!(world.now < FOREVER, "it never ends");
+            let loading = world
+                .planner
+                .kept()
+                .filter(|job| job.is_linked() && job.ready_at.is_none());
+            assert!(
+                loading.map(|job| job.pool).collect::<BTreeSet<_>>().len() <= 1,
+                "both go on loading"
+            );
+        }
+        let served: BTreeSet<_> = world
+            .planner
+            .jobs()
+            .filter(|job| job.ready_at.is_some())
+            .map(|job| job.pool)
+            .collect();
+        moves += usize::from(served.len() > 1);
+    });
+    assert!(moves > 50, "{moves}");
 }
 
 #[test]

@@ -123,6 +123,7 @@ impl Real {
         };
         let time_limit = Some(Duration::from_secs(self.time_limit));
         let grant = Grant {
+            mem: None,
             gpus: Some(self.gpus),
             nodes: 1,
             time_limit,

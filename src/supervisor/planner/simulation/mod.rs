@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use self::job::{NEVER, Real};
 use super::{Action, ChainSpec, Input, Outcome, Planner, Policy, Traffic};
 use crate::os::clock::Reading;
-use crate::types::{ChainId, ModelId};
+use crate::types::{ChainId, ModelId, PoolId};
 
 pub(super) const GPUS: u32 = 2;
 const MODEL: ModelId = ModelId(0);
@@ -81,6 +81,8 @@ struct Cancellation {
     chain: ChainId,
     /// Whether an earlier job of the chain went on.
     was_successor: bool,
+    /// Whether it served, so that no other pool may take its place either.
+    had_served: bool,
 }
 
 fn chain_spec(is_on_demand: bool) -> ChainSpec {
@@ -126,6 +128,15 @@ impl World {
             chains_ever,
             highest_budget,
         }
+    }
+
+    /// Gives each chain a pool of its own, in which it races the others.
+    pub fn race(&mut self) {
+        for (id, spec) in &mut self.chains {
+            spec.pool = PoolId(id.0);
+        }
+        self.planner = Planner::new(self.planner.policy.clone(), self.chains.clone());
+        self.saved = self.planner.clone();
     }
 
     fn clock(&self) -> Reading {

@@ -1,0 +1,290 @@
+//! The form in which a site wants to be asked for a job, and the forms that are worth trying. No I/O happens here.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::candidates::{Candidate, Circumstances};
+
+pub(super) const USUAL_GPU_FLAG: &str = "--gres=gpu:{}";
+const OTHER_GPU_FLAGS: [&str; 2] = ["--gpus-per-node={}", "--gpus={}"];
+/// The feature by which some sites want GPU nodes to be asked for.
+const GPU_FEATURE: &str = "gpu";
+const MOST_OTHER_QOS: usize = 2;
+const MOST_PARTITIONS: usize = 3;
+
+/// How a request differs from the usual one. The user's own options always win over it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "kebab-case", deny_unknown_fields)]
+pub(super) struct Form {
+    /// With `{}` for the value, or empty for none.
+    pub gpu_flag: Option<String>,
+    /// Whether the type of GPU is named even where there is no other.
+    pub names_gpu_type: bool,
+    pub constraint: Option<String>,
+    pub account: Option<String>,
+    pub qos: Option<String>,
+    pub omits: BTreeSet<Part>,
+    /// These two single out the GPUs that suit one endpoint, and are chosen anew for the next.
+    pub gpu_type: Option<String>,
+    pub gpu_feature: Option<String>,
+}
+
+/// A part of the usual request that a site may refuse. They are in the order of their worth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Part {
+    Mem,
+    Cpus,
+    TimeMin,
+    Export,
+    /// All of a list of partitions but the first.
+    PartitionList,
+    Partition,
+}
+
+/// A form, and the position of the candidate to try it on.
+pub(super) type Attempt = (usize, Form);
+
+impl Form {
+    pub fn without(&self, part: Part) -> Self {
+        let mut form = self.clone();
+        form.omits.insert(part);
+        form
+    }
+
+    pub fn with(&self, part: Part) -> Self {
+        let mut form = self.clone();
+        form.omits.remove(&part);
+        form
+    }
+
+    pub fn sends(&self, part: Part) -> bool {
+        !self.omits.contains(&part)
+    }
+
+    /// With nothing that was added in case the site wants it.
+    pub fn without_additions(&self) -> Self {
+        Self {
+            names_gpu_type: false,
+            constraint: None,
+            account: None,
+            ..self.clone()
+        }
+    }
+
+    /// Such that the job gets the candidate's GPUs.
+    pub fn aimed_at(&self, candidate: &Candidate) -> Self {
+        let gpus = &candidate.gpus;
+        Self {
+            gpu_type: gpus
+                .kind
+                .clone()
+                .filter(|_| gpus.has_others || self.names_gpu_type),
+            gpu_feature: gpus.feature.clone().filter(|_| gpus.has_others),
+            ..self.clone()
+        }
+    }
+
+    /// How it differs from the usual request, for people to read.
+    pub fn changes(&self) -> Vec<String> {
+        let mut changes = Vec::new();
+        match self.gpu_flag.as_deref() {
+            Some("") => changes.push("no flag for GPUs".into()),
+            Some(flag) => changes.push(flag.replace("{}", "N")),
+            None => {}
+        }
+        changes.extend(self.names_gpu_type.then(|| "the GPU's type".into()));
+        for (flag, value) in [
+            ("constraint", &self.constraint),
+            ("account", &self.account),
+            ("qos", &self.qos),
+        ] {
+            changes.extend(value.as_ref().map(|value| format!("--{flag}={value}")));
+        }
+        changes.extend(self.omits.iter().map(|part| {
+            match part {
+                Part::Mem => "no --mem",
+                Part::Cpus => "no --cpus-per-task",
+                Part::TimeMin => "no --time-min",
+                Part::Export => "no --export",
+                Part::PartitionList => "one partition",
+                Part::Partition => "no --partition",
+            }
+            .into()
+        }));
+        changes
+    }
+}
+
+impl Circumstances<'_> {
+    /// What the user has asked for is never left out.
+    pub fn may_omit(&self, part: Part) -> bool {
+        let Self { needs, options, .. } = self;
+        match part {
+            Part::Mem => needs.mem.is_none() && options.mem_flag.is_none(),
+            Part::Cpus => needs.cpus.is_none() && options.cpus_flag.is_none(),
+            Part::TimeMin => !needs.is_time_min_asked,
+            Part::Export => true,
+            Part::PartitionList => self.named_partition().is_none_or(|name| name == "auto"),
+            Part::Partition => self.named_partition().is_none(),
+        }
+    }
+
+    /// `None` stands for the user's own, or else the default. That comes first if it will do.
+    fn qualities(&self, candidate: &Candidate) -> Vec<Option<String>> {
+        if self.asked_qos().is_some() {
+            return vec![None];
+        }
+        let accounts = &self.survey.accounts;
+        let default = accounts.default_qos(self.account());
+        let is_barred = self.needs.renews && default.is_some_and(|qos| qos.is_for_trials());
+        let others = accounts
+            .other_qos(self.account())
+            .into_iter()
+            .map(|qos| Some(qos.name.clone()));
+        let mut qualities: Vec<_> = (!is_barred)
+            .then_some(None)
+            .into_iter()
+            .chain(others)
+            .collect();
+        qualities.retain(|qos| {
+            self.allows_walltime(
+                &candidate.partition,
+                &Form {
+                    qos: qos.clone(),
+                    ..Form::default()
+                },
+            )
+        });
+        qualities.truncate(1 + MOST_OTHER_QOS);
+        if qualities.is_empty() {
+            vec![None]
+        } else {
+            qualities
+        }
+    }
+
+    pub fn usual_form(&self, candidate: &Candidate) -> Form {
+        Form {
+            qos: self.qualities(candidate).swap_remove(0),
+            ..Form::default()
+        }
+    }
+
+    /// As much of a form from another day as may hold for this job.
+    pub fn adapted(&self, mut form: Form, candidate: &Candidate) -> Form {
+        form.omits.retain(|part| self.may_omit(*part));
+        if !self.qualities(candidate).contains(&form.qos) {
+            form.qos = self.usual_form(candidate).qos;
+        }
+        if !self.gpu_flags(candidate).contains(&form.gpu_flag)
+            && form.gpu_flag.as_deref() == Some("")
+        {
+            form.gpu_flag = None;
+        }
+        // The user may since have been given a second.
+        form.account = form
+            .account
+            .filter(|account| self.survey.accounts.sole() == Some(account));
+        form
+    }
+
+    fn gpu_flags(&self, candidate: &Candidate) -> Vec<Option<String>> {
+        let mut flags = vec![None];
+        if self.options.gpu_flag.is_some() || candidate.gpus.count == 0 {
+            return flags;
+        }
+        flags.extend(OTHER_GPU_FLAGS.map(|flag| Some(flag.into())));
+        // Elsewhere a job that asks for no GPU gets none.
+        let gets_them_anyway = candidate.partition.whole_node || !self.survey.declares_gpus();
+        if gets_them_anyway && !candidate.gpus.has_others && self.needs.gpu_kind().is_none() {
+            flags.push(Some(String::new()));
+        }
+        flags
+    }
+
+    /// With all that a site may demand and that changes nothing about the job.
+    fn with_additions(&self, form: Form, candidate: &Candidate) -> Form {
+        let nodes = candidate.partition.nodes_with(None).map(|(node, _)| node);
+        let mut features = nodes.flat_map(|node| &node.features);
+        let sole_account = self
+            .survey
+            .accounts
+            .sole()
+            .filter(|_| self.account().is_none());
+        Form {
+            names_gpu_type: candidate.gpus.kind.is_some() && self.needs.gpu_kind().is_none(),
+            constraint: features
+                .find(|feature| *feature == GPU_FEATURE)
+                .filter(|_| candidate.gpus.count > 0)
+                .cloned(),
+            account: sole_account.map(String::from),
+            ..form
+        }
+    }
+
+    /// A site may refuse for several reasons at once, and in any words. So the first of these leave out all that it
+    /// could object to and add all that it could demand, and only what cannot be settled so is varied. Those that are
+    /// least unusual come first.
+    pub fn other_forms(&self, candidates: &[Candidate]) -> Vec<Attempt> {
+        let mut places: Vec<_> = (0..candidates.len().min(MOST_PARTITIONS))
+            .map(|at| (at + at.min(1), at, false))
+            .collect();
+        if self.may_omit(Part::Partition) {
+            places.push((1, 0, true));
+        }
+        let mut forms = Vec::new();
+        for (oddness, at, omits_partition) in places {
+            for (more, mut form) in self.variations(&candidates[at]) {
+                form.omits
+                    .extend(omits_partition.then_some(Part::Partition));
+                forms.push((oddness + more, (at, form)));
+            }
+        }
+        forms.sort_by_key(|(oddness, _)| *oddness);
+        forms.into_iter().map(|(_, attempt)| attempt).collect()
+    }
+
+    /// Each with how unusual it is.
+    fn variations(&self, candidate: &Candidate) -> Vec<(usize, Form)> {
+        let omitting = |parts: &[Part]| Form {
+            omits: parts
+                .iter()
+                .copied()
+                .filter(|part| self.may_omit(*part))
+                .collect(),
+            ..Form::default()
+        };
+        let bare = omitting(&[
+            Part::Mem,
+            Part::Cpus,
+            Part::TimeMin,
+            Part::Export,
+            Part::PartitionList,
+        ]);
+        let sized = omitting(&[Part::TimeMin, Part::Export, Part::PartitionList]);
+        let bodies = [
+            (0, self.with_additions(bare.clone(), candidate)),
+            (2, self.with_additions(sized, candidate)),
+            (3, bare),
+        ];
+        let mut forms = Vec::new();
+        for (of_body, body) in bodies {
+            for (at, qos) in self.qualities(candidate).into_iter().enumerate() {
+                for gpu_flag in self.gpu_flags(candidate) {
+                    let oddness = of_body + at + at.min(1) + usize::from(gpu_flag.is_some());
+                    forms.push((
+                        oddness,
+                        Form {
+                            gpu_flag,
+                            qos: qos.clone(),
+                            ..body.clone()
+                        },
+                    ));
+                }
+            }
+        }
+        forms
+    }
+}

@@ -1,0 +1,308 @@
+//! The terms on which `sbatch` would take an endpoint's jobs, and the GPUs that could be asked for.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::candidates::{Candidate, Circumstances};
+use super::form::{Form, Part};
+use super::partitions::Partition;
+use super::request::{self, Answer};
+use super::search::{Choice, Findings, Search};
+use super::trials;
+use crate::error::{Context, Result};
+use crate::gpu;
+use crate::scheduler::folder::Folders;
+use crate::scheduler::{Needs, NodeLimit, Offer, Supply};
+use crate::text::counted;
+use crate::types::Isolation;
+use crate::types::units::{Gpus, Span};
+
+/// One that another release has left, and that cannot be read, is found anew.
+pub(super) fn read_form(form: &Value) -> Option<Form> {
+    Form::deserialize(form).ok()
+}
+
+async fn findings(folders: &Folders, at: Circumstances<'_>) -> Result<Findings> {
+    let remembered = read_form(&at.needs.form);
+    if at.needs.partition.is_some() {
+        // The endpoint has had jobs there, and its later ones get the same GPUs in the same way.
+        let form = remembered.unwrap_or_default();
+        let mut partition = at.candidates()?.swap_remove(0).partition;
+        partition.nodes.retain(|node| {
+            let features = form.gpu_feature.iter().flat_map(|all| all.split('&'));
+            let has_type =
+                form.gpu_type.is_none() || node.gpus.iter().any(|gpus| gpus.kind == form.gpu_type);
+            has_type
+                && features
+                    .into_iter()
+                    .all(|feature| node.features.iter().any(|own| own == feature))
+        });
+        let choice = Choice {
+            candidate: at.candidate(partition),
+            form,
+            wait: None,
+        };
+        return Ok(Findings {
+            choice,
+            was_refused: false,
+            quicker_time: None,
+        });
+    }
+    let known = at.survey.known.as_ref();
+    let stated = known
+        .and_then(|known| known.request.as_ref())
+        .map(Form::deserialize)
+        .transpose();
+    let stated = stated.context("cannot read the `request` of this site's entry")?;
+    Search::new(folders, at).run(remembered.or(stated)).await
+}
+
+pub(super) async fn offer(folders: &Folders, at: Circumstances<'_>) -> Result<Offer> {
+    let findings = findings(folders, at).await?;
+    let Choice {
+        candidate, form, ..
+    } = &findings.choice;
+    let Candidate {
+        partition, gpus, ..
+    } = candidate;
+    let kind = at.needs.gpu_kind().or(form.gpu_type.as_deref());
+    let whole_node = partition.whole_node
+        || at
+            .options
+            .sbatch_arg
+            .iter()
+            .any(|word| word == "--exclusive");
+    // Such a site may pick another partition for another walltime.
+    let is_routed = !form.sends(Part::Partition) && !partition.is_default;
+    let name_of_nodes = || {
+        let features = partition.nodes.iter().flat_map(|node| &node.features);
+        features
+            .chain([&partition.name])
+            .find(|name| gpu::by_name(name).is_some())
+            .cloned()
+    };
+    let node_gpus = at.survey.target.node_gpus.filter(|_| !gpus.is_slice);
+    Ok(Offer {
+        partition: Some(partition.name.clone()).filter(|name| !name.is_empty()),
+        form: json!(form),
+        notes: notes(at, &findings),
+        warnings: warnings(at, &findings.choice),
+        quicker_time: findings.quicker_time,
+        is_for_trials: at.survey.is_for_trials(partition),
+        is_in_allocation: false,
+        usual_time: Some(at.usual_time(partition, form)),
+        longest_time: at.longest_time(partition, form).filter(|_| !is_routed),
+        time_step: Duration::from_secs(60),
+        queue_timeout: None,
+        gpu_name: gpus
+            .name
+            .clone()
+            .or(kind.map(String::from))
+            .or_else(|| name_of_nodes().filter(|_| gpus.on_node.is_none())),
+        node_gpus: node_gpus.or(gpus.on_node).or(partition.node_gpus(kind)),
+        gpu_vendor: None,
+        node_cpus: partition.node_cpus(kind),
+        node_limit: node_limit(partition),
+        whole_node,
+        tariff: candidate.tariff,
+        isolation: if whole_node {
+            Isolation::Preferred
+        } else {
+            Isolation::Required
+        },
+    })
+}
+
+/// `None` where the site hides its nodes.
+fn node_limit(partition: &Partition) -> Option<NodeLimit> {
+    let count = partition.nodes.len() as u32;
+    (count > 0).then(|| NodeLimit {
+        count,
+        reason: format!(
+            "the partition {} has {}",
+            partition.name,
+            counted(count, "node")
+        ),
+        hint: "ask for fewer, or choose another --partition from `llmjob gpus`",
+    })
+}
+
+fn notes(
+    at: Circumstances<'_>,
+    Findings {
+        choice,
+        was_refused,
+        ..
+    }: &Findings,
+) -> Vec<String> {
+    let Choice {
+        candidate, form, ..
+    } = choice;
+    let partition = &candidate.partition;
+    let name = &partition.name;
+    let mut notes = Vec::new();
+    if !form.sends(Part::Partition) && !partition.is_default {
+        notes.push(format!("the site puts the job in {name}"));
+    } else if at.named_partition() == Some("auto") {
+        notes.push(format!(
+            "--partition is auto, so {name} is chosen: it starts soonest, and then costs least"
+        ));
+    } else if at.named_partition().is_none() && !partition.is_default && at.can_serve(candidate) {
+        let objection = at
+            .survey
+            .default_partition()
+            .and_then(|default| at.objection(default));
+        let why = if objection.is_some() {
+            "is not for jobs that are renewed"
+        } else {
+            "cannot serve this"
+        };
+        notes.push(format!("the default partition {why}, so {name} is chosen"));
+    }
+    if at.may_omit(Part::PartitionList) && name.contains(',') {
+        notes.push(format!(
+            "the job waits in all of {name}, which cost the same"
+        ));
+    }
+    let changes = if *was_refused {
+        form.changes()
+    } else {
+        form.with(Part::Partition).changes()
+    };
+    if !changes.is_empty() {
+        notes.push(format!(
+            "to suit this site, the request has {}",
+            changes.join(", ")
+        ));
+    }
+    if let Some(gpu) = candidate
+        .gpus
+        .name
+        .as_ref()
+        .filter(|_| candidate.gpus.has_others)
+    {
+        notes.push(format!(
+            "of the GPUs in {name}, {gpu} suits best (--gpus TYPE:N)"
+        ));
+    }
+    notes
+}
+
+fn warnings(at: Circumstances<'_>, Choice { candidate, .. }: &Choice) -> Vec<String> {
+    let name = &candidate.partition.name;
+    let mut warnings = Vec::new();
+    if candidate.is_preemptible && !at.needs.renews {
+        warnings.push(format!(
+            "a job in {name} can be preempted; with --for, it would be replaced"
+        ));
+    }
+    if at.needs.renews && at.survey.is_for_trials(&candidate.partition) {
+        warnings.push(format!(
+            "{name} looks meant for short trials, and many sites forbid chains of jobs there"
+        ));
+    }
+    warnings
+}
+
+/// Each type of GPU in each partition, with the site's answer to a job of one such GPU.
+pub(super) async fn supply(folders: &Folders, at: Circumstances<'_>) -> Vec<Supply> {
+    let found = findings(folders, at).await.ok();
+    let form = found
+        .map(|findings| findings.choice.form)
+        .unwrap_or_default();
+    let mut supplies = Vec::new();
+    for partition in &at.survey.partitions {
+        let mut kinds = partition.stock();
+        // Where the site declares no GPUs, a profile can say how many a node has.
+        if let Some(each) = at.survey.target.node_gpus.filter(|_| kinds.is_empty()) {
+            kinds.insert(None, partition.stock_of_whole_nodes(each));
+        }
+        for (kind, (free, total)) in kinds {
+            let needs = Needs {
+                gpus: Some(Gpus {
+                    kind: kind.clone(),
+                    count: 1,
+                }),
+                ..at.needs.clone()
+            };
+            let supply = Supply {
+                gpu: kind,
+                free: Some(free),
+                total,
+                ..Supply::default()
+            };
+            supplies.push(
+                with_terms(
+                    supply,
+                    folders,
+                    Circumstances {
+                        needs: &needs,
+                        ..at
+                    },
+                    partition,
+                    &form,
+                )
+                .await,
+            );
+        }
+    }
+    supplies
+}
+
+async fn with_terms(
+    supply: Supply,
+    folders: &Folders,
+    at: Circumstances<'_>,
+    partition: &Partition,
+    form: &Form,
+) -> Supply {
+    let candidate = at.candidate(partition.clone());
+    let form = form.aimed_at(&candidate);
+    let request = at.request(&candidate, &form);
+    let ask = async |form: &Form| {
+        trials::ask(folders, &request::arguments(at.options, form, &request)).await
+    };
+    let mut answer = ask(&form.with(Part::Partition)).await;
+    if matches!(answer, Ok(Answer::Refused(_)))
+        && !form.sends(Part::Partition)
+        && !partition.is_default
+    {
+        // The site may pick it by itself.
+        answer = ask(&form)
+            .await
+            .ok()
+            .filter(|answer| answer.is_in(&partition.name))
+            .map_or(answer, Ok);
+    }
+    let traits = [
+        ("whole nodes", partition.whole_node),
+        ("preemptible", candidate.is_preemptible),
+        ("for trials", at.survey.is_for_trials(partition)),
+    ];
+    let mut notes: Vec<_> = traits
+        .into_iter()
+        .filter(|(_, holds)| *holds)
+        .map(|(name, _)| name.to_owned())
+        .collect();
+    let mut expected_start = None;
+    match answer {
+        Ok(Answer::Accepted { start, .. }) => expected_start = start,
+        Ok(Answer::Refused(words) | Answer::NoNode(words)) => notes.push(words),
+        Ok(Answer::Unclear) => {}
+        Err(error) => notes.push(format!("{error:#}")),
+    }
+    Supply {
+        pool: partition.name.clone(),
+        default: partition.is_default,
+        time_limit: at
+            .longest_time(partition, &form)
+            .or(partition.longest_time)
+            .map(Span),
+        charge: candidate.tariff.map(|_| candidate.rate),
+        expected_start,
+        note: (!notes.is_empty()).then(|| notes.join("; ").replace('\n', " ")),
+        ..supply
+    }
+}

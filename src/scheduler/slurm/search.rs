@@ -1,0 +1,296 @@
+//! Finding the partition for a job, and the form in which the site accepts it.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::candidates::{Candidate, Circumstances};
+use super::commands::{query, words};
+use super::form::{Form, Part};
+use super::partitions::fields_of;
+use super::request::{self, Answer, Request};
+use super::trials::Trials;
+use crate::error::{Error, Result};
+use crate::scheduler::folder::Folders;
+
+/// How many partitions are asked whether they would start sooner than the best.
+const MOST_RIVALS: usize = 4;
+const MOST_MESSAGES: usize = 3;
+/// Between a job's end and a reservation. It also leaves the user time to type.
+const RESERVATION_MARGIN: Duration = Duration::from_secs(5 * 60);
+
+pub(super) struct Search<'a> {
+    folders: &'a Folders,
+    at: Circumstances<'a>,
+    trials: Trials<'a>,
+}
+
+#[derive(Clone)]
+pub(super) struct Choice {
+    pub candidate: Candidate,
+    pub form: Form,
+    /// How long the job would wait, if that was told.
+    pub wait: Option<Duration>,
+}
+
+pub(super) struct Findings {
+    pub choice: Choice,
+    /// Whether the site refused a plainer request on the way.
+    pub was_refused: bool,
+    /// A walltime with which the job would start at once, if it otherwise waits for a reservation to pass.
+    pub quicker_time: Option<Duration>,
+}
+
+impl Choice {
+    pub fn untried(candidate: Candidate, form: &Form) -> Self {
+        Self {
+            form: form.aimed_at(&candidate),
+            candidate,
+            wait: None,
+        }
+    }
+
+    fn minutes(&self) -> u64 {
+        self.wait.map_or(u64::MAX, |wait| wait.as_secs() / 60)
+    }
+}
+
+impl<'a> Search<'a> {
+    pub fn new(folders: &'a Folders, at: Circumstances<'a>) -> Self {
+        Self {
+            folders,
+            at,
+            trials: Trials::new(folders),
+        }
+    }
+
+    /// `earlier` is the form that the site is known or said to accept.
+    pub async fn run(mut self, earlier: Option<Form>) -> Result<Findings> {
+        let mut candidates = self.at.candidates()?;
+        let best = candidates[0].clone();
+        let earlier = earlier.map(|form| self.at.adapted(form, &best));
+        if !self.at.can_serve(&best) {
+            // No form can help. The trial of the job itself gives the site's own words.
+            return Ok(Findings {
+                choice: Choice::untried(best, &earlier.unwrap_or_default()),
+                was_refused: false,
+                quicker_time: None,
+            });
+        }
+        let is_default = best.partition.is_default && self.at.named_partition().is_none();
+        if is_default {
+            candidates.retain(|other| other.rate <= best.rate);
+        }
+
+        let mut choice = match self.try_usual_forms(&best, earlier).await? {
+            Some(choice) => choice,
+            None => self.try_other_forms(&candidates).await?,
+        };
+        if !is_default && choice.form.sends(Part::Partition) {
+            choice = self.soonest(choice, &candidates).await?;
+        }
+        let quicker_time = self.quicker_time(&choice).await?;
+        self.trials.pause().await;
+        Ok(Findings {
+            choice,
+            was_refused: !self.trials.refusals.is_empty(),
+            quicker_time,
+        })
+    }
+
+    async fn try_usual_forms(
+        &mut self,
+        best: &Candidate,
+        earlier: Option<Form>,
+    ) -> Result<Option<Choice>> {
+        let usual = self.at.usual_form(best);
+        // A site that picks the partition itself knows best. One that merely takes its default has shown nothing.
+        let unrouted = usual.without(Part::Partition);
+        let first = earlier.or(self.at.may_omit(Part::Partition).then_some(unrouted));
+        let accepted = match &first {
+            Some(form) => self.attempt(best, form).await?,
+            None => None,
+        };
+        if let Some(choice) = accepted {
+            let is_routed = !choice.candidate.partition.is_default;
+            if choice.form.sends(Part::Partition) || is_routed || !best.partition.name.contains(',')
+            {
+                return Ok(Some(choice));
+            }
+            let listed = self
+                .attempt(best, &choice.form.with(Part::Partition))
+                .await?;
+            return Ok(listed.or(Some(choice)));
+        }
+        let named = first.map(|form| form.with(Part::Partition));
+        for form in named.into_iter().chain([usual.clone()]) {
+            if let Some(choice) = self.attempt(best, &form).await? {
+                return Ok(Some(choice));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn try_other_forms(&mut self, candidates: &[Candidate]) -> Result<Choice> {
+        for (position, form) in self.at.other_forms(candidates) {
+            let candidate = &candidates[position];
+            if let Some(choice) = self.attempt(candidate, &form).await? {
+                return self.plainest(candidate, choice).await;
+            }
+        }
+        Err(self.refusal())
+    }
+
+    /// Takes back whatever the site did not mind after all.
+    async fn plainest(&mut self, candidate: &Candidate, mut choice: Choice) -> Result<Choice> {
+        let mut optional = choice.form.omits.clone();
+        optional.remove(&Part::Partition);
+        let whole = optional
+            .iter()
+            .fold(choice.form.clone(), |form, part| form.with(*part));
+        if let Some(plain) = self.attempt(candidate, &whole.without_additions()).await? {
+            return Ok(plain);
+        }
+        for part in optional {
+            let fuller = self.attempt(candidate, &choice.form.with(part)).await?;
+            choice = fuller.unwrap_or(choice);
+        }
+        let plainer = self
+            .attempt(candidate, &choice.form.without_additions())
+            .await?;
+        Ok(plainer.unwrap_or(choice))
+    }
+
+    /// Of the partitions that cost no more, the one where the job starts first.
+    async fn soonest(&mut self, mut choice: Choice, candidates: &[Candidate]) -> Result<Choice> {
+        let own = choice.candidate.clone();
+        let is_auto = self.at.named_partition().is_some();
+        let is_rival = |other: &&Candidate| {
+            other.gpus.fits
+                && (is_auto || other.rate <= own.rate)
+                && (!other.is_preemptible || own.is_preemptible || self.at.needs.renews)
+        };
+        let rivals: Vec<_> = candidates
+            .iter()
+            .filter(is_rival)
+            .skip(1)
+            .take(MOST_RIVALS)
+            .collect();
+        for rival in rivals {
+            if choice.minutes() == 0 {
+                break;
+            }
+            let other = self.attempt(rival, &choice.form).await?;
+            choice = other
+                .filter(|other| other.minutes() < choice.minutes())
+                .unwrap_or(choice);
+        }
+        Ok(choice)
+    }
+
+    async fn ask(&mut self, form: &Form, request: &Request<'_>) -> Result<Option<Answer>> {
+        self.trials
+            .ask(request::arguments(self.at.options, form, request))
+            .await
+    }
+
+    /// `None` if the site refuses it, or would put it where it must not go.
+    async fn attempt(&mut self, candidate: &Candidate, form: &Form) -> Result<Option<Choice>> {
+        let mut choice = Choice::untried(candidate.clone(), form);
+        let answer = self
+            .ask(&choice.form, &self.at.request(candidate, form))
+            .await?;
+        let landed_in = match answer {
+            Some(Answer::Accepted { start, partition }) => {
+                choice.wait = start.map(|start| {
+                    start
+                        .duration_since(Timestamp::now())
+                        .try_into()
+                        .unwrap_or_default()
+                });
+                partition
+            }
+            Some(Answer::NoNode(_)) if !candidate.is_in_service() => None,
+            Some(Answer::Unclear) => None,
+            Some(Answer::NoNode(_) | Answer::Refused(_)) | None => return Ok(None),
+        };
+        let name = match landed_in {
+            _ if form.sends(Part::Partition) && form.sends(Part::PartitionList) => {
+                return Ok(Some(choice));
+            }
+            _ if form.sends(Part::Partition) => {
+                request::first_of(&candidate.partition.name).to_owned()
+            }
+            Some(name) => name,
+            None => return Ok(None),
+        };
+        choice.candidate = self.at.candidate(self.at.survey.partition(&name));
+        let partition = &choice.candidate.partition;
+        let is_barred = self.at.needs.renews && self.at.survey.is_for_trials(partition);
+        let is_unfit =
+            !choice.candidate.has_room || (candidate.gpus.fits && !choice.candidate.gpus.fits);
+        let is_too_short = partition.is_default && !self.at.allows_walltime(partition, form);
+        Ok(
+            (form.sends(Part::Partition) || !(is_barred || is_unfit || is_too_short))
+                .then_some(choice),
+        )
+    }
+
+    async fn quicker_time(&mut self, choice: &Choice) -> Result<Option<Duration>> {
+        let mut request = self.at.request(&choice.candidate, &choice.form);
+        if choice.wait.is_none_or(|wait| wait < RESERVATION_MARGIN) {
+            return Ok(None);
+        }
+        let reservations = query(
+            &self.folders.host,
+            words(["scontrol", "--oneliner", "show", "reservation"]),
+        )
+        .await;
+        let time_until = |line| {
+            let start =
+                Timestamp::from_second(fields_of(line).get("StartTime")?.parse().ok()?).ok()?;
+            Duration::try_from(start.duration_since(Timestamp::now()))
+                .ok()?
+                .checked_sub(RESERVATION_MARGIN)
+        };
+        let gap = reservations
+            .unwrap_or_default()
+            .lines()
+            .filter_map(time_until)
+            .min()
+            .unwrap_or_default();
+        let gap = Duration::from_secs(gap.as_secs() / 300 * 300);
+        // With a least time that fits, Slurm shortens the job by itself.
+        let least = request
+            .time_min
+            .filter(|_| choice.form.sends(Part::TimeMin));
+        if gap.is_zero() || least.or(request.walltime) <= Some(gap) {
+            return Ok(None);
+        }
+        request.walltime = Some(gap);
+        request.time_min = None;
+        let Some(Answer::Accepted {
+            start: Some(start), ..
+        }) = self.ask(&choice.form, &request).await?
+        else {
+            return Ok(None);
+        };
+        Ok((start.duration_since(Timestamp::now()).as_mins() < 1).then_some(gap))
+    }
+
+    fn refusal(&self) -> Error {
+        let messages = &self.trials.refusals;
+        let accounts = self.at.survey.accounts.names();
+        let of_account = match (self.at.account(), &accounts[..]) {
+            (Some(_), _) | (_, [_]) => String::new(),
+            (None, []) => "give an --account that you may charge; or ".into(),
+            (None, several) => format!("give an --account, one of {}; or ", several.join(", ")),
+        };
+        Error::new(format!(
+            "Slurm did not accept the job, in any of {} forms",
+            self.trials.count()
+        ))
+        .because(messages[..messages.len().min(MOST_MESSAGES)].join("\n"))
+        .with_hint(format!("{of_account}{}", request::FORM_TO_FILL_IN))
+    }
+}

@@ -1,0 +1,85 @@
+//! Asking `sbatch --test-only` about one request after another, without being a nuisance.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until};
+
+use super::commands::{query, sbatch, words};
+use super::request::{self, Answer};
+use crate::error::Result;
+use crate::scheduler::folder::Folders;
+
+/// The trial of the job at its real size is the 24th.
+const MOST_TRIES: usize = 23;
+/// Between tries, once a site has refused one.
+const PAUSE: Duration = Duration::from_secs(1);
+
+pub(super) struct Trials<'a> {
+    folders: &'a Folders,
+    answers: HashMap<Vec<String>, Answer>,
+    /// The site's messages, each once, in the order in which they came.
+    pub refusals: Vec<String>,
+    next_at: Instant,
+}
+
+/// One try, at once.
+pub(super) async fn ask(folders: &Folders, arguments: &[String]) -> Result<Answer> {
+    let arguments = [arguments, &words(["--wrap=true"])].concat();
+    let output = sbatch(folders, "--test-only", arguments).await?;
+    let answer = request::answer(&output);
+    // The limit on queued jobs will pass, unless it is 0: that is how some sites say that an account is missing.
+    if output.stderr.contains("MaxSubmitJob") {
+        let queued = query(
+            &folders.host,
+            words(["squeue", "--noheader", "--me", "--format=%i"]),
+        )
+        .await;
+        if !queued.is_ok_and(|jobs| jobs.trim().is_empty()) {
+            return Ok(Answer::Unclear);
+        }
+    }
+    Ok(answer)
+}
+
+impl<'a> Trials<'a> {
+    pub fn new(folders: &'a Folders) -> Self {
+        Self {
+            folders,
+            answers: HashMap::new(),
+            refusals: Vec::new(),
+            next_at: Instant::now(),
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.answers.len()
+    }
+
+    /// `None` once the tries are used up. Nothing is asked twice.
+    pub async fn ask(&mut self, arguments: Vec<String>) -> Result<Option<Answer>> {
+        if let Some(answer) = self.answers.get(&arguments) {
+            return Ok(Some(answer.clone()));
+        }
+        if self.count() >= MOST_TRIES {
+            return Ok(None);
+        }
+        self.pause().await;
+        let answer = ask(self.folders, &arguments).await?;
+        if let Answer::Refused(words) | Answer::NoNode(words) = &answer
+            && !self.refusals.contains(words)
+        {
+            self.refusals.push(words.clone());
+        }
+        if !self.refusals.is_empty() {
+            self.next_at = Instant::now() + PAUSE;
+        }
+        self.answers.insert(arguments, answer.clone());
+        Ok(Some(answer))
+    }
+
+    /// Waits until the next try is due.
+    pub async fn pause(&self) {
+        sleep_until(self.next_at).await;
+    }
+}
