@@ -330,6 +330,7 @@ impl Planner {
                 _ => {}
             }
         }
+        self.race.won_at = now;
         self.is_polling = false;
         self.polled_at = Timestamp::UNIX_EPOCH;
         self.woke(now);

@@ -97,6 +97,7 @@ impl From<saved::Planner> for Planner {
                 .collect(),
             ends_by: saved.ends_by,
             race: Race {
+                won_at: Timestamp::UNIX_EPOCH,
                 leader: saved.leader,
                 first_job: saved.first_racing_job,
             },

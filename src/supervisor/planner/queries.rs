@@ -22,8 +22,10 @@ impl Planner {
     }
 
     /// Whether each job has been heard of since the last call for a check. One that was submitted later needs none.
+    /// Nor does one that only challenges the leader: a target that is down must not hold up the one that serves.
     pub(super) fn is_informed(&self) -> bool {
-        let mut kept = self.kept().filter(|job| job.was_sent());
+        let matters = |job: &&Job| self.is_leading(job.chain) || job.ready_at.is_some();
+        let mut kept = self.kept().filter(|job| job.was_sent()).filter(matters);
         kept.all(|job| {
             job.confirmed_at >= self.checking_since || job.submitted_at > self.checking_since
         })

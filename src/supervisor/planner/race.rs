@@ -16,6 +16,8 @@ pub(super) struct Race {
     pub leader: Option<PoolId>,
     /// The jobs from this one on are in the race that is yet to be won.
     pub first_job: JobId,
+    /// When this process learnt who had won the last one.
+    pub won_at: Timestamp,
 }
 
 impl Planner {
@@ -33,8 +35,18 @@ impl Planner {
         job.is_kept() && job.id >= self.race.first_job
     }
 
+    /// Whether the race lets a chain have another job. A job that was overtaken may yet turn out to have been cancelled.
+    pub(super) fn race_admits(&self, chain: ChainId) -> bool {
+        if !self.is_leading(chain) {
+            return self.may_challenge(chain);
+        }
+        self.kept()
+            .filter(|job| !self.is_leading(job.chain) && job.ready_at.is_some())
+            .all(Job::is_in_good_standing)
+    }
+
     /// Whether a chain of another pool than the leader's may have a job now.
-    pub(super) fn may_challenge(&self, chain: ChainId) -> bool {
+    fn may_challenge(&self, chain: ChainId) -> bool {
         let is_queueing = |id: &ChainId| self.kept_in(*id).iter().any(|job| self.is_racing(job));
         let mut open = self
             .leading_chains()
@@ -58,6 +70,7 @@ impl Planner {
         let Some(leader) = self.race.leader else {
             return;
         };
+        self.release_losers(now);
         let is_served = |id: &ChainId| self.kept_in(*id).iter().any(|job| job.is_serving());
         let has_taken_over = self
             .kept()
@@ -65,7 +78,6 @@ impl Planner {
             && self
                 .leading_chains()
                 .all(|(id, chain)| !chain.is_open() || is_served(id));
-        // To release one that someone has just cancelled would hide that.
         let is_overtaken =
             |job: &Job| job.pool != leader && job.is_kept() && job.is_in_good_standing();
         if has_taken_over {
@@ -78,6 +90,27 @@ impl Planner {
         }
     }
 
+    /// To release a job that someone has just cancelled would hide that, and its pool would be in the next race. So
+    /// each has to be heard of first.
+    fn release_losers(&mut self, now: Timestamp) {
+        let race = self.race;
+        let has_lost = |job: &Job| {
+            job.is_kept()
+                && job.id < race.first_job
+                && Some(job.pool) != race.leader
+                && job.ready_at.is_none()
+        };
+        let is_accounted_for = |job: &Job| {
+            !job.was_sent() || job.is_in_good_standing() || job.confirmed_at >= race.won_at
+        };
+        self.release(
+            |job| has_lost(job) && is_accounted_for(job),
+            Duration::ZERO,
+            "a job on another target has started",
+            now,
+        );
+    }
+
     fn declare_winner(&mut self, winner: JobId, now: Timestamp) {
         let Some(pool) = self.job(winner).map(|job| job.pool) else {
             return;
@@ -85,14 +118,6 @@ impl Planner {
         if self.race.leader.is_some_and(|leader| leader != pool) {
             info!(job = %winner, %pool, reason = "its job started first", "moving to another target");
         }
-        let first_job = self.race.first_job;
-        let has_lost = |job: &Job| job.id >= first_job && job.pool != pool;
-        self.release(
-            has_lost,
-            Duration::ZERO,
-            "a job on another target has started",
-            now,
-        );
         for chain in self
             .chains
             .values_mut()
@@ -103,7 +128,9 @@ impl Planner {
         self.race = Race {
             leader: Some(pool),
             first_job: self.next_job_id(),
+            won_at: now,
         };
+        self.changed_at = now;
     }
 
     /// What ends the jobs that serve ends the endpoint. No other pool takes their place.

@@ -62,14 +62,15 @@ impl Planner {
     }
 
     fn may_submit(&self, id: ChainId, now: Timestamp) -> bool {
-        let is_unconfirmed =
-            |job: &Job| job.chain == id && matches!(job.phase, Phase::Unconfirmed { .. });
+        let is_on_its_way = |job: &Job| {
+            job.chain == id && matches!(job.phase, Phase::Submitting | Phase::Unconfirmed { .. })
+        };
         self.chains
             .get(&id)
             .is_some_and(|chain| chain.is_open() && chain.not_before.is_none_or(|at| now >= at))
-            && (self.is_leading(id) || self.may_challenge(id))
+            && self.race_admits(id)
             && !self.is_asleep
-            && !self.jobs().any(is_unconfirmed)
+            && !self.jobs().any(is_on_its_way)
     }
 
     /// `None` until a job has been ready.

@@ -99,12 +99,11 @@ fn a_job_with_too_little_memory_or_no_gpu_is_released_with_the_reason() {
 fn where_every_partition_shows_a_way_to_preempt_none_that_preempts_others_is_taken() {
     let partitions = "PartitionName=devel MaxTime=30 Default=YES\nPartitionName=gpu\nPartitionName=urgent PriorityTier=100";
     let world = World::slurm_by(&[("CLUSTER_PARTITIONS", partitions)]);
-    world.serve("--time 4h");
+    let serve = format!("serve --detach {}", world.stand_in("--time 4h"));
+    let outcome = world.llmjob(&serve).outcome();
+    assert_has(&outcome.stderr, &["a job in gpu can be preempted"]);
+    assert_eq!(world.status()["state"], "ready");
     assert_eq!(of_job(&world, "%P"), "gpu");
-    assert_has(
-        &world.status()["warnings"].to_string(),
-        &["a job in gpu can be preempted"],
-    );
 }
 
 #[test]
@@ -138,12 +137,8 @@ fn gpus_are_counted_by_the_size_in_their_name_and_slices_are_never_joined() {
         ("CLUSTER_GRES", "gpu:v100-16:4 gpu:nvidia_a100_3g.20gb:4"),
         ("CLUSTER_PARTITIONS", partitions),
     ]);
-    let plan = |options: &str| {
-        world.llmjob(&format!(
-            "serve {} --dry-run {options}",
-            model_of(&world, 19)
-        ))
-    };
+    let model = model_of(&world, 19);
+    let plan = |options: &str| world.llmjob(&format!("serve {model} --dry-run {options}"));
     assert_has(&plan("").ok(), &["--gres=gpu:2"]);
     assert_has(&plan("-p both").ok(), &["--gres=gpu:v100-16:2"]);
     plan("-p sliced").fails(1, &["does not fit in 1 GPU", "MIG slices"]);

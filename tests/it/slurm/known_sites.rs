@@ -125,11 +125,12 @@ fn perlmutter_wants_an_account_a_constraint_and_its_own_flag_and_renews_outside_
         &["--qos=shared"],
         &["QOS=shared", "Partition=shared_gpu_ss11"],
     );
-    assert_eq!(
-        world.notes("sbatch").len(),
-        3,
-        "what was found is remembered"
-    );
+    for line in world.notes("sbatch") {
+        assert!(
+            line.contains("--gpus=1") && line.contains("--constraint=gpu"),
+            "what was found is not remembered: {line}"
+        );
+    }
 }
 
 #[test]
