@@ -5,10 +5,11 @@ import sys
 from engines import llamacpp, ollama, prefixes, replicas, start, vllm
 from footprint import batch, download, footprint
 from paths import paths, wan
+from waiting import queue
 
 BENCHMARKS = {
     one.__name__: one
-    for one in (paths, wan, llamacpp, ollama, vllm, start, footprint, replicas, prefixes, batch, download)
+    for one in (paths, wan, llamacpp, ollama, vllm, start, queue, footprint, replicas, prefixes, batch, download)
 }
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

@@ -66,7 +66,8 @@ impl Shell {
     /// Waits for the first shell, and returns how long the start-up files still have. One of those may read what was
     /// meant for the shell, so it is asked until it answers.
     async fn knock(&mut self) -> Result<Instant, NoShell> {
-        let answer = format!("{}-is-here", self.marker);
+        // It must not start with the marker, or a late one would pass for the end of a later step.
+        let answer = format!("here-is-{}", self.marker);
         let mut give_up_at = None;
         let mut output = Vec::new();
         self.send(ANSWERS).await.map_err(NoShell::Closed)?;
@@ -78,7 +79,7 @@ impl Shell {
                 )));
             }
             // The quotes keep a file that echoes its input from giving the answer.
-            self.send(&format!("echo {}-is-''here", self.marker))
+            self.send(&format!("echo here-''is-{}", self.marker))
                 .await
                 .map_err(NoShell::Closed)?;
             let next_knock = Instant::now() + KNOCK_AGAIN;

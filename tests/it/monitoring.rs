@@ -133,7 +133,7 @@ fn on_slurm_gpus_lists_the_partitions_and_one_is_chosen_when_the_default_cannot_
     wait_until("bob's job", || {
         world.cluster.on("login bob", "squeue -h -o %T").ok() == "RUNNING"
     });
-    assert_has(&chosen("-p auto"), &["so devel is chosen"]);
+    assert_has(&chosen("-p auto"), &["so gpu is chosen"]);
     let listed = world.llmjob("gpus --json --on slurm:cluster").json();
     let row = |name: &str| {
         ["gpu", "free", "total", "time_limit", "charge"].map(|field| {
@@ -220,7 +220,7 @@ fn on_slurm_doctor_checks_each_step_and_init_writes_a_profile_that_works() {
     );
     assert_has(
         &fs::read_to_string(world.path("state/config.toml")).unwrap(),
-        &["partition = \"devel\"", "# account = "],
+        &["# partition = \"gpu\"", "# account = "],
     );
     world.target = String::new();
     world.serve("");

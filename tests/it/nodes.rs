@@ -161,6 +161,9 @@ fn a_lost_agent_takes_the_job_with_it_and_for_gets_another(world: &World) {
 
 fn a_preemption_of_the_second_node_is_one_of_the_job(world: &World) {
     serve(world, "--gpus 1 -p preempt");
+    wait_until("the scheduler to name both nodes", || {
+        world.status()["jobs"][0]["nodes"][1].is_string()
+    });
     let mut job = world.status()["jobs"][0].clone();
     job["node"] = job["nodes"][1].clone();
     world.cluster.preempt(&job);

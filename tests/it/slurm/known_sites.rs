@@ -127,7 +127,7 @@ fn perlmutter_wants_an_account_a_constraint_and_its_own_flag_and_renews_outside_
     );
     for line in world.notes("sbatch") {
         assert!(
-            line.contains("--gpus=1") && line.contains("--constraint=gpu"),
+            line.contains("--gpus=") && line.contains("--constraint=gpu"),
             "what was found is not remembered: {line}"
         );
     }

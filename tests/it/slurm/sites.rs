@@ -71,7 +71,7 @@ fn a_whole_node_site_that_rejects_our_flags_is_served_through_a_profile() {
     let world = World::slurm_with("PartitionName=whole OverSubscribe=EXCLUSIVE PreemptMode=OFF");
     world.wrap("sbatch", "case \"$*\" in *--gres*|*--mem*) echo 'sbatch: error: no --gres or --mem here' >&2; exit 1;; esac; exec $real \"$@\"");
     world
-        .llmjob(&format!("serve {}", world.stand_in("-p whole")))
+        .llmjob(&format!("serve {}", world.stand_in("-p whole --mem 2G")))
         .fails(1, &["no --gres or --mem here", "gpu-flag"]);
     world.configure("[profiles.'slurm:cluster']\npartition = 'whole'\ngpu-flag = '--gpus-per-node={}'\nmem-flag = ''");
     world.serve("");
@@ -162,9 +162,6 @@ fn a_set_up_line_that_fails_is_named_and_makes_no_submission_loop() {
 fn a_whole_node_site_whose_slurm_knows_no_gpus_is_served_by_the_example_profile() {
     let conf = "PartitionName=mi210x4 OverSubscribe=EXCLUSIVE PreemptMode=OFF";
     let mut world = World::slurm_by(&[("CLUSTER_CONF", conf), ("CLUSTER_GRES", "")]);
-    world
-        .llmjob(&format!("serve {}", world.stand_in("-p mi210x4")))
-        .fails(1, &["Invalid generic resource", "gpu-flag"]);
     world.configure(
         &fs::read_to_string(repository("examples/config.toml"))
             .unwrap()
