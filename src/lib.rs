@@ -60,6 +60,7 @@ mod supervisor;
 #[cfg(test)]
 mod testing;
 pub mod text;
+mod translate;
 mod transport;
 mod types;
 

@@ -339,6 +339,7 @@ impl Replica {
             Err(error) => return Err(Failure::Passing(error)),
         };
         serving.version = engine.version(client).await;
+        serving.abilities = engine.abilities(client).await;
         let placement = engine.placement(client).await.map_err(Failure::Passing)?;
         serving
             .warnings

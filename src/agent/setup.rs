@@ -302,6 +302,7 @@ fn launch(agent: &Agent, spec: &ReplicaSpec, place: &Place, program: String) -> 
         name: spec.model.clone(),
         program,
         arguments: spec.args.clone(),
+        env: spec.env.clone(),
         folder: place.folder.into(),
         nodes: spec.nodes,
         gpus: spec.gpus.len(),

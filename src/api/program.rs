@@ -49,7 +49,7 @@ impl Program {
 }
 
 impl Endpoint {
-    /// The variables that point OpenAI clients at the endpoint, its key among them.
+    /// The variables that point OpenAI's, Anthropic's and Ollama's clients at the endpoint, its key among them.
     pub fn variables(&self) -> Vec<(&'static str, String)> {
         variables(self.url(), self.api_key())
     }
@@ -95,12 +95,28 @@ async fn end_with_descendants(mut child: Child) {
 
 pub(super) fn variables(url: &str, key: &str) -> Vec<(&'static str, String)> {
     let no_proxy = hosts_without_proxy(url);
-    vec![
+    let root = url.trim_end_matches("/v1");
+    let mut variables = vec![
         ("OPENAI_BASE_URL", url.into()),
         ("OPENAI_API_KEY", key.into()),
-        ("no_proxy", no_proxy.clone()),
-        ("NO_PROXY", no_proxy),
-    ]
+        ("OPENAI_API_BASE", url.into()),
+        ("OLLAMA_HOST", root.into()),
+    ];
+    if !uses_hosted_anthropic() {
+        variables.push(("ANTHROPIC_BASE_URL", root.into()));
+        variables.push(("ANTHROPIC_API_KEY", key.into()));
+    }
+    variables.push(("no_proxy", no_proxy.clone()));
+    variables.push(("NO_PROXY", no_proxy));
+    variables
+}
+
+/// Whoever has set either variable means Anthropic's own service, unless it was an earlier `llmjob env`.
+fn uses_hosted_anthropic() -> bool {
+    let base = os::var("ANTHROPIC_BASE_URL");
+    let key = os::var("ANTHROPIC_API_KEY");
+    let are_ours = base == os::var("OLLAMA_HOST") && key == os::var("OPENAI_API_KEY");
+    (base.is_some() || key.is_some()) && !(are_ours && base.is_some() && key.is_some())
 }
 
 /// The Python SDK would send even loopback requests through a proxy.

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::mistakes::{self, FORMAT_HINT};
 use super::records::Records;
 use crate::error::{Context, Error, Hint, Kind, Result};
-use crate::openai::Fields;
+use crate::openai::{self, Fields};
 use crate::store::Digest;
 
 const LONGEST_LINE: usize = 64 << 20;
@@ -122,7 +122,7 @@ impl Items {
             return Ok(None);
         };
         self.count += 1;
-        let json = record.bytes.into();
+        let json = openai::without_lone_surrogates(&record.bytes).unwrap_or(record.bytes.into());
         match Fields::parse(&json) {
             Ok(fields) => item(fields, self.count).map(Some),
             Err(_) if json.len() >= LONGEST_LINE => Err(wrong("it has no end within 64 MiB")),

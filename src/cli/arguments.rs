@@ -93,7 +93,7 @@ pub(super) struct Background {
 pub(super) struct Run {
     #[arg(value_name = "MODEL", required = true, help = MODEL_HELP)]
     pub models: Vec<String>,
-    /// The command, which gets OPENAI_BASE_URL and OPENAI_API_KEY
+    /// The command, which gets the variables that `llmjob env` prints
     #[arg(value_name = "CMD", last = true, required = true)]
     pub words: Vec<std::ffi::OsString>,
     #[command(flatten)]

@@ -10,6 +10,7 @@ use super::server::{Launch, Server};
 use super::version::Version;
 use crate::error::{Error, Result};
 use crate::store::{Estimate, Outline, Shape};
+use crate::translate::Table;
 use crate::types::{Gpu, Vendor};
 
 #[async_trait]
@@ -134,6 +135,11 @@ pub(crate) trait Definition: Sync {
         None
     }
 
+    /// What it does with each field of a request. `None` if that is not known, and every request passes.
+    fn fields(&self) -> Option<&'static Table> {
+        None
+    }
+
     fn quirks(&self) -> Quirks {
         Quirks::default()
     }
@@ -184,6 +190,7 @@ pub(crate) enum Concurrency {
 pub(crate) struct Quirks {
     /// It tells a stream's token counts only if the request has `stream_options`, which it understands.
     pub must_be_asked_for_usage: bool,
+    /// These two hold behind an agent of protocol 1, which uses the engine's own `/v1` routes.
     /// It wraps a plain completion's prompt in the chat template, so such an answer cannot be continued.
     pub templates_completions: bool,
     /// When it fails part-way, it sends a success that counts no tokens.

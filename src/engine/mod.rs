@@ -6,6 +6,8 @@ mod client;
 mod command;
 mod connection;
 mod definition;
+#[cfg(test)]
+mod fields_page;
 pub(crate) mod fit;
 mod framing;
 pub(crate) mod install;
@@ -59,6 +61,10 @@ impl Engine {
 
     /// The one that can serve a model across nodes.
     pub const FOR_SEVERAL_NODES: Self = Self(&vllm::Vllm);
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        ENGINES.iter().copied()
+    }
 
     pub fn names() -> Vec<&'static str> {
         ENGINES.iter().map(|engine| engine.name()).collect()

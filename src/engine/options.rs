@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Engine;
 use crate::error::{Error, Result};
 use crate::types::options::{Key, option_group};
-use crate::types::units::{Pair, Span};
+use crate::types::units::{Pair, Span, Tokens};
 
 const USUAL_STALL: Duration = Duration::from_secs(5 * 60);
 const LARGEST_CONTEXT: u32 = 1 << 24;
@@ -24,8 +24,8 @@ option_group! {
         env: Vec<Pair> = Key::flag("env", "K=V").secret(),
         /// A LoRA adapter on the model. Clients ask for it by its own name
         lora: Vec<String> = Key::flag("lora", "[ALIAS=]REF"),
-        /// Tokens of context for each request [default: chosen to fill the GPU]
-        context: Option<u32> = Key::flag("context", "N"),
+        /// Tokens of context for each request, such as 8192 or 8k [default: chosen to fill the GPU]
+        context: Option<Tokens> = Key::flag("context", "N"),
         /// Requests that one engine serves at once [default: chosen to fill the GPU]
         parallel: Option<u32> = Key::flag("parallel", "N"),
         /// The container image; off Kubernetes, an Apptainer image that holds the engine
@@ -61,6 +61,10 @@ impl EngineOptions {
         arguments.iter().any(is_template)
     }
 
+    pub fn context(&self) -> Option<u32> {
+        self.context.map(|tokens| tokens.0)
+    }
+
     pub fn stall(&self) -> Duration {
         self.stall.map_or(USUAL_STALL, |span| span.0)
     }
@@ -68,7 +72,7 @@ impl EngineOptions {
     /// Refuses values and combinations that cannot work on any target.
     pub fn check(&self) -> Result<()> {
         let refuse = |problem: &str, hint: &str| Err(Error::usage(problem).with_hint(hint));
-        if self.context > Some(LARGEST_CONTEXT) || self.parallel > Some(MOST_SLOTS) {
+        if self.context() > Some(LARGEST_CONTEXT) || self.parallel > Some(MOST_SLOTS) {
             let limits = format!("the limits are {LARGEST_CONTEXT} and {MOST_SLOTS}");
             return refuse(
                 "--context or --parallel is beyond what engines accept",

@@ -15,6 +15,8 @@ use crate::error::{Context, Error, Result};
 use crate::os::interface::Interface;
 use crate::os::sockets::Address;
 use crate::store::{Shape, Stored};
+use crate::types::Abilities;
+use crate::types::units::Pair;
 
 pub(crate) use super::process::Invocation;
 
@@ -27,6 +29,8 @@ pub(crate) struct Launch {
     pub program: String,
     /// The user's own, which will follow ours.
     pub arguments: Vec<String>,
+    /// The user's own too.
+    pub env: Vec<Pair>,
     /// Private and node-local.
     pub folder: PathBuf,
     /// For what is worth keeping between jobs.
@@ -85,9 +89,7 @@ impl Load {
 
     /// The position of the adapter that a request names, if it names one.
     pub(super) fn adapter_named(&self, name: &str) -> Option<usize> {
-        let is_named = |adapter: &Adapter| {
-            [Some(name), name.strip_suffix(":latest")].contains(&Some(&adapter.name))
-        };
+        let is_named = |adapter: &Adapter| adapter.name == name;
         self.adapters.iter().position(is_named)
     }
 }
@@ -145,6 +147,11 @@ pub(crate) trait Server: Send + Sync {
     async fn load(&self, client: &Client) -> Result<Proof>;
 
     async fn version(&self, _client: &Client) -> Option<String> {
+        None
+    }
+
+    /// Asked once it has loaded, and before it gets any request.
+    async fn abilities(&self, _client: &Client) -> Option<Abilities> {
         None
     }
 

@@ -34,6 +34,20 @@ fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
     headers.get(name).map(|value| value.to_str().unwrap_or("?"))
 }
 
+/// A `*` stands for any part of a host's name or a port. An editor gives each of its web views a random host.
+fn is_match(pattern: &str, origin: &str) -> bool {
+    let Some((start, end)) = pattern
+        .split_once('*')
+        .filter(|(start, _)| start.contains("://"))
+    else {
+        return pattern == origin;
+    };
+    let part = origin
+        .strip_prefix(start)
+        .and_then(|rest| rest.strip_suffix(end));
+    part.is_some_and(|part| !part.contains(['/', '@']))
+}
+
 impl Access {
     pub fn new(options: &EndpointOptions, key: String) -> Self {
         let own_name = options
@@ -98,7 +112,7 @@ impl Access {
             }
             None => Ok(None),
             Some(origin) if origin.strip_prefix("http://") == Some(host) => Ok(None),
-            Some(origin) if self.origins.iter().any(|known| known == origin) => {
+            Some(origin) if self.origins.iter().any(|known| is_match(known, origin)) => {
                 Ok(headers.get(header::ORIGIN).cloned())
             }
             Some(origin) => forbidden("origin", origin, "--allow-origin"),
@@ -125,6 +139,13 @@ pub(super) async fn admit(
     request: Request,
     next: Next,
 ) -> Response {
+    if request.uri().path().starts_with("/api/") {
+        return super::ollama_api::with_own_errors(Box::pin(check(gateway, request, next)).await);
+    }
+    check(gateway, request, next).await
+}
+
+async fn check(gateway: Arc<Gateway>, request: Request, next: Next) -> Response {
     let access = &gateway.access;
     let headers = request.headers();
     let is_page = request.uri().path() == "/";

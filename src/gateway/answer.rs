@@ -2,21 +2,20 @@
 
 use std::sync::Arc;
 
-use axum::body::Body;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use bytes::Bytes;
-use http::header::{self, HeaderMap, HeaderValue};
-use http::{Method, Request, StatusCode};
+use http::StatusCode;
+use http::header::HeaderMap;
 use http_body_util::{BodyExt, Limited};
+use serde_json::Value;
 
 use super::call::{Attempt, Call, LARGEST_RESPONSE, passed_on};
 use super::failures::{Failure, broken};
 use super::meter::last_value;
-use super::parse::Parsed;
-use super::queue::{Class, Replica};
-use super::request_log::Entry;
+use super::obey::{self, Plan};
+use super::queue::{Replica, Slot};
 use super::sse::{self, Dialect, is_given_up};
-use super::{BACKGROUND_HEADER, Gateway, stream};
+use super::{Gateway, recover, stream};
 use crate::link::UNFRAMED_HEADER;
 use crate::link::delta::Unpacked;
 use crate::openai::{self, ApiError};
@@ -24,63 +23,28 @@ use crate::openai::{self, ApiError};
 /// An engine's own 500 may be a passing fault, or may be its answer.
 const MOST_SERVER_ERRORS: u32 = 2;
 
-/// Answers a client's request.
-pub(super) async fn for_client(gateway: Arc<Gateway>, request: Request<Body>) -> Response {
-    let (head, body) = request.into_parts();
-    let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
-    let class = if head.headers.contains_key(BACKGROUND_HEADER) {
-        Class::Batch
-    } else {
-        Class::Client
-    };
-    let entry = Entry::begin(&gateway, &head.method, path);
-    let read = async {
-        gateway.queue.check_open()?;
-        let (body, memory) = gateway.bodies.read(body).await?;
-        Ok((
-            Parsed::of(&gateway, &head.method, path, body, class).await?,
-            memory,
-        ))
-    };
-    match read.await {
-        Ok((parsed, memory)) => {
-            let mut call = Call::new(head.method, path, passed_on(head.headers), parsed, entry);
-            call.memory.push(memory);
-            perform(call, gateway).await
-        }
-        Err(refusal) => refuse(entry, refusal),
+/// Waits for a slot, and puts the request in the form that its engine needs.
+pub(super) async fn begin(gateway: &Gateway, call: &mut Call) -> Result<(Slot, Plan), ApiError> {
+    if gateway.queue.any(call.model.id).is_err() {
+        obey::check_early(gateway, call)?;
     }
-}
-
-/// Answers one line of a batch.
-pub(super) async fn for_batch(gateway: Arc<Gateway>, path: &str, body: Bytes) -> Response {
-    let entry = Entry::begin(&gateway, &Method::POST, path);
-    let headers = HeaderMap::from_iter([(
-        header::CONTENT_TYPE,
-        HeaderValue::from_static("application/json"),
-    )]);
-    match Parsed::of(&gateway, &Method::POST, path, body, Class::Batch).await {
-        Ok(parsed) => {
-            perform(
-                Call::new(Method::POST, path, headers, parsed, entry),
-                gateway,
-            )
-            .await
+    let slot = call.acquire(gateway).await?;
+    let plan = obey::prepare(gateway, call, &slot.replica)?;
+    if plan.needs_prompt_tokens {
+        // If the engine fails on this, it fails on the request too, which then says why.
+        let counted = Box::pin(recover::prompt_tokens(call, &slot.replica, &call.fields)).await;
+        if let (Some(repairer), Ok(Some(tokens))) = (&mut call.repairer, counted) {
+            repairer.prompt_tokens = tokens;
         }
-        Err(refusal) => refuse(entry, refusal),
     }
+    Ok((slot, plan))
 }
 
-fn refuse(mut entry: Entry, refusal: ApiError) -> Response {
-    entry.fail(&refusal);
-    refusal.into_response()
-}
-
-async fn perform(mut call: Call, gateway: Arc<Gateway>) -> Response {
-    call.model.meter.requests.inc();
+pub(super) async fn perform(gateway: Arc<Gateway>, mut call: Call, first_slot: Slot) -> Response {
+    let mut first_slot = Some(first_slot);
     let mut server_errors = 0;
     let error = loop {
-        let Attempt { slot, response } = match call.attempt(&gateway).await {
+        let Attempt { slot, response } = match call.attempt(&gateway, first_slot.take()).await {
             Ok(attempt) => attempt,
             Err(error) => break error,
         };
@@ -106,6 +70,10 @@ async fn perform(mut call: Call, gateway: Arc<Gateway>) -> Response {
                 }
                 Ok(bytes) => {
                     call.entry.usage.note(&bytes);
+                    let bytes = match repaired(&mut call, head.status, bytes) {
+                        Ok(bytes) => bytes,
+                        Err(error) => break error,
+                    };
                     call.entry.finish(head.status);
                     call.model
                         .meter
@@ -120,13 +88,21 @@ async fn perform(mut call: Call, gateway: Arc<Gateway>) -> Response {
             break error;
         }
     };
-    call.fail(&error);
-    error.into_response()
+    call.conclude(Err(error))
+}
+
+fn repaired(call: &mut Call, status: StatusCode, answer: Bytes) -> Result<Bytes, ApiError> {
+    let Some(repairer) = call.repairer.as_mut().filter(|_| status.is_success()) else {
+        return Ok(answer);
+    };
+    let mut answer: Value = serde_json::from_slice(&answer).map_err(broken)?;
+    repairer.mend(&mut answer)?;
+    Ok(answer.to_string().into())
 }
 
 /// A client that asked for a stream reads events, whatever type a careless server gives them.
 fn is_streamed(call: &Call, headers: &HeaderMap) -> bool {
-    let expects_events = call.dialect != Dialect::Other && call.fields.has("stream");
+    let expects_events = call.wants_stream();
     openai::is_stream(headers)
         || (expects_events && !openai::has_content_type(headers, "application/json"))
 }
@@ -153,7 +129,7 @@ async fn read_whole(
         Dialect::Chat | Dialect::Completions => last_value(&bytes, "\"finish_reason\"")
             .is_some_and(|reason| reason.is_null() || reason.as_str().is_some_and(is_given_up)),
         Dialect::Ollama => last_value(&bytes, "\"done\"").is_some_and(|done| done == false),
-        Dialect::Responses | Dialect::Messages if replica.quirks.fails_with_no_tokens => {
+        Dialect::Responses | Dialect::Messages if replica.quirks().fails_with_no_tokens => {
             last_value(&bytes, "\"output_tokens\"").is_some_and(|tokens| tokens == 0)
         }
         _ => false,

@@ -6,13 +6,13 @@ use bytes::Bytes;
 use http_body_util::BodyExt;
 
 use super::queue::Replica;
-use super::{Gateway, answer};
+use super::{Gateway, receive};
 use crate::batch::{self, Answer, Server};
 
 impl Server for Arc<Gateway> {
     async fn answer(&self, url: &str, body: Bytes) -> Option<Answer> {
         self.queue.check_open().ok()?;
-        let (head, body) = answer::for_batch(self.clone(), url, body)
+        let (head, body) = receive::for_batch(self.clone(), url, body)
             .await
             .into_parts();
         if head.status.is_server_error() && self.queue.check_open().is_err() {

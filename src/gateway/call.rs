@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http::header::{self, HeaderMap, HeaderName};
 use http::{Method, Request, StatusCode};
@@ -12,14 +13,15 @@ use tokio::time::Instant;
 
 use super::failures::{Failure, Failures, broken};
 use super::meter::ServedModel;
-use super::parse::Parsed;
+use super::parse::{Parsed, prefixes_of};
 use super::queue::{Class, Replica, Slot, Want};
 use super::request_log::Entry;
 use super::sse::Dialect;
-use super::{Gateway, translate};
+use super::{Gateway, additions};
 use crate::link::delta::Unpacked;
 use crate::link::{DECLINED_HEADER, ENGINE_HEADER, ORIGIN};
 use crate::openai::{ApiError, Fields};
+use crate::translate::{Api, Repairer};
 
 pub(super) const LARGEST_RESPONSE: usize = 512 << 20;
 
@@ -43,9 +45,9 @@ static WITHHELD: [HeaderName; 15] = [
 ];
 
 pub(super) struct Call {
-    method: Method,
+    pub method: Method,
     /// With its query.
-    path: String,
+    pub path: String,
     headers: HeaderMap,
     pub body: Bytes,
     /// Empty if the body is not a JSON object.
@@ -57,6 +59,7 @@ pub(super) struct Call {
     pub failures: Failures,
     /// Whether the gateway asked for the stream's usage, which the client must then not see.
     pub added_usage: bool,
+    pub repairer: Option<Box<Repairer>>,
     /// For its body, and for the copies that continuing its stream takes.
     pub memory: Vec<OwnedSemaphorePermit>,
 }
@@ -107,8 +110,67 @@ impl Call {
             entry,
             failures: Failures::default(),
             added_usage: false,
+            repairer: None,
             memory: Vec::new(),
         }
+    }
+
+    /// Another call to the same route and model.
+    pub fn like(&self, gateway: &Gateway, fields: &Fields) -> Self {
+        let parsed = Parsed {
+            body: Bytes::new(),
+            fields: Fields::default(),
+            dialect: self.dialect,
+            model: self.model.clone(),
+            want: Want {
+                prefixes: prefixes_of(gateway, self.model.id, fields),
+                ..self.want.clone()
+            },
+        };
+        let entry = Entry::begin(gateway, &self.method, &self.path);
+        let mut call = Self::new(
+            self.method.clone(),
+            &self.path,
+            self.headers.clone(),
+            parsed,
+            entry,
+        );
+        call.set_body(fields);
+        call
+    }
+
+    pub fn route(&self) -> &str {
+        self.path.split('?').next().unwrap_or_default()
+    }
+
+    pub fn wants_stream(&self) -> bool {
+        match Api::at(self.route()) {
+            Some(Api::OllamaChat | Api::OllamaGenerate) => {
+                self.fields.get("stream").unwrap_or(true)
+            }
+            Some(Api::Chat | Api::Completions | Api::Responses | Api::Messages) => {
+                self.fields.has("stream")
+            }
+            _ => false,
+        }
+    }
+
+    pub fn set_body(&mut self, fields: &Fields) {
+        self.body = fields.to_bytes();
+        // The fields would otherwise keep the old body in memory.
+        self.fields = Fields::parse(&self.body).unwrap_or_default();
+        // `curl -d` calls it a form, which vLLM would not read.
+        let json = header::HeaderValue::from_static("application/json");
+        self.headers.insert(header::CONTENT_TYPE, json);
+    }
+
+    /// Ends it with an answer of the gateway's own.
+    pub fn conclude(mut self, answer: Result<Response, ApiError>) -> Response {
+        match &answer {
+            Ok(response) => self.entry.finish(response.status()),
+            Err(error) => self.fail(error),
+        }
+        answer.into_response()
     }
 
     pub fn fail(&mut self, error: &ApiError) {
@@ -135,11 +197,18 @@ impl Call {
         slot.inspect(|slot| self.entry.replica = Some(slot.replica.key))
     }
 
-    /// Sends the request as the client made it, until an engine answers.
-    pub async fn attempt(&mut self, gateway: &Gateway) -> Result<Attempt, ApiError> {
+    /// Sends the request from its start, until an engine answers. `held` is a slot that it has already.
+    pub async fn attempt(
+        &mut self,
+        gateway: &Gateway,
+        mut held: Option<Slot>,
+    ) -> Result<Attempt, ApiError> {
         loop {
-            let slot = self.acquire(gateway).await?;
-            let added = translate::prepare(
+            let slot = match held.take() {
+                Some(slot) => slot,
+                None => self.acquire(gateway).await?,
+            };
+            let added = additions::prepare(
                 &mut self.fields,
                 self.dialect,
                 &slot.replica,
@@ -147,9 +216,8 @@ impl Call {
             );
             self.added_usage |= added.usage;
             if added.seed || added.usage {
-                self.body = self.fields.to_bytes();
-                // The fields would otherwise keep the old body in memory.
-                self.fields = Fields::parse(&self.body).unwrap_or_default();
+                let fields = std::mem::take(&mut self.fields);
+                self.set_body(&fields);
             }
             match self.send(&slot.replica, self.body.clone()).await {
                 Ok(response) => return Ok(Attempt { slot, response }),
@@ -202,6 +270,21 @@ async fn send(
         Ok(response) => Ok(response),
         Err(error) => Err(Failure::Broken(broken(error))),
     }
+}
+
+pub(super) async fn json_of(response: Response) -> Result<serde_json::Value, ApiError> {
+    let bytes = axum::body::to_bytes(response.into_body(), LARGEST_RESPONSE).await;
+    serde_json::from_slice(&bytes.map_err(broken)?).map_err(broken)
+}
+
+/// The error in a response that is no success, be it the gateway's or the engine's.
+pub(super) async fn error_of(response: Response) -> ApiError {
+    let (mut head, body) = response.into_parts();
+    if let Some(error) = head.extensions.remove::<ApiError>() {
+        return error;
+    }
+    let body = axum::body::to_bytes(body, LARGEST_RESPONSE).await;
+    ApiError::of_engine(head.status, &body.unwrap_or_default())
 }
 
 /// A question of the gateway's own to one replica.

@@ -1,15 +1,20 @@
 //! How much one client may ask of the gateway. Past a limit it is refused at once, and the others are still served.
 
+use std::io::Cursor;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_compression::tokio::bufread::{GzipDecoder, ZlibDecoder, ZstdDecoder};
 use axum::body::Body;
 use bytes::Bytes;
-use http::{Request, StatusCode};
+use futures_util::StreamExt;
+use http::{HeaderValue, Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncRead, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::io::ReaderStream;
 
 use crate::openai::ApiError;
 
@@ -125,6 +130,47 @@ impl Bodies {
             .try_acquire_many_owned(bytes.try_into().unwrap_or(u32::MAX));
         let full = "too many large requests are waiting: send fewer at once";
         permit.map_err(|_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", full))
+    }
+
+    /// The limits hold for what a compressed body turns into.
+    pub async fn read_encoded(
+        &self,
+        body: Body,
+        encoding: Option<HeaderValue>,
+    ) -> Result<(Bytes, OwnedSemaphorePermit), ApiError> {
+        let Some(encoding) = encoding.filter(|name| name != "identity") else {
+            return self.read(body).await;
+        };
+        let (packed, _memory) = self.read(body).await?;
+        let packed = Cursor::new(packed);
+        let unpacked: Pin<Box<dyn AsyncRead + Send>> =
+            match &encoding.as_bytes().to_ascii_lowercase()[..] {
+                b"gzip" | b"x-gzip" => {
+                    let mut decoder = GzipDecoder::new(packed);
+                    decoder.multiple_members(true);
+                    Box::pin(decoder)
+                }
+                b"zstd" => {
+                    let mut decoder = ZstdDecoder::new(packed);
+                    decoder.multiple_members(true);
+                    Box::pin(decoder)
+                }
+                b"deflate" => Box::pin(ZlibDecoder::new(packed)),
+                _ => {
+                    let message = "a request's Content-Encoding may be gzip, zstd or deflate";
+                    return Err(ApiError::new(
+                        StatusCode::UNSUPPORTED_MEDIA_TYPE,
+                        "invalid_request",
+                        message,
+                    ));
+                }
+            };
+        let pieces = ReaderStream::with_capacity(unpacked, BUFFER).then(async |piece| {
+            // Other clients' tokens go on meanwhile.
+            tokio::task::yield_now().await;
+            piece.map_err(|error| format!("the body does not match its Content-Encoding: {error}"))
+        });
+        self.read(Body::from_stream(pieces)).await
     }
 
     /// Reads a body. One that states its length has all its memory set aside first, so that of many large ones some

@@ -135,8 +135,9 @@ impl Listener {
             };
             let router = router.clone();
             let closing = closing.clone();
-            let service = hyper::service::service_fn(move |mut request| {
-                http::Request::extensions_mut(&mut request).insert(Peer {
+            let service = hyper::service::service_fn(move |mut request: http::Request<_>| {
+                super::routes::correct_base(request.uri_mut());
+                request.extensions_mut().insert(Peer {
                     is_owner: is_owner && is_private,
                 });
                 router.call(request)

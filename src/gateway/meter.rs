@@ -1,5 +1,7 @@
 //! What the gateway counts for each model. No prompt or answer is kept.
 
+use std::sync::Mutex;
+
 use memchr::memmem;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -7,9 +9,12 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use crate::batch;
-use crate::types::ModelId;
+use crate::engine::Engine;
+use crate::os::lock;
+use crate::store::Shape;
 use crate::types::status::Counts;
+use crate::types::{Abilities, ModelId};
+use crate::{batch, openai};
 
 pub(super) type Labels = Vec<(&'static str, String)>;
 
@@ -50,6 +55,15 @@ pub(crate) struct ServedModel {
     pub(super) source: String,
     pub(super) adapters: Vec<batch::Model>,
     pub meter: ModelMeter,
+    facts: Mutex<Facts>,
+}
+
+/// What has been learnt of a model. It outlasts the model's replicas.
+#[derive(Clone, Default)]
+pub(crate) struct Facts {
+    pub engine: Option<Engine>,
+    pub shape: Option<Shape>,
+    pub abilities: Option<Abilities>,
 }
 
 impl ServedModel {
@@ -85,7 +99,29 @@ impl ServedModel {
             source,
             adapters,
             meter,
+            facts: Mutex::default(),
         }
+    }
+
+    pub(super) fn facts(&self) -> Facts {
+        lock(&self.facts).clone()
+    }
+
+    /// Keeps whatever `newer` does not tell.
+    pub fn learn(&self, newer: Facts) {
+        let mut facts = lock(&self.facts);
+        facts.engine = newer.engine.or(facts.engine);
+        facts.shape = newer.shape.or(facts.shape.take());
+        facts.abilities = newer.abilities.or(facts.abilities);
+    }
+
+    /// The one of its names that a client has asked for, as it is spelt here.
+    pub(super) fn own_name(&self, asked: Option<&str>) -> &str {
+        if self.adapters.is_empty() {
+            return &self.name;
+        }
+        let names: Vec<_> = self.names().collect();
+        openai::find_model(&names, |name| name, asked).map_or(&self.name, |name| name)
     }
 
     /// Its own and its adapters'.
@@ -101,7 +137,9 @@ impl ServedModel {
             source: String::new(),
             adapters: Vec::new(),
         };
-        Self::new(self.id, model, &Counts::default(), &Delays::new())
+        let uncounted = Self::new(self.id, model, &Counts::default(), &Delays::new());
+        uncounted.learn(self.facts());
+        uncounted
     }
 }
 

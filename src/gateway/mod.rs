@@ -5,34 +5,44 @@
 //! | Layer | Does |
 //! |---|---|
 //! | [`listener`], [`access`], [`limits`] | Admit it |
-//! | [`routes`] | Answers what needs no engine |
-//! | [`answer`] | Reads it ([`parse`]), and tries until an engine answers |
+//! | [`routes`], [`ollama_api`] | Answer what needs no engine |
+//! | [`receive`] | Reads it ([`parse`]), and keeps its client waiting ([`hold`]) |
+//! | [`restate`], [`split`] | Answer it through another API, or through several requests |
+//! | [`answer`] | Has every field take effect ([`obey`]), and tries until an engine answers |
 //! | [`stream`] | Sees a streamed answer to its end |
 //! | [`recover`] | Resumes one that broke, and has [`splice`] fit the parts together |
-//! | [`call`] | Sends it once, as [`translate`] has prepared it |
+//! | [`call`] | Sends it once, with its [`additions`] |
 //! | [`queue`] | Holds it until a replica can take it, and chooses which |
 
 mod access;
+mod additions;
 mod affinity;
 mod answer;
 mod batches;
 mod call;
 pub(crate) mod dashboard;
+mod events;
 mod failures;
+mod hold;
 mod limits;
 pub(crate) mod listener;
 mod meter;
 mod metrics;
+mod obey;
+mod ollama_api;
 mod parse;
 pub(crate) mod queue;
+mod receive;
 mod recover;
 mod request_log;
+mod restate;
 mod routes;
 mod splice;
+mod split;
 mod sse;
 mod stream;
-mod translate;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -43,7 +53,7 @@ use self::access::Access;
 use self::limits::Bodies;
 pub(crate) use self::limits::MOST_CONNECTIONS;
 use self::meter::Delays;
-pub(crate) use self::meter::ServedModel;
+pub(crate) use self::meter::{Facts, ServedModel};
 use self::queue::Queue;
 use crate::batch;
 use crate::openai::{self, ApiError};
@@ -52,7 +62,7 @@ use crate::os::log_writer::LogWriter;
 use crate::types::ModelId;
 use crate::types::history::History;
 use crate::types::options::EndpointOptions;
-use crate::types::status::{Counts, Status};
+use crate::types::status::{Counts, ModelStatus, Status};
 
 /// Marks a request as a batch's, which lets others go first.
 pub(crate) const BACKGROUND_HEADER: &str = "llmjob-background";
@@ -63,6 +73,9 @@ pub(crate) struct Gateway {
     access: Access,
     wait: Duration,
     recover: bool,
+    is_lenient: bool,
+    /// Those that the supervisor has yet to pass on.
+    warnings: Mutex<BTreeSet<String>>,
     bodies: Bodies,
     delays: Delays,
     pub queue: Arc<Queue>,
@@ -87,6 +100,8 @@ impl Gateway {
             access: Access::new(options, key),
             wait: options.wait(),
             recover: !options.no_recover,
+            is_lenient: options.lenient,
+            warnings: Mutex::default(),
             bodies: Bodies::default(),
             delays: Delays::new(),
             queue: Arc::default(),
@@ -125,6 +140,21 @@ impl Gateway {
             in_flight,
             ..model.meter.counts()
         }
+    }
+
+    pub fn take_warnings(&self) -> BTreeSet<String> {
+        std::mem::take(&mut lock(&self.warnings))
+    }
+
+    fn status_of(&self, model: &ServedModel) -> ModelStatus {
+        let status = self.status.borrow();
+        let own = status.models.iter().find(|known| known.name == model.name);
+        own.cloned().unwrap_or_default()
+    }
+
+    fn created_at(&self) -> jiff::Timestamp {
+        let first = self.status.borrow().history.first().map(|change| change.at);
+        first.unwrap_or_default()
     }
 
     /// The model that a request names.

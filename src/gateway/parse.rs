@@ -3,19 +3,21 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::Method;
+use http::{HeaderMap, Method};
 
 use super::affinity::Prefixes;
 use super::meter::ServedModel;
 use super::queue::{Class, Want};
 use super::sse::Dialect;
 use super::{Gateway, limits};
-use crate::openai::{ApiError, Fields};
+use crate::openai::{self, ApiError, Fields};
+use crate::types::ModelId;
 
 /// Parsing more than this would hold up other clients' tokens, so it is done on another thread.
 const LARGE: usize = 256 << 10;
 /// The last parts of routes that are posted to, and make the model do no work.
-const QUESTIONS: [&str; 6] = [
+const QUESTIONS: [&str; 7] = [
+    "apply-template",
     "health",
     "tokenize",
     "detokenize",
@@ -38,34 +40,37 @@ impl Parsed {
         gateway: &Gateway,
         method: &Method,
         path: &str,
+        headers: &HeaderMap,
         body: Bytes,
         class: Class,
     ) -> Result<Self, ApiError> {
-        let fields = match body.clone() {
-            body if body.len() < LARGE => fields_of(&body)?,
-            body => tokio::task::spawn_blocking(move || fields_of(&body))
+        let (mut body, mut fields) = match body {
+            body if body.len() < LARGE => read(body)?,
+            body => tokio::task::spawn_blocking(move || read(body))
                 .await
                 .map_err(ApiError::invalid)??,
         };
         let route = path.split('?').next().unwrap_or(path);
         let is_question = class == Class::Client && !is_inference(method, route, &body, &fields);
-        let name = fields.get::<String>("model");
+        let name = match fields.get::<String>("model") {
+            None => model_in_form(headers, &body).await,
+            name => name,
+        };
         let model = if is_question {
             gateway.model_or_first(name.as_deref())?
         } else {
             gateway.model(name.as_deref())?
         };
-        let prompt = ["messages", "prompt", "input"]
-            .into_iter()
-            .find_map(|name| fields.raw(name));
+        // An engine knows a model by one spelling only.
+        let own_name = model.own_name(name.as_deref());
+        if fields.has("model") && name.as_deref() != Some(own_name) {
+            fields.set("model", &own_name);
+            body = fields.to_bytes();
+            fields = Fields::parse(&body).unwrap_or_default();
+        }
         let want = Want {
             model: model.id,
-            prefixes: Prefixes::of(
-                model.id,
-                prompt
-                    .filter(|_| gateway.queue.is_shared())
-                    .unwrap_or_default(),
-            ),
+            prefixes: prefixes_of(gateway, model.id, &fields),
             class: if is_question { Class::Question } else { class },
             suspicion: 0,
         };
@@ -79,15 +84,45 @@ impl Parsed {
     }
 }
 
-fn fields_of(body: &Bytes) -> Result<Fields, ApiError> {
-    limits::check_shape(body)?;
-    match Fields::parse(body) {
-        Ok(fields) => Ok(fields),
-        Err(_) if body.trim_ascii_start().starts_with(b"{") => {
-            Err(ApiError::invalid("the request's body is not valid JSON"))
-        }
-        Err(_) => Ok(Fields::default()),
+/// With one replica there is no choice to make, and none are taken.
+pub(super) fn prefixes_of(gateway: &Gateway, model: ModelId, fields: &Fields) -> Prefixes {
+    let prompt = ["messages", "prompt", "input"]
+        .into_iter()
+        .find_map(|name| fields.raw(name))
+        .filter(|_| gateway.queue.is_shared());
+    Prefixes::of(model, prompt.unwrap_or_default())
+}
+
+fn read(body: Bytes) -> Result<(Bytes, Fields), ApiError> {
+    limits::check_shape(&body)?;
+    let mark = "\u{feff}".as_bytes();
+    let json = body.slice_ref(body.strip_prefix(mark).unwrap_or(&body));
+    if !json.trim_ascii_start().starts_with(b"{") {
+        return Ok((body, Fields::default()));
     }
+    let json = openai::without_lone_surrogates(&json).unwrap_or(json);
+    match Fields::parse(&json) {
+        Ok(fields) => Ok((json, fields)),
+        Err(error) => Err(ApiError::invalid(format!(
+            "the request's body is not valid JSON: {error}"
+        ))),
+    }
+}
+
+/// The model that an upload, such as of audio, is for.
+async fn model_in_form(headers: &HeaderMap, body: &Bytes) -> Option<String> {
+    let content_type = headers.get(http::header::CONTENT_TYPE)?.to_str().ok()?;
+    let boundary = multer::parse_boundary(content_type).ok()?;
+    let pieces = body
+        .chunks(LARGE)
+        .map(|piece| Ok::<_, std::io::Error>(body.slice_ref(piece)));
+    let mut form = multer::Multipart::new(futures_util::stream::iter(pieces), boundary);
+    while let Some(field) = form.next_field().await.ok()? {
+        if field.name() == Some("model") {
+            return field.text().await.ok();
+        }
+    }
+    None
 }
 
 /// Whether a request gives the model something to work on. Any route may, since a `command` engine has its own.

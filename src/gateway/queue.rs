@@ -10,7 +10,7 @@ use http::StatusCode;
 use tokio::sync::{Notify, oneshot};
 
 use super::affinity::{Affinity, Prefixes};
-use crate::engine::Quirks;
+use crate::engine::{Engine, Quirks};
 use crate::link::Link;
 use crate::openai::ApiError;
 use crate::os::lock;
@@ -37,11 +37,18 @@ pub(crate) struct Replica {
     pub model: ModelId,
     pub link: Link,
     pub serving: Serving,
-    pub quirks: Quirks,
+    /// `None` for one that this release does not know.
+    pub engine: Option<Engine>,
     pub gpu: Option<String>,
 }
 
 impl Replica {
+    pub(super) fn quirks(&self) -> Quirks {
+        self.engine
+            .map(|engine| engine.quirks())
+            .unwrap_or_default()
+    }
+
     fn slots(&self) -> usize {
         self.serving
             .parallel

@@ -5,13 +5,13 @@ use http_body_util::BodyExt;
 use serde_json::{Value, json};
 
 use super::Gateway;
+use super::additions::{asks_for_usage, can_continue};
 use super::call::{Attempt, Call};
 use super::failures::{Failure, broken};
 use super::meter::Usage;
 use super::queue::Replica;
 use super::splice::Splice;
 use super::sse::Dialect;
-use super::translate::{asks_for_usage, can_continue};
 use crate::openai::{ApiError, Fields};
 
 const TOKEN_LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "n_predict"];
@@ -135,7 +135,7 @@ async fn continuation(
     }))
 }
 
-async fn prompt_tokens(
+pub(super) async fn prompt_tokens(
     call: &Call,
     replica: &Replica,
     fields: &Fields,

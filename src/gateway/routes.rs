@@ -6,13 +6,48 @@ use axum::extract::{Path, Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post};
 use axum::{Json, Router};
+use http::Uri;
 use serde_json::{Value, json};
 
-use super::{Gateway, access, answer, call, dashboard, metrics, request_log};
+use super::{Gateway, ServedModel, access, dashboard, metrics, ollama_api, receive, request_log};
 use crate::openai::ApiError;
 
 type Shared = State<Arc<Gateway>>;
 type Answer<T = Response> = Result<T, ApiError>;
+
+/// The first parts of the routes under `/v1`.
+const UNDER_V1: [&str; 9] = [
+    "chat",
+    "completions",
+    "embeddings",
+    "responses",
+    "messages",
+    "models",
+    "audio",
+    "files",
+    "batches",
+];
+
+/// Some clients add `/v1` to their base URL and some expect it there, so users get it wrong both ways.
+pub(super) fn correct_base(uri: &mut Uri) {
+    let path = uri.path();
+    let is_usual = !path.contains("//") && !path.ends_with('/') && !path.starts_with("/v1/v1/");
+    if is_usual && path.starts_with("/v1/") && !path.starts_with("/v1/api/") {
+        return;
+    }
+    let parts = path.split('/').filter(|part| !part.is_empty());
+    let rest: Vec<_> = parts.skip_while(|part| *part == "v1").collect();
+    let base = match rest.first() {
+        Some(&"api") => "",
+        Some(first) if UNDER_V1.contains(first) => "/v1",
+        _ => return,
+    };
+    let query = uri.query().map(|query| format!("?{query}"));
+    if let Ok(corrected) = format!("{base}/{}{}", rest.join("/"), query.unwrap_or_default()).parse()
+    {
+        *uri = corrected;
+    }
+}
 
 /// `more` are routes that others answer, behind the same access rules.
 pub(super) fn router(gateway: Arc<Gateway>, more: Router) -> Router {
@@ -20,6 +55,9 @@ pub(super) fn router(gateway: Arc<Gateway>, more: Router) -> Router {
     let beside_v1 = [
         "/tokenize",
         "/detokenize",
+        "/completion",
+        "/infill",
+        "/apply-template",
         "/rerank",
         "/v2/rerank",
         "/score",
@@ -33,10 +71,10 @@ pub(super) fn router(gateway: Arc<Gateway>, more: Router) -> Router {
         .route("/health", get(health))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
-        .route("/api/tags", get(native_list))
-        .route("/api/ps", get(native_list))
-        .route("/api/version", get(native_question))
-        .route("/api/show", post(native_question))
+        .route("/api/tags", get(ollama_api::tags))
+        .route("/api/ps", get(ollama_api::running))
+        .route("/api/version", get(ollama_api::version))
+        .route("/api/show", post(ollama_api::show))
         .merge(more.with_state(()))
         .fallback(unknown)
         .layer(axum::middleware::from_fn_with_state(
@@ -65,7 +103,8 @@ async fn unknown(request: Request) -> ApiError {
     let path = request.uri().path();
     if path.starts_with("/api/") {
         return ApiError::not_found(format!(
-            "{method} {path} is not passed on: manage models with `llmjob models`"
+            "{method} {path} is not passed on: {}",
+            ollama_api::command_for(path)
         ));
     }
     ApiError::not_found(format!(
@@ -74,7 +113,7 @@ async fn unknown(request: Request) -> ApiError {
 }
 
 async fn pass_on(State(gateway): Shared, request: Request) -> Response {
-    answer::for_client(gateway, request).await
+    receive::for_client(gateway, request).await
 }
 
 async fn page() -> impl IntoResponse {
@@ -106,22 +145,20 @@ async fn health(State(gateway): Shared) -> Answer<Json<Value>> {
     Ok(Json(json!({ "status": "ready" })))
 }
 
-fn describe(gateway: &Gateway, name: &str) -> Value {
-    let created = gateway
-        .status
-        .borrow()
-        .history
-        .first()
-        .map_or(0, |change| change.at.as_second());
-    json!({ "id": name, "object": "model", "created": created, "owned_by": "llmjob" })
+/// Clients look for the context under vLLM's name for it, or under OpenRouter's.
+fn describe(gateway: &Gateway, model: &ServedModel, name: &str) -> Value {
+    let context = gateway.status_of(model).context;
+    json!({
+        "id": name, "object": "model", "created": gateway.created_at().as_second(), "owned_by": "llmjob",
+        "max_model_len": context, "context_length": context,
+    })
 }
 
 async fn models(State(gateway): Shared) -> Json<Value> {
     let models = gateway.models();
     let listed: Vec<_> = models
         .iter()
-        .flat_map(|model| model.names())
-        .map(|name| describe(&gateway, name))
+        .flat_map(|model| model.names().map(|name| describe(&gateway, model, name)))
         .collect();
     Json(json!({ "object": "list", "data": listed }))
 }
@@ -130,60 +167,7 @@ async fn model(State(gateway): Shared, Path(name): Path<String>) -> Answer<Json<
     let model = gateway.model(Some(&name))?;
     Ok(Json(describe(
         &gateway,
-        model
-            .names()
-            .find(|known| *known == name)
-            .unwrap_or(&model.name),
+        &model,
+        model.own_name(Some(&name)),
     )))
-}
-
-/// Each model has its own engine, so their lists are joined, under the names that clients use here.
-async fn native_list(State(gateway): Shared, uri: http::Uri) -> Json<Value> {
-    let mut listed = Vec::new();
-    for model in gateway.models() {
-        let asked = async {
-            let replica = gateway.queue.any(model.id).ok()?;
-            let (_, reply) = call::ask(&replica, http::Method::GET, uri.path(), Default::default())
-                .await
-                .ok()?;
-            Some(
-                serde_json::from_slice::<Value>(&reply)
-                    .ok()?
-                    .pointer_mut("/models/0")?
-                    .take(),
-            )
-            .filter(Value::is_object)
-        };
-        let known = asked
-            .await
-            .or((uri.path() == "/api/tags").then(|| json!({})));
-        if let Some(mut entry) = known {
-            entry["name"] = model.name.clone().into();
-            entry["model"] = model.name.clone().into();
-            listed.push(entry);
-        }
-    }
-    Json(json!({ "models": listed }))
-}
-
-async fn native_question(State(gateway): Shared, request: Request) -> Answer {
-    let (head, body) = request.into_parts();
-    let body = axum::body::to_bytes(body, 1 << 16)
-        .await
-        .map_err(ApiError::invalid)?;
-    let asked: Value = serde_json::from_slice(&body).unwrap_or_default();
-    let model = gateway.model_or_first(asked["model"].as_str())?.id;
-    let (status, reply) = call::ask(
-        &*gateway.queue.any(model)?,
-        head.method,
-        head.uri.path(),
-        body,
-    )
-    .await?;
-    Ok((
-        status,
-        [(http::header::CONTENT_TYPE, "application/json")],
-        reply,
-    )
-        .into_response())
 }

@@ -72,17 +72,40 @@ impl Dialect {
         }
     }
 
+    pub fn content_type(self) -> &'static str {
+        if self == Self::Ollama {
+            "application/x-ndjson"
+        } else {
+            "text/event-stream"
+        }
+    }
+
+    /// Something between events that this API's clients skip. Ollama's would fail on an empty line.
+    pub fn filler(self) -> Bytes {
+        Bytes::from_static(if self == Self::Ollama { b" " } else { b":\n\n" })
+    }
+
+    /// One event, as it is sent.
+    pub fn frame(self, event: &Value) -> String {
+        match event["type"].as_str() {
+            _ if self == Self::Ollama => format!("{event}\n"),
+            Some(name) => format!("event: {name}\ndata: {event}\n\n"),
+            None => format!("data: {event}\n\n"),
+        }
+    }
+
     /// An event that makes this API's clients raise.
     pub fn error_event(self, error: &ApiError) -> Bytes {
         let mut body = error.to_json();
         match self {
-            Self::Ollama => format!("{}\n", json!({ "error": error.message() })).into(),
+            Self::Ollama => body = json!({ "error": error.message() }),
             Self::Responses | Self::Messages => {
-                (body["type"], body["message"]) = ("error".into(), error.message().into());
-                format!("event: error\ndata: {body}\n\n").into()
+                body["type"] = "error".into();
+                body["message"] = error.message().into();
             }
-            Self::Chat | Self::Completions | Self::Other => event(&body),
+            Self::Chat | Self::Completions | Self::Other => {}
         }
+        self.frame(&body).into()
     }
 }
 

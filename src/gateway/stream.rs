@@ -16,7 +16,7 @@ use super::queue::Slot;
 use super::recover::{self, Resumed};
 use super::splice::Splice;
 use super::sse::{self, Dialect, Splitter};
-use super::{Gateway, translate};
+use super::{Gateway, additions};
 use crate::link::delta::{Packer, Unpacked, Unpacker};
 use crate::openai::ApiError;
 
@@ -103,7 +103,7 @@ pub(super) fn follow(
         sent: (gateway.recover && choices).then(Transcript::default),
         sent_any: false,
         answers_left: answers_to(&call),
-        awaits_usage: choices && !call.added_usage && translate::asks_for_usage(&call.fields),
+        awaits_usage: choices && !call.added_usage && additions::asks_for_usage(&call.fields),
         is_framed,
         break_pending: None,
         gateway,
@@ -112,10 +112,8 @@ pub(super) fn follow(
     Body::from_stream(futures_util::stream::unfold(
         Box::new(follower),
         async |mut follower| {
-            follower
-                .next()
-                .await
-                .map(|bytes| (Ok::<_, Infallible>(bytes), follower))
+            let events = follower.next().await?;
+            Some((Ok::<_, Infallible>(follower.repair(events)), follower))
         },
     ))
 }
@@ -147,6 +145,44 @@ impl Follower {
                 }
             }
         }
+    }
+
+    /// It comes last, so that a recovery deals only with what engines have sent.
+    fn repair(&mut self, events: Bytes) -> Bytes {
+        let Some(mut repairer) = self.call.repairer.take() else {
+            return events;
+        };
+        let mut out = BytesMut::new();
+        let mut splitter = Splitter::default();
+        splitter.push(events);
+        while let Some(event) = splitter.next(Dialect::Chat) {
+            let Ok(mut json) = serde_json::from_slice(sse::data(&event)) else {
+                out.extend_from_slice(&event);
+                continue;
+            };
+            if let Err(error) = repairer.mend(&mut json) {
+                self.call.fail(&error);
+                out.extend_from_slice(&self.call.dialect.error_event(&error));
+                return self.end_with(out);
+            }
+            let event = sse::event(&json);
+            out.extend_from_slice(&event);
+            if repairer.is_over {
+                self.call.entry.usage.note(&event);
+                self.call.entry.is_finished = true;
+                out.extend_from_slice(sse::DONE);
+                return self.end_with(out);
+            }
+        }
+        out.extend_from_slice(splitter.unfinished());
+        self.call.repairer = Some(repairer);
+        out.freeze()
+    }
+
+    fn end_with(&mut self, events: BytesMut) -> Bytes {
+        self.source = None;
+        self.break_pending = None;
+        events.freeze()
     }
 
     /// The whole events that these bytes complete, as the client is to get them.
@@ -276,7 +312,7 @@ impl Follower {
             .await?;
         let (Attempt { slot, response }, splice) =
             match self.sent.as_ref().filter(|_| self.sent_any) {
-                None => (self.call.attempt(&self.gateway).await?, None),
+                None => (self.call.attempt(&self.gateway, None).await?, None),
                 Some(sent) => {
                     let sent = Unpacker::default().unpack(&sent.packed).map_err(broken)?;
                     let resumed = recover::resume(&self.gateway, &mut self.call, &sent).await?;

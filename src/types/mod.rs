@@ -21,7 +21,9 @@ pub(crate) use self::orders::{
     PROTOCOL, RANK_VARIABLE, ReplicaSet, ReplicaSpec, STARTED_VARIABLE, greeting,
 };
 pub(crate) use self::reference::{Reference, is_plain};
-pub(crate) use self::report::{Ending, ExitRecord, ReplicaState, Report, Serving, Update};
+pub(crate) use self::report::{
+    Abilities, Ending, ExitRecord, Reasoning, ReplicaState, Report, Serving, Update,
+};
 pub(crate) use self::resources::{Billing, Cuda, Gpu, Resources, Tariff, Vendor};
 pub(crate) use self::store::{Origins, StoreSettings};
 pub(crate) use self::walltime::{LONGEST_REMOVAL, STOPPING_TIME, closing_time, walltime_to_serve};

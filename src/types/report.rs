@@ -62,7 +62,65 @@ pub(crate) struct Serving {
     /// Whether it has a seed of its own for a request that gives none.
     #[serde(default)]
     pub is_seeded: bool,
+    /// `None` for the user's command, and from an agent of protocol 1. Their requests are passed on as they are.
+    #[serde(default)]
+    pub abilities: Option<Abilities>,
     pub warnings: Vec<String>,
+}
+
+/// What a model can do on the engine that serves it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Abilities {
+    pub chats: bool,
+    pub takes_tools: bool,
+    pub sees: bool,
+    pub reasoning: Reasoning,
+    /// Whether its sampler has the penalties, and typical sampling.
+    pub has_penalties: bool,
+    /// Whether it keeps responses for later requests to build on.
+    pub keeps_responses: bool,
+}
+
+/// The most that might be true, so that nothing is refused for what is not known.
+impl Default for Abilities {
+    fn default() -> Self {
+        Self {
+            chats: true,
+            takes_tools: true,
+            sees: true,
+            reasoning: Reasoning::OnOrOff,
+            has_penalties: true,
+            keeps_responses: true,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Reasoning {
+    Never,
+    Always,
+    OnOrOff,
+    /// It always does, for as long as `reasoning_effort` tells it to.
+    ByEffort,
+}
+
+impl Reasoning {
+    /// By the variables that a Jinja template reads, and the way in which it opens the model's turn.
+    pub fn of_template(template: &str) -> Self {
+        let opening = template
+            .rsplit_once("add_generation_prompt")
+            .map_or("", |(_, rest)| rest);
+        if template.contains("enable_thinking") {
+            Self::OnOrOff
+        } else if template.contains("reasoning_effort") {
+            Self::ByEffort
+        } else if opening.contains("<think>") && !opening.contains("</think>") {
+            Self::Always
+        } else {
+            Self::Never
+        }
+    }
 }
 
 /// Why an agent ends.

@@ -186,6 +186,28 @@ impl fmt::Display for Size {
     }
 }
 
+/// A number of tokens. As in the names of models, `k` is 1024.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Tokens(pub u32);
+
+impl FromStr for Tokens {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let digits = text.trim().trim_end_matches(char::is_alphabetic);
+        let scale = match text.trim()[digits.len()..].to_ascii_lowercase().as_str() {
+            "" => Some(1),
+            "k" => Some(1 << 10),
+            "m" => Some(1 << 20),
+            _ => None,
+        };
+        let count = scale.and_then(|scale| digits.parse::<u32>().ok()?.checked_mul(scale));
+        count
+            .map(Self)
+            .ok_or_else(|| format!("{text:?} is not a number of tokens, such as 8192 or 8k"))
+    }
+}
+
 /// `[TYPE:]N`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Gpus {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::support::repository;
 
 /// From the top down. A module may import only from those after it.
-const LAYERS: [&str; 19] = [
+const LAYERS: [&str; 20] = [
     "cli",
     "api",
     "supervisor",
@@ -22,6 +22,7 @@ const LAYERS: [&str; 19] = [
     "store",
     "gpu",
     "link",
+    "translate",
     "openai",
     "types",
     "logging",

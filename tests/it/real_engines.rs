@@ -77,14 +77,8 @@ fn every_route_works_and_a_long_prompt_is_a_400(engine: &str) {
     assert_eq!(limited.1["usage"]["completion_tokens"], 2);
     let (status, two) =
         chat(json!({ "model": "chat", "messages": message("Hi"), "max_tokens": 2, "n": 2 }));
-    assert!(
-        if engine == "ollama" {
-            status == 400
-        } else {
-            two["choices"][1].is_object()
-        },
-        "{two}"
-    );
+    assert!(status == 200 && two["choices"][1]["index"] == 1, "{two}");
+    assert_eq!(two["usage"]["completion_tokens"], 4);
     let digest = format!(
         "sha256:{}",
         hub::sha256(&fs::read(testbed("models/chat.gguf")).unwrap())

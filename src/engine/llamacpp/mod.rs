@@ -1,6 +1,7 @@
 //! llama.cpp's `llama-server`.
 
 pub(super) mod architectures;
+mod fields;
 pub(super) mod host_memory;
 mod requests;
 mod server;
@@ -14,6 +15,7 @@ use super::install::{CUDA_VERSION, Platform, Recipe, Release};
 use super::{Concurrency, Definition, Launch, Server, Version, Weights, version};
 use crate::error::Result;
 use crate::store::{Outline, Shape};
+use crate::translate::Table;
 use crate::types::Vendor;
 
 /// The build that the tests run.
@@ -122,6 +124,10 @@ impl Definition for LlamaCpp {
         let release =
             release(vendor, platform).map(|release| (RELEASE_BUILD, Recipe::Release(release)));
         conda.into_iter().chain(release).collect()
+    }
+
+    fn fields(&self) -> Option<&'static Table> {
+        Some(&fields::TABLE)
     }
 
     fn server(&self, mut launch: Launch) -> Result<Box<dyn Server>> {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::openai::Fields;
 use crate::store::modelfile::Modelfile;
 
-const ANTHROPIC_ROUTE: &str = "/v1/messages";
+const COUNT_ROUTE: &str = "/v1/messages/count_tokens";
 
 /// A Modelfile's parameters, and the flags that do the same.
 pub(super) const PARAMETER_FLAGS: [(&str, &str); 15] = [
@@ -26,50 +26,46 @@ pub(super) const PARAMETER_FLAGS: [(&str, &str); 15] = [
     ("num_keep", "--keep"),
 ];
 
-/// The field that holds the turns of a chat on this route, and any that holds its system text apart from them.
-pub(super) fn chat_fields(path: &str) -> Option<(&'static str, Option<&'static str>)> {
-    match path {
-        "/v1/chat/completions" => Some(("messages", None)),
-        "/v1/responses" => Some(("input", Some("instructions"))),
-        _ if path.starts_with(ANTHROPIC_ROUTE) => Some(("messages", Some("system"))),
-        _ => None,
-    }
+/// Responses and messages arrive as chats. Only their token counts do not.
+pub(super) fn is_chat(path: &str) -> bool {
+    ["/v1/chat/completions", COUNT_ROUTE].contains(&path)
 }
 
 /// As Ollama does: the Modelfile's messages come first, and its system text unless the chat opens with its own.
 pub(super) fn open_chat(fields: &mut Fields, path: &str, modelfile: &Modelfile) {
-    let Some((turns_field, system_field)) = chat_fields(path) else {
+    let mut turns: Vec<Value> = fields.get("messages").unwrap_or_default();
+    let Some(first) = turns.first().filter(|_| is_chat(path)) else {
         return;
     };
-    let mut turns = match fields.get(turns_field) {
-        Some(Value::Array(turns)) if !turns.is_empty() => turns,
-        Some(Value::String(text)) if turns_field == "input" => {
-            vec![json!({ "role": "user", "content": text })]
-        }
-        _ => return,
-    };
-    let opens_with_system = ["system", "developer"]
-        .iter()
-        .any(|role| turns[0]["role"] == *role);
+    let opens_with_system = first["role"] == "system" || first["role"] == "developer";
     // Templates take a system text only at the start.
     let start = usize::from(opens_with_system);
     let earlier = modelfile
         .messages
         .iter()
-        .map(|turn| json!({ "role": turn["role"], "content": turn["content"], "type": "message" }));
+        .map(|turn| json!({ "role": turn["role"], "content": turn["content"] }));
     turns.splice(start..start, earlier);
-    match (&modelfile.system, system_field) {
-        _ if opens_with_system => {}
-        (Some(system), Some(field)) if !fields.has(field) => fields.set(field, system),
-        (Some(system), None) => turns.insert(0, json!({ "role": "system", "content": system })),
+    match &modelfile.system {
+        Some(system) if path == COUNT_ROUTE && !fields.has("system") => {
+            fields.set("system", system)
+        }
+        Some(system) if path != COUNT_ROUTE && !opens_with_system => {
+            turns.insert(0, json!({ "role": "system", "content": system }));
+        }
         _ => {}
     }
-    fields.set(turns_field, &turns);
+    fields.set("messages", &turns);
 }
 
 /// Whether a request on this route can choose its adapters.
 pub(super) fn takes_adapters(path: &str) -> bool {
-    ["/v1/chat/completions", "/v1/completions", "/v1/responses"].contains(&path)
+    [
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/completion",
+        "/infill",
+    ]
+    .contains(&path)
 }
 
 /// `is_on` tells of each adapter in turn. Only for a request that lists them does a slot drop what it has cached under

@@ -18,6 +18,7 @@ use crate::os::lock;
 use crate::os::sockets::Address;
 use crate::store::FileKind;
 use crate::store::modelfile::Modelfile;
+use crate::types::{Abilities, Reasoning};
 
 pub(super) struct LlamaServer {
     modelfile: Modelfile,
@@ -149,7 +150,7 @@ impl LlamaServer {
     /// Leaves the body as it is unless the model needs something added.
     fn adapt(&self, request: &mut Request<Bytes>) -> Result<(), ApiError> {
         let path = request.uri().path();
-        if !self.can_chat() && !self.load.shape().embeds && requests::chat_fields(path).is_some() {
+        if !self.can_chat() && !self.load.shape().embeds && requests::is_chat(path) {
             return Err(ApiError::cannot_chat(&self.launch.name));
         }
         let opens_chats = self.modelfile.system.is_some() || !self.modelfile.messages.is_empty();
@@ -179,7 +180,7 @@ impl LlamaServer {
             requests::choose_adapters(fields, own.chain(optional));
         } else if named.is_some() && !path.contains("token") {
             return Err(ApiError::invalid(format!(
-                "llama.cpp cannot apply an adapter on {path}: use /v1/chat/completions, or --engine vllm"
+                "llama.cpp cannot apply an adapter on {path}: use a chat or a completion, or --engine vllm"
             )));
         }
         Ok(())
@@ -292,6 +293,22 @@ impl Server for LlamaServer {
                 .as_str()?
                 .into(),
         )
+    }
+
+    /// What an older build does not tell is taken to be there.
+    async fn abilities(&self, client: &Client) -> Option<Abilities> {
+        let told = client.get("/props").await.map(|reply| reply.json());
+        let told = told.unwrap_or_default();
+        let own_template = self.load.model.outline.chat_template.as_deref();
+        let template = told["chat_template"].as_str().or(own_template);
+        Some(Abilities {
+            chats: self.can_chat(),
+            takes_tools: told["chat_template_caps"]["supports_tools"] != false,
+            sees: told["modalities"]["vision"] != false,
+            reasoning: Reasoning::of_template(template.unwrap_or_default()),
+            has_penalties: true,
+            keeps_responses: false,
+        })
     }
 
     async fn placement(&self, client: &Client) -> Result<Placement> {

@@ -1,12 +1,13 @@
 //! Ollama: one private server for each model, which reads the weights where they lie.
 
+mod answers;
 pub(crate) mod convert;
+mod fields;
 mod import;
+mod native;
 mod private;
-mod requests;
 mod server;
 mod template;
-mod too_long;
 
 use std::path::Path;
 
@@ -17,6 +18,7 @@ use super::llamacpp::{self, architectures, host_memory};
 use super::{Concurrency, Definition, Launch, Quirks, Server, Version, Weights, version};
 use crate::error::Result;
 use crate::store::{Estimate, FileKind, Outline, Shape};
+use crate::translate::Table;
 use crate::types::Vendor;
 
 /// Late enough to read Jinja, and early enough to convert.
@@ -158,6 +160,10 @@ impl Definition for Ollama {
         hardware
             .cuda
             .lacks_driver(if version < FIRST_WITH_JINJA { 531 } else { 550 })
+    }
+
+    fn fields(&self) -> Option<&'static Table> {
+        Some(&fields::TABLE)
     }
 
     fn quirks(&self) -> Quirks {

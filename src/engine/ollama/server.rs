@@ -1,32 +1,36 @@
 //! A running Ollama: its model, where that landed, and the requests that it is given.
 
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
 use axum::body::Body;
 use axum::response::IntoResponse;
 use bytes::Bytes;
-use http::{Request, Response, StatusCode};
+use http::header::CONTENT_TYPE;
+use http::{Request, Response, StatusCode, Uri};
 use serde_json::{Value, json};
 
+use super::answers::Answers;
 use super::import::import;
-use super::{lacks_jinja, private, requests, template, too_long};
+use super::{lacks_jinja, native, private, template};
 use crate::engine::client::Reply;
 use crate::engine::llamacpp::host_memory;
 use crate::engine::proof::{self, Proof};
 use crate::engine::{Client, Invocation, Launch, Load, Placement, Server};
 use crate::error::{Error, Kind, Result};
-use crate::openai::{ApiError, Fields};
+use crate::openai::{self, ApiError, Fields};
 use crate::os::sockets::Address;
 use crate::store::modelfile::Modelfile;
 use crate::store::{File, FileKind};
-use crate::types::slug;
+use crate::translate::{Api, items};
+use crate::types::{Abilities, Reasoning, slug};
 
 const RUNNER_DEATHS: [&str; 2] = [
     "runner has unexpectedly stopped",
     "runner process has terminated",
 ];
-const CHAT_ROUTES: [&str; 3] = ["/v1/chat/completions", "/v1/responses", "/v1/messages"];
 
 pub(super) struct OllamaServer {
     launch: Launch,
@@ -34,6 +38,9 @@ pub(super) struct OllamaServer {
     modelfile: Modelfile,
     /// Each request holds a clone until it is answered.
     unanswered: Arc<()>,
+    /// Whether it has started a runner of its own making, as opposed to llama.cpp's.
+    has_own_runner: AtomicBool,
+    reasoning: OnceLock<Reasoning>,
 }
 
 /// A model's name, if Ollama accepts it, or else one like it.
@@ -55,6 +62,8 @@ impl OllamaServer {
             launch,
             load,
             unanswered: Arc::default(),
+            has_own_runner: AtomicBool::new(false),
+            reasoning: OnceLock::new(),
         })
     }
 
@@ -122,38 +131,50 @@ impl OllamaServer {
         })
     }
 
-    /// The inner error is the client's answer.
-    async fn adapt(
-        &self,
-        client: &Client,
-        request: &mut Request<Bytes>,
-    ) -> Result<Result<(), ApiError>> {
+    /// Returns what puts the answer back in OpenAI's API, if the request was in that.
+    fn adapt(&self, request: &mut Request<Bytes>) -> Result<Option<Answers>, ApiError> {
         let Ok(mut fields) = Fields::parse(request.body()) else {
-            return Ok(Ok(()));
+            return Ok(None);
         };
         let adapter = fields
             .get::<String>("model")
             .and_then(|name| self.load.adapters.get(self.load.adapter_named(&name)?));
-        fields.set(
-            "model",
-            &accepted(adapter.map_or(&self.launch.name, |adapter| &adapter.name)),
-        );
-        let path = request.uri().path();
-        let context = self.load.context;
+        let model = adapter.map_or(&self.launch.name, |adapter| &adapter.name);
         let outline = &self.load.model.outline;
-        if path.starts_with("/api/") {
-            requests::confine_native(&mut fields);
-        } else if CHAT_ROUTES.contains(&path) && !outline.can_chat() && !outline.shape.embeds {
-            return Ok(Err(ApiError::cannot_chat(&self.launch.name)));
-        } else if let Err(refusal) =
-            requests::adapt(&mut fields, path, context, &self.modelfile.parameters)
+        let mut answers = None;
+        if let Some(api @ (Api::Chat | Api::Completions | Api::Embeddings)) =
+            Api::at(request.uri().path())
         {
-            return Ok(Err(refusal));
-        } else if too_long::would_be_cut(client, path, &fields, context).await? {
-            return Ok(Err(ApiError::too_long(context)));
+            if api == Api::Chat && !outline.can_chat() && !outline.shape.embeds {
+                return Err(ApiError::cannot_chat(&self.launch.name));
+            }
+            let settings = native::Settings {
+                context: self.load.context,
+                parameters: &self.modelfile.parameters,
+                reasoning: self.reasoning.get().copied().unwrap_or(Reasoning::Never),
+            };
+            answers = Some(Answers::to(api, &fields, model));
+            let (own_api, restated) = native::restate(api, &fields, &settings)?;
+            *request.uri_mut() = Uri::from_static(own_api.route());
+            fields = restated;
         }
+        fields.set("model", &accepted(model));
+        native::confine(&mut fields);
         *request.body_mut() = fields.to_bytes();
-        Ok(Ok(()))
+        Ok(answers)
+    }
+
+    /// It reports some of a client's mistakes as its own.
+    fn explain(&self, failure: &Reply) -> ApiError {
+        let error = ApiError::of_engine(failure.status, &failure.body);
+        let says = |words| error.message().contains(words);
+        if says("context length") || says("context size") {
+            ApiError::too_long(self.load.context)
+        } else if says("must be of type") || says("invalid JSON schema") {
+            ApiError::invalid(error.message())
+        } else {
+            error
+        }
     }
 
     /// It holds the weights with one adapter at a time, and loads them again for a request that names another.
@@ -181,6 +202,11 @@ impl Server for OllamaServer {
     }
 
     fn note(&self, line: &str) -> bool {
+        // It also starts such runners to look for GPUs, but gives them no model.
+        if line.contains("--ollama-engine --model") || line.contains("runner --model") {
+            self.has_own_runner
+                .store(line.contains("--ollama-engine"), Relaxed);
+        }
         !(line.starts_with("[GIN]") && line.contains("| 200 |"))
     }
 
@@ -206,6 +232,31 @@ impl Server for OllamaServer {
         )
     }
 
+    /// What an older version does not tell is taken to be there.
+    async fn abilities(&self, client: &Client) -> Option<Abilities> {
+        let question = json!({ "model": accepted(&self.launch.name) });
+        let shown = client.post("/api/show", &question).await;
+        let shown = shown.map(|reply| reply.json()).unwrap_or_default();
+        let capabilities = &shown["capabilities"];
+        let has = |name| capabilities.is_null() || items(capabilities).contains(&json!(name));
+        let outline = &self.load.model.outline;
+        let template = outline.chat_template.as_deref().unwrap_or_default();
+        let reasoning = match Reasoning::of_template(template) {
+            _ if !has("thinking") => Reasoning::Never,
+            _ if outline.shape.architecture.replace('-', "") == "gptoss" => Reasoning::ByEffort,
+            Reasoning::Never => Reasoning::OnOrOff,
+            told => told,
+        };
+        Some(Abilities {
+            chats: outline.can_chat(),
+            takes_tools: has("tools"),
+            sees: has("vision"),
+            reasoning: *self.reasoning.get_or_init(|| reasoning),
+            has_penalties: !self.has_own_runner.load(Relaxed),
+            keeps_responses: false,
+        })
+    }
+
     async fn placement(&self, client: &Client) -> Result<Placement> {
         let was_changing = self.may_be_changing_adapters();
         let running = client.get("/api/ps").await?.success()?.json();
@@ -228,22 +279,30 @@ impl Server for OllamaServer {
         mut request: Request<Bytes>,
     ) -> Result<Response<Body>> {
         let _unanswered = self.unanswered.clone();
-        if let Err(refusal) = self.adapt(client, &mut request).await? {
-            return Ok(refusal.into_response());
-        }
+        let answers = match self.adapt(&mut request) {
+            Ok(answers) => answers,
+            Err(refusal) => return Ok(refusal.into_response()),
+        };
         let response = client.send(request).await?;
-        if response.status() != StatusCode::INTERNAL_SERVER_ERROR {
+        if !response.status().is_success() {
+            let reply = Reply::of(response).await?;
+            // Ollama itself lives on, and starts another runner for the next request.
+            let is_death = |words: &&str| reply.text().contains(words);
+            if reply.status == StatusCode::INTERNAL_SERVER_ERROR
+                && RUNNER_DEATHS.iter().any(is_death)
+            {
+                return Err(Error::new("Ollama's runner has died"));
+            }
+            return Ok(self.explain(&reply).into_response());
+        }
+        let Some(answers) = answers else {
             return Ok(response.map(Body::new));
+        };
+        if openai::is_stream(response.headers()) {
+            let events = answers.stream(response.into_body());
+            return Ok(([(CONTENT_TYPE, "text/event-stream")], events).into_response());
         }
-        let headers = response.headers().clone();
-        let reply = Reply::of(response).await?;
-        // Ollama itself lives on, and starts another runner for the next request.
-        if RUNNER_DEATHS
-            .iter()
-            .any(|words| reply.text().contains(words))
-        {
-            return Err(Error::new("Ollama's runner has died"));
-        }
-        Ok((reply.status, headers, reply.body).into_response())
+        let whole = answers.whole(&Reply::of(response).await?.json());
+        Ok(axum::Json(whole).into_response())
     }
 }

@@ -1,5 +1,6 @@
 //! vLLM: safetensors from the store, offline, split over the replica's GPUs.
 
+mod fields;
 mod parsers;
 mod ranks;
 mod server;
@@ -15,6 +16,7 @@ use super::{Blame, Definition, Launch, Quirks, Server, Split, Version, Weights};
 use crate::error::{Error, Result};
 use crate::os::files;
 use crate::store::{Outline, Shape};
+use crate::translate::Table;
 use crate::types::units::GIB;
 use crate::types::{Gpu, Vendor};
 
@@ -215,6 +217,10 @@ impl Definition for Vllm {
             .cuda
             .lacks_capability(LEAST_CAPABILITY)
             .or_else(|| hardware.cuda.lacks_driver(driver))
+    }
+
+    fn fields(&self) -> Option<&'static Table> {
+        Some(&fields::TABLE)
     }
 
     fn quirks(&self) -> Quirks {

@@ -3,22 +3,17 @@
 use std::path::Path;
 
 use async_trait::async_trait;
-use axum::body::Body;
-use axum::response::IntoResponse;
-use bytes::Bytes;
-use http::{Request, Response};
-use memchr::memmem;
 
 use super::parsers::Parsers;
 use super::{ranks, staging, value_of};
 use crate::engine::proof::{self, Proof};
 use crate::engine::{Client, EngineOptions, Invocation, Launch, Load, Placement, Rank, Server};
 use crate::error::{Error, Result};
-use crate::openai::{ApiError, Fields};
 use crate::os;
 use crate::os::sockets::Address;
 use crate::store::documents::{ADAPTER_CONFIG, CONFIG};
 use crate::types::units::GIB;
+use crate::types::{Abilities, Reasoning};
 
 /// Of its part of a GPU that it shares, it is told to leave this much for what it does not measure.
 const HEADROOM: f64 = 0.1;
@@ -26,6 +21,7 @@ const HEADROOM: f64 = 0.1;
 const LORA_RANKS: [u64; 7] = [16, 32, 64, 128, 256, 320, 512];
 const CPU_CACHE_VARIABLE: &str = "VLLM_CPU_KVCACHE_SPACE";
 const LEAST_CPU_CACHE_GIB: u64 = 2;
+const STORE_VARIABLE: &str = "VLLM_ENABLE_RESPONSES_API_STORE";
 const VOCABULARY_VARIABLE: &str = "TIKTOKEN_ENCODINGS_BASE";
 
 pub(super) struct VllmServer {
@@ -223,26 +219,20 @@ impl VllmServer {
         Ok(())
     }
 
-    /// Without a parser, vLLM refuses tools on some routes and returns their calls as plain text on others.
-    fn check_tools(&self, body: &Bytes) -> Result<(), ApiError> {
-        let may_parse = self
-            .parsers
-            .tools
-            .or(self.users("--tool-call-parser"))
-            .or(self.users("--config"))
-            .is_some();
-        if may_parse || memmem::find(body, b"\"tools\"").is_none() {
-            return Ok(());
-        }
-        let fields = Fields::parse(body).unwrap_or_default();
-        if !fields.has("tools") || fields.raw("tool_choice") == Some(b"\"none\"") {
-            return Ok(());
-        }
-        Err(ApiError::invalid(format!(
-            "llmjob knows no parser for the tool calls of {}: serve it with --engine-arg=--tool-call-parser=NAME, \
-             where NAME is one of vLLM's, such as hermes",
-            self.launch.name
-        )))
+    fn can_chat(&self) -> bool {
+        self.load.model.outline.can_chat() || EngineOptions::gives_template(&self.launch.arguments)
+    }
+
+    fn keeps_responses(&self) -> bool {
+        let given = self
+            .launch
+            .env
+            .iter()
+            .rfind(|pair| pair.key == STORE_VARIABLE);
+        let value = given.map(|pair| pair.value.clone());
+        value
+            .or_else(|| os::var(STORE_VARIABLE))
+            .is_some_and(|value| value != "0")
     }
 }
 
@@ -284,12 +274,16 @@ impl Server for VllmServer {
 
     async fn load(&self, client: &Client) -> Result<Proof> {
         client.wait_for("/health").await?;
-        let can_chat = self.load.model.outline.can_chat()
-            || EngineOptions::gives_template(&self.launch.arguments);
         for adapter in &self.load.adapters {
             proof::of(client, &adapter.name, self.load.shape(), false).await?;
         }
-        proof::of(client, &self.launch.name, self.load.shape(), can_chat).await
+        proof::of(
+            client,
+            &self.launch.name,
+            self.load.shape(),
+            self.can_chat(),
+        )
+        .await
     }
 
     async fn version(&self, client: &Client) -> Option<String> {
@@ -314,10 +308,22 @@ impl Server for VllmServer {
         })
     }
 
-    async fn forward(&self, client: &Client, request: Request<Bytes>) -> Result<Response<Body>> {
-        if let Err(refusal) = self.check_tools(request.body()) {
-            return Ok(refusal.into_response());
-        }
-        Ok(client.send(request).await?.map(Body::new))
+    /// Without a parser, it refuses tools on some routes and returns their calls as plain text on others.
+    async fn abilities(&self, _client: &Client) -> Option<Abilities> {
+        let parser = self.parsers.tools.or(self.users("--tool-call-parser"));
+        let template = self.load.model.outline.chat_template.as_deref();
+        let reasoning = if EngineOptions::gives_template(&self.launch.arguments) {
+            Abilities::default().reasoning
+        } else {
+            Reasoning::of_template(template.unwrap_or_default())
+        };
+        Some(Abilities {
+            chats: self.can_chat(),
+            takes_tools: parser.or(self.users("--config")).is_some(),
+            sees: self.load.model.json(CONFIG)["vision_config"].is_object(),
+            reasoning,
+            has_penalties: true,
+            keeps_responses: self.keeps_responses(),
+        })
     }
 }

@@ -212,11 +212,7 @@ impl Executor<'_> {
                     model,
                     link: link.clone(),
                     serving: serving.clone(),
-                    quirks: serving
-                        .engine
-                        .parse::<Engine>()
-                        .map(|engine| engine.quirks())
-                        .unwrap_or_default(),
+                    engine: serving.engine.parse::<Engine>().ok(),
                     gpu: report.gpus.first().map(|gpu| gpu.name.clone()),
                 }));
             }

@@ -33,6 +33,7 @@ use super::reservation;
 use super::view::{Linked, View, warnings};
 use crate::config::Home;
 use crate::error::{Error, Kind, Result};
+use crate::gateway::Facts;
 use crate::gateway::queue::Routes;
 use crate::link::tls::Keys;
 use crate::os::clock::Reading;
@@ -385,6 +386,15 @@ impl<'a> Executor<'a> {
         let gateway = &self.publisher.gateway;
         for (status, model) in record.status.models.iter_mut().zip(gateway.models()) {
             status.counts = gateway.counts(&model);
+            let member = self.plan.layout.member(model.id);
+            let replica = replicas.iter().find(|replica| replica.model == model.id);
+            model.learn(Facts {
+                engine: replica.map_or(member.and_then(|member| member.engine), |replica| {
+                    replica.engine
+                }),
+                shape: member.and_then(|member| member.shape.clone()),
+                abilities: replica.and_then(|replica| replica.serving.abilities),
+            });
         }
 
         let planner = &self.plan.planner;
@@ -420,6 +430,7 @@ impl<'a> Executor<'a> {
             &record.desired.name,
             &self.plan.planner,
         ));
+        warnings.extend(self.publisher.gateway.take_warnings());
         for warning in warnings {
             self.publisher.warn_once(&warning);
         }

@@ -72,7 +72,7 @@ pub(super) fn sizing<'a>(
         version: None,
         shape,
         nodes: options.resources.nodes(),
-        context: options.engine.context,
+        context: options.engine.context(),
         parallel: engine
             .concurrency_in(&options.engine.engine_arg)
             .or(options.engine.parallel),

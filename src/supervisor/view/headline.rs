@@ -67,6 +67,10 @@ impl View<'_> {
     fn ready(&self, url: &str) -> String {
         let mut line = url.to_owned();
         line.extend(self.ends_at().map(|end| format!(" until {}", clock(end))));
+        let models = self.desired.models.values();
+        let names: Vec<_> = models.map(|model| model.name.as_str()).collect();
+        let noun = if names.len() == 1 { "model" } else { "models" };
+        line += &format!(", {noun} {}", names.join(" and "));
         if self.plan.planner.job_count() > 1 {
             let serving = self.kept().filter(|job| {
                 self.replicas

@@ -92,10 +92,12 @@ option_group! {
         bind: Option<IpAddr> = Key::flag("bind", "ADDR"),
         /// Accept this name in the Host header
         allow_host: Vec<String> = Key::flag("allow-host", "HOST"),
-        /// Accept requests from web pages of this origin
+        /// Accept requests from web pages of this origin. A * stands for part of its host, as in vscode-webview://*
         allow_origin: Vec<String> = Key::flag("allow-origin", "ORIGIN"),
         /// How long a request is held while nothing can serve it [default: 9m]
         wait: Option<Span> = Key::flag("wait", "T"),
+        /// Warn of a request's field that the engine would ignore, instead of refusing the request
+        lenient: bool = Key::switch("lenient"),
         /// End a broken stream with an error, instead of continuing it elsewhere
         no_recover: bool = Key::switch("no-recover"),
     }

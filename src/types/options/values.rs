@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::Arity;
 use crate::types::resources::Vendor;
-use crate::types::units::{Gpus, Pair, Port, Replicas, Size, Span};
+use crate::types::units::{Gpus, Pair, Port, Replicas, Size, Span, Tokens};
 
 /// The type of a field in a group of options.
 pub(crate) trait Field {
@@ -90,7 +90,7 @@ macro_rules! items_from_text {
 pub(crate) use items_from_text;
 
 items_from_text!(
-    u32, u64, IpAddr, Span, Size, Gpus, Replicas, Port, Pair, Vendor
+    u32, u64, IpAddr, Span, Size, Gpus, Replicas, Port, Pair, Tokens, Vendor
 );
 
 impl Item for String {

@@ -1,5 +1,6 @@
 //! A world for one test: a home of its own, perhaps a cluster, and ways to drive and watch llmjob in it.
 
+mod capable;
 pub mod cluster;
 pub mod http;
 pub mod hub;

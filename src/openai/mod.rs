@@ -1,14 +1,17 @@
 //! The pieces of the OpenAI API that gateway and agent share: errors, streams, and a request's top-level fields.
 
-use std::collections::BTreeMap;
+mod fields;
+mod names;
+mod surrogates;
 
 use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
 use http::StatusCode;
-use serde::Serialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
-use serde_json::value::RawValue;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
+
+pub(crate) use self::fields::Fields;
+pub(crate) use self::names::find_model;
+pub(crate) use self::surrogates::without_lone_surrogates;
 
 /// OpenAI's and Anthropic's SDKs obey this on a response, whatever its status.
 pub(crate) const SHOULD_RETRY_HEADER: &str = "x-should-retry";
@@ -19,6 +22,8 @@ pub(crate) struct ApiError {
     status: StatusCode,
     code: &'static str,
     message: String,
+    /// The field of the request that is at fault.
+    param: Option<&'static str>,
     is_final: bool,
 }
 
@@ -28,6 +33,7 @@ impl ApiError {
             status,
             code,
             message: message.to_string(),
+            param: None,
             is_final: false,
         }
     }
@@ -38,6 +44,25 @@ impl ApiError {
             is_final: true,
             ..self
         }
+    }
+
+    pub fn of_field(self, name: &'static str) -> Self {
+        Self {
+            param: Some(name),
+            ..self
+        }
+    }
+
+    /// What an engine has answered, in any of the shapes in which they report errors.
+    pub fn of_engine(status: StatusCode, body: &[u8]) -> Self {
+        let json: Value = serde_json::from_slice(body).unwrap_or_default();
+        let places = [&json["error"]["message"], &json["error"], &json["message"]];
+        let message = places.into_iter().find_map(Value::as_str);
+        Self::new(
+            status,
+            "engine_refused",
+            message.unwrap_or(&String::from_utf8_lossy(body)),
+        )
     }
 
     pub fn status(&self) -> StatusCode {
@@ -79,7 +104,7 @@ impl ApiError {
         } else {
             "invalid_request_error"
         };
-        json!({ "error": { "message": self.message, "type": kind, "param": null, "code": self.code } })
+        json!({ "error": { "message": self.message, "type": kind, "param": self.param, "code": self.code } })
     }
 }
 
@@ -99,30 +124,9 @@ impl IntoResponse for ApiError {
                 .headers_mut()
                 .insert(SHOULD_RETRY_HEADER, http::HeaderValue::from_static("false"));
         }
+        // For those that pass it on in another shape.
+        response.extensions_mut().insert(self);
         response
-    }
-}
-
-/// The model among those `served` that a request names. It may leave the name out where there is only one.
-pub(crate) fn find_model<'a, M>(
-    served: &'a [M],
-    name_of: impl Fn(&M) -> &str,
-    name: Option<&str>,
-) -> Result<&'a M, ApiError> {
-    let names = || served.iter().map(&name_of).collect::<Vec<_>>().join(", ");
-    let named = |name: &str| served.iter().find(|model| name_of(model) == name);
-    match (name, served) {
-        (None, [only]) => Ok(only),
-        (None, _) => Err(ApiError::invalid(format!("name a model: {}", names()))),
-        (Some(name), _) => named(name)
-            .or_else(|| named(name.strip_suffix(":latest")?))
-            .ok_or_else(|| {
-                let message = format!(
-                    "the model `{name}` is not served here; this endpoint serves {}",
-                    names()
-                );
-                ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message)
-            }),
     }
 }
 
@@ -141,74 +145,4 @@ pub(crate) fn is_stream(headers: &http::HeaderMap) -> bool {
 
 pub(crate) fn is_json(bytes: &[u8]) -> bool {
     serde_json::from_slice::<IgnoredAny>(bytes).is_ok()
-}
-
-/// A JSON object whose values stay the very bytes that the client sent, unless they are set. None is copied.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Fields(BTreeMap<String, Bytes>);
-
-impl Fields {
-    pub fn parse(json: &Bytes) -> serde_json::Result<Self> {
-        let values: BTreeMap<String, &RawValue> = serde_json::from_slice(json)?;
-        Ok(Self(
-            values
-                .into_iter()
-                .map(|(name, value)| (name, json.slice_ref(value.get().as_bytes())))
-                .collect(),
-        ))
-    }
-
-    /// `None` if the field is absent or of another type.
-    pub fn get<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        serde_json::from_slice(self.0.get(name)?).ok()
-    }
-
-    /// `None` if the field is absent or no object.
-    pub fn object(&self, name: &str) -> Option<Self> {
-        Self::parse(self.0.get(name)?).ok()
-    }
-
-    /// Whether the field is there and says something.
-    pub fn has(&self, name: &str) -> bool {
-        self.raw(name)
-            .is_some_and(|raw| !matches!(raw, b"null" | b"false" | b"[]"))
-    }
-
-    pub fn raw(&self, name: &str) -> Option<&[u8]> {
-        self.0.get(name).map(|raw| &raw[..])
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().map(String::as_str)
-    }
-
-    pub fn set(&mut self, name: &str, value: &impl Serialize) {
-        if let Ok(json) = serde_json::to_vec(value) {
-            self.0.insert(name.into(), json.into());
-        }
-    }
-
-    pub fn remove(&mut self, name: &str) {
-        self.0.remove(name);
-    }
-
-    pub fn to_bytes(&self) -> Bytes {
-        let length: usize = self
-            .0
-            .iter()
-            .map(|(name, value)| name.len() + value.len() + 4)
-            .sum();
-        let mut json = Vec::with_capacity(length + 2);
-        json.push(b'{');
-        for (name, value) in &self.0 {
-            if json.len() > 1 {
-                json.push(b',');
-            }
-            serde_json::to_writer(&mut json, name).ok();
-            json.push(b':');
-            json.extend_from_slice(value);
-        }
-        json.push(b'}');
-        json.into()
-    }
 }

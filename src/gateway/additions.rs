@@ -62,7 +62,7 @@ pub(super) fn can_continue(fields: &Fields, dialect: Dialect, replica: &Replica)
             .last()
             .is_some_and(|last| last.role != Role::Assistant);
     }
-    !replica.quirks.templates_completions
+    (!replica.quirks().templates_completions || replica.serving.abilities.is_some())
         && fields
             .raw("prompt")
             .is_some_and(|prompt| prompt.starts_with(b"\""))
@@ -85,7 +85,7 @@ pub(super) fn prepare(
             && is_unseeded
             && !replica.serving.is_seeded
             && !can_continue(fields, dialect, replica),
-        usage: replica.quirks.must_be_asked_for_usage && !fields.has("stream_options"),
+        usage: replica.quirks().must_be_asked_for_usage && !fields.has("stream_options"),
     };
     if added.seed {
         fields.set("seed", &(getrandom::u32().unwrap_or(1) >> 1));

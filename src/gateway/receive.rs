@@ -1,0 +1,94 @@
+//! A request for an engine, from its arrival to its answer in the client's own API.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use http::header::{self, HeaderMap, HeaderValue};
+use http::{Method, Request};
+
+use super::call::{Call, passed_on};
+use super::parse::Parsed;
+use super::queue::Class;
+use super::request_log::Entry;
+use super::{BACKGROUND_HEADER, Gateway, answer, hold, ollama_api, restate, split};
+use crate::openai::ApiError;
+
+/// Answers a client's request.
+pub(super) async fn for_client(gateway: Arc<Gateway>, request: Request<Body>) -> Response {
+    let (mut head, body) = request.into_parts();
+    let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
+    let class = if head.headers.contains_key(BACKGROUND_HEADER) {
+        Class::Batch
+    } else {
+        Class::Client
+    };
+    let entry = Entry::begin(&gateway, &head.method, path);
+    let encoding = head.headers.remove(header::CONTENT_ENCODING);
+    let read = async {
+        gateway.queue.check_open()?;
+        let (body, memory) = gateway.bodies.read_encoded(body, encoding).await?;
+        let parsed = Parsed::of(&gateway, &head.method, path, &head.headers, body, class).await?;
+        Ok((parsed, memory))
+    };
+    let (parsed, memory) = match read.await {
+        Ok(read) => read,
+        Err(refusal) => return refuse(entry, refusal),
+    };
+    let mut call = Call::new(head.method, path, passed_on(head.headers), parsed, entry);
+    call.memory.push(memory);
+    if call.wants_stream() {
+        hold::stream(call.dialect, Box::pin(respond(gateway, call))).await
+    } else {
+        respond(gateway, call).await
+    }
+}
+
+/// Answers one line of a batch.
+pub(super) async fn for_batch(gateway: Arc<Gateway>, path: &str, body: Bytes) -> Response {
+    let entry = Entry::begin(&gateway, &Method::POST, path);
+    let headers = HeaderMap::from_iter([(
+        header::CONTENT_TYPE,
+        HeaderValue::from_static("application/json"),
+    )]);
+    match Parsed::of(&gateway, &Method::POST, path, &headers, body, Class::Batch).await {
+        Ok(parsed) => {
+            respond(
+                gateway,
+                Call::new(Method::POST, path, headers, parsed, entry),
+            )
+            .await
+        }
+        Err(refusal) => refuse(entry, refusal),
+    }
+}
+
+fn refuse(mut entry: Entry, refusal: ApiError) -> Response {
+    entry.fail(&refusal);
+    refusal.into_response()
+}
+
+async fn respond(gateway: Arc<Gateway>, mut call: Call) -> Response {
+    call.model.meter.requests.inc();
+    if let Some(answer) = ollama_api::answer_if_only_loading(&call) {
+        return call.conclude(answer);
+    }
+    let dialect = call.dialect;
+    let wants_stream = call.wants_stream();
+    let (slot, plan) = match answer::begin(&gateway, &mut call).await {
+        Ok(begun) => begun,
+        Err(error) => return call.conclude(Err(error)),
+    };
+    if plan.is_split {
+        drop(slot);
+        return Box::pin(split::answer(gateway, call)).await;
+    }
+    let response = answer::perform(gateway, call, slot).await;
+    match plan.restater {
+        Some(restater) => {
+            Box::pin(restate::answer(response, restater, dialect, wants_stream)).await
+        }
+        None => response,
+    }
+}

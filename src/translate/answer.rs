@@ -1,0 +1,128 @@
+//! Restating the answer to a chat in the API in which the client asked.
+
+use serde_json::{Value, json};
+
+use super::calls::{ToolCall, ToolCalls};
+use super::{items, text};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Reasoning,
+    Text,
+}
+
+/// Some more of an answer.
+pub(super) struct Piece<'a> {
+    pub kind: Kind,
+    pub text: &'a str,
+    pub logprobs: &'a [Value],
+}
+
+/// What is known only once an answer is over.
+#[derive(Default)]
+pub(super) struct Ending {
+    pub calls: Vec<ToolCall>,
+    /// Whether it ran out of tokens.
+    pub is_cut: bool,
+    pub stop_sequence: Option<String>,
+    pub tokens_in: u64,
+    /// Of those.
+    pub tokens_cached: u64,
+    pub tokens_out: u64,
+    pub tokens_of_reasoning: u64,
+    pub embeddings: Vec<Value>,
+}
+
+/// Writes one API's events, and builds up the whole answer as it goes.
+pub(super) trait Writer: Send + Sync {
+    fn begin(&mut self, _events: &mut Vec<Value>) {}
+
+    fn write(&mut self, piece: Piece<'_>, events: &mut Vec<Value>);
+
+    /// Returns the whole answer.
+    fn end(&mut self, ending: &Ending, events: &mut Vec<Value>) -> Value;
+}
+
+pub(crate) struct Restater {
+    writer: Box<dyn Writer>,
+    has_begun: bool,
+    calls: ToolCalls,
+    ending: Ending,
+}
+
+/// A choice's `logprobs` as a chat lists them, also if they are a completion's.
+fn listed_tokens(logprobs: &Value) -> Vec<Value> {
+    let mut tokens = items(&logprobs["content"]).to_vec();
+    for (at, token) in items(&logprobs["tokens"]).iter().enumerate() {
+        let alternatives = logprobs["top_logprobs"][at]
+            .as_object()
+            .into_iter()
+            .flatten();
+        let alternatives: Vec<_> = alternatives
+            .map(|(token, logprob)| json!({ "token": token, "logprob": logprob }))
+            .collect();
+        let logprob = &logprobs["token_logprobs"][at];
+        tokens.push(json!({ "token": token, "logprob": logprob, "top_logprobs": alternatives }));
+    }
+    tokens
+}
+
+impl Restater {
+    pub(super) fn new(writer: impl Writer + 'static) -> Self {
+        Self {
+            writer: Box::new(writer),
+            has_begun: false,
+            calls: ToolCalls::default(),
+            ending: Ending::default(),
+        }
+    }
+
+    /// Takes one event of a stream, or a whole answer, and adds the client's events for it.
+    pub fn take(&mut self, answer: &Value, events: &mut Vec<Value>) {
+        if !std::mem::replace(&mut self.has_begun, true) {
+            self.writer.begin(events);
+        }
+        let choice = &answer["choices"][0];
+        let message = choice.get("message").unwrap_or(&choice["delta"]);
+        let thought = message["reasoning_content"].as_str();
+        let thought = thought.unwrap_or(text(&message["reasoning"]));
+        let said = choice["text"].as_str().unwrap_or(text(&message["content"]));
+        let logprobs = &listed_tokens(&choice["logprobs"])[..];
+        for (kind, text) in [(Kind::Reasoning, thought), (Kind::Text, said)] {
+            let is_last = kind == Kind::Text || said.is_empty();
+            let logprobs = if is_last { logprobs } else { &[] };
+            if !text.is_empty() {
+                self.writer.write(
+                    Piece {
+                        kind,
+                        text,
+                        logprobs,
+                    },
+                    events,
+                );
+            }
+        }
+        self.calls.absorb(&message["tool_calls"]);
+
+        let ending = &mut self.ending;
+        ending.is_cut |= choice["finish_reason"] == "length";
+        if let Some(stop) = choice["stop_reason"].as_str() {
+            ending.stop_sequence = Some(stop.into());
+        }
+        let vectors = items(&answer["data"]).iter().map(|item| &item["embedding"]);
+        ending.embeddings.extend(vectors.cloned());
+        if let Some(usage) = answer.get("usage").filter(|usage| usage.is_object()) {
+            let count = |pointer| usage.pointer(pointer).and_then(Value::as_u64).unwrap_or(0);
+            ending.tokens_in = count("/prompt_tokens");
+            ending.tokens_cached = count("/prompt_tokens_details/cached_tokens");
+            ending.tokens_out = count("/completion_tokens");
+            ending.tokens_of_reasoning = count("/completion_tokens_details/reasoning_tokens");
+        }
+    }
+
+    /// Adds the last events, and returns the whole answer.
+    pub fn finish(&mut self, events: &mut Vec<Value>) -> Value {
+        self.ending.calls = self.calls.take();
+        self.writer.end(&self.ending, events)
+    }
+}

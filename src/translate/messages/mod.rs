@@ -1,0 +1,166 @@
+//! Anthropic's Messages API, restated as a chat.
+
+mod writer;
+
+use serde_json::{Value, json};
+
+use self::writer::MessageWriter;
+use super::chat::{self, Conversation};
+use super::{Api, Request, Restater, Rule, items, text};
+use crate::types::Reasoning;
+
+pub(super) const RULES: &[Rule] = &[Rule::pass(&[
+    "messages",
+    "system",
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "stop_sequences",
+    "tools",
+    "tool_choice",
+    "thinking",
+    "output_config",
+    "output_format",
+])];
+
+pub(super) fn restate(request: &mut Request) -> Restater {
+    let writer = MessageWriter::new(request.fields.value("model"));
+    request.api = Api::Chat;
+    for name in ["metadata", "service_tier", "n"] {
+        request.fields.remove(name);
+    }
+    let messages = messages(request);
+    request.fields.set("messages", &messages);
+    restate_tools(request);
+
+    let config = request.fields.take("output_config").unwrap_or_default();
+    let format = request.fields.take("output_format");
+    let schema = &format.as_ref().unwrap_or(&config["format"])["schema"];
+    if schema.is_object() {
+        request
+            .fields
+            .set("response_format", &chat::strict_format(schema));
+    }
+    restate_thinking(request, &config["effort"]);
+
+    // An engine does not say which of them it met, or whether it met any.
+    let stops = request.fields.take("stop_sequences").unwrap_or_default();
+    let stops = items(&stops)
+        .iter()
+        .map(text)
+        .filter(|stop| !stop.is_empty());
+    request.repairs.stops = stops.map(String::from).collect();
+    if !request.repairs.stops.is_empty() {
+        request.fields.set("stream", &true);
+    }
+    chat::ask_for_usage(&mut request.fields);
+    Restater::new(writer)
+}
+
+fn restate_thinking(request: &mut Request, effort: &Value) {
+    let thinking = request.fields.take("thinking").unwrap_or_default();
+    match (request.abilities.reasoning, thinking["type"].as_str()) {
+        (Reasoning::OnOrOff, Some(mode)) => {
+            request.set_template_variable("enable_thinking", json!(mode != "disabled"));
+        }
+        (Reasoning::ByEffort, _) if effort.is_string() => {
+            request.fields.set("reasoning_effort", effort);
+        }
+        _ => {}
+    }
+    if let Some(budget) = thinking["budget_tokens"].as_u64() {
+        request.fields.set("thinking_budget_tokens", &budget);
+    }
+}
+
+fn messages(request: &mut Request) -> Vec<Value> {
+    let mut chat = Conversation::default();
+    let system = request.fields.take("system").unwrap_or_default();
+    chat.add("system", parts(&system, request));
+    for message in items(&request.fields.value("messages")) {
+        let role = text(&message["role"]);
+        let of_type = |kind: &'static str| {
+            items(&message["content"])
+                .iter()
+                .filter(move |block| block["type"] == kind)
+        };
+        for result in of_type("tool_result") {
+            chat.add_result(&result["tool_use_id"], parts(&result["content"], request));
+        }
+        for thought in of_type("thinking") {
+            chat.add_reasoning(text(&thought["thinking"]));
+        }
+        let said = parts(&message["content"], request);
+        if !said.is_empty() {
+            chat.add(role, said);
+        }
+        for call in of_type("tool_use") {
+            chat.add_call(&call["id"], &call["name"], &call["input"].to_string());
+        }
+    }
+    chat.into_messages()
+}
+
+/// The text and the images among some blocks.
+fn parts(content: &Value, request: &mut Request) -> Vec<Value> {
+    let plain = content.as_str().filter(|text| !text.is_empty());
+    let mut parts = Vec::from_iter(plain.map(chat::text_part));
+    for block in items(content) {
+        let source = &block["source"];
+        match (text(&block["type"]), text(&source["type"])) {
+            ("text", _) => parts.push(chat::text_part(text(&block["text"]))),
+            ("document", "text") => parts.push(chat::text_part(text(&source["data"]))),
+            ("image", "url") => parts.push(chat::image_part(text(&source["url"]))),
+            ("image", "base64") => {
+                let (kind, data) = (text(&source["media_type"]), text(&source["data"]));
+                parts.push(chat::image_part(&format!("data:{kind};base64,{data}")));
+            }
+            (
+                "tool_use" | "tool_result" | "tool_reference" | "thinking" | "redacted_thinking",
+                _,
+            ) => {}
+            _ => request.refuse_part_of(
+                "messages",
+                "they can hold only text, images, thinking and the use of your own tools",
+            ),
+        }
+    }
+    parts
+}
+
+fn restate_tools(request: &mut Request) {
+    // Anthropic's own tools have no schema. They stay as they are, and the chat's rules refuse them.
+    let as_function = |tool: &Value| {
+        if !tool["input_schema"].is_object() {
+            return tool.clone();
+        }
+        let mut function = json!({
+            "name": tool["name"], "description": text(&tool["description"]), "parameters": tool["input_schema"],
+        });
+        if tool["strict"] == true {
+            function["strict"] = json!(true);
+        }
+        json!({ "type": "function", "function": function })
+    };
+    let fields = &mut request.fields;
+    if let Some(tools) = fields.take("tools") {
+        fields.set(
+            "tools",
+            &Vec::from_iter(items(&tools).iter().map(as_function)),
+        );
+    }
+    let choice = fields.take("tool_choice").unwrap_or_default();
+    match text(&choice["type"]) {
+        "any" => fields.set("tool_choice", &"required"),
+        "none" => fields.set("tool_choice", &"none"),
+        "tool" => fields.set(
+            "tool_choice",
+            &json!({ "type": "function", "function": { "name": choice["name"] } }),
+        ),
+        _ => {}
+    }
+    if choice["disable_parallel_tool_use"] == true {
+        fields.set("parallel_tool_calls", &false);
+    }
+}

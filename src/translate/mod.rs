@@ -1,0 +1,270 @@
+//! Making each field of a request take effect on an engine, or refusing it. No I/O happens here.
+//!
+//! An engine's [`Table`] has [`Rule`]s for the fields of each API that it speaks. A request in an API that it does not
+//! speak is first restated as a chat, and so is the answer on its way back. Whatever a rule cannot get from the engine,
+//! it leaves as [`Repairs`] to be made on the answer.
+
+mod answer;
+mod calls;
+mod chat;
+pub(crate) mod known;
+mod messages;
+mod ollama_api;
+mod repair;
+mod responses;
+pub(crate) mod shared;
+#[cfg(test)]
+mod tests;
+pub(crate) mod tools;
+
+use serde_json::Value;
+
+pub(crate) use self::answer::Restater;
+pub(crate) use self::ollama_api::SAMPLING_OPTIONS;
+pub(crate) use self::repair::{Repairer, Repairs};
+use crate::openai::Fields;
+use crate::types::Abilities;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Api {
+    Chat,
+    Completions,
+    Embeddings,
+    Responses,
+    Messages,
+    OllamaChat,
+    OllamaGenerate,
+    OllamaEmbed,
+    /// The older of Ollama's two routes, for one text.
+    OllamaEmbeddings,
+}
+
+impl Api {
+    pub const ALL: [Self; 9] = [
+        Self::Chat,
+        Self::Completions,
+        Self::Embeddings,
+        Self::Responses,
+        Self::Messages,
+        Self::OllamaChat,
+        Self::OllamaGenerate,
+        Self::OllamaEmbed,
+        Self::OllamaEmbeddings,
+    ];
+
+    pub fn route(self) -> &'static str {
+        match self {
+            Self::Chat => "/v1/chat/completions",
+            Self::Completions => "/v1/completions",
+            Self::Embeddings => "/v1/embeddings",
+            Self::Responses => "/v1/responses",
+            Self::Messages => "/v1/messages",
+            Self::OllamaChat => "/api/chat",
+            Self::OllamaGenerate => "/api/generate",
+            Self::OllamaEmbed => "/api/embed",
+            Self::OllamaEmbeddings => "/api/embeddings",
+        }
+    }
+
+    pub fn at(route: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|api| api.route() == route)
+    }
+
+    /// The fields that survive when a request is restated. Those of the chat that it becomes have the engine's rules.
+    pub fn restated_rules(self) -> &'static [Rule] {
+        match self {
+            Self::Chat | Self::Completions | Self::Embeddings => &[],
+            Self::Responses => responses::RULES,
+            Self::Messages => messages::RULES,
+            _ => ollama_api::RULES,
+        }
+    }
+}
+
+/// What an engine does with each field. A [known](known::of) field that has no rule is refused.
+pub(crate) struct Table {
+    pub chat: &'static [Rule],
+    pub completions: &'static [Rule],
+    pub embeddings: &'static [Rule],
+    /// `None` for these two if it lacks the route, or cannot be trusted with it.
+    pub responses: Option<&'static [Rule]>,
+    pub messages: Option<&'static [Rule]>,
+    /// Whether it is Ollama, which is given requests in its own API as they are.
+    pub speaks_ollama: bool,
+    /// Routes that another engine has.
+    pub missing_routes: &'static [&'static str],
+}
+
+impl Table {
+    /// `None` if a request in this API has to be restated.
+    pub fn rules(&self, api: Api) -> Option<&'static [Rule]> {
+        match api {
+            Api::Chat => Some(self.chat),
+            Api::Completions => Some(self.completions),
+            Api::Embeddings => Some(self.embeddings),
+            Api::Responses => self.responses,
+            Api::Messages => self.messages,
+            _ => self.speaks_ollama.then_some(ollama_api::OWN_RULES),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Rule {
+    pub fields: &'static [&'static str],
+    pub translation: Option<Translation>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Translation {
+    /// For the docs.
+    #[cfg_attr(not(test), expect(dead_code))]
+    pub summary: &'static str,
+    /// It runs once, if the request has any of the rule's fields. It may still refuse some values.
+    apply: fn(&mut Request),
+}
+
+impl Rule {
+    pub const fn pass(fields: &'static [&'static str]) -> Self {
+        Self {
+            fields,
+            translation: None,
+        }
+    }
+
+    pub const fn translate(
+        fields: &'static [&'static str],
+        summary: &'static str,
+        apply: fn(&mut Request),
+    ) -> Self {
+        Self {
+            fields,
+            translation: Some(Translation { summary, apply }),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Refusal {
+    pub field: &'static str,
+    /// `None` where the engine has nothing like it.
+    pub reason: Option<&'static str>,
+}
+
+/// A request on its way to the form in which an engine obeys it.
+pub(crate) struct Request {
+    pub api: Api,
+    pub fields: Fields,
+    pub abilities: Abilities,
+    pub repairs: Repairs,
+    /// What they name has been taken out of `fields`.
+    pub refusals: Vec<Refusal>,
+    /// Set if the client's API is not the one in which the engine is asked.
+    pub restater: Option<Restater>,
+    /// A rule sets this if the engine's own route will not do for this request.
+    pub must_be_restated: bool,
+}
+
+impl Request {
+    pub fn translated(api: Api, fields: Fields, abilities: Abilities, table: &Table) -> Self {
+        let mut request = Self {
+            api,
+            fields,
+            abilities,
+            repairs: Repairs::default(),
+            refusals: Vec::new(),
+            restater: None,
+            must_be_restated: false,
+        };
+        match table.rules(api) {
+            Some(rules) => request.follow(rules),
+            None => request.must_be_restated = true,
+        }
+        if request.must_be_restated {
+            request.follow(api.restated_rules());
+            request.restater = match api {
+                Api::Chat | Api::Completions | Api::Embeddings => None,
+                Api::Responses => Some(responses::restate(&mut request)),
+                Api::Messages => Some(messages::restate(&mut request)),
+                _ => Some(ollama_api::restate(&mut request)),
+            };
+            request.follow(table.rules(request.api).unwrap_or_default());
+        }
+        request
+    }
+
+    fn follow(&mut self, rules: &[Rule]) {
+        for field in known::of(self.api) {
+            let has_rule = || rules.iter().any(|rule| rule.fields.contains(&field.name));
+            if field.is_asked_in(&self.fields) && !has_rule() {
+                self.fields.remove(field.name);
+                self.refusals.push(Refusal {
+                    field: field.name,
+                    reason: None,
+                });
+            }
+        }
+        for rule in rules {
+            if let Some(translation) = rule.translation
+                && rule.fields.iter().any(|name| self.gives(name))
+            {
+                (translation.apply)(self);
+            }
+        }
+    }
+
+    fn gives(&self, name: &str) -> bool {
+        self.fields.raw(name).is_some_and(|raw| raw != b"null")
+    }
+
+    /// Whether a known field is there, and is neither empty nor at its default.
+    pub fn asks_for(&self, name: &str) -> bool {
+        known::of(self.api).any(|field| field.name == name && field.is_asked_in(&self.fields))
+    }
+
+    pub fn refuse(&mut self, field: &'static str, reason: &'static str) {
+        self.fields.remove(field);
+        self.refuse_part_of(field, reason);
+    }
+
+    /// The caller leaves that part out.
+    pub fn refuse_part_of(&mut self, field: &'static str, reason: &'static str) {
+        let refusal = Refusal {
+            field,
+            reason: Some(reason),
+        };
+        if !self.refusals.contains(&refusal) {
+            self.refusals.push(refusal);
+        }
+    }
+
+    /// Sets a variable of the chat template, unless the client has.
+    fn set_template_variable(&mut self, name: &str, value: Value) {
+        let mut variables: serde_json::Map<_, _> =
+            self.fields.get("chat_template_kwargs").unwrap_or_default();
+        variables.entry(name).or_insert(value);
+        self.fields.set("chat_template_kwargs", &variables);
+    }
+}
+
+/// A list's items, or none for any other value.
+pub(crate) fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// A string's text, or none for any other value.
+pub(crate) fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+/// Sets a member of an object, and leaves any other value as it is.
+pub(crate) fn put(object: &mut Value, name: &str, value: impl Into<Value>) {
+    if let Some(members) = object.as_object_mut() {
+        members.insert(name.into(), value.into());
+    }
+}
+
+/// Random where it can be: ids need only differ from each other.
+pub(crate) fn new_id(prefix: &str) -> String {
+    format!("{prefix}{}", crate::os::random_hex(12).unwrap_or_default())
+}

@@ -1,0 +1,257 @@
+//! Making an answer what its request asked for, where the engine does not. The same steps serve a whole answer and
+//! each event of a stream.
+
+use std::collections::BTreeMap;
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use http::StatusCode;
+use serde_json::{Map, Value, json};
+
+use super::calls::{self, CallRepairs, ToolCalls};
+use super::{items, put, text};
+use crate::openai::ApiError;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Repairs {
+    /// Each prompt and choice must be a request of its own.
+    pub is_split: bool,
+    /// The answer ends before the first of these, and says which it was. It must be streamed.
+    pub stops: Vec<String>,
+    pub(super) calls: CallRepairs,
+    pub(super) text_schema: Option<Value>,
+    /// How many alternatives each token may have.
+    pub(super) top_logprobs: Option<usize>,
+    pub(super) echo: Option<String>,
+    pub(super) dimensions: Option<usize>,
+    pub(super) to_base64: bool,
+}
+
+pub(crate) struct Repairer {
+    repairs: Repairs,
+    choices: BTreeMap<u64, Progress>,
+    /// For the usage of an answer that a stop sequence ends, which the engine never gets to tell.
+    pub prompt_tokens: u64,
+    /// Whether the rest of the engine's answer is unwanted.
+    pub is_over: bool,
+}
+
+/// What has come of one choice so far.
+#[derive(Default)]
+struct Progress {
+    text: String,
+    calls: ToolCalls,
+    /// Text that may be the start of a stop sequence.
+    withheld: String,
+    /// Engines send a token in each event.
+    events_with_text: u64,
+    /// In characters, where the next token starts.
+    offset: usize,
+    has_begun: bool,
+}
+
+fn invalid_answer(fault: String) -> ApiError {
+    let message = format!("{fault}; ask again, or use a simpler schema or a stronger model");
+    ApiError::new(StatusCode::BAD_GATEWAY, "invalid_answer", message)
+}
+
+fn items_mut<'a>(
+    value: &'a mut Value,
+    pointer: &str,
+) -> impl Iterator<Item = &'a mut Value> + use<'a> {
+    let list = value.pointer_mut(pointer).and_then(Value::as_array_mut);
+    list.into_iter().flatten()
+}
+
+impl Repairer {
+    /// `None` if there is nothing to repair.
+    pub fn of(repairs: Repairs) -> Option<Self> {
+        (repairs != Repairs::default()).then_some(Self {
+            repairs,
+            choices: BTreeMap::new(),
+            prompt_tokens: 0,
+            is_over: false,
+        })
+    }
+
+    pub fn mend(&mut self, answer: &mut Value) -> Result<(), ApiError> {
+        for item in items_mut(answer, "/data") {
+            self.repairs.mend_embedding(item)?;
+        }
+        let mut tokens_until_stop = None;
+        for choice in items_mut(answer, "/choices") {
+            let index = choice["index"].as_u64().unwrap_or(0);
+            let progress = self.choices.entry(index).or_default();
+            self.repairs.trim_alternatives(choice);
+            if choice["text"].is_string() {
+                self.repairs.mend_completion(choice, progress);
+                continue;
+            }
+            if progress.cut_at_stop(choice, &self.repairs.stops) {
+                tokens_until_stop = Some(progress.events_with_text);
+            }
+            self.repairs
+                .mend_message(choice, progress)
+                .map_err(invalid_answer)?;
+        }
+        if let Some(tokens) = tokens_until_stop {
+            let usage = json!({ "prompt_tokens": self.prompt_tokens, "completion_tokens": tokens });
+            put(answer, "usage", usage);
+            self.is_over = true;
+        }
+        Ok(())
+    }
+}
+
+impl Repairs {
+    fn mend_embedding(&self, item: &mut Value) -> Result<(), ApiError> {
+        let numbers = items(&item["embedding"]).iter().filter_map(Value::as_f64);
+        let mut vector: Vec<f32> = numbers.map(|number| number as f32).collect();
+        if let Some(count) = self.dimensions {
+            if count > vector.len() {
+                let message = format!(
+                    "`dimensions` can be {} at most for this model",
+                    vector.len()
+                );
+                return Err(ApiError::invalid(message).of_field("dimensions"));
+            }
+            vector.truncate(count);
+            let length = vector.iter().map(|x| x * x).sum::<f32>().sqrt();
+            for number in &mut vector {
+                *number /= length.max(f32::MIN_POSITIVE);
+            }
+        }
+        if self.to_base64 {
+            let bytes: Vec<_> = vector.iter().flat_map(|x| x.to_le_bytes()).collect();
+            put(item, "embedding", STANDARD.encode(bytes));
+        } else {
+            put(item, "embedding", vector);
+        }
+        Ok(())
+    }
+
+    fn trim_alternatives(&self, choice: &mut Value) {
+        let Some(count) = self.top_logprobs else {
+            return;
+        };
+        for token in items_mut(choice, "/logprobs/content") {
+            if let Some(Value::Array(alternatives)) = token.get_mut("top_logprobs") {
+                alternatives.truncate(count);
+            }
+        }
+    }
+
+    fn mend_completion(&self, choice: &mut Value, progress: &mut Progress) {
+        if choice["logprobs"]["content"].is_array() {
+            let columns = progress.in_columns(items(&choice["logprobs"]["content"]));
+            put(choice, "logprobs", columns);
+        }
+        if let Some(prompt) = self.echo.as_ref().filter(|_| !progress.has_begun) {
+            put(choice, "text", format!("{prompt}{}", text(&choice["text"])));
+        }
+        progress.has_begun = true;
+    }
+
+    /// Calls are held back until the answer ends, since only then can they be checked.
+    fn mend_message(&self, choice: &mut Value, progress: &mut Progress) -> Result<(), String> {
+        let finish_reason = text(&choice["finish_reason"]).to_owned();
+        let is_streamed = choice.get("message").is_none();
+        let part = if is_streamed { "delta" } else { "message" };
+        let Some(message) = choice.get_mut(part).and_then(Value::as_object_mut) else {
+            return Ok(());
+        };
+        if self.calls.in_text.is_some() || self.text_schema.is_some() {
+            progress.text += message.get("content").map_or("", text);
+        }
+        if self.calls.in_text.is_some() {
+            message.insert("content".into(), Value::Null);
+        }
+        let pieces = message.shift_remove("tool_calls");
+        progress.calls.absorb(&pieces.unwrap_or_default());
+        if finish_reason.is_empty() {
+            return Ok(());
+        }
+
+        let is_cut = finish_reason == "length";
+        let calls = self
+            .calls
+            .settle(progress.calls.take(), &progress.text, is_cut)?;
+        let Some(first) = calls.first() else {
+            let Some(schema) = self.text_schema.as_ref().filter(|_| !is_cut) else {
+                return Ok(());
+            };
+            return calls::check(serde_json::from_str(&progress.text).ok(), schema)
+                .map_err(|fault| format!("the answer does not fit its `strict` schema: {fault}"));
+        };
+        let (name, value) = if self.calls.is_function_call {
+            ("function_call", first.function())
+        } else {
+            let listed = calls.iter().enumerate().map(|(index, call)| {
+                json!({ "index": index, "id": call.id, "type": "function", "function": call.function() })
+            });
+            ("tool_calls", listed.collect())
+        };
+        message.insert(name.into(), value);
+        if !is_cut {
+            put(choice, "finish_reason", name);
+        }
+        Ok(())
+    }
+}
+
+impl Progress {
+    /// A chat lists its tokens, and a completion has a list for each of their properties.
+    fn in_columns(&mut self, tokens: &[Value]) -> Value {
+        let column = |name: &str| Vec::from_iter(tokens.iter().map(|token| token[name].clone()));
+        let mut offsets = Vec::new();
+        let mut alternatives = Vec::new();
+        for token in tokens {
+            offsets.push(self.offset);
+            self.offset += text(&token["token"]).chars().count();
+            let likeliest = items(&token["top_logprobs"]).iter().chain([token]);
+            let by_text = likeliest.map(|one| (text(&one["token"]).into(), one["logprob"].clone()));
+            alternatives.push(Map::from_iter(by_text));
+        }
+        json!({
+            "tokens": column("token"),
+            "token_logprobs": column("logprob"),
+            "top_logprobs": alternatives,
+            "text_offset": offsets,
+        })
+    }
+
+    /// Returns whether a stop sequence has ended the choice. Its `stop_reason` then says which, as vLLM's does.
+    fn cut_at_stop(&mut self, choice: &mut Value, stops: &[String]) -> bool {
+        if stops.is_empty() {
+            return false;
+        }
+        let delta = &choice["delta"];
+        let kinds = ["content", "reasoning_content", "reasoning"];
+        self.events_with_text += u64::from(kinds.iter().any(|kind| !text(&delta[kind]).is_empty()));
+        self.withheld += text(&delta["content"]);
+        let found = stops
+            .iter()
+            .filter_map(|stop| Some((self.withheld.find(stop)?, stop)))
+            .min();
+        let may_begin_one = |at: &usize| {
+            stops
+                .iter()
+                .any(|stop| stop.starts_with(&self.withheld[*at..]))
+        };
+        let mut starts = self.withheld.char_indices().map(|(at, _)| at);
+        let end = match found {
+            Some((at, _)) => at,
+            None if choice["finish_reason"].is_string() => self.withheld.len(),
+            None => starts.find(may_begin_one).unwrap_or(self.withheld.len()),
+        };
+        let cleared: String = self.withheld.drain(..end).collect();
+        if let Some(delta) = choice.get_mut("delta") {
+            put(delta, "content", cleared);
+        }
+        if let Some((_, stop)) = found {
+            put(choice, "finish_reason", "stop");
+            put(choice, "stop_reason", stop.as_str());
+        }
+        found.is_some()
+    }
+}

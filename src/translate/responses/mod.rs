@@ -1,0 +1,155 @@
+//! OpenAI's Responses API, restated as a chat.
+
+mod writer;
+
+use serde_json::{Value, json};
+
+use self::writer::ResponseWriter;
+use super::chat::{self, Conversation};
+use super::{Api, Request, Restater, Rule, items, put, text};
+
+pub(super) const RULES: &[Rule] = &[Rule::pass(&[
+    "input",
+    "instructions",
+    "max_output_tokens",
+    "temperature",
+    "top_p",
+    "text",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "reasoning",
+    "include",
+    "top_logprobs",
+])];
+
+/// They mean nothing to a chat, or something else.
+const OWN_FIELDS: [&str; 12] = [
+    "previous_response_id",
+    "conversation",
+    "prompt",
+    "background",
+    "context_management",
+    "max_tool_calls",
+    "metadata",
+    "service_tier",
+    "store",
+    "stream_options",
+    "truncation",
+    "n",
+];
+
+pub(super) fn restate(request: &mut Request) -> Restater {
+    let writer = ResponseWriter::new(&request.fields);
+    request.api = Api::Chat;
+    for name in OWN_FIELDS {
+        request.fields.remove(name);
+    }
+    let messages = messages(request);
+    restate_tools(request);
+
+    let fields = &mut request.fields;
+    fields.set("messages", &messages);
+    fields.rename("max_output_tokens", "max_tokens");
+    let format = fields.take("text").unwrap_or_default()["format"].clone();
+    match text(&format["type"]) {
+        "json_schema" => fields.set(
+            "response_format",
+            &json!({ "type": "json_schema", "json_schema": format }),
+        ),
+        "json_object" => fields.set("response_format", &format),
+        _ => {}
+    }
+    if let Some(effort) = fields.take("reasoning").unwrap_or_default()["effort"].as_str() {
+        fields.set("reasoning_effort", &effort);
+    }
+    let included = fields.take("include").unwrap_or_default();
+    if items(&included).contains(&json!("message.output_text.logprobs"))
+        || fields.get::<u64>("top_logprobs") > Some(0)
+    {
+        fields.set("logprobs", &true);
+    }
+    chat::ask_for_usage(fields);
+    Restater::new(writer)
+}
+
+fn messages(request: &mut Request) -> Vec<Value> {
+    let mut chat = Conversation::default();
+    if let Some(instructions) = request.fields.take("instructions") {
+        chat.add("system", vec![chat::text_part(text(&instructions))]);
+    }
+    let input = request.fields.take("input").unwrap_or_default();
+    if let Some(text) = input.as_str() {
+        chat.add("user", vec![chat::text_part(text)]);
+    }
+    for item in items(&input) {
+        match text(&item["type"]) {
+            "" | "message" => chat.add(text(&item["role"]), parts(&item["content"], request)),
+            "function_call" => {
+                chat.add_call(&item["call_id"], &item["name"], text(&item["arguments"]))
+            }
+            "function_call_output" => {
+                chat.add_result(&item["call_id"], parts(&item["output"], request))
+            }
+            "reasoning" => {
+                for part in items(&item["content"]) {
+                    chat.add_reasoning(text(&part["text"]));
+                }
+            }
+            "item_reference" => {
+                request.refuse_part_of("input", "no earlier item is kept: send it whole")
+            }
+            _ => request.refuse_part_of(
+                "input",
+                "it can hold only messages, reasoning and calls of functions",
+            ),
+        }
+    }
+    chat.into_messages()
+}
+
+fn parts(content: &Value, request: &mut Request) -> Vec<Value> {
+    let mut parts = Vec::from_iter(content.as_str().map(chat::text_part));
+    for part in items(content) {
+        match (text(&part["type"]), part["image_url"].as_str()) {
+            ("input_text" | "output_text" | "text", _) => {
+                parts.push(chat::text_part(text(&part["text"])))
+            }
+            ("refusal", _) => parts.push(chat::text_part(text(&part["refusal"]))),
+            ("input_image", Some(url)) => parts.push(chat::image_part(url)),
+            _ => request.refuse_part_of("input", "it can hold text and images, but no files"),
+        }
+    }
+    parts
+}
+
+/// A chat nests what this API has flat. Any other kind of tool stays as it is, and the chat's rules refuse it.
+fn nested(tool: &Value) -> Value {
+    let mut function = tool.as_object().cloned().unwrap_or_default();
+    if function
+        .shift_remove("type")
+        .is_none_or(|kind| kind != "function")
+    {
+        return tool.clone();
+    }
+    function.retain(|_, value| !value.is_null());
+    json!({ "type": "function", "function": function })
+}
+
+fn restate_tools(request: &mut Request) {
+    let fields = &mut request.fields;
+    if let Some(tools) = fields.take("tools") {
+        fields.set("tools", &Vec::from_iter(items(&tools).iter().map(nested)));
+    }
+    let mut choice = fields.value("tool_choice");
+    if choice["type"] == "allowed_tools" {
+        let tools = Vec::from_iter(items(&choice["tools"]).iter().map(nested));
+        put(&mut choice, "tools", tools);
+        fields.set(
+            "tool_choice",
+            &json!({ "type": "allowed_tools", "allowed_tools": choice }),
+        );
+    } else if choice.is_object() {
+        fields.set("tool_choice", &nested(&choice));
+    }
+}

@@ -1,0 +1,197 @@
+//! Rules that several engines' tables have in common.
+
+use memchr::memmem;
+use serde_json::{Value, json};
+
+use super::{Api, Request, Rule, items};
+use crate::types::Reasoning;
+
+pub(crate) const IMAGES: Rule = Rule::translate(
+    &["messages"],
+    "Images are refused for a model that cannot see",
+    check_images,
+);
+
+pub(crate) const SPLIT: Rule = Rule::translate(
+    &["n", "prompt"],
+    "Each prompt and choice is a request of its own, and their counts are added",
+    split,
+);
+
+pub(crate) const LOGPROBS: Rule = Rule::translate(
+    &["logprobs", "top_logprobs"],
+    "The answer gets OpenAI's shape, and as many alternatives as were asked for",
+    logprobs,
+);
+
+pub(crate) const ECHO: Rule = Rule::translate(
+    &["echo"],
+    "The prompt is put before the answer. Refused with `logprobs`, or for a prompt of tokens",
+    echo,
+);
+
+pub(crate) const TOKEN_LIMIT: Rule = Rule::translate(
+    &["max_tokens", "max_completion_tokens"],
+    "0 is refused",
+    check_token_limit,
+);
+
+pub(crate) const REASONING: Rule = Rule::translate(
+    &["reasoning_effort"],
+    "Given to the model's template. `none` is refused for a model that always reasons",
+    reasoning_effort,
+);
+
+pub(crate) const DIMENSIONS: Rule = Rule::translate(
+    &["dimensions"],
+    "The vector is cut, and scaled to length 1",
+    dimensions,
+);
+
+pub(crate) const BEST_OF: Rule = Rule::translate(&["best_of"], "Refused above `n`", best_of);
+
+fn check_images(request: &mut Request) {
+    let raw = request.fields.raw("messages").unwrap_or_default();
+    if request.abilities.sees || memmem::find(raw, b"\"image_url\"").is_none() {
+        return;
+    }
+    let mut messages: Vec<Value> = request.fields.get("messages").unwrap_or_default();
+    let mut has_image = false;
+    for message in &mut messages {
+        if let Some(Value::Array(parts)) = message.get_mut("content") {
+            has_image |= parts.iter().any(|part| part["type"] == "image_url");
+            parts.retain(|part| part["type"] != "image_url");
+        }
+    }
+    if has_image {
+        request.fields.set("messages", &messages);
+        request.refuse_part_of("messages", "this model cannot see images");
+    }
+}
+
+/// The prompts of a completion that lists several. A list of numbers is one prompt, in tokens.
+pub(crate) fn listed_prompts(fields: &crate::openai::Fields) -> Option<Vec<Value>> {
+    let inside = fields.raw("prompt")?.strip_prefix(b"[")?;
+    matches!(inside.trim_ascii_start(), [b'"' | b'[', ..]).then(|| fields.get("prompt"))?
+}
+
+fn split(request: &mut Request) {
+    request.repairs.is_split = request.fields.get::<u64>("n") > Some(1);
+    if request.api != Api::Completions {
+        return;
+    }
+    match listed_prompts(&request.fields).as_deref() {
+        Some([only]) => request.fields.set("prompt", only),
+        Some(_) => request.repairs.is_split = true,
+        None => {}
+    }
+}
+
+/// These engines give none at all unless they are asked for at least one alternative.
+fn logprobs(request: &mut Request) {
+    let fields = &mut request.fields;
+    let (name, count) = match (request.api, fields.value("logprobs")) {
+        (Api::Chat, Value::Bool(true)) => ("top_logprobs", fields.get("top_logprobs")),
+        (Api::Completions, Value::Bool(true)) => ("logprobs", None),
+        (Api::Completions, Value::Number(_)) => ("logprobs", fields.get("logprobs")),
+        _ => {
+            if request.asks_for("top_logprobs") {
+                request.refuse("top_logprobs", "it needs `logprobs` to be true");
+            }
+            request.fields.remove("top_logprobs");
+            return;
+        }
+    };
+    let count: usize = count.unwrap_or(0);
+    if count == 0 {
+        fields.set(name, &1);
+    }
+    if count == 0 || request.api == Api::Completions {
+        request.repairs.top_logprobs = Some(count);
+    }
+}
+
+fn echo(request: &mut Request) {
+    if !request.asks_for("echo") {
+        return;
+    }
+    if request.asks_for("logprobs") {
+        return request.refuse("echo", "it gives no `logprobs` for a prompt's own tokens");
+    }
+    let prompts = listed_prompts(&request.fields);
+    let prompts = prompts.unwrap_or_else(|| vec![request.fields.value("prompt")]);
+    if !prompts.iter().all(Value::is_string) {
+        return request.refuse("echo", "it cannot repeat a prompt that is given as tokens");
+    }
+    request.fields.remove("echo");
+    request.repairs.echo = request.fields.get("prompt");
+}
+
+fn check_token_limit(request: &mut Request) {
+    for name in ["max_tokens", "max_completion_tokens"] {
+        if request.fields.get(name) == Some(0) {
+            request.refuse(name, "it writes at least one token");
+            request.fields.set(name, &1);
+        }
+    }
+}
+
+fn reasoning_effort(request: &mut Request) {
+    let Some(effort) = request.fields.take("reasoning_effort") else {
+        return;
+    };
+    let is_off = effort == "none";
+    match request.abilities.reasoning {
+        Reasoning::Always | Reasoning::ByEffort if is_off => {
+            request.refuse("reasoning_effort", "this model always reasons");
+        }
+        Reasoning::Never | Reasoning::Always => {}
+        Reasoning::OnOrOff => request.set_template_variable("enable_thinking", json!(!is_off)),
+        Reasoning::ByEffort => {
+            // Templates know three levels.
+            let level = match effort.as_str() {
+                Some("minimal") => json!("low"),
+                Some("xhigh" | "max") => json!("high"),
+                _ => effort,
+            };
+            request.fields.set("reasoning_effort", &level);
+            request.set_template_variable("reasoning_effort", level);
+        }
+    }
+}
+
+fn dimensions(request: &mut Request) {
+    let Some(count) = request.fields.get("dimensions").filter(|count| *count > 0) else {
+        return request.refuse("dimensions", "it must be a whole number above 0");
+    };
+    request.fields.remove("dimensions");
+    request.repairs.dimensions = Some(count);
+    base64_afterwards(request);
+}
+
+pub(crate) fn base64_afterwards(request: &mut Request) {
+    if request.fields.value("encoding_format") == "base64" {
+        request.fields.remove("encoding_format");
+        request.repairs.to_base64 = true;
+    }
+}
+
+fn best_of(request: &mut Request) {
+    if request.fields.get::<u64>("best_of") > request.fields.get("n").or(Some(1)) {
+        request.refuse("best_of", "it does not rank its answers");
+    }
+    request.fields.remove("best_of");
+}
+
+/// Engines' grammars pass over some of a schema's keywords, so `strict` is checked on the answer.
+pub(crate) fn check_if_strict(request: &mut Request) {
+    let format = &request.fields.value("response_format")["json_schema"];
+    if format["strict"] == true && format["schema"].is_object() {
+        request.repairs.text_schema = Some(format["schema"].clone());
+    }
+}
+
+/// Whether a prompt or an input is given as tokens, or is a list of such.
+pub(crate) fn has_tokens(input: &Value) -> bool {
+    items(input).iter().any(|item| !item.is_string())
+}
