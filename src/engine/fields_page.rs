@@ -5,7 +5,7 @@ use crate::translate::{Api, Rule, Table, known};
 
 const OPENING: &str = "# Fields
 
-Generated from the engines' tables by `UPDATE_DOCS=1 cargo test --lib`. [Requests](requests.md) has the rules.
+Generated from the engines' tables by `UPDATE_DOCS=1 cargo test --lib fresh`. [Requests](requests.md) has the rules.
 
 | Word | The field is |
 |---|---|
@@ -79,6 +79,6 @@ fn the_page_of_fields_is_fresh() {
     }
     assert!(
         std::fs::read_to_string(path).unwrap() == page,
-        "run UPDATE_DOCS=1 cargo test --lib"
+        "run UPDATE_DOCS=1 cargo test --lib fresh"
     );
 }

@@ -180,8 +180,9 @@ impl Repairs {
             let Some(schema) = self.text_schema.as_ref().filter(|_| !is_cut) else {
                 return Ok(());
             };
-            return calls::check(serde_json::from_str(&progress.text).ok(), schema)
-                .map_err(|fault| format!("the answer does not fit its `strict` schema: {fault}"));
+            return calls::check(serde_json::from_str(&progress.text).ok(), schema).map_err(
+                |fault| format!("the answer does not fit its `response_format`: {fault}"),
+            );
         };
         let (name, value) = if self.calls.is_function_call {
             ("function_call", first.function())

@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 use super::{Api, Request, Rule, items};
 use crate::types::Reasoning;
 
+pub(super) const CANNOT_SEE: &str = "this model cannot see images";
+
 pub(crate) const IMAGES: Rule = Rule::translate(
     &["messages"],
     "Images are refused for a model that cannot see",
@@ -65,7 +67,7 @@ fn check_images(request: &mut Request) {
     }
     if has_image {
         request.fields.set("messages", &messages);
-        request.refuse_part_of("messages", "this model cannot see images");
+        request.refuse_part_of("messages", CANNOT_SEE);
     }
 }
 
@@ -189,6 +191,17 @@ pub(crate) fn check_if_strict(request: &mut Request) {
     if format["strict"] == true && format["schema"].is_object() {
         request.repairs.text_schema = Some(format["schema"].clone());
     }
+}
+
+/// For an engine that may not apply a format at all.
+pub(crate) fn check_format(request: &mut Request) {
+    if request.fields.value("response_format")["type"]
+        .as_str()
+        .is_some_and(|kind| kind != "text")
+    {
+        request.repairs.text_schema = Some(json!({}));
+    }
+    check_if_strict(request);
 }
 
 /// Whether a prompt or an input is given as tokens, or is a list of such.

@@ -25,14 +25,14 @@ pub(crate) const fn requiring(apply: fn(&mut Request)) -> Rule {
     )
 }
 
-/// For an engine that has no `tool_choice`.
+/// For one that does not.
 pub(crate) const BY_SCHEMA: Rule = Rule::translate(
     FIELDS,
     "A forced call is asked for by a JSON schema. A model that takes no tools refuses others. `strict` is checked on the answer",
     |request| choose(request, false, NOT_IN_TEMPLATE),
 );
 
-pub(crate) const NOT_IN_TEMPLATE: &str = "this model's chat template has no tools, so it can only be made to call one, with `tool_choice`";
+const NOT_IN_TEMPLATE: &str = "this model's chat template has no tools, so it can only be made to call one, with `tool_choice`";
 
 #[derive(Default)]
 struct Choice {

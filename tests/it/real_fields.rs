@@ -41,7 +41,14 @@ fn probe(route: &str, field: &str) -> Probe {
         }
         _ => nested(function),
     };
-    let room = limit(route, 60);
+    // This model does not really think, and engines wait for that before they hold it to a schema.
+    let without_thought = match route {
+        "/v1/chat/completions" => json!({ "reasoning_effort": "none" }),
+        "/v1/responses" => json!({ "reasoning": { "effort": "none" } }),
+        "/v1/messages" => json!({ "thinking": { "type": "disabled" } }),
+        _ => json!({ "think": false }),
+    };
+    let room = merged(&limit(route, 40), &without_thought);
     let with_tools = merged(&room, &json!({ "tools": [tool(&other), tool(&function)] }));
     let hot = json!({ "temperature": 2, "seed": 1 });
     let repetitive = json!({ "prompt": "ha ha ha ha ha ha", "messages": [{ "role": "user", "content": "Say ha ha ha ha ha ha" }], "max_tokens": 24 });
@@ -333,17 +340,22 @@ fn every_cell_holds(engine: &str, column: usize) {
             }
             continue;
         }
-        // Unless the same request gives the same answer twice, a difference shows nothing.
         let control = controls
             .entry(format!("{route} {without}"))
             .or_insert_with(|| {
-                let [first, second] = [(); 2].map(|()| gist(&http::post(&url, &route, &without).1));
-                if first != second {
-                    faults.push(format!("{route} {without} is not steady: {first} {second}"));
+                let ask = || gist(&http::post(&url, &route, &without).1).to_string();
+                let first = ask();
+                // Unless the same request gives the same answer twice, a mere difference shows nothing.
+                if marks.is_empty() && ask() != first {
+                    faults.push(format!("{route} {without} is not steady"));
                 }
-                first.to_string()
+                first
             });
         let answer = gist(&answer).to_string();
+        // llama.cpp ends every streamed completion with its usage.
+        if field == "stream_options" && answer.ends_with(",1]") {
+            continue;
+        }
         let shows = |mark: &&str| answer.contains(mark) && !control.contains(mark);
         if status != 200 || answer == *control || !marks.iter().all(shows) {
             faults.push(format!(

@@ -44,7 +44,8 @@ pub(super) const TABLE: Table = Table {
         shared::LOGPROBS,
         shared::REASONING,
         tools::FUNCTIONS,
-        tools::requiring(|request| tools::choose(request, true, tools::NOT_IN_TEMPLATE)),
+        // Its own `required` lets a model write any amount of prose before the call.
+        tools::BY_SCHEMA,
         RESPONSE_FORMAT,
     ],
     completions: &[

@@ -44,8 +44,8 @@ pub(super) const TABLE: Table = Table {
         tools::BY_SCHEMA,
         Rule::translate(
             &["response_format"],
-            "`strict` is checked on the answer",
-            shared::check_if_strict,
+            "Checked on the answer: Ollama applies it only once a model that can think has thought",
+            shared::check_format,
         ),
     ],
     completions: &[

@@ -4,11 +4,12 @@ mod writer;
 
 use std::collections::VecDeque;
 
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use self::writer::LineWriter;
 use super::chat::{self, Conversation};
-use super::{Api, Request, Restater, Rule, items, text};
+use super::{Api, Request, Restater, Rule, items, shared, text};
 use crate::openai::Fields;
 use crate::types::Reasoning;
 
@@ -31,7 +32,15 @@ const RESTATED: Rule = Rule::pass(&[
 
 pub(super) const RULES: &[Rule] = &[RESTATED];
 /// For Ollama itself.
-pub(super) const OWN_RULES: &[Rule] = &[RESTATED, Rule::pass(&["template", "context"])];
+pub(super) const OWN_RULES: &[Rule] = &[
+    Rule::translate(
+        &["images", "messages"],
+        "Images are refused for a model that cannot see",
+        check_images,
+    ),
+    RESTATED,
+    Rule::pass(&["template", "context"]),
+];
 
 /// The `options` that have the same name in a chat. Of the others, only `num_predict` bears on an answer.
 pub(crate) const SAMPLING_OPTIONS: [&str; 11] = [
@@ -47,6 +56,28 @@ pub(crate) const SAMPLING_OPTIONS: [&str; 11] = [
     "seed",
     "stop",
 ];
+
+fn check_images(request: &mut Request) {
+    /// All that is read of a message, whose content may be large.
+    #[derive(serde::Deserialize)]
+    struct Message {
+        images: Option<Vec<IgnoredAny>>,
+    }
+    if request.abilities.sees {
+        return;
+    }
+    if request.asks_for("images") {
+        request.refuse("images", shared::CANNOT_SEE);
+    }
+    let messages: Vec<Message> = request.fields.get("messages").unwrap_or_default();
+    if messages
+        .iter()
+        .flat_map(|message| &message.images)
+        .any(|images| !images.is_empty())
+    {
+        request.refuse_part_of("messages", shared::CANNOT_SEE);
+    }
+}
 
 pub(super) fn restate(request: &mut Request) -> Restater {
     let asked = std::mem::take(&mut request.fields);

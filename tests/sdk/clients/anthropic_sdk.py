@@ -5,6 +5,7 @@ import anthropic
 client = anthropic.Anthropic(max_retries=0)
 messages = [{"role": "user", "content": "What is the capital of France?"}]
 asked = {"model": "chat", "messages": messages, "max_tokens": 60, "extra_body": {"temperature": 0}}
+asked["thinking"] = {"type": "disabled"}
 
 with client.messages.stream(**asked, stop_sequences=["Paris"]) as stream:
     message = stream.get_final_message()
@@ -28,5 +29,5 @@ try:
 except anthropic.NotFoundError as error:
     assert os.environ["ENGINE"] == "ollama" and "--engine llamacpp" in error.message
 else:
-    usage = client.messages.create(**asked | {"max_tokens": 1}).usage
+    usage = client.messages.create(model="chat", messages=messages, max_tokens=1).usage
     assert counted == usage.input_tokens + usage.cache_read_input_tokens

@@ -12,7 +12,7 @@ class Visit(pydantic.BaseModel):
 
 question = "What is the capital of France?"
 
-chat = ChatOpenAI(model="chat", temperature=0, max_tokens=60, max_retries=0)
+chat = ChatOpenAI(model="chat", temperature=0, max_tokens=60, max_retries=0, reasoning_effort="none")
 assert "Paris" in "".join(chunk.content for chunk in chat.stream(question, max_tokens=16))
 for method in ("json_schema", "function_calling"):
     assert isinstance(chat.with_structured_output(Visit, method=method, strict=True).invoke(question), Visit)

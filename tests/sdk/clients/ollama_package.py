@@ -32,7 +32,8 @@ assert "".join(part.response for part in raw).startswith(" five")
 assert ollama.generate("chat").done_reason == "load"
 
 schema = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
-shaped = ollama.chat("chat", messages, format=schema | {"additionalProperties": False}, options={"num_predict": 60})
+schema["additionalProperties"] = False
+shaped = ollama.chat("chat", messages, format=schema, think=False, options={"num_predict": 60})
 assert json.loads(shaped.message.content) == {"city": "Oslo"}
 
 call = {"role": "assistant", "tool_calls": [{"function": {"name": "visit", "arguments": {"city": "Oslo"}}}]}

@@ -11,6 +11,7 @@ class Visit(pydantic.BaseModel):
 client = openai.OpenAI(max_retries=0)
 question = "What is the capital of France?"
 chat = {"model": "chat", "messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 60}
+chat["reasoning_effort"] = "none"
 
 assert client.models.retrieve("chat").max_model_len == 1024
 assert isinstance(client.chat.completions.parse(**chat, response_format=Visit).choices[0].message.parsed, Visit)
@@ -28,6 +29,7 @@ assert len({chunk.id for chunk in chunks}) == 1
 assert chunks[-1].usage.completion_tokens == 6
 
 response = {"model": "chat", "input": question, "temperature": 0, "max_output_tokens": 60}
+response["reasoning"] = {"effort": "none"}
 with client.responses.stream(**response, text_format=Visit) as stream:
     assert isinstance(stream.get_final_response().output_parsed, Visit)
 
