@@ -30,7 +30,9 @@ IDLE_SECONDS = 30
 def footprint() -> None:
     """Idle CPU and memory, memory at 2,000 streams, and the time from scancel to the end."""
     with endpoint("idle", f"{STAND_IN} --on cluster") as address:
-        pids = {"supervisor": status("idle")["pid"]} | {role: find_role(role) for role in ("relay", "job", "agent", "process-tree")}
+        pids = {"supervisor": status("idle")["pid"]} | {
+            role: find_role(role) for role in ("relay", "job", "agent", "process-tree")
+        }
         time.sleep(6)  # The agent samples more at first.
         before = {role: cpu_seconds(pid) for role, pid in pids.items()}
         time.sleep(IDLE_SECONDS)
@@ -64,14 +66,24 @@ def peak_of(arguments: list[str], **env: str) -> tuple[float, float]:
 
 
 def batch() -> None:
-    """Time and memory for 100,000 and a million lines."""
-    for lines in (100_000, 1_000_000):
-        source, results = FOLDER / "in.jsonl", FOLDER / f"out-{lines}.jsonl"
-        source.write_text('{"prompt": "Hi", "max_tokens": 1}\n' * lines)
-        engine = ["m", "--command", "stand-in --port {port}", "--on", "local", "--parallel", "64"]
-        seconds, peak = peak_of(["llmjob", "batch", str(source), "-o", str(results), *engine])
-        print(f"{lines} lines: {seconds:.1f} s, {peak:.0f} MB")
-        results.unlink()
+    """Time and memory for 100,000 and a million requests, as lines and as rows; and to resume the rows."""
+    engine = ["m", "--command", "stand-in --port {port}", "--on", "local", "--parallel", "64"]
+    for count in (100_000, 1_000_000):
+        (FOLDER / "in.jsonl").write_text('{"prompt": "Hi", "max_tokens": 1}\n' * count)
+        (FOLDER / "in.csv").write_text("id,text\n" + "".join(f"{number},Hi\n" for number in range(count)))
+        rows = ["in.csv", "out.parquet", "--prompt", "{text}", "--max-tokens", "1"]
+        seconds = {}
+        for way, (source, output, *options) in {
+            "lines": ["in.jsonl", "out.jsonl"],
+            "rows": rows,
+            "resumed": rows,
+        }.items():
+            files = [str(FOLDER / source), "-o", str(FOLDER / output)]
+            seconds[way], peak = peak_of(["llmjob", "batch", *files, *engine, *options])
+            print(f"{count} {way}: {seconds[way]:.1f} s, {peak:.0f} MB")
+        report("rows a second, of lines a second", [seconds["lines"]], [seconds["rows"]], at_least=0.9)
+        for written in FOLDER.glob("out.*"):
+            written.unlink()
 
 
 def download() -> None:

@@ -57,6 +57,7 @@ mod provision;
 mod scheduler;
 mod store;
 mod supervisor;
+mod table;
 #[cfg(test)]
 mod testing;
 pub mod text;
@@ -70,6 +71,7 @@ pub use api::{
     Spec, Stopped, StoredModel, Until, Verdict, init,
 };
 pub use batch::output::Counts as BatchCounts;
+pub use batch::questions::Questions;
 pub use config::CatalogueEntry;
 pub use error::{Error, Result};
 pub use os::signals::Terminations;

@@ -1,4 +1,4 @@
-# Builds the archives for a version's tag, and attaches them to a draft release.
+# Builds the archives and the wheels for a version's tag, and attaches them to a draft release.
 name: release
 
 on:
@@ -22,7 +22,9 @@ jobs:
       - uses: actions/upload-artifact@v4
         with:
           name: archives-linux
-          path: target/dist/*.tar.gz
+          path: |
+            target/dist/*.tar.gz
+            target/dist/*.whl
 
   macos:
     needs: linux
@@ -39,7 +41,9 @@ jobs:
       - uses: actions/upload-artifact@v4
         with:
           name: archives-macos
-          path: target/dist/*.tar.gz
+          path: |
+            target/dist/*.tar.gz
+            target/dist/*.whl
 
   publish:
     needs: macos
@@ -51,7 +55,7 @@ jobs:
         with:
           pattern: archives-*
           merge-multiple: true
-      - run: sha256sum -- *.tar.gz >SHA256SUMS
-      - run: gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --draft --generate-notes -- *.tar.gz SHA256SUMS
+      - run: sha256sum -- *.tar.gz *.whl >SHA256SUMS
+      - run: gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --draft --generate-notes -- *.tar.gz *.whl SHA256SUMS
         env:
           GH_TOKEN: ${{ github.token }}

@@ -7,11 +7,16 @@ use super::client::Client;
 use super::endpoint::Endpoint;
 use super::remote::RemoteEndpoint;
 use super::spec::Spec;
+use crate::batch::assemble::Destination;
+use crate::batch::input::Input;
 use crate::batch::output::{Counts, Job, Output};
+use crate::batch::questions::Questions;
+use crate::batch::sheet::Sheet;
 use crate::batch::{self, input};
 use crate::config::DesiredState;
 use crate::engine::Engine;
 use crate::error::{Context, Error, Hint, Result};
+use crate::table::{Format, Table};
 use crate::text::counted;
 use crate::types::status::Event;
 
@@ -20,19 +25,23 @@ const LARGE_BATCH: u64 = 1000;
 const RESUME_HINT: &str =
     "run the same command again, and it resumes; --for carries on across walltimes";
 
-/// A JSONL file of requests, and the file that their results are added to. Running it again resumes it.
+/// A file of requests or a table, and the file that gets the answers. Running it again resumes it.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Batch {
     input: PathBuf,
     output: PathBuf,
     retry_failed: bool,
+    limit: Option<u64>,
+    questions: Option<Questions>,
 }
 
 /// A batch whose input has been checked, and whose output is locked and knows which lines are done.
 pub struct OpenBatch {
     job: Job,
     output: Output,
+    /// For a table.
+    destination: Option<Destination>,
 }
 
 impl Batch {
@@ -42,7 +51,82 @@ impl Batch {
             input: input.into(),
             output: output.into(),
             retry_failed: false,
+            limit: None,
+            questions: None,
         }
+    }
+
+    /// Takes the input for a table, and asks this of each row. The files' names give their formats.
+    pub fn of_table(self, questions: Questions) -> Self {
+        Self {
+            questions: Some(questions),
+            ..self
+        }
+    }
+
+    /// Asks only the first lines or rows. A later run without a limit keeps their answers.
+    pub fn limit(self, count: u64) -> Self {
+        Self {
+            limit: Some(count),
+            ..self
+        }
+    }
+
+    /// The `url` and `body` of the first request, once the whole input has been checked.
+    ///
+    /// # Errors
+    ///
+    /// If the input cannot be read, or lacks a column.
+    pub fn first_request(&self) -> Result<serde_json::Value> {
+        let mut first = None;
+        input::validate(&self.open_input()?, |item| {
+            first.get_or_insert_with(|| {
+                let body: serde_json::Value =
+                    serde_json::from_slice(&item.body.to_bytes()).unwrap_or_default();
+                serde_json::json!({ "url": item.url, "body": body })
+            });
+            Ok(())
+        })?;
+        Ok(first.unwrap_or_default())
+    }
+
+    fn open_input(&self) -> Result<Input> {
+        if let Some(questions) = &self.questions {
+            return Ok(Input::Table(
+                Sheet::open(&self.input, &self.output, questions)?.into(),
+            ));
+        }
+        let is_table = |path| {
+            let is_named_text =
+                std::path::Path::extension(path).is_some_and(|extension| extension == "txt");
+            Format::of(path).is_ok_and(|format| format != Format::JsonLines) && !is_named_text
+        };
+        if is_table(&self.input) && !input::starts_like_json(&self.input) {
+            let table = Table::open(&self.input, &Default::default(), &[])?;
+            let names: Vec<_> = table
+                .columns
+                .iter()
+                .map(|column| column.name.as_str())
+                .collect();
+            let hint = format!(
+                "give --prompt 'Is this positive? {{COLUMN}}', or --embed COLUMN; its columns are {}",
+                names.join(", ")
+            );
+            return Err(Error::usage(format!(
+                "{} is a table, and nothing is asked of its rows",
+                self.input.display()
+            ))
+            .with_hint(hint));
+        }
+        if is_table(&self.output) && !input::starts_like_json(&self.output) {
+            let problem = format!(
+                "{} would be no table, but JSON lines",
+                self.output.display()
+            );
+            return Err(Error::usage(problem)
+                .with_hint("give --prompt to get a table, or name an output that ends in .jsonl"));
+        }
+        Ok(Input::Lines(self.input.clone()))
     }
 
     /// Whether to ask again each line whose result is an error.
@@ -60,7 +144,7 @@ impl Batch {
     /// If the input cannot be read, or a line names none.
     pub fn models(&self) -> Result<Vec<String>> {
         let mut names = BTreeSet::new();
-        input::validate(&self.input, |item| {
+        input::validate(&self.open_input()?, |item| {
             names.insert(
                 item.model()
                     .context("it names no model")
@@ -107,18 +191,26 @@ impl Client {
 
     fn open_batch_with(&self, batch: &Batch, desired: &DesiredState) -> Result<OpenBatch> {
         let models = desired.models_for_batches();
-        let Batch {
-            input,
-            output,
-            retry_failed,
-        } = batch.clone();
+        let destination = batch
+            .questions
+            .as_ref()
+            .map(|_| Destination(batch.output.clone()));
         let job = Job {
-            input,
-            results: output,
+            input: batch.open_input()?,
+            limit: batch.limit,
+            results: destination
+                .as_ref()
+                .map_or(batch.output.clone(), Destination::results),
             errors: None,
             models,
-            retry_failed,
+            retry_failed: batch.retry_failed,
         };
+        if let Some(destination) = &destination {
+            destination.check_replaceable()?;
+        }
+        for note in job.input.sheet().into_iter().flat_map(|sheet| &sheet.notes) {
+            self.tell(Event::Note(note.clone()));
+        }
         let total = input::validate(&job.input, |item| {
             batch::model_of(&job.models, item).map(|_| ())
         })?;
@@ -131,7 +223,7 @@ impl Client {
                 job.results.display()
             )));
         }
-        if total.saturating_sub(output.counts.done()) >= LARGE_BATCH
+        if output.counts.total.saturating_sub(output.counts.done()) >= LARGE_BATCH
             && desired.could_gain_throughput()
         {
             let engine = Engine::FOR_THROUGHPUT;
@@ -140,7 +232,11 @@ impl Client {
                 engine.title()
             )));
         }
-        Ok(OpenBatch { job, output })
+        Ok(OpenBatch {
+            job,
+            output,
+            destination,
+        })
     }
 }
 
@@ -200,13 +296,25 @@ impl OpenBatch {
         .with_hint(RESUME_HINT)
     }
 
-    /// Makes sure that the output holds, on the disk, every result that has been counted.
+    /// The file that each result is added to as it comes: the output, or for a table one beside it.
+    pub fn results_path(&self) -> &std::path::Path {
+        &self.job.results
+    }
+
+    /// Makes sure that every result that has been counted is on the disk. If each row of a table has one, it writes the table.
     ///
     /// # Errors
     ///
     /// If it cannot be written, or another program has changed it.
     pub fn finish(&self) -> Result<()> {
-        self.output.finish()
+        self.output.finish()?;
+        let counts = self.counts();
+        match (&self.destination, self.job.input.sheet()) {
+            (Some(destination), Some(sheet)) if counts.done() >= counts.total => {
+                destination.write(sheet, counts.total)
+            }
+            _ => Ok(()),
+        }
     }
 }
 

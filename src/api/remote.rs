@@ -133,6 +133,10 @@ impl Server for RemoteEndpoint {
             .digest
     }
 
+    fn gpu_hours(&self) -> f64 {
+        lock(&self.latest).gpu_hours
+    }
+
     fn slots(&self) -> usize {
         let slots = |model: &ModelStatus| {
             model.replicas * model.parallel.map_or(ASSUMED_SLOTS, |slots| slots as usize)

@@ -1,17 +1,18 @@
 //! The results that an output holds already, and whether they answer this input from these models.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::BufReader;
+use std::num::NonZeroU64;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::Model;
 use super::input::{Item, Key};
-use super::records::Records;
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::files;
+use crate::table::records::Records;
 
 /// The version of the `llmjob` field of each result.
 pub(super) const VERSION: u32 = 1;
@@ -107,15 +108,15 @@ struct Maker {
 }
 
 struct Answered {
-    request: Option<u64>,
+    request: Option<NonZeroU64>,
     /// A position among the makers, of which there are few.
-    maker: usize,
+    maker: u32,
     has_failed: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Earlier {
-    answered: HashMap<Key, Answered>,
+    answered: BTreeMap<Key, Answered>,
     makers: Vec<Maker>,
     /// For each model's name, the weights that gave its answers.
     digests: HashMap<String, String>,
@@ -144,8 +145,11 @@ impl Earlier {
             .unwrap_or_else(|| {
                 self.makers.push(maker);
                 self.makers.len() - 1
-            });
-        let request = request.map(|hex| u64::from_str_radix(&hex, 16).unwrap_or_default());
+            }) as u32;
+        let request = request.map(|hex| {
+            let number = u64::from_str_radix(&hex, 16).ok();
+            number.and_then(NonZeroU64::new).unwrap_or(NonZeroU64::MIN)
+        });
         if self
             .answered
             .insert(
@@ -196,7 +200,7 @@ impl Earlier {
         let Some(answered) = self.answered.get(&Key::of(&item.custom_id)) else {
             return Ok(());
         };
-        let Maker { name, source } = &self.makers[answered.maker];
+        let Maker { name, source } = &self.makers[answered.maker as usize];
         let its_result = format!("its result in {}", path.display());
         let (problem, remedy) = if let Some(name) =
             name.as_ref().filter(|name| **name != model.name)
@@ -215,7 +219,7 @@ impl Earlier {
             )
         } else if answered
             .request
-            .is_some_and(|request| request != item.fingerprint())
+            .is_some_and(|request| request.get() != item.fingerprint().max(1))
         {
             let problem = format!(
                 "{its_result}, {:?}, answers another request",

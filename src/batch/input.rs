@@ -1,6 +1,6 @@
 //! A batch's input: JSON objects in OpenAI's batch format, or plain ones with a `prompt`, `messages` or `input`.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::BufReader;
@@ -9,13 +9,18 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::mistakes::{self, FORMAT_HINT};
-use super::records::Records;
+use super::providers;
+use super::sheet::Sheet;
 use crate::error::{Context, Error, Hint, Kind, Result};
 use crate::openai::{self, Fields};
 use crate::store::Digest;
+use crate::table::Rows;
+use crate::table::records::Records;
+use std::sync::Arc;
 
 const LONGEST_LINE: usize = 64 << 20;
-const CHAT: &str = "/v1/chat/completions";
+pub(super) const CHAT: &str = "/v1/chat/completions";
+pub(super) const EMBEDDINGS: &str = "/v1/embeddings";
 const NUMBERS: [&str; 6] = [
     "max_tokens",
     "max_completion_tokens",
@@ -24,8 +29,22 @@ const NUMBERS: [&str; 6] = [
     "temperature",
     "top_p",
 ];
-/// These are unambiguous without their `/v1`.
-const ROUTES: [&str; 4] = ["chat/completions", "completions", "embeddings", "responses"];
+
+/// Where a batch's requests come from.
+#[derive(Clone)]
+pub(crate) enum Input {
+    Lines(PathBuf),
+    Table(Arc<Sheet>),
+}
+
+impl Input {
+    pub fn sheet(&self) -> Option<&Sheet> {
+        match self {
+            Self::Lines(_) => None,
+            Self::Table(sheet) => Some(sheet),
+        }
+    }
+}
 
 pub(crate) struct Item {
     pub custom_id: String,
@@ -36,6 +55,11 @@ pub(crate) struct Item {
 impl Item {
     pub fn model(&self) -> Option<String> {
         self.body.get("model")
+    }
+
+    /// Its fingerprint, as a result records it.
+    pub(super) fn request_id(&self) -> String {
+        format!("{:016x}", self.fingerprint())
     }
 
     /// Stands for what is asked, whatever its spacing or the order of its keys. The model is recorded beside it.
@@ -57,7 +81,7 @@ impl Item {
 }
 
 /// Stands for a `custom_id`, so that a million of them take little memory.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key([u64; 2]);
 
 impl Key {
@@ -71,7 +95,59 @@ impl Key {
     }
 }
 
-pub(super) struct Items {
+pub(super) enum Items {
+    Lines(Lines),
+    Rows {
+        sheet: Arc<Sheet>,
+        rows: Rows,
+        count: u64,
+    },
+}
+
+impl Items {
+    pub fn open(input: &Input) -> Result<Self> {
+        Ok(match input {
+            Input::Lines(path) => Self::Lines(Lines::open(path)?),
+            Input::Table(sheet) => Self::Rows {
+                rows: sheet.rows()?,
+                sheet: sheet.clone(),
+                count: 0,
+            },
+        })
+    }
+
+    /// Says which item an error is about.
+    fn at_latest(&self, error: Error) -> Error {
+        match self {
+            Self::Lines(lines) => lines.at_line(error),
+            Self::Rows { sheet, count, .. } => {
+                let path = sheet.table.path.display();
+                error
+                    .of_kind(Kind::Usage)
+                    .during(format!("cannot use row {count} of {path}"))
+            }
+        }
+    }
+}
+
+impl Iterator for Items {
+    type Item = Result<Item>;
+
+    fn next(&mut self) -> Option<Result<Item>> {
+        match self {
+            Self::Lines(lines) => lines
+                .read()
+                .map_err(|error| lines.at_line(error))
+                .transpose(),
+            Self::Rows { sheet, rows, count } => {
+                *count += 1;
+                Some(rows.next()?.map(|cells| sheet.item(*count, &cells)))
+            }
+        }
+    }
+}
+
+pub(super) struct Lines {
     path: PathBuf,
     records: Records<BufReader<File>>,
     /// Where the latest item starts.
@@ -79,8 +155,8 @@ pub(super) struct Items {
     count: u64,
 }
 
-impl Items {
-    pub fn open(path: &Path) -> Result<Self> {
+impl Lines {
+    fn open(path: &Path) -> Result<Self> {
         let file = File::open(path)
             .context(format!("cannot read {}", path.display()))
             .hint("check the input's path")?;
@@ -131,21 +207,13 @@ impl Items {
     }
 }
 
-impl Iterator for Items {
-    type Item = Result<Item>;
-
-    fn next(&mut self) -> Option<Result<Item>> {
-        self.read().map_err(|error| self.at_line(error)).transpose()
-    }
-}
-
-fn wrong(problem: &str) -> Error {
+pub(super) fn wrong(problem: &str) -> Error {
     Error::new(problem).with_hint(FORMAT_HINT)
 }
 
 /// `position` counts from 1.
 fn item(mut fields: Fields, position: u64) -> Result<Item> {
-    let custom_id = match fields.get::<Value>("custom_id") {
+    let custom_id = match fields.get::<Value>(providers::id_field(&fields)) {
         None => format!("request-{position}"),
         Some(Value::String(id)) if !id.is_empty() => id,
         Some(Value::Number(id)) => id.to_string(),
@@ -154,6 +222,8 @@ fn item(mut fields: Fields, position: u64) -> Result<Item> {
     fields.remove("custom_id");
     let (url, mut body) = if fields.has("body") {
         in_batch_format(&fields)?
+    } else if let Some(request) = providers::request(&fields) {
+        request?
     } else {
         plain(fields)?
     };
@@ -199,23 +269,13 @@ fn in_batch_format(fields: &Fields) -> Result<(String, Fields)> {
         );
     }
     let url = match fields.get::<String>("url") {
-        Some(url) => {
-            route(&url).ok_or_else(|| wrong("its url is no path that starts with /v1/"))?
-        }
-        None if body.has("messages") => CHAT.into(),
-        None => return Err(wrong("it has no url")),
+        Some(url) => providers::route(&url)
+            .ok_or_else(|| wrong("its url is no path that starts with /v1/"))?,
+        None => providers::route_for(&body)
+            .ok_or_else(|| wrong("it has no url"))?
+            .into(),
     };
     Ok((url, body))
-}
-
-fn route(url: &str) -> Option<String> {
-    let path = url.trim().trim_matches('/');
-    let path = if ROUTES.contains(&path) {
-        format!("/v1/{path}")
-    } else {
-        format!("/{path}")
-    };
-    Some(path).filter(|path| path.starts_with("/v1/") && path.parse::<http::Uri>().is_ok())
 }
 
 fn plain(mut fields: Fields) -> Result<(String, Fields)> {
@@ -229,7 +289,7 @@ fn plain(mut fields: Fields) -> Result<(String, Fields)> {
     match fields.raw("messages") {
         Some([b'[', ..]) => Ok((CHAT.into(), fields)),
         Some(_) => Err(wrong("its messages are not a list")),
-        None if fields.has("input") => Ok(("/v1/embeddings".into(), fields)),
+        None if fields.has("input") => Ok((EMBEDDINGS.into(), fields)),
         None if fields.raw("prompt").is_some() => Err(wrong("its prompt is empty, or is not text")),
         None => {
             let names: Vec<_> = fields.names().take(8).collect();
@@ -245,25 +305,40 @@ fn plain(mut fields: Fields) -> Result<(String, Fields)> {
     }
 }
 
+/// Requests and results are taken under any name.
+pub(crate) fn starts_like_json(path: &Path) -> bool {
+    let mut first = [0];
+    let read =
+        File::open(path).and_then(|mut file| std::io::Read::read_exact(&mut file, &mut first));
+    read.is_ok() && first == *b"{"
+}
+
 /// Reads a whole input, and returns how many items it has. `check` may refuse any of them.
-pub(crate) fn validate(path: &Path, mut check: impl FnMut(&Item) -> Result<()>) -> Result<u64> {
-    let mut items = Items::open(path)?;
-    let mut ids = HashSet::new();
+pub(crate) fn validate(input: &Input, mut check: impl FnMut(&Item) -> Result<()>) -> Result<u64> {
+    let mut items = Items::open(input)?;
+    let mut ids = BTreeSet::new();
+    let mut count = 0;
     while let Some(item) = items.next().transpose()? {
-        if !ids.insert(Key::of(&item.custom_id)) {
+        // Rows are numbered, and so cannot share an id.
+        if input.sheet().is_none() && !ids.insert(Key::of(&item.custom_id)) {
             let problem = format!("an earlier line has the custom_id {:?} too", item.custom_id);
-            return Err(items.at_line(
+            return Err(items.at_latest(
                 Error::new(problem)
                     .with_hint("results are matched by custom_id, so each must be unique"),
             ));
         }
-        check(&item).map_err(|error| items.at_line(error))?;
+        check(&item).map_err(|error| items.at_latest(error))?;
+        count += 1;
     }
-    match ids.len() {
-        0 => {
+    match input {
+        _ if count > 0 => Ok(count),
+        Input::Lines(path) => {
             Err(Error::usage(format!("{} has no requests", path.display())).with_hint(FORMAT_HINT))
         }
-        count => Ok(count as u64),
+        Input::Table(sheet) => {
+            let problem = format!("{} has no rows", sheet.table.path.display());
+            Err(Error::usage(problem).with_hint("a table has a header, and rows beneath it"))
+        }
     }
 }
 
@@ -275,7 +350,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, text).unwrap();
         let mut items = Vec::new();
-        validate(file.path(), |item| {
+        validate(&Input::Lines(file.path().into()), |item| {
             items.push((
                 item.custom_id.clone(),
                 item.url.clone(),
@@ -385,6 +460,44 @@ mod tests {
     }
 
     #[test]
+    fn other_providers_lines_are_understood() {
+        let read = |line: Value| {
+            let item = item(Fields::parse(&line.to_string().into()).unwrap(), 1)?;
+            let body: Value = serde_json::from_slice(&item.body.to_bytes()).unwrap();
+            Ok::<_, Error>((item.custom_id, item.url, body))
+        };
+        let chat = json!({ "messages": [{ "role": "user", "content": "Hi" }], "max_tokens": 5 });
+        let mut for_bedrock = chat.clone();
+        for_bedrock["anthropic_version"] = json!("bedrock-2023-05-31");
+        let contents = json!([{ "parts": [{ "text": "Hi" }] }]);
+        let azure = "https://a.example/openai/deployments/d/chat/completions?api-version=1";
+        for (line, url) in [
+            (
+                json!({ "custom_id": "a", "url": azure, "body": chat }),
+                CHAT,
+            ),
+            (json!({ "custom_id": "a", "body": chat }), CHAT),
+            (json!({ "custom_id": "a", "params": chat }), "/v1/messages"),
+            (
+                json!({ "recordId": "a", "modelInput": for_bedrock }),
+                "/v1/messages",
+            ),
+            (
+                json!({ "key": "a", "request": { "contents": contents, "generation_config": { "maxOutputTokens": 5 } } }),
+                CHAT,
+            ),
+        ] {
+            assert_eq!(read(line).unwrap(), ("a".into(), url.into(), chat.clone()));
+        }
+        assert_eq!(
+            read(json!({ "body": { "input": "Hi" } })).unwrap().1,
+            EMBEDDINGS
+        );
+        assert!(read(json!({ "body": { "input": "Hi", "instructions": "x" } })).is_err());
+        assert!(read(json!({ "request": { "contents": contents, "tools": [] } })).is_err());
+    }
+
+    #[test]
     fn a_fingerprint_follows_what_is_asked_and_not_how_it_is_written() {
         let of = |line: &'static str| {
             item(Fields::parse(&line.into()).unwrap(), 1)
@@ -413,7 +526,7 @@ mod tests {
         crate::testing::withstands_damage(&lines, |text| {
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, text).unwrap();
-            validate(file.path(), |_| Ok(()))
+            validate(&Input::Lines(file.path().into()), |_| Ok(()))
         });
     }
 }

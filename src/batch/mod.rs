@@ -1,12 +1,17 @@
 //! Pushing a file of requests through an endpoint: for `llmjob batch`, and behind OpenAI's Batch API.
 
 pub(crate) mod api;
+pub(crate) mod assemble;
 mod earlier;
 pub(crate) mod input;
 mod mistakes;
 pub(crate) mod output;
-mod records;
+mod packing;
+mod providers;
+pub(crate) mod questions;
+pub(crate) mod sheet;
 mod store;
+mod template;
 
 use std::time::Duration;
 
@@ -61,10 +66,13 @@ pub(crate) fn model_of<'a>(served: &'a [Model], item: &Item) -> Result<&'a Model
 }
 
 /// An endpoint's whole answer to one line.
+#[derive(Clone)]
 pub(crate) struct Answer {
     pub status: StatusCode,
     pub body: Bytes,
     pub origin: Origin,
+    /// What is wrong with it, though it is a success.
+    fault: Option<String>,
     /// Set if asking again may go better: the least time to wait first.
     retry_after: Option<Duration>,
 }
@@ -83,13 +91,25 @@ impl Answer {
             status,
             body,
             origin: Origin::default(),
+            fault: None,
             retry_after,
         }
     }
 
+    /// Those that were written, or else those that were embedded.
+    fn tokens(&self) -> u64 {
+        let count = |key| openai::last_value(&self.body, key)?.as_u64();
+        let keys = [
+            "\"completion_tokens\"",
+            "\"output_tokens\"",
+            "\"prompt_tokens\"",
+        ];
+        keys.into_iter().find_map(count).unwrap_or(0)
+    }
+
     fn tie_to(&mut self, item: &Item, model: &Model) {
         self.origin.version = earlier::VERSION.into();
-        self.origin.request = Some(format!("{:016x}", item.fingerprint()));
+        self.origin.request = Some(item.request_id());
         self.origin.model = Some(model.name.clone());
         self.origin.source = Some(model.source.clone());
     }
@@ -105,20 +125,45 @@ pub(crate) trait Server {
     /// How many requests its engines work on at once, as far as is known now.
     fn slots(&self) -> usize;
 
+    /// What the endpoint has spent.
+    fn gpu_hours(&self) -> f64;
+
     /// The digest of a model's weights, once it is known.
     fn digest(&self, model: &str) -> Option<String>;
 }
 
-/// A line's last answer.
+/// What came of some items that were asked together.
 struct Outcome {
-    custom_id: String,
-    /// The size of its request.
+    /// The size of their requests.
     bytes: usize,
-    answer: Option<Answer>,
+    /// Each one's id and last answer. An item lacks its answer if the endpoint has ended.
+    answers: Vec<(String, Option<Answer>)>,
 }
 
-async fn ask(server: &impl Server, item: Item, body: Bytes, model: &Model) -> Outcome {
-    let mut answer = server.answer(&item.url, body.clone()).await;
+/// Several items go in one request. If that is refused, each is asked alone, so that only those at fault fail.
+async fn ask(server: &impl Server, items: Vec<Item>, bytes: usize, model: &Model) -> Outcome {
+    let mut together = None;
+    if let [first, _, ..] = &items[..] {
+        let answer = ask_patiently(server, &first.url, packing::pack(&items)).await;
+        together = answer.and_then(|answer| packing::unpack(&answer, items.len()));
+    }
+    let mut together = together.into_iter().flatten();
+    let mut answers = Vec::new();
+    for item in items {
+        let mut answer = match together.next() {
+            Some(answer) => Some(answer),
+            None => ask_patiently(server, &item.url, item.body.to_bytes()).await,
+        };
+        if let Some(answer) = &mut answer {
+            answer.tie_to(&item, model);
+        }
+        answers.push((item.custom_id, answer));
+    }
+    Outcome { bytes, answers }
+}
+
+async fn ask_patiently(server: &impl Server, url: &str, body: Bytes) -> Option<Answer> {
+    let mut answer = server.answer(url, body.clone()).await;
     for attempt in 1..ATTEMPTS {
         let Some(least) = answer.as_ref().and_then(|answer| answer.retry_after) else {
             break;
@@ -132,16 +177,9 @@ async fn ask(server: &impl Server, item: Item, body: Bytes, model: &Model) -> Ou
                 + jitter,
         )
         .await;
-        answer = server.answer(&item.url, body.clone()).await;
+        answer = server.answer(url, body.clone()).await;
     }
-    for answer in answer.iter_mut() {
-        answer.tie_to(&item, model);
-    }
-    Outcome {
-        custom_id: item.custom_id,
-        bytes: body.len(),
-        answer,
-    }
+    answer
 }
 
 /// A file of the user's own is hashed only once it serves, so the first answers may have to wait for that.
@@ -166,7 +204,13 @@ pub(crate) async fn run(
     server: &impl Server,
     report: impl Fn(Counts),
 ) -> Result<bool> {
-    let mut items = Items::open(&job.input)?;
+    let mut items = Items::open(&job.input)?.take(output.counts.total as usize);
+    let embeds_rows = job.input.sheet().is_some_and(|sheet| sheet.embeds());
+    let at_once = if embeds_rows {
+        packing::TEXTS_AT_ONCE
+    } else {
+        1
+    };
     let mut under_way = FuturesUnordered::new();
     let mut bytes_under_way = 0;
     let mut window = SPARE_REQUESTS;
@@ -175,31 +219,28 @@ pub(crate) async fn run(
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         while is_served && under_way.len() < window && bytes_under_way < MOST_BYTES {
-            let Some(item) = items.next().transpose()? else {
-                break;
-            };
-            if output.earlier.has(&item.custom_id) {
-                // Clients may be waiting on this thread while a long run is skipped.
-                tokio::task::coop::consume_budget().await;
-                continue;
-            }
-            let model = model_of(&job.models, &item)?;
-            let body = item.body.to_bytes();
-            bytes_under_way += body.len();
-            under_way.push(ask(server, item, body, model));
+            let group = next_unanswered(&mut items, output, at_once).await?;
+            let Some(first) = group.first() else { break };
+            let model = model_of(&job.models, first)?;
+            let bytes = group.iter().map(|item| item.body.size()).sum();
+            bytes_under_way += bytes;
+            under_way.push(ask(server, group, bytes, model));
         }
         tokio::select! {
             outcome = under_way.next() => {
-                let Some(Outcome { custom_id, bytes, answer }) = outcome else { break };
+                let Some(Outcome { bytes, answers }) = outcome else { break };
                 bytes_under_way -= bytes;
-                match answer {
-                    Some(answer) => file_answer(output, server, &custom_id, answer).await?,
-                    None => is_served = false,
+                for (custom_id, answer) in answers {
+                    match answer {
+                        Some(answer) => file_answer(job, output, server, &custom_id, answer).await?,
+                        None => is_served = false,
+                    }
                 }
             }
             _ = ticks.tick() => {
                 window = (server.slots() * 2 + SPARE_REQUESTS).min(MOST_REQUESTS);
                 output.check_undisturbed()?;
+                output.counts.gpu_seconds = (server.gpu_hours() * 3600.0) as u64;
                 report(output.counts);
             }
         }
@@ -208,7 +249,27 @@ pub(crate) async fn run(
     Ok(is_served)
 }
 
+async fn next_unanswered(
+    items: &mut impl Iterator<Item = Result<Item>>,
+    output: &Output,
+    count: usize,
+) -> Result<Vec<Item>> {
+    let mut group = Vec::new();
+    while group.len() < count
+        && let Some(item) = items.next().transpose()?
+    {
+        if output.earlier.has(&item.custom_id) {
+            // Clients may be waiting on this thread while a long run is skipped.
+            tokio::task::coop::consume_budget().await;
+        } else {
+            group.push(item);
+        }
+    }
+    Ok(group)
+}
+
 async fn file_answer(
+    job: &Job,
     output: &mut Output,
     server: &impl Server,
     custom_id: &str,
@@ -218,5 +279,9 @@ async fn file_answer(
         answer.origin.digest =
             Some(await_digest(server, answer.origin.model.as_deref().unwrap_or_default()).await?);
     }
+    if let Some(sheet) = job.input.sheet().filter(|_| answer.status.is_success()) {
+        answer.fault = sheet.fault_in(&answer.body);
+    }
+    output.counts.tokens = output.counts.tokens.saturating_add(answer.tokens());
     output.add(custom_id, &answer)
 }

@@ -24,6 +24,12 @@ pub struct Counts {
     pub completed: u64,
     /// Those whose result is an error.
     pub failed: u64,
+    /// The tokens that this run has had written, or has had embedded.
+    #[serde(skip)]
+    pub tokens: u64,
+    /// What the endpoint has spent so far.
+    #[serde(skip)]
+    pub gpu_seconds: u64,
 }
 
 impl Counts {
@@ -36,7 +42,9 @@ impl Counts {
 /// A batch's files, and the models that are to answer it.
 #[derive(Clone)]
 pub(crate) struct Job {
-    pub input: PathBuf,
+    pub input: input::Input,
+    /// Only this many are asked, and any more that come before the last one to have a result.
+    pub limit: Option<u64>,
     pub results: PathBuf,
     /// Where failures go, if not among the results.
     pub errors: Option<PathBuf>,
@@ -88,7 +96,10 @@ impl Output {
                 untidy.push(sink);
             }
         }
-        check_belongs(&earlier, job)?;
+        let last_answered = check_belongs(&earlier, job)?;
+        let total = job
+            .limit
+            .map_or(total, |limit| limit.max(last_answered).min(total));
         for sink in untidy {
             sink.rewrite(job.retry_failed)?;
         }
@@ -97,6 +108,7 @@ impl Output {
             total,
             completed: earlier.len() - failed,
             failed,
+            ..Counts::default()
         };
         Ok(Self {
             results,
@@ -115,11 +127,13 @@ impl Output {
         let text = String::from_utf8_lossy(&answer.body);
         // Outside its strings, JSON may hold newlines, and a line may not.
         let body = RawValue::from_string(text.replace(['\n', '\r'], " ")).ok();
-        let succeeded = answer.status.is_success() && body.is_some();
+        let succeeded = answer.status.is_success() && body.is_some() && answer.fault.is_none();
         let mut error = Value::Null;
         if succeeded {
             self.earlier
                 .check_digest(&answer.origin, &self.results.path)?;
+        } else if let Some(fault) = &answer.fault {
+            error = json!({ "code": "invalid_answer", "message": fault });
         } else {
             let told = serde_json::from_str::<Value>(&text).unwrap_or_default();
             error = json!({ "code": answer.status.as_str(), "message": told["error"]["message"].as_str().unwrap_or(&text) });
@@ -196,20 +210,32 @@ fn disturbed(path: &Path) -> Error {
     )
 }
 
-fn check_belongs(earlier: &Earlier, job: &Job) -> Result<()> {
+/// Returns the number of the last item that has a result.
+fn check_belongs(earlier: &Earlier, job: &Job) -> Result<u64> {
     if earlier.len() == 0 {
-        return Ok(());
+        return Ok(0);
     }
-    let mut known = 0;
+    let (mut number, mut last_answered, mut known) = (0, 0, 0);
     input::validate(&job.input, |item| {
-        known += u64::from(earlier.has(&item.custom_id));
-        earlier.check(item, model_of(&job.models, item)?, &job.results)
+        number += 1;
+        if earlier.has(&item.custom_id) {
+            known += 1;
+            last_answered = number;
+        }
+        let checked = earlier.check(item, model_of(&job.models, item)?, &job.results);
+        checked.map_err(|error| match job.input.sheet() {
+            Some(_) => error.rehinted(format!(
+                "after a change to the prompt, the settings, the model or earlier rows, name another output, or remove {} to start again",
+                job.results.display()
+            )),
+            None => error,
+        })
     })?;
     if known < earlier.len() {
         let problem = format!("{} holds results of another input", job.results.display());
         return Err(Error::usage(problem).with_hint("name another output file"));
     }
-    Ok(())
+    Ok(last_answered)
 }
 
 /// One file of results, which no other batch may write meanwhile.
@@ -321,14 +347,15 @@ mod tests {
             source: "m.gguf".into(),
         };
         let job = Job {
-            input: folder.join("in"),
+            input: input::Input::Lines(folder.join("in")),
+            limit: None,
             results: folder.join("out"),
             errors: None,
             models: vec![model.clone()],
             retry_failed: false,
         };
         fs::write(
-            &job.input,
+            folder.join("in"),
             r#"{"custom_id":"a","prompt":"x"} {"custom_id":"b","prompt":"y"}"#,
         )
         .unwrap();

@@ -228,7 +228,8 @@ impl BatchStore {
     async fn process(&self, batch: &Batch, server: &impl Server) -> Result<bool> {
         let [results, errors] = Self::result_ids(&batch.id).map(|id| self.contents(&id));
         let job = Job {
-            input: self.contents(&batch.input_file_id),
+            input: input::Input::Lines(self.contents(&batch.input_file_id)),
+            limit: None,
             results,
             errors: Some(errors),
             models: server.served_models(),

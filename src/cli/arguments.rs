@@ -19,6 +19,10 @@ pub(super) struct Arguments {
     /// Print the supervisor's log to stderr as it is written: each command that is run, and each decision
     #[arg(short, long, global = true)]
     pub verbose: bool,
+    /// For the Python package, whose process this is: stderr is JSON lines, ssh's questions are answered on stdin, and the
+    /// command is terminated when that process ends
+    #[arg(long, global = true, hide = true, value_name = "PID")]
+    pub driven_by: Option<u32>,
 }
 
 #[derive(Subcommand)]
@@ -27,8 +31,8 @@ pub(super) enum Command {
     Serve(Serve),
     /// Serve models, run a command against them, release them, and exit as the command did
     Run(Run),
-    /// Get an answer for each line of a JSONL file, and resume if run again
-    Batch(Batch),
+    /// Get an answer for each row of a table or line of a JSONL file, and resume if run again
+    Batch(Box<Batch>),
     /// Measure tokens a second, time to first token and GPU-hours for a million tokens, at rising concurrency
     Bench(Bench),
     /// Change a running endpoint: its end, its replicas, its models or its limits
@@ -102,11 +106,11 @@ pub(super) struct Run {
 
 #[derive(Args)]
 pub(super) struct Batch {
-    /// Lines in OpenAI's batch format, or plain ones with `prompt`, `messages` or `input`
-    #[arg(value_name = "IN.jsonl")]
+    /// Lines in OpenAI's batch format, or plain ones; or with --prompt or --embed, a table in CSV, TSV, JSONL or Parquet
+    #[arg(value_name = "IN")]
     pub input: PathBuf,
-    /// Where results are added
-    #[arg(short, long, value_name = "OUT.jsonl")]
+    /// Where the results go. A table's format goes by this name
+    #[arg(short, long, value_name = "OUT")]
     pub output: PathBuf,
     /// The models to serve [default: those that the lines name]
     #[arg(value_name = "MODEL")]
@@ -117,6 +121,14 @@ pub(super) struct Batch {
     /// Ask again each line whose result is an error
     #[arg(long)]
     pub retry_failed: bool,
+    /// Ask only the first N. A later run without it keeps their answers
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub limit: Option<u64>,
+    /// Check the input, print its first request, and queue nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub table: super::table::TableFlags,
     #[command(flatten)]
     pub flags: Flags,
 }

@@ -25,16 +25,31 @@ pub(super) async fn batch(
         mut models,
         endpoint,
         retry_failed,
+        limit,
+        dry_run,
+        table,
         flags,
     } = arguments;
-    let batch = Batch::new(input, &output).retry_failed(retry_failed);
+    let mut batch = Batch::new(input, &output).retry_failed(retry_failed);
+    if let Some(limit) = limit {
+        batch = batch.limit(limit);
+    }
+    let mut noun = "lines";
+    if let Some(questions) = table.questions()? {
+        batch = batch.of_table(questions);
+        noun = "rows";
+    }
+    if dry_run {
+        printer.json(&batch.first_request()?);
+        return Ok(());
+    }
     if let Some(name) = endpoint {
         if !flags.is_empty() {
             let error = Error::usage("a running endpoint keeps its own options");
             return Err(error.with_hint("leave them out, or leave out --endpoint"));
         }
         let mut open = client.open_batch(&name, &batch)?;
-        let gauge = Gauge::start(open.counts(), printer);
+        let gauge = Gauge::start(open.counts(), noun, printer);
         let ran =
             interruptible(open.run_on_named(client, &name, |counts| gauge.show(counts))).await;
         return conclude(&open, ran, &output, printer);
@@ -44,7 +59,7 @@ pub(super) async fn batch(
     }
     let spec = flags.spec(models).private_for(&output);
     let mut open = client.open_batch_for(&spec, &batch)?;
-    let gauge = Gauge::start(open.counts(), printer);
+    let gauge = Gauge::start(open.counts(), noun, printer);
     let mut ran = Ok(());
     if open.counts().done() < open.counts().total {
         ran = run_on_own_endpoint(client, &spec, &mut open, &gauge).await?;
@@ -71,13 +86,12 @@ async fn run_on_own_endpoint(
 
 /// Prints the counts, however the run went.
 fn conclude(open: &OpenBatch, ran: Result<()>, output: &Path, printer: &Printer) -> Result<()> {
-    let output = output.display();
     let counts = open.counts();
     let finished = open.finish();
-    let label = if counts.done() >= counts.total && finished.is_ok() {
-        "done"
+    let (label, output) = if counts.done() >= counts.total && finished.is_ok() {
+        ("done", output.display())
     } else {
-        "so far"
+        ("so far", open.results_path().display())
     };
     printer.note(
         label,
@@ -105,6 +119,7 @@ fn conclude(open: &OpenBatch, ran: Result<()>, output: &Path, printer: &Printer)
 /// Progress, and an estimate from the pace since the first new result.
 struct Gauge<'a> {
     printer: &'a Printer,
+    noun: &'static str,
     done_before: u64,
     /// The last moment at which there was no new result yet.
     started: Cell<Instant>,
@@ -112,15 +127,16 @@ struct Gauge<'a> {
 }
 
 impl<'a> Gauge<'a> {
-    fn start(counts: BatchCounts, printer: &'a Printer) -> Self {
+    fn start(counts: BatchCounts, noun: &'static str, printer: &'a Printer) -> Self {
         if counts.done() > 0 {
             printer.note(
                 "resuming",
-                format!("{} of {} lines are done", counts.done(), counts.total),
+                format!("{} of {} {noun} are done", counts.done(), counts.total),
             );
         }
         Self {
             printer,
+            noun,
             done_before: counts.done(),
             started: Instant::now().into(),
             told_at: Instant::now().into(),
@@ -132,14 +148,18 @@ impl<'a> Gauge<'a> {
         if done == self.done_before {
             return self.started.set(Instant::now());
         }
-        let rate = (done - self.done_before) as f64
-            / self.started.get().elapsed().as_secs_f64().max(0.001);
+        let seconds = self.started.get().elapsed().as_secs_f64().max(0.001);
+        let rate = (done - self.done_before) as f64 / seconds;
         let left = Span(Duration::from_secs(
             (counts.total.saturating_sub(done) as f64 / rate) as u64,
         ));
         let line = format!(
-            "{done} of {}, {} failed, {rate:.1} a second, {left} left",
-            counts.total, counts.failed
+            "{done} of {} {}, {} failed, {rate:.1} a second, {:.0} tokens/s, {left} left, {:.2} GPU-hours",
+            counts.total,
+            self.noun,
+            counts.failed,
+            counts.tokens as f64 / seconds,
+            counts.gpu_seconds as f64 / 3600.0,
         );
         if self.told_at.get().elapsed() >= LINE_EVERY && !std::io::stderr().is_terminal() {
             self.told_at.set(Instant::now());

@@ -6,6 +6,7 @@ mod batch;
 mod bench;
 mod describe;
 mod doctor;
+mod driven;
 mod flags;
 mod gpus;
 mod inspect;
@@ -18,6 +19,7 @@ mod run;
 mod serve;
 mod set;
 mod stop;
+mod table;
 mod top;
 
 use std::fmt::Display;
@@ -31,8 +33,15 @@ use self::printer::Printer;
 
 /// Runs the `llmjob` command.
 pub fn main() -> ExitCode {
-    let Arguments { command, verbose } = Arguments::parse();
-    let printer = Printer::new();
+    let Arguments {
+        command,
+        verbose,
+        driven_by,
+    } = Arguments::parse();
+    if let Some(parent) = driven_by {
+        driven::terminate_after(parent);
+    }
+    let printer = Printer::new(driven_by.is_some());
     let outcome = run_command(command, verbose, &printer);
     printer.finish();
     outcome.unwrap_or_else(|error| {
@@ -67,7 +76,7 @@ async fn dispatch(command: Command, printer: &Printer) -> Result<ExitCode> {
         Command::Attach(arguments) => serve::attach(client, arguments, printer).await?,
         Command::Set(arguments) => set::set(client, arguments, printer).await?,
         Command::Wait(arguments) => set::wait(client, &arguments).await?,
-        Command::Batch(arguments) => batch::batch(client, arguments, printer).await?,
+        Command::Batch(arguments) => batch::batch(client, *arguments, printer).await?,
         Command::Bench(arguments) => bench::bench(client, arguments, printer).await?,
         Command::Top(endpoint) => top::top(client, &endpoint).await?,
         Command::Gpus(arguments) => gpus::gpus(client, &arguments, printer).await?,

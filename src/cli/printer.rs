@@ -13,6 +13,8 @@ use llmjob::{Change, Client, Error, Event, State};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use serde::Serialize;
 
+use super::driven::{self, Message};
+
 const LABEL_WIDTH: usize = 10;
 const SMALLEST_SHOWN_TRANSFER: u64 = 1 << 20;
 /// For an error that nobody foresaw. The tests fail on any that gets it.
@@ -26,6 +28,8 @@ pub(super) struct Printer {
 
 #[derive(Default)]
 struct Screen {
+    /// Whether a program reads stderr, and not a person.
+    is_driven: bool,
     /// The line that is being redrawn, on a terminal.
     live: Option<ProgressBar>,
     /// What the last line was about, so that its ticking figures do not each get a line.
@@ -45,6 +49,13 @@ impl Screen {
     }
 
     fn line(&mut self, label: &str, colour: Color, text: &str) {
+        if self.is_driven {
+            return Message::Line {
+                label,
+                text: &printable(text),
+            }
+            .send();
+        }
         self.settle();
         let label = Style::new()
             .for_stderr()
@@ -78,6 +89,10 @@ impl Screen {
                 "           [{bar:30}] {bytes} at {bytes_per_sec}, {eta} left",
                 total,
             );
+        }
+        if self.is_driven && total >= SMALLEST_SHOWN_TRANSFER {
+            let text = &format!("{} of {}", Size(done).rounded(), Size(total).rounded());
+            Message::Progress { text }.send();
         }
         if let Some(bar) = &self.live {
             bar.set_position(done);
@@ -120,9 +135,13 @@ impl Screen {
 }
 
 impl Printer {
-    pub fn new() -> Self {
+    pub fn new(is_driven: bool) -> Self {
+        let screen = Screen {
+            is_driven,
+            ..Screen::default()
+        };
         Self {
-            screen: Arc::default(),
+            screen: Arc::new(screen.into()),
         }
     }
 
@@ -200,6 +219,9 @@ impl Printer {
     /// A line that counts something up, redrawn on a terminal.
     pub fn progress(&self, done: u64, total: u64, message: String) {
         let mut screen = self.screen();
+        if screen.is_driven {
+            return Message::Progress { text: &message }.send();
+        }
         if screen
             .live
             .as_ref()
@@ -216,6 +238,14 @@ impl Printer {
 
     pub fn error(&self, error: &Error) {
         let mut screen = self.screen();
+        if screen.is_driven {
+            let hint = error.hint().unwrap_or(LAST_RESORT);
+            return Message::Error {
+                text: printable(&format!("{error:#}")),
+                hint,
+            }
+            .send();
+        }
         screen.settle();
         let part = |label: &str, colour, text: &str| {
             let label = Style::new().for_stderr().fg(colour).bold().apply_to(label);
@@ -235,14 +265,17 @@ impl Printer {
 
     /// Asks on the terminal itself, whatever stdin and stderr are. `None` if there is no terminal.
     fn ask(&self, question: &str) -> Option<String> {
+        let asked = question.lines().next_back().unwrap_or_default();
+        let secret = !asked.contains("(yes/no") && !asked.contains("Please type 'yes'");
+        if self.screen().is_driven {
+            return driven::ask(&printable(question), secret);
+        }
         let mut terminal = std::fs::File::options()
             .read(true)
             .write(true)
             .open("/dev/tty")
             .ok()
             .filter(IsTerminal::is_terminal)?;
-        let asked = question.lines().next_back().unwrap_or_default();
-        let secret = !asked.contains("(yes/no") && !asked.contains("Please type 'yes'");
         {
             let mut screen = self.screen();
             screen.settle();

@@ -11,13 +11,13 @@ use serde_json::Value;
 
 use super::call::{Attempt, Call, LARGEST_RESPONSE, passed_on};
 use super::failures::{Failure, broken};
-use super::meter::last_value;
 use super::obey::{self, Plan};
 use super::queue::{Replica, Slot};
 use super::sse::{self, Dialect, is_given_up};
 use super::{Gateway, recover, stream};
 use crate::link::UNFRAMED_HEADER;
 use crate::link::delta::Unpacked;
+use crate::openai::last_value;
 use crate::openai::{self, ApiError};
 
 /// An engine's own 500 may be a passing fault, or may be its answer.

@@ -48,6 +48,10 @@ impl Server for Arc<Gateway> {
             .collect()
     }
 
+    fn gpu_hours(&self) -> f64 {
+        self.status.borrow().gpu_hours
+    }
+
     fn slots(&self) -> usize {
         self.queue.slots()
     }

@@ -2,7 +2,6 @@
 
 use std::sync::Mutex;
 
-use memchr::memmem;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -10,6 +9,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use crate::engine::Engine;
+use crate::openai::last_value;
 use crate::os::lock;
 use crate::store::Shape;
 use crate::types::status::Counts;
@@ -196,22 +196,6 @@ impl ModelMeter {
 pub(super) struct Usage {
     pub tokens_in: u64,
     pub tokens_out: u64,
-}
-
-/// The value of the last `"key":` in some JSON, without parsing the rest. Inside a string the quotes would be escaped.
-pub(super) fn last_value(json: &[u8], quoted_key: &str) -> Option<Value> {
-    let rest = json[memmem::rfind(json, quoted_key.as_bytes())? + quoted_key.len()..]
-        .trim_ascii_start()
-        .strip_prefix(b":")?;
-    let number = rest
-        .trim_ascii_start()
-        .split(|byte| !byte.is_ascii_digit())
-        .next()
-        .filter(|digits| !digits.is_empty());
-    serde_json::Deserializer::from_slice(number.unwrap_or(rest))
-        .into_iter()
-        .next()?
-        .ok()
 }
 
 impl Usage {

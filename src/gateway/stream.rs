@@ -11,7 +11,6 @@ use serde::de::IgnoredAny;
 
 use super::call::{Attempt, Call};
 use super::failures::{Failure, broken};
-use super::meter::last_value;
 use super::queue::Slot;
 use super::recover::{self, Resumed};
 use super::splice::Splice;
@@ -19,6 +18,7 @@ use super::sse::{self, Dialect, Splitter};
 use super::{Gateway, additions};
 use crate::link::delta::{Packer, Unpacked, Unpacker};
 use crate::openai::ApiError;
+use crate::openai::last_value;
 
 const LARGEST_EVENT: usize = 64 << 20;
 /// An answer longer than this is not kept, and so cannot be recovered. It is about 150,000 tokens.

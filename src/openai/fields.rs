@@ -74,6 +74,17 @@ impl Fields {
         self.values.keys().map(String::as_str)
     }
 
+    /// Each name with its JSON, for fields that have only been parsed.
+    pub fn in_written_order(&self) -> Vec<(&str, &[u8])> {
+        let fields = self.values.iter();
+        let mut fields: Vec<_> = fields
+            .map(|(name, json)| (name.as_str(), &json[..]))
+            .collect();
+        // They are all slices of the one text.
+        fields.sort_by_key(|(_, json)| json.as_ptr());
+        fields
+    }
+
     pub fn set(&mut self, name: &str, value: &impl Serialize) {
         if let Ok(json) = serde_json::to_vec(value) {
             self.values.insert(name.into(), json.into());
@@ -85,13 +96,17 @@ impl Fields {
         self.is_changed |= self.values.remove(name).is_some();
     }
 
-    pub fn to_bytes(&self) -> Bytes {
-        let length: usize = self
-            .values
-            .iter()
+    /// Of its JSON, about.
+    pub fn size(&self) -> usize {
+        let fields = self.values.iter();
+        fields
             .map(|(name, value)| name.len() + value.len() + 4)
-            .sum();
-        let mut json = Vec::with_capacity(length + 2);
+            .sum::<usize>()
+            + 2
+    }
+
+    pub fn to_bytes(&self) -> Bytes {
+        let mut json = Vec::with_capacity(self.size());
         json.push(b'{');
         for (name, value) in &self.values {
             if json.len() > 1 {

@@ -6,6 +6,7 @@ mod surrogates;
 
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
+use memchr::memmem;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
@@ -145,4 +146,20 @@ pub(crate) fn is_stream(headers: &http::HeaderMap) -> bool {
 
 pub(crate) fn is_json(bytes: &[u8]) -> bool {
     serde_json::from_slice::<IgnoredAny>(bytes).is_ok()
+}
+
+/// The value of the last `"key":` in some JSON, without parsing the rest. Inside a string the quotes would be escaped.
+pub(crate) fn last_value(json: &[u8], quoted_key: &str) -> Option<Value> {
+    let rest = json[memmem::rfind(json, quoted_key.as_bytes())? + quoted_key.len()..]
+        .trim_ascii_start()
+        .strip_prefix(b":")?;
+    let number = rest
+        .trim_ascii_start()
+        .split(|byte| !byte.is_ascii_digit())
+        .next()
+        .filter(|digits| !digits.is_empty());
+    serde_json::Deserializer::from_slice(number.unwrap_or(rest))
+        .into_iter()
+        .next()?
+        .ok()
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{items, new_id, text};
+use super::{Schema, items, new_id, text};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct ToolCall {
@@ -112,17 +112,5 @@ impl CallRepairs {
 
 /// A schema that cannot be compiled, such as one that refers to a file or a URL, checks nothing.
 pub(super) fn check(value: Option<Value>, schema: &Value) -> Result<(), String> {
-    const LOCATION: &str = "urn:schema";
-    let value = value.ok_or("it is not JSON")?;
-    let mut compiler = boon::Compiler::new();
-    compiler.use_loader(Box::new(boon::SchemeUrlLoader::new()));
-    let mut schemas = boon::Schemas::new();
-    compiler.add_resource(LOCATION, schema.clone()).ok();
-    let Ok(schema) = compiler.compile(LOCATION, &mut schemas) else {
-        return Ok(());
-    };
-    schemas.validate(&value, schema).map_err(|error| {
-        let first = error.causes.first().unwrap_or(&error);
-        first.to_string()
-    })
+    Schema::compile(schema).map_or(Ok(()), |schema| schema.check(value))
 }

@@ -12,6 +12,7 @@ mod messages;
 mod ollama_api;
 mod repair;
 mod responses;
+mod schema;
 pub(crate) mod shared;
 #[cfg(test)]
 mod tests;
@@ -22,6 +23,7 @@ use serde_json::Value;
 pub(crate) use self::answer::Restater;
 pub(crate) use self::ollama_api::SAMPLING_OPTIONS;
 pub(crate) use self::repair::{Repairer, Repairs};
+pub(crate) use self::schema::Schema;
 use crate::openai::Fields;
 use crate::types::Abilities;
 

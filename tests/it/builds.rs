@@ -25,6 +25,21 @@ fn each_serves_from_slurm() {
 
 #[test]
 #[ignore = "scripts/test --full"]
+fn each_install_by_pip_gives_the_command_and_a_package_that_serves_from_slurm() {
+    let world = World::slurm();
+    let script = "import llmjob\n\
+                  with llmjob.serve('m', on='cluster', command='stand-in --port {port}') as endpoint:\n \
+                      print(endpoint.client().models.list().data[0].id)";
+    for environment in ["pip-wheel", "pip-checkout", "pip-git"] {
+        let program = |name| world.command(built(&format!("{environment}/bin/{name}")));
+        assert_eq!(program("python").args(["-c", script]).ok(), "m");
+        assert_has(&program("llmjob").arg("status").ok(), &["ended"]);
+        world.assert_ended("stopped");
+    }
+}
+
+#[test]
+#[ignore = "scripts/test --full"]
 fn the_archive_has_completions_and_a_manual() {
     let read = |path: &str| fs::read_to_string(built(&format!("archive/{path}"))).unwrap();
     for script in ["llmjob.bash", "_llmjob", "llmjob.fish"] {

@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 use crate::support::repository;
 
 /// From the top down. A module may import only from those after it.
-const LAYERS: [&str; 20] = [
+const LAYERS: [&str; 21] = [
     "cli",
     "api",
     "supervisor",
     "config",
     "gateway",
     "batch",
+    "table",
     "agent",
     "provision",
     "scheduler",

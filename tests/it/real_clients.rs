@@ -32,8 +32,8 @@ fn every_client_works(engine: &str) {
     assert_has(&ollama("run embed sea").ok(), &["[", ","]);
     let answer = ollama("run chat --think=false --format json 'Give {} in JSON'").ok();
     assert!(answer.contains('{'), "{answer}");
-    ollama("pull other").fails(1, &["llmjob set"]);
-    ollama("stop chat").fails(1, &["llmjob stop"]);
+    assert_has(&ollama("pull other").outcome().stderr, &["llmjob set"]);
+    assert_has(&ollama("stop chat").outcome().stderr, &["llmjob stop"]);
 
     client("clients/bin/node")
         .arg(repository("tests/sdk/clients/node.cjs"))

@@ -116,10 +116,7 @@ async fn main() {
     let router = Router::new()
         .route("/v1/chat/completions", post(chat))
         .route("/v1/own", post(chat))
-        .route(
-            "/v1/embeddings",
-            post(async || Json(json!({ "data": [{ "embedding": [0.5] }] }))),
-        )
+        .route("/v1/embeddings", post(embed))
         .route(
             "/v1/completions",
             post(async || Json(json!({ "choices": [{ "text": " 0" }] }))),
@@ -275,7 +272,30 @@ fn is_failing(request: &Value) -> bool {
     request["times"].as_u64().is_none_or(|times| so_far < times) && !note_path("mended").exists()
 }
 
+/// Each text's vector starts with its length.
+async fn embed(Json(request): Json<Value>) -> Response {
+    let input = &request["input"];
+    let texts = input.as_array().cloned().unwrap_or(vec![input.clone()]);
+    if texts.contains(&json!("")) {
+        return (
+            StatusCode::BAD_REQUEST,
+            Json(json!({ "error": { "message": "a text is empty" } })),
+        )
+            .into_response();
+    }
+    let item = |(index, text): (usize, &Value)| json!({ "index": index, "embedding": [text.as_str().map_or(0, str::len), 0.5] });
+    Json(json!({ "data": Vec::from_iter(texts.iter().enumerate().map(item)) })).into_response()
+}
+
 async fn answer(mut request: Value) -> Response {
+    if let Some(text) = request["messages"][0]["content"]
+        .as_str()
+        .and_then(|prompt| prompt.strip_prefix("say "))
+    {
+        let choice = json!({ "message": { "content": text }, "finish_reason": "stop" });
+        return Json(json!({ "choices": [choice], "usage": { "completion_tokens": 1 } }))
+            .into_response();
+    }
     let prompt = request["messages"][0]["content"]
         .as_str()
         .filter(|prompt| prompt.starts_with('{'));

@@ -98,7 +98,7 @@ pub(super) fn restate(
 fn options(asked: &Fields, settings: &Settings<'_>) -> Map<String, Value> {
     let mut options = Map::new();
     // OpenAI's defaults, where the model has none of its own.
-    for name in ["temperature", "top_p"] {
+    for name in ["temperature", "top_p", "repeat_penalty"] {
         if !settings.parameters.contains_key(name) {
             options.insert(name.into(), json!(1));
         }

@@ -4,14 +4,14 @@
 
 use std::io::{self, BufRead, Read};
 
-pub(super) struct Record {
+pub(crate) struct Record {
     /// An object; or whatever else stands where one should, to the end of its line.
     pub bytes: Vec<u8>,
     /// The line that it starts on.
     pub line: u64,
 }
 
-pub(super) struct Records<R> {
+pub(crate) struct Records<R> {
     reader: R,
     /// A record is cut off once it has this many bytes.
     longest: usize,

@@ -1,0 +1,53 @@
+//! The command as a child of the Python package, which shows what it says and answers its questions.
+
+use std::io::Write;
+use std::time::Duration;
+
+use rustix::process::{Signal, getpid, kill_process};
+use serde::Serialize;
+
+const CHECK_GAP: Duration = Duration::from_millis(200);
+
+/// One line of stderr. `python/llmjob/_command.py` reads these.
+#[derive(Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub(super) enum Message<'a> {
+    Line {
+        label: &'a str,
+        text: &'a str,
+    },
+    Progress {
+        text: &'a str,
+    },
+    /// Answered on stdin, by a JSON string or null.
+    Question {
+        text: &'a str,
+        is_secret: bool,
+    },
+    Error {
+        text: String,
+        hint: &'a str,
+    },
+}
+
+impl Message<'_> {
+    pub fn send(&self) {
+        let line = serde_json::to_string(self).unwrap_or_default() + "\n";
+        std::io::stderr().write_all(line.as_bytes()).ok();
+    }
+}
+
+pub(super) fn ask(text: &str, is_secret: bool) -> Option<String> {
+    Message::Question { text, is_secret }.send();
+    serde_json::from_str(&std::io::stdin().lines().next()?.ok()?).ok()?
+}
+
+/// A pipe would not tell of its end: the workers that an interpreter forks hold its pipes open too.
+pub(super) fn terminate_after(parent: u32) {
+    std::thread::spawn(move || {
+        while std::os::unix::process::parent_id() == parent {
+            std::thread::sleep(CHECK_GAP);
+        }
+        kill_process(getpid(), Signal::TERM).ok();
+    });
+}

@@ -1,0 +1,162 @@
+//! The flags that make a batch's input a table.
+
+use std::path::{Path, PathBuf};
+
+use clap::{ArgGroup, Args};
+use llmjob::{Error, Questions, Result};
+use serde_json::{Value, json};
+
+use super::failed;
+
+#[derive(Args)]
+#[command(next_help_heading = "Tables", group(ArgGroup::new("asks")))]
+pub(super) struct TableFlags {
+    /// Ask this of each row. {column} is replaced from the row, and {{ is a brace
+    #[arg(
+        long,
+        value_name = "TEMPLATE",
+        group = "asks",
+        allow_hyphen_values = true
+    )]
+    prompt: Option<String>,
+    /// Read the prompt from a file
+    #[arg(long, value_name = "FILE", group = "asks")]
+    prompt_file: Option<PathBuf>,
+    /// Get a vector for this column's text
+    #[arg(long, value_name = "COLUMN", group = "asks")]
+    embed: Option<String>,
+    /// The system message
+    #[arg(
+        long,
+        value_name = "TEXT",
+        requires = "asks",
+        conflicts_with = "embed",
+        allow_hyphen_values = true
+    )]
+    system: Option<String>,
+    /// Hold each answer to this JSON schema, check it, and make its properties columns
+    #[arg(long, value_name = "FILE", requires = "asks", conflicts_with = "embed")]
+    schema: Option<PathBuf>,
+    /// The model or adapter to ask, if the endpoint has several
+    #[arg(long, value_name = "NAME", requires = "asks")]
+    model: Option<String>,
+    /// 0 gives the likeliest answer [default: the model's]
+    #[arg(long, value_name = "X", requires = "asks", conflicts_with = "embed", value_parser = finite)]
+    temperature: Option<f64>,
+    /// Sample from this share of the probability
+    #[arg(long, value_name = "X", requires = "asks", conflicts_with = "embed", value_parser = finite)]
+    top_p: Option<f64>,
+    /// Sample from this many tokens
+    #[arg(long, value_name = "N", requires = "asks", conflicts_with = "embed")]
+    top_k: Option<u32>,
+    /// The most tokens of each answer
+    #[arg(long, value_name = "N", requires = "asks", conflicts_with = "embed", value_parser = clap::value_parser!(u32).range(1..))]
+    max_tokens: Option<u32>,
+    /// The seed of each row's sampling
+    #[arg(long, value_name = "N", requires = "asks", conflicts_with = "embed")]
+    seed: Option<u32>,
+    /// End an answer before this text
+    #[arg(
+        long,
+        value_name = "TEXT",
+        requires = "asks",
+        conflicts_with = "embed",
+        allow_hyphen_values = true
+    )]
+    stop: Vec<String>,
+    /// How long a model that reasons may do so
+    #[arg(long, value_name = "EFFORT", requires = "asks", conflicts_with = "embed", value_parser = ["none", "low", "medium", "high"])]
+    reasoning_effort: Option<String>,
+    /// Cut each vector to this many numbers
+    #[arg(long, value_name = "N", requires = "embed", conflicts_with_all = ["prompt", "prompt_file"], value_parser = clap::value_parser!(u32).range(1..))]
+    dimensions: Option<u32>,
+    /// The input's encoding, such as windows-1252 [default: UTF-8, or what its byte order mark says]
+    #[arg(long, value_name = "NAME", requires = "asks")]
+    encoding: Option<String>,
+    /// What separates the input's cells [default: the one of , ; | and tab that fits the header]
+    #[arg(long, value_name = "CHAR", requires = "asks", value_parser = delimiter)]
+    delimiter: Option<char>,
+    /// Take quotes in the input for plain text
+    #[arg(long, requires = "asks")]
+    no_quotes: bool,
+    /// Call a second column of one name NAME.1
+    #[arg(long, requires = "asks")]
+    rename_duplicates: bool,
+    /// Write answers to CSV and TSV as they are, even those that a spreadsheet would run as a formula
+    #[arg(long, requires = "asks")]
+    allow_formulas: bool,
+}
+
+fn finite(text: &str) -> std::result::Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number: &f64| number.is_finite());
+    number.ok_or("it is not a number")
+}
+
+fn delimiter(text: &str) -> std::result::Result<char, &'static str> {
+    match text {
+        "tab" | "\\t" => Ok('\t'),
+        _ => text.parse().map_err(|_| "it must be one character, or tab"),
+    }
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    let unreadable = format!("cannot read {}", path.display());
+    let bytes = std::fs::read(path)
+        .map_err(|error| failed(&unreadable)(error).with_hint("check its path"))?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) if !text.contains('\0') => Ok(text.into()),
+        _ => Err(Error::usage(unreadable)
+            .because("it is not UTF-8 text")
+            .with_hint("save it as UTF-8")),
+    }
+}
+
+impl TableFlags {
+    /// `None` if the input is requests.
+    pub fn questions(self) -> Result<Option<Questions>> {
+        let mut questions = match (self.prompt, self.prompt_file, self.embed) {
+            (Some(prompt), ..) => Questions::prompt(prompt),
+            // An editor ends the file with a line break that nobody meant.
+            (_, Some(file), _) => {
+                Questions::prompt(read_text(&file)?.trim_end_matches(['\r', '\n']))
+            }
+            (.., Some(column)) => Questions::embed(column),
+            _ => return Ok(None),
+        };
+        if let Some(text) = self.system {
+            questions = questions.system(text);
+        }
+        if let Some(file) = self.schema {
+            let schema: serde_json::Map<_, _> = serde_json::from_str(&read_text(&file)?).map_err(|error| {
+                let example = r#"a schema is such as {"type": "object", "properties": {"positive": {"type": "boolean"}}}"#;
+                Error::usage(format!("{} is no JSON object", file.display())).because(error).with_hint(example)
+            })?;
+            questions = questions.schema(schema.into());
+        }
+        if let Some(label) = self.encoding {
+            questions = questions.encoding(label);
+        }
+        if let Some(delimiter) = self.delimiter {
+            questions = questions.delimiter(delimiter);
+        }
+        let settings: [(&str, Value); 9] = [
+            ("model", json!(self.model)),
+            ("temperature", json!(self.temperature)),
+            ("top_p", json!(self.top_p)),
+            ("top_k", json!(self.top_k)),
+            ("max_tokens", json!(self.max_tokens)),
+            ("seed", json!(self.seed)),
+            ("stop", json!(Some(self.stop).filter(|all| !all.is_empty()))),
+            ("reasoning_effort", json!(self.reasoning_effort)),
+            ("dimensions", json!(self.dimensions)),
+        ];
+        for (name, value) in settings.into_iter().filter(|(_, value)| !value.is_null()) {
+            questions = questions.setting(name, value);
+        }
+        let questions = questions
+            .ignore_quotes(self.no_quotes)
+            .rename_duplicates(self.rename_duplicates)
+            .allow_formulas(self.allow_formulas);
+        Ok(Some(questions))
+    }
+}

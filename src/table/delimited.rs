@@ -1,0 +1,162 @@
+//! CSV and TSV.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use csv::ByteRecord;
+
+use super::header::{self, Sample};
+use super::{
+    Cell, Column, ENCODING_HINT, Format, Reading, Rows, Type, UNWRITABLE, Writer, open_text,
+};
+use crate::error::{Context, Error, Hint, Result};
+
+const DELIMITERS: [u8; 4] = *b",;\t|";
+/// The header is looked for in this many rows, within this many bytes.
+const SAMPLE_ROWS: usize = 50;
+const SAMPLE_BYTES: u64 = 4 << 20;
+
+#[derive(Clone)]
+pub(super) struct Layout {
+    reading: Reading,
+    delimiter: u8,
+    /// The header, and any title above it.
+    rows_to_skip: usize,
+    width: usize,
+}
+
+fn reader<R: Read>(text: R, delimiter: u8, reading: &Reading) -> csv::Reader<R> {
+    csv::ReaderBuilder::new()
+        .delimiter(delimiter)
+        .quoting(!reading.ignores_quotes)
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(text)
+}
+
+pub(super) fn survey(
+    path: &Path,
+    format: Format,
+    reading: &Reading,
+    needed: &[&str],
+) -> Result<(Vec<Column>, Layout)> {
+    let mut start = Vec::new();
+    let read = open_text(path, reading)?
+        .take(SAMPLE_BYTES)
+        .read_to_end(&mut start);
+    read.context("reading it failed")
+        .hint("check the disk that it is on")?;
+    if start.starts_with(b"PK\x03\x04") || start.starts_with(b"\x1f\x8b") {
+        return Err(Error::new("it is a spreadsheet or an archive")
+            .with_hint("save it as CSV, or unpack it"));
+    }
+    let is_not_utf8 = str::from_utf8(&start).is_err_and(|error| error.error_len().is_some());
+    if is_not_utf8 || start.iter().take(16).any(|byte| *byte == 0) {
+        return Err(Error::new("it is not UTF-8 text").with_hint(ENCODING_HINT));
+    }
+    let usual = if format == Format::Tsv { b'\t' } else { b',' };
+    let delimiters = match reading
+        .delimiter
+        .map(|given| u8::try_from(given).ok().filter(u8::is_ascii))
+    {
+        None => [&[usual][..], &DELIMITERS].concat(),
+        Some(given) => vec![
+            given
+                .context("its delimiter is no ASCII character")
+                .hint("correct --delimiter")?,
+        ],
+    };
+    let sample = |delimiter| {
+        let records = reader(&start[..], delimiter, reading).into_records();
+        let rows = records
+            .take(SAMPLE_ROWS)
+            .map_while(std::result::Result::ok)
+            .collect();
+        Sample { delimiter, rows }
+    };
+    let samples: Vec<_> = delimiters.into_iter().map(sample).collect();
+    let found = header::find(&samples, needed);
+    let found = found
+        .context("it is empty")
+        .hint("a table has a header, and rows beneath it")?;
+    let names = header::distinct(found.names, reading.renames_duplicates)?;
+    let layout = Layout {
+        reading: reading.clone(),
+        delimiter: found.delimiter,
+        rows_to_skip: found.position + 1,
+        width: names.len(),
+    };
+    let columns = names.into_iter().map(|name| Column::new(name, Type::Text));
+    Ok((columns.collect(), layout))
+}
+
+fn is_blank(cell: &[u8]) -> bool {
+    cell.trim_ascii().is_empty()
+}
+
+pub(super) fn rows(path: &Path, layout: &Layout, positions: Vec<usize>) -> Result<Rows> {
+    let width = layout.width;
+    let records = reader(
+        open_text(path, &layout.reading)?,
+        layout.delimiter,
+        &layout.reading,
+    )
+    .into_byte_records()
+    .skip(layout.rows_to_skip)
+    .filter(|record| {
+        !record
+            .as_ref()
+            .is_ok_and(|record| record.iter().all(is_blank))
+    });
+    Ok(Box::new(records.map(move |record| {
+        let record = record
+            .context("reading it failed")
+            .hint("check the disk that it is on")?;
+        let line = record.position().map_or(0, csv::Position::line);
+        cells(&record, width, &positions)
+            .map_err(|error| error.during(format!("cannot use line {line}")))
+    })))
+}
+
+fn cells(record: &ByteRecord, width: usize, positions: &[usize]) -> Result<Vec<Cell>> {
+    if !record.iter().skip(width).all(is_blank) {
+        let problem = format!("it has {} cells, and the header has {width}", record.len());
+        return Err(Error::new(problem).with_hint(
+            "put a text that holds the delimiter in double quotes, or give --delimiter",
+        ));
+    }
+    // A quote that is never closed takes the following rows for its text.
+    if record.len() < width && record.iter().any(|cell| cell.contains(&b'\n')) {
+        let hint = "close it; or give --no-quotes, if quotes in this file are plain text";
+        return Err(Error::new("it opens a quote that runs into the next rows").with_hint(hint));
+    }
+    let texts: std::result::Result<Vec<_>, _> = record.iter().map(str::from_utf8).collect();
+    let texts = texts
+        .ok()
+        .context("it is not UTF-8 text")
+        .hint(ENCODING_HINT)?;
+    let cell = |at: &usize| Cell::Text(texts.get(*at).copied().unwrap_or_default().into());
+    Ok(positions.iter().map(cell).collect())
+}
+
+pub(super) fn writer(file: File, format: Format, columns: &[Column]) -> Result<Box<dyn Writer>> {
+    let delimiter = if format == Format::Tsv { b'\t' } else { b',' };
+    let mut writer = csv::WriterBuilder::new()
+        .delimiter(delimiter)
+        .from_writer(file);
+    let names = columns.iter().map(|column| &column.name);
+    writer.write_record(names).context(UNWRITABLE)?;
+    Ok(Box::new(writer))
+}
+
+impl Writer for csv::Writer<File> {
+    fn write(&mut self, row: &[Cell]) -> Result<()> {
+        self.write_record(row.iter().map(Cell::text))
+            .context(UNWRITABLE)
+    }
+
+    fn finish(mut self: Box<Self>) -> Result<()> {
+        self.flush().context(UNWRITABLE)
+    }
+}

@@ -1,0 +1,136 @@
+//! A table with a JSON object for each row.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufReader, BufWriter, Write};
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::records::Records;
+use super::{Cell, Column, ENCODING_HINT, Reading, Rows, Type, UNWRITABLE, Writer, open_text};
+use crate::error::{Context, Error, Hint, Result};
+use crate::openai::{self, Fields};
+
+const LONGEST_ROW: usize = 64 << 20;
+const MOST_COLUMNS: usize = 16_384;
+
+fn objects(
+    path: &Path,
+    reading: &Reading,
+) -> Result<impl Iterator<Item = Result<Fields>> + Send + use<>> {
+    let mut records = Records::new(BufReader::new(open_text(path, reading)?), LONGEST_ROW);
+    let mut next = move || {
+        let record = records
+            .read()
+            .context("reading it failed")
+            .hint("check the disk that it is on")?;
+        let Some(record) = record else {
+            if records.is_in_array() {
+                return Err(Error::new("its array is never closed")
+                    .with_hint("check whether it was cut short"));
+            }
+            return Ok(None);
+        };
+        let line = record.line;
+        if str::from_utf8(&record.bytes).is_err() || record.bytes.contains(&0) {
+            return Err(
+                Error::new(format!("line {line} is not UTF-8 text")).with_hint(ENCODING_HINT)
+            );
+        }
+        let json = openai::without_lone_surrogates(&record.bytes).unwrap_or(record.bytes.into());
+        let fields = Fields::parse(&json).context(format!("line {line} is no JSON object"));
+        fields
+            .hint("write each row as an object, with null for NaN")
+            .map(Some)
+    };
+    Ok(std::iter::from_fn(move || next().transpose()))
+}
+
+/// `None` for null, which any column can hold.
+fn type_of(json: &[u8]) -> Option<Type> {
+    let is_integer = || str::from_utf8(json).is_ok_and(|text| text.parse::<i64>().is_ok());
+    let is_fraction = || json.iter().any(|byte| b".eE".contains(byte));
+    match json {
+        b"null" => None,
+        b"true" | b"false" => Some(Type::Boolean),
+        _ if is_integer() => Some(Type::Integer),
+        [b'-' | b'0'..=b'9', ..] if is_fraction() => Some(Type::Number),
+        _ => Some(Type::Text),
+    }
+}
+
+/// Every key that any row has, in the order in which they first appear. Mixed values make a column of text.
+pub(super) fn survey(path: &Path, reading: &Reading) -> Result<Vec<Column>> {
+    let mut names = Vec::new();
+    let mut types: HashMap<String, Option<Type>> = HashMap::new();
+    for fields in objects(path, reading)? {
+        let fields = fields?;
+        for (name, json) in fields.in_written_order() {
+            if !types.contains_key(name) {
+                names.push(name.to_owned());
+            }
+            let known = types.entry(name.into()).or_default();
+            *known = match (*known, type_of(json)) {
+                (None, one) | (one, None) => one,
+                (one, other) if one == other => one,
+                (Some(Type::Integer | Type::Number), Some(Type::Integer | Type::Number)) => {
+                    Some(Type::Number)
+                }
+                _ => Some(Type::Text),
+            };
+        }
+        if names.len() > MOST_COLUMNS {
+            let problem = format!("its rows have over {MOST_COLUMNS} different keys");
+            return Err(Error::new(problem).with_hint("give every row the same keys"));
+        }
+    }
+    let column = |name: &String| Column::new(name, types[name].unwrap_or(Type::Text));
+    Ok(names.iter().map(column).collect())
+}
+
+pub(super) fn cells(fields: &Fields, names: &[String]) -> Vec<Cell> {
+    let cell = |name: &String| fields.raw(name).map_or(Cell::Missing, Cell::of_json);
+    names.iter().map(cell).collect()
+}
+
+pub(super) fn rows(path: &Path, reading: &Reading, names: Vec<String>) -> Result<Rows> {
+    Ok(Box::new(
+        objects(path, reading)?.map(move |fields| Ok(cells(&fields?, &names))),
+    ))
+}
+
+pub(super) fn line(columns: &[Column], row: &[Cell]) -> String {
+    let present = columns
+        .iter()
+        .zip(row)
+        .filter(|(_, cell)| **cell != Cell::Missing);
+    let members: Vec<_> = present
+        .map(|(column, cell)| format!("{}:{}", Value::from(column.name.as_str()), cell.to_json()))
+        .collect();
+    format!("{{{}}}\n", members.join(","))
+}
+
+struct LineWriter {
+    file: BufWriter<File>,
+    columns: Vec<Column>,
+}
+
+pub(super) fn writer(file: File, columns: Vec<Column>) -> Box<dyn Writer> {
+    Box::new(LineWriter {
+        file: BufWriter::new(file),
+        columns,
+    })
+}
+
+impl Writer for LineWriter {
+    fn write(&mut self, row: &[Cell]) -> Result<()> {
+        self.file
+            .write_all(line(&self.columns, row).as_bytes())
+            .context(UNWRITABLE)
+    }
+
+    fn finish(mut self: Box<Self>) -> Result<()> {
+        self.file.flush().context(UNWRITABLE)
+    }
+}

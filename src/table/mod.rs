@@ -1,0 +1,246 @@
+//! Tables in files: CSV, TSV, JSON lines and Parquet, read and written a row at a time.
+
+mod delimited;
+mod header;
+mod json_lines;
+mod npy;
+#[cfg_attr(not(feature = "parquet"), path = "no_parquet.rs")]
+mod parquet;
+pub(crate) mod records;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use encoding_rs::Encoding;
+use serde_json::Value;
+
+use crate::error::{Context, Error, Hint, Kind, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Format {
+    Csv,
+    Tsv,
+    JsonLines,
+    Parquet,
+    /// NumPy's, for vectors. It is only written.
+    Npy,
+}
+
+impl Format {
+    pub fn of(path: &Path) -> Result<Self> {
+        let extension = path.extension().unwrap_or_default().to_string_lossy();
+        match extension.to_ascii_lowercase().as_str() {
+            "csv" => Ok(Self::Csv),
+            "tsv" | "tab" | "txt" => Ok(Self::Tsv),
+            "jsonl" | "ndjson" | "json" => Ok(Self::JsonLines),
+            "parquet" | "pq" => Ok(Self::Parquet),
+            "npy" => Ok(Self::Npy),
+            _ => Err(Error::usage(format!("cannot tell the format of {} from its name", path.display()))
+                .with_hint("a table's name ends in .csv, .tsv, .jsonl or .parquet; save a spreadsheet as CSV, and unpack an archive")),
+        }
+    }
+
+    pub fn is_delimited(self) -> bool {
+        matches!(self, Self::Csv | Self::Tsv)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Cell {
+    /// A JSON line that lacks the key.
+    Missing,
+    Null,
+    Text(String),
+    /// A number, a truth value, a list or an object, as it was written.
+    Json(String),
+    Vector(Vec<f32>),
+}
+
+impl Cell {
+    pub fn of_json(json: &[u8]) -> Self {
+        let json = String::from_utf8_lossy(json);
+        match json.as_bytes() {
+            b"null" => Self::Null,
+            [b'"', ..] => Self::Text(serde_json::from_str(&json).unwrap_or_default()),
+            // Outside its strings, JSON may hold line breaks, and a line may not.
+            _ => Self::Json(json.replace(['\n', '\r'], "")),
+        }
+    }
+
+    pub fn text(&self) -> &str {
+        match self {
+            Self::Text(text) | Self::Json(text) => text,
+            Self::Missing | Self::Null | Self::Vector(_) => "",
+        }
+    }
+
+    fn to_json(&self) -> String {
+        match self {
+            Self::Missing | Self::Null => "null".into(),
+            Self::Text(text) => Value::from(text.as_str()).to_string(),
+            Self::Json(json) => json.clone(),
+            Self::Vector(numbers) => serde_json::to_string(numbers).unwrap_or_default(),
+        }
+    }
+}
+
+/// What a column holds, for a format that has types.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Type {
+    Text,
+    Integer,
+    Number,
+    Boolean,
+    Vector,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Column {
+    pub name: String,
+    pub holds: Type,
+}
+
+impl Column {
+    pub fn new(name: impl Into<String>, holds: Type) -> Self {
+        Self {
+            name: name.into(),
+            holds,
+        }
+    }
+}
+
+/// What the user has said of a file, where it could be read in more than one way.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Reading {
+    pub encoding: Option<String>,
+    pub delimiter: Option<char>,
+    pub ignores_quotes: bool,
+    pub renames_duplicates: bool,
+}
+
+pub(crate) type Rows = Box<dyn Iterator<Item = Result<Vec<Cell>>> + Send>;
+
+pub(crate) struct Table {
+    pub path: PathBuf,
+    pub columns: Vec<Column>,
+    source: Source,
+}
+
+enum Source {
+    Delimited(delimited::Layout),
+    JsonLines(Reading),
+    Parquet,
+}
+
+const ENCODING_HINT: &str = "give its encoding, such as --encoding windows-1252 for Excel's plain CSV in Western Europe and America, or utf-16le";
+
+fn open(path: &Path) -> Result<File> {
+    let file = File::open(path)
+        .context("it cannot be opened")
+        .hint("check the input's path")?;
+    if !file.metadata().is_ok_and(|file| file.is_file()) {
+        return Err(Error::new("it is not a plain file")
+            .with_hint("the input is read more than once, so save it to a file first"));
+    }
+    Ok(file)
+}
+
+/// As UTF-8. A byte order mark wins over the user's word. Without either, the bytes are left for the parser to judge.
+fn open_text(path: &Path, reading: &Reading) -> Result<impl Read + Send + use<>> {
+    let named = |label: &String| {
+        let encoding = Encoding::for_label(label.as_bytes());
+        encoding
+            .context(format!("there is no encoding {label}"))
+            .hint(ENCODING_HINT)
+    };
+    Ok(encoding_rs_io::DecodeReaderBytesBuilder::new()
+        .encoding(reading.encoding.as_ref().map(named).transpose()?)
+        .bom_override(true)
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(open(path)?))
+}
+
+fn unreadable(path: &Path, error: Error) -> Error {
+    error
+        .of_kind(Kind::Usage)
+        .during(format!("cannot read {}", path.display()))
+}
+
+impl Table {
+    /// `needed` are names of columns, which show where a header is and what separates its cells.
+    pub fn open(path: &Path, reading: &Reading, needed: &[&str]) -> Result<Self> {
+        let opened = match Format::of(path)? {
+            format @ (Format::Csv | Format::Tsv) => {
+                delimited::survey(path, format, reading, needed)
+                    .map(|(columns, layout)| (columns, Source::Delimited(layout)))
+            }
+            Format::JsonLines => json_lines::survey(path, reading)
+                .map(|columns| (columns, Source::JsonLines(reading.clone()))),
+            Format::Parquet => parquet::survey(path).map(|columns| (columns, Source::Parquet)),
+            Format::Npy => {
+                Err(Error::new("it holds no text").with_hint("give a table as the input"))
+            }
+        };
+        let (columns, source) = opened.map_err(|error| unreadable(path, error))?;
+        Ok(Self {
+            path: path.into(),
+            columns,
+            source,
+        })
+    }
+
+    /// Spaces around a name in a header do not matter.
+    pub fn position(&self, name: &str) -> Option<usize> {
+        let names = || self.columns.iter().map(|column| column.name.as_str());
+        names()
+            .position(|known| known == name)
+            .or_else(|| names().position(|known| known.trim() == name.trim()))
+    }
+
+    /// Each row's cells in these columns.
+    pub fn rows(&self, positions: &[usize]) -> Result<Rows> {
+        let names = || Vec::from_iter(positions.iter().map(|at| self.columns[*at].name.clone()));
+        let rows = match &self.source {
+            Source::Delimited(layout) => delimited::rows(&self.path, layout, positions.to_vec()),
+            Source::JsonLines(reading) => json_lines::rows(&self.path, reading, names()),
+            Source::Parquet => parquet::rows(&self.path, positions, names()),
+        };
+        let path = self.path.clone();
+        let rows = rows.map_err(|error| unreadable(&path, error))?;
+        Ok(Box::new(rows.map(move |row| {
+            row.map_err(|error| unreadable(&path, error))
+        })))
+    }
+
+    /// Writes this table's columns and then `added`. Returns which of its own the writer must be given for each row.
+    pub fn writer(
+        &self,
+        format: Format,
+        file: File,
+        added: &[Column],
+    ) -> Result<(Box<dyn Writer>, Vec<usize>)> {
+        let columns = [&self.columns[..], added].concat();
+        let all = Vec::from_iter(0..self.columns.len());
+        Ok(match (format, &self.source) {
+            (Format::Csv | Format::Tsv, _) => (delimited::writer(file, format, &columns)?, all),
+            (Format::JsonLines, _) => (json_lines::writer(file, columns), all),
+            // It copies them itself, with their types.
+            (Format::Parquet, Source::Parquet) => (
+                parquet::writer(file, Some(&self.path), added.to_vec())?,
+                Vec::new(),
+            ),
+            (Format::Parquet, _) => (parquet::writer(file, None, columns)?, all),
+            (Format::Npy, _) => (npy::writer(file), Vec::new()),
+        })
+    }
+}
+
+pub(crate) trait Writer {
+    fn write(&mut self, row: &[Cell]) -> Result<()>;
+
+    fn finish(self: Box<Self>) -> Result<()>;
+}
+
+const UNWRITABLE: &str = "the table cannot be written";

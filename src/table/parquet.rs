@@ -1,0 +1,179 @@
+//! Parquet. Cells pass through Arrow's JSON, but the columns of one file go into another as they are.
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow_array::{RecordBatch, RecordBatchReader};
+use arrow_json::reader::Decoder;
+use arrow_json::writer::LineDelimited;
+use arrow_schema::{DataType, Field, Schema, SchemaRef};
+use bytes::Bytes;
+use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::{ArrowWriter, ProjectionMask};
+use parquet::basic::Compression;
+use parquet::file::properties::WriterProperties;
+
+use super::{Cell, Column, Rows, Type, UNWRITABLE, Writer, header, json_lines, open};
+use crate::error::{Context, Hint, Result};
+use crate::openai::Fields;
+
+const ROWS_AT_ONCE: usize = 256;
+/// A row group is held in memory until it is written.
+const LARGEST_ROW_GROUP: usize = 16 << 20;
+const DAMAGED: &str = "it is not Parquet that llmjob can read";
+const DAMAGED_HINT: &str = "check whether it was cut short, or save it again with Snappy or zstd";
+
+fn reader(path: &Path) -> Result<ParquetRecordBatchReaderBuilder<File>> {
+    let builder = ParquetRecordBatchReaderBuilder::try_new(open(path)?);
+    Ok(builder
+        .context(DAMAGED)
+        .hint(DAMAGED_HINT)?
+        .with_batch_size(ROWS_AT_ONCE))
+}
+
+/// The types are not needed: they matter only to Parquet, which is given the columns themselves.
+pub(super) fn survey(path: &Path) -> Result<Vec<Column>> {
+    let schema = reader(path)?.schema().clone();
+    let names = schema.fields().iter().map(|field| field.name().clone());
+    let names = header::distinct(names.collect(), false)
+        .map_err(|error| error.rehinted("rename one of them"))?;
+    Ok(names
+        .into_iter()
+        .map(|name| Column::new(name, Type::Text))
+        .collect())
+}
+
+pub(super) fn rows(path: &Path, positions: &[usize], names: Vec<String>) -> Result<Rows> {
+    let reader = reader(path)?;
+    let wanted = ProjectionMask::roots(reader.parquet_schema(), positions.iter().copied());
+    let batches = reader
+        .with_projection(wanted)
+        .build()
+        .context(DAMAGED)
+        .hint(DAMAGED_HINT)?;
+    Ok(Box::new(batches.flat_map(move |batch| {
+        let rows = batch
+            .context(DAMAGED)
+            .and_then(|batch| rows_of(&batch, &names));
+        match rows.hint(DAMAGED_HINT) {
+            Ok(rows) => rows.into_iter().map(Ok).collect(),
+            Err(error) => vec![Err(error)],
+        }
+    })))
+}
+
+fn rows_of(batch: &RecordBatch, names: &[String]) -> Result<Vec<Vec<Cell>>> {
+    if names.is_empty() {
+        return Ok(vec![Vec::new(); batch.num_rows()]);
+    }
+    let mut writer = arrow_json::WriterBuilder::new()
+        .with_explicit_nulls(true)
+        .build::<_, LineDelimited>(Vec::new());
+    writer.write(batch).context(DAMAGED)?;
+    let json = Bytes::from(writer.into_inner());
+    let lines = json
+        .split(|byte| *byte == b'\n')
+        .filter(|line| !line.is_empty());
+    let row = |line| {
+        Ok(json_lines::cells(
+            &Fields::parse(&json.slice_ref(line)).context(DAMAGED)?,
+            names,
+        ))
+    };
+    lines.map(row).collect()
+}
+
+struct TableWriter {
+    writer: ArrowWriter<File>,
+    schema: SchemaRef,
+    /// Of the table whose columns come first.
+    source: Option<ParquetRecordBatchReader>,
+    /// Those that come as cells.
+    columns: Vec<Column>,
+    decoder: Decoder,
+}
+
+fn field(column: &Column) -> Field {
+    let data_type = match column.holds {
+        Type::Text => DataType::Utf8,
+        Type::Integer => DataType::Int64,
+        Type::Number => DataType::Float64,
+        Type::Boolean => DataType::Boolean,
+        Type::Vector => DataType::new_list(DataType::Float32, true),
+    };
+    Field::new(&column.name, data_type, true)
+}
+
+pub(super) fn writer(
+    file: File,
+    source: Option<&Path>,
+    columns: Vec<Column>,
+) -> Result<Box<dyn Writer>> {
+    let own = Arc::new(Schema::new(Vec::from_iter(columns.iter().map(field))));
+    let mut schema = own.clone();
+    let mut batches = None;
+    if let Some(path) = source {
+        let reader = reader(path)?;
+        // Such as pandas' note of which column is the index.
+        let metadata = reader.schema().metadata().clone();
+        let theirs = batches.insert(reader.build().context(DAMAGED)?).schema();
+        let fields = Vec::from_iter(theirs.fields().iter().chain(own.fields()).cloned());
+        schema = Arc::new(Schema::new_with_metadata(fields, metadata));
+    }
+    let properties = WriterProperties::builder().set_compression(Compression::SNAPPY);
+    let decoder = arrow_json::ReaderBuilder::new(own).with_batch_size(ROWS_AT_ONCE);
+    Ok(Box::new(TableWriter {
+        writer: ArrowWriter::try_new(file, schema.clone(), Some(properties.build()))
+            .context(UNWRITABLE)?,
+        schema,
+        source: batches,
+        columns,
+        decoder: decoder.build_decoder().context(UNWRITABLE)?,
+    }))
+}
+
+impl TableWriter {
+    fn write_batch(&mut self) -> Result<()> {
+        let Some(own) = self.decoder.flush().context(UNWRITABLE)? else {
+            return Ok(());
+        };
+        let mut arrays = Vec::new();
+        if let Some(theirs) = self.source.as_mut().and_then(Iterator::next) {
+            let theirs = theirs.context(DAMAGED)?;
+            arrays.extend_from_slice(
+                theirs
+                    .slice(0, own.num_rows().min(theirs.num_rows()))
+                    .columns(),
+            );
+        }
+        arrays.extend_from_slice(own.columns());
+        let batch = RecordBatch::try_new(self.schema.clone(), arrays).context(UNWRITABLE)?;
+        self.writer.write(&batch).context(UNWRITABLE)?;
+        if self.writer.memory_size() > LARGEST_ROW_GROUP {
+            self.writer.flush().context(UNWRITABLE)?;
+        }
+        Ok(())
+    }
+}
+
+impl Writer for TableWriter {
+    fn write(&mut self, row: &[Cell]) -> Result<()> {
+        let typed = |(cell, column): (&Cell, &Column)| match cell {
+            Cell::Json(json) if column.holds == Type::Text => Cell::Text(json.clone()),
+            cell => cell.clone(),
+        };
+        let row: Vec<_> = row.iter().zip(&self.columns).map(typed).collect();
+        let line = json_lines::line(&self.columns, &row);
+        self.decoder.decode(line.as_bytes()).context(UNWRITABLE)?;
+        if self.decoder.len() == ROWS_AT_ONCE {
+            self.write_batch()?;
+        }
+        Ok(())
+    }
+
+    fn finish(mut self: Box<Self>) -> Result<()> {
+        self.write_batch()?;
+        self.writer.close().map(drop).context(UNWRITABLE)
+    }
+}

@@ -1,0 +1,196 @@
+//! The Python package, driving the real binary.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+
+use rustix::process::Signal;
+
+use crate::support::*;
+
+/// The stand-in's options are in `OPTIONS`.
+fn python(world: &World, script: &str) -> Command {
+    let folder = std::path::Path::new(LLMJOB).parent().unwrap().display();
+    let path = world.command("printenv").arg("PATH").ok();
+    let on = world.target.trim_start_matches("--on ");
+    let opening =
+        format!("import llmjob\nOPTIONS = dict(on='{on}', command='stand-in --port {{port}}')\n");
+    let mut command = world.command(testbed("python/bin/python"));
+    command
+        .env("PATH", format!("{folder}:{path}"))
+        .env("PYTHONPATH", repository("python"))
+        .args(["-Bu", "-c", &(opening + script)]);
+    command
+}
+
+/// Returns once a line of its stderr holds `words`.
+fn spawn_until(mut command: Command, words: &str) -> Child {
+    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.as_mut().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().contains(words)));
+    child
+}
+
+#[test]
+fn python_serves_changes_lists_and_releases_at_the_end_of_its_block() {
+    let world = World::local();
+    let script = "
+import asyncio
+ask = dict(model='m', messages=[{'role': 'user', 'content': 'Hi'}], max_tokens=2, temperature=0)
+try:
+    with llmjob.serve('m', for_='1h', env={'A': 'b c'}, lenient=False, **OPTIONS) as endpoint:
+        assert endpoint.client().chat.completions.create(**ask).choices[0].message.content == ' 0 1'
+        assert asyncio.run(endpoint.async_client().chat.completions.create(**ask)).usage.completion_tokens == 2
+        endpoint.set(replicas=2)
+        endpoint.wait()
+        assert endpoint.status()['models'][0]['replicas'] == 2
+        with llmjob.connect('m') as other:
+            assert (other.url, other.api_key) == (endpoint.url, endpoint.api_key)
+        assert [one['state'] for one in llmjob.ls()] == ['ready']
+        raise KeyError
+except KeyError:
+    assert llmjob.ls() == []
+for options, words in [({'time': 'soon'}, 'soon'), ({'colour': 'red'}, '--colour'), ({'replicas': 0}, 'replicas')]:
+    try:
+        llmjob.serve('m', **OPTIONS, **options)
+    except llmjob.UsageError as error:
+        assert words in error.message and error.hint in str(error), error
+    else:
+        raise AssertionError(options)
+";
+    let outcome = python(&world, script)
+        .env("http_proxy", "http://127.0.0.1:9")
+        .outcome();
+    assert_eq!(outcome.code, Some(0), "{}", outcome.stderr);
+    assert_has(
+        &outcome.stderr,
+        &["ready      http://", "ended      it was stopped"],
+    );
+    world.assert_ended("stopped");
+}
+
+#[test]
+fn python_that_is_killed_releases_its_job_even_if_a_worker_lives_on_but_not_a_detached_one() {
+    let world = World::local();
+    let script = "
+import os, sys
+endpoint = llmjob.serve('m', **OPTIONS)
+if os.fork():
+    print('forked', file=sys.stderr)
+sys.stdin.read()
+";
+    let mut command = python(&world, script);
+    command.stdin(Stdio::piped());
+    let mut interpreter = spawn_until(command, "forked");
+    let worker_input = interpreter.stdin.take();
+    interpreter.kill().unwrap();
+    interpreter.wait().unwrap();
+    world.wait_for("ended");
+    drop(worker_input);
+    world.assert_ended("stopped");
+
+    let url = python(
+        &world,
+        "with llmjob.serve('m', detach=True, **OPTIONS) as endpoint: print(endpoint.url)",
+    )
+    .ok();
+    http::assert_answers(&url);
+    python(&world, "llmjob.connect().stop()").ok();
+    world.assert_ended("stopped");
+}
+
+#[test]
+fn python_that_is_interrupted_while_queued_on_slurm_leaves_no_job() {
+    let world = World::slurm();
+    let script = "llmjob.serve('m', sbatch_arg=['--begin=now+1hour'], **OPTIONS)";
+    let mut interpreter = spawn_until(python(&world, script), "in devel");
+    signal(interpreter.id().into(), Signal::INT);
+    assert!(!interpreter.wait().unwrap().success());
+    assert_eq!(world.status()["state"], "ended");
+    world.assert_ended("stopped");
+}
+
+#[test]
+fn python_frames_and_parquet_keep_their_types_and_get_the_exact_text() {
+    let world = World::local();
+    world.serve("");
+    let script = r#"
+import datetime, decimal, numpy, pandas, polars, pyarrow, pyarrow.parquet as parquet
+texts = ['=1+1', 'a\u2028b', '', '-3'] * 75
+frame = pandas.DataFrame({'id': '007', 'text': texts, 'when': pandas.Timestamp('2026-01-01', tz='Europe/Oslo')}, index=range(600, 0, -2))
+frame['kind'] = pandas.Categorical(texts)
+labelled = llmjob.batch(frame, prompt='say {text}', endpoint='m')
+pandas.testing.assert_frame_equal(labelled[frame.columns], frame)
+assert list(labelled['answer']) == texts and list(labelled)[4:] == ['answer', 'finish_reason', 'error']
+
+schema = {'type': 'object', 'properties': {'n': {'type': 'integer'}}}
+counted = llmjob.batch(polars.DataFrame({'m': [4, None, 6]}), prompt='say {{"n": {m}}}', schema=schema, endpoint='m')
+assert counted['n'].to_list() == [4, None, 6] and 'not JSON' in counted['error'][1]
+
+table = pyarrow.Table.from_pandas(frame)
+for name, value in [('price', decimal.Decimal('1.50')), ('tags', ['a', None]), ('day', datetime.date(2026, 1, 2)), ('raw', b'\xff')]:
+    table = table.append_column(name, pyarrow.array([value] * 300))
+parquet.write_table(table, 'in.parquet', row_group_size=100)
+for limit in (260, None):
+    llmjob.batch('in.parquet', 'out.parquet', prompt='say {text} {price} {day}', endpoint='m', limit=limit)
+    written = parquet.read_table('out.parquet')
+    assert written.select(table.column_names).to_pylist() == table.slice(0, limit).to_pylist()
+    assert written.select(table.column_names).schema.types == parquet.read_table('in.parquet').schema.types
+assert written['answer'][0].as_py() == '=1+1 1.50 2026-01-02'
+assert list(pandas.read_parquet('out.parquet').index) == list(frame.index)
+assert '2026-01-01T00:00:00+01:00' in llmjob.batch('in.parquet', 'out.csv', prompt='say {id}', endpoint='m', limit=1).read_text()
+
+vectors = numpy.load(llmjob.batch('in.parquet', 'out.npy', embed='text', endpoint='m'))
+assert vectors.shape == (300, 2) and numpy.isnan(vectors[2]).all() and list(vectors[299]) == [2, 0.5]
+llmjob.batch('in.parquet', 'vectors.parquet', embed='id', endpoint='m')
+assert polars.read_parquet('vectors.parquet')['embedding'].to_list() == [[3, 0.5]] * 300
+"#;
+    python(&world, script).ok();
+}
+
+/// Runs a notebook in a real kernel, types `sesame` at any prompt, and returns all that its cells show.
+fn run_notebook(world: &World, notebook: &str) -> Command {
+    let script = format!(
+        "
+import jupyter_client.manager, nbformat
+manager, kernel = jupyter_client.manager.start_new_kernel()
+def answer(message):
+    print('asked:', message['content'])
+    kernel.input('sesame')
+try:
+    for cell in nbformat.read('{notebook}', as_version=4).cells:
+        if cell.cell_type == 'code':
+            show = lambda message: print(message['content'].get('text') or message['content'].get('data') or '')
+            reply = kernel.execute_interactive(cell.source, allow_stdin=True, stdin_hook=answer, output_hook=show)
+            assert reply['content']['status'] == 'ok', reply['content']
+finally:
+    manager.shutdown_kernel()
+"
+    );
+    python(world, &script)
+}
+
+#[test]
+fn real_llamacpp_serves_the_example_notebook_in_python_on_slurm_after_a_second_factor() {
+    let world = World::slurm();
+    let _turn = engine_turn();
+    world.provide("llamacpp");
+    world.configure("[profiles.'slurm:cluster-mfa']\ngpus = 0\ncpus = 1");
+    let shown = run_notebook(&world, &repository("examples/label.ipynb"))
+        .env("MODEL", testbed("models/chat.gguf"))
+        .env("ON", "slurm:cluster-mfa")
+        .ok();
+    assert_has(
+        &shown,
+        &[
+            "password: ', 'password': True",
+            "queued ",
+            "ready ",
+            "Paris",
+            "007",
+            "2 answered and 0 failed",
+            "ended ",
+        ],
+    );
+    assert_eq!(shown.matches("asked:").count(), 1);
+    world.assert_ended("stopped");
+}
