@@ -53,6 +53,7 @@ fn assert_one_result_each(world: &World, lines: usize) {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn on_slurm_a_batch_outlasts_three_kills_and_a_walltime() {
     let world = World::slurm();
     write_input(&world, 900, 100);

@@ -6,7 +6,9 @@ use crate::support::hub::Hub;
 use crate::support::*;
 
 on_every_target!(
+    #[ignore = "scripts/test --full"]
     more_time_makes_an_endpoint_of_one_job_renew,
+    #[ignore = "scripts/test --full"]
     replicas_grow_and_shrink_and_no_request_is_lost,
     a_change_survives_its_supervisor
 );
@@ -120,6 +122,7 @@ fn a_change_survives_its_supervisor(world: &World) {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn on_slurm_fewer_replicas_than_a_job_has_give_its_gpus_back() {
     let world = World::slurm();
     let url = world.serve("--replicas 3");
@@ -132,6 +135,7 @@ fn on_slurm_fewer_replicas_than_a_job_has_give_its_gpus_back() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn on_slurm_a_model_joins_the_job_that_has_room_and_else_gets_a_new_one() {
     let world = World::slurm();
     let url = serve_gguf(&world, "--mem 2500M --context 1024 --parallel 2");
@@ -459,6 +463,7 @@ fn each_model_runs_with_its_own_options() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn real_chat_and_embedding_models_share_an_endpoint_on_different_engines() {
     let _turn = engine_turn();
     let world = World::local();

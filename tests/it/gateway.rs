@@ -110,13 +110,12 @@ fn mistakes_get_errors_in_openais_shape() {
         400
     );
     assert_has(
-        &error(http::post(&url, "/api/pull", &json!({}))).1,
+        http::post(&url, "/api/pull", &json!({})).1["error"]
+            .as_str()
+            .unwrap(),
         &["llmjob models"],
     );
-    assert_has(
-        &error(http::post(&url, "/chat/completions", &json!({}))).1,
-        &["/v1"],
-    );
+    assert_has(&error(http::post(&url, "/chats", &json!({}))).1, &["/v1"]);
     assert_eq!(
         error(http::chat(&url, json!({ "status": 422 }))),
         (422, "as asked".into())
@@ -320,6 +319,7 @@ fn a_client_that_stops_reading_holds_up_nobody_else() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn many_large_bodies_at_once_stay_within_the_stated_memory() {
     let world = World::local();
     let url = world.serve("--parallel 1");

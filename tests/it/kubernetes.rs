@@ -5,6 +5,7 @@ use std::fs;
 use crate::support::*;
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn real_engines_serve_a_model_that_was_pushed_to_a_claim() {
     let world = World::kubernetes();
     let _turn = engine_turn();
@@ -42,6 +43,7 @@ fn real_engines_serve_a_model_that_was_pushed_to_a_claim() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn real_sdk_clients_lose_nothing_across_a_walltime_on_a_single_node_claim() {
     let world = World::kubernetes();
     world.claim("ReadWriteOnce");
@@ -94,6 +96,7 @@ fn the_cluster_itself_cleans_up_if_nobody_returns() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn what_cannot_clear_fails_and_what_can_says_why() {
     let world = World::kubernetes();
     let fails = |options, parts: &[&str]| {

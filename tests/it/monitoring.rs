@@ -5,6 +5,7 @@ use std::fs;
 use crate::support::*;
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn real_engines_token_counts_are_their_own_usage() {
     let _turn = engine_turn();
     for engine in ["llamacpp", "ollama"] {

@@ -75,6 +75,7 @@ fn it_serves_shows_every_node_and_leaves_nothing(world: &World) {
     let status = wait_for("both nodes' use", || {
         Some(world.status())
             .filter(|status| status["jobs"][0]["usage"]["nodes"][1]["memory"].is_u64())
+            .filter(|status| status["jobs"][0]["nodes"][1].is_string())
     });
     let job = &status["jobs"][0];
     assert_eq!(
@@ -183,18 +184,23 @@ fn real_sdk_clients_lose_nothing_across_a_walltime(world: &World) {
 }
 
 macro_rules! on_both_schedulers {
-    ($($test:ident),*) => {
+    ($($(#[$on_kubernetes:meta])? $test:ident),*) => {
         mod slurm { $(#[test] fn $test() { super::$test(&super::World::slurm()) })* }
-        mod kubernetes { $(#[test] fn $test() { super::$test(&super::World::kubernetes()) })* }
+        mod kubernetes { $(#[test] $(#[$on_kubernetes])? fn $test() { super::$test(&super::World::kubernetes()) })* }
     };
 }
 
 on_both_schedulers!(
     it_serves_shows_every_node_and_leaves_nothing,
+    #[ignore = "scripts/test --full"]
     a_rank_that_dies_restarts_all_in_the_same_job,
+    #[ignore = "scripts/test --full"]
     the_error_shows_the_rank_that_failed_first,
+    #[ignore = "scripts/test --full"]
     a_lost_agent_takes_the_job_with_it_and_for_gets_another,
+    #[ignore = "scripts/test --full"]
     a_preemption_of_the_second_node_is_one_of_the_job,
+    #[ignore = "scripts/test --full"]
     real_sdk_clients_lose_nothing_across_a_walltime
 );
 
@@ -300,6 +306,7 @@ fn on_slurm_ranks_that_hang_at_the_rendezvous_are_restarted() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn on_slurm_no_process_outlives_a_killed_head_a_cancelled_step_or_the_walltime() {
     let world = World::slurm();
     let model = model_in(&world, json!({}));
@@ -338,6 +345,7 @@ fn on_slurm_no_process_outlives_a_killed_head_a_cancelled_step_or_the_walltime()
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn on_slurm_a_node_that_freezes_ends_the_job() {
     let world = World::slurm();
     serve(&world, "");
@@ -419,6 +427,7 @@ fn on_slurm_it_runs_in_the_users_allocation_on_the_profiles_interface_and_bob_ge
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn on_slurm_it_idles_grows_and_takes_another_model() {
     let world = World::slurm();
     let url = serve(&world, "--gpus 1 --for 1h --idle 4s");
@@ -444,6 +453,7 @@ fn on_slurm_it_idles_grows_and_takes_another_model() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn on_kubernetes_the_job_owns_its_service_and_policy_and_a_lone_pod_is_released() {
     let world = World::kubernetes();
     let model = model_in(&world, json!({}));

@@ -158,6 +158,7 @@ fn streams_survive_kills(engine: &str, kills: usize) -> usize {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn streams_survive_three_kills() {
     for engine in ["llamacpp", "ollama"] {
         assert!(streams_survive_kills(engine, 3) >= 2);
@@ -173,6 +174,7 @@ fn streams_survive_twenty_kills() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn a_frozen_engine_is_restarted_under_load() {
     let _turn = engine_turn();
     for engine in ["llamacpp", "ollama"] {
@@ -199,6 +201,7 @@ fn a_frozen_engine_is_restarted_under_load() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn the_estimate_is_within_a_tenth_of_the_buffers_that_llama_server_reports() {
     let world = World::local();
     let _turn = engine_turn();
@@ -241,6 +244,7 @@ fn the_estimate_is_within_a_tenth_of_the_buffers_that_llama_server_reports() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn a_model_from_ollamas_registry_is_one_file_for_both_engines_and_keeps_its_recipe() {
     let mut world = World::local();
     let _turn = engine_turn();

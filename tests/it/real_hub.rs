@@ -45,6 +45,7 @@ fn one_command_installs_an_engine_downloads_a_model_and_serves_it() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn a_slurm_cluster_with_no_route_out_gets_the_model_through_this_machine_once() {
     let world = World::slurm().online();
     let _turn = engine_turn();
@@ -100,6 +101,7 @@ fn a_slurm_cluster_with_no_route_out_gets_the_model_through_this_machine_once() 
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn on_slurm_safetensors_that_reach_a_login_node_are_converted_in_the_job() {
     let world = World::slurm().online();
     let _turn = engine_turn();

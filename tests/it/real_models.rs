@@ -18,6 +18,7 @@ fn ask(question: &str) -> Value {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn all_of_a_modelfile_takes_effect_on_either_engine() {
     let mut world = World::local();
     let _turn = engine_turn();
@@ -85,6 +86,7 @@ fn all_of_a_modelfile_takes_effect_on_either_engine() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn an_adapter_changes_only_the_requests_that_name_it() {
     let world = World::local();
     let _turn = engine_turn();
@@ -150,6 +152,7 @@ fn an_old_ollama_is_not_given_a_model_whose_template_it_would_lose() {
 
 /// Transformers 5 puts the template in a file of its own, and the positions' settings under a new key.
 #[test]
+#[ignore = "scripts/test --full"]
 fn a_fine_tune_is_converted_once_with_its_template_and_left_as_it_was() {
     let world = World::local();
     let _turn = engine_turn();

@@ -43,6 +43,7 @@ fn a_model_lands_on_the_device_and_fills_the_memory_that_is_usable() {
 /// The software device takes whatever memory it is asked for, so the back end is told of a limit. The cache of one slot
 /// takes 180 MiB.
 #[test]
+#[ignore = "scripts/test --full"]
 fn an_engine_that_the_device_refuses_gets_fewer_slots_in_the_same_job() {
     let world = with_software_device();
     let _turn = engine_turn();

@@ -123,6 +123,7 @@ async fn main() {
         )
         .route("/v1/echo", post(echo))
         .route("/tokenize", post(echo))
+        .route("/api/chat", post(native_chat))
         .route("/api/create", post(async || "{}"))
         .route(
             "/api/ps",
@@ -270,6 +271,15 @@ fn is_failing(request: &Value) -> bool {
         .count() as u64;
     note(&failures, "");
     request["times"].as_u64().is_none_or(|times| so_far < times) && !note_path("mended").exists()
+}
+
+/// Ollama's own route, for a whole answer.
+async fn native_chat(Json(request): Json<Value>) -> Json<Value> {
+    let count = request["options"]["num_predict"].as_u64().unwrap_or(8);
+    let text: String = (0..count).map(|token| format!(" {token}")).collect();
+    Json(
+        json!({ "message": { "content": text }, "done": true, "done_reason": "length", "eval_count": count }),
+    )
 }
 
 /// Each text's vector starts with its length.

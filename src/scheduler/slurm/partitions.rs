@@ -87,6 +87,10 @@ pub(super) fn parse(listing: &str, described: &str) -> Vec<Partition> {
             }),
         }
     }
+    // By node, `sinfo` lists them in an order that varies. This is slurm.conf's, so that a tie always falls one way.
+    partitions.sort_by_cached_key(|partition| {
+        described.find(&format!("PartitionName={} ", partition.name))
+    });
     for details in described.lines().map(fields_of) {
         let is_described =
             |partition: &&mut Partition| details.get("PartitionName") == Some(&partition.name);

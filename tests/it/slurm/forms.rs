@@ -107,6 +107,7 @@ fn where_every_partition_shows_a_way_to_preempt_none_that_preempts_others_is_tak
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn no_job_is_renewed_in_a_partition_for_trials_unless_it_is_named() {
     let mut world = World::slurm();
     world.llmjob("init --on cluster").ok();

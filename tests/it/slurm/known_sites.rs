@@ -134,6 +134,7 @@ fn perlmutter_wants_an_account_a_constraint_and_its_own_flag_and_renews_outside_
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn delta_asks_only_for_an_account_and_never_picks_one() {
     let world = Site {
         partitions: "PartitionName=cpu Default=YES Nodes=gpu01\nPartitionName=gpuA100x4 Nodes=gpu02 AllowAccounts=gpu-lab\n\
@@ -256,6 +257,7 @@ fn the_alliance_routes_the_job_and_gives_a_whole_gpu_of_a_named_type() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn trillium_takes_jobs_only_from_scratch_and_its_nodes_cannot_write_to_the_home() {
     let world = Site {
         partitions: "PartitionName=compute",

@@ -101,6 +101,7 @@ fn notes_that_come_late_or_stale_fail_no_job() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn real_ollama_serves_from_an_apptainer_image() {
     let world = World::slurm();
     let _turn = engine_turn();
@@ -159,6 +160,7 @@ fn real_ollama_serves_from_an_apptainer_image() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn real_llamacpp_is_found_where_its_makers_image_has_it() {
     let world = World::slurm();
     let _turn = engine_turn();

@@ -30,16 +30,16 @@ const LAST_RESORT: &str = "hint: this was not foreseen";
 
 /// Runs each of these functions as a test on every kind of target, and those after a `;` only on clusters.
 macro_rules! on_every_target {
-    ($($test:ident),* $(; $($on_clusters:ident),*)?) => {
+    ($($(#[$on_a_cluster:meta])? $test:ident),* $(; $($on_clusters:ident),*)?) => {
         mod local {
             $(#[test] fn $test() { super::$test(&super::World::local()) })*
         }
         mod slurm {
-            $(#[test] fn $test() { super::$test(&super::World::slurm()) })*
+            $(#[test] $(#[$on_a_cluster])? fn $test() { super::$test(&super::World::slurm()) })*
             $($(#[test] fn $on_clusters() { super::$on_clusters(&super::World::slurm()) })*)?
         }
         mod kubernetes {
-            $(#[test] fn $test() { super::$test(&super::World::kubernetes()) })*
+            $(#[test] $(#[$on_a_cluster])? fn $test() { super::$test(&super::World::kubernetes()) })*
             $($(#[test] fn $on_clusters() { super::$on_clusters(&super::World::kubernetes()) })*)?
         }
     };
