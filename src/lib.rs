@@ -68,7 +68,7 @@ mod types;
 pub use api::{
     Batch, Bench, BenchReport, BenchStep, Changes, Check, Checkup, Client, Endpoint, Forward,
     Inspection, Log, LogEcho, LogReader, ModelSource, OpenBatch, Place, Program, Setting, Site,
-    Spec, Stopped, StoredModel, Until, Verdict, init,
+    Spec, Stopped, StoredModel, Unattended, Until, Verdict, init,
 };
 pub use batch::output::Counts as BatchCounts;
 pub use batch::questions::Questions;
@@ -79,7 +79,8 @@ pub use scheduler::Supply;
 pub use store::upkeep::{Presence, Removed};
 pub use types::history::History;
 pub use types::status::{
-    Change, Counts, EndReason, Event, GpuUsage, JobStatus, ModelStatus, State, Status, Usage,
+    Change, Counts, EndReason, Event, GpuUsage, JobStatus, KeyStatus, ModelStatus, State, Status,
+    Task, Usage,
 };
 pub use types::units;
 

@@ -83,6 +83,15 @@ pub fn clock(at: jiff::Timestamp) -> String {
     .to_string()
 }
 
+/// The zone of [`clock`]: its name, or else its offset.
+pub(crate) fn time_zone() -> String {
+    let now = jiff::ZonedDateTime::now();
+    match now.time_zone().iana_name() {
+        Some(name) => name.into(),
+        None => now.strftime("%:z").to_string(),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -39,7 +39,7 @@ def batch(
     """Gets an answer for each row or line of a file, as `llmjob batch` does, and returns the output's path.
 
     For a pandas or Polars frame it returns a copy with the new columns. Name a `.jsonl` output as well, and an
-    interrupted run resumes.
+    interrupted run resumes. With `unattended`, the first call only sends the file, and the next fetches the output.
     """
     with tempfile.TemporaryDirectory(prefix="llmjob-") as folder:
         if isinstance(schema, Mapping):
@@ -57,6 +57,8 @@ def batch(
             run(*words, f"--output={os.fspath(output)}", "--", os.fspath(source), *models)
             return Path(output)
 
+        if options.get("unattended"):
+            raise UsageError("an unattended batch needs files", "save the frame as Parquet, and give its path")
         rows, answers = Path(folder, "frame.jsonl"), Path(output or Path(folder, "answers.jsonl"))
         if answers.suffix != ".jsonl":
             raise UsageError("a frame's answers are kept as JSON lines", "name an output that ends in .jsonl")
@@ -66,7 +68,7 @@ def batch(
 
 
 # No profile sets these, so the command has no way to write that they are off.
-_SWITCHES = {"retry_failed", "no_quotes", "rename_duplicates", "allow_formulas"}
+_SWITCHES = {"unattended", "retry_failed", "no_quotes", "rename_duplicates", "allow_formulas"}
 
 
 def _save(frame: Any, path: Path) -> None:

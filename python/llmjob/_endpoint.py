@@ -78,9 +78,11 @@ def serve(*models: str | os.PathLike[str], detach: bool = False, **options: obje
     """Serves models on any free port, and returns once they are ready.
 
     The GPUs are released at the end of a `with` block, by `stop`, or when the interpreter ends in any way.
-    With `detach`, only `stop` and the endpoint's own time release them.
+    With `detach` or `unattended`, only `stop` and the endpoint's own time release them.
     """
-    words = flags({"port": "auto", **options, "detach": detach or None})
+    is_unattended = options.pop("unattended", False)
+    detach = detach or bool(is_unattended)
+    words = flags({"port": "auto", **options, "detach": detach or None, "unattended": is_unattended or None})
     command = Command("serve", *words, "--", *(os.fspath(model) for model in models))
     is_running = command.attend(until=lambda message: not detach and message.get("label") == "ready")
     try:

@@ -333,11 +333,13 @@ impl Replica {
             () = sleep(LOAD_TIMEOUT) => Err(Error::new("the model does not finish loading")),
             error = health::watch_rendezvous(&self.spec, ranks), if self.spec.nodes > 1 => Err(error),
         };
-        serving.continues = match loaded {
-            Ok(proof) => proof.continues,
+        let proof = match loaded {
+            Ok(proof) => proof,
             Err(error) if error.kind() == Kind::Unsuitable => return Err(Failure::Lasting(error)),
             Err(error) => return Err(Failure::Passing(error)),
         };
+        serving.continues = proof.continues;
+        serving.task = Some(proof.task);
         serving.version = engine.version(client).await;
         serving.abilities = engine.abilities(client).await;
         let placement = engine.placement(client).await.map_err(Failure::Passing)?;

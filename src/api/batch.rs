@@ -22,22 +22,25 @@ use crate::types::status::Event;
 
 /// In lines.
 const LARGE_BATCH: u64 = 1000;
-const RESUME_HINT: &str =
+pub(super) const RESUME_HINT: &str =
     "run the same command again, and it resumes; --for carries on across walltimes";
 
 /// A file of requests or a table, and the file that gets the answers. Running it again resumes it.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Batch {
-    input: PathBuf,
-    output: PathBuf,
-    retry_failed: bool,
-    limit: Option<u64>,
-    questions: Option<Questions>,
+    pub(super) input: PathBuf,
+    pub(super) output: PathBuf,
+    pub(super) retry_failed: bool,
+    pub(super) limit: Option<u64>,
+    pub(super) questions: Option<Questions>,
 }
 
 /// A batch whose input has been checked, and whose output is locked and knows which lines are done.
 pub struct OpenBatch {
+    pub(super) batch: Batch,
+    /// Of the whole input, whatever the limit.
+    lines: u64,
     job: Job,
     output: Output,
     /// For a table.
@@ -175,9 +178,7 @@ impl Client {
     ///
     /// If a line is wrong, or the output holds results of another input or model.
     pub fn open_batch(&self, name: &str, batch: &Batch) -> Result<OpenBatch> {
-        let record = self.folder(name)?.record()?;
-        record.check_supervised()?;
-        self.open_batch_with(batch, &record.desired)
+        self.open_batch_with(batch, &self.contact(name)?.desired)
     }
 
     /// Opens a batch for the models of an endpoint that has yet to be started, so that a mistake costs no GPU time.
@@ -189,7 +190,11 @@ impl Client {
         self.open_batch_with(batch, &spec.resolve(&self.home)?.desired)
     }
 
-    fn open_batch_with(&self, batch: &Batch, desired: &DesiredState) -> Result<OpenBatch> {
+    pub(super) fn open_batch_with(
+        &self,
+        batch: &Batch,
+        desired: &DesiredState,
+    ) -> Result<OpenBatch> {
         let models = desired.models_for_batches();
         let destination = batch
             .questions
@@ -233,6 +238,8 @@ impl Client {
             )));
         }
         Ok(OpenBatch {
+            batch: batch.clone(),
+            lines: total,
             job,
             output,
             destination,
@@ -252,9 +259,10 @@ impl OpenBatch {
     ///
     /// If the output cannot be written, or the endpoint ends first.
     pub async fn run_on(&mut self, endpoint: &Endpoint, progress: impl Fn(Counts)) -> Result<()> {
+        let server = endpoint.batch_server();
         let is_complete = tokio::select! {
             biased;
-            is_complete = batch::run(&self.job, &mut self.output, endpoint.gateway(), progress) => is_complete?,
+            is_complete = batch::run(&self.job, &mut self.output, &server, progress) => is_complete?,
             _ = endpoint.wait() => false,
         };
         if is_complete {
@@ -267,7 +275,7 @@ impl OpenBatch {
         Err(self.unfinished(&endpoint.status().detail))
     }
 
-    /// As [`run_on`](Self::run_on), from an endpoint that any process on this machine supervises.
+    /// As [`run_on`](Self::run_on), from an endpoint that any process supervises, if it has a port on this machine.
     ///
     /// # Errors
     ///
@@ -278,14 +286,38 @@ impl OpenBatch {
         name: &str,
         progress: impl Fn(Counts),
     ) -> Result<()> {
-        let endpoint = RemoteEndpoint::in_folder(client.folder(name)?)?;
+        let endpoint = RemoteEndpoint::named(client, name)?;
         if batch::run(&self.job, &mut self.output, &endpoint, progress).await? {
             return Ok(());
         }
         Err(self.unfinished(&endpoint.status().detail))
     }
 
-    fn unfinished(&self, reason: &str) -> Error {
+    pub(super) fn models(&self) -> &[batch::Model] {
+        &self.job.models
+    }
+
+    /// For results that have been replaced. Their failures are new, and stay.
+    pub(super) fn reopen(&mut self) -> Result<()> {
+        self.job.retry_failed = false;
+        self.output = Output::resume(&self.job, self.lines)?;
+        Ok(())
+    }
+
+    pub(super) fn remove_empty_results(&self) {
+        if std::fs::symlink_metadata(self.results_path())
+            .is_ok_and(|file| file.is_file() && file.len() == 0)
+        {
+            std::fs::remove_file(self.results_path()).ok();
+        }
+    }
+
+    /// Makes sure that every result that has been counted is on the disk.
+    pub(super) fn sync(&self) -> Result<()> {
+        self.output.finish()
+    }
+
+    pub(super) fn unfinished(&self, reason: &str) -> Error {
         let counts = self.counts();
         let missing = counts.total.saturating_sub(counts.done());
         Error::new(format!(
@@ -307,7 +339,7 @@ impl OpenBatch {
     ///
     /// If it cannot be written, or another program has changed it.
     pub fn finish(&self) -> Result<()> {
-        self.output.finish()?;
+        self.sync()?;
         let counts = self.counts();
         match (&self.destination, self.job.input.sheet()) {
             (Some(destination), Some(sheet)) if counts.done() >= counts.total => {

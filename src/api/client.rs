@@ -4,14 +4,17 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::background::Task;
 use super::changes::Changes;
-use super::detach::{self, Until};
+use super::detach::{self, Background, Until};
+use super::elsewhere::{ForwardOrder, Logins, Request};
 use super::endpoint::Endpoint;
 use super::spec::Spec;
 use super::{inspection, program};
-use crate::config::Home;
+use crate::config::{ChangeSet, Home, Supervision};
 use crate::error::{Context, Error, Result};
-use crate::supervisor::{Assignment, Folder, Record, changing, detached};
+use crate::os::{self, cluster_node};
+use crate::supervisor::{Assignment, Folder, Record, Snapshot, changing, detached};
 use crate::transport::Prompter;
 use crate::types::status::{Change, Event, State, Status};
 use crate::types::units::{Port, Span};
@@ -35,6 +38,9 @@ const CHECK_EVERY: Duration = Duration::from_millis(200);
 pub struct Client {
     pub(super) home: Home,
     pub(super) prompter: Prompter,
+    pub(super) logins: Logins,
+    /// Whether it carries out another machine's command, which is then meant for this machine's own endpoints.
+    pub(super) is_for_another_machine: bool,
     listener: Arc<dyn Fn(Event) + Send + Sync>,
 }
 
@@ -61,6 +67,8 @@ impl Client {
         Self {
             home,
             prompter: Prompter::default(),
+            logins: Logins::default(),
+            is_for_another_machine: false,
             listener: Arc::new(drop),
         }
     }
@@ -99,8 +107,67 @@ impl Client {
         Folder::named(&self.home, name)
     }
 
+    /// The record as it now is. An unattended endpoint whose supervisor has died gets a new one.
+    pub(super) async fn current(&self, folder: &Folder) -> Result<Record> {
+        folder.settle().await;
+        let record = detached::refresh(folder, folder.record()?).await;
+        // A supervisor that is started in a job would end with that job.
+        if record.status.state != State::Detached
+            || record.desired.supervision != Supervision::Unattended
+            || cluster_node::is_in_job()
+        {
+            return Ok(record);
+        }
+        let name = &record.desired.name;
+        let task = Task::Supervise(Assignment::Attach {
+            name: name.clone(),
+            port: None,
+        });
+        let adopt = async {
+            Background::launch(task, Until::Ready)
+                .await?
+                .hear_until_started(self, &self.prompter)
+                .await
+        };
+        let adopted = adopt.await;
+        let record = folder.record()?;
+        match adopted {
+            Ok(()) => self.tell(Event::Note(format!(
+                "{name} had lost its supervisor, and has a new one on {}",
+                os::hostname()
+            ))),
+            // Another command has been quicker.
+            Err(_) if record.is_supervised() => {}
+            Err(error) => self.tell(Event::Warning(format!(
+                "cannot give {name} a new supervisor: {error:#}"
+            ))),
+        }
+        Ok(record)
+    }
+
+    pub(super) fn snapshot(&self, name: &str) -> Result<Snapshot> {
+        let folder = self.folder(name)?;
+        Ok(self.snapshot_of(&folder, folder.record()?))
+    }
+
+    pub(super) fn snapshot_of(&self, folder: &Folder, record: Record) -> Snapshot {
+        Snapshot::of(
+            record,
+            folder
+                .secrets()
+                .map(|secrets| secrets.api_key)
+                .unwrap_or_default(),
+        )
+    }
+
+    async fn assignment_for(&self, spec: &Spec) -> Result<Assignment> {
+        let assignment: Assignment = spec.resolve(&self.home)?.into();
+        self.free_name(assignment.name()).await?;
+        Ok(assignment)
+    }
+
     /// A spec's own way of asking comes first.
-    fn prompter_for(&self, spec: &Spec) -> Prompter {
+    pub(super) fn prompter_for(&self, spec: &Spec) -> Prompter {
         Prompter {
             answer: spec
                 .prompter
@@ -119,7 +186,7 @@ impl Client {
     pub async fn start(&self, spec: &Spec) -> Result<Endpoint> {
         Endpoint::launch(
             self.home.clone(),
-            spec.resolve(&self.home)?.into(),
+            self.assignment_for(spec).await?,
             self.prompter_for(spec),
         )
         .await
@@ -136,7 +203,7 @@ impl Client {
     pub async fn start_detached(&self, spec: &Spec, until: Until) -> Result<String> {
         detach::start(
             self,
-            spec.resolve(&self.home)?.into(),
+            Task::Supervise(self.assignment_for(spec).await?),
             &self.prompter_for(spec),
             until,
         )
@@ -149,6 +216,12 @@ impl Client {
     ///
     /// As for [`Endpoint::attach`].
     pub async fn attach(&self, name: &str, port: Option<Port>) -> Result<Endpoint> {
+        if let Some(pointer) = self.pointer(name)? {
+            return Err(
+                Error::new(format!("{name} is supervised on {}", pointer.pool.target))
+                    .with_hint("`Client::forward_again` brings its port here"),
+            );
+        }
         Endpoint::launch(
             self.home.clone(),
             Assignment::Attach {
@@ -160,7 +233,8 @@ impl Client {
         .await
     }
 
-    /// As [`attach`](Self::attach), in a process of its own as with [`start_detached`](Self::start_detached).
+    /// As [`attach`](Self::attach), in a process of its own as with [`start_detached`](Self::start_detached). If
+    /// the endpoint is supervised on another machine, that process keeps its port here.
     ///
     /// # Errors
     ///
@@ -171,16 +245,14 @@ impl Client {
         port: Option<Port>,
         until: Until,
     ) -> Result<String> {
-        detach::start(
-            self,
-            Assignment::Attach {
+        let task = match self.pointer(name)? {
+            Some(pointer) => Task::Forward(ForwardOrder::again(pointer, port)),
+            None => Task::Supervise(Assignment::Attach {
                 name: name.into(),
                 port,
-            },
-            &self.prompter,
-            until,
-        )
-        .await
+            }),
+        };
+        detach::start(self, task, &self.prompter, until).await
     }
 
     /// As [`Spec::dry_run`], with the reasons as this client's events.
@@ -195,54 +267,28 @@ impl Client {
         .await
     }
 
-    /// The endpoint that this spec asks for, if it has a supervisor already.
+    /// The endpoint that this spec asks for, if it has a supervisor already, and a port on this machine.
     ///
     /// # Errors
     ///
     /// If the spec is wrong.
     pub fn find_running(&self, spec: &Spec) -> Result<Option<Status>> {
         let desired = spec.resolve(&self.home)?.desired;
+        if let Some(pointer) = self.pointer(&desired.name)? {
+            let Ok((there, Some(pool))) = desired.moved_to_login_node(Supervision::Unattended)
+            else {
+                return Ok(None);
+            };
+            let is_meant = pool.target == pointer.pool.target && pointer.last.is_meant_by(&there);
+            return Ok(
+                (is_meant && !pointer.has_ended() && pointer.forwarder().is_some())
+                    .then(|| pointer.status()),
+            );
+        }
         let record = Folder::of(&self.home, &desired.name)?.read()?;
         Ok(record
             .filter(|record| record.is_supervised() && record.is_meant_by(&desired))
             .map(|record| record.status))
-    }
-
-    /// The name of the endpoint that is meant when none is named: the only one that runs, else the last to have ended.
-    ///
-    /// # Errors
-    ///
-    /// If there is none, or several run.
-    pub fn default_name(&self) -> Result<String> {
-        Ok(Folder::obvious(&self.home)?.name())
-    }
-
-    /// The endpoints that have not ended, oldest first. One whose state cannot be read gets a warning instead.
-    pub async fn list(&self) -> Vec<Status> {
-        let mut statuses = self.statuses(Folder::all(&self.home)).await;
-        statuses.retain(|status| status.state != State::Ended);
-        statuses
-    }
-
-    /// As [`list`](Self::list), with those that have ended.
-    pub async fn list_all(&self) -> Vec<Status> {
-        let mut endpoints = Folder::archived(&self.home);
-        endpoints.extend(Folder::all(&self.home));
-        self.statuses(endpoints).await
-    }
-
-    async fn statuses(&self, endpoints: Vec<(Folder, Record)>) -> Vec<Status> {
-        let refreshing = endpoints
-            .into_iter()
-            .map(|(folder, record)| async move { detached::refresh(&folder, record).await.status });
-        let statuses = futures_util::future::join_all(refreshing).await;
-        for (folder, error) in Folder::unreadable(&self.home) {
-            self.tell(Event::Warning(format!(
-                "{error:#}; `llmjob stop {}` releases its jobs",
-                folder.name()
-            )));
-        }
-        statuses
     }
 
     /// How an endpoint stands. Of one with no supervisor, the target is asked, if that takes no prompt.
@@ -251,8 +297,18 @@ impl Client {
     ///
     /// If there is no such endpoint, or its state cannot be read.
     pub async fn status(&self, name: &str) -> Result<Status> {
+        if let Some(pointer) = self.pointer(name)? {
+            return self
+                .call_for_status(
+                    pointer,
+                    Request::Snapshot {
+                        name: Some(name.into()),
+                    },
+                )
+                .await;
+        }
         let folder = self.folder(name)?;
-        let record = detached::refresh(&folder, folder.record()?).await;
+        let record = self.current(&folder).await?;
         Ok(inspection::live_status(&folder, record).await)
     }
 
@@ -262,12 +318,10 @@ impl Client {
     ///
     /// If nothing answers at its URL.
     pub fn variables(&self, name: &str) -> Result<Vec<(&'static str, String)>> {
-        let folder = self.folder(name)?;
-        let record = folder.record()?;
-        record.check_supervised()?;
+        let contact = self.contact(name)?;
         Ok(program::variables(
-            &record.status.url,
-            &folder.secrets()?.api_key,
+            &contact.status.url,
+            &contact.credentials,
         ))
     }
 
@@ -278,8 +332,26 @@ impl Client {
     ///
     /// If the change cannot be met, which leaves everything as it was.
     pub async fn set(&self, name: &str, changes: Changes) -> Result<Status> {
+        if let Some(mut pointer) = self.pointer(name)? {
+            self.refresh(&mut pointer).await?;
+            let changes = changes.resolve(&self.home, &pointer.last.desired)?;
+            return self
+                .call_for_status(
+                    pointer,
+                    Request::Set {
+                        name: name.into(),
+                        changes,
+                    },
+                )
+                .await;
+        }
+        let changes = changes.resolve(&self.home, &self.folder(name)?.record()?.desired)?;
+        self.apply(name, changes).await
+    }
+
+    pub(super) async fn apply(&self, name: &str, changes: ChangeSet) -> Result<Status> {
         let folder = self.folder(name)?;
-        let changes = changes.resolve(&self.home, &folder.record()?.desired)?;
+        self.current(&folder).await?;
         for event in changing::change(&folder, changes)
             .await
             .context(format!("cannot change {name}"))?
@@ -295,11 +367,22 @@ impl Client {
     ///
     /// If it ends or loses its supervisor first, or the time is up.
     pub async fn wait(&self, name: &str, timeout: Option<Duration>) -> Result<Status> {
+        if let Some(pointer) = self.pointer(name)? {
+            return self
+                .call_for_status(
+                    pointer,
+                    Request::Wait {
+                        name: name.into(),
+                        timeout,
+                    },
+                )
+                .await;
+        }
         let folder = self.folder(name)?;
         let started = tokio::time::Instant::now();
         let mut told = Status::default();
         loop {
-            let record = detached::refresh(&folder, folder.record()?).await;
+            let record = self.current(&folder).await?;
             if record.has_ended() {
                 return Err(record
                     .error
@@ -333,7 +416,7 @@ impl Client {
         }
     }
 
-    fn tell_differences(&self, before: &Status, now: &Status) {
+    pub(super) fn tell_differences(&self, before: &Status, now: &Status) {
         for warning in now
             .warnings
             .iter()

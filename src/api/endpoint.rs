@@ -1,6 +1,6 @@
 //! A running endpoint, as the program that supervises it holds it.
 
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt};
@@ -8,10 +8,11 @@ use tokio::sync::{broadcast, oneshot, watch};
 
 use super::changes::Changes;
 use super::client::Client;
+use super::contact::Credentials;
 use super::spec::Spec;
 use crate::config::Home;
 use crate::error::{Context, Result};
-use crate::gateway::Gateway;
+use crate::gateway::BatchServer;
 use crate::os::{self, lock};
 use crate::supervisor::{Assignment, Folder, Handle, Supervisor, detached};
 use crate::transport::Prompter;
@@ -187,8 +188,15 @@ impl Endpoint {
         self.handle.force_stop();
     }
 
-    pub(super) fn gateway(&self) -> &Arc<Gateway> {
-        &self.handle.gateway
+    pub(super) fn batch_server(&self) -> BatchServer {
+        BatchServer::for_owner(self.handle.gateway.clone())
+    }
+
+    pub(super) fn credentials(&self) -> Credentials {
+        Credentials {
+            api_key: self.handle.api_key.clone(),
+            trust: self.handle.trust.clone(),
+        }
     }
 }
 

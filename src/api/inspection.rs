@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::client::Client;
-use super::remote::local_http_client;
+use super::contact::Credentials;
+use super::elsewhere::Request;
 use crate::config::{self, DesiredState};
 use crate::error::{Error, Result};
 use crate::gateway::dashboard;
 use crate::os::process::Liveness;
-use crate::supervisor::{Folder, Record, detached};
+use crate::supervisor::{Folder, Record, Snapshot};
 use crate::types::history::History;
 use crate::types::options::Key;
 use crate::types::status::Status;
@@ -50,30 +51,18 @@ struct Figures {
     log: String,
 }
 
+/// An inspection as one machine sends it to another.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Dossier {
+    snapshot: Snapshot,
+    history: History,
+    log: String,
+}
+
 impl Inspection {
     /// The dashboard as a standalone page.
     pub fn html(&self) -> String {
         dashboard::page(&dashboard::data(&self.status, &self.history, &self.log))
-    }
-
-    async fn take(folder: &Folder, record: Record) -> Self {
-        let saved = || Figures {
-            status: record.status.clone(),
-            history: folder.history(),
-            log: dashboard::log_tail(&folder.job_log().path),
-        };
-        let Figures {
-            status,
-            history,
-            log,
-        } = live_figures(folder, &record).await.unwrap_or_else(saved);
-        Self {
-            status,
-            history,
-            log,
-            error: record.error,
-            settings: settings(&record.desired),
-        }
     }
 }
 
@@ -84,9 +73,7 @@ impl Client {
     ///
     /// If there is no such endpoint, or its state cannot be read.
     pub async fn inspect(&self, name: &str) -> Result<Inspection> {
-        let folder = self.folder(name)?;
-        let record = detached::refresh(&folder, folder.record()?).await;
-        Ok(Inspection::take(&folder, record).await)
+        self.inspection(name, true).await
     }
 
     /// As [`inspect`](Self::inspect), but it never asks the target, and so suits a display that is redrawn.
@@ -95,8 +82,61 @@ impl Client {
     ///
     /// If there is no such endpoint, or its state cannot be read.
     pub async fn glance(&self, name: &str) -> Result<Inspection> {
+        self.inspection(name, false).await
+    }
+
+    async fn inspection(&self, name: &str, may_ask_target: bool) -> Result<Inspection> {
+        let Dossier {
+            snapshot,
+            history,
+            log,
+        } = match self.pointer(name)? {
+            None => self.dossier(name, may_ask_target).await?,
+            Some(mut pointer) => {
+                let request = Request::Inspect {
+                    name: name.into(),
+                    may_ask_target,
+                };
+                let mut dossier: Dossier = self.call(&pointer, request).await?;
+                pointer.update(dossier.snapshot.clone());
+                dossier.snapshot.status = pointer.status();
+                dossier
+            }
+        };
+        Ok(Inspection {
+            settings: settings(&snapshot.desired),
+            status: snapshot.status,
+            error: snapshot.error,
+            history,
+            log,
+        })
+    }
+
+    pub(super) async fn dossier(&self, name: &str, may_ask_target: bool) -> Result<Dossier> {
         let folder = self.folder(name)?;
-        Ok(Inspection::take(&folder, folder.record()?).await)
+        let record = if may_ask_target {
+            self.current(&folder).await?
+        } else {
+            folder.record()?
+        };
+        let saved = || Figures {
+            status: record.status.clone(),
+            history: folder.history(),
+            log: dashboard::LogTail::of(&folder.job_log().path).text,
+        };
+        let Figures {
+            status,
+            history,
+            log,
+        } = live_figures(&folder, &record).await.unwrap_or_else(saved);
+        Ok(Dossier {
+            snapshot: Snapshot {
+                status,
+                ..self.snapshot_of(&folder, record)
+            },
+            history,
+            log,
+        })
     }
 }
 
@@ -111,10 +151,12 @@ async fn live_figures(folder: &Folder, record: &Record) -> Option<Figures> {
         return None;
     }
     let url = format!("{}/dashboard.json", record.status.origin());
-    let request = local_http_client()
+    let credentials = Credentials::of(folder, record).ok()?;
+    let request = credentials
+        .http_client()
         .ok()?
         .get(url)
-        .bearer_auth(folder.secrets().ok()?.api_key);
+        .bearer_auth(credentials.api_key);
     request
         .timeout(ASKING_TIMEOUT)
         .send()

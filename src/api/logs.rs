@@ -5,16 +5,24 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
 use super::client::Client;
+use super::elsewhere::Request;
 use crate::error::Result;
 use crate::logging::{self, ThreadLog};
 use crate::os::log_writer::LogFile;
-use crate::supervisor::{Folder, detached};
+use crate::supervisor::{Folder, Pointer};
+use crate::types::status::Event;
 
 const CHECK_EVERY: Duration = Duration::from_millis(300);
 
+const PARTS_READ_AHEAD: usize = 64;
+
 /// One of an endpoint's logs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Log {
     /// What its jobs have printed.
@@ -28,6 +36,22 @@ pub enum Log {
 /// Reads a log from its oldest line on. The text may hold another program's escape sequences.
 #[derive(Debug)]
 pub struct LogReader {
+    source: Source,
+}
+
+#[derive(Debug)]
+enum Source {
+    Here(FileReader),
+    Elsewhere {
+        /// What there was when it was opened.
+        backlog: Vec<String>,
+        later: mpsc::Receiver<String>,
+        _receiving: AbortOnDropHandle<()>,
+    },
+}
+
+#[derive(Debug)]
+struct FileReader {
     folder: Folder,
     log: LogFile,
     /// The part that is being read.
@@ -42,28 +66,92 @@ impl Client {
     ///
     /// If there is no such endpoint.
     pub async fn logs(&self, name: &str, log: Log) -> Result<LogReader> {
+        if let Some(pointer) = self.pointer(name)? {
+            return self.log_elsewhere(&pointer, log).await;
+        }
         let folder = self.folder(name)?;
         // This fetches the last words of jobs that have ended unseen.
-        if let Ok(record) = folder.record() {
-            detached::refresh(&folder, record).await;
-        }
+        self.current(&folder).await.ok();
         let log = match log {
             Log::Jobs => folder.job_log(),
             Log::Supervisor => folder.supervisor_log(),
             Log::Requests => folder.request_log(),
         };
-        Ok(LogReader {
+        let reader = FileReader {
             folder,
             file: File::open(log.older_part()).ok(),
             log,
             unfinished: Vec::new(),
+        };
+        Ok(LogReader {
+            source: Source::Here(reader),
         })
+    }
+
+    async fn log_elsewhere(&self, pointer: &Pointer, log: Log) -> Result<LogReader> {
+        let mut session = self
+            .session(
+                pointer,
+                &Request::Logs {
+                    name: pointer.name().into(),
+                    log,
+                },
+            )
+            .await?;
+        let mut backlog = Vec::new();
+        while let Some(Some(lines)) = session.next_part(|event| self.tell(event)).await? {
+            backlog.push(lines);
+        }
+        let (sender, later) = mpsc::channel(PARTS_READ_AHEAD);
+        let client = self.clone();
+        let receive = async move {
+            loop {
+                match session.next_part(drop).await {
+                    Ok(Some(lines)) => drop(sender.send(lines).await),
+                    Ok(None) => return,
+                    Err(error) => {
+                        return client
+                            .tell(Event::Warning(format!("the log is cut short: {error:#}")));
+                    }
+                }
+            }
+        };
+        let source = Source::Elsewhere {
+            backlog,
+            later,
+            _receiving: AbortOnDropHandle::new(tokio::spawn(receive)),
+        };
+        Ok(LogReader { source })
     }
 }
 
 impl LogReader {
     /// The whole lines that have been written since the last call, without the last newline. `None` if there are none.
     pub fn read(&mut self) -> Option<String> {
+        match &mut self.source {
+            Source::Here(reader) => reader.read(),
+            Source::Elsewhere { backlog, later, .. } => {
+                let mut parts = std::mem::take(backlog);
+                parts.extend(std::iter::from_fn(|| later.try_recv().ok()));
+                (!parts.is_empty()).then(|| parts.join("\n"))
+            }
+        }
+    }
+
+    /// As [`read`](Self::read), but it waits for more. `None` once the endpoint has no supervisor to write any.
+    pub async fn follow(&mut self) -> Option<String> {
+        if let Some(lines) = self.read() {
+            return Some(lines);
+        }
+        match &mut self.source {
+            Source::Here(reader) => reader.follow().await,
+            Source::Elsewhere { later, .. } => later.recv().await,
+        }
+    }
+}
+
+impl FileReader {
+    fn read(&mut self) -> Option<String> {
         let current = File::open(&self.log.path).ok();
         self.read_on();
         let inode = |file: &Option<File>| {
@@ -80,8 +168,7 @@ impl LogReader {
         Some(String::from_utf8_lossy(&lines[..end]).into())
     }
 
-    /// As [`read`](Self::read), but it waits for more. `None` once the endpoint has no supervisor to write any.
-    pub async fn follow(&mut self) -> Option<String> {
+    async fn follow(&mut self) -> Option<String> {
         loop {
             let may_grow = self
                 .folder

@@ -1,14 +1,19 @@
 //! The public API. Whatever a command does, a program can do through this.
 
+mod background;
 mod batch;
 mod bench;
 mod changes;
 mod client;
+mod contact;
 mod detach;
 mod doctor;
+mod elsewhere;
 mod endpoint;
 mod flags;
-mod forward;
+mod keys;
+mod listing;
+
 mod inspection;
 mod logs;
 mod models;
@@ -27,9 +32,9 @@ pub use self::changes::Changes;
 pub use self::client::Client;
 pub use self::detach::Until;
 pub use self::doctor::{Check, Checkup, Verdict};
+pub use self::elsewhere::{Forward, Unattended};
 pub use self::endpoint::Endpoint;
 pub use self::flags::option_groups;
-pub use self::forward::Forward;
 pub use self::inspection::{Inspection, Setting};
 pub use self::logs::{Log, LogEcho, LogReader};
 pub use self::models::{ModelSource, StoredModel};

@@ -7,12 +7,21 @@ use std::time::Duration;
 use rustix::process::Signal;
 use tokio::process::{Child, Command};
 
+use super::contact::Credentials;
 use super::endpoint::Endpoint;
 use crate::error::{Context, Hint, Result};
 use crate::os::{self, process};
 
 /// For the program to act on TERM.
 const GRACE: Duration = Duration::from_secs(10);
+
+/// Where OpenSSL, Go and httpx, then `requests`, curl and Node look for the certificates that they trust.
+const TRUST_VARIABLES: [&str; 4] = [
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+];
 
 /// A command that is known to exist, for [`Endpoint::run`].
 #[derive(Clone, Debug)]
@@ -51,7 +60,7 @@ impl Program {
 impl Endpoint {
     /// The variables that point OpenAI's, Anthropic's and Ollama's clients at the endpoint, its key among them.
     pub fn variables(&self) -> Vec<(&'static str, String)> {
-        variables(self.url(), self.api_key())
+        variables(self.url(), &self.credentials())
     }
 
     /// Once the endpoint is ready, runs a program with its [`variables`](Self::variables).
@@ -93,7 +102,8 @@ async fn end_with_descendants(mut child: Child) {
     }
 }
 
-pub(super) fn variables(url: &str, key: &str) -> Vec<(&'static str, String)> {
+pub(super) fn variables(url: &str, credentials: &Credentials) -> Vec<(&'static str, String)> {
+    let key = &credentials.api_key;
     let no_proxy = hosts_without_proxy(url);
     let root = url.trim_end_matches("/v1");
     let mut variables = vec![
@@ -105,6 +115,9 @@ pub(super) fn variables(url: &str, key: &str) -> Vec<(&'static str, String)> {
     if !uses_hosted_anthropic() {
         variables.push(("ANTHROPIC_BASE_URL", root.into()));
         variables.push(("ANTHROPIC_API_KEY", key.into()));
+    }
+    if let Some(trust) = &credentials.trust {
+        variables.extend(TRUST_VARIABLES.map(|name| (name, trust.bundle().display().to_string())));
     }
     variables.push(("no_proxy", no_proxy.clone()));
     variables.push(("NO_PROXY", no_proxy));

@@ -5,55 +5,40 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::client::Client;
+use super::contact::Contact;
 use crate::batch::{self, Answer, Server};
 use crate::error::{Context, Result};
 use crate::gateway::queue::ASSUMED_SLOTS;
-use crate::gateway::{BACKGROUND_HEADER, MOST_CONNECTIONS};
+use crate::gateway::{BACKGROUND_HEADER, most_connections};
 use crate::openai::{self, Fields};
 use crate::os::{self, lock};
-use crate::supervisor::{Folder, Record};
+
 use crate::types::status::{ModelStatus, Status};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
-/// For an endpoint on this machine, which no proxy stands before.
-pub(super) fn local_http_client() -> Result<reqwest::Client> {
-    reqwest::Client::builder()
-        .no_proxy()
-        .tls_certs_only([])
-        .build()
-        .context("cannot make an HTTP client")
-}
-
 pub(super) struct RemoteEndpoint {
-    folder: Folder,
+    client: Client,
     /// As it was when the batch began.
-    first: Record,
-    key: String,
+    first: Contact,
     http: reqwest::Client,
     latest: Mutex<Status>,
 }
 
 impl RemoteEndpoint {
-    pub fn in_folder(folder: Folder) -> Result<Self> {
-        let first = folder.record()?;
-        first.check_supervised()?;
-        let key = folder.secrets()?.api_key;
+    pub fn named(client: &Client, name: &str) -> Result<Self> {
+        let first = client.contact(name)?;
         Ok(Self {
-            http: local_http_client()?,
+            client: client.clone(),
+            http: first.credentials.http_client()?,
             latest: first.status.clone().into(),
-            folder,
             first,
-            key,
         })
     }
 
     pub fn status(&self) -> Status {
-        let status = self
-            .folder
-            .record()
-            .map(|record| record.status)
-            .unwrap_or_default();
+        let status = self.client.saved_status(&self.first.status.name);
         lock(&self.latest).clone_from(&status);
         status
     }
@@ -65,7 +50,7 @@ impl RemoteEndpoint {
         let request = self
             .http
             .post(format!("{}{path}", self.first.status.origin()))
-            .bearer_auth(&self.key)
+            .bearer_auth(&self.first.credentials.api_key)
             .header(BACKGROUND_HEADER, "1")
             .header("content-type", "application/json")
             .body(body);
@@ -117,8 +102,8 @@ impl Server for RemoteEndpoint {
     }
 
     fn served_models(&self) -> Vec<batch::Model> {
-        self.folder
-            .record()
+        self.client
+            .contact(&self.first.status.name)
             .as_ref()
             .unwrap_or(&self.first)
             .desired
@@ -141,12 +126,8 @@ impl Server for RemoteEndpoint {
         let slots = |model: &ModelStatus| {
             model.replicas * model.parallel.map_or(ASSUMED_SLOTS, |slots| slots as usize)
         };
+        let slots = self.status().models.iter().map(slots).sum();
         // Each request takes a connection, and a batch keeps twice its slots under way.
-        self.status()
-            .models
-            .iter()
-            .map(slots)
-            .sum::<usize>()
-            .min(os::spare_descriptors().min(MOST_CONNECTIONS) / 3)
+        (most_connections(slots, os::spare_descriptors()) / 3).min(slots)
     }
 }

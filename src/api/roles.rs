@@ -50,7 +50,8 @@ fn play(name: &str, arguments: &[String]) -> Result<u8> {
         match role {
             Role::Hello => writeln!(std::io::stdout(), "{}", types::greeting())
                 .context("cannot write to stdout")?,
-            Role::Supervisor => super::detach::supervise().await?,
+            Role::Supervisor => super::background::work().await?,
+            Role::Control => super::elsewhere::answer(sockets::stdio()).await?,
             Role::Relay => transport::relay::serve(sockets::stdio()).await,
             Role::Store => provision::serve(sockets::stdio()).await,
             Role::Job => {

@@ -7,11 +7,11 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::flags::Flags;
-use crate::config::{self, Catalogue, Config, DesiredState, Home, Located};
+use crate::config::{self, Catalogue, Config, DesiredState, Home, Located, PoolSpec, Supervision};
 use crate::error::Result;
 use crate::os::{self, cluster_node};
 use crate::store::Digest;
-use crate::supervisor::{self, Assignment, Folder};
+use crate::supervisor::{self, Assignment, Folder, Pointer};
 use crate::transport::Prompter;
 use crate::types::options::{EndpointOptions, Options};
 use crate::types::slug;
@@ -56,9 +56,23 @@ pub(super) struct Resolved {
     warnings: Vec<String>,
 }
 
+impl Resolved {
+    /// Also returns the way to that node, unless it is this machine.
+    pub fn moved_to_login_node(
+        self,
+        supervision: Supervision,
+    ) -> Result<(Assignment, Option<PoolSpec>)> {
+        let (desired, pool) = self.desired.moved_to_login_node(supervision)?;
+        Ok((Self { desired, ..self }.into(), pool))
+    }
+}
+
 impl From<Resolved> for Assignment {
     fn from(Resolved { desired, warnings }: Resolved) -> Self {
-        Self::Serve { desired, warnings }
+        Self::Serve {
+            desired: desired.into(),
+            warnings,
+        }
     }
 }
 
@@ -318,15 +332,17 @@ impl Spec {
             let stem = desired.name.get(..LONGEST_STEM).unwrap_or(&desired.name);
             desired.name = format!("{}-{suffix}", slug(stem, "._-"));
         }
+
         Ok(Resolved { desired, warnings })
     }
 
     /// What sets a private endpoint's name apart from others.
     fn suffix(&self, home: &Home, name: &str) -> Result<Option<String>> {
         let is_taken = || {
-            Ok(Folder::of(home, name)?
+            let is_here = Folder::of(home, name)?
                 .read()?
-                .is_some_and(|record| !record.has_ended()))
+                .is_some_and(|record| !record.has_ended());
+            Ok(is_here || Pointer::read(home, name)?.is_some_and(|pointer| !pointer.has_ended()))
         };
         match &self.audience {
             Audience::Anyone => Ok(None),
@@ -348,7 +364,16 @@ fn use_any_port(options: &mut Options) {
     }
 }
 
+/// It is the same before the file exists.
 fn fingerprint(path: &Path) -> String {
-    let path = path.canonicalize().unwrap_or(path.into());
+    let in_its_folder = || {
+        let path = std::path::absolute(path).ok()?;
+        Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
+    };
+    let path = path
+        .canonicalize()
+        .ok()
+        .or_else(in_its_folder)
+        .unwrap_or(path.into());
     Digest::of(path.as_os_str().as_encoded_bytes()).hex()[..6].into()
 }

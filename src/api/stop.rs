@@ -1,16 +1,24 @@
 //! Stopping endpoints. It depends on nothing but reaching the scheduler: any of our files may be damaged, and the disk
 //! full.
 
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
 use super::client::Client;
-use super::site::Place;
-use crate::config::{Config, PoolSpec};
-use crate::error::{Context, Result};
+use super::elsewhere::Request;
+use super::site::{Place, Site};
+use crate::config::Config;
+use crate::error::{Context, Error, Result};
 use crate::scheduler::Target;
 use crate::supervisor::stopping::Stopping;
-use crate::supervisor::{Folder, endpoint_of, release};
+use crate::supervisor::{Folder, Pointer, Snapshot, endpoint_of, release};
 use crate::types::options::TargetOptions;
-use crate::types::status::Event;
+use crate::types::status::{EndReason, Event, State};
 use crate::types::{JobRef, slug};
+
+/// For the process that keeps an endpoint's port here to hear of its end.
+const FORWARDER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What came of stopping one endpoint, or one job that had none.
 #[derive(Clone, Debug)]
@@ -20,6 +28,15 @@ pub struct Stopped {
     pub what: String,
     /// `Ok` if its jobs are confirmed gone.
     pub outcome: Result<()>,
+}
+
+/// The same, as one machine tells it to another.
+#[derive(Serialize, Deserialize)]
+pub(super) struct StoppedThere {
+    name: String,
+    /// `None` if it had ended already.
+    outcome: Option<Result<()>>,
+    last: Option<Snapshot>,
 }
 
 impl Stopped {
@@ -50,16 +67,168 @@ impl Client {
     ///
     /// If one of them does not exist. Then none is stopped.
     pub async fn stop_each(&self, names: &[&str]) -> Result<Vec<Stopped>> {
-        let folders = names
-            .iter()
-            .map(|name| self.folder(name))
-            .collect::<Result<Vec<_>>>()?;
-        Ok(self.stop_folders(folders).await)
+        let mut folders = Vec::new();
+        let mut pointers = Vec::new();
+        for name in names {
+            match self.pointer(name).transpose() {
+                Some(pointer) => pointers.push((name.to_string(), pointer)),
+                None => folders.push(self.folder(name)?),
+            }
+        }
+        Ok(self.stop_here_and_there(folders, pointers).await)
     }
 
     /// Ends every endpoint that this machine knows of.
     pub async fn stop_all(&self) -> Vec<Stopped> {
-        self.stop_folders(Folder::every(&self.home)).await
+        self.stop_here_and_there(Folder::every(&self.home), self.pointers())
+            .await
+    }
+
+    async fn stop_here_and_there(
+        &self,
+        folders: Vec<Folder>,
+        pointers: Vec<(String, Result<Pointer>)>,
+    ) -> Vec<Stopped> {
+        let mut stopped = self.stop_folders(folders).await;
+        for (name, pointer) in pointers {
+            let stop = async {
+                let pointer = pointer?;
+                if pointer.has_ended() {
+                    return Ok(Vec::new());
+                }
+                let there = self
+                    .call(
+                        &pointer,
+                        Request::Stop {
+                            name: Some(name.clone()),
+                            target: None,
+                        },
+                    )
+                    .await?;
+                Ok::<_, Error>(self.take_in_stops(there, vec![pointer]).await)
+            };
+            match stop.await.context(format!("cannot stop {name}")) {
+                Ok(there) => stopped.extend(there),
+                Err(error) => stopped.push(Stopped {
+                    what: name,
+                    outcome: Err(error),
+                }),
+            }
+        }
+        stopped
+    }
+
+    /// Ends this machine's endpoints that have this name and are on this target, as far as those are given.
+    pub(super) async fn stop_for_another(
+        &self,
+        name: Option<&str>,
+        target: Option<&Target>,
+    ) -> Vec<StoppedThere> {
+        let is_meant = |folder: &Folder| {
+            let is_on_target =
+                |endpoint: Stopping| target.is_none_or(|target| endpoint.is_on(target));
+            name.is_none_or(|name| folder.name() == name)
+                && Stopping::of(folder.clone()).is_none_or(is_on_target)
+        };
+        let folders: Vec<_> = Folder::every(&self.home)
+            .into_iter()
+            .filter(is_meant)
+            .collect();
+        let stopped = self.stop_folders(folders.clone()).await;
+        let describe = |folder: Folder| {
+            let name = folder.name();
+            let outcome = stopped
+                .iter()
+                .find(|one| one.what == name)
+                .map(|one| one.outcome.clone());
+            StoppedThere {
+                last: self.snapshot(&name).ok(),
+                name,
+                outcome,
+            }
+        };
+        folders.into_iter().map(describe).collect()
+    }
+
+    /// Brings up to date the pointers to those that were to be stopped, and waits for their ports here to close.
+    async fn take_in_stops(
+        &self,
+        there: Vec<StoppedThere>,
+        pointers: Vec<Pointer>,
+    ) -> Vec<Stopped> {
+        for mut pointer in pointers {
+            match there.iter().find(|one| one.name == pointer.name()) {
+                Some(StoppedThere {
+                    last: Some(last), ..
+                }) => pointer.update(last.clone()),
+                Some(StoppedThere {
+                    outcome: Some(Err(_)),
+                    ..
+                }) => {}
+                // It was never started, or its files there have been removed.
+                _ => {
+                    let mut last = pointer.last.clone();
+                    last.status.state = State::Ended;
+                    last.status.end_reason = Some(EndReason::Stopped);
+                    last.status.pid = None;
+                    pointer.update(last);
+                    self.tell(Event::Warning(format!(
+                        "{0} has no record of {1}: `llmjob stop {1} --on {0}` releases any job of that name",
+                        pointer.pool.target,
+                        pointer.name()
+                    )));
+                }
+            }
+            let started = tokio::time::Instant::now();
+            while pointer.has_ended()
+                && pointer.forwarder().is_some()
+                && started.elapsed() < FORWARDER_TIMEOUT
+            {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        }
+        there
+            .into_iter()
+            .filter_map(|one| {
+                Some(Stopped {
+                    outcome: one.outcome?,
+                    what: one.name,
+                })
+            })
+            .collect()
+    }
+
+    /// Those that the target's login node supervises. If it cannot be asked, they end when their jobs are cancelled.
+    async fn stop_on_login_node(&self, site: &Site, name: Option<&str>) -> Vec<Stopped> {
+        let target = &site.pool.target;
+        let mut pointers = Vec::new();
+        for (own_name, pointer) in self
+            .pointers()
+            .into_iter()
+            .filter(|(own, _)| name.is_none_or(|name| name == own))
+        {
+            match pointer {
+                Ok(pointer) if pointer.pool.target == *target && !pointer.has_ended() => {
+                    pointers.push(pointer)
+                }
+                Err(_) if name.is_some() => Pointer::forget(&self.home, &own_name),
+                _ => {}
+            }
+        }
+        let request = Request::Stop {
+            name: name.map(Into::into),
+            target: Some(target.as_named_there()),
+        };
+        match site.ask_login_node(request).await {
+            Ok(Some(there)) => self.take_in_stops(there, pointers).await,
+            Ok(None) => Vec::new(),
+            Err(error) => {
+                self.tell(Event::Warning(format!(
+                    "cannot ask the login node about its endpoints: {error:#}"
+                )));
+                Vec::new()
+            }
+        }
     }
 
     /// Ends the endpoints on one target, or the one with this name, and also their jobs that this machine has no record
@@ -79,7 +248,14 @@ impl Client {
         endpoints.retain(|endpoint| !endpoint.knows_its_target() || endpoint.is_on(&pool.target));
         let (mut stopped, lost) = self.stop_together(endpoints).await;
 
-        let orphans = match self.release_orphans(&pool, name).await {
+        let release = async {
+            let site = self.connect(pool.clone()).await?;
+            stopped.extend(self.stop_on_login_node(&site, name).await);
+            let orphans = self.release_orphans(&site, name).await;
+            site.close().await;
+            orphans
+        };
+        let orphans = match release.await {
             Ok(orphans) => orphans,
             Err(error) => {
                 stopped.push(Stopped {
@@ -161,23 +337,17 @@ impl Client {
         }
     }
 
-    async fn release_orphans(&self, pool: &PoolSpec, name: Option<&str>) -> Result<Vec<JobRef>> {
-        let site = self.connect(pool.clone()).await?;
+    async fn release_orphans(&self, site: &Site, name: Option<&str>) -> Result<Vec<JobRef>> {
         let scheduler = &*site.connection.scheduler;
-        let release = async {
-            let mut orphans = release::orphans(&self.home, scheduler).await?;
-            orphans.retain(|job| name.is_none_or(|name| belongs_to(job, name)));
-            release::release(
-                scheduler,
-                &orphans,
-                TargetOptions::from_options(&pool.options).poll(),
-            )
-            .await?;
-            Ok(orphans)
-        };
-        let released = release.await;
-        site.close().await;
-        released
+        let mut orphans = release::orphans(&self.home, scheduler).await?;
+        orphans.retain(|job| name.is_none_or(|name| belongs_to(job, name)));
+        release::release(
+            scheduler,
+            &orphans,
+            TargetOptions::from_options(&site.pool.options).poll(),
+        )
+        .await?;
+        Ok(orphans)
     }
 }
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use axum::body::{Body, Bytes};
-use axum::extract::{DefaultBodyLimit, Multipart, Path, Query, State};
+use axum::extract::{DefaultBodyLimit, Multipart, Path, Query};
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -16,10 +16,11 @@ use crate::openai::ApiError;
 
 const LARGEST_FILE: usize = 2 << 30;
 
-type Shared = State<Arc<BatchStore>>;
+type Shared = Extension<Arc<BatchStore>>;
 type Answer<T = Json<Value>> = Result<T, ApiError>;
 
-pub(crate) fn router(store: Arc<BatchStore>) -> Router {
+/// Each request must bring the store of whoever sent it, as an extension.
+pub(crate) fn router() -> Router {
     Router::new()
         .route(
             "/v1/files",
@@ -32,7 +33,6 @@ pub(crate) fn router(store: Arc<BatchStore>) -> Router {
         .route("/v1/batches", get(list_batches).post(create))
         .route("/v1/batches/{id}", get(batch))
         .route("/v1/batches/{id}/cancel", post(cancel))
-        .with_state(store)
 }
 
 fn failed(error: impl std::fmt::Display) -> ApiError {
@@ -105,7 +105,7 @@ fn find_batch(store: &BatchStore, id: &str) -> Answer<Batch> {
         .ok_or_else(|| ApiError::not_found(format!("there is no batch {id}")))
 }
 
-async fn upload(State(store): Shared, mut form: Multipart) -> Answer {
+async fn upload(Extension(store): Shared, mut form: Multipart) -> Answer {
     let id = store.new_id("file-").map_err(failed)?;
     let draft = tempfile::TempPath::try_from_path(store.contents(&id).with_extension("part"))
         .map_err(failed)?;
@@ -143,7 +143,7 @@ async fn upload(State(store): Shared, mut form: Multipart) -> Answer {
     )))
 }
 
-async fn list_files(State(store): Shared, Query(page): Query<Page>) -> Answer {
+async fn list_files(Extension(store): Shared, Query(page): Query<Page>) -> Answer {
     Ok(page.of(store
         .files()
         .map_err(failed)?
@@ -151,11 +151,11 @@ async fn list_files(State(store): Shared, Query(page): Query<Page>) -> Answer {
         .map(|file| object("file", file))))
 }
 
-async fn file(State(store): Shared, Path(id): Path<String>) -> Answer {
+async fn file(Extension(store): Shared, Path(id): Path<String>) -> Answer {
     Ok(Json(object("file", &find_file(&store, &id)?)))
 }
 
-async fn content(State(store): Shared, Path(id): Path<String>) -> Answer<Body> {
+async fn content(Extension(store): Shared, Path(id): Path<String>) -> Answer<Body> {
     let file = tokio::fs::File::open(store.contents(&find_file(&store, &id)?.id))
         .await
         .map_err(failed)?;
@@ -164,7 +164,7 @@ async fn content(State(store): Shared, Path(id): Path<String>) -> Answer<Body> {
     ))
 }
 
-async fn delete_file(State(store): Shared, Path(id): Path<String>) -> Answer {
+async fn delete_file(Extension(store): Shared, Path(id): Path<String>) -> Answer {
     let id = find_file(&store, &id)?.id;
     if let Some(batch) = store
         .batches()
@@ -189,7 +189,7 @@ struct Order {
     metadata: Value,
 }
 
-async fn create(State(store): Shared, body: Bytes) -> Answer {
+async fn create(Extension(store): Shared, body: Bytes) -> Answer {
     let Order {
         input_file_id,
         endpoint,
@@ -214,15 +214,15 @@ async fn create(State(store): Shared, body: Bytes) -> Answer {
     Ok(Json(object("batch", &batch)))
 }
 
-async fn list_batches(State(store): Shared, Query(page): Query<Page>) -> Json<Value> {
+async fn list_batches(Extension(store): Shared, Query(page): Query<Page>) -> Json<Value> {
     page.of(store.batches().iter().map(|batch| object("batch", batch)))
 }
 
-async fn batch(State(store): Shared, Path(id): Path<String>) -> Answer {
+async fn batch(Extension(store): Shared, Path(id): Path<String>) -> Answer {
     Ok(Json(object("batch", &find_batch(&store, &id)?)))
 }
 
-async fn cancel(State(store): Shared, Path(id): Path<String>) -> Answer {
+async fn cancel(Extension(store): Shared, Path(id): Path<String>) -> Answer {
     let is_current = store
         .batches()
         .iter()

@@ -1,6 +1,6 @@
 //! What to ask of each row of a table.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::table::Reading;
@@ -18,6 +18,22 @@ pub struct Questions {
     pub(super) reading: Reading,
     #[serde(skip)]
     pub(super) allows_formulas: bool,
+}
+
+/// All of them, for another machine. By themselves they are written without what changes no answer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Portable(#[serde(with = "AllFields")] pub Questions);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Questions")]
+struct AllFields {
+    prompt: Option<String>,
+    embed: Option<String>,
+    system: Option<String>,
+    schema: Option<Value>,
+    settings: Map<String, Value>,
+    reading: Reading,
+    allows_formulas: bool,
 }
 
 impl Questions {

@@ -53,6 +53,8 @@ pub(super) enum Command {
     Attach(Attach),
     /// End an endpoint, and confirm that its jobs are gone
     Stop(Stop),
+    /// Give each person who shares an endpoint a key of their own
+    Keys(Keys),
     /// Show the GPUs that you can get, how soon, and at what charge
     Gpus(Gpus),
     /// Manage the models on a target
@@ -76,6 +78,9 @@ pub(super) struct Serve {
     pub models: Vec<String>,
     #[command(flatten)]
     pub background: Background,
+    /// Run the supervisor on the login node, so that the endpoint outlives this machine. It needs --for or --time
+    #[arg(long)]
+    pub unattended: bool,
     /// Print the script or manifest, and the reasons for each choice; submit nothing
     #[arg(long, conflicts_with = "detach")]
     pub dry_run: bool,
@@ -118,6 +123,9 @@ pub(super) struct Batch {
     /// Use this running endpoint, and leave it running
     #[arg(long, value_name = "NAME", conflicts_with = "models")]
     pub endpoint: Option<String>,
+    /// Send the input to the login node, and run there. The same command later fetches the output
+    #[arg(long, conflicts_with = "endpoint")]
+    pub unattended: bool,
     /// Ask again each line whose result is an error
     #[arg(long)]
     pub retry_failed: bool,
@@ -247,6 +255,9 @@ pub(super) struct List {
     /// Include endpoints that have ended, with totals
     #[arg(long)]
     pub all: bool,
+    /// As --all, and count only what was spent from this date or time on, such as 2026-07-01
+    #[arg(long, value_name = "DATE", value_parser = super::list::start_of)]
+    pub since: Option<jiff::Timestamp>,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -295,7 +306,7 @@ pub(super) struct Attach {
     #[command(flatten)]
     pub endpoint: Named,
     /// The login node where the endpoint's supervisor runs
-    #[arg(long, value_name = "TARGET", conflicts_with = "detach")]
+    #[arg(long, value_name = "TARGET")]
     pub on: Option<String>,
     /// The port on this machine [default: the one that it had]
     #[arg(long, value_name = "N|auto")]
@@ -313,6 +324,34 @@ pub(super) struct Stop {
     pub all: bool,
     #[command(flatten)]
     pub place: Place,
+}
+
+#[derive(Args)]
+pub(super) struct Keys {
+    #[command(subcommand)]
+    pub verb: KeysVerb,
+    /// The endpoint; may be left out where there is only one
+    #[arg(long, value_name = "NAME", global = true)]
+    pub endpoint: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub(super) enum KeysVerb {
+    /// Make a key, and print it. It is shown only once
+    Add {
+        person: String,
+        /// Serve at most this many of its requests at once; further ones wait [default: no limit]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+        max_in_flight: Option<u32>,
+    },
+    /// Remove a key, and end its requests
+    Rm { person: String },
+    /// List the keys, with what each has used
+    Ls {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
 }
 
 #[derive(Args)]

@@ -6,7 +6,9 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use llmjob::units::Span;
-use llmjob::{Batch, BatchCounts, Client, Error, OpenBatch, Result, Spec, Terminations};
+use llmjob::{
+    Batch, BatchCounts, Client, Error, OpenBatch, Result, Spec, Terminations, Unattended,
+};
 
 use super::attended::Attended;
 use super::{Printer, arguments, interruptible};
@@ -24,6 +26,7 @@ pub(super) async fn batch(
         output,
         mut models,
         endpoint,
+        unattended,
         retry_failed,
         limit,
         dry_run,
@@ -61,7 +64,25 @@ pub(super) async fn batch(
     let mut open = client.open_batch_for(&spec, &batch)?;
     let gauge = Gauge::start(open.counts(), noun, printer);
     let mut ran = Ok(());
-    if open.counts().done() < open.counts().total {
+    let is_complete = open.counts().done() >= open.counts().total;
+    if unattended && !is_complete {
+        let done_before = open.counts().done();
+        match interruptible(open.run_unattended(client, &spec, |counts| gauge.show(counts))).await {
+            Ok(Unattended::Sent { endpoint }) => {
+                let next = format!(
+                    "run the same command again to wait for it and fetch {}",
+                    output.display()
+                );
+                printer.note(
+                    "sent",
+                    format!("the batch runs by itself, as {endpoint}: {next}"),
+                );
+                return Ok(());
+            }
+            Err(error) if open.counts().done() == done_before => return Err(error),
+            fetched => ran = fetched.map(drop),
+        }
+    } else if !is_complete {
         ran = run_on_own_endpoint(client, &spec, &mut open, &gauge).await?;
     }
     conclude(&open, ran, &output, printer)

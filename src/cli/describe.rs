@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use llmjob::options::Arity;
 use llmjob::text::{clock, counted, quote, quote_all};
 use llmjob::units::{Size, Span};
-use llmjob::{JobStatus, ModelStatus, Setting, State, Status, Usage};
+use llmjob::{Counts, JobStatus, KeyStatus, ModelStatus, Setting, State, Status, Usage};
 
 pub(super) fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
@@ -120,10 +120,21 @@ pub(super) fn model(model: &ModelStatus) -> String {
             .map(|path| path.display().to_string())
             .or(model.source.clone()),
     );
-    let counts = &model.counts;
+    format!("{}\n{}", facts.join(", "), traffic(&model.counts))
+}
+
+pub(super) fn key(key: &KeyStatus) -> String {
+    let remark = match key.max_in_flight {
+        _ if key.removed => " (removed)".into(),
+        Some(most) => format!(" ({most} at once)"),
+        None => String::new(),
+    };
+    format!("{}{remark}: {}", key.name, traffic(&key.counts))
+}
+
+fn traffic(counts: &Counts) -> String {
     format!(
-        "{}\n{}, {}, {} tokens in and {} out",
-        facts.join(", "),
+        "{}, {}, {} tokens in and {} out",
         counted(counts.requests, "request"),
         counted(counts.errors, "error"),
         counts.tokens_in,

@@ -1,76 +1,14 @@
-//! `ls`, `status` and `env`.
+//! `status` and `env`.
 
 use llmjob::text::{printable, quote};
-use llmjob::{Client, Error, Inspection, Result, State, Status};
+use llmjob::{Client, Error, Inspection, Result, State};
 use serde_json::{Map, Value};
 
-use super::arguments::{self, Env, List};
-use super::describe::{self, or_dash};
-use super::{Printer, failed, visit};
+use super::arguments::{self, Env};
+use super::{Printer, describe, failed};
 
 const JOBS_SHOWN: usize = 10;
 const CHANGES_SHOWN: usize = 30;
-
-pub(super) async fn list(client: &Client, arguments: &List, printer: &Printer) -> Result<()> {
-    let mut statuses = if arguments.all {
-        client.list_all().await
-    } else {
-        client.list().await
-    };
-    if arguments.place.on.is_some() {
-        let site = client.reach(&arguments.place.resolve()).await?;
-        statuses.retain(|status| status.target == site.target());
-        statuses.extend(visit(&site, site.orphans()).await?);
-    }
-    if arguments.json {
-        printer.json(&statuses);
-    } else if statuses.is_empty() {
-        printer.note(
-            "note",
-            "there are no endpoints; --all includes those that have ended",
-        );
-    } else {
-        let mut rows: Vec<_> = statuses.iter().map(row).collect();
-        if arguments.all {
-            let total = format!(
-                "{:.2}",
-                statuses.iter().map(|status| status.gpu_hours).sum::<f64>()
-            );
-            rows.push(["total", "", "", "", "", &total, ""].map(String::from));
-        }
-        printer.table(
-            [
-                "NAME",
-                "STATE",
-                "TARGET",
-                "JOBS",
-                "LEFT",
-                "GPU-HOURS",
-                "URL",
-            ],
-            rows,
-        );
-    }
-    Ok(())
-}
-
-fn row(status: &Status) -> [String; 7] {
-    let live = status.jobs.iter().filter(|job| job.state != "ended");
-    let jobs: Vec<_> = live.filter_map(|job| job.id.as_deref()).collect();
-    [
-        status.name.clone(),
-        describe::state(status),
-        status.target.clone(),
-        if jobs.is_empty() {
-            "-".into()
-        } else {
-            jobs.join(",")
-        },
-        or_dash(describe::time_left(status)),
-        format!("{:.2}", status.gpu_hours),
-        or_dash(status.pid.map(|_| &status.url)),
-    ]
-}
 
 pub(super) async fn status(
     client: &Client,
@@ -132,8 +70,24 @@ fn fields(
             .map(|hint| ("hint", hint.into())),
     );
     if !matches!(status.state, State::Ended | State::Detached) {
-        fields.push(("url", status.url.clone()));
-        fields.push(("dashboard", format!("{}/", status.origin())));
+        if status.url.is_empty() {
+            fields.push((
+                "url",
+                format!(
+                    "none on this machine: `llmjob attach {}` brings its port here",
+                    status.name
+                ),
+            ));
+        } else {
+            fields.push(("url", status.url.clone()));
+            fields.push(("dashboard", format!("{}/", status.origin())));
+        }
+        if let (Some(host), Some(url)) = (&status.host, &status.remote_url) {
+            fields.push((
+                "host",
+                format!("its supervisor is on {host}, where it answers at {url}"),
+            ));
+        }
     }
     fields.extend(describe::time_left(status).map(|left| ("left", left.to_string())));
     fields.push(("options", describe::settings(settings)));
@@ -156,6 +110,9 @@ fn fields(
             .flat_map(llmjob::Usage::by_node)
             .map(|usage| ("using", describe::usage(usage))),
     );
+    if status.keys.len() > 1 {
+        fields.extend(status.keys.iter().map(|key| ("key", describe::key(key))));
+    }
     fields.push(("used", describe::cost(status)));
     fields.extend(
         status
@@ -166,8 +123,16 @@ fn fields(
     fields
 }
 
-pub(super) fn env(client: &Client, arguments: &Env, printer: &Printer) -> Result<()> {
-    let variables = client.variables(&arguments.endpoint.resolve(client)?)?;
+pub(super) async fn env(client: &Client, arguments: &Env, printer: &Printer) -> Result<()> {
+    let name = arguments.endpoint.resolve(client)?;
+    let variables = match client.variables(&name) {
+        Ok(variables) => variables,
+        Err(_) => {
+            // This gives an unattended endpoint a new supervisor.
+            client.status(&name).await?;
+            client.variables(&name)?
+        }
+    };
     if arguments.json {
         printer.json(
             &variables

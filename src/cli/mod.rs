@@ -10,6 +10,8 @@ mod driven;
 mod flags;
 mod gpus;
 mod inspect;
+mod keys;
+mod list;
 mod logs;
 mod models;
 mod printer;
@@ -82,10 +84,11 @@ async fn dispatch(command: Command, printer: &Printer) -> Result<ExitCode> {
         Command::Gpus(arguments) => gpus::gpus(client, &arguments, printer).await?,
         Command::Doctor(arguments) => doctor::doctor(client, &arguments, printer).await?,
         Command::Init(arguments) => doctor::init(client, &arguments, printer).await?,
-        Command::Ls(arguments) => inspect::list(client, &arguments, printer).await?,
+        Command::Ls(arguments) => list::list(client, &arguments, printer).await?,
         Command::Status(arguments) => inspect::status(client, &arguments, printer).await?,
         Command::Logs(arguments) => logs::logs(client, &arguments, printer).await?,
-        Command::Env(arguments) => inspect::env(client, &arguments, printer)?,
+        Command::Env(arguments) => inspect::env(client, &arguments, printer).await?,
+        Command::Keys(arguments) => keys::keys(client, arguments, printer).await?,
         Command::Stop(arguments) => stop::stop(client, &arguments, printer).await?,
         Command::Models(arguments) => models::models(client, &arguments, printer).await?,
         Command::Manual { folder } => {

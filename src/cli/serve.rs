@@ -1,6 +1,6 @@
 //! `serve` and `attach`.
 
-use llmjob::{Client, Endpoint, Result, State, Status, Terminations};
+use llmjob::{Client, Endpoint, Forward, Place, Result, State, Status, Terminations, Until};
 
 use super::arguments::{Attach, Background, Serve};
 use super::attended::Attended;
@@ -10,6 +10,7 @@ pub(super) async fn serve(client: &Client, arguments: Serve, printer: &Printer) 
     let Serve {
         models,
         background,
+        unattended,
         dry_run,
         flags,
     } = arguments;
@@ -20,6 +21,19 @@ pub(super) async fn serve(client: &Client, arguments: Serve, printer: &Printer) 
     }
     if let Some(status) = client.find_running(&spec)? {
         return point_to(client, status, background, printer).await;
+    }
+    if unattended {
+        if !background.detach
+            && let Some(forward) = client.forward_unattended(&spec).await?
+        {
+            return keep_open(forward, printer).await;
+        }
+        printer.data(
+            client
+                .start_unattended(&spec, background.until().unwrap_or(Until::Ready))
+                .await?,
+        );
+        return Ok(());
     }
     match background.until() {
         Some(until) => printer.data(client.start_detached(&spec, until).await?),
@@ -36,30 +50,22 @@ pub(super) async fn attach(client: &Client, arguments: Attach, printer: &Printer
         background,
     } = arguments;
     if let Some(on) = on {
-        let forward = client
-            .forward(
-                &llmjob::Place::new().on(&on),
-                endpoint.name.as_deref(),
-                port,
-            )
-            .await?;
-        let mut signals = Terminations::listen()?;
-        let leads = format!(
-            "{} leads to {} on {on}",
-            forward.url(),
-            forward.status().name
-        );
-        printer.note("attached", format!("{leads}; Ctrl-C leaves it running"));
-        printer.data(forward.url());
-        let interrupted = async {
-            signals.next().await;
-        };
-        if let Some(last) = forward.run(interrupted).await? {
-            printer.note("ended", last.detail);
+        let place = Place::new().on(on);
+        let name = endpoint.name.as_deref();
+        match background.until() {
+            Some(until) => printer.data(client.forward_detached(&place, name, port, until).await?),
+            None => keep_open(client.forward(&place, name, port).await?, printer).await?,
         }
         return Ok(());
     }
     let name = endpoint.resolve(client)?;
+    if client.lacks_port(&name)? {
+        match background.until() {
+            Some(until) => printer.data(client.attach_detached(&name, port, until).await?),
+            None => keep_open(client.forward_again(&name, port).await?, printer).await?,
+        }
+        return Ok(());
+    }
     let status = client.status(&name).await?;
     if !matches!(status.state, State::Ended | State::Detached) {
         return point_to(client, status, background, printer).await;
@@ -67,6 +73,28 @@ pub(super) async fn attach(client: &Client, arguments: Attach, printer: &Printer
     match background.until() {
         Some(until) => printer.data(client.attach_detached(&name, port, until).await?),
         None => stay_with(client.attach(&name, port), printer).await?,
+    }
+    Ok(())
+}
+
+/// Keeps the port of an endpoint on a login node, until either it ends or the user leaves.
+async fn keep_open(forward: Forward, printer: &Printer) -> Result<()> {
+    let mut signals = Terminations::listen()?;
+    let Status { name, target, .. } = forward.status().clone();
+    printer.note(
+        "attached",
+        format!(
+            "{} leads to {name} on {target}; Ctrl-C leaves it running",
+            forward.url()
+        ),
+    );
+    printer.data(forward.url());
+    let interrupted = async {
+        signals.next().await;
+    };
+    match forward.run(interrupted).await? {
+        Some(last) => printer.note("ended", last.detail),
+        None => printer.note("note", format!("{name} carries on: `llmjob attach {name}` brings its port back, and `llmjob stop {name}` ends it")),
     }
     Ok(())
 }
@@ -82,7 +110,7 @@ async fn point_to(
         "note",
         format!("{} is already {}", status.name, status.state),
     );
-    if background.until() == Some(llmjob::Until::Ready) && !status.is_ready() {
+    if background.until() == Some(Until::Ready) && !status.is_ready() {
         client.wait(&status.name, None).await?;
     }
     printer.data(&status.url);

@@ -1,6 +1,7 @@
 //! An endpoint as its owner wants it. It is a value, and can change while the endpoint runs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -13,6 +14,7 @@ use crate::batch;
 use crate::engine::fit::MOST_NODES;
 use crate::engine::{EngineOptions, Weights};
 use crate::error::{Context, Error, Result};
+use crate::os::files;
 use crate::scheduler::{SCHEDULERS, Target};
 use crate::store::Shape;
 use crate::store::upkeep::ModelUse;
@@ -36,6 +38,29 @@ pub(crate) struct DesiredState {
     pub model_options_in: BTreeMap<PoolId, Options>,
     #[serde(default)]
     pub command_line: CommandLine,
+    #[serde(default)]
+    pub supervision: Supervision,
+    #[serde(default)]
+    pub certificate: Option<CertificateFiles>,
+}
+
+/// The user's own, as absolute paths.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct CertificateFiles {
+    pub chain: PathBuf,
+    pub key: PathBuf,
+}
+
+/// Whether an endpoint's owner looks after its supervisor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Supervision {
+    #[default]
+    Attended,
+    /// If its supervisor is killed, the next command starts another.
+    Unattended,
+    /// Its supervisor also runs a batch, so only that batch's command starts another.
+    UnattendedBatch,
 }
 
 /// A target, and the options that are about it.
@@ -83,6 +108,8 @@ impl DesiredState {
             pools: [(PoolId(0), pool)].into(),
             model_options_in: BTreeMap::new(),
             command_line: CommandLine::default(),
+            supervision: Supervision::Attended,
+            certificate: None,
             options: options.only(
                 layer::keys()
                     .filter(|key| !is_about_target(key) && !SPENT_KEYS.contains(&key.name)),
@@ -158,6 +185,65 @@ impl DesiredState {
             self.pools.insert(id, pool);
             self.model_options_in
                 .insert(id, other.options.only(layer::keys().filter(is_of_models)));
+        }
+        Ok(())
+    }
+
+    /// The same, for a supervisor that runs on its targets' login node. Also returns the way there, unless that is
+    /// this machine.
+    pub fn moved_to_login_node(
+        mut self,
+        supervision: Supervision,
+    ) -> Result<(Self, Option<PoolSpec>)> {
+        let first = self
+            .pools
+            .values()
+            .next()
+            .context("the endpoint has no target")?
+            .for_reaching();
+        for pool in self.pools.values() {
+            if !pool.target.scheduler.is_reached_by_ssh() {
+                return Err(Error::usage(format!(
+                    "--unattended needs a login node, and {} has none",
+                    pool.target
+                ))
+                .with_hint("run `llmjob serve --detach` on a machine that stays on"));
+            }
+            if pool.target.address != first.target.address {
+                return Err(Error::usage(format!(
+                    "--unattended needs one login node for all of {}",
+                    self.targets()
+                ))
+                .with_hint("give targets on one host"));
+            }
+        }
+        self.supervision = supervision;
+        self.check()?;
+        if first.target.ssh_host().is_none() {
+            return Ok((self, None));
+        }
+        for pool in self.pools.values_mut() {
+            pool.target = pool.target.as_named_there();
+        }
+        // Only this machine's port matters, unless others are to use the one there.
+        if let Some(port) = EndpointOptions::GROUP
+            .find("port")
+            .filter(|_| !self.endpoint().is_public())
+        {
+            self.options.apply(port, "auto".into());
+        }
+        Ok((self, Some(first)))
+    }
+
+    /// Notes where its certificate's files are on this machine, for a supervisor that starts in another folder.
+    pub fn anchor_certificate(&mut self) -> Result<()> {
+        let options = self.endpoint();
+        if let (None, Some(path)) = (&self.certificate, &options.tls_cert) {
+            let key = options.tls_key.as_ref().unwrap_or(path);
+            self.certificate = Some(CertificateFiles {
+                chain: files::expand(path)?,
+                key: files::expand(key)?,
+            });
         }
         Ok(())
     }
@@ -283,7 +369,24 @@ impl DesiredState {
                 "for example --budget 12.5",
             );
         }
-        let LifetimeOptions { time, time_min, .. } = self.lifetime();
+        if self.endpoint().tls_key.is_some() && self.endpoint().tls_cert.is_none() {
+            return refuse(
+                "--tls-key needs --tls-cert",
+                "give both, or only --tls to have a certificate made",
+            );
+        }
+        let LifetimeOptions {
+            time,
+            time_min,
+            keep_for,
+            ..
+        } = self.lifetime();
+        if self.supervision == Supervision::Unattended && time.is_none() && keep_for.is_none() {
+            return refuse(
+                "an unattended endpoint needs an end",
+                "give --for or --time, such as --for 3d",
+            );
+        }
         if time.is_some() && time_min > time {
             return refuse(
                 "--time-min is longer than --time",

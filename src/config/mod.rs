@@ -13,7 +13,7 @@ pub(crate) use self::catalogue::Catalogue;
 pub use self::catalogue::Entry as CatalogueEntry;
 pub(crate) use self::changes::{ChangeSet, End};
 pub(crate) use self::command_line::without_secrets;
-pub(crate) use self::desired::{DesiredState, PoolSpec};
+pub(crate) use self::desired::{DesiredState, PoolSpec, Supervision};
 pub(crate) use self::file::{Config, parse_toml, read_text};
 pub(crate) use self::home::Home;
 pub(crate) use self::layer::{Layer, groups, keys};

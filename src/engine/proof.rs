@@ -10,14 +10,25 @@ use serde_json::{Value, json};
 use super::client::Client;
 use crate::error::{Context, Error, Result};
 use crate::store::Shape;
+use crate::types::status::Task;
 
 const QUESTION: &str = "Name the days of the week.";
 const TOKENS: u32 = 8;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Proof {
+    pub task: Task,
     /// Whether the engine carries on from a trailing assistant message.
     pub continues: bool,
+}
+
+impl Proof {
+    fn of_task(task: Task) -> Self {
+        Self {
+            task,
+            continues: false,
+        }
+    }
 }
 
 /// Makes the model do what it is for. `can_chat` is false for a base model.
@@ -43,13 +54,13 @@ async fn ranks(client: &Client, model: &str) -> Result<Proof> {
     let request = json!({ "model": model, "query": QUESTION, "documents": ["Monday"] });
     let ranked = client.post("/v1/rerank", &request).await?;
     if ranked.json()["results"][0]["relevance_score"].is_number() {
-        return Ok(Proof::default());
+        return Ok(Proof::of_task(Task::Reranking));
     }
     let classified = client
         .post("/classify", &json!({ "model": model, "input": QUESTION }))
         .await?;
     if classified.json()["data"][0]["probs"][0].is_number() {
-        return Ok(Proof::default());
+        return Ok(Proof::of_task(Task::Reranking));
     }
     Err(Error::new("the engine's reply holds no score").because(ranked.success()?.text()))
 }
@@ -68,7 +79,7 @@ pub(super) async fn embeds(client: &Client, model: &str) -> Result<Proof> {
     reply["data"][0]["embedding"][0]
         .as_f64()
         .context("the engine's reply holds no embedding")?;
-    Ok(Proof::default())
+    Ok(Proof::of_task(Task::Embedding))
 }
 
 pub(super) async fn completes(client: &Client, model: &str) -> Result<Proof> {
@@ -81,7 +92,7 @@ pub(super) async fn completes(client: &Client, model: &str) -> Result<Proof> {
     reply["choices"][0]["text"]
         .as_str()
         .context("the engine's reply holds no text")?;
-    Ok(Proof::default())
+    Ok(Proof::of_task(Task::Completion))
 }
 
 /// Gets a short answer, then cuts it in two and sees whether the engine gives the second half after the first.
@@ -94,7 +105,10 @@ pub(super) async fn chats(client: &Client, model: &str) -> Result<Proof> {
         let rest = continuation(client, model, first).await.unwrap_or_default();
         continues = rest.starts_with(second) && !rest.trim_start().starts_with(first.trim());
     }
-    Ok(Proof { continues })
+    Ok(Proof {
+        task: Task::Chat,
+        continues,
+    })
 }
 
 fn question(model: &str, begun: Option<&str>) -> Value {

@@ -1,29 +1,36 @@
-//! Who gets in: the owner, anyone with the key, and no web page that was not invited.
+//! Who gets in: the owner, anyone with a key, and no web page that was not invited.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Method, StatusCode};
+use http_body::Body as _;
+use http_body_util::BodyExt;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::Gateway;
+use super::people::{KEY_PREFIX, Person};
 use super::request_log::Entry;
+use super::{Gateway, permissions};
 use crate::openai::ApiError;
+use crate::os::lock;
 use crate::store::Digest;
 use crate::types::options::EndpointOptions;
 
 /// Settled once for each connection.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Peer {
     pub is_owner: bool,
+    /// Closes the connection, whatever it is doing.
+    pub cut: CancellationToken,
 }
 
 pub(super) struct Access {
-    /// Comparing digests takes the same time wherever a guess goes wrong.
-    key: Digest,
     hosts: Vec<String>,
     origins: Vec<String>,
     /// Off loopback the dashboard's empty page is open, so that a browser can give the key for its data.
@@ -49,12 +56,9 @@ fn is_match(pattern: &str, origin: &str) -> bool {
 }
 
 impl Access {
-    pub fn new(options: &EndpointOptions, key: String) -> Self {
-        let own_name = options
-            .bind
-            .filter(|ip| !ip.is_loopback())
-            .map(|_| crate::os::hostname());
-        let is_public = own_name.is_some();
+    pub fn new(options: &EndpointOptions) -> Self {
+        let is_public = options.is_public();
+        let own_name = is_public.then(crate::os::hostname);
         let hosts = options
             .allow_host
             .iter()
@@ -68,7 +72,6 @@ impl Access {
             .map(|origin| origin.trim_end_matches('/').into())
             .collect();
         Self {
-            key: Digest::of(key),
             hosts,
             origins,
             is_public,
@@ -111,27 +114,99 @@ impl Access {
                 forbidden("origin", "of that page", "--allow-origin")
             }
             None => Ok(None),
-            Some(origin) if origin.strip_prefix("http://") == Some(host) => Ok(None),
+            Some(origin) if matches!(origin.split_once("://"), Some(("http" | "https", own)) if own == host) => {
+                Ok(None)
+            }
             Some(origin) if self.origins.iter().any(|known| is_match(known, origin)) => {
                 Ok(headers.get(header::ORIGIN).cloned())
             }
             Some(origin) => forbidden("origin", origin, "--allow-origin"),
         }
     }
+}
 
-    fn has_key(&self, headers: &HeaderMap) -> bool {
-        let bearer =
-            text(headers, header::AUTHORIZATION).and_then(|value| Some(value.split_once(' ')?.1));
-        bearer
-            .into_iter()
-            .chain(text(headers, HeaderName::from_static("x-api-key")))
-            .any(|key| Digest::of(key) == self.key)
+fn unauthorized(message: &str) -> ApiError {
+    ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message)
+}
+
+fn key_is_gone() -> ApiError {
+    unauthorized(
+        "this key has been removed, or is for another endpoint: its owner makes one with `llmjob keys add`",
+    )
+}
+
+/// A personal key stands for its person even on the owner's own connection.
+fn identify(gateway: &Gateway, request: &Request) -> Result<Arc<Person>, ApiError> {
+    let headers = request.headers();
+    let bearer =
+        text(headers, header::AUTHORIZATION).and_then(|value| Some(value.split_once(' ')?.1));
+    let keys = bearer
+        .into_iter()
+        .chain(text(headers, HeaderName::from_static("x-api-key")))
+        .map(str::trim);
+    let is_owners = request
+        .extensions()
+        .get::<Peer>()
+        .is_some_and(|peer| peer.is_owner);
+    let is_personal = keys.clone().any(|key| key.starts_with(KEY_PREFIX));
+    let people = lock(&gateway.people);
+    if is_owners && !is_personal {
+        return Ok(people.owner.clone());
+    }
+    match keys.map(Digest::of).find_map(|key| people.with_key(&key)) {
+        Some(person) => Ok(person.clone()),
+        None if is_personal => Err(key_is_gone()),
+        None => Err(unauthorized(
+            "this endpoint needs its key, which its owner gets from `llmjob env` or makes with `llmjob keys add`",
+        )),
     }
 }
 
-fn refuse(gateway: &Gateway, request: &Request, refusal: ApiError) -> Response {
-    Entry::begin(gateway, request.method(), request.uri().path()).fail(&refusal);
+fn refuse(
+    gateway: &Gateway,
+    request: &Request,
+    person: Option<&Arc<Person>>,
+    refusal: ApiError,
+) -> Response {
+    Entry::begin(gateway, request.method(), request.uri().path(), person).fail(&refusal);
     refusal.into_response()
+}
+
+async fn answer_for(
+    person: Arc<Person>,
+    gateway: &Gateway,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    if let Err(refusal) = permissions::check(&person, request.method(), request.uri().path()) {
+        return refuse(gateway, &request, Some(&person), refusal);
+    }
+    request.extensions_mut().insert(person.clone());
+    if person.is_owner() {
+        return next.run(request).await;
+    }
+    let peer = request.extensions().get::<Peer>().cloned();
+    let Some(response) = person.removal.run_until_cancelled(next.run(request)).await else {
+        return key_is_gone().into_response();
+    };
+    match peer {
+        Some(peer) if response.body().size_hint().exact().is_none() => {
+            response.map(|body| until_removal(body, person, peer))
+        }
+        _ => response,
+    }
+}
+
+/// It is the connection that is cut, since a client that has stopped reading would otherwise keep its slot.
+fn until_removal(body: Body, person: Arc<Person>, peer: Peer) -> Body {
+    let watcher = AbortOnDropHandle::new(tokio::spawn(async move {
+        person.removal.cancelled().await;
+        peer.cut.cancel();
+    }));
+    Body::new(body.map_frame(move |frame| {
+        let _held = &watcher;
+        frame
+    }))
 }
 
 pub(super) async fn admit(
@@ -153,7 +228,7 @@ async fn check(gateway: Arc<Gateway>, request: Request, next: Next) -> Response 
         .and_then(|()| access.check_source(headers, is_page))
     {
         Ok(origin) => origin,
-        Err(refusal) => return refuse(&gateway, &request, refusal),
+        Err(refusal) => return refuse(&gateway, &request, None, refusal),
     };
     let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
         let asked = headers
@@ -169,21 +244,12 @@ async fn check(gateway: Arc<Gateway>, request: Request, next: Next) -> Response 
             ],
         )
             .into_response()
-    } else if request
-        .extensions()
-        .get::<Peer>()
-        .is_some_and(|peer| peer.is_owner)
-        || access.has_key(headers)
-        || (is_page && access.is_public)
-    {
-        next.run(request).await
     } else {
-        let message = "this endpoint needs its key, which its owner gets from `llmjob env`";
-        refuse(
-            &gateway,
-            &request,
-            ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message),
-        )
+        match identify(&gateway, &request) {
+            Ok(person) => answer_for(person, &gateway, request, next).await,
+            Err(_) if is_page && access.is_public => next.run(request).await,
+            Err(refusal) => refuse(&gateway, &request, None, refusal),
+        }
     };
     if let Some(origin) = origin {
         response

@@ -25,6 +25,7 @@ const MOST_SERVER_ERRORS: u32 = 2;
 
 /// Waits for a slot, and puts the request in the form that its engine needs.
 pub(super) async fn begin(gateway: &Gateway, call: &mut Call) -> Result<(Slot, Plan), ApiError> {
+    obey::check_task(call)?;
     if gateway.queue.any(call.model.id).is_err() {
         obey::check_early(gateway, call)?;
     }
@@ -75,10 +76,10 @@ pub(super) async fn perform(gateway: Arc<Gateway>, mut call: Call, first_slot: S
                         Err(error) => break error,
                     };
                     call.entry.finish(head.status);
-                    call.model
-                        .meter
-                        .errors
-                        .inc_by((!head.status.is_success()).into());
+                    call.count(
+                        |counters| &counters.errors,
+                        (!head.status.is_success()).into(),
+                    );
                     head.extensions.insert(slot.replica.clone());
                     return Response::from_parts(head, bytes.into());
                 }

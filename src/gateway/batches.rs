@@ -5,17 +5,44 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http_body_util::BodyExt;
 
+use super::people::Person;
 use super::queue::Replica;
 use super::{Gateway, receive};
 use crate::batch::{self, Answer, Server};
 
-impl Server for Arc<Gateway> {
+/// The gateway, as one person's batches use it.
+pub(crate) struct BatchServer {
+    gateway: Arc<Gateway>,
+    person: Arc<Person>,
+}
+
+impl BatchServer {
+    pub fn for_owner(gateway: Arc<Gateway>) -> Self {
+        let person = crate::os::lock(&gateway.people).owner.clone();
+        Self { gateway, person }
+    }
+
+    pub fn new(gateway: Arc<Gateway>, person: Arc<Person>) -> Self {
+        Self { gateway, person }
+    }
+
+    /// Works through what the person has sent to the Batch API, until the endpoint ends or their key is removed.
+    pub async fn work(self) {
+        let person = self.person.clone();
+        person
+            .removal
+            .run_until_cancelled(person.batches.clone().work(self))
+            .await;
+    }
+}
+
+impl Server for BatchServer {
     async fn answer(&self, url: &str, body: Bytes) -> Option<Answer> {
-        self.queue.check_open().ok()?;
-        let (head, body) = receive::for_batch(self.clone(), url, body)
+        self.gateway.queue.check_open().ok()?;
+        let (head, body) = receive::for_batch(self.gateway.clone(), self.person.clone(), url, body)
             .await
             .into_parts();
-        if head.status.is_server_error() && self.queue.check_open().is_err() {
+        if head.status.is_server_error() && self.gateway.queue.check_open().is_err() {
             return None;
         }
         let mut answer = Answer::new(
@@ -41,7 +68,8 @@ impl Server for Arc<Gateway> {
             source: model.source.clone(),
             adapters: model.adapters.clone(),
         };
-        self.models()
+        self.gateway
+            .models()
             .iter()
             .map(describe)
             .flat_map(batch::Model::with_adapters)
@@ -49,15 +77,16 @@ impl Server for Arc<Gateway> {
     }
 
     fn gpu_hours(&self) -> f64 {
-        self.status.borrow().gpu_hours
+        self.gateway.status.borrow().gpu_hours
     }
 
     fn slots(&self) -> usize {
-        self.queue.slots()
+        self.gateway.queue.slots()
     }
 
     fn digest(&self, model: &str) -> Option<String> {
-        self.status
+        self.gateway
+            .status
             .borrow()
             .models
             .iter()

@@ -8,11 +8,12 @@ use bytes::Bytes;
 use http::header::{self, HeaderMap, HeaderName};
 use http::{Method, Request, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
+use prometheus_client::metrics::counter::Counter;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use super::failures::{Failure, Failures, broken};
-use super::meter::ServedModel;
+use super::meter::{Counters, ServedModel};
 use super::parse::{Parsed, prefixes_of};
 use super::queue::{Class, Replica, Slot, Want};
 use super::request_log::Entry;
@@ -57,6 +58,8 @@ pub(super) struct Call {
     pub model: Arc<ServedModel>,
     pub entry: Entry,
     pub failures: Failures,
+    /// Counted as they went, one for each event with text. The engine's own figure comes only at the end, if at all.
+    tokens_sent: u64,
     /// Whether the gateway asked for the stream's usage, which the client must then not see.
     pub added_usage: bool,
     pub repairer: Option<Box<Repairer>>,
@@ -93,11 +96,7 @@ impl Call {
             want,
         } = parsed;
         entry.model = Some(model.name.clone());
-        let model = if want.class == Class::Question {
-            Arc::new(model.uncounted())
-        } else {
-            model
-        };
+
         Self {
             method,
             path: path.into(),
@@ -109,6 +108,7 @@ impl Call {
             model,
             entry,
             failures: Failures::default(),
+            tokens_sent: 0,
             added_usage: false,
             repairer: None,
             memory: Vec::new(),
@@ -127,7 +127,7 @@ impl Call {
                 ..self.want.clone()
             },
         };
-        let entry = Entry::begin(gateway, &self.method, &self.path);
+        let entry = Entry::begin(gateway, &self.method, &self.path, Some(&self.want.person));
         let mut call = Self::new(
             self.method.clone(),
             &self.path,
@@ -173,8 +173,21 @@ impl Call {
         answer.into_response()
     }
 
+    /// Counts for its model and for its person. A question is no work, and is left out.
+    pub fn count(&self, counter: fn(&Counters) -> &Counter, amount: u64) {
+        if self.want.class != Class::Question {
+            counter(&self.model.meter.counters).inc_by(amount);
+            counter(&self.want.person.counters).inc_by(amount);
+        }
+    }
+
+    pub fn count_sent_token(&mut self) {
+        self.tokens_sent += 1;
+        self.count(|counters| &counters.tokens_out, 1);
+    }
+
     pub fn fail(&mut self, error: &ApiError) {
-        self.model.meter.errors.inc();
+        self.count(|counters| &counters.errors, 1);
         self.entry.fail(error);
     }
 
@@ -244,7 +257,14 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        self.model.meter.count(self.entry.usage);
+        let usage = &mut self.entry.usage;
+        usage.tokens_out = usage.tokens_out.max(self.tokens_sent);
+        let usage = *usage;
+        self.count(|counters| &counters.tokens_in, usage.tokens_in);
+        self.count(
+            |counters| &counters.tokens_out,
+            usage.tokens_out - self.tokens_sent,
+        );
     }
 }
 

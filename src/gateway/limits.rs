@@ -31,7 +31,9 @@ const DEEPEST_JSON: usize = 100;
 const LARGEST_HEAD: usize = 32 << 10;
 /// For one connection in each direction. A head that overflows it is refused before it can be read.
 pub(super) const BUFFER: usize = 2 * LARGEST_HEAD;
-pub(crate) const MOST_CONNECTIONS: usize = 8192;
+/// Or this many for each slot, if that is more: enough for the requests that are served and those that may wait.
+const MOST_CONNECTIONS: usize = 8192;
+const CONNECTIONS_FOR_EACH_SLOT: usize = 4;
 /// Refused connections that are kept open for a moment: closing one with unread bytes would destroy the refusal.
 const MOST_LINGERING: usize = 32;
 const LINGER: Duration = Duration::from_secs(1);
@@ -231,48 +233,51 @@ impl Bodies {
     }
 }
 
-/// The connections that may be open at once.
+/// The connections that may be open at once to an endpoint with this many slots.
+pub(crate) fn most_connections(slots: usize, descriptors: usize) -> usize {
+    MOST_CONNECTIONS
+        .max(slots * CONNECTIONS_FOR_EACH_SLOT)
+        .min(descriptors)
+}
+
 pub(super) struct ConnectionLimit {
-    count: usize,
+    descriptors: usize,
     free: Arc<Semaphore>,
     lingering: Arc<Semaphore>,
 }
 
 impl ConnectionLimit {
     pub fn new(descriptors: usize) -> Self {
-        let count = descriptors.min(MOST_CONNECTIONS);
+        let descriptors = descriptors.min(Semaphore::MAX_PERMITS);
         Self {
-            count,
-            free: Semaphore::new(count).into(),
+            descriptors,
+            free: Semaphore::new(descriptors).into(),
             lingering: Semaphore::new(MOST_LINGERING).into(),
         }
     }
 
     /// The last eighth are the owner's, so that no other user of the machine can take them all.
-    pub fn take(&self, is_owner: bool) -> Option<OwnedSemaphorePermit> {
-        let may_sit = is_owner || self.free.available_permits() > self.count / 8;
-        may_sit.then(|| self.free.clone().try_acquire_owned().ok())?
+    pub fn take(&self, is_owner: bool, slots: usize) -> Option<OwnedSemaphorePermit> {
+        let most = most_connections(slots, self.descriptors);
+        let allowed = if is_owner { most } else { most - most / 8 };
+        if self.descriptors - self.free.available_permits() >= allowed {
+            return None;
+        }
+        self.free.clone().try_acquire_owned().ok()
     }
 
-    pub fn refuse(&self, mut stream: TcpStream) {
+    pub fn refuse(&self, mut stream: TcpStream, slots: usize) {
         let message = format!(
             "this endpoint takes {} connections at once: close some, or raise `ulimit -Hn`",
-            self.count
+            most_connections(slots, self.descriptors)
         );
-        let body = ApiError::new(
+        let refusal = ApiError::new(
             StatusCode::SERVICE_UNAVAILABLE,
             "too_many_connections",
             message,
-        )
-        .to_json()
-        .to_string();
-        let head = "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 5\r\nconnection: close";
+        );
         // A new socket has room for this.
-        rustix::io::write(
-            &stream,
-            format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes(),
-        )
-        .ok();
+        rustix::io::write(&stream, refusal.to_http().as_bytes()).ok();
         if let Ok(permit) = self.lingering.clone().try_acquire_owned() {
             tokio::spawn(tokio::time::timeout(LINGER, async move {
                 let _held = permit;
@@ -338,7 +343,7 @@ mod tests {
     fn strangers_cannot_take_the_owners_last_seats() {
         let limit = ConnectionLimit::new(16);
         let taken = [false, true]
-            .map(|is_owner| Vec::from_iter(std::iter::from_fn(|| limit.take(is_owner))));
+            .map(|is_owner| Vec::from_iter(std::iter::from_fn(|| limit.take(is_owner, 0))));
         assert_eq!(taken.map(|limit| limit.len()), [14, 2]);
     }
 }

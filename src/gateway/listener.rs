@@ -1,31 +1,16 @@
-//! The endpoint's port.
+//! Taking a port, and knowing whose each connection to it is.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
-use std::time::Duration;
-
-use hyper::service::Service;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
-use super::Gateway;
-use super::access::Peer;
-use super::limits::{self, ConnectionLimit};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::{owner, sockets};
 use crate::types::units::Port;
 
 const USUAL_PORT: u16 = 11434;
 const BACKLOG: u32 = 4096;
-/// For a request's headers, and so also for a kept connection's next request.
-const HEADER_TIMEOUT: Duration = Duration::from_secs(600);
-/// For the last responses to be written out.
-const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
-
 pub(crate) struct Listener {
     sockets: Vec<std::net::TcpListener>,
     pub address: SocketAddr,
@@ -116,56 +101,6 @@ impl Listener {
         closing
             .run_until_cancelled(futures_util::future::join_all(accepting))
             .await;
-    }
-
-    pub async fn serve(
-        self,
-        gateway: Arc<Gateway>,
-        more: axum::Router,
-        closing: CancellationToken,
-    ) {
-        let limit = ConnectionLimit::new(crate::os::spare_descriptors());
-        // Off loopback the owner keeps the last limit, but needs the key like anyone.
-        let is_private = self.address.ip().is_loopback();
-        let router = TowerToHyperService::new(super::routes::router(gateway, more));
-        let connections = TaskTracker::new();
-        self.accept(&closing, |stream, is_owner| {
-            let Some(permit) = limit.take(is_owner) else {
-                return limit.refuse(stream);
-            };
-            let router = router.clone();
-            let closing = closing.clone();
-            let service = hyper::service::service_fn(move |mut request: http::Request<_>| {
-                super::routes::correct_base(request.uri_mut());
-                request.extensions_mut().insert(Peer {
-                    is_owner: is_owner && is_private,
-                });
-                router.call(request)
-            });
-            connections.spawn(async move {
-                let _held = permit;
-                let mut builder = hyper::server::conn::http1::Builder::new();
-                builder
-                    .timer(TokioTimer::new())
-                    .header_read_timeout(HEADER_TIMEOUT)
-                    .max_buf_size(limits::BUFFER);
-                let mut connection =
-                    std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
-                if closing
-                    .run_until_cancelled(connection.as_mut())
-                    .await
-                    .is_none()
-                {
-                    connection.as_mut().graceful_shutdown();
-                    connection.await.ok();
-                }
-            });
-        })
-        .await;
-        connections.close();
-        tokio::time::timeout(CLOSING_TIMEOUT, connections.wait())
-            .await
-            .ok();
     }
 }
 

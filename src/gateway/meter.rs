@@ -1,4 +1,4 @@
-//! What the gateway counts for each model. No prompt or answer is kept.
+//! What the gateway counts for each model and each person. No prompt or answer is kept.
 
 use std::sync::Mutex;
 
@@ -12,7 +12,7 @@ use crate::engine::Engine;
 use crate::openai::last_value;
 use crate::os::lock;
 use crate::store::Shape;
-use crate::types::status::Counts;
+use crate::types::status::{Counts, Task};
 use crate::types::{Abilities, ModelId};
 use crate::{batch, openai};
 
@@ -64,6 +64,7 @@ pub(crate) struct Facts {
     pub engine: Option<Engine>,
     pub shape: Option<Shape>,
     pub abilities: Option<Abilities>,
+    pub task: Option<Task>,
 }
 
 impl ServedModel {
@@ -78,20 +79,11 @@ impl ServedModel {
         counts: &Counts,
         delays: &Delays,
     ) -> Self {
-        let from = |count| {
-            let counter: Counter = Counter::default();
-            counter.inc_by(count);
-            counter
-        };
         let meter = ModelMeter {
-            requests: from(counts.requests),
-            errors: from(counts.errors),
-            recoveries: from(counts.recoveries),
-            tokens_in: from(counts.tokens_in),
-            tokens_out: from(counts.tokens_out),
+            counters: Counters::starting_at(counts),
             first_token: delays.histograms.get_or_create(&model_label(&name)).clone(),
-            streams: from(0),
-            first_token_micros: from(0),
+            streams: Counter::default(),
+            first_token_micros: Counter::default(),
         };
         Self {
             id,
@@ -107,12 +99,17 @@ impl ServedModel {
         lock(&self.facts).clone()
     }
 
+    pub fn task(&self) -> Option<Task> {
+        lock(&self.facts).task
+    }
+
     /// Keeps whatever `newer` does not tell.
     pub fn learn(&self, newer: Facts) {
         let mut facts = lock(&self.facts);
         facts.engine = newer.engine.or(facts.engine);
         facts.shape = newer.shape.or(facts.shape.take());
         facts.abilities = newer.abilities.or(facts.abilities);
+        facts.task = newer.task.or(facts.task);
     }
 
     /// The one of its names that a client has asked for, as it is spelt here.
@@ -129,26 +126,43 @@ impl ServedModel {
         std::iter::once(self.name.as_str())
             .chain(self.adapters.iter().map(|adapter| adapter.name.as_str()))
     }
+}
 
-    /// The same model, for a request that is not to be counted.
-    pub(super) fn uncounted(&self) -> Self {
-        let model = batch::Model {
-            name: self.name.clone(),
-            source: String::new(),
-            adapters: Vec::new(),
-        };
-        let uncounted = Self::new(self.id, model, &Counts::default(), &Delays::new());
-        uncounted.learn(self.facts());
-        uncounted
+/// A clone counts together with its original.
+#[derive(Clone, Default)]
+pub(super) struct Counters {
+    pub requests: Counter,
+    pub errors: Counter,
+    pub recoveries: Counter,
+    pub tokens_in: Counter,
+    pub tokens_out: Counter,
+}
+
+impl Counters {
+    pub fn starting_at(counts: &Counts) -> Self {
+        let counters = Self::default();
+        counters.requests.inc_by(counts.requests);
+        counters.errors.inc_by(counts.errors);
+        counters.recoveries.inc_by(counts.recoveries);
+        counters.tokens_in.inc_by(counts.tokens_in);
+        counters.tokens_out.inc_by(counts.tokens_out);
+        counters
+    }
+
+    pub fn counts(&self) -> Counts {
+        Counts {
+            requests: self.requests.get(),
+            errors: self.errors.get(),
+            recoveries: self.recoveries.get(),
+            tokens_in: self.tokens_in.get(),
+            tokens_out: self.tokens_out.get(),
+            ..Counts::default()
+        }
     }
 }
 
 pub(crate) struct ModelMeter {
-    pub(super) requests: Counter,
-    pub(super) errors: Counter,
-    pub(super) recoveries: Counter,
-    pub(super) tokens_in: Counter,
-    pub(super) tokens_out: Counter,
+    pub(super) counters: Counters,
     /// In seconds, for streams.
     first_token: Histogram,
     /// The histogram's count and its sum in microseconds, which it does not give out.
@@ -161,13 +175,8 @@ impl ModelMeter {
     pub(super) fn counts(&self) -> Counts {
         let (streams, seconds) = self.delays();
         Counts {
-            requests: self.requests.get(),
-            errors: self.errors.get(),
-            recoveries: self.recoveries.get(),
-            tokens_in: self.tokens_in.get(),
-            tokens_out: self.tokens_out.get(),
             first_token_seconds: (streams > 0).then(|| seconds / streams as f64),
-            ..Counts::default()
+            ..self.counters.counts()
         }
     }
 
@@ -184,11 +193,6 @@ impl ModelMeter {
         self.first_token.observe(delay.as_secs_f64());
         self.streams.inc();
         self.first_token_micros.inc_by(delay.as_micros() as u64);
-    }
-
-    pub(super) fn count(&self, usage: Usage) {
-        self.tokens_in.inc_by(usage.tokens_in);
-        self.tokens_out.inc_by(usage.tokens_out);
     }
 }
 

@@ -32,7 +32,24 @@ fn gauges(
 pub(super) fn render(gateway: &Gateway) -> String {
     let mut registry = Registry::with_prefix("llmjob");
     let status = gateway.status.borrow().clone();
-    register_models(&mut registry, gateway);
+    let models: Vec<_> = gateway
+        .models()
+        .iter()
+        .map(|model| (model_label(&model.name), gateway.counts(model)))
+        .collect();
+    register_counts(&mut registry, &models);
+    let help = "From a request's arrival to its stream's first event";
+    registry.register(
+        "first_token_seconds",
+        help,
+        gateway.delays.histograms.clone(),
+    );
+    let keys: Vec<_> = gateway
+        .keys()
+        .into_iter()
+        .map(|key| (vec![("key", key.name)], key.counts))
+        .collect();
+    register_counts(registry.sub_registry_with_prefix("key"), &keys);
     let mut single =
         |name, help, figure: f64| gauges(&mut registry, name, help, [(Vec::new(), Some(figure))]);
     single(
@@ -52,15 +69,10 @@ pub(super) fn render(gateway: &Gateway) -> String {
     text
 }
 
-fn register_models(registry: &mut Registry, gateway: &Gateway) {
-    let models: Vec<_> = gateway
-        .models()
-        .iter()
-        .map(|model| (model_label(&model.name), gateway.counts(model)))
-        .collect();
+fn register_counts(registry: &mut Registry, all: &[(Labels, Counts)]) {
     let mut counter = |name: &str, help: &str, pick: fn(&Counts) -> u64| {
         let family = Family::<Labels, Counter>::default();
-        for (labels, counts) in &models {
+        for (labels, counts) in all {
             family.get_or_create(labels).inc_by(pick(counts));
         }
         registry.register(name, help, family);
@@ -76,19 +88,12 @@ fn register_models(registry: &mut Registry, gateway: &Gateway) {
     counter("output_tokens", "Generated tokens", |counts| {
         counts.tokens_out
     });
-    let help = "From a request's arrival to its stream's first event";
-    registry.register(
-        "first_token_seconds",
-        help,
-        gateway.delays.histograms.clone(),
-    );
     let mut gauge = |name, help, pick: fn(&Counts) -> usize| {
         gauges(
             registry,
             name,
             help,
-            models
-                .iter()
+            all.iter()
                 .map(|(labels, counts)| (labels.clone(), Some(pick(counts) as f64))),
         );
     };

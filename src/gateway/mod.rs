@@ -4,7 +4,7 @@
 //!
 //! | Layer | Does |
 //! |---|---|
-//! | [`listener`], [`access`], [`limits`] | Admit it |
+//! | [`listener`], [`server`], [`access`], [`permissions`], [`limits`] | Admit it, as from one of the [`people`] |
 //! | [`routes`], [`ollama_api`] | Answer what needs no engine |
 //! | [`receive`] | Reads it ([`parse`]), and keeps its client waiting ([`hold`]) |
 //! | [`restate`], [`split`] | Answer it through another API, or through several requests |
@@ -31,16 +31,20 @@ mod metrics;
 mod obey;
 mod ollama_api;
 mod parse;
+mod people;
+mod permissions;
 pub(crate) mod queue;
 mod receive;
 mod recover;
 mod request_log;
 mod restate;
 mod routes;
+pub(crate) mod server;
 mod splice;
 mod split;
 mod sse;
 mod stream;
+pub(crate) mod tls;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -50,19 +54,22 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use self::access::Access;
+pub(crate) use self::batches::BatchServer;
 use self::limits::Bodies;
-pub(crate) use self::limits::MOST_CONNECTIONS;
+pub(crate) use self::limits::most_connections;
 use self::meter::Delays;
 pub(crate) use self::meter::{Facts, ServedModel};
+pub(crate) use self::people::{KEY_PREFIX, SavedKey};
+use self::people::{People, Person};
 use self::queue::Queue;
-use crate::batch;
+use crate::batch::{self, BatchStore};
 use crate::openai::{self, ApiError};
 use crate::os::lock;
 use crate::os::log_writer::LogWriter;
 use crate::types::ModelId;
 use crate::types::history::History;
 use crate::types::options::EndpointOptions;
-use crate::types::status::{Counts, ModelStatus, Status};
+use crate::types::status::{Counts, KeyStatus, ModelStatus, Status};
 
 /// Marks a request as a batch's, which lets others go first.
 pub(crate) const BACKGROUND_HEADER: &str = "llmjob-background";
@@ -71,6 +78,7 @@ pub(crate) struct Gateway {
     /// Those that clients may ask for now.
     models: Mutex<Vec<Arc<ServedModel>>>,
     access: Access,
+    people: Mutex<People>,
     wait: Duration,
     recover: bool,
     is_lenient: bool,
@@ -89,15 +97,18 @@ pub(crate) struct Gateway {
 impl Gateway {
     pub fn new(
         options: &EndpointOptions,
-        key: String,
+        owners_key: &str,
+        owners_batches: Arc<BatchStore>,
         status: watch::Receiver<Status>,
         history: History,
         log: PathBuf,
         request_log: LogWriter,
     ) -> Self {
+        let people = People::new(owners_key, owners_batches, &status.borrow().keys);
         Self {
             models: Mutex::default(),
-            access: Access::new(options, key),
+            access: Access::new(options),
+            people: people.into(),
             wait: options.wait(),
             recover: !options.no_recover,
             is_lenient: options.lenient,
@@ -140,6 +151,40 @@ impl Gateway {
             in_flight,
             ..model.meter.counts()
         }
+    }
+
+    pub fn has_key(&self, key: &SavedKey) -> bool {
+        lock(&self.people).with_key(&key.digest).is_some()
+    }
+
+    /// Lets a key in. Returns the server of its person's batches, which is to be put to work.
+    pub fn add_key(self: &Arc<Self>, key: SavedKey, batches: Arc<BatchStore>) -> BatchServer {
+        let person = lock(&self.people).add(key, batches);
+        self.queue.set_sharing(true);
+        BatchServer::new(self.clone(), person)
+    }
+
+    /// Ends all that any other personal key is doing. Returns the names of those who had one.
+    pub fn keep_only_keys(&self, keys: &[SavedKey]) -> Vec<String> {
+        let mut people = lock(&self.people);
+        let removed = people.keep_only(keys);
+        self.queue.set_sharing(people.has_holders());
+        removed
+    }
+
+    /// The owner's first, and last those that have been removed.
+    pub fn keys(&self) -> Vec<KeyStatus> {
+        let with_pressure = |person: &Arc<Person>| {
+            let mut status = person.status();
+            (status.counts.queued, status.counts.in_flight) = self.queue.pressure_from(person.id);
+            status
+        };
+        let people = lock(&self.people);
+        people
+            .all()
+            .map(with_pressure)
+            .chain(people.former())
+            .collect()
     }
 
     pub fn take_warnings(&self) -> BTreeSet<String> {

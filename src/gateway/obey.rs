@@ -9,6 +9,7 @@ use crate::openai::{ApiError, Fields};
 use crate::os::lock;
 use crate::translate::{Api, Refusal, Repairer, Request, Restater};
 use crate::types::Abilities;
+use crate::types::status::Task;
 
 /// What remains to be done beside sending the request.
 #[derive(Default)]
@@ -16,6 +17,29 @@ pub(super) struct Plan {
     pub restater: Option<Restater>,
     pub is_split: bool,
     pub needs_prompt_tokens: bool,
+}
+
+/// Refuses to have a model write that can only embed or rank. Engines would fail, or write nonsense.
+pub(super) fn check_task(call: &Call) -> Result<(), ApiError> {
+    let (kind, route) = match call.model.task() {
+        Some(Task::Embedding) => ("an embedding", "/v1/embeddings"),
+        Some(Task::Reranking) => ("a reranking", "/v1/rerank"),
+        _ => return Ok(()),
+    };
+    let is_in_vain = match Api::at(call.route()) {
+        Some(Api::Chat | Api::Responses | Api::Messages | Api::OllamaChat) => true,
+        // Of a command, it is only known that it does not chat.
+        Some(Api::Completions | Api::OllamaGenerate) => call.model.facts().shape.is_some(),
+        _ => false,
+    };
+    if !is_in_vain {
+        return Ok(());
+    }
+    let name = &call.model.name;
+    Err(ApiError::invalid(format!(
+        "{name} is {kind} model, and writes no text: use {route}, or serve a chat model"
+    ))
+    .of_field("model"))
 }
 
 /// Refuses, before it waits for a GPU, what is already known to be in vain.
@@ -34,6 +58,7 @@ pub(super) fn prepare(
     call: &mut Call,
     replica: &Replica,
 ) -> Result<Plan, ApiError> {
+    check_task(call)?;
     let (Some(engine), Some(abilities)) = (replica.engine, replica.serving.abilities) else {
         return Ok(Plan::default());
     };

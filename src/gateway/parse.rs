@@ -7,9 +7,10 @@ use http::{HeaderMap, Method};
 
 use super::affinity::Prefixes;
 use super::meter::ServedModel;
+use super::people::Person;
 use super::queue::{Class, Want};
 use super::sse::Dialect;
-use super::{Gateway, limits};
+use super::{Gateway, limits, permissions};
 use crate::openai::{self, ApiError, Fields};
 use crate::types::ModelId;
 
@@ -38,19 +39,22 @@ pub(super) struct Parsed {
 impl Parsed {
     pub async fn of(
         gateway: &Gateway,
+        person: Arc<Person>,
         method: &Method,
         path: &str,
         headers: &HeaderMap,
         body: Bytes,
         class: Class,
     ) -> Result<Self, ApiError> {
+        let route = path.split('?').next().unwrap_or(path);
+        permissions::check_for_engine(&person, method, route)?;
         let (mut body, mut fields) = match body {
             body if body.len() < LARGE => read(body)?,
             body => tokio::task::spawn_blocking(move || read(body))
                 .await
                 .map_err(ApiError::invalid)??,
         };
-        let route = path.split('?').next().unwrap_or(path);
+
         let is_question = class == Class::Client && !is_inference(method, route, &body, &fields);
         let name = match fields.get::<String>("model") {
             None => model_in_form(headers, &body).await,
@@ -70,6 +74,7 @@ impl Parsed {
         }
         let want = Want {
             model: model.id,
+            person,
             prefixes: prefixes_of(gateway, model.id, &fields),
             class: if is_question { Class::Question } else { class },
             suspicion: 0,
@@ -89,7 +94,7 @@ pub(super) fn prefixes_of(gateway: &Gateway, model: ModelId, fields: &Fields) ->
     let prompt = ["messages", "prompt", "input"]
         .into_iter()
         .find_map(|name| fields.raw(name))
-        .filter(|_| gateway.queue.is_shared());
+        .filter(|_| gateway.queue.has_choice());
     Prefixes::of(model, prompt.unwrap_or_default())
 }
 

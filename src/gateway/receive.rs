@@ -10,13 +10,18 @@ use http::{Method, Request};
 
 use super::call::{Call, passed_on};
 use super::parse::Parsed;
+use super::people::Person;
 use super::queue::Class;
 use super::request_log::Entry;
 use super::{BACKGROUND_HEADER, Gateway, answer, hold, ollama_api, restate, split};
 use crate::openai::ApiError;
 
 /// Answers a client's request.
-pub(super) async fn for_client(gateway: Arc<Gateway>, request: Request<Body>) -> Response {
+pub(super) async fn for_client(
+    gateway: Arc<Gateway>,
+    person: Arc<Person>,
+    request: Request<Body>,
+) -> Response {
     let (mut head, body) = request.into_parts();
     let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
     let class = if head.headers.contains_key(BACKGROUND_HEADER) {
@@ -24,12 +29,21 @@ pub(super) async fn for_client(gateway: Arc<Gateway>, request: Request<Body>) ->
     } else {
         Class::Client
     };
-    let entry = Entry::begin(&gateway, &head.method, path);
+    let entry = Entry::begin(&gateway, &head.method, path, Some(&person));
     let encoding = head.headers.remove(header::CONTENT_ENCODING);
     let read = async {
         gateway.queue.check_open()?;
         let (body, memory) = gateway.bodies.read_encoded(body, encoding).await?;
-        let parsed = Parsed::of(&gateway, &head.method, path, &head.headers, body, class).await?;
+        let parsed = Parsed::of(
+            &gateway,
+            person,
+            &head.method,
+            path,
+            &head.headers,
+            body,
+            class,
+        )
+        .await?;
         Ok((parsed, memory))
     };
     let (parsed, memory) = match read.await {
@@ -46,13 +60,28 @@ pub(super) async fn for_client(gateway: Arc<Gateway>, request: Request<Body>) ->
 }
 
 /// Answers one line of a batch.
-pub(super) async fn for_batch(gateway: Arc<Gateway>, path: &str, body: Bytes) -> Response {
-    let entry = Entry::begin(&gateway, &Method::POST, path);
+pub(super) async fn for_batch(
+    gateway: Arc<Gateway>,
+    person: Arc<Person>,
+    path: &str,
+    body: Bytes,
+) -> Response {
+    let entry = Entry::begin(&gateway, &Method::POST, path, Some(&person));
     let headers = HeaderMap::from_iter([(
         header::CONTENT_TYPE,
         HeaderValue::from_static("application/json"),
     )]);
-    match Parsed::of(&gateway, &Method::POST, path, &headers, body, Class::Batch).await {
+    match Parsed::of(
+        &gateway,
+        person,
+        &Method::POST,
+        path,
+        &headers,
+        body,
+        Class::Batch,
+    )
+    .await
+    {
         Ok(parsed) => {
             respond(
                 gateway,
@@ -70,7 +99,7 @@ fn refuse(mut entry: Entry, refusal: ApiError) -> Response {
 }
 
 async fn respond(gateway: Arc<Gateway>, mut call: Call) -> Response {
-    call.model.meter.requests.inc();
+    call.count(|counters| &counters.requests, 1);
     if let Some(answer) = ollama_api::answer_if_only_loading(&call) {
         return call.conclude(answer);
     }

@@ -38,6 +38,7 @@ pub(super) async fn resume(
     loop {
         let slot = call.acquire(gateway).await?;
         let mut splice = Splice::after(sent);
+        let mut tokens_in = 0;
         let attempt = async {
             let text = splice
                 .plain_text()
@@ -47,6 +48,7 @@ pub(super) async fn resume(
                 Some(text) => match continuation(call, &slot.replica, text).await? {
                     Some(Continuation { fields, before }) => {
                         splice.continue_from(text.len(), before.tokens_out);
+                        tokens_in = before.tokens_in;
                         match fields {
                             Some(fields) => fields.to_bytes(),
                             None => return Ok(Err(before)),
@@ -58,7 +60,10 @@ pub(super) async fn resume(
             };
             call.send(&slot.replica, body).await.map(Ok)
         };
-        match attempt.await {
+        let attempt = attempt.await;
+        // The engine will count the text so far as part of the prompt.
+        call.entry.usage.tokens_in = tokens_in;
+        match attempt {
             Ok(Ok(response)) => {
                 return Ok(Resumed::From((Attempt { slot, response }, splice).into()));
             }

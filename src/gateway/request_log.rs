@@ -13,6 +13,7 @@ use tokio::time::Instant;
 
 use super::Gateway;
 use super::meter::Usage;
+use super::people::Person;
 use super::queue::ReplicaKey;
 use crate::openai::ApiError;
 use crate::os::log_writer::LogWriter;
@@ -26,6 +27,7 @@ pub(super) struct Entry {
     log: LogWriter,
     arrived_at: Instant,
     route: String,
+    person: Option<Arc<Person>>,
     pub model: Option<String>,
     pub status: Option<StatusCode>,
     /// The code of the gateway's own error. A stream can have one after its status of 200.
@@ -42,7 +44,12 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    pub fn begin(gateway: &Gateway, method: &Method, path: &str) -> Self {
+    pub fn begin(
+        gateway: &Gateway,
+        method: &Method,
+        path: &str,
+        person: Option<&Arc<Person>>,
+    ) -> Self {
         let shown = path
             .chars()
             .take_while(|c| *c != '?')
@@ -54,6 +61,7 @@ impl Entry {
             log: gateway.request_log.clone(),
             arrived_at: Instant::now(),
             route,
+            person: person.cloned(),
             model: None,
             status: None,
             error: None,
@@ -94,6 +102,12 @@ impl Entry {
         )?;
         if let Some(error) = if self.is_finished {
             self.error
+        } else if self
+            .person
+            .as_ref()
+            .is_some_and(|person| person.removal.is_cancelled())
+        {
+            Some("key_removed")
         } else {
             Some("client_left")
         } {
@@ -120,6 +134,9 @@ impl Entry {
                 self.retries, self.recoveries
             )?;
         }
+        if let Some(person) = self.person.as_ref().filter(|person| !person.is_owner()) {
+            write!(line, " key={}", person.name)?;
+        }
         Ok(line)
     }
 }
@@ -139,7 +156,12 @@ pub(super) async fn note(
     if POLLED.contains(&request.uri().path()) {
         return next.run(request).await;
     }
-    let mut entry = Entry::begin(&gateway, request.method(), request.uri().path());
+    let mut entry = Entry::begin(
+        &gateway,
+        request.method(),
+        request.uri().path(),
+        request.extensions().get(),
+    );
     let response = next.run(request).await;
     entry.finish(response.status());
     response

@@ -5,14 +5,19 @@ use std::sync::Arc;
 use axum::extract::{Path, Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use http::Uri;
 use serde_json::{Value, json};
 
+use super::people::Person;
+use super::permissions::BESIDE_V1;
 use super::{Gateway, ServedModel, access, dashboard, metrics, ollama_api, receive, request_log};
+use crate::batch;
 use crate::openai::ApiError;
+use crate::types::status::KeyStatus;
 
 type Shared = State<Arc<Gateway>>;
+type Asker = Extension<Arc<Person>>;
 type Answer<T = Response> = Result<T, ApiError>;
 
 /// The first parts of the routes under `/v1`.
@@ -49,33 +54,21 @@ pub(super) fn correct_base(uri: &mut Uri) {
     }
 }
 
-/// `more` are routes that others answer, behind the same access rules.
-pub(super) fn router(gateway: Arc<Gateway>, more: Router) -> Router {
-    // Engines have these outside `/v1`. None of them changes anything.
-    let beside_v1 = [
-        "/tokenize",
-        "/detokenize",
-        "/completion",
-        "/infill",
-        "/apply-template",
-        "/rerank",
-        "/v2/rerank",
-        "/score",
-        "/classify",
-        "/pooling",
-    ];
+pub(super) fn router(gateway: Arc<Gateway>) -> Router {
+    let batches = batch::api::router().route_layer(axum::middleware::map_request(with_own_batches));
     Router::new()
         .route("/", get(page))
         .route("/dashboard.json", get(page_data))
         .route("/metrics", get(prometheus))
         .route("/health", get(health))
+        .route("/v1/usage", get(usage))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/api/tags", get(ollama_api::tags))
         .route("/api/ps", get(ollama_api::running))
         .route("/api/version", get(ollama_api::version))
         .route("/api/show", post(ollama_api::show))
-        .merge(more.with_state(()))
+        .merge(batches.with_state(()))
         .fallback(unknown)
         .layer(axum::middleware::from_fn_with_state(
             gateway.clone(),
@@ -83,7 +76,7 @@ pub(super) fn router(gateway: Arc<Gateway>, more: Router) -> Router {
         ))
         // These log their own requests, when the answer has ended.
         .route("/v1/{*rest}", any(pass_on))
-        .merge(beside_v1.into_iter().fold(Router::new(), |router, path| {
+        .merge(BESIDE_V1.into_iter().fold(Router::new(), |router, path| {
             router.route(path, post(pass_on))
         }))
         .route("/api/chat", post(pass_on))
@@ -112,8 +105,23 @@ async fn unknown(request: Request) -> ApiError {
     ))
 }
 
-async fn pass_on(State(gateway): Shared, request: Request) -> Response {
-    receive::for_client(gateway, request).await
+async fn with_own_batches(Extension(person): Asker, mut request: Request) -> Request {
+    request.extensions_mut().insert(person.batches.clone());
+    request
+}
+
+async fn pass_on(State(gateway): Shared, Extension(person): Asker, request: Request) -> Response {
+    receive::for_client(gateway, person, request).await
+}
+
+fn keys_seen_by(gateway: &Gateway, person: &Person) -> Vec<KeyStatus> {
+    let mut keys = gateway.keys();
+    keys.retain(|key| person.is_owner() || key.name == person.name);
+    keys
+}
+
+async fn usage(State(gateway): Shared, Extension(person): Asker) -> Json<Value> {
+    Json(json!({ "object": "list", "data": keys_seen_by(&gateway, &person) }))
 }
 
 async fn page() -> impl IntoResponse {
@@ -123,12 +131,16 @@ async fn page() -> impl IntoResponse {
     )
 }
 
-async fn page_data(State(gateway): Shared) -> Json<Value> {
-    Json(dashboard::data(
-        &gateway.status.borrow(),
-        &crate::os::lock(&gateway.history),
-        &dashboard::log_tail(&gateway.log),
-    ))
+async fn page_data(State(gateway): Shared, Extension(person): Asker) -> Json<Value> {
+    let mut status = gateway.status.borrow().clone();
+    status.keys = keys_seen_by(&gateway, &person);
+    if !person.is_owner() {
+        return Json(dashboard::data_for_key(status, &person.name));
+    }
+    let log = dashboard::LogTail::of(&gateway.log);
+    let mut data = dashboard::data(&status, &crate::os::lock(&gateway.history), &log.text);
+    data["log_offsets"] = log.offsets.into();
+    Json(data)
 }
 
 async fn prometheus(State(gateway): Shared) -> impl IntoResponse {

@@ -72,6 +72,28 @@ impl Dialect {
         }
     }
 
+    /// Whether an event carries any of what the model writes.
+    pub fn has_text(self, event: &[u8]) -> bool {
+        static TEXT_VALUE: LazyLock<Finder> = LazyLock::new(|| Finder::new("\":"));
+        let keys: &[&str] = match self {
+            Self::Chat => &[
+                "\"content",
+                "\"reasoning_content",
+                "\"reasoning",
+                "\"arguments",
+            ],
+            Self::Completions => &["\"text"],
+            Self::Responses => &["\"delta"],
+            Self::Messages => &["\"text", "\"thinking", "\"partial_json"],
+            Self::Ollama => &["\"content", "\"response", "\"thinking"],
+            Self::Other => &["\"content"],
+        };
+        TEXT_VALUE.find_iter(event).any(|at| {
+            keys.iter().any(|key| event[..at].ends_with(key.as_bytes()))
+                && matches!(event[at + 2..].trim_ascii_start(), [b'"', first, ..] if *first != b'"')
+        })
+    }
+
     pub fn content_type(self) -> &'static str {
         if self == Self::Ollama {
             "application/x-ndjson"

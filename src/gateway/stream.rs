@@ -258,6 +258,9 @@ impl Follower {
                 .into();
             finishes = dialect.finishes(&event);
         }
+        if dialect.has_text(&event) {
+            self.call.count_sent_token();
+        }
         self.answers_left = self.answers_left.saturating_sub(finishes);
         if self.answers_left == 0 || dialect == Dialect::Messages {
             self.call.entry.usage.note(&event);
@@ -316,7 +319,7 @@ impl Follower {
                 Some(sent) => {
                     let sent = Unpacker::default().unpack(&sent.packed).map_err(broken)?;
                     let resumed = recover::resume(&self.gateway, &mut self.call, &sent).await?;
-                    self.call.model.meter.recoveries.inc();
+                    self.call.count(|counters| &counters.recoveries, 1);
                     self.call.entry.recoveries += 1;
                     match resumed {
                         Resumed::From(source) => (source.0, Some(source.1)),

@@ -139,3 +139,20 @@ impl Updates {
         sockets::receive(&mut self.lines).await.context(LOST)
     }
 }
+
+#[cfg(test)]
+impl Link {
+    /// One that stays open, and on which nothing is ever answered.
+    pub async fn to_nobody() -> Self {
+        let (near, far) = tokio::io::duplex(1 << 16);
+        let (sender, connection) = http2::client().handshake(TokioIo::new(near)).await.unwrap();
+        let connection_task = tokio::spawn(async move {
+            let _far = far;
+            connection.await
+        });
+        Self {
+            sender,
+            _connection_task: Arc::new(AbortOnDropHandle::new(connection_task)),
+        }
+    }
+}

@@ -49,7 +49,7 @@ impl Keys {
     deprecated,
     reason = "ring lacks post-quantum key exchange, but builds for old clusters with no more than a C compiler"
 )]
-fn provider() -> CryptoProvider {
+pub(crate) fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 

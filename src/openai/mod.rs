@@ -99,6 +99,21 @@ impl ApiError {
         &self.message
     }
 
+    /// A whole response, for a connection that is closed without being read.
+    pub fn to_http(&self) -> String {
+        let body = self.to_json().to_string();
+        let retry = if self.status.is_server_error() {
+            "retry-after: 5\r\n"
+        } else {
+            ""
+        };
+        format!(
+            "HTTP/1.1 {}\r\ncontent-type: application/json\r\n{retry}connection: close\r\ncontent-length: {}\r\n\r\n{body}",
+            self.status,
+            body.len()
+        )
+    }
+
     pub fn to_json(&self) -> Value {
         let kind = if self.status.is_server_error() {
             "server_error"

@@ -65,6 +65,24 @@ pub(crate) fn write_json(path: &Path, value: &impl Serialize, mode: u32) -> Resu
     )
 }
 
+/// Writes a private file whole, unless there is one. Of several processes that try, on any nodes, one gets `true`.
+pub(crate) fn create_json(path: &Path, value: &impl Serialize) -> Result<bool> {
+    let create = || -> io::Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
+        file.write_all(&serde_json::to_vec_pretty(value)?)?;
+        file.as_file().sync_all()?;
+        file.persist_noclobber(path)?;
+        Ok(())
+    };
+    match create() {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+        created => created
+            .map(|()| true)
+            .context(format!("cannot write {}", path.display()))
+            .hint(SPACE_HINT),
+    }
+}
+
 /// Reads a JSON file, or `None` if there is none.
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let failed = || format!("cannot read {}", path.display());

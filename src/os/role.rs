@@ -14,8 +14,10 @@ static EXECUTABLE: OnceLock<Option<PathBuf>> = OnceLock::new();
 pub(crate) enum Role {
     /// Prints the protocol's version.
     Hello,
-    /// Supervises an endpoint in the background.
+    /// Supervises an endpoint in the background, or keeps a port open to one.
     Supervisor,
+    /// Carries out one command of another machine's on this machine's endpoints, over stdio.
+    Control,
     Relay,
     /// Works on the store, over stdio.
     Store,
@@ -30,7 +32,8 @@ pub(crate) enum Role {
     Bridge,
 }
 
-const NAMES: [(Role, &str); 9] = [
+const NAMES: [(Role, &str); 10] = [
+    (Role::Control, "control"),
     (Role::Hello, "hello"),
     (Role::Supervisor, "supervisor"),
     (Role::Relay, "relay"),

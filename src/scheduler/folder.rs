@@ -319,6 +319,10 @@ impl Transport for Folders {
             .await
     }
 
+    fn login_host(&self) -> Option<&Host> {
+        self.host.is_remote().then_some(&self.host)
+    }
+
     fn agent(&self) -> Option<&str> {
         Some(&self.host.installed.agent)
     }

@@ -39,6 +39,9 @@ pub(crate) struct KnownSite {
     pub store: Option<String>,
     #[serde(default)]
     pub rules: Vec<String>,
+    /// On its login nodes.
+    #[serde(default)]
+    pub forbids_lasting_processes: bool,
     #[serde(default)]
     pub(super) trial_partitions: Vec<String>,
     /// The form of request to try first, in its scheduler's terms.

@@ -45,6 +45,14 @@ impl Target {
         }
     }
 
+    /// The same target, as its own login node names it.
+    pub fn as_named_there(&self) -> Self {
+        Self {
+            scheduler: self.scheduler,
+            address: None,
+        }
+    }
+
     pub fn ssh_host(&self) -> Option<&str> {
         self.address
             .as_deref()

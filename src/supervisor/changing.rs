@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use super::control::Request;
+use super::control::{Channel, Reply, Request};
 use super::folder::Folder;
+use super::record::Record;
 use super::saved;
 use crate::config::ChangeSet;
 use crate::error::{Error, Result};
@@ -25,7 +26,21 @@ pub(super) fn hearing_timeout(supervisor: Option<&Process>) -> Duration {
 
 /// Returns once the change is saved, with what there is to tell of it.
 pub(crate) async fn change(folder: &Folder, changes: ChangeSet) -> Result<Vec<Event>> {
-    let record = folder.record()?;
+    ask(
+        folder,
+        &folder.record()?,
+        &folder.channel(),
+        &Request::Change(changes),
+    )
+    .await
+}
+
+pub(super) async fn ask(
+    folder: &Folder,
+    record: &Record,
+    channel: &Channel,
+    request: &impl serde::Serialize,
+) -> Reply {
     let name = &record.desired.name;
     let Some(supervisor) = record
         .supervisor
@@ -53,12 +68,7 @@ pub(crate) async fn change(folder: &Folder, changes: ChangeSet) -> Result<Vec<Ev
         process::signal(supervisor.pid, Signal::CONT);
     }
     let is_alive = || matches!(folder.read(), Ok(Some(now)) if now.is_supervised() && now.status.pid == record.status.pid);
-    folder
-        .channel()
-        .ask(
-            &Request::Change(changes),
-            hearing_timeout(Some(supervisor)),
-            is_alive,
-        )
+    channel
+        .ask(request, hearing_timeout(Some(supervisor)), is_alive)
         .await
 }

@@ -3,21 +3,25 @@
 use serde::{Deserialize, Serialize};
 
 use super::folder::Folder;
+use super::lease::Lease;
+use super::pointer::Pointer;
+use super::ports::Ports;
 use super::record::{Record, Secrets};
-use crate::config::{DesiredState, Home};
+use crate::config::{DesiredState, Home, Supervision};
 use crate::error::{Error, Result};
 use crate::gateway::listener::Listener;
+use crate::gateway::server;
 use crate::os::clock::Reading;
 use crate::os::process::Process;
 use crate::types::status::State;
 use crate::types::units::Port;
 
 /// What a supervisor is to look after.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Assignment {
     /// A new endpoint, or the same one again if it has lost its supervisor.
     Serve {
-        desired: DesiredState,
+        desired: Box<DesiredState>,
         /// About flags that mean nothing on its target.
         warnings: Vec<String>,
     },
@@ -38,44 +42,59 @@ pub(super) struct Claim {
     pub folder: Folder,
     pub record: Record,
     pub secrets: Secrets,
-    pub listener: Listener,
-    pub lock: std::fs::File,
+    pub ports: Vec<server::Port>,
+    pub lease: Lease,
     pub warnings: Vec<String>,
 }
 
 pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
     let folder = Folder::of(home, assignment.name())?;
     let lock = folder.wait_for_lock()?;
+    if let Some(record) = folder.read()?.filter(|record| !record.has_ended()) {
+        check_can_adopt(&record, &assignment)?;
+    }
+    let starting = || taken(assignment.name(), "is just starting");
+    let _lock = lock.ok_or_else(starting)?;
+    let lease = folder.take_lease()?.ok_or_else(starting)?;
+    // Only now can nobody else change it.
     let existing = folder.read()?.filter(|record| !record.has_ended());
     if let Some(record) = &existing {
-        check_can_adopt(record, &assignment)?;
+        check_is_meant(record, &assignment)?;
     }
-    let lock = lock.ok_or_else(|| taken(assignment.name(), "is just starting"))?;
     let port = port_for(&assignment, existing.as_ref());
     let is_new = existing.is_none();
-    let (mut record, warnings) = match (existing, assignment) {
+    let (mut record, mut warnings) = match (existing, assignment) {
         (Some(record), _) => (record, Vec::new()),
-        (None, Assignment::Serve { desired, warnings }) => (Record::new(desired), warnings),
+        (None, Assignment::Serve { desired, warnings }) => (Record::new(*desired), warnings),
         (None, Assignment::Attach { name, .. }) => {
             let error = Error::new(format!("the endpoint {name} has ended"));
             return Err(error.with_hint("`llmjob status` says why; serve it again"));
         }
     };
 
-    let others = Folder::all(home).into_iter().map(|(_, other)| other);
-    let others =
-        others.filter(|other| !other.has_ended() && other.desired.name != record.desired.name);
-    let their_ports: Vec<_> = others.map(|other| other.port).collect();
-    let listener = Listener::bind(record.desired.endpoint().bind, port, &their_ports)?;
-    if is_new {
-        folder.begin(home, &Secrets::generate()?)?;
-    }
-    let secrets = folder.secrets()?;
-    folder.channel().clear();
-
+    record.desired.anchor_certificate()?;
+    let listener = listen(home, &record.desired, port)?;
     record.port = listener.address.port();
+    let secrets = if is_new {
+        Secrets::generate()?
+    } else {
+        folder.secrets()?
+    };
+    let ports = Ports::around(listener, &record.desired, &secrets, &folder.trust())?;
+    if is_new {
+        folder.begin(home, &secrets)?;
+    }
+    let options = record.desired.endpoint();
+    if options.is_public() && !options.uses_tls() {
+        warnings
+            .push("keys and prompts cross the network in the clear: --tls encrypts them".into());
+    }
+    folder.channel().clear();
+    record.forwarding_port = ports.for_forwarding;
     record.supervisor = Some(Process::of(std::process::id()));
-    record.status.url = listener.url();
+    record.status.url = ports.url;
+    record.status.host = Some(crate::os::hostname());
+    record.status.time_zone = Some(crate::text::time_zone());
     record.status.pid = Some(std::process::id());
     let state = if record.plan.is_some() {
         State::Reconnecting
@@ -94,18 +113,51 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
         folder,
         record,
         secrets,
-        listener,
-        lock,
+        ports: ports.all,
+        lease,
         warnings,
     })
 }
 
-fn check_can_adopt(record: &Record, assignment: &Assignment) -> Result<()> {
+fn listen(home: &Home, desired: &DesiredState, port: Option<Port>) -> Result<Listener> {
+    let others = Folder::all(home).into_iter().map(|(_, other)| other);
+    let others = others.filter(|other| !other.has_ended() && other.desired.name != desired.name);
+    let their_ports: Vec<_> = others
+        .map(|other| other.port)
+        .chain(Pointer::ports(home))
+        .collect();
+    let options = desired.endpoint();
+    match Listener::bind(options.bind, port, &their_ports) {
+        // Nobody is there to choose another, and on a second login node its old port may be anyone's.
+        Err(_)
+            if desired.supervision != Supervision::Attended && options.port == Some(Port::Auto) =>
+        {
+            Listener::bind(options.bind, options.port, &[])
+        }
+        listener => listener,
+    }
+}
+
+fn check_is_meant(record: &Record, assignment: &Assignment) -> Result<()> {
     if let Assignment::Serve { desired, .. } = assignment
         && !record.is_meant_by(desired)
     {
         return Err(taken(&desired.name, "exists, with other models or options"));
     }
+    if matches!(assignment, Assignment::Attach { .. })
+        && record.desired.supervision == Supervision::UnattendedBatch
+    {
+        return Err(Error::new(format!(
+            "{} is an unattended batch's endpoint",
+            record.desired.name
+        ))
+        .with_hint("run that batch's command again, and it carries on"));
+    }
+    Ok(())
+}
+
+fn check_can_adopt(record: &Record, assignment: &Assignment) -> Result<()> {
+    check_is_meant(record, assignment)?;
     if record.is_supervised() {
         return Err(taken(
             &record.desired.name,
@@ -115,7 +167,7 @@ fn check_can_adopt(record: &Record, assignment: &Assignment) -> Result<()> {
     Ok(())
 }
 
-fn taken(name: &str, how: &str) -> Error {
+pub(crate) fn taken(name: &str, how: &str) -> Error {
     Error::new(format!("an endpoint called {name} {how}")).with_hint(format!(
         "choose another --name, or end it with `llmjob stop {name}`"
     ))

@@ -8,6 +8,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::Instant;
@@ -66,6 +67,14 @@ impl Channel {
         }
     }
 
+    /// One whose requests do not wait behind this one's, which may be downloading a model.
+    pub fn beside(&self, name: &str) -> Self {
+        Self {
+            requests: self.requests.join(name),
+            stop: self.stop.clone(),
+        }
+    }
+
     /// Drops what was meant for an earlier supervisor.
     pub fn clear(&self) {
         fs::remove_dir_all(&self.requests).ok();
@@ -98,7 +107,7 @@ impl Channel {
     /// Waits for the reply. A supervisor has `hearing_timeout` to take the request, and then as long as it lives.
     pub async fn ask(
         &self,
-        request: &Request,
+        request: &impl Serialize,
         hearing_timeout: Duration,
         is_alive: impl Fn() -> bool,
     ) -> Reply {
@@ -140,7 +149,7 @@ impl Channel {
     }
 
     /// The oldest request that waits. One that cannot be read is refused.
-    pub fn take_request(&self) -> Option<(Ticket, Request)> {
+    pub fn take_request<R: DeserializeOwned>(&self) -> Option<(Ticket, R)> {
         for path in files::entries(&self.requests)
             .into_iter()
             .filter(|path| has_extension(path, REQUEST))
@@ -208,7 +217,7 @@ mod tests {
             .await
             .unwrap_err();
         assert!(error.to_string().contains("nothing was changed"));
-        assert!(channel.take_request().is_none());
+        assert!(channel.take_request::<Request>().is_none());
     }
 
     #[tokio::test]
@@ -216,7 +225,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let channel = Channel::in_folder(folder.path());
         let answer = async {
-            let (ticket, _) = channel.take_request().unwrap();
+            let (ticket, _) = channel.take_request::<Request>().unwrap();
             tokio::time::sleep(REQUEST_TIMEOUT * 4).await;
             ticket.reply(&Ok(vec![Event::Note("done".into())]));
         };

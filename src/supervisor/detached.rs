@@ -61,6 +61,10 @@ async fn refreshed(folder: &Folder) -> Option<Record> {
         record.error = error;
         record.status.change(State::Ended, detail);
     }
+    // Where locks exclude nobody, a supervisor may have come meanwhile.
+    if folder.is_leased() {
+        return None;
+    }
     folder.save(&record).ok()?;
     Some(record)
 }

@@ -5,6 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::control::Channel;
+use super::lease::{Lease, Term};
+use super::pointer::Pointer;
+use super::ports::Trust;
 use super::record::{Locator, Record, SIDE_FILE_VERSION, Secrets};
 use super::saved;
 use crate::config::Home;
@@ -15,11 +18,14 @@ use crate::os::{self, files};
 use crate::types;
 use crate::types::history::{self, History};
 
-/// A supervisor saves at least this often, which is how other machines know that it lives.
+/// A supervisor saves at least this often. That is how other machines know that one of the first release lives.
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(30);
-const NO_ENDPOINT_HINT: &str = "start one with `llmjob serve MODEL`";
+pub(crate) const NO_ENDPOINT_HINT: &str = "start one with `llmjob serve MODEL`";
 const BATCHES: &str = "batches";
 const HISTORY: &str = "history.json";
+const KEYS: &str = "keys";
+const LEASE: &str = "lease";
+const TLS: &str = "tls";
 const LOCATOR: &str = "target.json";
 const LOCK: &str = "lock";
 const SECRETS: &str = "secrets.json";
@@ -90,35 +96,12 @@ impl Folder {
         let folder = Self::of(home, name)?;
         if matches!(folder.read(), Ok(None)) {
             let all = Self::all(home);
+            let pointers = Pointer::every(home);
             let known = all.iter().map(|(_, record)| record.desired.name.as_str());
+            let known = known.chain(pointers.iter().map(|(name, _)| name.as_str()));
             return Err(types::unknown("endpoint", name, known).of_kind(Kind::Failed));
         }
         Ok(folder)
-    }
-
-    /// The only endpoint that is not known to have ended; else the one that ended last.
-    pub fn obvious(home: &Home) -> Result<Self> {
-        let (ended, live): (Vec<_>, Vec<_>) = Self::all(home)
-            .into_iter()
-            .partition(|(_, record)| record.has_ended());
-        let unreadable = Self::unreadable(home).into_iter().map(|(folder, _)| folder);
-        let mut live: Vec<_> = live
-            .into_iter()
-            .map(|(folder, _)| folder)
-            .chain(unreadable)
-            .collect();
-        if live.len() > 1 {
-            let names: Vec<_> = live.iter().map(Self::name).collect();
-            let hint = format!("name one of {}", names.join(", "));
-            return Err(Error::usage("there are several endpoints").with_hint(hint));
-        }
-        let latest = ended
-            .into_iter()
-            .max_by_key(|(_, record)| record.status.history.last().map(|change| change.at));
-        live.pop()
-            .or(latest.map(|(folder, _)| folder))
-            .context("there is no endpoint")
-            .hint(NO_ENDPOINT_HINT)
     }
 
     /// The record of an endpoint that is known to exist.
@@ -170,9 +153,10 @@ impl Folder {
     fn has_live_supervisor(&self, record: &Record) -> bool {
         match record.supervisor.as_ref().map(Process::liveness) {
             Some(Liveness::Alive) => true,
-            Some(Liveness::Elsewhere) => {
+            Some(Liveness::Elsewhere) if record.format < saved::VERSION => {
                 files::age(&self.path.join(STATE)).is_some_and(|age| age < HEARTBEAT * 4)
             }
+            Some(Liveness::Elsewhere) => self.is_leased(),
             Some(Liveness::Gone) | None => false,
         }
     }
@@ -214,7 +198,8 @@ impl Folder {
         ))
     }
 
-    /// Makes room for a new endpoint under this name, and keeps the last one's record. Its batches carry over.
+    /// Makes room for a new endpoint under this name, and keeps the last one's record. Its batches, personal
+    /// keys and certificate carry over.
     pub(super) fn begin(&self, home: &Home, secrets: &Secrets) -> Result<()> {
         fs::remove_file(self.path.join(LOCATOR)).ok();
         self.channel().clear();
@@ -226,7 +211,7 @@ impl Folder {
             files::private_folder(&archive)?;
             for path in files::entries(&self.path) {
                 let moved = match files::name(&path).as_str() {
-                    LOCK | BATCHES => continue,
+                    LOCK | LEASE | BATCHES | KEYS | TLS => continue,
                     STATE => fs::rename(&path, archive.join(STATE)),
                     _ => fs::remove_file(&path),
                 };
@@ -238,8 +223,24 @@ impl Folder {
         files::write_json(&self.path.join(SECRETS), secrets, files::PRIVATE)
     }
 
-    /// Keeps two commands from taking one endpoint at the same moment. `None` if another holds it.
-    /// Where the file system has no locks, the supervisor's process in the record and the port still guard it.
+    /// `None` if another process holds it. It may block for some seconds.
+    pub(super) fn take_lease(&self) -> Result<Option<Lease>> {
+        Lease::take(self.path.join(LEASE))
+    }
+
+    pub(super) fn is_leased(&self) -> bool {
+        Term::latest(&self.path.join(LEASE)).is_some_and(|term| term.is_held())
+    }
+
+    /// Waits until a supervisor on another node that has fallen silent has either spoken or lost its lease.
+    pub async fn settle(&self) {
+        while Term::latest(&self.path.join(LEASE)).is_some_and(|term| term.is_in_doubt()) {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+    }
+
+    /// Has commands take turns at an endpoint that has no supervisor, where the file system has locks. `None` if
+    /// another holds it. A supervisor of the first release holds it for life.
     pub(super) fn lock(&self) -> Result<Option<File>> {
         files::private_folder(&self.path)?;
         let path = self.path.join(LOCK);
@@ -277,6 +278,23 @@ impl Folder {
         Channel::in_folder(&self.path)
     }
 
+    pub(super) fn keys_channel(&self) -> Channel {
+        self.channel().beside(KEYS)
+    }
+
+    pub(super) fn keys(&self) -> PathBuf {
+        self.path.join(KEYS)
+    }
+
+    /// `None` unless it serves HTTPS.
+    pub fn trust_for(&self, record: &Record) -> Option<Trust> {
+        record.desired.endpoint().uses_tls().then(|| self.trust())
+    }
+
+    pub(super) fn trust(&self) -> Trust {
+        Trust::in_folder(self.path.join(TLS))
+    }
+
     /// Charts can do without a history that cannot be read.
     pub fn history(&self) -> History {
         files::read_versioned(&self.path.join(HISTORY), history::VERSION)
@@ -295,6 +313,10 @@ impl Folder {
 
     pub(super) fn batches(&self) -> PathBuf {
         self.path.join(BATCHES)
+    }
+
+    pub(super) fn batches_of(&self, person: &str) -> PathBuf {
+        self.batches().join("people").join(person.to_lowercase())
     }
 
     /// The jobs' output.

@@ -10,9 +10,13 @@ mod control;
 pub(crate) mod detached;
 mod executor;
 mod folder;
+pub(crate) mod keys;
 mod layout;
+mod lease;
 mod planner;
 mod planning;
+mod pointer;
+mod ports;
 mod publisher;
 mod record;
 pub(crate) mod release;
@@ -32,27 +36,30 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-pub(crate) use self::claim::Assignment;
 use self::claim::Claim;
+pub(crate) use self::claim::{Assignment, taken};
 use self::connections::Connections;
-use self::control::Urgency;
+use self::control::{Request, Urgency};
 use self::executor::Executor;
-pub(crate) use self::folder::Folder;
 use self::folder::HEARTBEAT;
+pub(crate) use self::folder::{Folder, NO_ENDPOINT_HINT};
+use self::keys::KeyKeeper;
 pub(crate) use self::layout::endpoint_of;
 use self::planner::Outcome;
 use self::planning::Planning;
 pub(crate) use self::planning::dry_run;
+pub(crate) use self::pointer::{Forwarder, Pointer, Snapshot};
+pub(crate) use self::ports::Trust;
 use self::publisher::Publisher;
 pub(crate) use self::record::Record;
 use self::record::{Plan, Secrets};
 pub(crate) use self::target_cache::TargetCache;
-use crate::batch::{self, BatchStore};
+
 use crate::config::Home;
 use crate::error::{Error, Result};
 use crate::gateway::Gateway;
-use crate::gateway::listener::Listener;
 use crate::gateway::queue::Routes;
+use crate::gateway::server::{self, Port};
 use crate::logging::ThreadLog;
 use crate::transport::Prompter;
 use crate::types::status::{EndReason, Event, State, Status};
@@ -64,13 +71,11 @@ pub(crate) struct Supervisor {
     home: Home,
     secrets: Secrets,
     prompter: Prompter,
-    listener: Listener,
-    batches: Arc<BatchStore>,
+    ports: Vec<Port>,
     publisher: Publisher,
     stops: mpsc::UnboundedReceiver<Urgency>,
     /// About flags that mean nothing on its target.
     warnings: Vec<String>,
-    lock: std::fs::File,
 }
 
 /// The other end of a supervisor.
@@ -79,6 +84,8 @@ pub(crate) struct Handle {
     pub events: broadcast::Receiver<Event>,
     pub status: watch::Receiver<Status>,
     pub api_key: String,
+    /// If it serves HTTPS.
+    pub trust: Option<Trust>,
     pub gateway: Arc<Gateway>,
 }
 
@@ -100,18 +107,18 @@ impl Supervisor {
             folder,
             record,
             secrets,
-            listener,
-            lock,
+            ports,
+            lease,
             warnings,
         } = claim::claim(&home, assignment)?;
-        let batches = BatchStore::open(folder.batches())?;
-        let publisher = Publisher::new(folder, record, secrets.api_key.clone());
+        let publisher = Publisher::new(folder, lease, record, &secrets.api_key)?;
         let (stop_sender, stops) = mpsc::unbounded_channel();
         let handle = Handle {
             stops: stop_sender,
             events: publisher.events(),
             status: publisher.gateway.status.clone(),
             api_key: secrets.api_key.clone(),
+            trust: publisher.folder.trust_for(&publisher.record),
             gateway: publisher.gateway.clone(),
         };
         Ok((
@@ -119,12 +126,10 @@ impl Supervisor {
                 home,
                 secrets,
                 prompter,
-                listener,
-                batches,
+                ports,
                 publisher,
                 stops,
                 warnings,
-                lock,
             },
             handle,
         ))
@@ -136,12 +141,10 @@ impl Supervisor {
             home,
             secrets,
             prompter,
-            listener,
-            batches,
+            ports,
             mut publisher,
             mut stops,
             warnings,
-            lock: _lock,
         } = self;
         let log = ThreadLog::open(Some(publisher.folder.supervisor_log()));
         let record = &publisher.record;
@@ -158,19 +161,25 @@ impl Supervisor {
         }
         let gateway = publisher.gateway.clone();
         let closing = CancellationToken::new();
-        let serving = tokio::spawn(listener.serve(
+        let _renewing =
+            AbortOnDropHandle::new(tokio::spawn(publisher.lease.clone().keep_renewed()));
+        let keys = KeyKeeper::start(
+            publisher.folder.clone(),
             gateway.clone(),
-            batch::api::router(batches.clone()),
-            closing.clone(),
-        ));
-        let _batches = AbortOnDropHandle::new(tokio::spawn(batches.work(gateway.clone())));
-
+            publisher.event_sink(),
+        );
+        let _following_keys = AbortOnDropHandle::new(tokio::spawn(keys.follow()));
+        let serving = tokio::spawn(server::serve(gateway.clone(), ports, closing.clone()));
         let mut connections = Connections::default();
         let prepared = tokio::select! {
             biased;
             () = attend_until_stopped(&publisher, &mut stops) => None,
             plan = prepare(&home, &secrets, &prompter, &publisher, &mut connections) => Some(plan),
         };
+        let prepared = publisher
+            .lease
+            .check()
+            .map_or_else(|error| Some(Err(error)), |()| prepared);
         // An error leaves jobs that may exist, and so leaves the endpoint detached.
         let outcome = match prepared {
             Some(Ok(plan)) => {
@@ -185,6 +194,7 @@ impl Supervisor {
                 .run()
                 .await
             }
+            Some(Err(error)) if publisher.lease.check().is_err() => Err(error),
             Some(Err(error)) => unprepared(&publisher.record, error),
             None => interrupted(&publisher.record),
         };
@@ -244,9 +254,10 @@ async fn prepare(
 async fn attend_until_stopped(publisher: &Publisher, stops: &mut mpsc::UnboundedReceiver<Urgency>) {
     let channel = publisher.folder.channel();
     let mut saved_at = tokio::time::Instant::now();
-    while channel.stop_within(CHECK_EVERY, stops).await.is_none() {
+    while channel.stop_within(CHECK_EVERY, stops).await.is_none() && publisher.lease.check().is_ok()
+    {
         if publisher.record.plan.is_none()
-            && let Some((ticket, _)) = channel.take_request()
+            && let Some((ticket, _)) = channel.take_request::<Request>()
         {
             let error = Error::new("it is still getting its models and its engine");
             ticket.reply(&Err(

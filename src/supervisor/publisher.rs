@@ -9,7 +9,9 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::folder::Folder;
+use super::lease::Lease;
 use super::record::Record;
+use crate::batch::BatchStore;
 use crate::error::Result;
 use crate::gateway::Gateway;
 use crate::gateway::queue::Routes;
@@ -24,6 +26,7 @@ const EVENTS_KEPT: usize = 1024;
 
 pub(super) struct Publisher {
     pub folder: Folder,
+    pub lease: Arc<Lease>,
     pub record: Record,
     pub gateway: Arc<Gateway>,
     events: broadcast::Sender<Event>,
@@ -34,11 +37,12 @@ pub(super) struct Publisher {
 }
 
 impl Publisher {
-    pub fn new(folder: Folder, record: Record, api_key: String) -> Self {
+    pub fn new(folder: Folder, lease: Lease, record: Record, api_key: &str) -> Result<Self> {
         let status = watch::Sender::new(record.status.clone());
         let gateway = Gateway::new(
             &record.desired.endpoint(),
             api_key,
+            BatchStore::open(folder.batches())?,
             status.subscribe(),
             folder.history(),
             folder.job_log().path,
@@ -54,6 +58,7 @@ impl Publisher {
         });
         let publisher = Self {
             folder,
+            lease: lease.into(),
             record,
             gateway: gateway.into(),
             events: broadcast::Sender::new(EVENTS_KEPT),
@@ -62,7 +67,7 @@ impl Publisher {
             history_saved_at: Instant::now(),
         };
         publisher.offer_models();
-        publisher
+        Ok(publisher)
     }
 
     /// Lets clients ask for the record's models, and for no others.
@@ -137,7 +142,9 @@ impl Publisher {
         }
         let folder = self.folder.clone();
         let record = self.record.clone();
+        let lease = self.lease.clone();
         let saved = os::blocking(move || {
+            lease.check()?;
             if let Some(history) = history {
                 folder.save_history(&history).ok();
             }

@@ -30,6 +30,8 @@ pub(crate) struct Record {
     pub first_desired: Option<DesiredState>,
     pub supervisor: Option<Process>,
     pub port: u16,
+    /// Where it takes the connections that a laptop passes on.
+    pub forwarding_port: Option<u16>,
     /// Its models are in the order of those in `desired`.
     pub status: Status,
     /// `None` until the target has been prepared.
@@ -80,6 +82,7 @@ impl Record {
             first_desired: None,
             supervisor: None,
             port: 0,
+            forwarding_port: None,
             plan: None,
             error: None,
         }
@@ -225,6 +228,7 @@ impl From<v2::State> for Record {
             first_desired: state.first_desired,
             supervisor: state.supervisor,
             port: state.port,
+            forwarding_port: state.forwarding_port,
             status: state.status,
             plan: state.plan.map(plan),
             error: state.error,
@@ -245,6 +249,7 @@ impl From<Record> for v2::State {
             first_desired: record.first_desired,
             supervisor: record.supervisor,
             port: record.port,
+            forwarding_port: record.forwarding_port,
             status: record.status,
             plan: record.plan.map(plan),
             error: record.error,

@@ -3,10 +3,12 @@
 //! No step needs a file to be readable or writable, beyond one that says where the jobs are.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
 use tracing::info;
 
 use super::changing::{HEARING_TIMEOUT, hearing_timeout};
@@ -96,7 +98,11 @@ impl Stopping {
     fn is_supervised(&self) -> bool {
         match self.folder.read() {
             Ok(Some(record)) => record.is_supervised(),
-            _ => self.live_supervisor().is_some() || self.folder.is_locked(),
+            _ => {
+                self.live_supervisor().is_some()
+                    || self.folder.is_leased()
+                    || self.folder.is_locked()
+            }
         }
     }
 
@@ -154,12 +160,27 @@ impl Stopping {
         let (Some(locator), Some(pool)) = (&self.locator, self.pools().next()) else {
             return Err(self.target_is_lost());
         };
-        let has_supervisor = self.is_supervised();
-        let _lock = if has_supervisor {
-            None
-        } else {
-            self.folder.wait_for_lock().ok().flatten()
-        };
+        let mut has_supervisor = self.is_supervised();
+        let mut _lock = None;
+        let mut _renewing = None;
+        if !has_supervisor
+            && !self
+                .folder
+                .read()
+                .is_ok_and(|record| record.is_some_and(|one| one.has_ended()))
+        {
+            _lock = self.folder.wait_for_lock().ok().flatten();
+            // One that only stood still on another node must not go on. A disk that is full stops nothing.
+            match self.folder.take_lease() {
+                Ok(Some(lease)) => {
+                    _renewing = Some(AbortOnDropHandle::new(tokio::spawn(
+                        Arc::new(lease).keep_renewed(),
+                    )))
+                }
+                Ok(None) => has_supervisor = self.is_supervised(),
+                Err(_) => {}
+            }
+        }
         let mut record = self.folder.read().ok().flatten();
         if record.as_ref().is_some_and(Record::has_ended) {
             return Ok(());

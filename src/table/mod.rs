@@ -111,7 +111,7 @@ impl Column {
 }
 
 /// What the user has said of a file, where it could be read in more than one way.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Reading {
     pub encoding: Option<String>,
     pub delimiter: Option<char>,

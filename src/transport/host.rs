@@ -12,7 +12,10 @@ use super::ssh::Ssh;
 use crate::error::{Context, Result};
 use crate::logging;
 use crate::os::process::{Liveness, Process};
+use crate::os::role::Role;
 use crate::os::sockets::{Address, Stream};
+use crate::os::var;
+use crate::types::Origins;
 
 pub(crate) struct Host {
     ssh: Option<Ssh>,
@@ -134,6 +137,22 @@ impl Host {
     /// Starts a command, and returns its stdin and stdout.
     pub async fn pipe(&self, command: Command) -> Result<Stream> {
         self.open(Operation::Pipe(command)).await
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.ssh.is_some()
+    }
+
+    /// The stdio of a process that acts on the host's own endpoints. Any supervisor that it starts gets what one here
+    /// would have taken from the environment.
+    pub async fn open_control(&self) -> Result<Stream> {
+        let mut command = Command::new(Role::Control.argv(&self.installed.agent, &[]));
+        command.env = Origins::from_environment().to_environment();
+        let zone = var("TZ").or_else(|| jiff::tz::TimeZone::system().iana_name().map(String::from));
+        for (name, value) in [("TZ", zone), ("LLMJOB_API_KEY", var("LLMJOB_API_KEY"))] {
+            command.env.extend(value.map(|value| (name.into(), value)));
+        }
+        self.pipe(command).await
     }
 
     pub async fn connect(&self, address: Address) -> Result<Stream> {

@@ -28,6 +28,11 @@ pub(crate) trait Transport: Send + Sync {
     /// The stdio of a process that works on the store.
     async fn open_store(&self) -> Result<Stream>;
 
+    /// The other machine that it has logged in to, where endpoints may have supervisors of their own.
+    fn login_host(&self) -> Option<&Host> {
+        None
+    }
+
     /// The path of the agent's binary, where it is in place before any job is.
     fn agent(&self) -> Option<&str>;
 

@@ -9,6 +9,7 @@ mod orders;
 mod reference;
 mod report;
 mod resources;
+mod spending;
 pub(crate) mod status;
 mod store;
 pub mod units;

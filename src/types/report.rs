@@ -65,6 +65,9 @@ pub(crate) struct Serving {
     /// `None` for the user's command, and from an agent of protocol 1. Their requests are passed on as they are.
     #[serde(default)]
     pub abilities: Option<Abilities>,
+    /// What it has been seen to do. `None` from an agent of protocol 1.
+    #[serde(default)]
+    pub task: Option<super::status::Task>,
     pub warnings: Vec<String>,
 }
 

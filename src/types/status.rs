@@ -11,6 +11,9 @@ use crate::error::Error;
 /// Takes the events of some work as they happen.
 pub(crate) type EventSink<'a> = &'a (dyn Fn(Event) + Send + Sync);
 
+/// The name under which the owner's own requests are counted.
+pub(crate) const OWNER: &str = "owner";
+
 /// What an endpoint is doing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -120,6 +123,12 @@ pub struct Status {
     pub url: String,
     /// The supervisor's process id, while there is one.
     pub pid: Option<u32>,
+    /// The machine that its supervisor runs on, or last ran on.
+    pub host: Option<String>,
+    /// The base URL on that machine, if it is another than this one.
+    pub remote_url: Option<String>,
+    /// That of the times in its texts: a name such as `Europe/Helsinki`, or else an offset such as `+02:00`.
+    pub time_zone: Option<String>,
     /// When it will end, as far as is known.
     pub ends_at: Option<Timestamp>,
     /// Whether a change that was accepted has yet to take its full effect.
@@ -140,6 +149,8 @@ pub struct Status {
     pub warnings: Vec<String>,
     /// What it serves.
     pub models: Vec<ModelStatus>,
+    /// Who has used it how much: its owner, and then each person who has a key or had one.
+    pub keys: Vec<KeyStatus>,
     /// Oldest first.
     pub jobs: Vec<JobStatus>,
     /// Oldest first. Of a very long life, the start and the latest part.
@@ -179,6 +190,8 @@ pub struct ModelStatus {
     pub name: String,
     /// The names of its LoRA adapters, which clients may ask for too.
     pub adapters: Vec<String>,
+    /// What it is for.
+    pub task: Option<Task>,
     /// Where it came from.
     pub source: Option<String>,
     /// As `--engine` names it.
@@ -207,7 +220,39 @@ impl ModelStatus {
     }
 }
 
-/// What the gateway has counted for one model.
+/// What a model is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Task {
+    /// It answers messages.
+    Chat,
+    /// It carries text on, as a base model does.
+    Completion,
+    /// It turns text into vectors.
+    Embedding,
+    /// It scores documents against a query.
+    Reranking,
+}
+
+/// One person's key, and its traffic.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct KeyStatus {
+    /// The person's, or `owner`.
+    pub name: String,
+    /// `None` for the owner's, and for one that has been removed.
+    pub created_at: Option<Timestamp>,
+    /// The most requests that are served at once. Further ones wait.
+    pub max_in_flight: Option<u32>,
+    /// Whether only its counts are left.
+    pub removed: bool,
+    /// Since the endpoint started.
+    pub counts: Counts,
+}
+
+/// What the gateway has counted for one model, or for one key.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -220,7 +265,7 @@ pub struct Counts {
     pub recoveries: u64,
     /// Prompt tokens, as the engines report them.
     pub tokens_in: u64,
-    /// Generated tokens, as the engines report them.
+    /// Generated tokens, as the engines report them. Of a stream that was cut short, its events with text.
     pub tokens_out: u64,
     /// Requests that wait now.
     pub queued: usize,
@@ -253,6 +298,8 @@ pub struct JobStatus {
     pub gpus: u32,
     /// Their name, as the driver gives it.
     pub gpu: Option<String>,
+    /// What an hour of it is charged as, where that is known.
+    pub hourly_charge: Option<f64>,
     /// When it was submitted.
     pub submitted_at: Timestamp,
     /// When it got its GPUs.

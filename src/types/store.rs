@@ -32,6 +32,21 @@ struct HubLogin {
 }
 
 impl Origins {
+    /// The environment in which another process finds the same.
+    pub fn to_environment(&self) -> Vec<(String, String)> {
+        let hub = self.hub.as_ref();
+        let variables = [
+            ("HF_ENDPOINT", hub.and_then(|hub| hub.endpoint.clone())),
+            ("HF_TOKEN", hub.and_then(|hub| hub.token.clone())),
+            ("LLMJOB_OLLAMA_REGISTRY", self.registry.clone()),
+            ("LLMJOB_RELEASES", self.releases.clone()),
+        ];
+        variables
+            .into_iter()
+            .filter_map(|(name, value)| Some((name.into(), value?)))
+            .collect()
+    }
+
     pub fn from_environment() -> Self {
         let saved_token = || {
             let home = os::var("HF_HOME").unwrap_or("~/.cache/huggingface".into());

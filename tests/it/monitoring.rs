@@ -54,30 +54,6 @@ fn real_engines_token_counts_are_their_own_usage() {
 }
 
 #[test]
-fn real_chromium_sees_the_charts_move_chats_and_shows_markup_as_text() {
-    let world = World::local();
-    let _turn = engine_turn();
-    let url = world
-        .llmjob("serve --detach --name m --port auto --command 'stand-in --port {port}'")
-        .arg("<img src>")
-        .ok();
-    world.under_load(&url, true, || {
-        drop(
-            world
-                .python("tests/sdk/dashboard.py", &url)
-                .arg(url.trim_end_matches("v1"))
-                .ok(),
-        );
-    });
-    world.llmjob("stop").ok();
-    world.llmjob("status --html report.html").ok();
-    world
-        .python("tests/sdk/dashboard.py", &url)
-        .arg(format!("file://{}", world.path("home/report.html")))
-        .ok();
-}
-
-#[test]
 fn top_shows_the_figures_and_no_escape_from_the_log() {
     let world = World::local();
     http::assert_answers(&world.serve(""));

@@ -182,7 +182,7 @@ fn real_llamacpp_serves_the_example_notebook_in_python_on_slurm_after_a_second_f
     assert_has(
         &shown,
         &[
-            "password: ', 'password': True",
+            "password: \", 'password': True",
             "queued ",
             "ready ",
             "Paris",

@@ -9,6 +9,7 @@ mod nodes;
 mod outages;
 mod sites;
 mod sooner;
+mod unattended;
 
 use std::fs;
 

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 use tokio::io::AsyncBufReadExt;
 
-use crate::api::remote::local_http_client;
+use crate::api::contact::Credentials;
 use crate::error::{Context, Error, Result};
 use crate::types::status::Status;
 
@@ -55,16 +55,16 @@ struct Answer {
 
 impl Target {
     /// Takes the first route that the model answers on.
-    pub async fn find(status: &Status, key: &str, model: &str) -> Result<Self> {
+    pub async fn find(status: &Status, credentials: &Credentials, model: &str) -> Result<Self> {
         let context = status
             .models
             .iter()
             .find(|known| known.name == model)
             .and_then(|known| known.context);
         let mut target = Self {
-            http: local_http_client()?,
+            http: credentials.http_client()?,
             origin: status.origin().into(),
-            key: key.into(),
+            key: credentials.api_key.clone(),
             model: model.into(),
             tokens: context.map_or(USUAL_TOKENS, |context| (context / 3).clamp(1, USUAL_TOKENS)),
             route: Route::Chat,

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use self::load::{Outcome, Target};
 use super::client::Client;
+use super::contact::Credentials;
 use super::endpoint::Endpoint;
 use crate::error::{Context, Error, Result};
 use crate::gateway::queue::ASSUMED_SLOTS;
@@ -112,13 +113,13 @@ impl Bench {
 
     async fn run(
         &self,
-        key: &str,
+        credentials: &Credentials,
         status: impl Fn() -> Status,
         progress: impl Fn(&str, &BenchStep),
     ) -> Result<Vec<BenchReport>> {
         let mut reports = Vec::new();
         for name in status().models.into_iter().map(|model| model.name) {
-            let report = self.measure(&name, key, &status, &progress).await;
+            let report = self.measure(&name, credentials, &status, &progress).await;
             reports.push(report.context(format!("cannot measure {name}"))?);
         }
         Ok(reports)
@@ -127,12 +128,12 @@ impl Bench {
     async fn measure(
         &self,
         name: &str,
-        key: &str,
+        credentials: &Credentials,
         status: &impl Fn() -> Status,
         progress: &impl Fn(&str, &BenchStep),
     ) -> Result<BenchReport> {
         // Its first request also wakes an endpoint that is idle, which only then has slots to count.
-        let target = Target::find(&status(), key, name).await?;
+        let target = Target::find(&status(), credentials, name).await?;
         let model = status()
             .models
             .into_iter()
@@ -216,16 +217,9 @@ impl Client {
         bench: &Bench,
         progress: impl Fn(&str, &BenchStep),
     ) -> Result<Vec<BenchReport>> {
-        let folder = self.folder(name)?;
-        folder.record()?.check_supervised()?;
-        let status = || {
-            folder
-                .record()
-                .map(|record| record.status)
-                .unwrap_or_default()
-        };
+        let credentials = self.contact(name)?.credentials;
         bench
-            .run(&folder.secrets()?.api_key, status, progress)
+            .run(&credentials, || self.saved_status(name), progress)
             .await
     }
 }
@@ -242,8 +236,9 @@ impl Endpoint {
         progress: impl Fn(&str, &BenchStep),
     ) -> Result<Vec<BenchReport>> {
         self.ready().await?;
+        let credentials = self.credentials();
         tokio::select! {
-            reports = bench.run(self.api_key(), || self.status(), progress) => reports,
+            reports = bench.run(&credentials, || self.status(), progress) => reports,
             ended = self.wait() => {
                 ended?;
                 Err(Error::new("the endpoint ended before the last step").with_hint("ask for more --time, or a shorter --step-time"))

@@ -1,11 +1,19 @@
 const POLL_MS = 2000;
-const PATIENCE_MS = 8000;
+const TIMEOUT_MS = 8000;
+const LOG_LINES_KEPT = 2000;
 const RANGES = { "5 min": 300, "1 h": 3600, All: Infinity };
 
 const $ = (id) => document.getElementById(id);
 const saved = JSON.parse($("saved").textContent);
 const charts = CHARTS.map((spec) => new Chart(spec, $("charts")));
-const view = { data: null, at: null, range: saved ? "All" : "5 min", language: "Python" };
+const view = {
+  data: null,
+  at: null,
+  range: saved ? "All" : "5 min",
+  language: "Python",
+  isReachable: false,
+  lastLogOffset: -1,
+};
 
 function authorization() {
   // Not URLSearchParams, which would turn a key's `+` into a space.
@@ -32,7 +40,7 @@ function fill(node, children) {
 /** Makes a change, and keeps the end in view unless the reader has scrolled away from it. */
 function following(node, change) {
   const atEnd = node.scrollHeight - node.scrollTop - node.clientHeight < 24;
-  change();
+  change(atEnd);
   if (atEnd) node.scrollTop = node.scrollHeight;
 }
 
@@ -53,21 +61,39 @@ function picker(id, names, setting, changed) {
   $(id).append(...buttons);
 }
 
-function showHeader(status) {
+function showState(name, state, text = state) {
+  document.title = `${name} · ${saved ? "report" : state} · llmjob`;
+  setText($("state"), text);
+  $("state").dataset.state = state;
+}
+
+function showHeader({ status, person }) {
   const ended = status.state === "ended";
-  document.title = `${status.name} · ${saved ? "report" : status.state} · llmjob`;
   setText($("name"), status.name);
-  setText($("detail"), status.detail);
-  setText($("state"), ended && status.end_reason ? `ended: ${status.end_reason}` : status.state);
-  $("state").dataset.state = status.end_reason === "failed" ? "failed" : status.state;
+  setText($("detail"), person ? `You see what the key of ${person} has used.` : status.detail);
+  const state = status.end_reason === "failed" ? "failed" : status.state;
+  showState(status.name, state, ended && status.end_reason ? `ended: ${status.end_reason}` : status.state);
   const end = seconds(status.ends_at);
   const time = ended
     ? ["Ended", clock(seconds(status.history.at(-1)?.at) ?? end, "day")]
-    : saved ? ["Due to end", clock(end, "day")] : ["Time left", duration(end && end - view.at)];
-  const facts = [["Target", status.target], ["URL", status.url], time];
+    : saved || !view.isReachable ? ["Due to end", clock(end, "day")] : ["Time left", duration(end && end - view.at)];
+  const running = status.jobs.filter((job) => job.state === "running");
+  const nodes = [...new Set((running.length || !ended ? running : status.jobs.slice(-1)).flatMap((job) => job.nodes))];
+  const facts = [
+    !person && ["Target", status.target],
+    !person && [nodes.length > 1 ? "Nodes" : "Node", shortList(nodes) || "none now"],
+    ["URL", saved ? status.url : baseUrl()],
+    time,
+    ["Times are in", zone.name],
+  ].filter(Boolean);
   fill($("facts"), facts.map(([name, value]) => el("div", "", el("dt", "", name), el("dd", "", value || UNKNOWN))));
   fill($("warnings"), status.warnings.map((warning) => el("p", "notice", warning)));
 }
+
+const shortList = (names) => (names.length > 4 ? `${names.slice(0, 3).join(", ")} and ${names.length - 3} more` : names.join(", "));
+
+/** The page's own address is the one that works here, also through a forwarded port. */
+const baseUrl = () => `${location.origin}/v1`;
 
 const sum = (values) => (values.length && values.every(known) ? values.reduce((a, b) => a + b) : null);
 
@@ -85,8 +111,8 @@ function tokenRate(history, from) {
   return covered ? tokens / covered : null;
 }
 
-function showFigures({ status, history }) {
-  const total = (name) => sum(status.models.map((model) => model.counts?.[name]));
+function showFigures({ status, history, person }) {
+  const total = (name) => sum((person ? status.keys : status.models).map(({ counts }) => counts?.[name]));
   const timed = status.models.map((model) => model.counts).filter((counts) => known(counts?.first_token_seconds));
   const weight = (counts) => counts.requests || 1;
   const firstToken = timed.length ? sum(timed.map((c) => c.first_token_seconds * weight(c))) / sum(timed.map(weight))
@@ -95,14 +121,20 @@ function showFigures({ status, history }) {
   const nodeHours = known(status.node_hours) ? number(status.node_hours, "node-hours") : "node-hours unknown";
   const charge = `charge ${number(status.charge)}`;
   const rate = tokenRate(history, saved ? 0 : history.times.at(-1) - 10);
-  const figures = [
+  const requests = ["Requests", number(total("requests")), "",
+    `${number(total("errors"))} failed · ${number(total("recoveries"))} recovered`];
+  const ofKey = [
+    requests,
+    ["Input", number(total("tokens_in")), "tokens", "in all"],
+    ["Output", number(total("tokens_out")), "tokens", "in all"],
+  ];
+  const figures = person ? ofKey : [
     gpus
       ? ["Cost", number(status.gpu_hours), "GPU-hours", `${nodeHours} · ${charge}`]
       : ["Cost", number(status.node_hours), "node-hours", charge],
     [saved ? "Mean output" : "Output", number(rate), "tokens/s", `${number(total("tokens_out"))} in all`],
-    ["Requests", number(total("requests")), "",
-      `${number(total("errors"))} failed · ${number(total("recoveries"))} recovered`],
-    ["First token", quantity(firstToken, "s"), "", "mean over all requests"],
+    requests,
+    ["First token", quantity(firstToken, "s"), "", "mean over all streams"],
     gpus && ["GPU idle share", number(known(status.idle_share) ? status.idle_share * 100 : null, "%"), "",
       "of the time held"],
   ];
@@ -119,7 +151,13 @@ function showCharts() {
 }
 
 function table(id, headings, rows) {
-  const row = (tag, cells) => el("tr", "", ...cells.map((cell) => el(tag, "", cell ?? UNKNOWN)));
+  const cell = (tag, content, i) => {
+    const node = el(tag, "", content ?? UNKNOWN);
+    // On a phone each row is a card, whose cells bring their own headings.
+    node.dataset.heading = headings[i];
+    return node;
+  };
+  const row = (tag, cells) => el("tr", "", ...cells.map((content, i) => cell(tag, content, i)));
   $(id).closest("section").hidden = !rows.length;
   fill($(id), [el("thead", "", row("th", headings)), el("tbody", "", ...rows.map((cells) => row("td", cells)))]);
 }
@@ -129,7 +167,7 @@ function meter(value, limit, text) {
   return el("span", "", el("span", "meter", styled(el("i"), { width: `${(100 * value) / limit}%` })), text);
 }
 
-function showTables(status) {
+function showTables({ status, person }) {
   const nodes = status.jobs.flatMap((job) =>
     (job.usage?.nodes ?? (job.usage ? [job.usage] : [])).map((usage) => ({ job, usage })));
   const gpuRow = (job, node, gpu) => [
@@ -156,54 +194,115 @@ function showTables(status) {
     engine && `${engine} ${engine_version ?? ""}`,
     number(context),
     number(replicas),
-    ...["requests", "errors", "tokens_in", "tokens_out"].map((count) => number(counts?.[count])),
+    ...(person ? [] : traffic(counts)),
   ];
-  table("models", ["Model", "Engine", "Context", "Replicas", "Requests", "Errors", "Tokens in", "Tokens out"],
-    status.models.map(modelRow));
+  table("models", ["Model", "Engine", "Context", "Replicas", ...(person ? [] : TRAFFIC)], status.models.map(modelRow));
+  const keyRow = ({ name, removed, max_in_flight, counts }) => [
+    removed ? `${name} (removed)` : name,
+    number(counts.in_flight) + (max_in_flight ? ` of ${max_in_flight}` : ""),
+    number(counts.queued),
+    ...traffic(counts),
+  ];
+  const keys = person || status.keys?.length > 1 ? status.keys : [];
+  table("keys", ["Key", "In flight", "Queued", ...TRAFFIC], keys.map(keyRow));
 }
 
-function showPast({ status, log }) {
+const TRAFFIC = ["Requests", "Errors", "Tokens in", "Tokens out"];
+const traffic = (counts) => ["requests", "errors", "tokens_in", "tokens_out"].map((name) => number(counts?.[name]));
+
+/** Lines are only added at the end, so those that are being read stay where they are. */
+function showLog(log, offsets) {
+  const box = $("log");
+  if (!offsets) return setText(box, log ?? "");
+  // A log that has grown too long starts again in a new file.
+  if (offsets.at(-1) < view.lastLogOffset) view.lastLogOffset = -1;
+  const hasGap = view.lastLogOffset >= 0 && offsets[0] > view.lastLogOffset;
+  const lines = log.split("\n").filter((_, i) => offsets[i] > view.lastLogOffset);
+  view.lastLogOffset = offsets.at(-1) ?? view.lastLogOffset;
+  following(box, (atEnd) => {
+    box.append(...[...(hasGap ? ["…"] : []), ...lines].map((line) => `${line}\n`));
+    while (atEnd && box.childNodes.length > LOG_LINES_KEPT) box.firstChild.remove();
+  });
+}
+
+function showPast({ status, log, log_offsets, person }) {
+  $("past").hidden = Boolean(person);
   $("jobs").closest("section").hidden = !status.jobs.length;
-  fill($("jobs"), timeline(status.jobs, view.at));
+  const { rows, axis } = timeline(status.jobs, view.at);
+  fill($("jobs"), rows);
+  fill($("axis"), axis);
   fill($("history"), [...status.history].reverse().map(({ at, state, detail }) => {
     const badge = el("span", "badge", state);
     badge.dataset.state = state;
     return el("li", "", el("time", "", clock(seconds(at), "day")), badge, el("p", "", detail));
   }));
-  following($("log"), () => setText($("log"), log ?? ""));
+  showLog(log, log_offsets);
 }
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
+/** For each task: its route, a request's fields, and how the Python SDK sends them and reads the reply. */
+const EXAMPLES = {
+  chat: {
+    route: "chat/completions",
+    fields: { messages: [{ role: "user", content: "Hello" }] },
+    call: "chat.completions.create",
+    reply: "reply.choices[0].message.content",
+  },
+  completion: {
+    route: "completions",
+    fields: { prompt: "Once upon a time", max_tokens: 32 },
+    call: "completions.create",
+    reply: "reply.choices[0].text",
+  },
+  embedding: {
+    route: "embeddings",
+    fields: { input: ["Hello"] },
+    call: "embeddings.create",
+    reply: "reply.data[0].embedding[:4]",
+  },
+  reranking: {
+    route: "rerank",
+    fields: { query: "A fruit", documents: ["Apple", "Chair"] },
+    reply: 'reply["results"]',
+  },
+};
+
+function pythonCall({ route, call }, body) {
+  if (!call) return [`reply = client.post("/${route}", cast_to=object, body=${JSON.stringify(body)})`];
+  const fields = Object.entries(body).map(([name, value]) => `    ${name}=${JSON.stringify(value)},`);
+  return [`reply = client.${call}(`, ...fields, ")"];
+}
+
 // The key is never written out, as this page gets shown on shared screens.
 const SNIPPETS = {
-  Python: (url, model, keyed) => [
+  Python: (url, example, body, keyed) => [
     "from openai import OpenAI",
     "",
     keyed ? `client = OpenAI(base_url=${JSON.stringify(url)})  # reads OPENAI_API_KEY`
       : `client = OpenAI(base_url=${JSON.stringify(url)}, api_key="none")`,
-    "reply = client.chat.completions.create(",
-    `    model=${JSON.stringify(model)},`,
-    '    messages=[{"role": "user", "content": "Hello"}],',
-    ")",
-    "print(reply.choices[0].message.content)",
+    ...pythonCall(example, body),
+    `print(${example.reply})`,
   ],
-  curl: (url, model, keyed) => [
-    `curl ${quoted(`${url}/chat/completions`)} \\`,
+  curl: (url, example, body, keyed) => [
+    `curl ${quoted(`${url}/${example.route}`)} \\`,
     ...(keyed ? ['  -H "Authorization: Bearer $OPENAI_API_KEY" \\'] : []),
     "  -H 'Content-Type: application/json' \\",
-    `  -d ${quoted(JSON.stringify({ model, messages: [{ role: "user", content: "Hello" }] }))}`,
+    `  -d ${quoted(JSON.stringify(body))}`,
   ],
-  Shell: (url, _model, keyed) => [
+  Shell: (url, _example, _body, keyed) => [
     `export OPENAI_BASE_URL=${quoted(url)}`,
     `export OPENAI_API_KEY=${keyed ? "YOUR_KEY" : "none"}`,
   ],
 };
 
+const chosenTask = () => view.data?.status.models.find(({ name }) => name === $("model").value)?.task ?? "chat";
+
 function showSnippet() {
-  const url = view.data.status.url.replace(/\/$/, "");
+  const example = EXAMPLES[chosenTask()] ?? EXAMPLES.chat;
+  const body = { model: $("model").value, ...example.fields };
   const keyed = "Authorization" in authorization();
-  setText($("snippet"), SNIPPETS[view.language](url, $("model").value, keyed).join("\n"));
+  setText($("snippet"), SNIPPETS[view.language](baseUrl(), example, body, keyed).join("\n"));
 }
 
 async function copySnippet() {
@@ -220,10 +319,11 @@ async function copySnippet() {
 
 function show(data, at) {
   Object.assign(view, { data, at });
-  showHeader(data.status);
+  useZone(data.status.time_zone ?? "UTC");
+  showHeader(data);
   showFigures(data);
   showCharts();
-  showTables(data.status);
+  showTables(data);
   showPast(data);
   if (saved) return;
   const chosen = $("model").value;
@@ -232,21 +332,43 @@ function show(data, at) {
   showSnippet();
 }
 
-async function poll() {
+/** One that was ending when it was last heard from has ended. Of any other, nothing is known. */
+function showSilence(wantsKey) {
+  const status = view.data?.status;
+  const since = status && clock(view.at, Date.now() / 1000 - view.at < 43200 ? "second" : "day");
+  const hasEnded = !wantsKey && ["draining", "ended"].includes(status?.state);
   let problem = "The endpoint does not answer.";
+  if (wantsKey) problem = "The endpoint wants a key: end this page's address with #key=KEY.";
+  else if (hasEnded) problem = `The endpoint ended at about ${since}.`;
+  else if (status) problem = `The endpoint does not answer: it has been unreachable since ${since}, and may have ended.`;
+  notice("offline", status ? `${problem} The figures are from then.` : problem);
+  if (status) showHeader(view.data);
+  setText($("detail"), "");
+  fill($("warnings"), []);
+  showState(status?.name ?? "Endpoint", hasEnded ? "ended" : "unreachable");
+}
+
+async function poll() {
   let data = null;
+  let wantsKey = false;
   try {
-    const signal = AbortSignal.timeout(PATIENCE_MS);
+    const signal = AbortSignal.timeout(TIMEOUT_MS);
     const response = await fetch("/dashboard.json", { headers: authorization(), cache: "no-store", signal });
     if (response.ok) data = await response.json();
-    else if (response.status === 401) problem = "The endpoint wants its key: end this page's address with #key=KEY.";
+    wantsKey = response.status === 401;
   } catch {
     // Said below, and the next poll tries again.
   }
   setTimeout(poll, POLL_MS);
+  view.isReachable = Boolean(data);
   document.body.classList.toggle("stale", !data);
-  notice("offline", data ? "" : problem + (view.data ? ` Showing data from ${clock(view.at, "second")}.` : ""));
-  if (data) show(data, Date.now() / 1000);
+  if (data) {
+    notice("offline", "");
+    show(data, Date.now() / 1000);
+  } else {
+    showSilence(wantsKey);
+  }
+  showChatControls();
 }
 
 // The chat box.
@@ -316,10 +438,20 @@ async function ask(event) {
 }
 
 function setBusy(controller) {
-  $("send").hidden = Boolean(controller);
-  $("stop").hidden = !controller;
   chat.controller = controller;
+  showChatControls();
   return controller;
+}
+
+/** Send and Stop keep their places, so that a second click on one never lands on the other. */
+function showChatControls() {
+  const chats = chosenTask() === "chat";
+  const isOpen = view.isReachable && chats && view.data.status.state !== "draining";
+  notice("silent", chats ? "" : `This model is for ${chosenTask()}, and does not chat. The snippets show how to use it.`);
+  $("messages").hidden = !chats;
+  $("prompt").disabled = !isOpen;
+  $("send").disabled = !isOpen || Boolean(chat.controller);
+  $("stop").disabled = !chat.controller;
 }
 
 function clearChat() {
@@ -335,11 +467,13 @@ if (saved) {
   const stamps = [...status.history.map(({ at }) => at), ...status.jobs.map((job) => job.submitted_at)];
   const at = Math.max(0, history.times.at(-1) ?? 0, ...stamps.map(seconds)) || null;
   $("use").remove();
+  useZone(status.time_zone ?? "UTC");
   notice("report", `This is a saved report${at ? `, with data up to ${clock(at, "full")}` : ""}. It does not update.`);
   show(saved, at);
 } else {
   picker("languages", Object.keys(SNIPPETS), "language", showSnippet);
   $("model").addEventListener("change", showSnippet);
+  $("model").addEventListener("change", showChatControls);
   $("copy").addEventListener("click", copySnippet);
   $("ask").addEventListener("submit", ask);
   $("stop").addEventListener("click", () => chat.controller?.abort());

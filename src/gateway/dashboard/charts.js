@@ -57,15 +57,30 @@ function duration(seconds) {
 
 const TIME = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
 const DAY = { month: "short", day: "numeric" };
-const CLOCKS = Object.fromEntries(
-  Object.entries({
-    second: { ...TIME, second: "2-digit" },
-    minute: TIME,
-    day: { ...DAY, ...TIME },
-    full: { ...DAY, ...TIME, year: "numeric", timeZoneName: "short" },
-  }).map(([name, options]) => [name, new Intl.DateTimeFormat(undefined, options)]),
-);
-const clock = (time, kind) => (known(time) ? CLOCKS[kind].format(time * 1000) : UNKNOWN);
+const CLOCKS = {
+  second: { ...TIME, second: "2-digit" },
+  minute: TIME,
+  day: { ...DAY, ...TIME },
+  full: { ...DAY, ...TIME, year: "numeric" },
+};
+const zone = { asked: null, name: null, formats: null };
+
+/** Times are shown in the supervisor's zone, since those in its own texts are. */
+function useZone(asked) {
+  if (asked === zone.asked) return;
+  const formatsIn = (timeZone) => Object.fromEntries(
+    Object.entries(CLOCKS).map(([kind, options]) => [kind, new Intl.DateTimeFormat(undefined, { ...options, timeZone })]),
+  );
+  try {
+    Object.assign(zone, { asked, formats: formatsIn(asked) });
+  } catch {
+    Object.assign(zone, { asked, formats: formatsIn("UTC") });
+  }
+  zone.name = /^[+-]/.test(zone.formats.minute.resolvedOptions().timeZone) ? `UTC${asked}`
+    : zone.formats.minute.resolvedOptions().timeZone;
+}
+
+const clock = (time, kind) => (known(time) ? zone.formats[kind].format(time * 1000) : UNKNOWN);
 const clockFor = (span) => (span < 600 ? "second" : span < 86400 ? "minute" : "day");
 
 // Charts.
@@ -178,8 +193,11 @@ class Chart {
       if (lines.length <= 2) {
         parts.push(path("area", (run) => `M${run[0][0]},${bottom}L${run.join("L")}V${bottom}Z`));
       }
-      // The `h0` makes a lone sample show as a dot.
-      parts.push(path("trace", (run) => `M${run.join("L")}h0`));
+      parts.push(path("trace", (run) => `M${run.join("L")}`));
+      // One or two samples by themselves make no line that could be seen.
+      for (const [cx, cy] of runs.filter((run) => run.length <= 2).flat()) {
+        parts.push(styled(svg("circle", { class: "lone", cx, cy, r: 3 }), { fill: line.color }));
+      }
     });
     this.cursor = svg("line", { class: "cursor", y1: top, y2: bottom });
     this.plot.replaceChildren(...parts, this.cursor);
@@ -187,18 +205,24 @@ class Chart {
     this.point(this.pointer);
   }
 
-  /** Puts in the legend the values under the pointer, or else the latest. */
+  /** Puts in the legend the values nearest the pointer, or else the latest. Gaps are passed over. */
   point(pointer) {
     this.pointer = pointer;
     const { times, x } = this;
     const pointing = pointer !== null;
+    const distance = (i) => Math.abs(x(times[i]) - (pointer ?? x(times.at(-1))));
     let at = times.length - 1;
-    for (let i = this.first; pointing && i < times.length; i++) {
-      if (Math.abs(x(times[i]) - pointer) < Math.abs(x(times[at]) - pointer)) at = i;
+    let nearest = Infinity;
+    for (let i = this.first; i < times.length; i++) {
+      if (distance(i) > nearest || !this.lines.some(({ values }) => known(values[i]))) continue;
+      nearest = distance(i);
+      at = i;
     }
     for (const name of ["x1", "x2"]) this.cursor.setAttribute(name, x(times[at]));
     this.cursor.style.display = pointing ? "" : "none";
-    this.note.textContent = pointing ? clock(times[at], "second") : this.unit;
+    const isLong = times.at(-1) - times[this.first] >= 86400;
+    const when = clock(times[at], isLong ? "day" : "second");
+    this.note.textContent = pointing ? when : at < times.length - 1 ? `${this.unit}, last at ${when}` : this.unit;
     const unit = this.spec.unit === "requests" ? "" : this.spec.unit;
     const entry = ({ label, values, color }) =>
       el("li", "", styled(el("i"), { background: color }), label, el("b", "", quantity(values[at], unit)));
@@ -219,8 +243,9 @@ function phasesOf(job, now) {
   return marks.map((mark, i) => ({ ...mark, to: Math.max(mark.from, marks[i + 1]?.from ?? end) }));
 }
 
+/** The jobs' rows, and the axis that goes below them. */
 function timeline(jobs, now) {
-  if (!jobs.length) return [];
+  if (!jobs.length) return { rows: [], axis: [] };
   const phases = jobs.map((job) => phasesOf(job, now));
   const start = Math.min(...phases.flat().map(({ from }) => from));
   const span = Math.max(1, ...phases.flat().map(({ to }) => to - start));
@@ -240,5 +265,5 @@ function timeline(jobs, now) {
   });
   const ticks = [0, 0.5, 1].map((part) => el("time", "", clock(start + span * part, clockFor(span))));
   // Newest first: after many handovers the list scrolls, and the running job must stay in view.
-  return [...rows.reverse(), el("div", "job", el("span"), el("div", "scale", ...ticks))];
+  return { rows: rows.reverse(), axis: [el("span"), el("div", "scale", ...ticks)] };
 }

@@ -10,7 +10,7 @@ use crate::os::role::Role;
 use crate::os::sockets::{Address, Stream};
 use crate::scheduler::folder::Folders;
 use crate::text::quote_all;
-use crate::transport::Transport;
+use crate::transport::{Host, Transport};
 use crate::types::JobRef;
 
 pub(super) struct LoginNode {
@@ -59,6 +59,10 @@ impl Transport for LoginNode {
 
     async fn open_store(&self) -> Result<Stream> {
         self.folders.open_store().await
+    }
+
+    fn login_host(&self) -> Option<&Host> {
+        self.folders.login_host()
     }
 
     fn agent(&self) -> Option<&str> {

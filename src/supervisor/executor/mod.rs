@@ -156,6 +156,7 @@ impl<'a> Executor<'a> {
     async fn follow_plan(&mut self) -> Result<Outcome> {
         let mut has_news = true;
         loop {
+            self.publisher.lease.check()?;
             let traffic = self.publisher.gateway.queue.traffic();
             self.monitor
                 .note_work(traffic.demand && !traffic.slots.is_empty());
@@ -173,6 +174,10 @@ impl<'a> Executor<'a> {
             }
             self.changes
                 .answer_requests(self.plan.planner.may_be_submitting());
+            if !actions.is_empty() {
+                // Saving may have taken any time.
+                self.publisher.lease.check()?;
+            }
             self.reserve_models();
             for action in actions {
                 match (action, &saved) {
@@ -394,8 +399,11 @@ impl<'a> Executor<'a> {
                 }),
                 shape: member.and_then(|member| member.shape.clone()),
                 abilities: replica.and_then(|replica| replica.serving.abilities),
+                task: replica.and_then(|replica| replica.serving.task),
             });
+            status.task = model.task().or(status.task);
         }
+        record.status.keys = gateway.keys();
 
         let planner = &self.plan.planner;
         let lost = planner.lost_models();
@@ -426,11 +434,15 @@ impl<'a> Executor<'a> {
         record.status.changing = was_changing;
         let chains: Vec<_> = self.plan.planner.jobs().map(|job| job.chain).collect();
         let mut warnings = self.monitor.sample(&mut record.status, gateway, &chains);
+
         warnings.extend(warnings::about_end(
             &record.desired.name,
             &self.plan.planner,
         ));
         warnings.extend(self.publisher.gateway.take_warnings());
+        if !self.monitor.is_long_idle() {
+            self.publisher.withdraw_warnings(monitor::LONG_IDLE_WARNING);
+        }
         for warning in warnings {
             self.publisher.warn_once(&warning);
         }

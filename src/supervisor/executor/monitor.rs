@@ -14,6 +14,8 @@ use crate::types::{ChainId, ModelId};
 /// A little under a second, so that each of a job's reports leads to a sample.
 const EVERY: Duration = Duration::from_millis(900);
 const LONG_IDLE: Duration = Duration::from_secs(15 * 60);
+/// How that warning starts.
+pub(super) const LONG_IDLE_WARNING: &str = "the GPUs have had no request";
 const NEAR_LIMIT: f64 = 0.9;
 
 /// Each series' name and its value, if that is known.
@@ -46,6 +48,10 @@ impl Monitor {
 
     pub fn note_work(&mut self, any: bool) {
         self.had_work |= any;
+    }
+
+    pub fn is_long_idle(&self) -> bool {
+        self.worked_at.elapsed() >= LONG_IDLE
     }
 
     pub fn is_due(&self) -> bool {
@@ -114,11 +120,11 @@ impl Monitor {
         if has_worked || gpus == 0 || status.state != State::Ready {
             self.worked_at = Instant::now();
         }
-        if self.worked_at.elapsed() < LONG_IDLE {
+        if !self.is_long_idle() {
             return None;
         }
         Some(format!(
-            "the GPUs have had no request for {}: `llmjob stop` frees them, and --idle does so by itself",
+            "{LONG_IDLE_WARNING} for {}: `llmjob stop` frees them, and --idle does so by itself",
             Span(LONG_IDLE)
         ))
     }

@@ -31,7 +31,7 @@ use super::layout::{self, JobTemplate, Layout, Standing};
 use super::planner::{ChainSpec, Planner, Policy};
 use super::record::{Plan, Secrets};
 use super::store;
-use crate::config::{DesiredState, Home, Model, ModelOptions, PoolSpec};
+use crate::config::{DesiredState, Home, Model, ModelOptions, PoolSpec, Supervision};
 use crate::error::{Context, Error, Result};
 use crate::gateway::queue::Traffic;
 use crate::os::clock::Reading;
@@ -236,6 +236,12 @@ impl<'a> Planning<'a> {
         ));
         for rule in &site.rules {
             self.note(format!("at {}, {rule}", site.name));
+        }
+        if site.forbids_lasting_processes && self.desired.supervision != Supervision::Attended {
+            self.warn(format!(
+                "{} does not allow lasting processes on its login nodes, and --unattended leaves one: ask its support first, or leave the flag out",
+                site.name
+            ));
         }
     }
 

@@ -212,6 +212,7 @@ impl State {
             first_desired: None,
             supervisor: self.supervisor,
             port: self.port,
+            forwarding_port: None,
             status: self.status,
             error: self.error,
         })

@@ -26,6 +26,8 @@ pub(crate) struct State {
     pub first_desired: Option<DesiredState>,
     pub supervisor: Option<Process>,
     pub port: u16,
+    #[serde(default)]
+    pub forwarding_port: Option<u16>,
     pub status: Status,
     pub plan: Option<Plan>,
     pub error: Option<Error>,

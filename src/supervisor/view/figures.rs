@@ -117,6 +117,7 @@ impl View<'_> {
             nodes: job.nodes.clone(),
             gpus: job.gpus,
             gpu: gpu.or_else(|| earlier?.gpu.clone()),
+            hourly_charge: self.hourly_charge(job),
             submitted_at: on_the_wall(job.submitted_at),
             started_at: job.started_at.map(on_the_wall),
             ready_at: job.ready_at.map(on_the_wall),

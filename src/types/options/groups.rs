@@ -90,6 +90,12 @@ option_group! {
         port: Option<Port> = Key::flag("port", "N|auto"),
         /// The address to listen on. Off loopback, every client needs the key [default: 127.0.0.1 and ::1]
         bind: Option<IpAddr> = Key::flag("bind", "ADDR"),
+        /// Serve HTTPS, with a certificate that llmjob makes unless --tls-cert gives one
+        tls: bool = Key::switch("tls"),
+        /// Serve HTTPS with this certificate: a PEM file on the supervisor's machine, with any chain after it
+        tls_cert: Option<String> = Key::flag("tls-cert", "FILE"),
+        /// That certificate's private key [default: in the same file]
+        tls_key: Option<String> = Key::flag("tls-key", "FILE"),
         /// Accept this name in the Host header
         allow_host: Vec<String> = Key::flag("allow-host", "HOST"),
         /// Accept requests from web pages of this origin. A * stands for part of its host, as in vscode-webview://*
@@ -104,6 +110,15 @@ option_group! {
 }
 
 impl EndpointOptions {
+    pub fn uses_tls(&self) -> bool {
+        self.tls || self.tls_cert.is_some()
+    }
+
+    /// Whether other machines can reach its port.
+    pub fn is_public(&self) -> bool {
+        self.bind.is_some_and(|ip| !ip.is_loopback())
+    }
+
     pub fn wait(&self) -> Duration {
         self.wait.map_or(USUAL_WAIT, |span| span.0)
     }

@@ -1,0 +1,273 @@
+//! An unattended batch from this machine: sending it to the login node, and fetching its results.
+
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+
+use super::protocol::{Request, Session, lost};
+use super::runner::{Order, Progress};
+use crate::api::batch::{OpenBatch, RESUME_HINT};
+use crate::api::client::Client;
+use crate::api::spec::Spec;
+use crate::batch::output::Counts;
+use crate::batch::questions::Portable;
+use crate::config::{PoolSpec, Supervision};
+use crate::error::{Context, Error, Hint, Result};
+use crate::os::files;
+use crate::scheduler::Target;
+use crate::store::Digest;
+use crate::supervisor::{Assignment, Pointer, Snapshot};
+use crate::types::options::Options;
+use crate::types::status::Event;
+
+/// How far one call has taken an unattended batch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Unattended {
+    /// It has been sent, and runs by itself. The same call later waits for it, and fetches its results.
+    Sent {
+        /// The name of its endpoint.
+        endpoint: String,
+    },
+    /// Every line's result is now on this machine.
+    Fetched,
+}
+
+/// One batch's place on the login node.
+struct There {
+    client: Client,
+    pool: PoolSpec,
+    name: String,
+}
+
+/// Files keep their names there, since those give their formats.
+fn named_there(folder: &str, path: &Path) -> String {
+    format!("{folder}/{}", files::name(path))
+}
+
+impl OpenBatch {
+    /// Gets the missing results from an endpoint of its own, whose supervisor runs on the target's login node. The spec
+    /// should be [private for](Spec::private_for) the output, which gives it the same name each time.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be sent or fetched, or has ended before its last line. Whatever results it had are then fetched.
+    pub async fn run_unattended(
+        &mut self,
+        client: &Client,
+        spec: &Spec,
+        progress: impl Fn(Counts),
+    ) -> Result<Unattended> {
+        let resolved = spec.resolve(&client.home)?;
+        let (assignment, pool) = resolved.moved_to_login_node(Supervision::UnattendedBatch)?;
+        let mut there = There {
+            client: client.clone(),
+            pool: pool.unwrap_or(PoolSpec {
+                target: Target::LOCAL,
+                options: Options::default(),
+            }),
+            name: assignment.name().into(),
+        };
+        there.client.prompter = client.prompter_for(spec);
+        let order = self.order(assignment)?;
+        let outcome = self.send_or_fetch(&there, order, progress).await;
+        // An empty output would look like a batch that has finished.
+        if self.counts().done() == 0 {
+            self.remove_empty_results();
+        }
+        outcome
+    }
+
+    fn order(&self, assignment: Assignment) -> Result<Order> {
+        let questions = self.batch.questions.clone().map(Portable);
+        let models: Vec<_> = self
+            .models()
+            .iter()
+            .map(|model| [&model.name, &model.source])
+            .collect();
+        let files = [
+            Digest::of_file(&self.batch.input)?,
+            Digest::of_file(self.results_path())?,
+        ];
+        Ok(Order {
+            fingerprint: Digest::of(
+                json!([files, models, questions, self.batch.limit]).to_string(),
+            )
+            .hex(),
+            input: named_there("in", &self.batch.input),
+            output: named_there("out", &self.batch.output),
+            limit: self.batch.limit,
+            questions,
+            assignment,
+        })
+    }
+
+    async fn send_or_fetch(
+        &mut self,
+        there: &There,
+        order: Order,
+        progress: impl Fn(Counts),
+    ) -> Result<Unattended> {
+        let name = there.name.clone();
+        let results = named_there("out", self.results_path());
+        if !there
+            .ask(Request::HasBatch {
+                name: name.clone(),
+                fingerprint: order.fingerprint.clone(),
+            })
+            .await?
+        {
+            there.put(&self.batch.input, &order.input).await?;
+            there.put(self.results_path(), &results).await?;
+            there.start(order).await?;
+            return Ok(Unattended::Sent { endpoint: name });
+        }
+        let last = there.follow(progress).await?;
+        there.get(&results, self.results_path()).await?;
+        self.reopen()?;
+        if let Err(error) = there.ask::<()>(Request::RemoveBatch { name }).await {
+            there.client.tell(Event::Warning(format!("{error:#}")));
+        }
+        if self.counts().done() >= self.counts().total {
+            return Ok(Unattended::Fetched);
+        }
+        let detail = last
+            .endpoint
+            .map(|endpoint| endpoint.status.detail)
+            .unwrap_or_default();
+        Err(match last.outcome {
+            Some(Err(error)) => error.or_hint(RESUME_HINT),
+            _ => self.unfinished(&detail),
+        })
+    }
+}
+
+impl There {
+    async fn session(&self, request: Request) -> Result<Session> {
+        self.client.session_at(&self.pool, &request).await
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
+        self.session(request)
+            .await?
+            .answer(|event| self.client.tell(event))
+            .await
+    }
+
+    async fn put(&self, path: &Path, file: &str) -> Result<()> {
+        let unreadable = format!("cannot read {}", path.display());
+        let source = tokio::fs::File::open(path).await.context(&unreadable)?;
+        let length = source.metadata().await.context(&unreadable)?.len();
+        let mut session = self
+            .session(Request::PutBatchFile {
+                name: self.name.clone(),
+                file: file.into(),
+                length,
+            })
+            .await?;
+        let mut contents = BufReader::with_capacity(1 << 20, source.take(length));
+        if tokio::io::copy_buf(&mut contents, &mut session.stream)
+            .await
+            .map_err(lost)?
+            < length
+        {
+            return Err(
+                Error::new(format!("{} changed while it was sent", path.display()))
+                    .with_hint("run the command again"),
+            );
+        }
+        session.answer(drop).await
+    }
+
+    /// The file here is replaced whole, or not at all.
+    async fn get(&self, file: &str, path: &Path) -> Result<()> {
+        let mut session = self
+            .session(Request::GetBatchFile {
+                name: self.name.clone(),
+                file: file.into(),
+            })
+            .await?;
+        let length: u64 = session.answer(drop).await?;
+        let path = path.canonicalize().unwrap_or(path.into());
+        let fetch = async {
+            let draft = tempfile::TempPath::try_from_path(path.with_added_extension("part"))?;
+            let mut target = tokio::fs::File::create(&draft).await?;
+            if tokio::io::copy_buf(&mut session.stream.take(length), &mut target).await? < length {
+                return Err(std::io::ErrorKind::UnexpectedEof.into());
+            }
+            target.flush().await?;
+            target
+                .set_permissions(std::fs::metadata(&path)?.permissions())
+                .await?;
+            target.sync_all().await?;
+            draft.persist(&path).map_err(std::io::Error::from)
+        };
+        fetch
+            .await
+            .context(format!("cannot fetch the results into {}", path.display()))
+            .hint("they stay on the login node: check this folder's free space, and run the command again")
+    }
+
+    async fn start(&self, order: Order) -> Result<()> {
+        let mut pointer = None;
+        if let Assignment::Serve { desired, .. } = &order.assignment
+            && self.pool.target.ssh_host().is_some()
+        {
+            pointer = Some(
+                self.client
+                    .point_at(&self.pool, Snapshot::of_new(desired))
+                    .await?,
+            );
+        }
+        let mut session = self.session(Request::StartBatch(order.into())).await?;
+        pointer.iter().try_for_each(Pointer::save)?;
+        match session.answer(|event| self.client.tell(event)).await {
+            Ok(snapshot) => {
+                self.note(Some(snapshot));
+                Ok(())
+            }
+            Err(error) if session.is_broken => Err(error),
+            Err(error) => {
+                let last = self
+                    .ask(Request::Snapshot {
+                        name: Some(self.name.clone()),
+                    })
+                    .await;
+                match last {
+                    Ok(snapshot) => self.note(Some(snapshot)),
+                    Err(_) => Pointer::forget(&self.client.home, &self.name),
+                }
+                Err(error)
+            }
+        }
+    }
+
+    async fn follow(&self, show: impl Fn(Counts)) -> Result<Progress> {
+        let mut session = self
+            .session(Request::FollowBatch {
+                name: self.name.clone(),
+            })
+            .await?;
+        let mut last = Progress::default();
+        while let Some(progress) = session
+            .next_part::<Progress>(|event| self.client.tell(event))
+            .await?
+        {
+            if progress.counts().total > 0 {
+                show(progress.counts());
+            }
+            last = progress;
+        }
+        self.note(last.endpoint.clone());
+        Ok(last)
+    }
+
+    fn note(&self, snapshot: Option<Snapshot>) {
+        if let (Ok(Some(mut pointer)), Some(snapshot)) = (self.client.pointer(&self.name), snapshot)
+        {
+            pointer.update(snapshot);
+        }
+    }
+}

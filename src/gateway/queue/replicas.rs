@@ -1,0 +1,215 @@
+//! How busy each replica is, and which of them gets a request.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::{Class, Want};
+use crate::engine::{Engine, Quirks};
+use crate::gateway::affinity::Affinity;
+use crate::link::Link;
+use crate::types::{JobId, ModelId, ReplicaId, Serving};
+
+/// What an engine that does not tell its slots is taken to have, for sizing a batch and for scaling.
+pub(crate) const ASSUMED_SLOTS: usize = 8;
+/// Each further crash that a request is part of divides the company that it may have by this.
+const NARROWING: usize = 8;
+
+/// One replica among all of an endpoint's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct ReplicaKey {
+    pub job: JobId,
+    pub replica: ReplicaId,
+}
+
+pub(crate) struct Replica {
+    pub key: ReplicaKey,
+    pub model: ModelId,
+    pub link: Link,
+    pub serving: Serving,
+    /// `None` for one that this release does not know.
+    pub engine: Option<Engine>,
+    pub gpu: Option<String>,
+}
+
+/// The requests in flight on one replica.
+#[derive(Default)]
+struct Load {
+    model: ModelId,
+    count: usize,
+    /// How many it has been given since it last had none.
+    admitted: u64,
+    /// The company that each suspect among them may have.
+    companies: Vec<usize>,
+}
+
+/// One request's part in a [`Load`].
+pub(super) struct Share {
+    pub replica: Arc<Replica>,
+    pub company: Option<usize>,
+}
+
+#[derive(Default)]
+pub(super) struct Replicas {
+    all: Vec<Arc<Replica>>,
+    slots: usize,
+    /// Also of replicas that take no more.
+    loads: BTreeMap<ReplicaKey, Load>,
+    affinity: Affinity<ReplicaKey>,
+    /// Where the search starts. It moves on, so that equally idle replicas all get work.
+    first: usize,
+    /// Whether several people share them.
+    pub is_shared: bool,
+}
+
+impl Replica {
+    pub(in crate::gateway) fn quirks(&self) -> Quirks {
+        self.engine
+            .map(|engine| engine.quirks())
+            .unwrap_or_default()
+    }
+
+    fn slots(&self) -> usize {
+        self.serving
+            .parallel
+            .map_or(ASSUMED_SLOTS, |slots| slots as usize)
+    }
+
+    /// The most requests, itself included, that this replica may have while it has a suspect.
+    fn company_for(&self, want: &Want) -> Option<usize> {
+        (want.suspicion > 0)
+            .then(|| (self.slots() / NARROWING.saturating_pow(want.suspicion)).max(1))
+    }
+}
+
+impl Replicas {
+    pub fn set(&mut self, replicas: Vec<Arc<Replica>>) {
+        self.slots = replicas.iter().map(|replica| replica.slots()).sum();
+        self.all = replicas;
+    }
+
+    pub fn count(&self) -> usize {
+        self.all.len()
+    }
+
+    pub fn slots(&self) -> usize {
+        self.slots
+    }
+
+    pub fn serving(&self, model: ModelId) -> impl Iterator<Item = &Arc<Replica>> {
+        self.all
+            .iter()
+            .filter(move |replica| replica.model == model && !replica.link.is_closed())
+    }
+
+    fn capacity(&self, replica: &Replica, want: &Want) -> usize {
+        match replica.serving.parallel {
+            Some(slots) if self.is_shared => slots as usize,
+            // A few more than its slots, so that none stands empty for a round trip.
+            Some(slots) => slots as usize + slots as usize / 4,
+            // A batch must leave room for clients' requests to go first, so it never queues inside an engine unasked.
+            None if want.class == Class::Batch => ASSUMED_SLOTS,
+            None => usize::MAX,
+        }
+    }
+
+    /// Its requests in flight, if it can take this one too.
+    fn load_if_free(&self, replica: &Replica, want: &Want) -> Option<usize> {
+        if replica.model != want.model {
+            return None;
+        }
+        let load = self.loads.get(&replica.key);
+        let count = load.map_or(0, |load| load.count);
+        let of_suspects = load
+            .into_iter()
+            .flat_map(|load| load.companies.iter().copied());
+        let mut limits = of_suspects
+            .chain(replica.company_for(want))
+            .chain([self.capacity(replica, want)]);
+        (limits.all(|limit| count < limit) && !replica.link.is_closed()).then_some(count)
+    }
+
+    /// The position and the load of the least busy replica that has room.
+    fn least_busy(&self, want: &Want) -> Option<(usize, usize)> {
+        let first = self.first.min(self.all.len());
+        (first..self.all.len())
+            .chain(0..first)
+            .filter_map(|at| Some((at, self.load_if_free(&self.all[at], want)?)))
+            .min_by_key(|(_, load)| *load)
+    }
+
+    /// The position of the replica that has the prompt's prefix cached, unless it is much busier than the least.
+    fn favourite(&self, want: &Want, least_load: usize) -> Option<usize> {
+        let key = self.affinity.favourite(&want.prefixes)?;
+        let at = self.all.iter().position(|replica| replica.key == key)?;
+        let replica = &self.all[at];
+        let tolerance = replica
+            .serving
+            .parallel
+            .map_or(ASSUMED_SLOTS, |slots| slots as usize * 5 / 8);
+        (self.load_if_free(replica, want)? <= least_load + tolerance.max(2)).then_some(at)
+    }
+
+    /// Counts the request on the replica that suits it best. `None` if none has room.
+    pub fn choose(&mut self, want: &Want) -> Option<Share> {
+        let (least, least_load) = self.least_busy(want)?;
+        let favourite = self.favourite(want, least_load);
+        if favourite.is_none() {
+            self.first = least + 1;
+        }
+        let replica = self.all[favourite.unwrap_or(least)].clone();
+        self.affinity.remember(&want.prefixes, replica.key);
+        let company = replica.company_for(want);
+        let load = self.loads.entry(replica.key).or_default();
+        load.model = replica.model;
+        load.count += 1;
+        load.admitted += 1;
+        load.companies.extend(company);
+        Some(Share { replica, company })
+    }
+
+    pub fn release(&mut self, key: ReplicaKey, company: Option<usize>) {
+        let Some(load) = self.loads.get_mut(&key) else {
+            return;
+        };
+        load.count -= 1;
+        if let Some(at) = load
+            .companies
+            .iter()
+            .position(|other| Some(*other) == company)
+        {
+            load.companies.swap_remove(at);
+        }
+        if load.count == 0 {
+            self.loads.remove(&key);
+        }
+    }
+
+    /// Whether it has been given only one request since it last had none.
+    pub fn has_had_one(&self, key: ReplicaKey) -> bool {
+        self.loads.get(&key).is_some_and(|load| load.admitted == 1)
+    }
+
+    pub fn in_flight_for(&self, model: ModelId) -> usize {
+        self.loads
+            .values()
+            .filter(|load| load.model == model)
+            .map(|load| load.count)
+            .sum()
+    }
+
+    pub fn in_flight_by_job(&self) -> BTreeMap<(JobId, ModelId), usize> {
+        let mut counts = BTreeMap::new();
+        for (key, load) in &self.loads {
+            *counts.entry((key.job, load.model)).or_default() += load.count;
+        }
+        counts
+    }
+
+    pub fn slots_by_job(&self) -> BTreeMap<(JobId, ModelId), usize> {
+        let mut counts = BTreeMap::new();
+        for replica in &self.all {
+            *counts.entry((replica.key.job, replica.model)).or_default() += replica.slots();
+        }
+        counts
+    }
+}

@@ -1,0 +1,274 @@
+//! Supervisors on the login node: outliving the laptop, moving between login nodes, and serving other jobs.
+
+use std::fs;
+
+use crate::support::*;
+
+fn close_the_laptop(world: &World) {
+    for (pid, _) in world.processes() {
+        signal(pid, Signal::KILL);
+    }
+    wait_until("the laptop's processes to go", || {
+        world.processes().is_empty()
+    });
+}
+
+fn move_the_alias(world: &World) {
+    fs::rename(
+        world.path("cluster/ssh-login2.sock"),
+        world.path("cluster/ssh-22.sock"),
+    )
+    .unwrap();
+}
+
+fn supervisors(world: &World) -> Vec<u64> {
+    let all = world.cluster.processes().into_iter();
+    all.filter(|(_, line)| line.contains("--llmjob-role supervisor"))
+        .map(|(pid, _)| pid)
+        .collect()
+}
+
+fn signal_there(world: &World, signal: &str, pid: u64) {
+    world
+        .cluster
+        .on("login root", &format!("kill -{signal} {pid}"))
+        .ok();
+}
+
+fn on_another_machine(world: &World, line: &str) -> std::process::Command {
+    let mut command = world.llmjob(line);
+    command.env("LLMJOB_HOME", world.path("other-state"));
+    command
+}
+
+#[test]
+fn it_is_renewed_with_the_laptop_closed_and_every_command_works_through_another_login_node() {
+    let world = World::slurm();
+    let serve = format!(
+        "serve --unattended {}",
+        world.stand_in("--for 1h --time 20s")
+    );
+    let mut foreground = world.spawn(&serve);
+    let url = world.wait_for("ready")["url"].as_str().unwrap().to_owned();
+    wait_until("the ready line", || {
+        foreground.stderr().contains(&format!("ready      {url}"))
+    });
+    http::assert_answers(&url);
+    assert_eq!(world.llmjob(&serve).ok(), url);
+    foreground.signal(Signal::INT);
+    foreground.exits(0, &["carries on"]);
+    close_the_laptop(&world);
+    move_the_alias(&world);
+
+    let status = world.wait_for_job(2);
+    assert_eq!(
+        [&status["host"], &status["target"], &status["url"]],
+        ["login", "slurm:cluster", ""]
+    );
+    world.llmjob("env").fails(1, &["no port here", "attach m"]);
+    world.llmjob("set m --for +1h --time 10m").ok();
+    assert_has(&world.llmjob("logs m").ok(), &["is ready"]);
+    let listed = on_another_machine(&world, "ls --on slurm:cluster --json").json();
+    assert_eq!(
+        json!([
+            listed.as_array().unwrap().len(),
+            listed[0]["name"],
+            listed[0]["host"]
+        ]),
+        json!([1, "m", "login"])
+    );
+    assert_ne!(listed[0]["state"], "detached");
+    world
+        .llmjob("serve m --command 'x {port}' --on local --detach")
+        .fails(1, &["supervised on slurm:cluster"]);
+
+    assert_eq!(world.llmjob("attach m --detach").ok(), url);
+    let logins = world.ssh_logins();
+    http::assert_answers(&url);
+    let bearer = format!("Bearer {}", world.llmjob("keys add bob").ok());
+    assert_eq!(
+        http::send("GET", &url, "/metrics", &[("authorization", &bearer)], b"").status(),
+        403
+    );
+    world.write("home/in.jsonl", "{\"prompt\": \"Hi\"}\n");
+    world
+        .llmjob("batch in.jsonl -o out.jsonl --endpoint m")
+        .ok();
+    assert_eq!(world.llmjob("env --json").json()["OPENAI_BASE_URL"], url);
+    assert_has(&world.llmjob("ls").ok(), &[&url]);
+    world.llmjob("stop m").ok();
+    assert_eq!(world.ssh_logins(), logins);
+    world.assert_ended("stopped");
+    assert_eq!(
+        world
+            .llmjob("ls --all --json")
+            .json()
+            .as_array()
+            .unwrap()
+            .len(),
+        1
+    );
+}
+
+#[test]
+fn the_next_command_adopts_a_killed_supervisor_and_one_that_stood_still_gives_way() {
+    let world = World::slurm();
+    world.add_to_profile(&format!(
+        "export LD_PRELOAD={} FLOCK=lies",
+        world.preload("filesystem")
+    ));
+    let url = world.serve("--unattended --time 10m");
+    close_the_laptop(&world);
+    for signal in ["KILL", "TERM"] {
+        let [before] = supervisors(&world)[..] else {
+            panic!()
+        };
+        signal_there(&world, signal, before);
+        wait_until("its death", || supervisors(&world).is_empty());
+        assert_eq!(world.cluster.jobs().lines().count(), 1);
+        assert_has(
+            &world.llmjob("wait").outcome().stderr,
+            &["has a new one on login", "ready"],
+        );
+    }
+
+    let [frozen] = supervisors(&world)[..] else {
+        panic!()
+    };
+    signal_there(&world, "STOP", frozen);
+    move_the_alias(&world);
+    std::thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| {
+                wait_until("a supervisor on login2", || {
+                    world.status()["host"] == "login2"
+                })
+            });
+        }
+    });
+    signal_there(&world, "CONT", frozen);
+    wait_until("the first to leave", || {
+        !supervisors(&world).contains(&frozen)
+    });
+    assert_eq!(supervisors(&world).len(), 1);
+    assert_eq!(world.llmjob("attach --detach").ok(), url);
+    http::assert_answers(&url);
+    assert_eq!(
+        (world.status()["host"].as_str(), world.jobs_ever()),
+        (Some("login2"), 1)
+    );
+
+    let logins = world.ssh_logins();
+    world.kill("-9", |line| line.contains("--llmjob-role relay"));
+    wait_until("a new login", || world.ssh_logins() > logins);
+    http::assert_answers(&url);
+    on_another_machine(&world, "stop m --on slurm:cluster").ok();
+    world.assert_ended("stopped");
+}
+
+#[test]
+fn a_job_on_another_node_reaches_it_over_tls_with_what_env_gives() {
+    let world = World::slurm();
+    let url = world.serve("--unattended --time 10m --bind 0.0.0.0 --tls --name lab");
+    http::assert_answers(&url);
+    world.on_login("true").ok();
+    let ask = r#"eval "$(llmjob env lab)"; echo $OPENAI_BASE_URL; curl -sS $OPENAI_BASE_URL/models; curl -sS $OPENAI_BASE_URL/models -H "x-api-key: $OPENAI_API_KEY""#;
+    let answers = world
+        .on_login(&format!("srun -w gpu02 -t 1 sh -c '{ask}'"))
+        .ok();
+    assert_has(
+        &answers,
+        &["https://login:", "needs its key", "\"id\":\"m\""],
+    );
+    world.llmjob("stop lab").ok();
+
+    world
+        .on_login("llmjob serve m --command 'stand-in --port {port}' --unattended --time 10m")
+        .ok();
+    world
+        .cluster
+        .on("gpu02 alice", "llmjob env m")
+        .fails(1, &["listens only on login", "--bind 0.0.0.0"]);
+    http::assert_answers(
+        &world
+            .llmjob("attach m --on slurm:cluster --port auto --detach")
+            .ok(),
+    );
+    world.write("state/elsewhere/m/pointer.json", "{");
+    world.llmjob("stop m").fails(1, &["stop m --on TARGET"]);
+    world.llmjob("stop m --on slurm:cluster").ok();
+    world.assert_released();
+}
+
+#[test]
+fn what_cannot_be_unattended_is_refused_and_a_site_that_forbids_it_gets_a_warning() {
+    let world = World::slurm();
+    let serve = |flags: &str| {
+        world.llmjob(&format!(
+            "serve --unattended --detach {}",
+            world.stand_in(flags)
+        ))
+    };
+    let logins = world.ssh_logins();
+    serve("").fails(2, &["needs an end", "--for"]);
+    serve("--for 1h --on slurm:other").fails(2, &["one login node"]);
+    world
+        .llmjob("serve m --command 'x {port}' --image i --on k8s --for 1h --unattended")
+        .fails(2, &["needs a login node"]);
+    assert_eq!(world.ssh_logins(), logins);
+    serve("--for 1h -p nowhere").fails(1, &["nowhere"]);
+    assert_eq!(world.llmjob("ls --json").json(), json!([]));
+
+    world.configure("[profiles.'slurm:cluster']\nsite = 'TACC'\npoll = '1s'\nstore = '~/models'");
+    assert_has(
+        &serve("--time 10m").outcome().stderr,
+        &["TACC does not allow lasting processes"],
+    );
+    world.llmjob("stop").ok();
+    world.assert_ended("stopped");
+}
+
+#[test]
+fn a_batch_runs_there_with_the_laptop_closed_and_the_same_command_fetches_its_table() {
+    let world = World::slurm();
+    let slow = json!({ "pace_ms": 300, "max_tokens": 2 })
+        .to_string()
+        .replace('"', "\"\"");
+    let rows: String = (0..24)
+        .map(|row| format!("{row:03},\"{slow}\"\n"))
+        .collect();
+    world.write("home/in.csv", format!("id,text\n{rows}"));
+    let line = format!(
+        "batch in.csv -o out.csv --prompt '{{text}}' --unattended {}",
+        world.stand_in("--env SLOTS=2")
+    );
+    assert_has(
+        &world.llmjob(&line).outcome().stderr,
+        &["sent", "same command"],
+    );
+    assert_eq!(fs::read_dir(world.path("home")).unwrap().count(), 1);
+    assert!(world.processes().is_empty());
+    let [runner] = supervisors(&world)[..] else {
+        panic!()
+    };
+    world.wait_for("ready");
+    signal_there(&world, "KILL", runner);
+    world
+        .llmjob(&format!("{line} --limit 3"))
+        .fails(1, &["have changed", "llmjob stop m-"]);
+
+    world.llmjob(&line).ok();
+    let table = world.read("home/out.csv");
+    assert_eq!(
+        table.lines().filter(|row| row.contains(", 0 1,")).count(),
+        24,
+        "{table}"
+    );
+    assert_has(&table, &["\n007,"]);
+    assert_eq!(world.jobs_ever(), 1);
+    world.assert_ended("stopped");
+    assert_eq!(world.on_login("ls ~/.local/state/llmjob/batches").ok(), "");
+    let logins = world.ssh_logins();
+    world.llmjob(&line).ok();
+    assert_eq!(world.ssh_logins(), logins);
+}
