@@ -2,14 +2,15 @@
 
 import sys
 
-from engines import llamacpp, ollama, prefixes, replicas, start, vllm
+from engines import llamacpp, ollama, start, vllm
 from footprint import batch, download, footprint
 from paths import paths, wan
+from routing import prefixes, replicas, scale
 from waiting import queue
 
 BENCHMARKS = {
     one.__name__: one
-    for one in (paths, wan, llamacpp, ollama, vllm, start, queue, footprint, replicas, prefixes, batch, download)
+    for one in (paths, wan, llamacpp, ollama, vllm, start, queue, footprint, replicas, scale, prefixes, batch, download)
 }
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

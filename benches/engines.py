@@ -1,14 +1,10 @@
-"""What llmjob does to the speed of engines: real ones, several at once, and their start."""
+"""What llmjob does to the speed of engines: real ones, and their start."""
 
-import json
-import random
 import shlex
 import time
-import urllib.request
 
 from harness import (
     FOLDER,
-    STAND_IN,
     TESTBED,
     answers,
     endpoint,
@@ -96,37 +92,3 @@ def start() -> None:
     seconds = interleaved({"script": by_script, "llmjob": by_llmjob}, lambda way: way())
     table({"seconds": seconds})
     report("seconds more than the script", [ours - theirs for theirs, ours in zip(*seconds.values())], [1], at_most=1)
-
-
-def replicas() -> None:
-    """Throughput from one and from eight engines of two slots each."""
-    rates = []
-    for count in (1, 8):
-        with endpoint("many", f"{STAND_IN} --on cluster --replicas {count} --parallel 2 --env SLOTS=2") as address:
-            wait_until(lambda count=count: status("many")["models"][0]["replicas"] == count)  # type: ignore[misc]
-            rates.append(load(address, 4 * count, 5, max_tokens=1, pace_ms=50)["requests_per_second"])
-    print(f"1 replica: {rates[0]:.1f} requests/s; 8 replicas: {rates[1]:.1f}, or {rates[1] / rates[0]:.2f} times")
-
-
-def prefixes() -> None:
-    """First token from two real llama-servers, for four long documents that are each asked about four times."""
-    dice = random.Random(1)
-    words = ["river", "stone", "market", "winter", "engine", "garden", "letter", "signal", "harbour", "forest"]
-    documents = [" ".join(dice.choices(words, k=500)) for _ in range(4)]
-    order = dice.sample(documents * 4, 16)
-
-    def mean_wait(addresses: list[str]) -> float:
-        started = time.monotonic()
-        for turn, document in enumerate(order):
-            body = {"messages": [{"role": "user", "content": f"{document} Question {turn}?"}], "max_tokens": 1}
-            url = f"http://{addresses[turn % len(addresses)]}/v1/chat/completions"
-            urllib.request.urlopen(url, json.dumps(body).encode()).read()
-        return (time.monotonic() - started) / len(order)
-
-    model = f"{TESTBED}/models/chat.gguf --on local --context 1024 --parallel 4 --cpus 1"
-    with endpoint("a", model) as first, endpoint("b", model) as second:
-        in_turn = mean_wait([first, second])
-    with endpoint("both", f"{model} --replicas 2") as address:
-        wait_until(lambda: status("both")["models"][0]["replicas"] == 2)
-        ours = mean_wait([address])
-    print(f"first token: {in_turn:.2f} s round-robin, {ours:.2f} s by prefix, or {ours / in_turn:.2f} of it")

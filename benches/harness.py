@@ -86,9 +86,9 @@ def interleaved[Way](ways: dict[str, Way], measure: Callable[[Way], float]) -> d
 
 
 def table(columns: dict[str, dict[str, list[float]]]) -> None:
-    print(f"{'':22}", *(f"{name:>22}" for name in columns))
+    print(f"{'':24}", *(f"{name:>22}" for name in columns))
     for way in next(iter(columns.values())):
-        print(f"{way:22}", *(f"{statistics.median(column[way]):22,.1f}" for column in columns.values()))
+        print(f"{way:24}", *(f"{statistics.median(column[way]):22,.1f}" for column in columns.values()))
 
 
 def report(what: str, ours: list[float], theirs: list[float], at_least: float = -inf, at_most: float = inf) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import peers
 from harness import FOLDER, STAND_IN, endpoint, interleaved, load, report, table
 
-FAR, NEAR, TUNNEL, BOTH = "llmjob, slurm:HOST", "llmjob, local", "ssh -L", "ssh -L + vllm-router"
+FAR, NEAR, TUNNEL = "llmjob, slurm:HOST", "llmjob, local", "ssh -L"
 ROUTERS = ("vllm-router", "sglang-router")
 
 
@@ -37,7 +37,7 @@ def paths() -> None:
         near, far = start(peers.engine()), start(peers.tunnel("cluster"))
         ways = {
             TUNNEL: far,
-            BOTH: start(peers.router("vllm-router", far)),
+            **{f"{TUNNEL} + {name}": start(peers.router(name, far)) for name in ROUTERS},
             FAR: start(endpoint("far", f"{STAND_IN} --on cluster")),
             "nginx": start(peers.nginx(near)),
             **{name: start(peers.router(name, near)) for name in ROUTERS},
@@ -53,8 +53,9 @@ def paths() -> None:
             columns[measure]["LiteLLM"] = [load(slow, clients, 1.5, **fields)[measure]]
     table(columns)
     latency, requests, delay, tokens, stall = columns.values()
-    report("slurm:HOST latency, of ssh -L + vllm-router's", latency[FAR], latency[BOTH], at_most=0.8)
-    report("slurm:HOST requests/s, of ssh -L + vllm-router's", requests[FAR], requests[BOTH], at_least=1.5)
+    for both in (f"{TUNNEL} + {name}" for name in ROUTERS):
+        report(f"slurm:HOST latency, of {both}'s", latency[FAR], latency[both], at_most=0.8)
+        report(f"slurm:HOST requests/s, of {both}'s", requests[FAR], requests[both], at_least=2)
     report("slurm:HOST token delay, of ssh -L's", delay[FAR], delay[TUNNEL], at_most=1)
     report("slurm:HOST longest delay on one stream, in ms", [max(stall[FAR])], [1], at_most=40)
     report("slurm:HOST tokens/s, of ssh -L's", tokens[FAR], tokens[TUNNEL], at_least=1)
@@ -84,13 +85,18 @@ def wan() -> None:
                     raise RuntimeError("the upload outlasted the streams")
                 return float(streams.result()["token_delay_max_ms"] - 25)
 
+        def large_answer(address: str) -> float:
+            return float(load(address, 1, 0, max_tokens=1, padding=20_000_000)["latency_p50_us"] / 1e3)
+
         columns = {
+            "20_mb_answer_ms": interleaved(ways, large_answer),
             "first_token_ms": interleaved(ways, lambda address: first_token(address, 0.5)),
             "on_a_new_connection_ms": interleaved(ways, lambda address: first_token(address, 0)),
             "added_by_an_upload_ms": interleaved(ways, delay_beside_upload),
         }
     table(columns)
-    kept, new, added = (column[FAR] for column in columns.values())
+    large, kept, new, added = (column[FAR] for column in columns.values())
+    report("a 20 MB answer, of ssh -L's time", large, columns["20_mb_answer_ms"][TUNNEL], at_most=1.2)
     report("first token, in round trips", kept, [50], at_most=1.2)
     report("the same on a new connection", new, [50], at_most=1.2)
     report("longest delay that a 20 MB upload adds, in ms", [max(added)], [1], at_most=100)

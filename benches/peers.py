@@ -6,7 +6,10 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from harness import FOLDER, TESTBED, answers, free_port, process, wait_until
+from harness import FOLDER, TESTBED, answers, free_port, process, run, wait_until
+
+# What the routers' docs offer to take work off each request.
+LEAN = "--log-level error --disable-retries --disable-circuit-breaker"
 
 
 @contextmanager
@@ -24,17 +27,23 @@ def engine() -> Iterator[str]:
 
 @contextmanager
 def tunnel(host: str) -> Iterator[str]:
-    """The engine runs on the login node, which saves the tunnel a hop. With a terminal, it ends when ssh does."""
-    command = shlex.quote(f"bash -lc 'stand-in --port {(port := free_port())}'")
-    with serving(f"ssh -tt -L {port}:127.0.0.1:{port} {host} {command}", port) as address:
-        yield address
+    """`ssh -L` through the login node, to an engine in a job."""
+    port = free_port()
+    job = shlex.quote(f"sbatch -w gpu02 -J tunnel -t 30 -o /dev/null --wrap 'stand-in --public --port {port}'")
+    run(f"ssh cluster {shlex.quote(f'bash -lc {job}')}")
+    try:
+        with serving(f"ssh -N -L {port}:gpu02:{port} {host}", port) as address:
+            yield address
+    finally:
+        run("ssh cluster scancel -n tunnel")
 
 
 @contextmanager
-def router(name: str, worker: str) -> Iterator[str]:
+def router(name: str, *workers: str, policy: str = "round_robin") -> Iterator[str]:
     python, module, port = TESTBED / name / "bin/python", name.replace("-", "_"), free_port()
-    flags = f"--prometheus-port {free_port()} --prometheus-host 127.0.0.1 --log-level error"
-    line = f"{python} -m {module}.launch_router --host 127.0.0.1 --port {port} --worker-urls http://{worker} {flags}"
+    flags = f"--policy {policy} {LEAN} --prometheus-port {free_port()} --prometheus-host 127.0.0.1"
+    urls = " ".join(f"http://{worker}" for worker in workers)
+    line = f"{python} -m {module}.launch_router --host 127.0.0.1 --port {port} --worker-urls {urls} {flags}"
     with serving(line, port) as address:
         yield address
 

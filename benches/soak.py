@@ -66,6 +66,16 @@ def kill(victim: str, supervisor: int) -> None:
         outcomes[f"killed {victim}"] += 1
 
 
+def change(dice: random.Random) -> None:
+    """Of the two engines, one may come and go. So may a second model, which nobody asks for."""
+    wait_until(is_ready)
+    now = status("soak")
+    extra = "--remove extra" if len(now["models"]) > 1 else "--add extra"
+    flags = dice.choice([f"--replicas {dice.choice([1, 2, 2])}", "--for +1m", extra])
+    run(f"llmjob set soak {flags}")
+    outcomes[f"set {flags.split()[0]}"] += 1
+
+
 def metric(address: str, name: str) -> float:
     lines = urllib.request.urlopen(f"http://{address}/metrics").read().decode().splitlines()
     return next(float(line.split()[-1]) for line in lines if line.startswith(f"llmjob_{name}"))
@@ -85,7 +95,7 @@ def holdings_at_rest(address: str, supervisor: int) -> dict[str, float] | None:
 
 
 print(f"{SECONDS} s with seed {SEED}")
-dice, victims, rests = random.Random(SEED), list[str](), []
+dice, victims, rests = random.Random(SEED), list[str | None](), []
 with endpoint("soak", f"{STAND_IN} --on cluster --replicas 2 --time {WALLTIME}s --for 1d") as address:
     supervisor = status("soak")["pid"]
     for phase in range(PHASES):
@@ -98,8 +108,11 @@ with endpoint("soak", f"{STAND_IN} --on cluster --replicas 2 --time {WALLTIME}s 
             thread.start()
         while (pause := dice.uniform(2, 8)) < until - time.monotonic():
             time.sleep(pause)
-            victims = victims or dice.sample(["engine", "agent", "ssh", "relay"], 4)
-            kill(victims.pop(), supervisor)
+            victims = victims or dice.sample(["engine", "agent", "ssh", "relay", None], 5)
+            if victim := victims.pop():
+                kill(victim, supervisor)
+            else:
+                change(dice)
         for thread in threads:
             thread.join()
         rests.append(wait_until(lambda: holdings_at_rest(address, supervisor)))

@@ -18,6 +18,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::Agent;
 use crate::error::{Context, Kind, Result};
+use crate::link::cork::Corked;
 use crate::link::delta::Packer;
 use crate::link::{ASSIGN_PATH, DECLINED_HEADER, ENGINE_HEADER, PACKED_HEADER, http2};
 use crate::openai::{self, ApiError};
@@ -77,7 +78,7 @@ async fn converse(agent: Arc<Agent>, acceptor: TlsAcceptor, stream: impl Io + 's
         async move { Ok::<_, Infallible>(answer(agent, request).await) }
     });
     http2::server()
-        .serve_connection(TokioIo::new(stream), service)
+        .serve_connection(TokioIo::new(Corked::new(stream)), service)
         .await
         .ok();
 }

@@ -3,53 +3,108 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hasher};
 
+use serde_json::value::RawValue;
+
 use crate::types::ModelId;
 
-/// Shorter prefixes are quick to evaluate anywhere.
+/// In bytes. Shorter prefixes are quick to evaluate anywhere.
 const BLOCK: usize = 512;
-const MOST_BLOCKS: usize = 256;
+const MOST_PREFIXES: usize = 256;
 const GENERATION: usize = 1 << 15;
 
-/// A hash for each whole block of a prompt, which covers all the blocks before it too.
+/// A prompt up to the end of each of its messages, and of each block within one. The shortest is first.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Prefixes(Vec<u64>);
+pub(super) struct Prefixes {
+    hashes: Vec<Prefix>,
+    /// Of the whole prompt.
+    length: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Prefix {
+    hash: u64,
+    length: usize,
+}
+
+/// Where the longest prefix of a prompt has gone before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Match<K> {
+    pub replica: K,
+    pub length: usize,
+    /// Whether it was a whole prompt, as a conversation's last turn is. Otherwise the two only begin alike.
+    pub continues: bool,
+}
 
 impl Prefixes {
+    /// `prompt` is JSON: a list of messages, or anything else.
     pub fn of(model: ModelId, prompt: &[u8]) -> Self {
+        let mut prefixes = Self::default();
+        if prompt.len() < BLOCK {
+            return prefixes;
+        }
+        let is_list_of_messages = prompt
+            .strip_prefix(b"[")
+            .is_some_and(|rest| rest.trim_ascii_start().starts_with(b"{"));
+        let messages = is_list_of_messages
+            .then(|| serde_json::from_slice::<Vec<&RawValue>>(prompt).ok())
+            .flatten();
+        let pieces = messages.map_or(vec![prompt], |all| {
+            all.iter().map(|message| message.get().as_bytes()).collect()
+        });
         let mut hasher = DefaultHasher::new();
         hasher.write_u32(model.0);
-        let mut hashes = Vec::new();
-        for block in prompt.chunks_exact(BLOCK).take(MOST_BLOCKS) {
+        for block in pieces.iter().flat_map(|piece| piece.chunks(BLOCK)) {
             hasher.write(block);
-            hashes.push(hasher.finish());
+            prefixes.length += block.len();
+            if prefixes.length >= BLOCK {
+                prefixes.hashes.push(Prefix {
+                    hash: hasher.finish(),
+                    length: prefixes.length,
+                });
+            }
+            if prefixes.hashes.len() == MOST_PREFIXES {
+                break;
+            }
         }
-        Self(hashes)
+        prefixes
+    }
+
+    /// In bytes. It is 0 for a prompt too short to be worth a detour.
+    pub fn length(&self) -> usize {
+        self.length
     }
 }
 
 /// Two generations, of which the older is dropped whole, bound the memory.
 #[derive(Default)]
 pub(super) struct Affinity<K> {
-    recent: HashMap<u64, K>,
-    older: HashMap<u64, K>,
+    recent: HashMap<u64, Match<K>>,
+    older: HashMap<u64, Match<K>>,
 }
 
 impl<K: Copy> Affinity<K> {
-    /// The replica that last got the longest prefix that any has seen.
-    pub fn favourite(&self, prefixes: &Prefixes) -> Option<K> {
-        prefixes
-            .0
-            .iter()
-            .rev()
-            .find_map(|hash| self.recent.get(hash).or(self.older.get(hash)))
-            .copied()
+    pub fn longest_match(&self, prefixes: &Prefixes) -> Option<Match<K>> {
+        let known = |prefix: &Prefix| {
+            self.recent
+                .get(&prefix.hash)
+                .or(self.older.get(&prefix.hash))
+        };
+        prefixes.hashes.iter().rev().find_map(known).copied()
     }
 
     pub fn remember(&mut self, prefixes: &Prefixes, replica: K) {
         if self.recent.len() >= GENERATION {
             self.older = std::mem::take(&mut self.recent);
         }
-        self.recent
-            .extend(prefixes.0.iter().map(|hash| (*hash, replica)));
+        for Prefix { hash, length } in prefixes.hashes.iter().copied() {
+            self.recent.insert(
+                hash,
+                Match {
+                    replica,
+                    length,
+                    continues: length == prefixes.length,
+                },
+            );
+        }
     }
 }

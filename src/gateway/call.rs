@@ -20,7 +20,7 @@ use super::request_log::Entry;
 use super::sse::Dialect;
 use super::{Gateway, additions};
 use crate::link::delta::Unpacked;
-use crate::link::{DECLINED_HEADER, ENGINE_HEADER, ORIGIN};
+use crate::link::{DECLINED_HEADER, ENGINE_HEADER, ORIGIN, Reading};
 use crate::openai::{ApiError, Fields};
 use crate::translate::{Api, Repairer};
 
@@ -244,12 +244,19 @@ impl Call {
         replica: &Replica,
         body: Bytes,
     ) -> Result<http::Response<Unpacked>, Failure> {
+        let may_stream = self.wants_stream() || self.fields.has("stream");
+        let reading = if may_stream {
+            Reading::AsItComes
+        } else {
+            Reading::Whole
+        };
         send(
             replica,
             self.method.clone(),
             &self.path,
             self.headers.clone(),
             body,
+            reading,
         )
         .await
     }
@@ -274,6 +281,7 @@ async fn send(
     path: &str,
     mut headers: HeaderMap,
     body: Bytes,
+    reading: Reading,
 ) -> Result<http::Response<Unpacked>, Failure> {
     headers.insert(ENGINE_HEADER, replica.key.replica.0.into());
     let request = Request::builder()
@@ -282,7 +290,7 @@ async fn send(
         .body(Full::new(body));
     let mut request = request.map_err(|error| Failure::Broken(ApiError::invalid(error)))?;
     *request.headers_mut() = headers;
-    match replica.link.send(request).await {
+    match replica.link.send(request, reading).await {
         Ok(response) if response.headers().contains_key(DECLINED_HEADER) => Err(Failure::Declined),
         Ok(response) if response.status() == StatusCode::BAD_GATEWAY => {
             Err(Failure::Broken(broken("the engine closed the connection")))
@@ -314,9 +322,16 @@ pub(super) async fn ask(
     path: &str,
     body: Bytes,
 ) -> Result<(StatusCode, Bytes), ApiError> {
-    let response = send(replica, method, path, HeaderMap::new(), body)
-        .await
-        .map_err(|_| broken("the engine does not answer"))?;
+    let response = send(
+        replica,
+        method,
+        path,
+        HeaderMap::new(),
+        body,
+        Reading::Whole,
+    )
+    .await
+    .map_err(|_| broken("the engine does not answer"))?;
     let status = response.status();
     Ok((
         status,

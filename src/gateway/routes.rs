@@ -134,6 +134,15 @@ async fn page() -> impl IntoResponse {
 async fn page_data(State(gateway): Shared, Extension(person): Asker) -> Json<Value> {
     let mut status = gateway.status.borrow().clone();
     status.keys = keys_seen_by(&gateway, &person);
+    for model in gateway.models() {
+        if let Some(own) = status
+            .models
+            .iter_mut()
+            .find(|known| known.name == model.name)
+        {
+            own.counts = gateway.counts(&model);
+        }
+    }
     if !person.is_owner() {
         return Json(dashboard::data_for_key(status, &person.name));
     }

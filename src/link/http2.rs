@@ -5,8 +5,9 @@ use std::time::Duration;
 use hyper::{client, server};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 
-/// What one upload, or the whole link inside the relay, can have in flight.
-const STREAM_WINDOW: u32 = 2 << 20;
+/// What one upload or whole answer, or a link inside the relay, can have in flight. It is renewed once half is used, and
+/// the other half is what ssh allows.
+const STREAM_WINDOW: u32 = 4 << 20;
 /// As large as HTTP/2 allows, so that stalled streams never starve the others.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 /// More than the gateway lets through.

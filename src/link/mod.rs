@@ -1,11 +1,12 @@
 //! The link between supervisor and agent: HTTP/2 inside mutually authenticated TLS, over any byte stream.
 
+pub(crate) mod cork;
 pub(crate) mod delta;
 pub(crate) mod http2;
 pub(crate) mod tls;
 pub(crate) mod v1;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -18,6 +19,7 @@ use tokio::io::AsyncBufRead;
 use tokio_util::io::StreamReader;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::cork::Corked;
 use self::delta::Unpacked;
 use crate::error::{Context, Error, Result};
 use crate::os::sockets::{self, Stream};
@@ -36,44 +38,85 @@ pub(crate) const ASSIGN_PATH: &str = "/replicas";
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 /// What a client that stops reading leaves in the gateway. Packed, it is some 20,000 tokens for each round trip.
-const ANSWER_WINDOW: u32 = 256 << 10;
+const NARROW_WINDOW: u32 = 256 << 10;
 const LOST: &str = "the link to the job was lost";
 
-/// The supervisor's end. The connection closes when the last clone is dropped.
+/// The supervisor's end. Its connections close when the last clone is dropped.
+///
+/// HTTP/2 gives every answer on a connection the same window. A stream needs a narrow one, since its client may stop
+/// reading. An answer that is read whole needs a wide one, or it takes a round trip for each window.
 #[derive(Clone)]
 pub(crate) struct Link {
+    narrow: Connection,
+    wide: Arc<OnceLock<Connection>>,
+}
+
+#[derive(Clone)]
+struct Connection {
     sender: SendRequest<Full<Bytes>>,
-    _connection_task: Arc<AbortOnDropHandle<hyper::Result<()>>>,
+    _task: Arc<AbortOnDropHandle<hyper::Result<()>>>,
+}
+
+/// How an answer will be read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reading {
+    AsItComes,
+    Whole,
+}
+
+impl Connection {
+    async fn open(stream: Stream, identity: &Identity, reading: Reading) -> Result<Self> {
+        let secured = tokio::time::timeout(HANDSHAKE_TIMEOUT, identity.connect(stream)).await;
+        let secured = secured.context("the agent does not answer")??;
+        let mut builder = http2::client();
+        if reading == Reading::AsItComes {
+            builder.initial_stream_window_size(NARROW_WINDOW);
+        }
+        let (sender, task) = builder
+            .handshake(TokioIo::new(Corked::new(secured)))
+            .await
+            .context(LOST)?;
+        Ok(Self {
+            sender,
+            _task: Arc::new(AbortOnDropHandle::new(tokio::spawn(task))),
+        })
+    }
 }
 
 impl Link {
     pub async fn open(stream: Stream, identity: &Identity) -> Result<Self> {
-        let secured = tokio::time::timeout(HANDSHAKE_TIMEOUT, identity.connect(stream)).await;
-        let secured = secured.context("the agent does not answer")??;
-        let handshake = http2::client()
-            .initial_stream_window_size(ANSWER_WINDOW)
-            .handshake(TokioIo::new(secured));
-        let (sender, connection_task) = handshake.await.context(LOST)?;
         Ok(Self {
-            sender,
-            _connection_task: Arc::new(AbortOnDropHandle::new(tokio::spawn(connection_task))),
+            narrow: Connection::open(stream, identity, Reading::AsItComes).await?,
+            wide: Arc::default(),
         })
     }
 
-    pub fn is_closed(&self) -> bool {
-        self.sender.is_closed()
+    /// Adds the connection for whole answers. Without it they go the same way as streams.
+    pub async fn widen(&self, stream: Stream, identity: &Identity) -> Result<()> {
+        self.wide
+            .set(Connection::open(stream, identity, Reading::Whole).await?)
+            .ok();
+        Ok(())
     }
 
-    pub async fn send(&self, mut request: Request<Full<Bytes>>) -> Result<Response<Unpacked>> {
+    pub fn is_closed(&self) -> bool {
+        self.narrow.sender.is_closed()
+    }
+
+    pub async fn send(
+        &self,
+        mut request: Request<Full<Bytes>>,
+        reading: Reading,
+    ) -> Result<Response<Unpacked>> {
         request
             .headers_mut()
             .insert(PACKED_HEADER, HeaderValue::from_static("1"));
-        let mut response = self
-            .sender
-            .clone()
-            .send_request(request)
-            .await
-            .context(LOST)?;
+        let wide = self
+            .wide
+            .get()
+            .filter(|wide| reading == Reading::Whole && !wide.sender.is_closed());
+        let mut sender = wide.unwrap_or(&self.narrow).sender.clone();
+        let mut response = sender.send_request(request).await.context(LOST)?;
         let is_packed = response.headers_mut().remove(PACKED_HEADER).is_some();
         Ok(response.map(|body| Unpacked::new(body, is_packed)))
     }
@@ -111,7 +154,7 @@ impl Link {
         let request = Request::post(format!("{ORIGIN}{path}"))
             .body(Full::new(body))
             .context(LOST)?;
-        let response = self.send(request).await?;
+        let response = self.send(request, Reading::AsItComes).await?;
         if !response.status().is_success() {
             return Err(Error::new(format!(
                 "the agent answered {} to {path}",
@@ -150,9 +193,13 @@ impl Link {
             let _far = far;
             connection.await
         });
-        Self {
+        let narrow = Connection {
             sender,
-            _connection_task: Arc::new(AbortOnDropHandle::new(connection_task)),
+            _task: Arc::new(AbortOnDropHandle::new(connection_task)),
+        };
+        Self {
+            narrow,
+            wide: Arc::default(),
         }
     }
 }

@@ -167,7 +167,7 @@ pub(super) async fn run(command: &Command) -> Result<Output> {
 }
 
 /// Starts a command whose stdin and stdout are one socket, so that it sees the end when the stream is dropped.
-pub(super) fn spawn_on_socket(
+fn spawn_on_socket(
     command: &mut tokio::process::Command,
 ) -> std::io::Result<(tokio::process::Child, Stream)> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;

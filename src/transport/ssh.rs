@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::askpass::{ASKPASS_SOCKET, Dialogue, Prompter, Stuck};
 use super::install::{self, Installed};
-use super::operation::{self, Command, spawn_on_socket};
+use super::operation::{self, Command};
 use super::relay::Relay;
 use super::shell::{LET_IN, NoShell, Shell};
 use crate::error::{Context, Error, Hint, Kind, Result};
@@ -187,9 +187,18 @@ impl Login {
         let folder = files::socket_folder()?;
         let socket = folder.path().join("askpass");
         let questions = UnixListener::bind(&socket).context("cannot listen for ssh's questions")?;
-        let (mut child, stream) = spawn_on_socket(&mut self.command(&socket).await?)
+        let mut child = self
+            .command(&socket)
+            .await?
+            .spawn()
             .context("cannot run ssh")
             .hint("install the OpenSSH client")?;
+        let pipes = child
+            .stdout
+            .take()
+            .zip(child.stdin.take())
+            .context(CLOSED)?;
+        let stream = Box::new(tokio::io::join(pipes.0, pipes.1));
         let mut dialogue = Dialogue::new(questions, child.stderr.take());
 
         let mut shell = Shell::new(stream)?;
@@ -258,6 +267,9 @@ impl Login {
                 "DISPLAY",
                 os::var("DISPLAY").unwrap_or_else(|| "none".into()),
             )
+            // Unlike a socket, a pipe does not wake its writer each time that it is read.
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         let arguments: Vec<_> = command
             .get_args()

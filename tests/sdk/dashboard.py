@@ -164,7 +164,8 @@ def check_truth(page):
     status = json.loads(llmjob("status", "--json"))
     expect(fact(page, "Node")).to_have_text(status["jobs"][0]["node"])
     expect(fact(page, "Node")).to_be_in_viewport()
-    expect(fact(page, "Times are in")).to_have_text(re.compile("Asia/Kath?mandu"))
+    expect(fact(page, "Times are in")).to_have_text("Asia/Kathmandu")
+    expect(page.locator("#log")).to_contain_text(re.compile(r"llmjob \w{3} \d+, [\d:]{8}: m is ready"))
     times = (status["history"][-1]["at"], status["ends_at"])
     there = [datetime.fromisoformat(at).astimezone(ZoneInfo("Asia/Kathmandu")) for at in times]
     expect(page.locator("#history time").first).to_contain_text(f"{there[0]:%H:%M}")

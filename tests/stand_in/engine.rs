@@ -1,5 +1,5 @@
 //! A stand-in for an inference server. Run as `llama-server` or `ollama` it imitates that engine's start-up and
-//! reports; otherwise it takes `--port N`.
+//! reports; otherwise it takes `--port N`, and `--public` to listen on every address.
 //!
 //! Its answer is " 0 1 2 ...". If the temperature is above 0, each number also carries the seed, or a random one.
 //!
@@ -10,7 +10,8 @@
 //! Request fields: `pace_ms`, `busy` (spin while pacing), `die_after` (exit after that many tokens, once for each
 //! `user`), `crash` (exit, every time), `quiet_after` (end the stream there as if all were well), `unframed` (end the
 //! response by closing the connection), `status` (until the note `mended` exists, or only the first `times`), `stamp`
-//! (tokens are their send times), `field` (the delta's key), and `raw` (hex chunks to send as they are; `null` waits
+//! (tokens are their send times), `padding` (that many more bytes in a whole answer), `field` (the delta's key),
+//! and `raw` (hex chunks to send as they are; `null` waits
 //! for the note `go`).
 //! A first message that is a JSON object gives such fields too, since some routers drop those that they do not know.
 
@@ -139,8 +140,13 @@ async fn main() {
             .await
             .unwrap(),
         None => {
-            let address = flag("--port")
-                .map_or_else(|| var("OLLAMA_HOST"), |port| format!("127.0.0.1:{port}"));
+            let ip = if arguments.iter().any(|word| word == "--public") {
+                "0.0.0.0"
+            } else {
+                "127.0.0.1"
+            };
+            let address =
+                flag("--port").map_or_else(|| var("OLLAMA_HOST"), |port| format!("{ip}:{port}"));
             let listener = tokio::net::TcpListener::bind(address).await.unwrap();
             axum::serve(
                 listener.tap_io(|stream| stream.set_nodelay(true).unwrap()),
@@ -355,6 +361,9 @@ async fn answer(mut request: Value) -> Response {
     if request["stream"] != true {
         let mut text = String::new();
         let mut reply = head;
+        if let Some(length) = request["padding"].as_u64() {
+            reply["padding"] = "x".repeat(length as usize).into();
+        }
         while let Some(token) = answer.token().await {
             text += &token;
         }

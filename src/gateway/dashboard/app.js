@@ -210,10 +210,13 @@ function showTables({ status, person }) {
 const TRAFFIC = ["Requests", "Errors", "Tokens in", "Tokens out"];
 const traffic = (counts) => ["requests", "errors", "tokens_in", "tokens_out"].map((name) => number(counts?.[name]));
 
+/** The agent writes its times in UTC. */
+const inOurZone = (log) => log.replace(/^llmjob (\d{4}-[\d-]+T[\d:]+Z):/gm, (_, at) => `llmjob ${clock(seconds(at), "logged")}:`);
+
 /** Lines are only added at the end, so those that are being read stay where they are. */
 function showLog(log, offsets) {
   const box = $("log");
-  if (!offsets) return setText(box, log ?? "");
+  if (!offsets) return setText(box, log);
   // A log that has grown too long starts again in a new file.
   if (offsets.at(-1) < view.lastLogOffset) view.lastLogOffset = -1;
   const hasGap = view.lastLogOffset >= 0 && offsets[0] > view.lastLogOffset;
@@ -236,7 +239,7 @@ function showPast({ status, log, log_offsets, person }) {
     badge.dataset.state = state;
     return el("li", "", el("time", "", clock(seconds(at), "day")), badge, el("p", "", detail));
   }));
-  showLog(log, log_offsets);
+  showLog(inOurZone(log ?? ""), log_offsets);
 }
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;

@@ -61,6 +61,7 @@ const CLOCKS = {
   second: { ...TIME, second: "2-digit" },
   minute: TIME,
   day: { ...DAY, ...TIME },
+  logged: { ...DAY, ...TIME, second: "2-digit" },
   full: { ...DAY, ...TIME, year: "numeric" },
 };
 const zone = { asked: null, name: null, formats: null };
@@ -72,12 +73,10 @@ function useZone(asked) {
     Object.entries(CLOCKS).map(([kind, options]) => [kind, new Intl.DateTimeFormat(undefined, { ...options, timeZone })]),
   );
   try {
-    Object.assign(zone, { asked, formats: formatsIn(asked) });
+    Object.assign(zone, { asked, name: asked.replace(/^[+-]/, "UTC$&"), formats: formatsIn(asked) });
   } catch {
-    Object.assign(zone, { asked, formats: formatsIn("UTC") });
+    Object.assign(zone, { asked, name: "UTC", formats: formatsIn("UTC") });
   }
-  zone.name = /^[+-]/.test(zone.formats.minute.resolvedOptions().timeZone) ? `UTC${asked}`
-    : zone.formats.minute.resolvedOptions().timeZone;
 }
 
 const clock = (time, kind) => (known(time) ? zone.formats[kind].format(time * 1000) : UNKNOWN);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Class, Want};
 use crate::engine::{Engine, Quirks};
-use crate::gateway::affinity::Affinity;
+use crate::gateway::affinity::{Affinity, Match};
 use crate::link::Link;
 use crate::types::{JobId, ModelId, ReplicaId, Serving};
 
@@ -13,6 +13,9 @@ use crate::types::{JobId, ModelId, ReplicaId, Serving};
 pub(crate) const ASSUMED_SLOTS: usize = 8;
 /// Each further crash that a request is part of divides the company that it may have by this.
 const NARROWING: usize = 8;
+
+/// A shared prefix draws prompts to one replica until that has read this many times its length more than another.
+const LEAD_FOR_A_PREFIX: usize = 2;
 
 /// One replica among all of an endpoint's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,6 +58,8 @@ pub(super) struct Replicas {
     /// Also of replicas that take no more.
     loads: BTreeMap<ReplicaKey, Load>,
     affinity: Affinity<ReplicaKey>,
+    /// For each of `all`: the bytes of prompts that it has been sent and did not have. They are what fills its cache.
+    read: Vec<usize>,
     /// Where the search starts. It moves on, so that equally idle replicas all get work.
     first: usize,
     /// Whether several people share them.
@@ -84,6 +89,21 @@ impl Replica {
 impl Replicas {
     pub fn set(&mut self, replicas: Vec<Arc<Replica>>) {
         self.slots = replicas.iter().map(|replica| replica.slots()).sum();
+        let read_by = |key| {
+            self.all
+                .iter()
+                .position(|known| known.key == key)
+                .map(|at| self.read[at])
+        };
+        let least = replicas
+            .iter()
+            .filter_map(|replica| read_by(replica.key))
+            .min()
+            .unwrap_or(0);
+        self.read = replicas
+            .iter()
+            .map(|replica| read_by(replica.key).unwrap_or(least))
+            .collect();
         self.all = replicas;
     }
 
@@ -128,19 +148,34 @@ impl Replicas {
         (limits.all(|limit| count < limit) && !replica.link.is_closed()).then_some(count)
     }
 
-    /// The position and the load of the least busy replica that has room.
+    /// The position and the load of the least busy replica that has room. Among equals, a long prompt goes to the one
+    /// that has read least.
     fn least_busy(&self, want: &Want) -> Option<(usize, usize)> {
         let first = self.first.min(self.all.len());
+        let is_long = want.prefixes.length() > 0;
         (first..self.all.len())
             .chain(0..first)
             .filter_map(|at| Some((at, self.load_if_free(&self.all[at], want)?)))
-            .min_by_key(|(_, load)| *load)
+            .min_by_key(|(at, load)| (*load, if is_long { self.read[*at] } else { 0 }))
     }
 
-    /// The position of the replica that has the prompt's prefix cached, unless it is much busier than the least.
-    fn favourite(&self, want: &Want, least_load: usize) -> Option<usize> {
-        let key = self.affinity.favourite(&want.prefixes)?;
-        let at = self.all.iter().position(|replica| replica.key == key)?;
+    /// The position of the replica that has the prompt's start cached, unless it is much busier than the least busy.
+    fn favourite(
+        &self,
+        want: &Want,
+        cached: Match<ReplicaKey>,
+        least: usize,
+        least_load: usize,
+    ) -> Option<usize> {
+        let at = self
+            .all
+            .iter()
+            .position(|replica| replica.key == cached.replica)?;
+        // A system prompt that all conversations share would otherwise crowd them all into one cache.
+        if !cached.continues && self.read[at] > self.read[least] + LEAD_FOR_A_PREFIX * cached.length
+        {
+            return None;
+        }
         let replica = &self.all[at];
         let tolerance = replica
             .serving
@@ -152,11 +187,19 @@ impl Replicas {
     /// Counts the request on the replica that suits it best. `None` if none has room.
     pub fn choose(&mut self, want: &Want) -> Option<Share> {
         let (least, least_load) = self.least_busy(want)?;
-        let favourite = self.favourite(want, least_load);
+        let cached = self.affinity.longest_match(&want.prefixes);
+        let favourite = cached.and_then(|cached| {
+            Some((
+                self.favourite(want, cached, least, least_load)?,
+                cached.length,
+            ))
+        });
         if favourite.is_none() {
             self.first = least + 1;
         }
-        let replica = self.all[favourite.unwrap_or(least)].clone();
+        let (at, cached_length) = favourite.unwrap_or((least, 0));
+        self.read[at] += want.prefixes.length().saturating_sub(cached_length);
+        let replica = self.all[at].clone();
         self.affinity.remember(&want.prefixes, replica.key);
         let company = replica.company_for(want);
         let load = self.loads.entry(replica.key).or_default();

@@ -2,6 +2,7 @@ use std::pin::Pin;
 
 use axum::response::IntoResponse;
 use futures_util::FutureExt;
+use serde_json::json;
 
 use super::*;
 use crate::link::Link;
@@ -170,4 +171,44 @@ async fn many_replicas_are_all_filled_and_the_bound_grows_with_their_slots() {
         (slots, slots * WAITING_FOR_EACH_SLOT)
     );
     drop(requests);
+}
+
+#[tokio::test]
+async fn conversations_that_share_a_system_prompt_spread_out_and_each_stays_where_it_began() {
+    let queue = queue_of(4, 4).await;
+    let replica_for = async |conversation: usize, turns: usize| {
+        let mut messages = vec![json!({ "role": "system", "content": "Be brief. ".repeat(60) })];
+        for turn in 0..turns {
+            messages.push(
+                json!({ "role": "user", "content": format!("{conversation} {turn} ").repeat(150) }),
+            );
+        }
+        let prefixes = Prefixes::of(MODEL, json!(messages).to_string().as_bytes());
+        let want = Want {
+            model: MODEL,
+            person: Person::for_test(1, None),
+            prefixes,
+            class: Class::Client,
+            suspicion: 0,
+        };
+        queue
+            .acquire(&want, Duration::ZERO)
+            .await
+            .unwrap()
+            .replica
+            .key
+    };
+    let mut homes = Vec::new();
+    for conversation in 0..16 {
+        homes.push(replica_for(conversation, 1).await);
+    }
+    for home in &homes {
+        assert!(
+            (3..=5).contains(&homes.iter().filter(|other| *other == home).count()),
+            "{homes:?}"
+        );
+    }
+    for (conversation, turns) in (2..30).flat_map(|turns| [(0, turns), (9, turns / 2 + 1)]) {
+        assert_eq!(replica_for(conversation, turns).await, homes[conversation]);
+    }
 }

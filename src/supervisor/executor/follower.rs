@@ -54,6 +54,22 @@ impl Follower {
     }
 }
 
+/// The link works without this, so a failure is only noted.
+async fn widen(link: Link, transport: Arc<dyn Transport>, job: JobRef, identity: Identity) {
+    let widened = async {
+        match transport.dial(&job).await? {
+            Some(stream) => link.widen(stream, &identity).await,
+            None => Ok(()),
+        }
+    };
+    if let Err(error) = widened.await {
+        info!(
+            error = format!("{error:#}"),
+            "there is no second connection, so large answers will be slower"
+        );
+    }
+}
+
 impl Watch {
     async fn run(mut self, job: Arc<Mutex<JobRef>>) {
         let mut waiting_since = Instant::now();
@@ -65,6 +81,13 @@ impl Watch {
                 Ok(None) => {}
                 Ok(Some(link)) => {
                     info!(job = %self.job, "the link is up");
+                    let widening = widen(
+                        link.clone(),
+                        self.transport.clone(),
+                        job_ref,
+                        self.identity.clone(),
+                    );
+                    let _widening = AbortOnDropHandle::new(tokio::spawn(widening));
                     let error = self
                         .listen(link)
                         .await
