@@ -4,6 +4,7 @@ use super::client::Client;
 use crate::config::DesiredState;
 use crate::error::{Context, Error, Result};
 use crate::gateway::tls;
+use crate::os::cluster_node;
 use crate::os::process::Liveness;
 use crate::supervisor::{Folder, Record, Trust};
 use crate::types::status::Status;
@@ -72,6 +73,8 @@ impl Client {
         if let Some(supervisor) = &record.supervisor
             && supervisor.liveness() == Liveness::Elsewhere
             && !record.desired.endpoint().is_public()
+            // A laptop's name can change with its network.
+            && (cluster_node::is_in_job() || cluster_node::can_submit())
         {
             return Err(Error::new(format!(
                 "{name} listens only on {}, and this is another machine",

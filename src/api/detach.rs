@@ -45,7 +45,7 @@ pub(super) async fn start(
 ) -> Result<String> {
     let mut signals = Terminations::listen()?;
     let mut background = Background::launch(task, until).await?;
-    let pid = background.child.id().unwrap_or_default();
+    let pid = background.pid();
     let pass_signals_on = async {
         loop {
             signals.next().await;
@@ -81,6 +81,10 @@ impl Background {
             input,
             output,
         })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id().unwrap_or_default()
     }
 
     /// Until it has the endpoint's name and port.

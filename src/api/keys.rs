@@ -52,7 +52,7 @@ impl Client {
                 .await;
         }
         let folder = self.folder(endpoint)?;
-        folder.settle().await;
+        self.current(&folder).await.ok();
         keys::remove(&folder, person).await
     }
 

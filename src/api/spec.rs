@@ -336,6 +336,15 @@ impl Spec {
         Ok(Resolved { desired, warnings })
     }
 
+    /// Its name comes from its output alone, so that the same command finds it from anywhere, and another model's too.
+    pub(super) fn resolve_unattended_batch(&self, home: &Home, output: &Path) -> Result<Resolved> {
+        let mut resolved = self.clone().private().resolve(home)?;
+        if self.flags.checked()?.alone().value("name").is_none() {
+            resolved.desired.name = format!("batch-{}", fingerprint(output));
+        }
+        Ok(resolved)
+    }
+
     /// What sets a private endpoint's name apart from others.
     fn suffix(&self, home: &Home, name: &str) -> Result<Option<String>> {
         let is_taken = || {

@@ -9,7 +9,7 @@ use super::client::Client;
 use super::elsewhere::Request;
 use super::site::{Place, Site};
 use crate::config::Config;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::scheduler::Target;
 use crate::supervisor::stopping::Stopping;
 use crate::supervisor::{Folder, Pointer, Snapshot, endpoint_of, release};
@@ -80,7 +80,9 @@ impl Client {
 
     /// Ends every endpoint that this machine knows of.
     pub async fn stop_all(&self) -> Vec<Stopped> {
-        self.stop_here_and_there(Folder::every(&self.home), self.pointers())
+        let mut pointers = self.pointers();
+        pointers.retain(|(_, pointer)| !pointer.as_ref().is_ok_and(Pointer::has_ended));
+        self.stop_here_and_there(Folder::every(&self.home), pointers)
             .await
     }
 
@@ -91,23 +93,10 @@ impl Client {
     ) -> Vec<Stopped> {
         let mut stopped = self.stop_folders(folders).await;
         for (name, pointer) in pointers {
-            let stop = async {
-                let pointer = pointer?;
-                if pointer.has_ended() {
-                    return Ok(Vec::new());
-                }
-                let there = self
-                    .call(
-                        &pointer,
-                        Request::Stop {
-                            name: Some(name.clone()),
-                            target: None,
-                        },
-                    )
-                    .await?;
-                Ok::<_, Error>(self.take_in_stops(there, vec![pointer]).await)
-            };
-            match stop.await.context(format!("cannot stop {name}")) {
+            match async { self.stop_there(pointer?).await }
+                .await
+                .context(format!("cannot stop {name}"))
+            {
                 Ok(there) => stopped.extend(there),
                 Err(error) => stopped.push(Stopped {
                     what: name,
@@ -116,6 +105,33 @@ impl Client {
             }
         }
         stopped
+    }
+
+    /// Its machine is asked even if it has ended, since another may have taken its name there.
+    async fn stop_there(&self, pointer: Pointer) -> Result<Vec<Stopped>> {
+        let name = pointer.name().to_owned();
+        let mut there: Vec<StoppedThere> = self
+            .call(
+                &pointer,
+                Request::Stop {
+                    name: Some(name.clone()),
+                    target: None,
+                },
+            )
+            .await?;
+        if there.is_empty() && !pointer.has_ended() {
+            // Its files there are gone, and its jobs may not be.
+            let site = self.connect(pointer.pool.clone()).await?;
+            let released = self.release_orphans(&site, Some(&name)).await;
+            site.close().await;
+            released?;
+            there.push(StoppedThere {
+                name,
+                outcome: Some(Ok(())),
+                last: None,
+            });
+        }
+        Ok(self.take_in_stops(there, vec![pointer]).await)
     }
 
     /// Ends this machine's endpoints that have this name and are on this target, as far as those are given.
@@ -172,11 +188,6 @@ impl Client {
                     last.status.end_reason = Some(EndReason::Stopped);
                     last.status.pid = None;
                     pointer.update(last);
-                    self.tell(Event::Warning(format!(
-                        "{0} has no record of {1}: `llmjob stop {1} --on {0}` releases any job of that name",
-                        pointer.pool.target,
-                        pointer.name()
-                    )));
                 }
             }
             let started = tokio::time::Instant::now();

@@ -7,7 +7,18 @@ use super::{Printer, interruptible};
 
 pub(super) async fn stop(client: &Client, arguments: &Stop, printer: &Printer) -> Result<()> {
     let stopped = interruptible(stop_those_meant(client, arguments)).await?;
-    if stopped.is_empty() {
+    if let (true, Some(on)) = (stopped.is_empty(), &arguments.place.on) {
+        let called = arguments
+            .endpoint
+            .name
+            .as_ref()
+            .map(|name| format!(" as {name}"))
+            .unwrap_or_default();
+        printer.note(
+            "note",
+            format!("nothing was running there{called}; `llmjob ls --on {on}` lists what is"),
+        );
+    } else if stopped.is_empty() {
         printer.note(
             "note",
             "nothing was running; `--on TARGET` also finds jobs that this machine has no record of",

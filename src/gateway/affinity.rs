@@ -22,6 +22,7 @@ pub(super) struct Prefixes {
 
 #[derive(Clone, Copy, Debug)]
 struct Prefix {
+    is_within_message: bool,
     hash: u64,
     length: usize,
 }
@@ -30,6 +31,7 @@ struct Prefix {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Match<K> {
     pub replica: K,
+    /// In bytes. Within a message, the two may be alike for most of one more block, which is counted.
     pub length: usize,
     /// Whether it was a whole prompt, as a conversation's last turn is. Otherwise the two only begin alike.
     pub continues: bool,
@@ -58,6 +60,7 @@ impl Prefixes {
             prefixes.length += block.len();
             if prefixes.length >= BLOCK {
                 prefixes.hashes.push(Prefix {
+                    is_within_message: block.len() == BLOCK,
                     hash: hasher.finish(),
                     length: prefixes.length,
                 });
@@ -96,13 +99,15 @@ impl<K: Copy> Affinity<K> {
         if self.recent.len() >= GENERATION {
             self.older = std::mem::take(&mut self.recent);
         }
-        for Prefix { hash, length } in prefixes.hashes.iter().copied() {
+        for prefix in &prefixes.hashes {
+            let length = prefix.length + if prefix.is_within_message { BLOCK } else { 0 };
+            let continues = prefix.length == prefixes.length;
             self.recent.insert(
-                hash,
+                prefix.hash,
                 Match {
                     replica,
                     length,
-                    continues: length == prefixes.length,
+                    continues,
                 },
             );
         }

@@ -99,7 +99,13 @@ impl Folder {
             let pointers = Pointer::every(home);
             let known = all.iter().map(|(_, record)| record.desired.name.as_str());
             let known = known.chain(pointers.iter().map(|(name, _)| name.as_str()));
-            return Err(types::unknown("endpoint", name, known).of_kind(Kind::Failed));
+            let error = types::unknown("endpoint", name, known).of_kind(Kind::Failed);
+            if all.is_empty() && pointers.is_empty() {
+                return Err(error.with_hint(
+                    "there is no endpoint yet; `llmjob ls --on TARGET` finds any on a login node",
+                ));
+            }
+            return Err(error);
         }
         Ok(folder)
     }
@@ -234,7 +240,9 @@ impl Folder {
 
     /// Waits until a supervisor on another node that has fallen silent has either spoken or lost its lease.
     pub async fn settle(&self) {
-        while Term::latest(&self.path.join(LEASE)).is_some_and(|term| term.is_in_doubt()) {
+        let latest = || Term::latest(&self.path.join(LEASE));
+        let first = latest();
+        while first.as_ref().is_some_and(Term::is_in_doubt) && latest() == first {
             tokio::time::sleep(Duration::from_millis(250)).await;
         }
     }

@@ -12,6 +12,7 @@ use tracing::{info, warn};
 
 use super::changing;
 use super::folder::{Folder, HEARTBEAT};
+use super::lease::Lease;
 use crate::batch::BatchStore;
 use crate::error::{Context, Error, Hint, Kind, Result};
 use crate::gateway::{BatchServer, Gateway, KEY_PREFIX, SavedKey};
@@ -209,10 +210,10 @@ impl<T: Fn(Event) + Send + Sync> KeyKeeper<T> {
     }
 
     /// Reads the files when it is asked to, and now and then in case a command was killed before it could ask.
-    pub async fn follow(mut self) {
+    pub async fn follow(mut self, lease: Arc<Lease>) {
         let channel = self.folder.keys_channel();
         let mut read_at = Instant::now();
-        loop {
+        while lease.check().is_ok() {
             let request = channel.take_request::<()>();
             if request.is_none() && read_at.elapsed() < HEARTBEAT {
                 tokio::time::sleep(CHECK_EVERY).await;

@@ -168,7 +168,8 @@ impl Supervisor {
             gateway.clone(),
             publisher.event_sink(),
         );
-        let _following_keys = AbortOnDropHandle::new(tokio::spawn(keys.follow()));
+        let _following_keys =
+            AbortOnDropHandle::new(tokio::spawn(keys.follow(publisher.lease.clone())));
         let serving = tokio::spawn(server::serve(gateway.clone(), ports, closing.clone()));
         let mut connections = Connections::default();
         let prepared = tokio::select! {

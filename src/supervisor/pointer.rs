@@ -184,6 +184,10 @@ impl Pointer {
 
     /// The endpoint goes on as well if this cannot be saved.
     pub fn update(&mut self, last: Snapshot) {
+        // A forwarder may have taken another port while its machine was being asked.
+        if let Ok(Some(saved)) = Self::read_from(self.folder.clone()) {
+            self.port = saved.port;
+        }
         self.last = last;
         self.save().ok();
     }

@@ -106,6 +106,10 @@ impl Stopping {
         }
     }
 
+    fn has_ended(&self) -> bool {
+        matches!(self.folder.read(), Ok(Some(record)) if record.has_ended())
+    }
+
     pub fn ask_supervisor(&mut self) {
         if !self.is_supervised() {
             return;
@@ -161,14 +165,10 @@ impl Stopping {
             return Err(self.target_is_lost());
         };
         let mut has_supervisor = self.is_supervised();
+        let was_seen = has_supervisor;
         let mut _lock = None;
         let mut _renewing = None;
-        if !has_supervisor
-            && !self
-                .folder
-                .read()
-                .is_ok_and(|record| record.is_some_and(|one| one.has_ended()))
-        {
+        if !has_supervisor && !self.has_ended() {
             _lock = self.folder.wait_for_lock().ok().flatten();
             // One that only stood still on another node must not go on. A disk that is full stops nothing.
             match self.folder.take_lease() {
@@ -177,7 +177,11 @@ impl Stopping {
                         Arc::new(lease).keep_renewed(),
                     )))
                 }
-                Ok(None) => has_supervisor = self.is_supervised(),
+                // It has only just come, or its node's clock is far from this one's.
+                Ok(None) => {
+                    has_supervisor = true;
+                    self.folder.channel().ask_to_stop().ok();
+                }
                 Err(_) => {}
             }
         }
@@ -201,7 +205,7 @@ impl Stopping {
         log.flush().await;
         released?;
         if has_supervisor {
-            return self.check_supervisor_follows().await;
+            return self.check_supervisor_follows(was_seen).await;
         }
         self.close(
             record.unwrap_or_else(|| Record::in_place_of_damaged(self.name(), pool.target.clone())),
@@ -276,10 +280,11 @@ impl Stopping {
     }
 
     /// A supervisor that could not be asked ends when it sees its jobs cancelled, unless it had none.
-    async fn check_supervisor_follows(&self) -> Result<()> {
+    /// Unless it `was_seen` in the record, only the record's end shows that it has gone.
+    async fn check_supervisor_follows(&self, was_seen: bool) -> Result<()> {
         let started = Instant::now();
         while started.elapsed() < HEARING_TIMEOUT / 3 {
-            if !self.is_supervised() {
+            if self.has_ended() || (was_seen && !self.is_supervised()) {
                 return Ok(());
             }
             sleep(CHECK_EVERY).await;

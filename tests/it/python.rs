@@ -101,7 +101,10 @@ sys.stdin.read()
 #[test]
 fn python_that_is_interrupted_while_queued_on_slurm_leaves_no_job() {
     let world = World::slurm();
-    let script = "llmjob.serve('m', sbatch_arg=['--begin=now+1hour'], **OPTIONS)";
+    // A shell's background job inherits an ignored interrupt.
+    let script = "import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+llmjob.serve('m', sbatch_arg=['--begin=now+1hour'], **OPTIONS)";
     let mut interpreter = spawn_until(python(&world, script), "in devel");
     signal(interpreter.id().into(), Signal::INT);
     assert!(!interpreter.wait().unwrap().success());

@@ -255,11 +255,19 @@ fn way_to(folder: &Folder, record: &Record) -> Result<Way> {
         .as_ref()
         .filter(|_| record.is_supervised())
     else {
-        return Err(
-            Error::new(format!("{name} is {} there", record.status.state))
-                .because(&record.status.detail)
-                .with_hint("start or attach it there first, with --detach"),
+        let hint = if record.has_ended() {
+            "serve it again".into()
+        } else {
+            format!("on that machine, `llmjob attach {name} --detach` adopts it")
+        };
+        let problem = format!(
+            "{name} is {} on {}",
+            record.status.state,
+            crate::os::hostname()
         );
+        return Err(Error::new(problem)
+            .because(&record.status.detail)
+            .with_hint(hint));
     };
     let is_on_this_node = supervisor.liveness() != Liveness::Elsewhere;
     let Some(port) = record.forwarding_port else {

@@ -48,8 +48,7 @@ fn named_there(folder: &str, path: &Path) -> String {
 }
 
 impl OpenBatch {
-    /// Gets the missing results from an endpoint of its own, whose supervisor runs on the target's login node. The spec
-    /// should be [private for](Spec::private_for) the output, which gives it the same name each time.
+    /// Gets the missing results from an endpoint of its own, whose supervisor runs on the target's login node.
     ///
     /// # Errors
     ///
@@ -60,7 +59,7 @@ impl OpenBatch {
         spec: &Spec,
         progress: impl Fn(Counts),
     ) -> Result<Unattended> {
-        let resolved = spec.resolve(&client.home)?;
+        let resolved = spec.resolve_unattended_batch(&client.home, &self.batch.output)?;
         let (assignment, pool) = resolved.moved_to_login_node(Supervision::UnattendedBatch)?;
         let mut there = There {
             client: client.clone(),

@@ -244,7 +244,7 @@ impl Forward {
     ) -> Result<Self> {
         let mut prepared = None;
         if let Some(Assignment::Serve { desired, .. }) = order.start.as_ref() {
-            let pointer = client
+            let mut pointer = client
                 .point_at(&order.pool, Snapshot::of_new(desired))
                 .await?;
             if let Some(forwarder) = pointer.forwarder() {
@@ -253,7 +253,9 @@ impl Forward {
                     &format!("is running at {}", forwarder.url),
                 ));
             }
-            prepared = Some((client.listen_for(Some(&pointer), order.port)?, pointer));
+            let listener = client.listen_for(Some(&pointer), order.port)?;
+            pointer.port = Some(listener.address.port());
+            prepared = Some((listener, pointer));
         }
         let host = log_in(&order.pool, prompter).await?;
         let opened = Self::open_at(client, host.clone(), order, prepared).await;
@@ -309,7 +311,8 @@ impl Forward {
         };
         if let Some(pointer) = &mut pointer {
             pointer.port = Some(listener.address.port());
-            pointer.update(sighting.snapshot.clone());
+            pointer.last = sighting.snapshot.clone();
+            pointer.save()?;
         }
         Ok(Self {
             status: sighting

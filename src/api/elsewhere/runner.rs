@@ -20,6 +20,7 @@ use crate::batch::output::Counts;
 use crate::batch::questions::Portable;
 use crate::config::Home;
 use crate::error::{Context, Error, Hint, Result};
+use crate::os::process::{Liveness, Process};
 use crate::os::sockets::{self, Stream};
 use crate::os::{self, files};
 use crate::supervisor::{Assignment, Folder, Record, Snapshot, detached};
@@ -28,6 +29,7 @@ use crate::types::status::{Event, State, Status};
 
 const ORDER: &str = "order.json";
 const PROGRESS: &str = "progress.json";
+const RUNNER: &str = "runner.json";
 const SAVE_EVERY: Duration = Duration::from_secs(2);
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 /// For a runner to write its last after its endpoint has ended.
@@ -236,24 +238,54 @@ impl BatchFolder {
     }
 
     async fn launch(&self) -> Result<Background> {
-        Background::launch(
+        let runner = Background::launch(
             Task::Batch {
                 name: self.name.clone(),
             },
             Until::Queued,
         )
-        .await
+        .await?;
+        files::write_json(
+            &self.path.join(RUNNER),
+            &Process::of(runner.pid()),
+            files::PRIVATE,
+        )
+        .ok();
+        Ok(runner)
+    }
+
+    /// Whether a runner on this node is still checking the input, and has yet to take its endpoint.
+    async fn is_starting(&self, client: &Client) -> Result<bool> {
+        let runner = files::read_json::<Process>(&self.path.join(RUNNER))
+            .ok()
+            .flatten();
+        Ok(
+            runner.is_some_and(|runner| runner.liveness() == Liveness::Alive)
+                && self.progress().outcome.is_none()
+                && !self
+                    .endpoint(client)
+                    .await?
+                    .is_some_and(|record| record.is_supervised()),
+        )
     }
 
     /// Tells of its progress until it has ended. A runner that was killed is started again, and adopts its jobs.
     pub async fn follow(&self, client: &Client, parts: &Parts) -> Result<()> {
         let mut told = Status::default();
         let mut restarts = 0;
+        while self.is_starting(client).await? {
+            tokio::time::sleep(CHECK_EVERY).await;
+        }
         while let Some(record) = self
             .endpoint(client)
             .await?
             .filter(|record| !record.has_ended())
         {
+            if record.status.state == State::Detached && self.progress().outcome.is_some() {
+                // It was killed as it released its jobs.
+                client.stop(&self.name).await?;
+                break;
+            }
             if record.status.state == State::Detached {
                 restarts += 1;
                 if restarts > MOST_RESTARTS {

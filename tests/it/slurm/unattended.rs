@@ -28,6 +28,13 @@ fn supervisors(world: &World) -> Vec<u64> {
         .collect()
 }
 
+/// For a moment, a command that it starts looks like a second one.
+fn the_supervisor(world: &World) -> u64 {
+    wait_for("just one supervisor", || {
+        <[u64; 1]>::try_from(supervisors(world)).ok()
+    })[0]
+}
+
 fn signal_there(world: &World, signal: &str, pid: u64) {
     world
         .cluster
@@ -120,9 +127,7 @@ fn the_next_command_adopts_a_killed_supervisor_and_one_that_stood_still_gives_wa
     let url = world.serve("--unattended --time 10m");
     close_the_laptop(&world);
     for signal in ["KILL", "TERM"] {
-        let [before] = supervisors(&world)[..] else {
-            panic!()
-        };
+        let before = the_supervisor(&world);
         signal_there(&world, signal, before);
         wait_until("its death", || supervisors(&world).is_empty());
         assert_eq!(world.cluster.jobs().lines().count(), 1);
@@ -132,9 +137,7 @@ fn the_next_command_adopts_a_killed_supervisor_and_one_that_stood_still_gives_wa
         );
     }
 
-    let [frozen] = supervisors(&world)[..] else {
-        panic!()
-    };
+    let frozen = the_supervisor(&world);
     signal_there(&world, "STOP", frozen);
     move_the_alias(&world);
     std::thread::scope(|scope| {
@@ -147,10 +150,7 @@ fn the_next_command_adopts_a_killed_supervisor_and_one_that_stood_still_gives_wa
         }
     });
     signal_there(&world, "CONT", frozen);
-    wait_until("the first to leave", || {
-        !supervisors(&world).contains(&frozen)
-    });
-    assert_eq!(supervisors(&world).len(), 1);
+    assert_ne!(the_supervisor(&world), frozen);
     assert_eq!(world.llmjob("attach --detach").ok(), url);
     http::assert_answers(&url);
     assert_eq!(
@@ -164,6 +164,36 @@ fn the_next_command_adopts_a_killed_supervisor_and_one_that_stood_still_gives_wa
     http::assert_answers(&url);
     on_another_machine(&world, "stop m --on slurm:cluster").ok();
     world.assert_ended("stopped");
+}
+
+#[test]
+fn a_login_node_whose_clock_is_ahead_neither_hangs_nor_takes_a_live_supervisor_for_dead() {
+    let world = World::slurm();
+    world.serve("--unattended --for 1h --idle 1s");
+    world.wait_for("idle");
+    close_the_laptop(&world);
+    let running = the_supervisor(&world);
+    world.on_login("true").ok();
+    let ahead = |seconds: &str, command: &str| {
+        world.write("notes/ahead", seconds);
+        let clock = format!(
+            "LD_PRELOAD={} CLOCK_ERROR={}",
+            world.preload("clock"),
+            world.path("notes/ahead")
+        );
+        world
+            .cluster
+            .on(
+                "login2 alice",
+                &format!("{clock} timeout 60 llmjob {command}"),
+            )
+            .ok()
+    };
+    assert_has(&ahead("10", "status"), &["state     idle"]);
+    ahead("100", "status");
+    assert_eq!(the_supervisor(&world), running);
+    ahead("100", "stop");
+    world.assert_released();
 }
 
 #[test]
@@ -201,7 +231,7 @@ fn a_job_on_another_node_reaches_it_over_tls_with_what_env_gives() {
 }
 
 #[test]
-fn what_cannot_be_unattended_is_refused_and_a_site_that_forbids_it_gets_a_warning() {
+fn refusals_and_warnings_come_first_and_stop_trusts_no_old_pointer() {
     let world = World::slurm();
     let serve = |flags: &str| {
         world.llmjob(&format!(
@@ -216,6 +246,28 @@ fn what_cannot_be_unattended_is_refused_and_a_site_that_forbids_it_gets_a_warnin
         .llmjob("serve m --command 'x {port}' --image i --on k8s --for 1h --unattended")
         .fails(2, &["needs a login node"]);
     assert_eq!(world.ssh_logins(), logins);
+    let serve_and_lose_its_files = || {
+        serve("--time 10m").ok();
+        close_the_laptop(&world);
+        signal_there(&world, "KILL", the_supervisor(&world));
+        world
+            .on_login("rm -r ~/.local/state/llmjob/endpoints/m")
+            .ok();
+    };
+    let serve_there = || {
+        drop(
+            world
+                .on_login(
+                    "llmjob serve m --command 'stand-in --port {port}' --unattended --time 10m",
+                )
+                .ok(),
+        )
+    };
+    for start in [&serve_and_lose_its_files as &dyn Fn(), &serve_there] {
+        start();
+        world.llmjob("stop m").ok();
+        world.assert_released();
+    }
     serve("--for 1h -p nowhere").fails(1, &["nowhere"]);
     assert_eq!(world.llmjob("ls --json").json(), json!([]));
 
@@ -248,14 +300,15 @@ fn a_batch_runs_there_with_the_laptop_closed_and_the_same_command_fetches_its_ta
     );
     assert_eq!(fs::read_dir(world.path("home")).unwrap().count(), 1);
     assert!(world.processes().is_empty());
-    let [runner] = supervisors(&world)[..] else {
-        panic!()
-    };
+    let runner = the_supervisor(&world);
     world.wait_for("ready");
     signal_there(&world, "KILL", runner);
     world
         .llmjob(&format!("{line} --limit 3"))
-        .fails(1, &["have changed", "llmjob stop m-"]);
+        .fails(1, &["have changed", "llmjob stop batch-"]);
+    world
+        .llmjob(&line.replace(" m --command", " other --command"))
+        .fails(1, &["have changed"]);
 
     world.llmjob(&line).ok();
     let table = world.read("home/out.csv");
