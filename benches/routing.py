@@ -5,14 +5,23 @@ import random
 import statistics
 import time
 import urllib.request
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import peers
 from harness import STAND_IN, TESTBED, cpu_seconds, endpoint, interleaved, load, report, status, table, wait_until
 
 WORDS = ["river", "stone", "market", "winter", "engine", "garden", "letter", "signal", "harbour", "forest"]
 CONVERSATIONS, TURNS = 12, 6
+ROUTERS = ("vllm-router", "sglang-router")
+
+
+class Turn(NamedTuple):
+    cached: int
+    tokens: int
+    seconds: float
 
 
 def wait_for_replicas(name: str, count: int) -> None:
@@ -58,19 +67,16 @@ def scale() -> None:
     report("CPU time a request, of one replica's", costs["all"], costs["one"], at_most=1.2)
 
 
-def converse(addresses: list[str], seed: int) -> tuple[float, float]:
-    """The share of prompt tokens that were cached, and the mean time to first token. The addresses take turns."""
-    dice = random.Random(seed)
+def converse(addresses: list[str]) -> Iterator[Turn]:
+    """Sends one request at each step. The addresses take turns."""
+    dice = random.Random(1)
 
     def message(role: str, words: int) -> dict[str, str]:
         return {"role": role, "content": " ".join(dice.choices(WORDS, k=words))}
 
     system = message("system", 80)
-    conversations = [[system, message("user", 200)] for _ in range(CONVERSATIONS)]
-    # The same order for every way.
-    order = random.Random(0).sample(conversations * TURNS, CONVERSATIONS * TURNS)
-    cached, tokens, waits = 0, 0, []
-    for number, messages in enumerate(order):
+    conversations = [[system, message("user", 300)] for _ in range(CONVERSATIONS)]
+    for number, messages in enumerate(dice.sample(conversations * TURNS, CONVERSATIONS * TURNS)):
         request = urllib.request.Request(
             f"http://{addresses[number % len(addresses)]}/v1/chat/completions",
             json.dumps({"model": "m", "messages": messages, "max_tokens": 1}).encode(),
@@ -78,31 +84,28 @@ def converse(addresses: list[str], seed: int) -> tuple[float, float]:
         )
         started = time.monotonic()
         timings = json.load(urllib.request.urlopen(request))["timings"]
-        waits.append(time.monotonic() - started)
-        cached += timings["cache_n"]
-        tokens += timings["cache_n"] + timings["prompt_n"]
-        messages += [message("assistant", 8), message("user", 8)]
-    return cached / tokens, statistics.mean(waits)
+        yield Turn(timings["cache_n"], timings["cache_n"] + timings["prompt_n"], time.monotonic() - started)
+        # This build of llama.cpp takes longer over 25 tokens than over 50, since it uses BLAS only from 32 on.
+        messages += [message("assistant", 15), message("user", 15)]
 
 
 def prefixes() -> None:
     """Twelve conversations of six turns, on four real llama-servers that each cache four."""
-    model = f"m={TESTBED}/models/chat.gguf --on local --context 1024 --parallel 4 --cpus 2"
+    model = f"m={TESTBED}/models/chat.gguf --on local --context 1024 --parallel 4 --cpus 1"
     model += " --engine-arg=--cache-ram --engine-arg=0 --engine-arg=--slot-prompt-similarity --engine-arg=0.5"
-    figures = {}
-    for way in ("round-robin", "vllm-router", "sglang-router"):
-        with ExitStack() as stack:
-            workers = [stack.enter_context(endpoint(f"w{number}", model)) for number in range(4)]
-            if way != "round-robin":
-                workers = [stack.enter_context(peers.router(way, *workers, policy="cache_aware"))]
-            figures[way] = converse(workers, seed=1)
-    with endpoint("all", f"{model} --replicas 4") as address:
+    with ExitStack() as stack:
+        start = stack.enter_context
+        ways = {}
+        for way in ("round-robin", *ROUTERS):
+            workers = [start(endpoint(f"{way}-{number}", model)) for number in range(4)]
+            ways[way] = [start(peers.router(way, *workers, policy="cache_aware"))] if way in ROUTERS else workers
+        ways["llmjob"] = [start(endpoint("all", f"{model} --replicas 4"))]
         wait_for_replicas("all", 4)
-        figures["llmjob"] = converse([address], seed=1)
-    table({
-        "cached_percent": {way: [100 * share] for way, (share, _) in figures.items()},
-        "first_token_ms": {way: [1000 * wait] for way, (_, wait) in figures.items()},
-    })
-    better = max(figures[name][0] for name in ("vllm-router", "sglang-router"))
-    report("cached share, of the better router's", [figures["llmjob"][0]], [better], at_least=1)
-    report("first token, of round-robin's", [figures["llmjob"][1]], [figures["round-robin"][1]], at_most=0.5)
+        # Each request goes every way before the next, so that a slow minute of the machine falls on all alike.
+        steps = list(zip(*map(converse, ways.values())))
+    turns = dict(zip(ways, zip(*steps)))
+    cached = {way: [100 * sum(t.cached for t in own) / sum(t.tokens for t in own)] for way, own in turns.items()}
+    waits = {way: [1000 * statistics.mean(turn.seconds for turn in own)] for way, own in turns.items()}
+    table({"cached_percent": cached, "first_token_ms": waits})
+    report("cached share, of the better router's", cached["llmjob"], max(cached[way] for way in ROUTERS), at_least=1)
+    report("first token, of round-robin's", waits["llmjob"], waits["round-robin"], at_most=0.5)

@@ -4,6 +4,46 @@ use std::fs;
 
 use crate::support::*;
 
+/// For a model called `chat` that has had no request yet.
+pub fn assert_counts_are_the_engines_own(url: &str) {
+    let usage = http::chat(url, json!({ "model": "chat" })).1["usage"].clone();
+    // The same request twice more, as streams with and without the usage.
+    for (options, usage_events) in [
+        (json!({ "model": "chat" }), 0),
+        (
+            json!({ "model": "chat", "stream_options": { "include_usage": true } }),
+            1,
+        ),
+    ] {
+        assert_eq!(
+            http::stream(url, options)
+                .filter(|event| event["usage"].is_object())
+                .count(),
+            usage_events
+        );
+    }
+    let line = |name, field| {
+        format!(
+            "llmjob_{name}_tokens_total{{model=\"chat\"}} {}\n",
+            usage[field].as_u64().unwrap() * 3
+        )
+    };
+    let lines = [
+        line("input", "prompt_tokens"),
+        line("output", "completion_tokens"),
+        "llmjob_first_token_seconds_count{model=\"chat\"} 2".into(),
+    ];
+    wait_until(&lines.concat(), || {
+        lines.iter().all(|line| {
+            http::get(url, "/metrics")
+                .1
+                .as_str()
+                .unwrap()
+                .contains(line)
+        })
+    });
+}
+
 #[test]
 #[ignore = "scripts/test --full"]
 fn real_engines_token_counts_are_their_own_usage() {
@@ -17,39 +57,7 @@ fn real_engines_token_counts_are_their_own_usage() {
                 testbed("models/chat.gguf")
             ))
             .ok();
-        let usage = http::chat(&url, json!({})).1["usage"].clone();
-        // The same request twice more, as streams with and without the usage.
-        for (options, usage_events) in [
-            (json!({}), 0),
-            (json!({ "stream_options": { "include_usage": true } }), 1),
-        ] {
-            assert_eq!(
-                http::stream(&url, options)
-                    .filter(|event| event["usage"].is_object())
-                    .count(),
-                usage_events
-            );
-        }
-        let line = |name, field| {
-            format!(
-                "llmjob_{name}_tokens_total{{model=\"chat\"}} {}\n",
-                usage[field].as_u64().unwrap() * 3
-            )
-        };
-        let lines = [
-            line("input", "prompt_tokens"),
-            line("output", "completion_tokens"),
-            "llmjob_first_token_seconds_count{model=\"chat\"} 2".into(),
-        ];
-        wait_until(&lines.concat(), || {
-            lines.iter().all(|line| {
-                http::get(&url, "/metrics")
-                    .1
-                    .as_str()
-                    .unwrap()
-                    .contains(line)
-            })
-        });
+        assert_counts_are_the_engines_own(&url);
     }
 }
 

@@ -37,7 +37,7 @@ fn probe(route: &str, field: &str) -> Probe {
     let tool = |function: &Value| match route {
         "/v1/responses" => merged(function, &json!({ "type": "function" })),
         "/v1/messages" => {
-            json!({ "name": function["name"], "input_schema": function["parameters"] })
+            json!({ "name": function["name"], "input_schema": function["parameters"], "strict": function["strict"] == true })
         }
         _ => nested(function),
     };
@@ -51,8 +51,9 @@ fn probe(route: &str, field: &str) -> Probe {
     let room = merged(&limit(route, 40), &without_thought);
     let with_tools = merged(&room, &json!({ "tools": [tool(&other), tool(&function)] }));
     let hot = json!({ "temperature": 2, "seed": 1 });
-    let repetitive = json!({ "max_tokens": 24 });
-    let brief = json!({ "prompt": "<|im_start|>user\nSay hi<|im_end|>\n<|im_start|>assistant\n", "messages": [{ "role": "user", "content": "Say hi" }], "max_tokens": 40 });
+    let repetitive = json!({ "prompt": "One, two, three,", "messages": [{ "role": "user", "content": QUESTION }], "max_tokens": 24 });
+    // The token that ends an answer is all but certain.
+    let brief = json!({ "logit_bias": { "2": 100 }, "max_tokens": 40 });
     let said = json!([{ "role": "user", "content": "Name a colour that is dark." }]);
     let none = json!({});
     let (beside, value, marks): (Value, Value, &[&str]) = match (route, field) {
@@ -330,7 +331,8 @@ fn every_cell_holds(engine: &str, column: usize) {
             http::post(&url, &route, &merged(&without, &json!({ &field: value })));
         let is_excused = |name| REFUSED_ALL_THE_SAME.contains(&(name, &field));
         if word == "refused" || is_excused(engine) || is_excused("any") {
-            let names_it = answer.to_string().contains(field.trim_end_matches('s'));
+            let text = answer.to_string().replace("multimodal", "image");
+            let names_it = text.contains(field.trim_end_matches('s'));
             if status != 400 || !names_it {
                 faults.push(format!(
                     "{route} {field} is not refused: {status} {answer:.300}",

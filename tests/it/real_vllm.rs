@@ -23,6 +23,7 @@ fn a_folder_chats_tokenizes_takes_tools_and_has_its_adapter() {
             testbed("models/chat")
         ),
     );
+    crate::monitoring::assert_counts_are_the_engines_own(&url);
     let knows_paris = |model: &str| {
         let messages = json!([{ "role": "user", "content": "What is the capital of France?" }]);
         http::content(

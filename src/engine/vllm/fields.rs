@@ -15,7 +15,6 @@ const SAMPLING: Rule = Rule::pass(&[
     "min_p",
     "seed",
     "stop",
-    "n",
     "frequency_penalty",
     "presence_penalty",
     "repetition_penalty",
@@ -26,6 +25,19 @@ const SAMPLING: Rule = Rule::pass(&[
     "stream_options",
 ]);
 
+/// Below this vLLM takes the likeliest token, and refuses to give several choices.
+const LEAST_TEMPERATURE: f64 = 1e-5;
+const CHOICES: Rule = Rule::translate(
+    &["n"],
+    "With `temperature` 0, each choice is a request of its own",
+    |request| {
+        let is_greedy = request
+            .fields
+            .get::<f64>("temperature")
+            .is_some_and(|temperature| temperature < LEAST_TEMPERATURE);
+        request.repairs.is_split = is_greedy && request.fields.get::<u64>("n") > Some(1);
+    },
+);
 const REPEAT_PENALTY: Rule = Rule::translate(
     &["repeat_penalty"],
     "Sent as `repetition_penalty`",
@@ -45,6 +57,7 @@ const TOOLS_AS_IN_A_CHAT: Rule = Rule::translate(
 pub(super) const TABLE: Table = Table {
     chat: &[
         SAMPLING,
+        CHOICES,
         Rule::pass(&[
             "messages",
             "max_completion_tokens",
@@ -63,6 +76,7 @@ pub(super) const TABLE: Table = Table {
     ],
     completions: &[
         SAMPLING,
+        CHOICES,
         Rule::pass(&["prompt", "echo", "response_format"]),
         REPEAT_PENALTY,
         shared::BEST_OF,

@@ -14,7 +14,7 @@ task = inspect_ai.Task(dataset=[Sample("What is the capital of France?", target=
 [log] = inspect_ai.eval(task, model="openai-api/local/chat", temperature=0, max_tokens=16, display="none")
 assert log.results.scores[0].metrics["accuracy"].value == 1, log
 
-rows = [("One, two, three, four,", "five"), ("Monday, Tuesday, Wednesday,", "Thursday")]
+rows = [("One, two, three, four,", "five"), ("January, February, March, April,", "May")]
 lines = (json.dumps({"text": text, "next": word, "choices": ["cheese", word]}) for text, word in rows)
 Path("rows.jsonl").write_text("\n".join(lines))
 common = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}, "test_split": "test"}
