@@ -20,7 +20,7 @@ def expect(got: object, wanted: object) -> None:
 
 @contextmanager
 def chat(address: str, **fields: object) -> Iterator[HTTPResponse]:
-    body = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0} | fields
+    body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0} | fields
     with closing(HTTPConnection(address, timeout=120)) as connection:
         connection.request("POST", "/v1/chat/completions", json.dumps(body), {"content-type": "application/json"})
         with connection.getresponse() as response:

@@ -528,7 +528,20 @@ impl Drop for World {
                 eprintln!("{}\n", lines[lines.len().saturating_sub(45)..].join("\n"));
             }
         }
-        for (pid, _) in self.processes() {
+        // vLLM's workers write their titles over their environment, and are known only by their folder.
+        let is_in_home = |pid: &u64| {
+            fs::read_link(format!("/proc/{pid}/cwd"))
+                .is_ok_and(|folder| folder == Path::new(&self.path("home")))
+        };
+        let pids = fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        for pid in self
+            .processes()
+            .into_iter()
+            .map(|(pid, _)| pid)
+            .chain(pids.filter(is_in_home))
+        {
             signal(pid, Signal::KILL);
         }
     }

@@ -14,7 +14,7 @@ assert "Paris" not in message.content[0].text
 assert message.usage.input_tokens > 5 and message.usage.output_tokens > 1
 
 schema = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
-tools = [{"name": "visit", "input_schema": schema | {"additionalProperties": False}}]
+tools = [{"name": "visit", "strict": True, "input_schema": schema | {"additionalProperties": False}}]
 with client.messages.stream(**asked, tools=tools, tool_choice={"type": "any"}) as stream:
     message = stream.get_final_message()
 call = message.content[-1]
