@@ -299,7 +299,10 @@ fn a_batch_runs_there_with_the_laptop_closed_and_the_same_command_fetches_its_ta
         &["sent", "same command"],
     );
     assert_eq!(fs::read_dir(world.path("home")).unwrap().count(), 1);
-    assert!(world.processes().is_empty());
+    // ssh and its proxy command go a moment after the command that ran them.
+    wait_until("nothing to be left on the laptop", || {
+        world.processes().is_empty()
+    });
     let runner = the_supervisor(&world);
     world.wait_for("ready");
     signal_there(&world, "KILL", runner);
