@@ -169,10 +169,7 @@ impl Site {
         let Some(host) = self.connection.transport.login_host() else {
             return Ok(None);
         };
-        let mut session = Session::greeted(host.open_control().await?)
-            .await?
-            .asking(&request)
-            .await?;
+        let mut session = Session::at(host).await?.asking(&request).await?;
         session
             .answer(|event| self.client.tell(event))
             .await

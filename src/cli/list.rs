@@ -11,6 +11,16 @@ use super::arguments::List;
 use super::describe::{self, or_dash};
 use super::{Printer, visit};
 
+const HEADINGS: [&str; 7] = [
+    "NAME",
+    "STATE",
+    "TARGET",
+    "JOBS",
+    "LEFT",
+    "GPU-HOURS",
+    "URL",
+];
+
 /// A date begins at midnight on this machine.
 pub(super) fn start_of(text: &str) -> Result<Timestamp, String> {
     let here = || TimeZone::system().to_timestamp(text.parse::<DateTime>()?);
@@ -50,18 +60,7 @@ pub(super) async fn list(client: &Client, arguments: &List, printer: &Printer) -
     } else if with_ended {
         print_with_totals(&statuses, printer);
     } else {
-        printer.table(
-            [
-                "NAME",
-                "STATE",
-                "TARGET",
-                "JOBS",
-                "LEFT",
-                "GPU-HOURS",
-                "URL",
-            ],
-            statuses.iter().map(row),
-        );
+        printer.table(HEADINGS, statuses.iter().map(row));
     }
     Ok(())
 }
@@ -89,49 +88,43 @@ fn row(status: &Status) -> [String; 7] {
     ]
 }
 
-fn charge(charge: Option<f64>) -> String {
+fn with_charge<T>(row: [T; 7], charge: T) -> [T; 8] {
+    let [name, state, target, jobs, left, gpu_hours, url] = row;
+    [name, state, target, jobs, left, gpu_hours, charge, url]
+}
+
+fn amount(charge: Option<f64>) -> String {
     or_dash(charge.map(|charge| format!("{charge:.2}")))
+}
+
+/// Each site charges in a unit of its own, so the charges of several have no sum.
+fn total_charge(statuses: &[&Status]) -> Option<f64> {
+    let charged: Vec<_> = statuses
+        .iter()
+        .filter(|status| status.charge.is_some())
+        .collect();
+    let first = charged.first()?;
+    if charged.iter().any(|status| status.target != first.target) {
+        return None;
+    }
+    charged.iter().map(|status| status.charge).sum()
 }
 
 fn total_row(target: &str, statuses: &[&Status]) -> [String; 8] {
     let gpu_hours = statuses
         .iter()
         .fold(0.0, |sum, status| sum + status.gpu_hours);
-    let charged = statuses
-        .iter()
-        .filter_map(|status| status.charge)
-        .reduce(|a, b| a + b);
-    [
-        "total",
-        "",
-        target,
-        "",
-        "",
-        &format!("{gpu_hours:.2}"),
-        &charge(charged),
-        "",
-    ]
-    .map(String::from)
+    let cells = ["total", "", target, "", "", &format!("{gpu_hours:.2}"), ""];
+    with_charge(cells.map(String::from), amount(total_charge(statuses)))
 }
 
 fn print_with_totals(statuses: &[Status], printer: &Printer) {
     let mut rows = Vec::new();
     let mut by_target: BTreeMap<&str, Vec<&Status>> = BTreeMap::new();
     for status in statuses {
-        let [name, state, target, jobs, left, gpu_hours, url] = row(status);
-        rows.push([
-            name,
-            state,
-            target,
-            jobs,
-            left,
-            gpu_hours,
-            charge(status.charge),
-            url,
-        ]);
+        rows.push(with_charge(row(status), amount(status.charge)));
         by_target.entry(&status.target).or_default().push(status);
     }
-    // Each site charges in a unit of its own.
     if by_target.len() > 1 {
         rows.extend(
             by_target
@@ -140,19 +133,7 @@ fn print_with_totals(statuses: &[Status], printer: &Printer) {
         );
     }
     rows.push(total_row("", &statuses.iter().collect::<Vec<_>>()));
-    printer.table(
-        [
-            "NAME",
-            "STATE",
-            "TARGET",
-            "JOBS",
-            "LEFT",
-            "GPU-HOURS",
-            "CHARGE",
-            "URL",
-        ],
-        rows,
-    );
+    printer.table(with_charge(HEADINGS, "CHARGE"), rows);
     let is_any_charged = statuses.iter().any(|status| status.charge.is_some());
     if is_any_charged
         && statuses
@@ -160,5 +141,26 @@ fn print_with_totals(statuses: &[Status], printer: &Printer) {
             .any(|status| status.charge.is_none() && status.gpu_hours > 0.0)
     {
         printer.note("note", "the total charge leaves out the endpoints whose rate is not known; a profile's `charge` gives one");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn charges_add_up_within_a_target_and_not_across_targets() {
+        let status = |target: &str, charge| Status {
+            target: target.into(),
+            charge,
+            ..Status::default()
+        };
+        let first = status("slurm:a", Some(1.5));
+        let second = status("slurm:a", Some(2.0));
+        let free = status("local", None);
+        let elsewhere = status("slurm:b", Some(4.0));
+        assert_eq!(total_charge(&[&first, &free, &second]), Some(3.5));
+        assert_eq!(total_charge(&[&first, &elsewhere]), None);
+        assert_eq!(total_charge(&[&free]), None);
     }
 }

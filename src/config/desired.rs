@@ -1,22 +1,21 @@
 //! An endpoint as its owner wants it. It is a value, and can change while the endpoint runs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::catalogue::Catalogue;
+use super::checks::check_adapters;
 use super::command_line::CommandLine;
 use super::layer::{self, Layer};
 use super::model::{Model, ModelOptions};
 use crate::batch;
-use crate::engine::fit::MOST_NODES;
-use crate::engine::{EngineOptions, Weights};
+use crate::engine::Weights;
 use crate::error::{Context, Error, Result};
 use crate::os::files;
 use crate::scheduler::{SCHEDULERS, Target};
-use crate::store::Shape;
 use crate::store::upkeep::ModelUse;
 use crate::types::options::{
     EndpointOptions, Key, LifetimeOptions, Options, ResourceOptions, TargetOptions,
@@ -338,8 +337,14 @@ impl DesiredState {
             })
     }
 
+    /// Whether this asks for an endpoint as it is `now`, or as it was at `first`: the command that started one still
+    /// means it after it has been changed.
+    pub fn means(&self, now: &Self, first: Option<&Self>) -> bool {
+        self.is_same_as(now) || first.is_some_and(|first| self.is_same_as(first))
+    }
+
     /// Whether both ask for the same endpoint. It may move to another port.
-    pub fn is_same_as(&self, other: &Self) -> bool {
+    fn is_same_as(&self, other: &Self) -> bool {
         let without_port = |state: &Self| {
             state
                 .options
@@ -350,143 +355,6 @@ impl DesiredState {
             && self.pools == other.pools
             && self.model_options_in == other.model_options_in
             && without_port(self) == without_port(other)
-    }
-
-    /// Refuses values and combinations that cannot work on any target.
-    pub(super) fn check(&self) -> Result<()> {
-        let refuse = |problem: &str, hint: &str| Err(Error::usage(problem).with_hint(hint));
-        check_no_zeroes(
-            &self.options,
-            &["time", "for", "idle", "linger", "queue-timeout"],
-        )?;
-        if self
-            .lifetime()
-            .budget
-            .is_some_and(|hours| !(hours > 0.0 && hours < 1e9))
-        {
-            return refuse(
-                "--budget must be a positive number of GPU-hours",
-                "for example --budget 12.5",
-            );
-        }
-        if self.endpoint().tls_key.is_some() && self.endpoint().tls_cert.is_none() {
-            return refuse(
-                "--tls-key needs --tls-cert",
-                "give both, or only --tls to have a certificate made",
-            );
-        }
-        let LifetimeOptions {
-            time,
-            time_min,
-            keep_for,
-            ..
-        } = self.lifetime();
-        if self.supervision == Supervision::Unattended && time.is_none() && keep_for.is_none() {
-            return refuse(
-                "an unattended endpoint needs an end",
-                "give --for or --time, such as --for 3d",
-            );
-        }
-        if time.is_some() && time_min > time {
-            return refuse(
-                "--time-min is longer than --time",
-                "lower it, or leave it out",
-            );
-        }
-        let sites: Vec<_> = self
-            .pools
-            .values()
-            .map(|pool| TargetOptions::from_options(&pool.options))
-            .collect();
-        if sites
-            .iter()
-            .flat_map(|site| &site.charges)
-            .any(|pair| pair.value.parse::<f64>().is_err())
-        {
-            return refuse(
-                "one of the profile's `charges` is not a number",
-                "for example charges = { gpu = 1.7 }",
-            );
-        }
-        let mut names = BTreeSet::new();
-        if let Some(name) = self
-            .models
-            .values()
-            .flat_map(Model::names)
-            .find(|name| !names.insert(*name))
-        {
-            return refuse(
-                &format!("two models are called {name}"),
-                "give one another name, as ALIAS=MODEL",
-            );
-        }
-        for model in self.models.values() {
-            let options = self.options_of(model);
-            check_no_zeroes(
-                &options.all,
-                &["stall", "context", "parallel", "cpus", "nodes"],
-            )?;
-            options.engine.check()?;
-            check_nodes(&options, &sites)?;
-            let gpus = options.resources.gpus.map_or(0, |gpus| gpus.count as usize);
-            if sites
-                .iter()
-                .any(|site| !site.gpu_ids.is_empty() && gpus > site.gpu_ids.len())
-            {
-                return refuse(
-                    "--gpus asks for more GPUs than --gpu-ids names",
-                    "leave --gpus out, or name more GPUs",
-                );
-            }
-        }
-        Ok(())
-    }
-}
-
-fn check_adapters(models: &[Model], options: &Options) -> Result<()> {
-    let shared = EngineOptions::from_options(options);
-    if let (Some(adapter), [first, _, ..]) = (shared.lora.first(), models) {
-        let error = Error::usage("--lora does not say which of the models it is for");
-        return Err(error.with_hint(format!(
-            "write --model-option {}.lora={adapter}",
-            first.name
-        )));
-    }
-    models
-        .iter()
-        .try_for_each(|model| ModelOptions::of(&model.name, options).engine.check())
-}
-
-fn check_nodes(options: &ModelOptions, sites: &[TargetOptions]) -> Result<()> {
-    let nodes = options.resources.nodes();
-    let Some(engine) = options.engine.asked_engine().filter(|_| nodes > 1) else {
-        return Ok(());
-    };
-    if nodes > MOST_NODES {
-        return Err(Error::usage(format!("--nodes is at most {MOST_NODES}"))
-            .with_hint("for more copies of a model, use --replicas"));
-    }
-    engine.split(&Shape::default(), None, nodes, 1)?;
-    if sites.iter().any(|site| !site.trust_network) {
-        return Err(Error::usage(format!("--nodes {nodes} needs --trust-network"))
-            .because(format!(
-                "between its nodes {} opens ports with no authentication, and any user of the cluster could reach them",
-                engine.title()
-            ))
-            .with_hint("if you trust the cluster's network and its users, add --trust-network, or `trust-network = true` to your profile"));
-    }
-    Ok(())
-}
-
-fn check_no_zeroes(options: &Options, keys: &[&str]) -> Result<()> {
-    match keys.iter().find(|key| {
-        options
-            .value(key)
-            .is_some_and(|value| *value == 0 || value == "0s")
-    }) {
-        Some(key) => Err(Error::usage(format!("--{key} cannot be 0"))
-            .with_hint("leave it out to get the default")),
-        None => Ok(()),
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod catalogue;
 mod changes;
+mod checks;
 mod command_line;
 mod desired;
 mod file;

@@ -119,14 +119,19 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
     })
 }
 
-fn listen(home: &Home, desired: &DesiredState, port: Option<Port>) -> Result<Listener> {
-    let others = Folder::all(home).into_iter().map(|(_, other)| other);
-    let others = others.filter(|other| !other.has_ended() && other.desired.name != desired.name);
-    let their_ports: Vec<_> = others
-        .map(|other| other.port)
+/// The ports that this machine keeps for endpoints that have not ended, whether or not they are open now.
+pub(crate) fn ports_of_others(home: &Home, own_name: Option<&str>) -> Vec<u16> {
+    Folder::all(home)
+        .into_iter()
+        .filter(|(_, other)| !other.has_ended() && own_name != Some(&other.desired.name))
+        .map(|(_, other)| other.port)
         .chain(Pointer::ports(home))
-        .collect();
+        .collect()
+}
+
+fn listen(home: &Home, desired: &DesiredState, port: Option<Port>) -> Result<Listener> {
     let options = desired.endpoint();
+    let their_ports = ports_of_others(home, Some(&desired.name));
     match Listener::bind(options.bind, port, &their_ports) {
         // Nobody is there to choose another, and on a second login node its old port may be anyone's.
         Err(_)

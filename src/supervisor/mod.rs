@@ -37,7 +37,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
 use self::claim::Claim;
-pub(crate) use self::claim::{Assignment, taken};
+pub(crate) use self::claim::{Assignment, ports_of_others, taken};
 use self::connections::Connections;
 use self::control::{Request, Urgency};
 use self::executor::Executor;

@@ -68,10 +68,7 @@ impl Snapshot {
     }
 
     pub fn is_meant_by(&self, desired: &DesiredState) -> bool {
-        self.first_desired
-            .iter()
-            .chain([&self.desired])
-            .any(|own| own.is_same_as(desired))
+        desired.means(&self.desired, self.first_desired.as_ref())
     }
 }
 
@@ -186,6 +183,10 @@ impl Pointer {
     pub fn update(&mut self, last: Snapshot) {
         // A forwarder may have taken another port while its machine was being asked.
         if let Ok(Some(saved)) = Self::read_from(self.folder.clone()) {
+            if saved.last == last {
+                *self = saved;
+                return;
+            }
             self.port = saved.port;
         }
         self.last = last;

@@ -128,12 +128,8 @@ impl Record {
         Err(Error::new(problem).with_hint(hint))
     }
 
-    /// The command that started an endpoint still means it after it has been changed.
     pub fn is_meant_by(&self, desired: &DesiredState) -> bool {
-        self.first_desired
-            .iter()
-            .chain([&self.desired])
-            .any(|own| own.is_same_as(desired))
+        desired.means(&self.desired, self.first_desired.as_ref())
     }
 }
 

@@ -71,7 +71,7 @@ impl Client {
             Some(at) => logins.swap_remove(at).1,
             None => log_in(pool, self.prompter.clone()).await?,
         };
-        let session = Session::greeted(host.open_control().await?).await?;
+        let session = Session::at(&host).await?;
         logins.push((pool.target.clone(), host));
         session.asking(request).await
     }

@@ -14,6 +14,7 @@ use crate::error::{Context, Error, Hint, Kind, Result};
 use crate::os::sockets::{self, Address, Stream};
 use crate::scheduler::Target;
 use crate::supervisor::{Assignment, Snapshot};
+use crate::transport::Host;
 use crate::types::Identity;
 use crate::types::status::Event;
 
@@ -123,6 +124,10 @@ pub(in crate::api) struct Session {
 }
 
 impl Session {
+    pub async fn at(host: &Host) -> Result<Self> {
+        Self::greeted(host.open_control().await?).await
+    }
+
     pub async fn greeted(stream: Stream) -> Result<Self> {
         let mut session = Self {
             stream: BufReader::new(stream),

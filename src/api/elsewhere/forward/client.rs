@@ -1,0 +1,159 @@
+//! The calls that start an endpoint on a login node or find one there, and give it a port here.
+
+use super::{Forward, ForwardOrder};
+use crate::api::background::Task;
+use crate::api::client::Client;
+use crate::api::detach::{self, Until};
+use crate::api::site::Place;
+use crate::api::spec::Spec;
+use crate::config::{Config, Supervision};
+use crate::error::{Context, Error, Hint, Result};
+use crate::supervisor::Assignment;
+use crate::types::units::Port;
+
+enum Start {
+    Here(Assignment),
+    There(ForwardOrder),
+}
+
+impl Client {
+    /// Finds an endpoint on a host that ssh reaches, and takes a port here for it. With no name, it is the only one there.
+    /// From then on this machine knows it by its name.
+    ///
+    /// # Errors
+    ///
+    /// If it does not run there, or the port is taken.
+    pub async fn forward(
+        &self,
+        place: &Place,
+        name: Option<&str>,
+        port: Option<Port>,
+    ) -> Result<Forward> {
+        Forward::open(
+            self,
+            self.order_for(place, name, port)?,
+            self.prompter.clone(),
+        )
+        .await
+    }
+
+    /// As [`forward`](Self::forward), in a process of its own that outlives this one. Returns the URL.
+    ///
+    /// # Errors
+    ///
+    /// If it does not run there, the port is taken, or it ends first.
+    pub async fn forward_detached(
+        &self,
+        place: &Place,
+        name: Option<&str>,
+        port: Option<Port>,
+        until: Until,
+    ) -> Result<String> {
+        detach::start(
+            self,
+            Task::Forward(self.order_for(place, name, port)?),
+            &self.prompter,
+            until,
+        )
+        .await
+    }
+
+    /// Whether this names an endpoint on another machine, to which no port here leads now.
+    ///
+    /// # Errors
+    ///
+    /// If what this machine keeps of it cannot be read.
+    pub fn lacks_port(&self, name: &str) -> Result<bool> {
+        Ok(self
+            .pointer(name)?
+            .is_some_and(|pointer| pointer.forwarder().is_none()))
+    }
+
+    /// As [`forward`](Self::forward), for an endpoint that this machine has started or forwarded before.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such endpoint, it has ended, or the port is taken.
+    pub async fn forward_again(&self, name: &str, port: Option<Port>) -> Result<Forward> {
+        let pointer = self
+            .pointer(name)?
+            .context(format!("{name} is not known to be on another machine"));
+        let pointer = pointer.hint("`Client::forward` takes the place where it is")?;
+        Forward::open(
+            self,
+            ForwardOrder::again(pointer, port),
+            self.prompter.clone(),
+        )
+        .await
+    }
+
+    /// Starts an endpoint whose supervisor runs on the target's login node, and returns its URL. If that is another
+    /// machine, a process of its own keeps the port here. The endpoint outlives both, so it needs `for` or `time`.
+    ///
+    /// Signals are heard as by [`start_detached`](Self::start_detached), but leave one on another machine running.
+    ///
+    /// # Errors
+    ///
+    /// If the endpoint cannot be started, or ends first.
+    pub async fn start_unattended(&self, spec: &Spec, until: Until) -> Result<String> {
+        let task = match self.unattended(spec)? {
+            Start::There(order) => Task::Forward(order),
+            Start::Here(assignment) => {
+                self.free_name(assignment.name()).await?;
+                Task::Supervise(assignment)
+            }
+        };
+        detach::start(self, task, &self.prompter_for(spec), until).await
+    }
+
+    /// As [`start_unattended`](Self::start_unattended), with this process keeping the port. `None` if the login node is
+    /// this machine: then there is nothing to forward, and nothing has been started.
+    ///
+    /// # Errors
+    ///
+    /// If the spec is wrong, or the name or port is taken. Later failures come from [`Forward::run`].
+    pub async fn forward_unattended(&self, spec: &Spec) -> Result<Option<Forward>> {
+        match self.unattended(spec)? {
+            Start::There(order) => Forward::open(self, order, self.prompter_for(spec))
+                .await
+                .map(Some),
+            Start::Here(_) => Ok(None),
+        }
+    }
+
+    fn unattended(&self, spec: &Spec) -> Result<Start> {
+        let resolved = spec.resolve(&self.home)?;
+        let port = resolved.desired.endpoint().port;
+        let (assignment, pool) = resolved.moved_to_login_node(Supervision::Unattended)?;
+        Ok(match pool {
+            Some(pool) => Start::There(ForwardOrder {
+                pool,
+                name: Some(assignment.name().into()),
+                port,
+                start: Some(assignment),
+            }),
+            None => Start::Here(assignment),
+        })
+    }
+
+    fn order_for(
+        &self,
+        place: &Place,
+        name: Option<&str>,
+        port: Option<Port>,
+    ) -> Result<ForwardOrder> {
+        let pool = self
+            .locate(&Config::load(&self.home)?, place)?
+            .for_reaching();
+        if pool.target.ssh_host().is_none() {
+            return Err(Error::usage("attach --on needs a host that ssh reaches")
+                .with_hint("write --on slurm:HOST"));
+        }
+        Ok(ForwardOrder {
+            pool,
+            name: name.map(Into::into),
+            port,
+            start: None,
+        })
+    }
+}
