@@ -75,7 +75,7 @@ def converse(addresses: list[str]) -> Iterator[Turn]:
         return {"role": role, "content": " ".join(dice.choices(WORDS, k=words))}
 
     system = message("system", 80)
-    conversations = [[system, message("user", 200)] for _ in range(CONVERSATIONS)]
+    conversations = [[system, message("user", 300)] for _ in range(CONVERSATIONS)]
     for number, messages in enumerate(dice.sample(conversations * TURNS, CONVERSATIONS * TURNS)):
         request = urllib.request.Request(
             f"http://{addresses[number % len(addresses)]}/v1/chat/completions",
@@ -85,7 +85,7 @@ def converse(addresses: list[str]) -> Iterator[Turn]:
         started = time.monotonic()
         timings = json.load(urllib.request.urlopen(request))["timings"]
         yield Turn(timings["cache_n"], timings["cache_n"] + timings["prompt_n"], time.monotonic() - started)
-        messages += [message("assistant", 8), message("user", 8)]
+        messages += [message("assistant", 15), message("user", 15)]
 
 
 def prefixes() -> None:

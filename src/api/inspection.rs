@@ -157,14 +157,15 @@ async fn live_figures(folder: &Folder, record: &Record) -> Option<Figures> {
         .ok()?
         .get(url)
         .bearer_auth(credentials.api_key);
-    request
-        .timeout(ASKING_TIMEOUT)
-        .send()
-        .await
-        .ok()?
-        .json()
-        .await
-        .ok()
+    let response = request.timeout(ASKING_TIMEOUT).send().await.ok()?;
+    let figures: Figures = response.json().await.ok()?;
+    (!is_behind(&figures.status, &record.status)).then_some(figures)
+}
+
+/// A supervisor saves a change before it shows it, so for a moment it is the disk that is ahead.
+fn is_behind(live: &Status, saved: &Status) -> bool {
+    let changed_at = |status: &Status| status.history.last().map(|change| change.at);
+    changed_at(live) < changed_at(saved) || (live.changing && !saved.changing)
 }
 
 fn settings(desired: &DesiredState) -> Vec<Setting> {

@@ -129,6 +129,8 @@ impl Site {
     ///
     /// If the scheduler does not answer.
     pub async fn endpoints(&self, with_ended: bool) -> Result<Vec<Status>> {
+        // A job is on record before it is submitted, so in this order no new one is taken for an orphan.
+        let mut orphans = self.orphans().await?;
         let elsewhere = self
             .supervised_there(with_ended)
             .await
@@ -154,10 +156,8 @@ impl Site {
             .filter(|status| status.state != State::Ended)
             .flat_map(|status| status.jobs.iter().map(|job| job.name.clone()))
             .collect();
-        let orphans = self.orphans().await?.into_iter();
-        statuses.extend(
-            orphans.filter(|orphan| orphan.jobs.iter().all(|job| !known.contains(&job.name))),
-        );
+        orphans.retain(|orphan| orphan.jobs.iter().all(|job| !known.contains(&job.name)));
+        statuses.extend(orphans);
         Ok(statuses)
     }
 

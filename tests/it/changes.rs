@@ -185,13 +185,14 @@ fn a_model_is_removed_once_its_requests_are_answered() {
     let url = world.serve("n");
     let mut stream = http::stream(
         &url,
-        json!({ "model": "n", "max_tokens": 40, "pace_ms": 100 }),
+        json!({ "model": "n", "max_tokens": 40, "hold_after": 20 }),
     );
     let first = stream.next();
     world.llmjob("set m --remove n").ok();
     assert_eq!(offered_models(&url), ["m"]);
     assert_eq!(http::chat(&url, json!({ "model": "n" })).0, 404);
     assert_eq!(world.status()["changing"], true);
+    world.write("notes/go", "");
     let events: Vec<_> = first.into_iter().chain(stream).collect();
     assert_eq!(http::whole(&events), http::counting(40));
     world.llmjob("wait").ok();

@@ -168,14 +168,10 @@ fn tokens_count_as_they_are_sent_also_of_an_answer_that_is_stopped_or_recovered(
         );
         assert_eq!(tokens_out(&url), before + 12);
     }
-    assert_eq!(
-        world
-            .llmjob("logs --requests")
-            .ok()
-            .matches("tokens_in=10 tokens_out=12 ")
-            .count(),
-        2
-    );
+    wait_until("a line for each", || {
+        let log = world.llmjob("logs --requests").ok();
+        log.matches("tokens_in=10 tokens_out=12 ").count() == 2
+    });
 }
 
 #[test]

@@ -205,12 +205,13 @@ fn lenient_answers_all_the_same_and_warns_once_for_each_field() {
 fn a_restated_stream_is_recovered_like_any_other() {
     let world = World::local();
     let url = serve_as_llamacpp(&world, "");
-    let request = json!({ "input": "Hi", "max_output_tokens": 30, "stream": true, "temperature": 0, "pace_ms": 50 });
+    let request = json!({ "input": "Hi", "max_output_tokens": 30, "stream": true, "temperature": 0, "hold_after": 15 });
     let mut stream = http::events(http::open(&url, "/v1/responses", &request));
     let mut events: Vec<_> = stream.by_ref().take(8).collect();
     world.kill("-9", |line| {
         line.split(' ').next().unwrap().ends_with("/llama-server")
     });
+    world.write("notes/go", "");
     events.extend(stream);
     let last = &events.last().unwrap()["response"];
     assert_eq!(last["output"][0]["content"][0]["text"], http::counting(30));

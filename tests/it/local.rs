@@ -77,7 +77,7 @@ fn several_endpoints_run_at_once_and_stop_ends_only_the_one_named() {
             .count(),
         2
     );
-    assert_eq!(world.processes(), []);
+    world.assert_released();
 }
 
 #[test]

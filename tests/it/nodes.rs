@@ -104,11 +104,11 @@ fn it_serves_shows_every_node_and_leaves_nothing(world: &World) {
 
 fn a_rank_that_dies_restarts_all_in_the_same_job(world: &World) {
     let url = serve(world, "");
-    let mut stream = http::stream(&url, json!({ "max_tokens": 200, "pace_ms": 20 }));
+    let mut stream = http::stream(&url, json!({ "max_tokens": 600, "pace_ms": 20 }));
     let first = stream.next().unwrap();
     signal_on_second_node(world, "-KILL", ENGINE);
     let events: Vec<_> = [first].into_iter().chain(stream).collect();
-    assert_eq!(http::whole(&events), http::counting(200));
+    assert_eq!(http::whole(&events), http::counting(600));
     let log = world.llmjob("logs").ok();
     assert_has(
         &log,

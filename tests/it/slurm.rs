@@ -106,10 +106,7 @@ fn the_sdk_works_from_everywhere_and_bob_gets_nothing(engine: &str) {
     let invited = format!("curl -sf -H 'Authorization: Bearer {key}' localhost:11434/health");
     assert_has(&world.cluster.on("login bob", &invited).ok(), &["ready"]);
     world.on_login("llmjob stop").ok();
-    assert_eq!(
-        (world.cluster.jobs(), world.cluster.processes()),
-        (String::new(), vec![])
-    );
+    world.assert_released();
 }
 
 #[test]
@@ -309,15 +306,10 @@ fn an_allocation_that_the_user_has_is_used_and_never_cancelled() {
     assert!(world.status()["jobs"][0]["id"] == id && world.status()["ends_at"].is_string());
     world.llmjob("stop").ok();
     assert_eq!(world.on_login("squeue -h -o %T").ok(), "RUNNING");
-    assert!(
-        world
-            .cluster
-            .processes()
-            .iter()
-            .all(|(_, line)| !line.contains("llmjob-")),
-        "{:?}",
-        world.cluster.processes()
-    );
+    wait_until("llmjob's processes to exit", || {
+        let processes = world.cluster.processes();
+        processes.iter().all(|(_, line)| !line.contains("llmjob-"))
+    });
     world.serve(&format!("--jobid {id}"));
     world.cluster.cancel(&id.into());
     world.assert_ended("cancelled");
@@ -399,7 +391,7 @@ fn eight_replicas_fill_two_nodes_and_losing_one_or_a_whole_job_loses_no_request(
             world.status()["jobs"][1]["state"] == "ended"
         });
     });
-    assert_eq!(world.wait_for("ready")["models"][0]["replicas"], 4);
+    wait_until("four replicas", || world.wait_for("ready")["models"][0]["replicas"] == 4);
     world.cluster.cancel(&status["jobs"][0]["id"]);
     world.assert_ended("cancelled");
 }

@@ -193,7 +193,7 @@ fn a_trial_is_kept_a_crash_resumes_and_a_slow_row_holds_up_no_other() {
     world.serve("");
     let row = |number| {
         if number == 5 {
-            "{\"pace_ms\":2500}\n".into()
+            "{\"hold_after\":0}\n".into()
         } else {
             format!("say {number}\n")
         }
@@ -216,6 +216,7 @@ fn a_trial_is_kept_a_crash_resumes_and_a_slow_row_holds_up_no_other() {
     });
     run.signal(Signal::KILL);
     assert_eq!(world.read("home/out.tsv"), trial);
+    world.write("notes/go", "");
     wait_until("the resumed run", || {
         world
             .llmjob(line)

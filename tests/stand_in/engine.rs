@@ -11,8 +11,8 @@
 //! `user`), `crash` (exit, every time), `quiet_after` (end the stream there as if all were well), `unframed` (end the
 //! response by closing the connection), `status` (until the note `mended` exists, or only the first `times`), `stamp`
 //! (tokens are their send times), `padding` (that many more bytes in a whole answer), `field` (the delta's key),
-//! and `raw` (hex chunks to send as they are; `null` waits
-//! for the note `go`).
+//! `hold_after` (wait for the note `go` after that many tokens), and `raw` (hex chunks to send as they are; `null`
+//! waits for the same note).
 //! A first message that is a JSON object gives such fields too, since some routers drop those that they do not know.
 
 mod ranks;
@@ -186,8 +186,8 @@ fn events(chunks: impl Stream<Item = Bytes> + Send + 'static) -> Response {
 
 async fn raw_chunk(chunk: Value) -> Bytes {
     tokio::time::sleep(Duration::from_millis(2)).await;
-    while chunk.is_null() && !note_path("go").exists() {
-        tokio::time::sleep(Duration::from_millis(10)).await;
+    if chunk.is_null() {
+        wait_for_go().await;
     }
     hex::decode(chunk.as_str().unwrap_or_default())
         .unwrap()
@@ -202,6 +202,7 @@ struct Answer {
     pace: Duration,
     busy: bool,
     stamp: bool,
+    hold_after: Option<u64>,
     /// After which token to exit, and the note that says that this has been done.
     death: Option<(u64, String)>,
 }
@@ -213,6 +214,7 @@ impl Answer {
             pace: Duration::from_millis(request["pace_ms"].as_u64().unwrap_or(0)),
             busy: request["busy"] == true,
             stamp: request["stamp"] == true,
+            hold_after: request["hold_after"].as_u64(),
             death: request["die_after"].as_u64().map(|after| (after, once())),
             next,
             end,
@@ -232,6 +234,9 @@ impl Answer {
             std::process::exit(1);
         }
         (self.next < self.end).then_some(())?;
+        if self.hold_after == Some(self.next) {
+            wait_for_go().await;
+        }
         if self.busy {
             let started = Instant::now();
             while started.elapsed() < self.pace {
@@ -248,6 +253,12 @@ impl Answer {
             ));
         }
         Some(format!(" {}{}", self.next - 1, self.suffix))
+    }
+}
+
+async fn wait_for_go() {
+    while !note_path("go").exists() {
+        tokio::time::sleep(Duration::from_millis(10)).await;
     }
 }
 

@@ -175,6 +175,7 @@ fn of_two_targets_the_first_to_start_serves_and_a_renewal_may_move() {
 
     // Now only the other has room for a successor.
     bob_submits(&world, "-p b --gres=gpu:2 -t 600");
+    world.llmjob("set m --time 10m").ok();
     world
         .cluster
         .on("login bob", &format!("scancel {blocking}"))

@@ -224,6 +224,8 @@ fn a_job_on_another_node_reaches_it_over_tls_with_what_env_gives() {
             .llmjob("attach m --on slurm:cluster --port auto --detach")
             .ok(),
     );
+    // A forwarder that runs would mend the file.
+    close_the_laptop(&world);
     world.write("state/elsewhere/m/pointer.json", "{");
     world.llmjob("stop m").fails(1, &["stop m --on TARGET"]);
     world.llmjob("stop m --on slurm:cluster").ok();
@@ -283,12 +285,12 @@ fn refusals_and_warnings_come_first_and_stop_trusts_no_old_pointer() {
 #[test]
 fn a_batch_runs_there_with_the_laptop_closed_and_the_same_command_fetches_its_table() {
     let world = World::slurm();
-    let slow = json!({ "pace_ms": 300, "max_tokens": 2 })
-        .to_string()
-        .replace('"', "\"\"");
-    let rows: String = (0..24)
-        .map(|row| format!("{row:03},\"{slow}\"\n"))
-        .collect();
+    let row = |number: u32| {
+        let prompt = json!({ "max_tokens": 2, "hold_after": (number >= 12).then_some(0) });
+        let cell = prompt.to_string().replace('"', "\"\"");
+        format!("{number:03},\"{cell}\"\n")
+    };
+    let rows: String = (0..24).map(row).collect();
     world.write("home/in.csv", format!("id,text\n{rows}"));
     let line = format!(
         "batch in.csv -o out.csv --prompt '{{text}}' --unattended {}",
@@ -306,6 +308,7 @@ fn a_batch_runs_there_with_the_laptop_closed_and_the_same_command_fetches_its_ta
     let runner = the_supervisor(&world);
     world.wait_for("ready");
     signal_there(&world, "KILL", runner);
+    world.write("notes/go", "");
     world
         .llmjob(&format!("{line} --limit 3"))
         .fails(1, &["have changed", "llmjob stop batch-"]);

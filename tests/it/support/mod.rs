@@ -466,10 +466,9 @@ impl World {
         let status = self.wait_for("ended");
         assert_eq!(status["end_reason"], reason, "{status:#}");
         self.assert_released();
-        assert!(
-            std::net::TcpStream::connect(http::address(status["url"].as_str().unwrap())).is_err(),
-            "the port is still open"
-        );
+        // Another test may have been given the same port for a while.
+        let address = http::address(status["url"].as_str().unwrap());
+        wait_until("the port to close", || std::net::TcpStream::connect(address).is_err());
         status
     }
 
