@@ -1,18 +1,25 @@
 """Batches of files and of data frames."""
 
-import importlib
 import json
 import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, Protocol, TypeVar, overload, runtime_checkable
 
-from llmjob._command import UsageError, flags, run
+from llmjob import _frames
+from llmjob._command import Error, UsageError, flags, run
+
+
+@runtime_checkable
+class PydanticModel(Protocol):
+    @classmethod
+    def model_json_schema(cls) -> dict[str, Any]: ...
+
 
 Frame = TypeVar("Frame")
 File = str | os.PathLike[str]
-Schema = File | Mapping[str, object]
+Schema = File | Mapping[str, object] | type[PydanticModel]
 
 
 @overload
@@ -40,8 +47,11 @@ def batch(
 
     For a pandas or Polars frame it returns a copy with the new columns. Name a `.jsonl` output as well, and an
     interrupted run resumes. With `unattended`, the first call only sends the file, and the next fetches the output.
+    With `dry_run`, it returns the first request.
     """
     with tempfile.TemporaryDirectory(prefix="llmjob-") as folder:
+        if isinstance(schema, type) and issubclass(schema, PydanticModel):
+            schema = schema.model_json_schema()
         if isinstance(schema, Mapping):
             Path(folder, "schema.json").write_text(json.dumps(schema))
             schema = Path(folder, "schema.json")
@@ -54,42 +64,23 @@ def batch(
         if isinstance(source, str | os.PathLike):
             if output is None:
                 raise UsageError("a file's batch needs an output", "give its path as the second argument")
-            run(*words, f"--output={os.fspath(output)}", "--", os.fspath(source), *models)
-            return Path(output)
+            output = Path(output).expanduser()
+            printed = run(*words, f"--output={output}", "--", str(Path(source).expanduser()), *models)
+            return json.loads(printed) if options.get("dry_run") else output
 
         if options.get("unattended"):
             raise UsageError("an unattended batch needs files", "save the frame as Parquet, and give its path")
-        rows, answers = Path(folder, "frame.jsonl"), Path(output or Path(folder, "answers.jsonl"))
+        rows, answers = Path(folder, "frame.jsonl"), Path(output or Path(folder, "answers.jsonl")).expanduser()
         if answers.suffix != ".jsonl":
             raise UsageError("a frame's answers are kept as JSON lines", "name an output that ends in .jsonl")
-        _save(source, rows)
-        run(*words, f"--output={answers}", "--", str(rows), *models)
-        return _with_answers(source, answers)
+        _frames.save(source, rows)
+        try:
+            printed = run(*words, f"--output={answers}", "--", str(rows), *models)
+        except Error as error:
+            hint = error.hint if folder not in error.hint else "name a .jsonl output too, and each row's result is kept"
+            raise type(error)(error.message.replace(str(rows), "the frame"), hint) from None
+        return json.loads(printed) if options.get("dry_run") else _frames.with_answers(source, answers)
 
 
 # No profile sets these, so the command has no way to write that they are off.
-_SWITCHES = {"unattended", "retry_failed", "no_quotes", "rename_duplicates", "allow_formulas"}
-
-
-def _save(frame: Any, path: Path) -> None:
-    if hasattr(frame, "write_ndjson"):
-        frame.write_ndjson(path)
-    elif hasattr(frame, "to_json") and hasattr(frame, "columns"):
-        frame.to_json(path, orient="records", lines=True, date_format="iso", double_precision=15, default_handler=str)
-    else:
-        raise UsageError(f"a {type(frame).__name__} is no table", "give a file's path, or a pandas or Polars DataFrame")
-
-
-def _with_answers(frame: Any, answers: Path) -> Any:
-    """Only the new columns are read back, so the frame keeps its own types and its index."""
-    about = json.loads(Path(f"{answers}.about.json").read_bytes())
-    columns: dict[str, list[object]] = {name: [] for name in about["columns"]}
-    with answers.open("rb") as lines:
-        for row in map(json.loads, lines):
-            for name, values in columns.items():
-                values.append(row[name])
-    frame = frame.head(about["rows"])
-    if hasattr(frame, "with_columns"):
-        series = importlib.import_module("polars").Series
-        return frame.with_columns(series(name, values, strict=False) for name, values in columns.items())
-    return frame.assign(**columns)
+_SWITCHES = {"unattended", "retry_failed", "dry_run", "no_quotes", "rename_duplicates", "allow_formulas"}

@@ -93,6 +93,7 @@ async fn with_model(
 ) -> Result<(Setup, Vec<Lease>)> {
     let mut model = agent.obtain(reference, report).await?;
     engine::check_servable(reference, &model.outline, &spec.args)?;
+    let stamp = matches!(reference, Reference::Path(_)).then(|| model.fingerprint());
     let mut leases = Vec::from_iter(agent.lease(reference, &model));
     let mut adapters = Vec::new();
     for adapter in &spec.adapters {
@@ -136,6 +137,7 @@ async fn with_model(
             .file(FileKind::Weights)
             .and_then(|file| file.digest)
             .map(|digest| digest.to_string()),
+        stamp,
         context: Some(fit.context),
         parallel: fit.parallel.or(engine.own_concurrency(&gpus)),
         ..Serving::default()

@@ -94,6 +94,10 @@ impl Batch {
     }
 
     fn open_input(&self) -> Result<Input> {
+        let real_path = |path: &std::path::Path| path.canonicalize().ok();
+        if real_path(&self.output).is_some_and(|output| Some(output) == real_path(&self.input)) {
+            return Err(Error::usage("the output is the input").with_hint("name another output"));
+        }
         if let Some(questions) = &self.questions {
             return Ok(Input::Table(
                 Sheet::open(&self.input, &self.output, questions)?.into(),
@@ -106,14 +110,9 @@ impl Batch {
         };
         if is_table(&self.input) && !input::starts_like_json(&self.input) {
             let table = Table::open(&self.input, &Default::default(), &[])?;
-            let names: Vec<_> = table
-                .columns
-                .iter()
-                .map(|column| column.name.as_str())
-                .collect();
             let hint = format!(
                 "give --prompt 'Is this positive? {{COLUMN}}', or --embed COLUMN; its columns are {}",
-                names.join(", ")
+                table.listed_columns()
             );
             return Err(Error::usage(format!(
                 "{} is a table, and nothing is asked of its rows",
@@ -251,6 +250,11 @@ impl OpenBatch {
     /// How far it has come, with what earlier runs did.
     pub fn counts(&self) -> Counts {
         self.output.counts
+    }
+
+    /// Why the first of the lines that have failed in this run did so.
+    pub fn first_error(&self) -> Option<&str> {
+        self.output.first_error.as_deref()
     }
 
     /// Gets the missing results from an endpoint of this process. `progress` is called twice a second.

@@ -66,6 +66,7 @@ impl RemoteEndpoint {
         if let Ok(model) = openai::find_model(&latest.models, |model| &model.name, model.as_deref())
         {
             answer.origin.digest.clone_from(&model.digest);
+            answer.origin.stamp.clone_from(&model.stamp);
             answer.origin.engine.clone_from(&model.engine);
             answer
                 .origin

@@ -31,6 +31,8 @@ pub(crate) struct Origin {
     pub model: Option<String>,
     pub source: Option<String>,
     pub digest: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stamp: Option<String>,
     pub engine: Option<String>,
     pub engine_version: Option<String>,
     pub gpu: Option<String>,
@@ -77,7 +79,7 @@ pub(super) fn read_results(
                     path.display()
                 );
                 return Err(Error::usage(problem)
-                    .because(format!("line {} is none", record.line))
+                    .because(format!("line {} is not a result", record.line))
                     .with_hint(ANOTHER_OUTPUT));
             }
         };
@@ -114,19 +116,26 @@ struct Answered {
     has_failed: bool,
 }
 
+/// What is known of the weights that have given a model's answers.
+#[derive(Default)]
+struct Weights {
+    digest: Option<String>,
+    stamp: Option<String>,
+}
+
 #[derive(Default)]
 pub(super) struct Earlier {
     answered: BTreeMap<Key, Answered>,
     makers: Vec<Maker>,
-    /// For each model's name, the weights that gave its answers.
-    digests: HashMap<String, String>,
+    /// By the model's name.
+    weights: HashMap<String, Weights>,
 }
 
 impl Earlier {
     pub fn take_in(&mut self, line: Line, path: &Path) -> Result<()> {
         let has_failed = line.has_failed();
         if !has_failed {
-            self.check_digest(&line.llmjob, path)?;
+            self.check_weights(&line.llmjob, path)?;
         }
         let Origin {
             request,
@@ -242,32 +251,41 @@ impl Earlier {
 
     /// Whether an answer cannot be checked yet, since its model's weights are still being hashed.
     pub fn needs_digest(&self, origin: &Origin) -> bool {
-        origin.digest.is_none()
-            && origin
-                .model
-                .as_ref()
-                .is_some_and(|model| self.digests.contains_key(model))
+        let Some(earlier) = origin
+            .model
+            .as_ref()
+            .and_then(|model| self.weights.get(model))
+        else {
+            return false;
+        };
+        let is_untouched = origin.stamp.is_some() && origin.stamp == earlier.stamp;
+        origin.digest.is_none() && earlier.digest.is_some() && !is_untouched
     }
 
     /// Refuses an answer from other weights than the model's answers so far, as when its file has been replaced.
-    pub fn check_digest(&mut self, origin: &Origin, path: &Path) -> Result<()> {
-        let (Some(model), Some(digest)) = (&origin.model, &origin.digest) else {
+    pub fn check_weights(&mut self, origin: &Origin, path: &Path) -> Result<()> {
+        let Some(model) = &origin.model else {
             return Ok(());
         };
-        let earlier = self
-            .digests
-            .entry(model.clone())
-            .or_insert_with(|| digest.clone());
-        if earlier != digest {
+        let earlier = self.weights.entry(model.clone()).or_default();
+        let refuse = |why: String| {
             let problem = format!(
                 "{} holds answers from another model called {model}",
                 path.display()
             );
-            let weights = format!("its weights were {earlier}, and now they are {digest}");
-            return Err(Error::usage(problem)
-                .because(weights)
-                .with_hint(ANOTHER_OUTPUT));
+            Err(Error::usage(problem).because(why).with_hint(ANOTHER_OUTPUT))
+        };
+        if let (Some(before), Some(now)) = (&earlier.digest, &origin.digest) {
+            if before != now {
+                return refuse(format!("its weights were {before}, and now they are {now}"));
+            }
+        } else if let (Some(before), Some(now)) = (&earlier.stamp, &origin.stamp)
+            && before != now
+        {
+            return refuse("its files have been written again since".into());
         }
+        earlier.digest = origin.digest.clone().or(earlier.digest.take());
+        earlier.stamp = origin.stamp.clone().or(earlier.stamp.take());
         Ok(())
     }
 }

@@ -486,6 +486,10 @@ mod tests {
                 json!({ "key": "a", "request": { "contents": contents, "generation_config": { "maxOutputTokens": 5 } } }),
                 CHAT,
             ),
+            (
+                json!({ "key": "a", "request": { "contents": { "parts": { "text": "Hi" } }, "generationConfig": { "max_output_tokens": 5 } } }),
+                CHAT,
+            ),
         ] {
             assert_eq!(read(line).unwrap(), ("a".into(), url.into(), chat.clone()));
         }

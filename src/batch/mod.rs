@@ -7,6 +7,7 @@ pub(crate) mod input;
 mod mistakes;
 pub(crate) mod output;
 mod packing;
+mod properties;
 mod providers;
 pub(crate) mod questions;
 pub(crate) mod sheet;

@@ -58,6 +58,8 @@ pub(crate) struct Output {
     errors: Option<Sink>,
     pub(super) earlier: Earlier,
     pub counts: Counts,
+    /// Of those that this run has added.
+    pub first_error: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -115,6 +117,7 @@ impl Output {
             errors,
             earlier,
             counts,
+            first_error: None,
         })
     }
 
@@ -131,12 +134,15 @@ impl Output {
         let mut error = Value::Null;
         if succeeded {
             self.earlier
-                .check_digest(&answer.origin, &self.results.path)?;
+                .check_weights(&answer.origin, &self.results.path)?;
         } else if let Some(fault) = &answer.fault {
             error = json!({ "code": "invalid_answer", "message": fault });
         } else {
             let told = serde_json::from_str::<Value>(&text).unwrap_or_default();
             error = json!({ "code": answer.status.as_str(), "message": told["error"]["message"].as_str().unwrap_or(&text) });
+        }
+        if self.first_error.is_none() {
+            self.first_error = error["message"].as_str().map(String::from);
         }
         let id = crate::os::random_hex(12)?;
         let body = body.as_deref().unwrap_or(RawValue::NULL);

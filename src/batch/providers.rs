@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::input::{CHAT, EMBEDDINGS, wrong};
 use crate::error::Result;
 use crate::openai::Fields;
-use crate::translate::{items, text};
+use crate::translate::text;
 
 const MESSAGES: &str = "/v1/messages";
 /// Longer ones first, since one ends in another.
@@ -83,6 +83,13 @@ pub(super) fn request(line: &Fields) -> Option<Result<(String, Fields)>> {
     Some(from_gemini(&request).map(|body| (CHAT.into(), body)))
 }
 
+/// Gemini takes a single thing where it wants a list of them.
+fn one_or_several(value: &Value) -> &[Value] {
+    value
+        .as_array()
+        .map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
 fn from_gemini(request: &Fields) -> Result<Fields> {
     let plain_name = |name: &str| name.replace('_', "").to_lowercase();
     let unclear = |what: &str| {
@@ -91,9 +98,10 @@ fn from_gemini(request: &Fields) -> Result<Fields> {
         ))
     };
     let message = |role: &str, content: &Value| {
-        let texts: Option<String> = items(&content["parts"])
+        let parts = content.get("parts").unwrap_or(content);
+        let texts: Option<String> = one_or_several(parts)
             .iter()
-            .map(|part| part["text"].as_str())
+            .map(|part| part.get("text").unwrap_or(part).as_str())
             .collect();
         let texts = texts.ok_or_else(|| unclear("another kind of part"))?;
         Ok(json!({ "role": role, "content": texts }))
@@ -104,7 +112,7 @@ fn from_gemini(request: &Fields) -> Result<Fields> {
         let value = request.value(name);
         match plain_name(name).as_str() {
             "contents" => {
-                for turn in items(&value) {
+                for turn in one_or_several(&value) {
                     let role = if text(&turn["role"]) == "model" {
                         "assistant"
                     } else {

@@ -61,9 +61,7 @@ impl Questions {
 
     /// A JSON schema that each answer is held to and checked against. Its properties become columns.
     pub fn schema(mut self, schema: Value) -> Self {
-        // As OpenAI's API wraps it.
-        let wrapper = schema.get("json_schema").unwrap_or(&schema);
-        self.schema = Some(wrapper.get("schema").unwrap_or(wrapper).clone());
+        self.schema = Some(super::properties::unwrapped(&schema).clone());
         self
     }
 
@@ -82,6 +80,12 @@ impl Questions {
     /// What separates the input's cells. Otherwise it is found from the header.
     pub fn delimiter(mut self, delimiter: char) -> Self {
         self.reading.delimiter = Some(delimiter);
+        self
+    }
+
+    /// How many rows stand above the input's header, not counting empty lines. Otherwise the header is looked for.
+    pub fn skip_rows(mut self, count: usize) -> Self {
+        self.reading.skipped_rows = Some(count);
         self
     }
 

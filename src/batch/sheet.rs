@@ -5,15 +5,16 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::input::{CHAT, EMBEDDINGS, Item};
+use super::properties;
 use super::questions::Questions;
 use super::template::{BRACE_HINT, Template};
 use crate::error::{Error, Result};
 use crate::openai::Fields;
 use crate::table::{Cell, Column, Format, Rows, Table, Type};
-use crate::translate::{Schema, items, text};
+use crate::text::counted;
+use crate::translate::{Schema, text};
 
 const PREFIX: &str = "llmjob_";
-const MOST_NAMES_SHOWN: usize = 40;
 
 pub(crate) struct Sheet {
     pub(super) table: Table,
@@ -33,25 +34,23 @@ pub(super) fn row_id(number: u64) -> String {
     format!("row-{number}")
 }
 
-fn type_of(property: &Value) -> Type {
-    let mut names = Vec::from_iter(
-        items(&property["type"])
-            .iter()
-            .chain([&property["type"]])
-            .filter_map(Value::as_str),
-    );
-    names.retain(|name| *name != "null");
-    match names[..] {
-        ["integer"] => Type::Integer,
-        ["number"] => Type::Number,
-        ["boolean"] => Type::Boolean,
-        _ => Type::Text,
+fn compile(schema: &Value) -> Result<Schema> {
+    let refusal = |why: String| Error::usage("the schema is no JSON schema").because(why);
+    if !properties::constrains(schema) {
+        return Err(
+            refusal("it has no `type` or `properties`, so any answer would pass".into()).with_hint(
+                r#"write it as {"type": "object", "properties": {"score": {"type": "integer"}}}"#,
+            ),
+        );
     }
+    Schema::compile(schema)
+        .map_err(|why| refusal(why).with_hint("correct it; it may refer to no other file"))
 }
 
 impl Sheet {
     pub fn open(input: &Path, output: &Path, questions: &Questions) -> Result<Self> {
-        check_output_format(Format::of(output)?, questions)?;
+        let format = Format::of(output)?;
+        check_output_format(format, questions)?;
         let template = match &questions.embed {
             Some(column) => Template::of_column(column),
             None => Template::parse(questions.prompt.as_deref().unwrap_or_default())?,
@@ -59,13 +58,7 @@ impl Sheet {
         let needed: Vec<_> = template.columns.iter().map(String::as_str).collect();
         let table = Table::open(input, &questions.reading, &needed)?;
         let positions = find_columns(&table, &needed)?;
-        let compile = |schema| {
-            Schema::compile(schema).map_err(|why| {
-                Error::usage("the schema is no JSON schema")
-                    .because(why)
-                    .with_hint("correct it; it may refer to no other file")
-            })
-        };
+        table.check_writable_as(format)?;
         let mut sheet = Self {
             schema: questions.schema.as_ref().map(compile).transpose()?,
             questions: questions.clone(),
@@ -76,6 +69,13 @@ impl Sheet {
             added: Vec::new(),
             notes: Vec::new(),
         };
+        if let count @ 1.. = sheet.table.title_rows() {
+            let rows = counted(count as u64, "row");
+            sheet.notes.push(format!(
+                "passing over {rows} above the header of {}",
+                input.display()
+            ));
+        }
         if sheet.embeds() {
             sheet.add_column("embedding", Type::Vector);
         } else {
@@ -83,13 +83,9 @@ impl Sheet {
             sheet.add_column("finish_reason", Type::Text);
         }
         sheet.add_column("error", Type::Text);
-        let properties = questions
-            .schema
-            .iter()
-            .filter_map(|schema| schema["properties"].as_object());
-        for (name, property) in properties.flatten() {
-            sheet.properties.push(name.clone());
-            sheet.add_column(name, type_of(property));
+        for Column { name, holds } in questions.schema.iter().flat_map(properties::columns) {
+            sheet.add_column(&name, holds);
+            sheet.properties.push(name);
         }
         Ok(sheet)
     }
@@ -188,12 +184,7 @@ fn check_output_format(format: Format, questions: &Questions) -> Result<()> {
 }
 
 fn find_columns(table: &Table, needed: &[&str]) -> Result<Vec<usize>> {
-    let names = table
-        .columns
-        .iter()
-        .take(MOST_NAMES_SHOWN)
-        .map(|column| column.name.as_str());
-    let listed = format!("its columns are {}", Vec::from_iter(names).join(", "));
+    let listed = format!("its columns are {}", table.listed_columns());
     let path = table.path.display();
     if needed.is_empty() {
         let hint =

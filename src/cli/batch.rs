@@ -126,7 +126,10 @@ fn conclude(open: &OpenBatch, ran: Result<()>, output: &Path, printer: &Printer)
     if counts.completed == 0 {
         let hint =
             format!("each result's `error` in {output} says why; --retry-failed asks them again");
-        return Err(Error::new("every line has failed").with_hint(hint));
+        let cause = open.first_error().unwrap_or_default();
+        return Err(Error::new("every line has failed")
+            .because(cause)
+            .with_hint(hint));
     }
     if counts.failed > 0 {
         printer.note(

@@ -76,6 +76,9 @@ pub(super) struct TableFlags {
     /// What separates the input's cells [default: the one of , ; | and tab that fits the header]
     #[arg(long, value_name = "CHAR", requires = "asks", value_parser = delimiter)]
     delimiter: Option<char>,
+    /// The rows above the input's header, not counting empty lines [default: those above the prompt's columns]
+    #[arg(long, value_name = "N", requires = "asks")]
+    skip_rows: Option<usize>,
     /// Take quotes in the input for plain text
     #[arg(long, requires = "asks")]
     no_quotes: bool,
@@ -125,6 +128,9 @@ impl TableFlags {
         };
         if let Some(text) = self.system {
             questions = questions.system(text);
+        }
+        if let Some(count) = self.skip_rows {
+            questions = questions.skip_rows(count);
         }
         if let Some(file) = self.schema {
             let schema: serde_json::Map<_, _> = serde_json::from_str(&read_text(&file)?).map_err(|error| {

@@ -52,6 +52,7 @@ impl Server for BatchServer {
         );
         if let Some(replica) = head.extensions.get::<Arc<Replica>>() {
             answer.origin.digest.clone_from(&replica.serving.digest);
+            answer.origin.stamp.clone_from(&replica.serving.stamp);
             answer.origin.engine = Some(replica.serving.engine.clone());
             answer
                 .origin

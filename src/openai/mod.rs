@@ -84,7 +84,7 @@ impl ApiError {
 
     pub fn too_long(context: u32) -> Self {
         let message = format!(
-            "the input is longer than the context of {context} tokens: shorten it, or serve with a larger --context"
+            "the input is longer than the context of {context} tokens: shorten it, or serve with a larger --context if the model was made for more"
         );
         Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
     }

@@ -1,14 +1,14 @@
 //! CSV and TSV.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{BufReader, Read};
 use std::path::Path;
 
 use csv::ByteRecord;
 
 use super::header::{self, Sample};
 use super::{
-    Cell, Column, ENCODING_HINT, Format, Reading, Rows, Type, UNWRITABLE, Writer, open_text,
+    Cell, Column, ENCODING_HINT, Format, Reading, Rows, Type, UNWRITABLE, Writer, open_text, quotes,
 };
 use crate::error::{Context, Error, Hint, Result};
 
@@ -16,13 +16,13 @@ const DELIMITERS: [u8; 4] = *b",;\t|";
 /// The header is looked for in this many rows, within this many bytes.
 const SAMPLE_ROWS: usize = 50;
 const SAMPLE_BYTES: u64 = 4 << 20;
+const QUOTE_HINT: &str = "close it at the end of its cell, and write \"\" for a quote within; or give --no-quotes, if quotes in this file are plain text";
 
 #[derive(Clone)]
 pub(super) struct Layout {
     reading: Reading,
     delimiter: u8,
-    /// The header, and any title above it.
-    rows_to_skip: usize,
+    pub title_rows: usize,
     width: usize,
 }
 
@@ -70,21 +70,29 @@ pub(super) fn survey(
     let sample = |delimiter| {
         let records = reader(&start[..], delimiter, reading).into_records();
         let rows = records
-            .take(SAMPLE_ROWS)
+            .take(SAMPLE_ROWS.saturating_add(reading.skipped_rows.unwrap_or(0)))
             .map_while(std::result::Result::ok)
             .collect();
         Sample { delimiter, rows }
     };
     let samples: Vec<_> = delimiters.into_iter().map(sample).collect();
-    let found = header::find(&samples, needed);
-    let found = found
-        .context("it is empty")
-        .hint("a table has a header, and rows beneath it")?;
+    let found = header::find(&samples, needed, reading.skipped_rows)?;
+    if !reading.ignores_quotes {
+        let text = BufReader::new(open_text(path, reading)?);
+        let stray = quotes::first_stray(text, found.delimiter, found.offset);
+        if let Some(line) = stray
+            .context("reading it failed")
+            .hint("check the disk that it is on")?
+        {
+            let problem = format!("line {line} opens a quote that does not end with its cell");
+            return Err(Error::new(problem).with_hint(QUOTE_HINT));
+        }
+    }
     let names = header::distinct(found.names, reading.renames_duplicates)?;
     let layout = Layout {
         reading: reading.clone(),
         delimiter: found.delimiter,
-        rows_to_skip: found.position + 1,
+        title_rows: found.position,
         width: names.len(),
     };
     let columns = names.into_iter().map(|name| Column::new(name, Type::Text));
@@ -103,7 +111,7 @@ pub(super) fn rows(path: &Path, layout: &Layout, positions: Vec<usize>) -> Resul
         &layout.reading,
     )
     .into_byte_records()
-    .skip(layout.rows_to_skip)
+    .skip(layout.title_rows + 1)
     .filter(|record| {
         !record
             .as_ref()
@@ -123,13 +131,14 @@ fn cells(record: &ByteRecord, width: usize, positions: &[usize]) -> Result<Vec<C
     if !record.iter().skip(width).all(is_blank) {
         let problem = format!("it has {} cells, and the header has {width}", record.len());
         return Err(Error::new(problem).with_hint(
-            "put a text that holds the delimiter in double quotes, or give --delimiter",
+            "put a text that holds the delimiter in double quotes, or give --delimiter; in R, write it with row.names = FALSE",
         ));
     }
-    // A quote that is never closed takes the following rows for its text.
+    // A quote that is left open takes the rows up to the next one for its text.
     if record.len() < width && record.iter().any(|cell| cell.contains(&b'\n')) {
-        let hint = "close it; or give --no-quotes, if quotes in this file are plain text";
-        return Err(Error::new("it opens a quote that runs into the next rows").with_hint(hint));
+        return Err(
+            Error::new("it opens a quote that runs into the next rows").with_hint(QUOTE_HINT)
+        );
     }
     let texts: std::result::Result<Vec<_>, _> = record.iter().map(str::from_utf8).collect();
     let texts = texts

@@ -7,6 +7,8 @@ use csv::StringRecord;
 
 use crate::error::{Error, Result};
 
+const MOST_NAMES_SHOWN: usize = 40;
+
 /// The first rows, as they read with one delimiter.
 pub(super) struct Sample {
     pub delimiter: u8,
@@ -16,6 +18,8 @@ pub(super) struct Sample {
 pub(super) struct Header {
     pub delimiter: u8,
     pub position: usize,
+    /// Where it starts in the text.
+    pub offset: u64,
     pub names: Vec<String>,
 }
 
@@ -27,17 +31,18 @@ fn width(row: &StringRecord) -> usize {
 
 /// The first row that has the needed names, and is as wide as the rows beneath it. If none has them, it is the likeliest
 /// header, whose names the user can then be told. Of equal samples the first wins.
-pub(super) fn find(samples: &[Sample], needed: &[&str]) -> Option<Header> {
+pub(super) fn find(
+    samples: &[Sample],
+    needed: &[&str],
+    given_position: Option<usize>,
+) -> Result<Header> {
     let mut candidates = Vec::new();
     for sample in samples {
-        for (position, row) in sample
-            .rows
-            .iter()
-            .enumerate()
-            .filter(|(_, row)| width(row) > 0)
-        {
-            let has = |name: &&&str| row.iter().any(|cell| cell.trim() == name.trim());
-            let known_names = needed.iter().filter(has).count();
+        for (position, row) in sample.rows.iter().enumerate() {
+            if width(row) == 0 || given_position.is_some_and(|given| given != position) {
+                continue;
+            }
+            let known_names = needed.iter().filter(|name| has(row, name)).count();
             let beneath = &sample.rows[position + 1..];
             let as_wide = beneath
                 .iter()
@@ -48,16 +53,69 @@ pub(super) fn find(samples: &[Sample], needed: &[&str]) -> Option<Header> {
                 0
             };
             let rank = (Reverse((known_names, fitting_rows, width(row))), position);
-            candidates.push((rank, sample.delimiter, row));
+            candidates.push((rank, sample));
         }
     }
-    let ((_, position), delimiter, row) = candidates.into_iter().min_by_key(|(rank, ..)| *rank)?;
-    let names = row.iter().take(width(row)).map(String::from).collect();
-    Some(Header {
-        delimiter,
+    let best = candidates.into_iter().min_by_key(|(rank, _)| *rank);
+    let Some(((_, position), sample)) = best else {
+        return Err(match given_position {
+            None => {
+                Error::new("it is empty").with_hint("a table has a header, and rows beneath it")
+            }
+            Some(count) => Error::new(format!("it has no header after {count} rows"))
+                .with_hint("correct --skip-rows, which does not count empty lines"),
+        });
+    };
+    let row = &sample.rows[position];
+    if given_position.is_none() {
+        check_is_no_data(row, &sample.rows[..position], needed)?;
+    }
+    // A column may have no name, and still hold something.
+    let widest = sample.rows[position..].iter().map(width).max().unwrap_or(0);
+    Ok(Header {
+        delimiter: sample.delimiter,
         position,
-        names,
+        offset: row.position().map_or(0, csv::Position::byte),
+        names: row.iter().take(widest).map(String::from).collect(),
     })
+}
+
+fn has(row: &StringRecord, name: &str) -> bool {
+    row.iter().any(|cell| cell.trim() == name.trim())
+}
+
+/// A cell may happen to hold the name that the user has misspelt. A title is narrower than a header, or reads as prose
+/// or as a date.
+fn check_is_no_data(row: &StringRecord, above: &[StringRecord], needed: &[&str]) -> Result<()> {
+    let could_be_name = |cell: &str| !cell.starts_with(|c: char| c == ' ' || c.is_ascii_digit());
+    let could_be_header = |other: &&StringRecord| {
+        width(other) >= width(row).max(2) && other.iter().all(could_be_name)
+    };
+    let Some(other) = above.iter().find(could_be_header) else {
+        return Ok(());
+    };
+    let Some(name) = needed
+        .iter()
+        .find(|name| has(row, name) && !has(other, name))
+    else {
+        return Ok(());
+    };
+    let count = above.len();
+    Err(Error::new(format!("it has no column {name:?}")).with_hint(format!(
+        "its columns are {}; if its header is rather row {}, which has that name, give --skip-rows {count}",
+        listed(other.iter()),
+        count + 1,
+    )))
+}
+
+/// For a message. What cannot be seen, such as a no-break space, is spelt out.
+pub(crate) fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    let spelt_out = |name: &str| {
+        name.chars()
+            .flat_map(char::escape_debug)
+            .collect::<String>()
+    };
+    Vec::from_iter(names.take(MOST_NAMES_SHOWN).map(spelt_out)).join(", ")
 }
 
 /// A second `text` becomes `text.1`, as in pandas, if the user allows it. Columns without a name need no leave.

@@ -6,6 +6,7 @@ mod json_lines;
 mod npy;
 #[cfg_attr(not(feature = "parquet"), path = "no_parquet.rs")]
 mod parquet;
+mod quotes;
 pub(crate) mod records;
 
 use std::fs::File;
@@ -115,6 +116,8 @@ impl Column {
 pub(crate) struct Reading {
     pub encoding: Option<String>,
     pub delimiter: Option<char>,
+    /// The rows above the header, not counting empty lines.
+    pub skipped_rows: Option<usize>,
     pub ignores_quotes: bool,
     pub renames_duplicates: bool,
 }
@@ -139,6 +142,10 @@ fn open(path: &Path) -> Result<File> {
     let file = File::open(path)
         .context("it cannot be opened")
         .hint("check the input's path")?;
+    if path.is_dir() {
+        return Err(Error::new("it is a folder")
+            .with_hint("name one file in it, or save its parts as one table"));
+    }
     if !file.metadata().is_ok_and(|file| file.is_file()) {
         return Err(Error::new("it is not a plain file")
             .with_hint("the input is read more than once, so save it to a file first"));
@@ -189,6 +196,29 @@ impl Table {
             columns,
             source,
         })
+    }
+
+    pub fn listed_columns(&self) -> String {
+        header::listed(self.columns.iter().map(|column| column.name.as_str()))
+    }
+
+    /// Parquet has types that no other format can take.
+    pub fn check_writable_as(&self, format: Format) -> Result<()> {
+        if matches!(self.source, Source::Parquet)
+            && !matches!(format, Format::Parquet | Format::Npy)
+        {
+            let all = Vec::from_iter(0..self.columns.len());
+            self.rows(&all)?.next().transpose()?;
+        }
+        Ok(())
+    }
+
+    /// How many rows above its header were taken for a title.
+    pub fn title_rows(&self) -> usize {
+        match &self.source {
+            Source::Delimited(layout) => layout.title_rows,
+            Source::JsonLines(_) | Source::Parquet => 0,
+        }
     }
 
     /// Spaces around a name in a header do not matter.

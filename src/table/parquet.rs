@@ -56,7 +56,7 @@ pub(super) fn rows(path: &Path, positions: &[usize], names: Vec<String>) -> Resu
         let rows = batch
             .context(DAMAGED)
             .and_then(|batch| rows_of(&batch, &names));
-        match rows.hint(DAMAGED_HINT) {
+        match rows.map_err(|error| error.or_hint(DAMAGED_HINT)) {
             Ok(rows) => rows.into_iter().map(Ok).collect(),
             Err(error) => vec![Err(error)],
         }
@@ -70,7 +70,10 @@ fn rows_of(batch: &RecordBatch, names: &[String]) -> Result<Vec<Vec<Cell>>> {
     let mut writer = arrow_json::WriterBuilder::new()
         .with_explicit_nulls(true)
         .build::<_, LineDelimited>(Vec::new());
-    writer.write(batch).context(DAMAGED)?;
+    writer
+        .write(batch)
+        .context("one of its columns has no form as text")
+        .hint("keep that column out of the prompt, and name an output that ends in .parquet")?;
     let json = Bytes::from(writer.into_inner());
     let lines = json
         .split(|byte| *byte == b'\n')

@@ -55,6 +55,7 @@ pub(crate) struct Serving {
     pub arguments: Vec<String>,
     pub path: Option<PathBuf>,
     pub digest: Option<String>,
+    pub stamp: Option<String>,
     pub context: Option<u32>,
     pub parallel: Option<u32>,
     /// Whether it carries on from a trailing assistant message, which lets a broken stream be continued.

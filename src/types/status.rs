@@ -204,6 +204,9 @@ pub struct ModelStatus {
     pub path: Option<PathBuf>,
     /// The SHA-256 of the weights, or of their first part.
     pub digest: Option<String>,
+    /// For a file or folder of the user's own: it changes when that is written again, and is known before any digest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stamp: Option<String>,
     /// Tokens for each request.
     pub context: Option<u32>,
     /// Requests that each replica serves at once.

@@ -118,7 +118,9 @@ fn the_whole_file_is_checked_before_queueing_and_a_lines_own_error_is_a_result()
     write("{\"prompt\":\"b\",\"model\":\"other\"}");
     batch("out.jsonl").fails(2, &["line 2", "`other` is not served"]);
     write("{\"prompt\":\"b\",\"status\":400}");
-    batch("in.jsonl").fails(2, &["something other than a batch's results"]);
+    batch("in.jsonl").fails(2, &["the output is the input"]);
+    world.write("home/other.jsonl", "{\"mine\": 1}\n");
+    batch("other.jsonl").fails(2, &["something other than a batch's results"]);
     assert_eq!(world.llmjob("ls --all --json").json(), json!([]));
     assert_has(
         &batch("out.jsonl").outcome().stderr,

@@ -150,6 +150,39 @@ assert polars.read_parquet('vectors.parquet')['embedding'].to_list() == [[3, 0.5
     python(&world, script).ok();
 }
 
+#[test]
+fn python_frames_give_the_prompt_what_the_user_sees_and_mistakes_are_named() {
+    let world = World::local();
+    world.serve("");
+    let script = r#"
+import datetime, numpy, pandas, polars, pydantic
+def said(frame, prompt, **options):
+    return list(llmjob.batch(frame, prompt='say ' + prompt, endpoint='m', **options)['answer'])
+def refusal(frame, prompt, **options):
+    try:
+        said(frame, prompt, **options)
+    except llmjob.Error as error:
+        return str(error)
+
+frame = pandas.DataFrame({
+    'price': [19.99, numpy.inf], 'small': numpy.array([0.1, numpy.nan], 'float32'), 'n': pandas.array([1, None]),
+    'day': pandas.to_datetime(['2020-01-02', None]), 'tags': [['é/x'], numpy.array([1])], 'image': [b'\xff\xd8', object()],
+}, index=pandas.Index(['a', 'b'], name='id'))
+assert said(frame, '{id}|{price}|{small}|{n}|{day}|{tags}') == ['a|19.99|0.1|1|2020-01-02|["é/x"]', 'b|inf||||[1]']
+images = polars.DataFrame({'image': [{'bytes': b'\xff'}], 'small': polars.Series([0.1], dtype=polars.Float32), 'day': [datetime.date(2020, 1, 2)]})
+assert said(images, '{small} {day}') == ['0.1 2020-01-02']
+assert llmjob.batch(frame, prompt='{id}', dry_run=True)['body']['messages'][0]['content'] == 'a'
+
+class Label(pydantic.BaseModel):
+    self: int | None
+assert list(llmjob.batch(frame[:1], prompt='say {{"self": {n}}}', schema=Label, endpoint='m')['self']) == [1]
+assert 'it is not JSON' in refusal(frame, '{id}', schema=Label) and 'llmjob-' not in refusal(frame, '{id}', schema=Label)
+assert refusal(frame, '{text}').startswith('the frame has no column "text"')
+assert 'no rows' in refusal(frame[:0], '{id}') and 'two columns called n' in refusal(frame[['n', 'n']], '{n}')
+"#;
+    python(&world, script).ok();
+}
+
 /// Runs a notebook in a real kernel, types `sesame` at any prompt, and returns all that its cells show.
 fn run_notebook(world: &World, notebook: &str) -> Command {
     let script = format!(

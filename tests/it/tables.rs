@@ -40,7 +40,17 @@ fn files_as_people_save_them_give_the_same_table() {
     let semicolons = "sep=;\r\nReviews, 2026;;\r\n;;\r\nid;text;\r\n007;\"é, \"\"so\"\"\nnice\";\r\n\r\n;;\r\n008;plain";
     let json = "[{\"id\": \"007\", \"text\": \"é, \\\"so\\\"\\nnice\"},\n {\"text\": \"plain\", \"id\": \"008\"}]";
     let latin: Vec<u8> = CLEAN.chars().map(|letter| letter as u8).collect();
-    let saved: [(&str, &[u8], &str); 7] = [
+    let saved: [(&str, &[u8], &str); 9] = [
+        (
+            "prose.csv",
+            &[b"\"Best\" reviews, 2026\n", CLEAN.as_bytes()].concat(),
+            "",
+        ),
+        (
+            "keyed.csv",
+            &[b"Source,Survey\n", CLEAN.as_bytes()].concat(),
+            "--skip-rows 1",
+        ),
         ("clean.csv", CLEAN.as_bytes(), ""),
         (
             "marked.CSV",
@@ -80,7 +90,22 @@ fn files_as_people_save_them_give_the_same_table() {
 #[test]
 fn what_is_wrong_or_ambiguous_is_named_before_anything_is_queued() {
     let world = World::local();
-    let mistakes: [(&[u8], &str, &[&str]); 10] = [
+    let mistakes: [(&[u8], &str, &[&str]); 13] = [
+        (
+            b"id,Text,kind\n1,hello,image\n2,world,text\n3,more,video\n",
+            "-o out.csv --prompt '{text}'",
+            &["no column \"text\"", "id, Text, kind", "--skip-rows 2"],
+        ),
+        (
+            b"id,text\n1,\"never closed\n2,b\n",
+            "-o out.csv --prompt '{text}'",
+            &["line 2", "--no-quotes"],
+        ),
+        (
+            b"id,my\xc2\xa0text\n1,a\n",
+            "-o out.csv --prompt '{my text}'",
+            &["my\\u{a0}text"],
+        ),
         (
             b"Title\nid;body\n1;a\n",
             "-o out.csv --prompt '{text}'",
@@ -120,7 +145,7 @@ fn what_is_wrong_or_ambiguous_is_named_before_anything_is_queued() {
         (
             b"text\na\n",
             "-o in.csv --prompt '{text}'",
-            &["llmjob did not write it"],
+            &["the output is the input"],
         ),
         (b"text\na\n", "-o out.csv --embed text", &[".npy"]),
     ];
@@ -132,6 +157,12 @@ fn what_is_wrong_or_ambiguous_is_named_before_anything_is_queued() {
         assert_eq!(fs::read(world.path("home/in.csv")).unwrap(), contents);
     }
     assert_eq!(fs::read_dir(world.path("home")).unwrap().count(), 1);
+    world.write("home/mine.csv", "a,b\n");
+    let line = format!(
+        "batch in.csv -o mine.csv --prompt {{text}} {}",
+        world.stand_in("")
+    );
+    world.llmjob(&line).fails(2, &["llmjob did not write it"]);
     world.write("home/in.csv", "text,text\na,b\n");
     world.write("home/prompt.txt", "\u{feff}{{{text.1}}}\r\n");
     let first = "batch in.csv -o out.csv --prompt-file prompt.txt --rename-duplicates --system Hi --top-k 2 --dry-run";
@@ -142,6 +173,33 @@ fn what_is_wrong_or_ambiguous_is_named_before_anything_is_queued() {
         json!({ "messages": messages, "top_k": 2 })
     );
     assert_eq!(world.llmjob("ls --all --json").json(), json!([]));
+}
+
+#[test]
+fn a_column_without_a_name_is_kept() {
+    let world = World::local();
+    world.serve("");
+    world.write("home/in.csv", "text,,\na,note,\n");
+    batch(&world, "in.csv -o out.csv", "--prompt 'say {text}'").ok();
+    assert_eq!(
+        world.read("home/out.csv"),
+        "text,,answer,finish_reason,error\na,note,a,stop,\n"
+    );
+}
+
+#[test]
+fn weights_that_were_trained_again_at_the_same_path_add_nothing_to_a_table() {
+    let world = World::local();
+    world.install(&example("stand-in"), "llama-server");
+    world.write("home/in.csv", "text\na\nb\nc\n");
+    let line = "batch in.csv -o out.csv ./m.gguf --on local --prompt {text}";
+    world.write("home/m.gguf", weights::gguf(4096));
+    for limit in [1, 2] {
+        world.llmjob(&format!("{line} --limit {limit}")).ok();
+    }
+    world.write("home/m.gguf", weights::gguf(5000));
+    world.llmjob(line).fails(2, &["answers from another model"]);
+    assert_eq!(world.read("home/out.csv.results.jsonl").lines().count(), 2);
 }
 
 #[test]

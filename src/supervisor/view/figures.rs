@@ -61,6 +61,7 @@ impl View<'_> {
         model.engine_arguments = serving.arguments;
         model.path = serving.path;
         model.digest = serving.digest.or(model.digest.take());
+        model.stamp = serving.stamp;
         model.context = serving.context;
         model.parallel = serving.parallel;
     }
