@@ -1,5 +1,7 @@
 //! Which of a repository's files make the model that a name means. Only the names are looked at here.
 
+use std::collections::BTreeSet;
+
 use super::FileKind;
 use super::documents::{ADAPTER_CONFIG, CONFIG};
 use crate::error::{Error, Result};
@@ -7,7 +9,9 @@ use crate::error::{Error, Result};
 /// In place of a quantisation: the repository's own weights, unconverted.
 pub(crate) const SAFETENSORS: &str = "safetensors";
 /// Tried in order where the user names none.
-const USUAL_QUANTS: [&str; 4] = ["Q4_K_M", "Q4_K_XL", "Q4_0", "Q8_0"];
+const USUAL_QUANTS: [&str; 8] = [
+    "Q4_K_M", "Q4_K_XL", "Q4_0", "Q8_0", "Q5_K_M", "Q4_K_S", "IQ4_XS", "Q6_K",
+];
 /// They mark a file that goes with a model and is none: a draft head, or an importance matrix.
 const ACCESSORY_MARKS: [&str; 5] = ["mtp-", "dflash-", "eagle3-", "dspark-", "imatrix"];
 const PROJECTOR_MARK: &str = "mmproj";
@@ -70,6 +74,7 @@ fn quant_after_name<'a>(repo: &str, path: &'a str) -> Option<&'a str> {
 pub(super) fn is_certain(repo: &str, path: &str, quant: Option<&str>) -> bool {
     let quant = quant.unwrap_or(USUAL_QUANTS[0]);
     let spellings = [
+        Some(path),
         Some(base_name(path)),
         Some(stem(path)),
         quant_after_name(repo, path),
@@ -78,6 +83,30 @@ pub(super) fn is_certain(repo: &str, path: &str, quant: Option<&str>) -> bool {
         .into_iter()
         .flatten()
         .any(|spelling| spelling.eq_ignore_ascii_case(quant))
+}
+
+/// Whether a name fits `other` as well as the file that it has chosen, and that is another model: not the same one with
+/// a word more, as `m-I-Compact` is beside `m-Compact`, but `m-7B-Q8_0` beside `m-1B-Q8_0`.
+pub(super) fn is_rival(repo: &str, chosen: &str, other: &str, quant: Option<&str>) -> bool {
+    let usual = || {
+        USUAL_QUANTS
+            .into_iter()
+            .find(|usual| has_quant(chosen, usual))
+    };
+    let fits_as_well = quant
+        .or_else(usual)
+        .is_some_and(|quant| has_quant(other, quant))
+        && is_certain(repo, chosen, quant) == is_certain(repo, other, quant)
+        && doubt(chosen) == doubt(other);
+    fits_as_well && !words(chosen).is_subset(&words(other))
+}
+
+/// Without the number of its part.
+fn words(path: &str) -> BTreeSet<String> {
+    let path = split_name(path).map_or(path.trim_end_matches(".gguf"), |(stem, _)| stem);
+    path.split(['/', '-', '.'])
+        .map(str::to_ascii_lowercase)
+        .collect()
 }
 
 /// The shortest `:QUANT` that is certain to mean this file.
@@ -171,9 +200,19 @@ pub(super) fn choose(repo: &str, paths: &[String], quant: Option<&str>) -> Resul
 }
 
 pub(super) fn nothing_to_choose(paths: &[String], quant: Option<&str>) -> Error {
-    let names: Vec<_> = gguf_models(paths).into_iter().map(base_name).collect();
+    let names = gguf_models(paths);
     let has_safetensors = paths.iter().any(|path| is_weights(path));
+    let holds_safetensors = |folder: &str| {
+        let mut inside = paths
+            .iter()
+            .filter_map(|path| path.strip_prefix(folder)?.strip_prefix('/'));
+        inside.any(is_weights)
+    };
     match quant {
+        Some(folder) if holds_safetensors(folder) => Error::new(format!(
+            "its safetensors in {folder} are not at the top of the repository"
+        ))
+        .with_hint("download that folder to the target, and give its path"),
         Some(SAFETENSORS) => Error::new("it has no safetensors").with_hint(
             "name the model's original repository; or use a GGUF engine, with no --engine",
         ),
@@ -262,6 +301,42 @@ mod tests {
                 .unwrap()
                 .contains("m-Q4_K_M.gguf")
         );
+    }
+
+    #[test]
+    fn a_name_that_fits_two_models_has_a_rival_and_a_folder_settles_it() {
+        let has_rival = |paths: &str, quant| {
+            let ranked = ranked(paths, quant).unwrap();
+            let is_rival =
+                |other: &Vec<String>| is_rival("lab/m-GGUF", &ranked[0][0], &other[0], quant);
+            ranked[1..].iter().any(is_rival)
+        };
+        let sizes = "1b/m-Q4_K_M.gguf 7b/m-Q4_K_M.gguf";
+        assert!(has_rival(sizes, None) && has_rival(sizes, Some("m-Q4_K_M.gguf")));
+        assert!(has_rival(
+            "m-1B-Q8_0.gguf m-7B-Instruct-Q8_0.gguf",
+            Some("Q8_0")
+        ));
+        assert!(!has_rival(
+            "x-Compact.gguf x-I-Compact.gguf",
+            Some("Compact")
+        ));
+        assert!(!has_rival("x-Q8_0.gguf x-Q4_K_M.gguf x-F16.gguf", None));
+        assert!(!has_rival(
+            "x-Q8_0.gguf Q8_0/x-Q8_0-00001-of-00002.gguf",
+            None
+        ));
+        assert!(!has_rival("m-Q8_0.gguf other-Q8_0.gguf", Some("Q8_0")));
+        assert_eq!(
+            chosen(sizes, Some("7b/m-Q4_K_M.gguf")),
+            ["7b/m-Q4_K_M.gguf"]
+        );
+        assert_eq!(
+            chosen("m-IQ1_S.gguf m-Q5_K_M.gguf", None),
+            ["m-Q5_K_M.gguf"]
+        );
+        let refusal = ranked("model.safetensors step-5/model.safetensors", Some("step-5"));
+        assert!(refusal.unwrap_err().hint().unwrap().contains("that folder"));
     }
 
     #[test]

@@ -21,10 +21,10 @@ pub(super) fn model_at(path: &Path) -> Result<Option<Vec<File>>> {
     if path.is_dir() {
         return safetensors_in(path).map(Some);
     }
-    if let Some(folder) = path.parent().filter(|_| {
-        path.extension()
-            .is_some_and(|ending| ending == "safetensors")
-    }) {
+    let stands_for_its_folder = path
+        .extension()
+        .is_some_and(|ending| ending == "safetensors" || ending == "json");
+    if let Some(folder) = path.parent().filter(|_| stands_for_its_folder) {
         return safetensors_in(folder).map(Some);
     }
     let parts = choice::parts_of(&files::name(path))

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::choice::Choice;
 use super::documents::{Documents, is_document};
 use super::gguf::{self, Header};
 use super::hub::Repository;
@@ -121,11 +122,12 @@ async fn choose_by_header(
 ) -> Result<(Vec<Remote>, Option<Header>)> {
     let mut paths = repository.paths();
     let mut adapter = None;
-    for choice in choice::choose(repo, &paths, quant)?
+    let mut choices = choice::choose(repo, &paths, quant)?
         .into_iter()
-        .take(MOST_HEADERS)
-    {
-        paths.retain(|path| choice.first().is_none_or(|(_, first)| first != path));
+        .take(MOST_HEADERS);
+    while let Some(choice) = choices.next() {
+        let chosen = first_path(&choice);
+        paths.retain(|path| *path != chosen);
         let files = repository.files(choice)?;
         match read_header(web, &files).await? {
             Some(header) if header.accessory().is_some() => {}
@@ -133,10 +135,43 @@ async fn choose_by_header(
                 adapter = adapter.or(Some((files, Some(header))))
             }
             None if adapter.is_some() => break,
-            header => return Ok((files, header)),
+            header => {
+                let is_rival =
+                    |other: &Choice| choice::is_rival(repo, &chosen, &first_path(other), quant);
+                let rivals = choices.filter(is_rival).collect();
+                check_no_model_among(web, repository, &chosen, rivals).await?;
+                return Ok((files, header));
+            }
         }
     }
     adapter.ok_or_else(|| choice::nothing_to_choose(&paths, quant))
+}
+
+fn first_path(choice: &Choice) -> String {
+    choice
+        .first()
+        .map(|(_, path)| path.clone())
+        .unwrap_or_default()
+}
+
+async fn check_no_model_among(
+    web: &Web,
+    repository: &Repository,
+    chosen: &str,
+    rivals: Vec<Choice>,
+) -> Result<()> {
+    for rival in rivals {
+        let other = first_path(&rival);
+        let header = read_header(web, &repository.files(rival)?).await?;
+        if header.is_some_and(|header| header.accessory().is_none() && !header.is_adapter()) {
+            return Err(
+                Error::new(format!("that name fits both {chosen} and {other}")).with_hint(format!(
+                    "end it with the file that you mean, as in :{other}"
+                )),
+            );
+        }
+    }
+    Ok(())
 }
 
 /// `None` for safetensors.

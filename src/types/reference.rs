@@ -73,16 +73,23 @@ fn split_off(text: &str, separator: char) -> (&str, Option<&str>) {
 
 fn hub(text: &str) -> Option<Reference> {
     let (text, quant) = split_off(text, ':');
-    let (repo, revision) = split_off(text, '@');
-    let (owner, name) = repo.split_once('/')?;
-    let mut parts = [owner, name]
+    let (path, revision) = split_off(text, '@');
+    let (owner, rest) = path.split_once('/')?;
+    let (name, file) = split_off(rest, '/');
+    if file.is_some() && quant.is_some() {
+        return None;
+    }
+    let quant = quant.or(file);
+    let with_folders = quant
         .into_iter()
-        .chain(quant)
-        .chain(revision.into_iter().flat_map(|name| name.split('/')));
+        .chain(revision)
+        .flat_map(|path| path.split('/'));
+    let mut parts = [owner, name].into_iter().chain(with_folders);
     parts.all(is_plain).then(|| Reference::Hub {
-        repo: repo.into(),
+        repo: format!("{owner}/{name}"),
         revision: revision.filter(|name| *name != "main").map(Into::into),
-        quant: quant.map(Into::into),
+        // Ollama's word for no choice.
+        quant: quant.filter(|quant| *quant != "latest").map(Into::into),
     })
 }
 
@@ -103,33 +110,43 @@ fn hub_page(page: &str) -> Option<Reference> {
             .split('&')
             .find_map(|field| field.strip_prefix("show_file_info="))
     });
-    let tag = |file: &str| match file.rsplit("%2F").next() {
-        Some(name) if name.ends_with(".gguf") => format!(":{name}"),
-        _ => String::new(),
+    let with_tag = |repo: String, path: &str| match path {
+        "" => hub(&repo),
+        path => hub(&format!("{repo}:{path}")),
     };
     match page.trim_end_matches('/').split('/').collect::<Vec<_>>()[..] {
-        [owner, name] => hub(&format!(
-            "{owner}/{name}{}",
-            shown_file.map(tag).unwrap_or_default()
-        )),
+        [owner, name] => {
+            let file = shown_file.unwrap_or_default().replace("%2F", "/");
+            with_tag(format!("{owner}/{name}"), model_of_file(&file))
+        }
         [
             owner,
             name,
-            "tree" | "blob" | "resolve",
+            view @ ("tree" | "blob" | "resolve"),
             revision,
             ref path @ ..,
         ] => {
-            let tag = match path {
-                [folder] if page.contains("/tree/") => format!(":{folder}"),
-                _ => path.last().map(|file| tag(file)).unwrap_or_default(),
-            };
-            hub(&format!(
-                "{owner}/{name}@{}{tag}",
-                revision.replace("%2F", "/")
-            ))
+            let repo = format!("{owner}/{name}@{}", revision.replace("%2F", "/"));
+            let path = path.join("/");
+            with_tag(
+                repo,
+                if view == "tree" {
+                    &path
+                } else {
+                    model_of_file(&path)
+                },
+            )
         }
         _ => None,
     }
+}
+
+/// A GGUF file is a model. Any other stands for the model in its folder.
+fn model_of_file(path: &str) -> &str {
+    if path.ends_with(".gguf") {
+        return path;
+    }
+    path.rsplit_once('/').map_or("", |(folder, _)| folder)
 }
 
 /// No name in a registry has two slashes, or ends in one.
@@ -258,8 +275,14 @@ mod tests {
             ),
             (
                 "https://huggingface.co/lab/m/resolve/main/a/m-F16.gguf?download=true",
-                "hf:lab/m:m-F16.gguf",
+                "hf:lab/m:a/m-F16.gguf",
             ),
+            (
+                "https://huggingface.co/lab/m/blob/main/step-5/model.safetensors",
+                "hf:lab/m:step-5",
+            ),
+            ("hf://lab/m/7b/m-Q8_0.gguf", "hf:lab/m:7b/m-Q8_0.gguf"),
+            ("hf.co/lab/m:latest", "hf:lab/m"),
             ("https://ollama.com/library/phi:2.7b", "ollama:phi:2.7b"),
             ("runs/7/final", "runs/7/final"),
         ] {

@@ -41,6 +41,26 @@ fn a_draft_head_is_never_the_model_whatever_its_name() {
 }
 
 #[test]
+fn a_name_that_fits_two_models_is_refused_and_a_files_page_means_that_file() {
+    let (world, hub) = with_hub();
+    let (small, large) = (gguf(4096), gguf(5000));
+    hub.repository(
+        "lab/m",
+        &[("1b/m-Q4_K_M.gguf", &small), ("7b/m-Q4_K_M.gguf", &large)],
+    );
+    world
+        .llmjob("models pull hf:lab/m")
+        .fails(1, &["fits both", ":7b/m-Q4_K_M.gguf"]);
+    assert!(
+        pull(
+            &world,
+            "https://huggingface.co/lab/m/blob/main/7b/m-Q4_K_M.gguf"
+        ) == large
+    );
+    assert!(pull(&world, "hf:lab/m:1b/m-Q4_K_M.gguf") == small);
+}
+
+#[test]
 fn what_is_cached_never_changes_which_file_a_name_means() {
     let (world, hub) = with_hub();
     let (plain, other) = (gguf(4096), gguf(5000));

@@ -393,7 +393,7 @@ fn the_hub_is_asked_once_for_a_large_file_and_again_when_its_link_expires() {
     );
 
     hub.contents().requests.clear();
-    hub.contents().uses_left = Some(0);
+    hub.contents().signed_links = Some(Default::default());
     assert!(fs::read(world.llmjob("models pull hf:o/r --store ~/second").ok()).unwrap() == bytes);
     assert!(hub.requests_for(FILE) > 2);
 }

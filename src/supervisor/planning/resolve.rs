@@ -7,7 +7,7 @@ use crate::engine::install::Need;
 use crate::engine::{self, Engine, EngineOptions, Version};
 use crate::error::{Error, Kind, Result};
 use crate::provision::{Found, Provisioner};
-use crate::store::{Outline, Shape, Store};
+use crate::store::{FileKind, Outline, Shape, Store};
 use crate::types::{ModelId, Reference, StoreSettings};
 
 /// A model on its way into a layout.
@@ -112,6 +112,7 @@ impl Planning<'_> {
             outline = found.as_ref().map(|found| found.outline().clone());
             if let Some(outline) = &outline {
                 engine::check_servable(reference, outline, &options.engine.engine_arg)?;
+                self.note_chosen_file(reference, outline);
             }
         }
         let mut found_adapters = Vec::new();
@@ -158,6 +159,16 @@ impl Planning<'_> {
         };
         self.settle_engine_in_image(&mut candidate)?;
         Ok(candidate)
+    }
+
+    /// A download shows its file's name, and a dry run has none.
+    fn note_chosen_file(&self, reference: &Reference, outline: &Outline) {
+        if self.is_dry_run
+            && let Reference::Hub { .. } = reference
+            && let Some((FileKind::Weights, name)) = outline.files.first()
+        {
+            self.note(format!("{reference} means {name}"));
+        }
     }
 
     /// `None` if only a job can tell.

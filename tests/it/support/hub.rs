@@ -1,6 +1,6 @@
 //! A local stand-in for Hugging Face, Ollama's registry and the makers' releases, with faults on demand.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use axum::body::{Body, Bytes};
@@ -18,8 +18,8 @@ pub struct Contents {
     pub answers: HashMap<String, (u16, &'static str, String)>,
     /// For a path with its query.
     pub pages: HashMap<String, Page>,
-    /// If set, each redirect allows one request for a file, as if its link expired after that.
-    pub uses_left: Option<usize>,
+    /// If set, each redirect's link is signed, and expires after one request. These are the ones still valid.
+    pub signed_links: Option<HashSet<String>>,
     /// Ranges that start at or after this byte never arrive.
     pub stall_from: Option<usize>,
     pub ignores_ranges: bool,
@@ -204,18 +204,23 @@ async fn answer(State(contents): State<Arc<Mutex<Contents>>>, request: Request) 
     if let Some(page) = contents.pages.get(target) {
         return ([("link", page.link.clone())], page.body.clone()).into_response();
     }
-    if let Some((status, name, value)) = contents.answers.get(path).cloned() {
-        contents.uses_left = contents.uses_left.map(|uses| uses + 1);
+    if let Some((status, name, mut value)) = contents.answers.get(path).cloned() {
+        let signature = contents.requests.len();
+        if let Some(links) = &mut contents.signed_links {
+            value = format!("{value}?signature={signature}");
+            links.insert(value.clone());
+        }
         return (
             StatusCode::from_u16(status).unwrap(),
             [(HeaderName::from_static(name), value)],
         )
             .into_response();
     }
-    match &mut contents.uses_left {
-        Some(0) if range.is_some() => return StatusCode::FORBIDDEN.into_response(),
-        Some(uses) if range.is_some() => *uses -= 1,
-        _ => {}
+    if let Some(links) = &mut contents.signed_links
+        && range.is_some()
+        && !links.remove(target)
+    {
+        return StatusCode::FORBIDDEN.into_response();
     }
     match (contents.files.get(path), range) {
         (None, _) => StatusCode::NOT_FOUND.into_response(),

@@ -468,7 +468,9 @@ impl World {
         self.assert_released();
         // Another test may have been given the same port for a while.
         let address = http::address(status["url"].as_str().unwrap());
-        wait_until("the port to close", || std::net::TcpStream::connect(address).is_err());
+        wait_until("the port to close", || {
+            std::net::TcpStream::connect(address).is_err()
+        });
         status
     }
 
