@@ -9,7 +9,7 @@ use super::client::Client;
 use super::elsewhere::Request;
 use super::site::{Place, Site};
 use crate::config::Config;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::scheduler::Target;
 use crate::supervisor::stopping::Stopping;
 use crate::supervisor::{Folder, Pointer, Snapshot, endpoint_of, release};
@@ -72,7 +72,10 @@ impl Client {
         for name in names {
             match self.pointer(name).transpose() {
                 Some(pointer) => pointers.push((name.to_string(), pointer)),
-                None => folders.push(self.folder(name)?),
+                None => folders.push(
+                    self.folder(name)
+                        .map_err(|error| with_way_to_orphans(error, name))?,
+                ),
             }
         }
         Ok(self.stop_here_and_there(folders, pointers).await)
@@ -360,6 +363,15 @@ impl Client {
         .await?;
         Ok(orphans)
     }
+}
+
+/// Its files may have been lost, and its jobs still run.
+fn with_way_to_orphans(error: Error, name: &str) -> Error {
+    let hint = format!(
+        "{}; `llmjob stop {name} --on TARGET` also ends one that this machine has no record of",
+        error.hint().unwrap_or("check its name")
+    );
+    error.rehinted(hint)
 }
 
 fn belongs_to(job: &JobRef, endpoint: &str) -> bool {

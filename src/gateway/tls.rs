@@ -22,7 +22,7 @@ const KEY_HINT: &str =
 /// The server's own certificate comes first.
 pub(crate) fn read_chain(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let failed = format!("cannot read a certificate from {}", path.display());
-    let text = read_pem(path).context(&failed).hint(CERTIFICATE_HINT)?;
+    let text = read_pem(path, &failed)?;
     let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text.as_bytes()).collect();
     let chain = chain.context(&failed).hint(CERTIFICATE_HINT)?;
     if chain.is_empty() {
@@ -33,13 +33,18 @@ pub(crate) fn read_chain(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     Ok(chain)
 }
 
-fn read_pem(path: &Path) -> std::io::Result<String> {
-    Ok(std::fs::read_to_string(path)?.replace('\u{feff}', ""))
+fn read_pem(path: &Path, failed: &str) -> Result<String> {
+    let hint = format!(
+        "it must be on {}, where the supervisor runs",
+        crate::os::hostname()
+    );
+    let bytes = std::fs::read(path).context(failed).hint(hint)?;
+    Ok(String::from_utf8_lossy(&bytes).replace('\u{feff}', ""))
 }
 
 pub(crate) fn acceptor(chain: Vec<CertificateDer<'static>>, key: &Path) -> Result<TlsAcceptor> {
     let failed = format!("cannot read a private key from {}", key.display());
-    let text = read_pem(key).context(&failed).hint(KEY_HINT)?;
+    let text = read_pem(key, &failed)?;
     let private = PrivateKeyDer::from_pem_slice(text.as_bytes())
         .context(&failed)
         .hint(KEY_HINT)?;

@@ -152,6 +152,8 @@ pub(crate) async fn remove(folder: &Folder, person: &str) -> Result<()> {
     let path = path_of(folder, person);
     match std::fs::remove_file(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
+            // Someone may have removed the file by hand, and the key must not outlast this command.
+            have_read(folder).await.ok();
             let keys = read_all(folder, &drop)?;
             return Err(
                 types::unknown("key", person, keys.iter().map(|key| key.person.as_str()))

@@ -302,6 +302,8 @@ async fn conclude(
         Ok(Outcome { reason, error, .. }) => {
             publisher.record.status.end_reason = Some(reason);
             publisher.record.error.clone_from(&error);
+            publisher.withdraw_warnings(view::warnings::NEARLY_UP);
+            publisher.withdraw_warnings(view::warnings::SHORT_BUDGET);
             publisher.announce(State::Ended, detail).await?;
             error.map_or(Ok(reason), Err)
         }

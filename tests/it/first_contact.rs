@@ -204,7 +204,7 @@ fn lenient_answers_all_the_same_and_warns_once_for_each_field() {
 #[test]
 fn a_restated_stream_is_recovered_like_any_other() {
     let world = World::local();
-    let url = serve_as_llamacpp(&world, "");
+    let url = serve_as_llamacpp(&world, &format!("--env NOTES={}", world.path("notes")));
     let request = json!({ "input": "Hi", "max_output_tokens": 30, "stream": true, "temperature": 0, "hold_after": 15 });
     let mut stream = http::events(http::open(&url, "/v1/responses", &request));
     let mut events: Vec<_> = stream.by_ref().take(8).collect();

@@ -68,7 +68,9 @@ fn requests_are_held_while_loading_and_then_refused_with_the_reason() {
     assert_eq!(http::get(&url, "/health").0, 200);
 
     let url = world.serve("--name slow --no-wait --wait 1s --env LOAD_MS=600000");
-    wait_until("loading", || world.llmjob("status slow --json").json()["state"] == "loading");
+    wait_until("loading", || {
+        world.llmjob("status slow --json").json()["state"] == "loading"
+    });
     let response = http::open(&url, "/v1/chat/completions", &http::request(json!({})));
     assert!(response.headers().contains_key("retry-after"));
     let (status, reply) = http::read(response);

@@ -391,7 +391,9 @@ fn eight_replicas_fill_two_nodes_and_losing_one_or_a_whole_job_loses_no_request(
             world.status()["jobs"][1]["state"] == "ended"
         });
     });
-    wait_until("four replicas", || world.wait_for("ready")["models"][0]["replicas"] == 4);
+    wait_until("four replicas", || {
+        world.wait_for("ready")["models"][0]["replicas"] == 4
+    });
     world.cluster.cancel(&status["jobs"][0]["id"]);
     world.assert_ended("cancelled");
 }

@@ -286,11 +286,21 @@ impl<'a> Search<'a> {
             (None, []) => "give an --account that you may charge; or ".into(),
             (None, several) => format!("give an --account, one of {}; or ", several.join(", ")),
         };
+        let of_arguments = match &self.at.options.sbatch_arg[..] {
+            [] => String::new(),
+            own => format!(
+                "check your --sbatch-arg, which every form had ({}); or ",
+                own.join(" ")
+            ),
+        };
         Error::new(format!(
             "Slurm did not accept the job, in any of {} forms",
             self.trials.count()
         ))
         .because(messages[..messages.len().min(MOST_MESSAGES)].join("\n"))
-        .with_hint(format!("{of_account}{}", request::FORM_TO_FILL_IN))
+        .with_hint(format!(
+            "{of_arguments}{of_account}{}",
+            request::FORM_TO_FILL_IN
+        ))
     }
 }

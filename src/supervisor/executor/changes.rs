@@ -450,6 +450,7 @@ impl Executor<'_> {
         if has_new_end {
             self.publisher.withdraw_warnings(warnings::NEARLY_UP);
         }
+        self.publisher.withdraw_warnings(warnings::SHORT_BUDGET);
         let models = &self.publisher.record.desired.models;
         self.changes
             .fetching

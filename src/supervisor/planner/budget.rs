@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tracing::info;
 
-use super::{Action, Job, Outcome, Planner, Terms, since};
+use super::{Action, Job, Outcome, Planner, Terms, after, since};
 use crate::error::{Error, Result};
 use crate::scheduler::Grant;
 use crate::text::counted;
@@ -91,6 +91,25 @@ impl Planner {
             walltime: Some(affordable),
             cut_by_budget: true,
         })
+    }
+
+    /// When the budget will end an endpoint that `--for` would keep longer, if it goes on with the GPUs that it has.
+    /// `None` also while that cannot be told: if it may idle, and while jobs come and go.
+    pub fn budget_spent_at(&self) -> Option<Timestamp> {
+        let budget = self
+            .policy
+            .budget
+            .filter(|_| self.policy.renews && self.policy.idle.is_none())?;
+        let jobs: Vec<_> = self.jobs().filter(|job| !job.has_ended()).collect();
+        let is_settled =
+            |job: &&Job| job.is_kept() && job.is_serving() && self.kept_in(job.chain).len() == 1;
+        let gpus: u32 = jobs.iter().map(|job| job.gpus).sum();
+        if gpus == 0 || !jobs.iter().all(is_settled) {
+            return None;
+        }
+        let last_end = jobs.iter().filter_map(|job| job.ends_at()).max()?;
+        let more = self.walltime_from(budget.saturating_sub(self.committed()), gpus);
+        Some(after(last_end, more)).filter(|spent_at| Some(*spent_at) < self.ends_by)
     }
 
     /// In GPU-seconds.

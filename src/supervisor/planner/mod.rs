@@ -285,6 +285,12 @@ impl Planner {
         last_job.into_iter().chain(self.ends_by).min()
     }
 
+    /// As [`until`](Self::until), or when the budget is spent, once that has cut the jobs short.
+    pub fn expected_end(&self) -> Option<Timestamp> {
+        let is_near = self.kept().all(|job| job.cut_by_budget);
+        self.budget_spent_at().filter(|_| is_near).or(self.until())
+    }
+
     pub fn state(&self) -> State {
         let in_contact = |contact| {
             self.kept()

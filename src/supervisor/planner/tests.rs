@@ -52,6 +52,33 @@ fn a_week_is_served_without_a_gap_and_each_overlap_is_one_loading_time() {
 }
 
 #[test]
+fn a_forecast_that_proved_wrong_hurries_only_one_renewal() {
+    let mut world = world(policy(300, Some(HOUR)));
+    world.run(30, 1);
+    world.planner.forecast = Duration::from_secs(HOUR);
+    world.run(200, 1);
+    assert_eq!(world.jobs.len(), 2);
+}
+
+#[test]
+fn a_budget_that_ends_it_before_its_time_is_foreseen() {
+    let mut world = world(Policy {
+        budget: Some(u64::from(GPUS) * 900),
+        ..policy(600, Some(3 * HOUR))
+    });
+    world.run(100, 1);
+    let foreseen = world.planner.budget_spent_at().unwrap();
+    assert_eq!(world.planner.expected_end(), world.planner.ends_by());
+    world.run(600, 1);
+    let expected = world.planner.expected_end().unwrap();
+    assert_eq!(reason(&mut world), EndReason::Budget);
+    for end in [foreseen, expected] {
+        let error = world.planner.clock().now().duration_since(end).abs();
+        assert!(error.as_secs() <= 120, "{error:?}");
+    }
+}
+
+#[test]
 fn without_for_a_lost_job_is_not_replaced() {
     let mut world = world(policy(HOUR, None));
     world.run(100, 1);

@@ -36,6 +36,8 @@ pub(super) struct View<'a> {
 impl View<'_> {
     fn ends_at(&self) -> Option<Timestamp> {
         let planner = &self.plan.planner;
-        planner.until().map(|end| planner.clock().on_the_wall(end))
+        planner
+            .expected_end()
+            .map(|end| planner.clock().on_the_wall(end))
     }
 }

@@ -13,6 +13,10 @@ const LONGEST_NOTICE: Duration = Duration::from_secs(300);
 /// How the warning starts that a later end makes untrue.
 pub(in crate::supervisor) const NEARLY_UP: &str = "the endpoint's time is nearly up";
 
+/// How the warning starts that another budget or end may make untrue.
+pub(in crate::supervisor) const SHORT_BUDGET: &str =
+    "the budget will be spent before the endpoint's time is up";
+
 /// To be asked before the planner takes the input in.
 pub(in crate::supervisor) fn about_input(input: &Input, planner: &Planner) -> Vec<String> {
     let retrying =
@@ -122,6 +126,12 @@ pub(in crate::supervisor) fn about_lost_replicas(plan: &Plan) -> Vec<String> {
 
 /// Once the end is near. It comes later on a short endpoint, where it would otherwise be there from the start.
 pub(in crate::supervisor) fn about_end(endpoint: &str, planner: &Planner) -> Option<String> {
+    if let Some(spent_at) = planner.budget_spent_at() {
+        let at = clock(planner.clock().on_the_wall(spent_at));
+        return Some(format!(
+            "{SHORT_BUDGET}, at about {at}; `llmjob set {endpoint} --budget H` raises it"
+        ));
+    }
     let end = planner.until()?;
     let start = planner.jobs().next()?.started_at?;
     let notice = (end.duration_since(start).unsigned_abs() / 3).min(LONGEST_NOTICE);
