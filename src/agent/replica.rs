@@ -342,6 +342,9 @@ impl Replica {
         serving.task = Some(proof.task);
         serving.version = engine.version(client).await;
         serving.abilities = engine.abilities(client).await;
+        if let Some(abilities) = &mut serving.abilities {
+            abilities.takes_prefill |= proof.continues;
+        }
         let placement = engine.placement(client).await.map_err(Failure::Passing)?;
         serving
             .warnings

@@ -215,7 +215,8 @@ pub(super) async fn admit(
     next: Next,
 ) -> Response {
     if request.uri().path().starts_with("/api/") {
-        return super::ollama_api::with_own_errors(Box::pin(check(gateway, request, next)).await);
+        let response = Box::pin(check(gateway, request, next)).await;
+        return super::ollama_api::with_own_errors(response).await;
     }
     check(gateway, request, next).await
 }

@@ -39,12 +39,15 @@ pub(super) fn command_for(path: &str) -> &'static str {
 }
 
 /// Its clients expect an error to be a string.
-pub(super) fn with_own_errors(mut response: Response) -> Response {
-    let Some(error) = response.extensions_mut().remove::<ApiError>() else {
+pub(super) async fn with_own_errors(response: Response) -> Response {
+    let status = response.status();
+    if status.is_success() {
         return response;
-    };
-    response.headers_mut().remove(http::header::CONTENT_LENGTH);
-    response.map(|_| json!({ "error": error.message() }).to_string().into())
+    }
+    let mut headers = response.headers().clone();
+    headers.remove(http::header::CONTENT_LENGTH);
+    let error = call::error_of(response).await;
+    (status, headers, Json(json!({ "error": error.message() }))).into_response()
 }
 
 /// A request with nothing to say loads or unloads its model.

@@ -165,6 +165,8 @@ pub(crate) struct Request {
     pub restater: Option<Restater>,
     /// A rule sets this if the engine's own route will not do for this request.
     pub must_be_restated: bool,
+    /// Whether the chat's last message is the start of the answer. In OpenAI's own API it is an earlier answer.
+    pub is_prefilled: bool,
 }
 
 impl Request {
@@ -177,6 +179,7 @@ impl Request {
             refusals: Vec::new(),
             restater: None,
             must_be_restated: false,
+            is_prefilled: false,
         };
         match table.rules(api) {
             Some(rules) => request.follow(rules),

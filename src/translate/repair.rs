@@ -18,6 +18,8 @@ pub(crate) struct Repairs {
     pub is_split: bool,
     /// The answer ends before the first of these, and says which it was. It must be streamed.
     pub stops: Vec<String>,
+    /// The answer's start as the client gave it, which the engine repeats in a whole answer.
+    pub prefill: Option<String>,
     pub(super) calls: CallRepairs,
     pub(super) text_schema: Option<Value>,
     /// How many alternatives each token may have.
@@ -165,6 +167,12 @@ impl Repairs {
         }
         if self.calls.in_text.is_some() {
             message.insert("content".into(), Value::Null);
+        }
+        if let (Some(prefill), Some(Value::String(content))) =
+            (&self.prefill, message.get_mut("content"))
+            && let Some(rest) = content.strip_prefix(prefill.as_str())
+        {
+            *content = rest.into();
         }
         let pieces = message.shift_remove("tool_calls");
         progress.calls.absorb(&pieces.unwrap_or_default());

@@ -8,11 +8,14 @@ use crate::types::Reasoning;
 
 pub(super) const CANNOT_SEE: &str = "this model cannot see images";
 
-pub(crate) const IMAGES: Rule = Rule::translate(
+pub(crate) const MEDIA: Rule = Rule::translate(
     &["messages"],
-    "Images are refused for a model that cannot see",
-    check_images,
+    "Images and audio are refused for a model that takes none",
+    check_media,
 );
+
+pub(crate) const STOP: Rule =
+    Rule::translate(&["stop"], "Sent as a list, without empty texts", stop);
 
 pub(crate) const SPLIT: Rule = Rule::translate(
     &["n", "prompt"],
@@ -52,23 +55,43 @@ pub(crate) const DIMENSIONS: Rule = Rule::translate(
 
 pub(crate) const BEST_OF: Rule = Rule::translate(&["best_of"], "Refused above `n`", best_of);
 
-fn check_images(request: &mut Request) {
+fn check_media(request: &mut Request) {
+    if !request.abilities.sees {
+        refuse_parts(request, "image_url", CANNOT_SEE);
+    }
+    if !request.abilities.hears {
+        refuse_parts(request, "input_audio", "this model cannot hear audio");
+    }
+}
+
+fn refuse_parts(request: &mut Request, kind: &str, reason: &'static str) {
     let raw = request.fields.raw("messages").unwrap_or_default();
-    if request.abilities.sees || memmem::find(raw, b"\"image_url\"").is_none() {
+    if memmem::find(raw, kind.as_bytes()).is_none() {
         return;
     }
     let mut messages: Vec<Value> = request.fields.get("messages").unwrap_or_default();
-    let mut has_image = false;
+    let mut has_any = false;
     for message in &mut messages {
         if let Some(Value::Array(parts)) = message.get_mut("content") {
-            has_image |= parts.iter().any(|part| part["type"] == "image_url");
-            parts.retain(|part| part["type"] != "image_url");
+            has_any |= parts.iter().any(|part| part["type"] == kind);
+            parts.retain(|part| part["type"] != kind);
         }
     }
-    if has_image {
+    if has_any {
         request.fields.set("messages", &messages);
-        request.refuse_part_of("messages", CANNOT_SEE);
+        request.refuse_part_of("messages", reason);
     }
+}
+
+/// An empty text would end every answer at once, and llama.cpp passes over a completion's stop that is no list.
+fn stop(request: &mut Request) {
+    let mut stops = match request.fields.value("stop") {
+        only @ Value::String(_) => vec![only],
+        Value::Array(several) if several.contains(&json!("")) => several,
+        _ => return,
+    };
+    stops.retain(|stop| stop != "");
+    request.fields.set("stop", &stops);
 }
 
 /// The prompts of a completion that lists several. A list of numbers is one prompt, in tokens.

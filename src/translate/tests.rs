@@ -14,7 +14,7 @@ const TABLE: Table = Table {
             "stream_options",
             "chat_template_kwargs",
         ]),
-        shared::IMAGES,
+        shared::MEDIA,
         shared::REASONING,
         shared::LOGPROBS,
         tools::FUNCTIONS,

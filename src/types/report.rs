@@ -79,6 +79,9 @@ pub(crate) struct Abilities {
     pub chats: bool,
     pub takes_tools: bool,
     pub sees: bool,
+    pub hears: bool,
+    /// Whether it carries on from an answer's start that ends a chat.
+    pub takes_prefill: bool,
     pub reasoning: Reasoning,
     /// Whether its sampler has the penalties, and typical sampling.
     pub has_penalties: bool,
@@ -93,6 +96,8 @@ impl Default for Abilities {
             chats: true,
             takes_tools: true,
             sees: true,
+            hears: true,
+            takes_prefill: true,
             reasoning: Reasoning::OnOrOff,
             has_penalties: true,
             keeps_responses: true,

@@ -383,7 +383,33 @@ fn check_the_answers_own_fields(url: &str) -> Result<(), String> {
         json!({ "response_format": { "type": "json_object" }, "reasoning_effort": "none", "max_tokens": 24 }),
     );
     let short = ask("/v1/embeddings", json!({ "dimensions": 1 }));
+    let counted = |stop| {
+        ask(
+            "/v1/completions",
+            json!({ "prompt": "One, two, three, four,", "stop": stop }),
+        )
+    };
+    let (stopped, unstopped) = (counted(" six"), counted(""));
+    let turns = json!([{ "role": "user", "content": "Count to ten" }, { "role": "assistant", "content": "One, two," }]);
+    let prefilled = ask(
+        "/v1/messages",
+        json!({ "messages": turns, "thinking": { "type": "disabled" } }),
+    );
+    let too_long = ask("/api/generate", json!({ "prompt": "a ".repeat(5000) }));
     let facts = [
+        (stopped["choices"][0]["text"] == " five,", &stopped),
+        (
+            unstopped["choices"][0]["text"] == counting["choices"][0]["text"],
+            &unstopped,
+        ),
+        (
+            prefilled["content"][0]["text"]
+                .as_str()
+                .is_some_and(|text| text.starts_with(" three"))
+                || prefilled.to_string().contains("cannot carry on"),
+            &prefilled,
+        ),
+        (too_long["error"].is_string(), &too_long),
         (
             counting["choices"][0]["text"]
                 .as_str()

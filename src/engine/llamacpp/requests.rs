@@ -1,8 +1,9 @@
 //! What `llama-server` has no flag for, and so gets in each request: a Modelfile's opening lines, and the adapter.
 
+use bytes::Bytes;
 use serde_json::{Value, json};
 
-use crate::openai::Fields;
+use crate::openai::{ApiError, Fields};
 use crate::store::modelfile::Modelfile;
 
 const COUNT_ROUTE: &str = "/v1/messages/count_tokens";
@@ -55,6 +56,24 @@ pub(super) fn open_chat(fields: &mut Fields, path: &str, modelfile: &Modelfile) 
         _ => {}
     }
     fields.set("messages", &turns);
+}
+
+/// It takes a request in vLLM's spelling for one with no text, and gives no tokens.
+pub(super) fn spell_tokenize(body: &mut Bytes) -> Result<(), ApiError> {
+    let mut fields = Fields::parse(body).unwrap_or_default();
+    if fields.has("messages") {
+        let message = "llama.cpp tokenizes only text: /apply-template gives that of `messages`";
+        return Err(ApiError::invalid(message).of_field("messages"));
+    }
+    if fields.raw("prompt").is_some() {
+        fields.rename("prompt", "content");
+        fields.set(
+            "add_special",
+            &fields.get("add_special_tokens").unwrap_or(true),
+        );
+        *body = fields.to_bytes();
+    }
+    Ok(())
 }
 
 /// Whether a request on this route can choose its adapters.

@@ -153,6 +153,9 @@ impl LlamaServer {
         if !self.can_chat() && !self.load.shape().embeds && requests::is_chat(path) {
             return Err(ApiError::cannot_chat(&self.launch.name));
         }
+        if path == "/tokenize" {
+            return requests::spell_tokenize(request.body_mut());
+        }
         let opens_chats = self.modelfile.system.is_some() || !self.modelfile.messages.is_empty();
         if !opens_chats && self.load.adapters.is_empty() {
             return Ok(());
@@ -305,6 +308,8 @@ impl Server for LlamaServer {
             chats: self.can_chat(),
             takes_tools: told["chat_template_caps"]["supports_tools"] != false,
             sees: told["modalities"]["vision"] != false,
+            hears: told["modalities"]["audio"] != false,
+            takes_prefill: true,
             reasoning: Reasoning::of_template(template.unwrap_or_default()),
             has_penalties: true,
             keeps_responses: false,

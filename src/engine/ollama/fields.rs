@@ -8,7 +8,6 @@ const SAMPLING: Rule = Rule::pass(&[
     "top_k",
     "min_p",
     "seed",
-    "stop",
     "stream_options",
 ]);
 
@@ -29,9 +28,10 @@ const PENALTIES: Rule = Rule::translate(
 pub(super) const TABLE: Table = Table {
     chat: &[
         SAMPLING,
+        shared::STOP,
         PENALTIES,
         shared::TOKEN_LIMIT,
-        shared::IMAGES,
+        shared::MEDIA,
         shared::SPLIT,
         shared::LOGPROBS,
         shared::REASONING,
@@ -50,6 +50,7 @@ pub(super) const TABLE: Table = Table {
     ],
     completions: &[
         SAMPLING,
+        shared::STOP,
         Rule::pass(&["response_format", "suffix"]),
         PENALTIES,
         shared::TOKEN_LIMIT,

@@ -47,7 +47,9 @@ pub(super) fn restate(
     let mut native = Fields::default();
     let missing = |name| ApiError::invalid(format!("the request has no {name}"));
     if api == Api::Embeddings {
-        let input = asked.get::<Value>("input").filter(|_| asked.has("input"));
+        let input = asked
+            .get::<Value>("input")
+            .filter(|input| asked.has("input") && input != "");
         native.set("input", &input.ok_or_else(|| missing("input"))?);
         return Ok((Api::OllamaEmbed, native));
     }
@@ -107,9 +109,6 @@ fn options(asked: &Fields, settings: &Settings<'_>) -> Map<String, Value> {
         match asked.value(name) {
             Value::Null => {}
             Value::Array(none) if none.is_empty() => {}
-            Value::String(only) if name == "stop" => {
-                drop(options.insert(name.into(), json!([only])))
-            }
             value => drop(options.insert(name.into(), value)),
         }
     }

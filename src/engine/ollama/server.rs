@@ -251,6 +251,8 @@ impl Server for OllamaServer {
             chats: outline.can_chat(),
             takes_tools: has("tools"),
             sees: has("vision"),
+            hears: has("audio"),
+            takes_prefill: false,
             reasoning: *self.reasoning.get_or_init(|| reasoning),
             has_penalties: !self.has_own_runner.load(Relaxed),
             keeps_responses: false,

@@ -14,7 +14,6 @@ const SAMPLING: Rule = Rule::pass(&[
     "top_k",
     "min_p",
     "seed",
-    "stop",
     "frequency_penalty",
     "presence_penalty",
     "repetition_penalty",
@@ -57,9 +56,14 @@ const TOOLS_AS_IN_A_CHAT: Rule = Rule::translate(
 pub(super) const TABLE: Table = Table {
     chat: &[
         SAMPLING,
+        shared::STOP,
         CHOICES,
+        Rule::translate(
+            &["messages"],
+            "It is told to carry on from a prefill of Anthropic's API",
+            prefill,
+        ),
         Rule::pass(&[
-            "messages",
             "max_completion_tokens",
             "top_logprobs",
             "chat_template_kwargs",
@@ -76,6 +80,7 @@ pub(super) const TABLE: Table = Table {
     ],
     completions: &[
         SAMPLING,
+        shared::STOP,
         CHOICES,
         Rule::pass(&["prompt", "echo", "response_format"]),
         REPEAT_PENALTY,
@@ -119,6 +124,13 @@ fn check_kept(request: &mut Request) {
 }
 
 /// Only a chat's calls are forced and checked. But a chat can have no other kind of tool, and is not kept.
+fn prefill(request: &mut Request) {
+    if request.is_prefilled {
+        request.fields.set("continue_final_message", &true);
+        request.fields.set("add_generation_prompt", &false);
+    }
+}
+
 fn restate_if_it_has_functions(request: &mut Request) {
     let tools = request.fields.value("tools");
     let are_functions = items(&tools).iter().all(|tool| tool["type"] == "function");

@@ -321,6 +321,8 @@ impl Server for VllmServer {
             chats: self.can_chat(),
             takes_tools: parser.or(self.users("--config")).is_some(),
             sees: self.load.model.json(CONFIG)["vision_config"].is_object(),
+            hears: true,
+            takes_prefill: true,
             reasoning,
             has_penalties: true,
             keeps_responses: self.keeps_responses(),

@@ -31,6 +31,15 @@ pub(super) fn restate(request: &mut Request) -> Restater {
         request.fields.remove(name);
     }
     let messages = messages(request);
+    request.is_prefilled = messages
+        .last()
+        .is_some_and(|last| last["role"] == "assistant" && last["tool_calls"].is_null());
+    if request.is_prefilled && !request.abilities.takes_prefill {
+        request.refuse_part_of(
+            "messages",
+            "its template for this model cannot carry on from an answer's start",
+        );
+    }
     request.fields.set("messages", &messages);
     restate_tools(request);
 

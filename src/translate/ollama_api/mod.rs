@@ -38,6 +38,16 @@ pub(super) const OWN_RULES: &[Rule] = &[
         "Images are refused for a model that cannot see",
         check_images,
     ),
+    Rule::translate(
+        &["tools"],
+        "Refused for a model that takes none",
+        check_tools,
+    ),
+    Rule::translate(
+        &["think"],
+        "Left out for a model that does not reason",
+        think,
+    ),
     RESTATED,
     Rule::pass(&["template", "context"]),
 ];
@@ -76,6 +86,18 @@ fn check_images(request: &mut Request) {
         .any(|images| !images.is_empty())
     {
         request.refuse_part_of("messages", shared::CANNOT_SEE);
+    }
+}
+
+fn check_tools(request: &mut Request) {
+    if request.asks_for("tools") && !request.abilities.takes_tools {
+        request.refuse("tools", "this model's chat template has no tools");
+    }
+}
+
+fn think(request: &mut Request) {
+    if request.abilities.reasoning == Reasoning::Never {
+        request.fields.remove("think");
     }
 }
 
