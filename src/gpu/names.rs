@@ -3,10 +3,24 @@
 use crate::types::{Cuda, Gpu, Vendor};
 
 /// The compute capability of the models that are too old for some engines.
-const OLD: [(&str, (u32, u32)); 2] = [("p100", (6, 0)), ("v100", (7, 0))];
+const OLD: [(&str, (u32, u32)); 5] = [
+    ("p100", (6, 0)),
+    ("p40", (6, 1)),
+    ("gtx1080", (6, 1)),
+    ("gtx1080ti", (6, 1)),
+    ("v100", (7, 0)),
+];
 
 /// Each model, and the most GiB that it comes with.
-const KNOWN: [(&str, u64); 30] = [
+const KNOWN: [(&str, u64); 38] = [
+    ("gtx1080", 8),
+    ("gtx1080ti", 11),
+    ("rtx2080", 8),
+    ("rtx2080ti", 11),
+    ("titanrtx", 24),
+    ("rtx8000", 48),
+    ("rtx5090", 32),
+    ("p40", 24),
     ("p100", 16),
     ("v100", 32),
     ("t4", 16),
@@ -54,16 +68,19 @@ fn model_in(word: &str) -> Option<(&'static str, u64)> {
     models.max_by_key(|(model, _)| model.len())
 }
 
-/// Whether it names a part of a GPU that MIG has divided, as `a100_3g.20gb` does.
+/// Whether it names a part of a GPU that MIG has divided, as `a100_3g.20gb` and `a100-mig` do.
 pub(crate) fn is_slice(name: &str) -> bool {
-    name.to_ascii_lowercase()
-        .split_once("g.")
-        .is_some_and(|(before, after)| {
-            before.ends_with(|c: char| c.is_ascii_digit())
-                && after
-                    .trim_start_matches(|c: char| c.is_ascii_digit())
-                    .starts_with("gb")
-        })
+    let name = name.to_ascii_lowercase().replace("g.", "g");
+    name.split(|c: char| !c.is_ascii_alphanumeric())
+        .any(|word| word == "mig" || size_of_slice(word).is_some())
+}
+
+/// In GiB, of a word such as `3g20gb`.
+fn size_of_slice(word: &str) -> Option<u16> {
+    let (before, size) = word.strip_suffix("gb")?.rsplit_once('g')?;
+    size.parse()
+        .ok()
+        .filter(|_| before.ends_with(|c: char| c.is_ascii_digit()))
 }
 
 /// What a name such as `a100`, `nvidia_h100_80gb` or `A100_NVLINK_80GB` tells of a GPU.
@@ -76,12 +93,14 @@ pub(crate) fn by_name(name: &str) -> Option<Gpu> {
         .iter()
         .enumerate()
         .find_map(|(at, word)| Some((at, model_in(word)?)));
-    let (position, (model, largest)) = found.or_else(|| is_slice(name).then_some((0, ("", 0))))?;
+    let is_sized_slice = || is_slice(name) && lower.contains("gb");
+    let (position, (model, largest)) =
+        found.or_else(|| is_sized_slice().then_some((0, ("", 0))))?;
     // A size stands anywhere with its unit, or bare just after the model, as in `v100-16`.
     let with_unit = words
         .iter()
         .rev()
-        .find_map(|word| word.strip_suffix("gb")?.parse::<u16>().ok());
+        .find_map(|word| size_of_slice(word).or_else(|| word.strip_suffix("gb")?.parse().ok()));
     let bare = words
         .get(position + 1)
         .and_then(|word| word.trim_end_matches('g').parse::<u16>().ok());
@@ -125,7 +144,11 @@ mod tests {
             sizes.map(|name| facts(name).unwrap().1),
             [16, 32, 40, 80, 80, 48, 64, 20]
         );
-        assert!(is_slice("nvidia_a100_3g.20gb") && !is_slice("a100_80gb"));
+        for name in ["nvidia_a100_3g.20gb", "a100-mig-20gb", "a100_3g20gb"] {
+            assert!(is_slice(name) && facts(name).unwrap().1 == 20, "{name}");
+        }
+        assert!(!is_slice("a100_80gb"));
+        assert_eq!(facts("rtx2080ti"), Some((Vendor::Nvidia, 11)));
     }
 
     #[test]

@@ -5,7 +5,8 @@ use std::time::Duration;
 use crate::types::units::Span;
 
 pub(super) const ASSOCIATION_FORMAT: &str = "format=Cluster,Account,QOS,DefaultQOS,MaxWall";
-pub(super) const QOS_FORMAT: &str = "format=Name,UsageFactor,Preempt,Flags,MaxWall,MaxJobsPU";
+pub(super) const QOS_FORMAT: &str =
+    "format=Name,UsageFactor,Preempt,Flags,MaxWall,MaxJobsPU,MaxTRES";
 /// What Slurm gives a job if nothing says otherwise.
 const USUAL_QOS: &str = "normal";
 /// Sites charge more for these, also where Slurm is not told of that.
@@ -35,6 +36,9 @@ pub(super) struct Qos {
     pub lifts_partition_limit: bool,
     pub longest_time: Option<Duration>,
     allows_one_job: bool,
+    /// For one job. `sbatch --test-only` accepts a job that asks for more, which then never starts.
+    pub most_cpus: Option<u32>,
+    pub most_gpus: Option<u32>,
 }
 
 fn list(text: &str) -> Vec<String> {
@@ -61,9 +65,32 @@ pub(super) fn is_named_for_trials(name: &str) -> bool {
         "interactive",
         "viz",
     ];
-    let name = name.to_ascii_lowercase();
-    let mut words = name.split(|c: char| !c.is_ascii_alphabetic());
-    words.any(|word| WORDS.contains(&word.strip_prefix("gpu").unwrap_or(word)))
+    // These are also run together with another partition's name.
+    const STARTS: [&str; 2] = ["devel", "debug"];
+    words_of(name)
+        .any(|word| WORDS.contains(&&*word) || STARTS.iter().any(|start| word.starts_with(start)))
+}
+
+/// Whether a partition is named as one whose jobs expect to give way to all others.
+pub(super) fn is_named_for_scavenging(name: &str) -> bool {
+    const STARTS: [&str; 8] = [
+        "preempt", "scaveng", "requeue", "backfill", "ckpt", "killable", "standby", "spot",
+    ];
+    words_of(name).any(|word| word == "low" || STARTS.iter().any(|start| word.starts_with(start)))
+}
+
+fn words_of(name: &str) -> impl Iterator<Item = String> {
+    name.split(|c: char| !c.is_ascii_alphabetic()).map(|word| {
+        word.to_ascii_lowercase()
+            .trim_start_matches("gpu")
+            .to_owned()
+    })
+}
+
+/// From a list such as `cpu=4,gres/gpu=1`.
+pub(super) fn amount_of<'a>(resource: &str, list: &'a str) -> Option<&'a str> {
+    list.split(',')
+        .find_map(|item| item.strip_prefix(resource)?.strip_prefix('='))
 }
 
 impl Qos {
@@ -91,7 +118,7 @@ impl Accounts {
                 })
         };
         let qos = |line: &str| {
-            let [name, factor, preempts, flags, wall, jobs] =
+            let [name, factor, preempts, flags, wall, jobs, limits] =
                 line.split('|').collect::<Vec<_>>()[..]
             else {
                 return None;
@@ -103,6 +130,8 @@ impl Accounts {
                 lifts_partition_limit: flags.contains("PartitionTimeLimit"),
                 longest_time: length(wall),
                 allows_one_job: jobs == "1",
+                most_cpus: amount_of("cpu", limits).and_then(|count| count.parse().ok()),
+                most_gpus: amount_of("gres/gpu", limits).and_then(|count| count.parse().ok()),
             })
         };
         Self {
@@ -190,8 +219,8 @@ mod tests {
 
     const ASSOCIATIONS: &str =
         "c|lab|debug,normal,premium,boost,bully,gpu_shared,low|debug|\nother|elsewhere|normal||";
-    const QUALITIES: &str = "debug|1.0|||00:30:00|\nlow|0.5||||\nnormal|1.0||||\npremium|1.0||||\nboost|2.0||||\n\
-                             bully|1.0|low|||\ngpu_shared|1.0||PartitionTimeLimit|2-00:00:00|";
+    const QUALITIES: &str = "debug|1.0|||00:30:00||\nlow|0.5|||||\nnormal|1.0|||||\npremium|1.0|||||\nboost|2.0|||||\n\
+                             bully|1.0|low||||\ngpu_shared|1.0||PartitionTimeLimit|2-00:00:00||cpu=8,gres/gpu=1";
 
     #[test]
     fn no_qos_is_offered_that_costs_more_or_preempts_others() {
@@ -214,6 +243,7 @@ mod tests {
     fn a_name_for_trials_is_a_whole_word() {
         let for_trials = [
             "dev-g",
+            "develbooster",
             "gpu_devel",
             "gputest",
             "gpuA100x4-interactive",

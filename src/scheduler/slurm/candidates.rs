@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::form::Form;
+use super::accounts::Qos;
+use super::form::{Form, Part};
 use super::hardware::{self, GpuChoice};
 use super::options::SlurmOptions;
 use super::partitions::Partition;
@@ -51,7 +52,12 @@ impl Candidate {
             .iter()
             .filter(has_gpus)
             .filter(|node| node.is_in_service());
-        self.partition.nodes.is_empty() || working.count() >= self.resources.nodes as usize
+        let is_up = self
+            .partition
+            .detail("State")
+            .is_none_or(|state| state == "UP");
+        is_up
+            && (self.partition.nodes.is_empty() || working.count() >= self.resources.nodes as usize)
     }
 
     fn is_like(&self, other: &Self) -> bool {
@@ -121,6 +127,21 @@ impl Circumstances<'_> {
         }
     }
 
+    fn job_qos(&self) -> Option<&Qos> {
+        match self.asked_qos() {
+            Some(name) => self.survey.accounts.qos(name),
+            None => self.survey.accounts.default_qos(self.account()),
+        }
+    }
+
+    /// Those that one job may have on a node.
+    pub fn node_cpus(&self, partition: &Partition, kind: Option<&str>) -> Option<u32> {
+        let qualities = [self.survey.qos_of(partition), self.job_qos()];
+        let limit = qualities.into_iter().find_map(|qos| qos?.most_cpus);
+        let limit = limit.filter(|_| !partition.whole_node);
+        partition.node_cpus(kind).into_iter().chain(limit).min()
+    }
+
     pub fn candidate(&self, partition: Partition) -> Candidate {
         let Self { survey, needs, .. } = self;
         let asked = needs.gpus.clone().unwrap_or(Gpus {
@@ -140,7 +161,10 @@ impl Circumstances<'_> {
             ..GpuChoice::default()
         });
 
-        let node_cpus = partition.node_cpus(needs.gpu_kind());
+        let most_gpus = survey.qos_of(&partition).and_then(|qos| qos.most_gpus);
+        let has_gpus = has_gpus && most_gpus.is_none_or(|most| gpus.count <= most);
+
+        let node_cpus = self.node_cpus(&partition, needs.gpu_kind());
         let usual_cpus = CPUS_PER_GPU
             .saturating_mul(gpus.count.max(1))
             .min(node_cpus.unwrap_or(u32::MAX));
@@ -165,14 +189,11 @@ impl Circumstances<'_> {
             per_cpu: 1.0,
             ..Tariff::default()
         };
-        let qos = match self.asked_qos() {
-            Some(name) => survey.accounts.qos(name),
-            None => survey.accounts.default_qos(self.account()),
-        };
+
         Candidate {
             has_room: partition.nodes.is_empty()
                 || (has_gpus && self.has_nodes_for(&partition, &resources)),
-            is_preemptible: survey.is_preemptible(&partition, qos),
+            is_preemptible: survey.is_preemptible(&partition, self.job_qos()),
             rate: tariff.unwrap_or(by_cpus).rate(&charged),
             partition,
             gpus,
@@ -320,6 +341,19 @@ impl Circumstances<'_> {
                 .partial_cmp(&key(b))
                 .unwrap_or(std::cmp::Ordering::Equal)
         });
+    }
+
+    /// Each list is followed by its later partitions, of which a site may accept just one. Its first is tried alone anyway.
+    pub fn also_singly(&self, candidates: &[Candidate]) -> Vec<Candidate> {
+        let mut all = Vec::new();
+        for candidate in candidates {
+            all.push(candidate.clone());
+            if self.may_omit(Part::PartitionList) {
+                let later = candidate.partition.name.split(',').skip(1);
+                all.extend(later.map(|name| self.candidate(self.survey.partition(name))));
+            }
+        }
+        all
     }
 
     /// Partitions that give the same GPUs on the same terms become one list, in which a job starts sooner.

@@ -11,7 +11,7 @@ const OTHER_GPU_FLAGS: [&str; 2] = ["--gpus-per-node={}", "--gpus={}"];
 /// The feature by which some sites want GPU nodes to be asked for.
 const GPU_FEATURE: &str = "gpu";
 const MOST_OTHER_QOS: usize = 2;
-const MOST_PARTITIONS: usize = 3;
+const MOST_PARTITIONS: usize = 4;
 
 /// How a request differs from the usual one. The user's own options always win over it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -229,7 +229,7 @@ impl Circumstances<'_> {
     /// least unusual come first.
     pub fn other_forms(&self, candidates: &[Candidate]) -> Vec<Attempt> {
         let mut places: Vec<_> = (0..candidates.len().min(MOST_PARTITIONS))
-            .map(|at| (at + at.min(1), at, false))
+            .map(|at| (2 * at.min(1), at, false))
             .collect();
         if self.may_omit(Part::Partition) {
             places.push((1, 0, true));
@@ -266,7 +266,7 @@ impl Circumstances<'_> {
         let sized = omitting(&[Part::TimeMin, Part::Export, Part::PartitionList]);
         let bodies = [
             (0, self.with_additions(bare.clone(), candidate)),
-            (2, self.with_additions(sized, candidate)),
+            (2, self.with_additions(sized.clone(), candidate)),
             (3, bare),
         ];
         let mut forms = Vec::new();
@@ -284,6 +284,17 @@ impl Circumstances<'_> {
                     ));
                 }
             }
+        }
+        // A site may refuse one of these two, and demand the other.
+        for part in [Part::Mem, Part::Cpus]
+            .into_iter()
+            .filter(|part| self.may_omit(*part))
+        {
+            let body = Form {
+                omits: sized.without(part).omits,
+                ..self.usual_form(candidate)
+            };
+            forms.push((2, self.with_additions(body, candidate)));
         }
         forms
     }

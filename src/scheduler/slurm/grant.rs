@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::accounts::amount_of;
 use super::partitions::gpus_in;
 use super::survey::Survey;
 use crate::scheduler::Grant;
@@ -32,9 +33,7 @@ pub(super) struct Allocation {
 
 impl Allocation {
     fn total(&self, name: &str) -> Option<&str> {
-        self.totals
-            .split(',')
-            .find_map(|item| item.strip_prefix(name)?.strip_prefix('='))
+        amount_of(name, &self.totals)
     }
 
     /// The most that any of the ways of asking comes to. `whole_node` is the GPUs of a node that it has to itself.

@@ -11,7 +11,7 @@ use super::partitions::Partition;
 use super::request::{self, Answer};
 use super::search::{Choice, Findings, Search};
 use super::trials;
-use crate::error::{Context, Result};
+use crate::error::{Context, Hint, Result};
 use crate::gpu;
 use crate::scheduler::folder::Folders;
 use crate::scheduler::{Needs, NodeLimit, Offer, Supply};
@@ -43,6 +43,7 @@ async fn findings(folders: &Folders, at: Circumstances<'_>) -> Result<Findings> 
             candidate: at.candidate(partition),
             form,
             wait: None,
+            moved_to: None,
         };
         return Ok(Findings {
             choice,
@@ -55,7 +56,9 @@ async fn findings(folders: &Folders, at: Circumstances<'_>) -> Result<Findings> 
         .and_then(|known| known.request.as_ref())
         .map(Form::deserialize)
         .transpose();
-    let stated = stated.context("cannot read the `request` of this site's entry")?;
+    let stated = stated
+        .context("cannot read the `request` of this site's entry")
+        .hint("correct it in its sites.toml")?;
     Search::new(folders, at).run(remembered.or(stated)).await
 }
 
@@ -103,7 +106,7 @@ pub(super) async fn offer(folders: &Folders, at: Circumstances<'_>) -> Result<Of
             .or_else(|| name_of_nodes().filter(|_| gpus.on_node.is_none())),
         node_gpus: node_gpus.or(gpus.on_node).or(partition.node_gpus(kind)),
         gpu_vendor: None,
-        node_cpus: partition.node_cpus(kind),
+        node_cpus: at.node_cpus(partition, kind),
         node_limit: node_limit(partition),
         whole_node,
         tariff: candidate.tariff,
@@ -155,11 +158,13 @@ fn notes(
             .default_partition()
             .and_then(|default| at.objection(default));
         let why = if objection.is_some() {
-            "is not for jobs that are renewed"
+            "the default partition is not for jobs that are renewed"
+        } else if at.survey.default_partition().is_some() {
+            "the default partition cannot serve this"
         } else {
-            "cannot serve this"
+            "there is no default partition"
         };
-        notes.push(format!("the default partition {why}, so {name} is chosen"));
+        notes.push(format!("{why}, so {name} is chosen"));
     }
     if at.may_omit(Part::PartitionList) && name.contains(',') {
         notes.push(format!(
@@ -190,9 +195,15 @@ fn notes(
     notes
 }
 
-fn warnings(at: Circumstances<'_>, Choice { candidate, .. }: &Choice) -> Vec<String> {
+fn warnings(at: Circumstances<'_>, choice: &Choice) -> Vec<String> {
+    let candidate = &choice.candidate;
     let name = &candidate.partition.name;
     let mut warnings = Vec::new();
+    if let Some(other) = &choice.moved_to {
+        warnings.push(format!(
+            "the site moves the job from {name} to {other}, whose terms may differ"
+        ));
+    }
     if candidate.is_preemptible && !at.needs.renews {
         warnings.push(format!(
             "a job in {name} can be preempted; with --for, it would be replaced"

@@ -31,6 +31,8 @@ pub(super) struct Choice {
     pub form: Form,
     /// How long the job would wait, if that was told.
     pub wait: Option<Duration>,
+    /// The partition that the site puts it in, if that is none of those that it names.
+    pub moved_to: Option<String>,
 }
 
 pub(super) struct Findings {
@@ -47,6 +49,7 @@ impl Choice {
             form: form.aimed_at(&candidate),
             candidate,
             wait: None,
+            moved_to: None,
         }
     }
 
@@ -78,13 +81,18 @@ impl<'a> Search<'a> {
             });
         }
         let is_default = best.partition.is_default && self.at.named_partition().is_none();
-        if is_default {
-            candidates.retain(|other| other.rate <= best.rate);
-        }
+        let is_dearer =
+            |other: &mut Candidate| other.rate > best.rate && self.at.named_partition().is_none();
+        let dearer: Vec<_> = candidates.extract_if(.., is_dearer).collect();
 
         let mut choice = match self.try_usual_forms(&best, earlier).await? {
             Some(choice) => choice,
-            None => self.try_other_forms(&candidates).await?,
+            None => {
+                let found = self
+                    .try_other_forms(&self.at.also_singly(&candidates))
+                    .await?;
+                found.ok_or_else(|| self.refusal(dearer.first()))?
+            }
         };
         if !is_default && choice.form.sends(Part::Partition) {
             choice = self.soonest(choice, &candidates).await?;
@@ -131,14 +139,14 @@ impl<'a> Search<'a> {
         Ok(None)
     }
 
-    async fn try_other_forms(&mut self, candidates: &[Candidate]) -> Result<Choice> {
+    async fn try_other_forms(&mut self, candidates: &[Candidate]) -> Result<Option<Choice>> {
         for (position, form) in self.at.other_forms(candidates) {
             let candidate = &candidates[position];
             if let Some(choice) = self.attempt(candidate, &form).await? {
-                return self.plainest(candidate, choice).await;
+                return self.plainest(candidate, choice).await.map(Some);
             }
         }
-        Err(self.refusal())
+        Ok(None)
     }
 
     /// Takes back whatever the site did not mind after all.
@@ -214,6 +222,25 @@ impl<'a> Search<'a> {
             Some(Answer::Unclear) => None,
             Some(Answer::NoNode(_) | Answer::Refused(_)) | None => return Ok(None),
         };
+        let is_named = |name: &String| {
+            let named: Vec<_> = candidate.partition.name.split(',').collect();
+            name.split(',').any(|one| named.contains(&one))
+        };
+        let names_any = form.sends(Part::Partition) && !candidate.partition.name.is_empty();
+        choice.moved_to = landed_in
+            .clone()
+            .filter(|name| names_any && !is_named(name));
+        if let Some(name) = &choice.moved_to
+            && self.at.needs.renews
+            && self
+                .at
+                .survey
+                .is_for_trials(&self.at.survey.partition(name))
+        {
+            let moved = format!("it would move the job to {name}, where jobs may not be renewed");
+            self.trials.note_refusal(&moved);
+            return Ok(None);
+        }
         let name = match landed_in {
             _ if form.sends(Part::Partition) && form.sends(Part::PartitionList) => {
                 return Ok(Some(choice));
@@ -278,7 +305,13 @@ impl<'a> Search<'a> {
         Ok((start.duration_since(Timestamp::now()).as_mins() < 1).then_some(gap))
     }
 
-    fn refusal(&self) -> Error {
+    fn refusal(&self, dearer: Option<&Candidate>) -> Error {
+        let of_partition = dearer.map_or(String::new(), |dearer| {
+            format!(
+                "name --partition {}, which costs more; or ",
+                dearer.partition.name
+            )
+        });
         let messages = &self.trials.refusals;
         let accounts = self.at.survey.accounts.names();
         let of_account = match (self.at.account(), &accounts[..]) {
@@ -299,7 +332,7 @@ impl<'a> Search<'a> {
         ))
         .because(messages[..messages.len().min(MOST_MESSAGES)].join("\n"))
         .with_hint(format!(
-            "{of_arguments}{of_account}{}",
+            "{of_arguments}{of_account}{of_partition}{}",
             request::FORM_TO_FILL_IN
         ))
     }

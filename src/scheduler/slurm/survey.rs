@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::accounts::{ASSOCIATION_FORMAT, Accounts, QOS_FORMAT, Qos, is_named_for_trials};
+use super::accounts::{
+    ASSOCIATION_FORMAT, Accounts, QOS_FORMAT, Qos, is_named_for_scavenging, is_named_for_trials,
+};
 use super::billing;
 use super::commands::{query, words};
 use super::partitions::{self, Partition};
@@ -133,7 +135,7 @@ impl Survey {
             .any(|partition| partition.node_gpus(None).is_some())
     }
 
-    fn qos_of(&self, partition: &Partition) -> Option<&Qos> {
+    pub fn qos_of(&self, partition: &Partition) -> Option<&Qos> {
         self.accounts.qos(partition.detail("QoS")?)
     }
 
@@ -159,13 +161,16 @@ impl Survey {
         }
     }
 
-    /// Whether it goes before the default partition, and takes nodes from running jobs to do so.
+    /// Whether it goes before the site's ordinary jobs, and takes nodes from running jobs to do so.
     pub fn preempts_others(&self, partition: &Partition) -> bool {
         let is_victim = |other: &Partition| other.has_preempt_mode && partition.outranks(other);
+        let is_ordinary = |other: &&Partition| !is_named_for_scavenging(&other.name);
+        let goes_first = match self.default_partition().filter(is_ordinary) {
+            Some(default) => partition.outranks(default),
+            None => self.partitions.iter().filter(is_ordinary).any(is_victim),
+        };
         self.setting("PreemptType") == Some("preempt/partition_prio")
-            && self
-                .default_partition()
-                .is_some_and(|default| partition.outranks(default))
+            && goes_first
             && self.partitions.iter().any(is_victim)
     }
 

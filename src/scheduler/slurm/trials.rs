@@ -66,16 +66,20 @@ impl<'a> Trials<'a> {
         }
         self.pause().await;
         let answer = ask(self.folders, &arguments).await?;
-        if let Answer::Refused(words) | Answer::NoNode(words) = &answer
-            && !self.refusals.contains(words)
-        {
-            self.refusals.push(words.clone());
+        if let Answer::Refused(words) | Answer::NoNode(words) = &answer {
+            self.note_refusal(words);
         }
         if !self.refusals.is_empty() {
             self.next_at = Instant::now() + PAUSE;
         }
         self.answers.insert(arguments, answer.clone());
         Ok(Some(answer))
+    }
+
+    pub fn note_refusal(&mut self, words: &str) {
+        if !self.refusals.iter().any(|known| known == words) {
+            self.refusals.push(words.into());
+        }
     }
 
     /// Waits until the next try is due.

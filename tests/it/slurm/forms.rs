@@ -62,6 +62,57 @@ fn a_site_that_refuses_for_several_reasons_at_once_is_served_and_remembered() {
 }
 
 #[test]
+fn one_of_two_flags_or_of_four_partitions_is_found_and_nothing_dearer_or_preempting_is_taken() {
+    let partitions = "PartitionName=a\nPartitionName=b\nPartitionName=c\nPartitionName=d\n\
+                      PartitionName=dear TRESBillingWeights=CPU=50\nPartitionName=urgent PriorityTier=100";
+    let world = World::slurm_by(&[("CLUSTER_PARTITIONS", partitions)]);
+    let plan = || {
+        fs::remove_file(world.path("state/targets.json")).ok();
+        world.llmjob(&format!("serve --dry-run {}", world.stand_in("")))
+    };
+    let accept_only = |pattern: &str| {
+        world.wrap("sbatch", &format!("case \"$* \" in {pattern}) exec $real \"$@\";; esac; echo 'sbatch: error: Nein.' >&2; exit 1"));
+    };
+    accept_only("*--partition=d\\ *|*--partition=urgent*");
+    assert_has(&plan().ok(), &["--partition=d"]);
+    accept_only("*--cpus-per-task*) ;; *--mem*");
+    let script = plan().ok();
+    assert!(
+        script.contains("--mem") && !script.contains("--cpus-per-task"),
+        "{script}"
+    );
+    accept_only("*--partition=dear*|*--partition=urgent*");
+    plan().fails(1, &["--partition dear, which costs more"]);
+}
+
+#[test]
+fn a_sites_limit_on_cpus_is_kept_and_a_move_to_another_partition_is_told() {
+    let world = World::slurm_by(&[
+        (
+            "CLUSTER_PARTITIONS",
+            "PartitionName=gpu Default=YES QOS=small\nPartitionName=other QOS=small",
+        ),
+        (
+            "CLUSTER_ACCOUNTS",
+            "add qos small MaxTRESPerJob=cpu=2\nadd account lab\nadd user alice account=lab",
+        ),
+        (
+            "CLUSTER_LUA",
+            "function slurm_job_submit(job) job.partition = 'other'; return slurm.SUCCESS end\n\
+                         function slurm_job_modify() return slurm.SUCCESS end",
+        ),
+    ]);
+    let outcome = world
+        .llmjob(&format!("serve --detach {}", world.stand_in("-p gpu")))
+        .outcome();
+    assert_has(
+        &outcome.stderr,
+        &["moves the job from gpu to other", "ready"],
+    );
+    assert_eq!(of_job(&world, "%P %C"), "other 2");
+}
+
+#[test]
 fn what_the_user_asked_for_is_never_dropped() {
     let world = World::slurm();
     refuse(&world, "*--mem*");
