@@ -1,5 +1,6 @@
 """A pandas or Polars frame as the command's input, and its answers as new columns."""
 
+import datetime
 import importlib
 import json
 import math
@@ -60,9 +61,7 @@ def _polars_values(column: Any) -> Iterable[object]:
 
 
 def _pandas_values(column: Any) -> Iterable[object]:
-    """Times are spelt as pandas prints them."""
-    shown = column.astype(str) if column.dtype.kind in "Mm" else column
-    return (None if is_missing else value for value, is_missing in zip(shown.array, column.isna(), strict=True))
+    return (None if is_missing else value for value, is_missing in zip(column.array, column.isna(), strict=True))
 
 
 def _as_json(value: Any) -> object:
@@ -74,6 +73,8 @@ def _as_json(value: Any) -> object:
         if math.isfinite(value):
             return float(str(value))  # By way of its text, a 32-bit number gains no digits.
         return None if math.isnan(value) else str(value)
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")  # pandas holds a date as its midnight.
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     if isinstance(value, Mapping):

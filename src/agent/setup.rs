@@ -93,7 +93,7 @@ async fn with_model(
 ) -> Result<(Setup, Vec<Lease>)> {
     let mut model = agent.obtain(reference, report).await?;
     engine::check_servable(reference, &model.outline, &spec.args)?;
-    let stamp = matches!(reference, Reference::Path(_)).then(|| model.fingerprint());
+    let stamp = matches!(reference, Reference::Path(_)).then(|| model.stamp());
     let mut leases = Vec::from_iter(agent.lease(reference, &model));
     let mut adapters = Vec::new();
     for adapter in &spec.adapters {

@@ -13,9 +13,9 @@ const OLD: [(&str, (u32, u32)); 5] = [
 
 /// Each model, and the most GiB that it comes with.
 const KNOWN: [(&str, u64); 38] = [
-    ("gtx1080", 8),
+    ("gtx1080", 11),
     ("gtx1080ti", 11),
-    ("rtx2080", 8),
+    ("rtx2080", 11),
     ("rtx2080ti", 11),
     ("titanrtx", 24),
     ("rtx8000", 48),

@@ -96,17 +96,27 @@ impl Stored {
 
     /// It stays the same for as long as the files do, without their being read.
     pub fn fingerprint(&self) -> String {
-        let describe = |file: &File| match file.digest {
-            Some(digest) => format!("{} {digest}\n", file.name),
-            None => {
-                let written = fs::metadata(&file.path)
-                    .and_then(|file| file.modified())
-                    .ok();
-                format!("{} {} {written:?}\n", file.path.display(), file.size)
-            }
-        };
-        Digest::of(self.files.iter().map(describe).collect::<String>()).hex()[..12].into()
+        fingerprint_of(self.files.iter())
     }
+
+    /// The same for its weights alone. Notes and results may be saved beside them.
+    pub fn stamp(&self) -> String {
+        let is_weights = |file: &&File| file.role.is_gguf() || file.name.ends_with(".safetensors");
+        fingerprint_of(self.files.iter().filter(is_weights))
+    }
+}
+
+fn fingerprint_of<'a>(files: impl Iterator<Item = &'a File>) -> String {
+    let describe = |file: &File| match file.digest {
+        Some(digest) => format!("{} {digest}\n", file.name),
+        None => {
+            let written = fs::metadata(&file.path)
+                .and_then(|file| file.modified())
+                .ok();
+            format!("{} {} {written:?}\n", file.path.display(), file.size)
+        }
+    };
+    Digest::of(files.map(describe).collect::<String>()).hex()[..12].into()
 }
 
 /// That of the first GGUF file, or else of the folder.

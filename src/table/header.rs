@@ -88,8 +88,11 @@ fn has(row: &StringRecord, name: &str) -> bool {
 /// or as a date.
 fn check_is_no_data(row: &StringRecord, above: &[StringRecord], needed: &[&str]) -> Result<()> {
     let could_be_name = |cell: &str| !cell.starts_with(|c: char| c == ' ' || c.is_ascii_digit());
+    let names = width(row).max(2);
     let could_be_header = |other: &&StringRecord| {
-        width(other) >= width(row).max(2) && other.iter().all(could_be_name)
+        // pandas gives its index no name.
+        let filled = other.iter().skip(1).filter(|cell| !cell.is_empty());
+        1 + filled.count() >= names && other.iter().all(could_be_name)
     };
     let Some(other) = above.iter().find(could_be_header) else {
         return Ok(());

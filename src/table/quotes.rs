@@ -9,6 +9,8 @@ enum Place {
     Quoted,
     /// The quote closed the cell's text, unless another follows at once.
     AfterQuote,
+    /// Only spaces have followed that.
+    Closed,
 }
 
 /// The line on which the first cell starts whose quote is never closed, or is closed before the cell ends.
@@ -36,8 +38,8 @@ pub(super) fn first_stray(
             (Place::Quoted, b'"') => Place::AfterQuote,
             (Place::Quoted, _) | (Place::AfterQuote, b'"') => Place::Quoted,
             _ if ends_cell => Place::CellStart,
-            (Place::AfterQuote, b' ') => Place::AfterQuote,
-            (Place::AfterQuote, _) => return Ok(Some(opened_on)),
+            (Place::AfterQuote | Place::Closed, b' ') => Place::Closed,
+            (Place::AfterQuote | Place::Closed, _) => return Ok(Some(opened_on)),
             (Place::CellStart | Place::Unquoted, _) => Place::Unquoted,
         };
     }
@@ -55,6 +57,7 @@ mod tests {
             ("id,text\n1,\"never closed\n2,b\n", Some(2)),
             ("id,text\n1,a\n2,\"Great\" film\n", Some(3)),
             ("1,\"say \\\"hi\\\" now\"\n", Some(1)),
+            ("1,\"Good\" \"Bad\"\n", Some(1)),
             ("1,\"one\n2,\"two\"\n", Some(1)),
         ] {
             assert_eq!(

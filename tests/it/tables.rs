@@ -40,7 +40,12 @@ fn files_as_people_save_them_give_the_same_table() {
     let semicolons = "sep=;\r\nReviews, 2026;;\r\n;;\r\nid;text;\r\n007;\"é, \"\"so\"\"\nnice\";\r\n\r\n;;\r\n008;plain";
     let json = "[{\"id\": \"007\", \"text\": \"é, \\\"so\\\"\\nnice\"},\n {\"text\": \"plain\", \"id\": \"008\"}]";
     let latin: Vec<u8> = CLEAN.chars().map(|letter| letter as u8).collect();
-    let saved: [(&str, &[u8], &str); 9] = [
+    let saved: [(&str, &[u8], &str); 10] = [
+        (
+            "grouped.csv",
+            &[b"Review,\n", CLEAN.as_bytes()].concat(),
+            "",
+        ),
         (
             "prose.csv",
             &[b"\"Best\" reviews, 2026\n", CLEAN.as_bytes()].concat(),

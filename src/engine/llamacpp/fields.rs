@@ -111,7 +111,7 @@ fn prefill(request: &mut Request) {
     }
 }
 
-/// It takes either of these mistakes for its own.
+/// It answers a null `encoding_format`, or an empty list, with a server error.
 fn embedding_input(request: &mut Request) {
     if request.fields.raw("encoding_format") == Some(b"null") {
         request.fields.remove("encoding_format");

@@ -123,7 +123,6 @@ fn check_kept(request: &mut Request) {
     }
 }
 
-/// Only a chat's calls are forced and checked. But a chat can have no other kind of tool, and is not kept.
 fn prefill(request: &mut Request) {
     if request.is_prefilled {
         request.fields.set("continue_final_message", &true);
@@ -131,6 +130,7 @@ fn prefill(request: &mut Request) {
     }
 }
 
+/// Only a chat's calls are forced and checked. But a chat can have no other kind of tool, and is not kept.
 fn restate_if_it_has_functions(request: &mut Request) {
     let tools = request.fields.value("tools");
     let are_functions = items(&tools).iter().all(|tool| tool["type"] == "function");

@@ -34,6 +34,7 @@ pub(super) struct Qos {
     usage_factor: f64,
     preempts: Vec<String>,
     pub lifts_partition_limit: bool,
+    pub overrides_partitions_qos: bool,
     pub longest_time: Option<Duration>,
     allows_one_job: bool,
     /// For one job. `sbatch --test-only` accepts a job that asks for more, which then never starts.
@@ -73,8 +74,9 @@ pub(super) fn is_named_for_trials(name: &str) -> bool {
 
 /// Whether a partition is named as one whose jobs expect to give way to all others.
 pub(super) fn is_named_for_scavenging(name: &str) -> bool {
-    const STARTS: [&str; 8] = [
-        "preempt", "scaveng", "requeue", "backfill", "ckpt", "killable", "standby", "spot",
+    const STARTS: [&str; 13] = [
+        "lowpri", "guest", "opportun", "idle", "nice", "preempt", "scaveng", "requeue", "backfill",
+        "ckpt", "killable", "standby", "spot",
     ];
     words_of(name).any(|word| word == "low" || STARTS.iter().any(|start| word.starts_with(start)))
 }
@@ -128,6 +130,7 @@ impl Accounts {
                 usage_factor: factor.parse().unwrap_or(1.0),
                 preempts: list(preempts),
                 lifts_partition_limit: flags.contains("PartitionTimeLimit"),
+                overrides_partitions_qos: flags.contains("OverPartQOS"),
                 longest_time: length(wall),
                 allows_one_job: jobs == "1",
                 most_cpus: amount_of("cpu", limits).and_then(|count| count.parse().ok()),

@@ -134,9 +134,17 @@ impl Circumstances<'_> {
         }
     }
 
+    /// The one whose limits hold there before the job's own.
+    fn partition_qos(&self, partition: &Partition) -> Option<&Qos> {
+        let is_overridden = self
+            .job_qos()
+            .is_some_and(|qos| qos.overrides_partitions_qos);
+        self.survey.qos_of(partition).filter(|_| !is_overridden)
+    }
+
     /// Those that one job may have on a node.
     pub fn node_cpus(&self, partition: &Partition, kind: Option<&str>) -> Option<u32> {
-        let qualities = [self.survey.qos_of(partition), self.job_qos()];
+        let qualities = [self.partition_qos(partition), self.job_qos()];
         let limit = qualities.into_iter().find_map(|qos| qos?.most_cpus);
         let limit = limit.filter(|_| !partition.whole_node);
         partition.node_cpus(kind).into_iter().chain(limit).min()
@@ -161,14 +169,14 @@ impl Circumstances<'_> {
             ..GpuChoice::default()
         });
 
-        let most_gpus = survey.qos_of(&partition).and_then(|qos| qos.most_gpus);
+        let most_gpus = self.partition_qos(&partition).and_then(|qos| qos.most_gpus);
         let has_gpus = has_gpus && most_gpus.is_none_or(|most| gpus.count <= most);
 
-        let node_cpus = self.node_cpus(&partition, needs.gpu_kind());
+        let node_cpus = partition.node_cpus(needs.gpu_kind());
         let usual_cpus = CPUS_PER_GPU
             .saturating_mul(gpus.count.max(1))
             .min(node_cpus.unwrap_or(u32::MAX));
-        let resources = Resources {
+        let mut resources = Resources {
             nodes: needs.nodes.unwrap_or(1),
             gpus: Gpus {
                 count: gpus.count,
@@ -178,7 +186,12 @@ impl Circumstances<'_> {
             mem: needs.mem.or(needs.usual_mem).or(Some(USUAL_MEMORY)),
             ..Resources::default()
         };
+        // A limit on CPUs does not make a partition the cheaper one.
         let mut charged = resources.clone();
+        let most_cpus = self.node_cpus(&partition, needs.gpu_kind());
+        resources.cpus = needs
+            .cpus
+            .or(Some(usual_cpus.min(most_cpus.unwrap_or(u32::MAX))));
         if partition.whole_node {
             charged.cpus = node_cpus;
             charged.gpus.count = gpus.on_node.unwrap_or(gpus.count);

@@ -228,18 +228,16 @@ impl Circumstances<'_> {
     /// could object to and add all that it could demand, and only what cannot be settled so is varied. Those that are
     /// least unusual come first.
     pub fn other_forms(&self, candidates: &[Candidate]) -> Vec<Attempt> {
-        let mut places: Vec<_> = (0..candidates.len().min(MOST_PARTITIONS))
-            .map(|at| (2 * at.min(1), at, false))
-            .collect();
-        if self.may_omit(Part::Partition) {
-            places.push((1, 0, true));
-        }
         let mut forms = Vec::new();
-        for (oddness, at, omits_partition) in places {
-            for (more, mut form) in self.variations(&candidates[at]) {
-                form.omits
-                    .extend(omits_partition.then_some(Part::Partition));
-                forms.push((oddness + more, (at, form)));
+        if self.may_omit(Part::Partition) {
+            for (oddness, form) in self.variations(&candidates[0]) {
+                forms.push((oddness + 1, (0, form.without(Part::Partition))));
+            }
+        }
+        for (position, candidate) in candidates.iter().take(MOST_PARTITIONS).enumerate() {
+            let of_partition = if position == 0 { 0 } else { 2 };
+            for (oddness, form) in self.variations(candidate) {
+                forms.push((oddness + of_partition, (position, form)));
             }
         }
         forms.sort_by_key(|(oddness, _)| *oddness);

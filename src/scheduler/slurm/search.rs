@@ -1,5 +1,6 @@
 //! Finding the partition for a job, and the form in which the site accepts it.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -7,7 +8,7 @@ use jiff::Timestamp;
 use super::candidates::{Candidate, Circumstances};
 use super::commands::{query, words};
 use super::form::{Form, Part};
-use super::partitions::fields_of;
+use super::partitions::{Partition, fields_of};
 use super::request::{self, Answer, Request};
 use super::trials::Trials;
 use crate::error::{Error, Result};
@@ -16,6 +17,7 @@ use crate::scheduler::folder::Folders;
 /// How many partitions are asked whether they would start sooner than the best.
 const MOST_RIVALS: usize = 4;
 const MOST_MESSAGES: usize = 3;
+const MOST_RESERVATIONS: usize = 3;
 /// Between a job's end and a reservation. It also leaves the user time to type.
 const RESERVATION_MARGIN: Duration = Duration::from_secs(5 * 60);
 
@@ -56,6 +58,13 @@ impl Choice {
     fn minutes(&self) -> u64 {
         self.wait.map_or(u64::MAX, |wait| wait.as_secs() / 60)
     }
+}
+
+/// Whether a job that names partitions has landed in none of them, as a site's plugin can make it.
+fn is_moved(candidate: &Candidate, form: &Form, landed_in: &str) -> bool {
+    let asked = &candidate.partition.name;
+    let is_asked = |name| asked.split(',').any(|one| one == name);
+    form.sends(Part::Partition) && !asked.is_empty() && !landed_in.split(',').any(is_asked)
 }
 
 impl<'a> Search<'a> {
@@ -222,22 +231,13 @@ impl<'a> Search<'a> {
             Some(Answer::Unclear) => None,
             Some(Answer::NoNode(_) | Answer::Refused(_)) | None => return Ok(None),
         };
-        let is_named = |name: &String| {
-            let named: Vec<_> = candidate.partition.name.split(',').collect();
-            name.split(',').any(|one| named.contains(&one))
-        };
-        let names_any = form.sends(Part::Partition) && !candidate.partition.name.is_empty();
         choice.moved_to = landed_in
             .clone()
-            .filter(|name| names_any && !is_named(name));
-        if let Some(name) = &choice.moved_to
-            && self.at.needs.renews
-            && self
-                .at
-                .survey
-                .is_for_trials(&self.at.survey.partition(name))
+            .filter(|landed_in| is_moved(candidate, form, landed_in));
+        if let Some(other) = &choice.moved_to
+            && self.is_barred(&self.at.survey.partition(other))
         {
-            let moved = format!("it would move the job to {name}, where jobs may not be renewed");
+            let moved = format!("it would move the job to {other}, where jobs may not be renewed");
             self.trials.note_refusal(&moved);
             return Ok(None);
         }
@@ -253,7 +253,7 @@ impl<'a> Search<'a> {
         };
         choice.candidate = self.at.candidate(self.at.survey.partition(&name));
         let partition = &choice.candidate.partition;
-        let is_barred = self.at.needs.renews && self.at.survey.is_for_trials(partition);
+        let is_barred = self.is_barred(partition);
         let is_unfit =
             !choice.candidate.has_room || (candidate.gpus.fits && !choice.candidate.gpus.fits);
         let is_too_short = partition.is_default && !self.at.allows_walltime(partition, form);
@@ -261,6 +261,10 @@ impl<'a> Search<'a> {
             (form.sends(Part::Partition) || !(is_barred || is_unfit || is_too_short))
                 .then_some(choice),
         )
+    }
+
+    fn is_barred(&self, partition: &Partition) -> bool {
+        self.at.needs.renews && self.at.survey.is_for_trials(partition)
     }
 
     async fn quicker_time(&mut self, choice: &Choice) -> Result<Option<Duration>> {
@@ -280,29 +284,31 @@ impl<'a> Search<'a> {
                 .ok()?
                 .checked_sub(RESERVATION_MARGIN)
         };
-        let gap = reservations
+        let gaps: BTreeSet<_> = reservations
             .unwrap_or_default()
             .lines()
             .filter_map(time_until)
-            .min()
-            .unwrap_or_default();
-        let gap = Duration::from_secs(gap.as_secs() / 300 * 300);
+            .map(|gap| Duration::from_secs(gap.as_secs() / 300 * 300))
+            .collect();
         // With a least time that fits, Slurm shortens the job by itself.
         let least = request
             .time_min
+            .take()
             .filter(|_| choice.form.sends(Part::TimeMin));
-        if gap.is_zero() || least.or(request.walltime) <= Some(gap) {
-            return Ok(None);
+        let asked = least.or(request.walltime);
+        let helps = |gap: &Duration| !gap.is_zero() && Some(*gap) < asked;
+        // A reservation that comes sooner may hold other nodes.
+        for gap in gaps.into_iter().rev().filter(helps).take(MOST_RESERVATIONS) {
+            request.walltime = Some(gap);
+            if let Some(Answer::Accepted {
+                start: Some(start), ..
+            }) = self.ask(&choice.form, &request).await?
+                && start.duration_since(Timestamp::now()).as_mins() < 1
+            {
+                return Ok(Some(gap));
+            }
         }
-        request.walltime = Some(gap);
-        request.time_min = None;
-        let Some(Answer::Accepted {
-            start: Some(start), ..
-        }) = self.ask(&choice.form, &request).await?
-        else {
-            return Ok(None);
-        };
-        Ok((start.duration_since(Timestamp::now()).as_mins() < 1).then_some(gap))
+        Ok(None)
     }
 
     fn refusal(&self, dearer: Option<&Candidate>) -> Error {

@@ -13,7 +13,10 @@ struct Config<'a>(&'a Value);
 impl Config<'_> {
     /// Older families have other names for the same thing.
     fn first_of(&self, names: &[&str]) -> Option<u64> {
-        names.iter().find_map(|name| self.0[name].as_u64())
+        let number = names
+            .iter()
+            .find_map(|name| self.0[name].as_f64().filter(|number| *number >= 0.0))?;
+        Some(number as u64)
     }
 
     fn get(&self, names: &[&str]) -> Option<u64> {

@@ -420,6 +420,7 @@ impl Executor<'_> {
         } = revision;
         let has_new_end = amendment.end.is_some();
         let reading = self.read_clock();
+        let former_end = self.plan.planner.expected_end();
         let mut plan = self.plan.clone();
         plan.planner.amend(amendment, reading)?;
         plan.layout = layout;
@@ -447,7 +448,7 @@ impl Executor<'_> {
         // Before any client's task runs: the queue turns away a request for a model that it does not expect.
         let (_, _, routes) = self.refresh_status();
         self.publisher.gateway.queue.set(routes);
-        if has_new_end {
+        if self.plan.planner.expected_end() != former_end {
             self.publisher.withdraw_warnings(warnings::NEARLY_UP);
         }
         self.publisher.withdraw_warnings(warnings::SHORT_BUDGET);

@@ -439,6 +439,10 @@ impl<'a> Executor<'a> {
             &record.desired.name,
             &self.plan.planner,
         ));
+        warnings.extend(warnings::about_budget(
+            &record.desired.name,
+            &self.plan.planner,
+        ));
         warnings.extend(self.publisher.gateway.take_warnings());
         if !self.monitor.is_long_idle() {
             self.publisher.withdraw_warnings(monitor::LONG_IDLE_WARNING);

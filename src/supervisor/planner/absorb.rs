@@ -325,6 +325,8 @@ impl Planner {
             .max(job.submitted_at);
         let ends_at = job.walltime.map(|walltime| after(start, walltime));
         job.started_at = Some(start);
+        // What it really waited says more than a forecast from before.
+        self.forecast = Duration::ZERO;
         job.phase = Phase::Running {
             contact: Contact::Awaited,
             ends_at,

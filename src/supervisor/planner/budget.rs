@@ -99,7 +99,7 @@ impl Planner {
         let budget = self
             .policy
             .budget
-            .filter(|_| self.policy.renews && self.policy.idle.is_none())?;
+            .filter(|_| self.will_renew() && self.policy.idle.is_none())?;
         let jobs: Vec<_> = self.jobs().filter(|job| !job.has_ended()).collect();
         let is_settled =
             |job: &&Job| job.is_kept() && job.is_serving() && self.kept_in(job.chain).len() == 1;

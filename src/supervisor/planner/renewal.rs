@@ -101,11 +101,7 @@ impl Planner {
         {
             return None;
         }
-        // What this job really waited says more than a forecast from before it started.
-        let forecast = Some(self.forecast).filter(|_| Some(self.forecast_at) >= job.started_at);
-        let wait = self
-            .longest_lately(Job::queue_wait)
-            .max(forecast.unwrap_or_default());
+        let wait = self.forecast.max(self.longest_lately(Job::queue_wait));
         let margin = (length / 50).clamp(SHORTEST_MARGIN, LONGEST_MARGIN);
         let lead = wait + self.longest_lately(Job::load_time) * 3 / 2 + margin;
         // However long the queue seems, each job serves a while, so that a wrong estimate cannot make jobs churn.

@@ -124,22 +124,28 @@ pub(in crate::supervisor) fn about_lost_replicas(plan: &Plan) -> Vec<String> {
     warnings
 }
 
+pub(in crate::supervisor) fn about_budget(endpoint: &str, planner: &Planner) -> Option<String> {
+    let at = clock(planner.clock().on_the_wall(planner.budget_spent_at()?));
+    Some(format!(
+        "{SHORT_BUDGET}, by {at}; `llmjob set {endpoint} --budget H` raises it"
+    ))
+}
+
 /// Once the end is near. It comes later on a short endpoint, where it would otherwise be there from the start.
 pub(in crate::supervisor) fn about_end(endpoint: &str, planner: &Planner) -> Option<String> {
-    if let Some(spent_at) = planner.budget_spent_at() {
-        let at = clock(planner.clock().on_the_wall(spent_at));
-        return Some(format!(
-            "{SHORT_BUDGET}, at about {at}; `llmjob set {endpoint} --budget H` raises it"
-        ));
-    }
-    let end = planner.until()?;
+    let end = planner.expected_end()?;
     let start = planner.jobs().next()?.started_at?;
     let notice = (end.duration_since(start).unsigned_abs() / 3).min(LONGEST_NOTICE);
     if planner.is_stopping() || planner.clock().now() < end.checked_sub(notice).ok()? {
         return None;
     }
     let at = clock(planner.clock().on_the_wall(end));
+    let remedy = if planner.until() == Some(end) {
+        "--for +1h"
+    } else {
+        "--budget H"
+    };
     Some(format!(
-        "{NEARLY_UP}, at {at}; `llmjob set {endpoint} --for +1h` keeps it longer"
+        "{NEARLY_UP}, at {at}; `llmjob set {endpoint} {remedy}` keeps it longer"
     ))
 }
