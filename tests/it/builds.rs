@@ -52,6 +52,16 @@ fn the_archive_has_completions_and_a_manual() {
     assert!(!fs::exists(built("archive/man/man1/llmjob-supervise.1")).unwrap());
 }
 
+#[test]
+#[ignore = "scripts/test --full"]
+fn the_archive_and_the_wheel_put_other_machines_agents_beside_the_command() {
+    for folder in ["archive", "pip-wheel/bin"] {
+        World::local()
+            .command(built(&format!("{folder}/llmjob-other-unknown-linux-gnu")))
+            .ok();
+    }
+}
+
 /// Starts the stand-in with the first release, and returns its URL and its key.
 fn serve_with_first_release(world: &World, options: &str) -> (String, Value) {
     let arguments = shlex::split(&format!("serve --detach {}", world.stand_in(options))).unwrap();
