@@ -1,6 +1,8 @@
 //! Tables in files: CSV, TSV, JSON lines and Parquet, read and written a row at a time.
 
 mod delimited;
+#[cfg(feature = "parquet")]
+mod floats;
 mod header;
 mod json_lines;
 mod npy;

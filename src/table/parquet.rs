@@ -14,6 +14,7 @@ use parquet::arrow::{ArrowWriter, ProjectionMask};
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
+use super::floats::EveryFloat;
 use super::{Cell, Column, Rows, Type, UNWRITABLE, Writer, header, json_lines, open};
 use crate::error::{Context, Hint, Result};
 use crate::openai::Fields;
@@ -69,6 +70,7 @@ fn rows_of(batch: &RecordBatch, names: &[String]) -> Result<Vec<Vec<Cell>>> {
     }
     let mut writer = arrow_json::WriterBuilder::new()
         .with_explicit_nulls(true)
+        .with_encoder_factory(Arc::new(EveryFloat))
         .build::<_, LineDelimited>(Vec::new());
     writer
         .write(batch)

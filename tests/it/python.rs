@@ -142,6 +142,12 @@ assert written['answer'][0].as_py() == '=1+1 1.50 2026-01-02'
 assert list(pandas.read_parquet('out.parquet').index) == list(frame.index)
 assert '2026-01-01T00:00:00+01:00' in llmjob.batch('in.parquet', 'out.csv', prompt='say {id}', endpoint='m', limit=1).read_text()
 
+floats = [0.1, float('inf'), float('-inf'), float('nan'), None, 1e30, -0.0]
+extremes = polars.DataFrame({'id': 'a', 'wide': floats, 'narrow': polars.Series(floats, dtype=polars.Float32)})
+extremes.write_parquet('floats.parquet')
+rows = llmjob.batch('floats.parquet', 'floats.csv', prompt='say {id}', endpoint='m')
+assert polars.read_csv(rows, columns=extremes.columns, schema_overrides=extremes.schema).equals(extremes), rows.read_text()
+
 vectors = numpy.load(llmjob.batch('in.parquet', 'out.npy', embed='text', endpoint='m'))
 assert vectors.shape == (300, 2) and numpy.isnan(vectors[2]).all() and list(vectors[299]) == [2, 0.5]
 llmjob.batch('in.parquet', 'vectors.parquet', embed='id', endpoint='m')
