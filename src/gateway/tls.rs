@@ -7,6 +7,7 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme,
 };
@@ -55,6 +56,15 @@ pub(crate) fn acceptor(chain: Vec<CertificateDer<'static>>, key: &Path) -> Resul
         .hint("the key must be that of the file's first certificate, and be RSA, ECDSA P-256 or P-384, or Ed25519")?;
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
     Ok(Arc::new(config).into())
+}
+
+/// Whether a client that dials this host, a name or an address, would take the certificate as being for it.
+pub(crate) fn is_for(certificate: &CertificateDer<'_>, host: &str) -> bool {
+    let parsed = ParsedCertificate::try_from(certificate);
+    let (Ok(certificate), Ok(name)) = (parsed, ServerName::try_from(host)) else {
+        return false;
+    };
+    rustls::client::verify_server_name(&certificate, &name).is_ok()
 }
 
 /// A client that takes the first certificate in this file, and no other, whoever signed it and for whatever name.

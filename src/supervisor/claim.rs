@@ -84,11 +84,7 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
     if is_new {
         folder.begin(home, &secrets)?;
     }
-    let options = record.desired.endpoint();
-    if options.is_public() && !options.uses_tls() {
-        warnings
-            .push("keys and prompts cross the network in the clear: --tls encrypts them".into());
-    }
+    warnings.extend(ports.warning);
     folder.channel().clear();
     record.forwarding_port = ports.for_forwarding;
     record.supervisor = Some(Process::of(std::process::id()));

@@ -35,6 +35,7 @@ pub(super) struct Ports {
     pub url: String,
     /// The one for [`Protocol::Forwarded`], if there is one.
     pub for_forwarding: Option<u16>,
+    pub warning: Option<String>,
 }
 
 impl Ports {
@@ -45,15 +46,25 @@ impl Ports {
         trust: &Trust,
     ) -> Result<Self> {
         let options = desired.endpoint();
+        let host = host_in_url(listener.address, &options);
         let mut protocol = Protocol::Http;
+        let mut warning = None;
         if options.uses_tls() {
             protocol = Protocol::Https(trust.prepare(desired)?);
+            warning = trust.warning_for(&host)?;
+        } else if options.is_public() {
+            warning =
+                Some("keys and prompts cross the network in the clear: --tls encrypts them".into());
         }
         let scheme = if options.uses_tls() { "https" } else { "http" };
         let mut ports = Self {
-            url: format!("{scheme}://{}/v1", authority(listener.address, &options)),
+            url: format!(
+                "{scheme}://{}/v1",
+                authority(&host, listener.address.port())
+            ),
             all: vec![Port { listener, protocol }],
             for_forwarding: None,
+            warning,
         };
         // To any other endpoint, a forward connects on loopback, as its owner.
         let is_unattended = desired.supervision != Supervision::Attended;
@@ -82,15 +93,20 @@ fn host_names(options: &EndpointOptions) -> impl Iterator<Item = String> {
 }
 
 /// A port on every address goes by the first of this machine's names that can be looked up.
-fn authority(address: SocketAddr, options: &EndpointOptions) -> String {
-    let port = address.port();
+fn host_in_url(address: SocketAddr, options: &EndpointOptions) -> String {
     if !address.ip().is_unspecified() {
-        return address.to_string();
+        return address.ip().to_string();
     }
-    match host_names(options).find(|name| (name.as_str(), port).to_socket_addrs().is_ok()) {
-        Some(name) if name.contains(':') => format!("[{name}]:{port}"),
-        Some(name) => format!("{name}:{port}"),
-        None => format!("{}:{port}", Ipv4Addr::LOCALHOST),
+    host_names(options)
+        .find(|name| (name.as_str(), address.port()).to_socket_addrs().is_ok())
+        .unwrap_or_else(|| Ipv4Addr::LOCALHOST.to_string())
+}
+
+fn authority(host: &str, port: u16) -> String {
+    if host.contains(':') {
+        format!("[{host}]:{port}")
+    } else {
+        format!("{host}:{port}")
     }
 }
 
@@ -126,6 +142,18 @@ impl Trust {
             &[rustls_native_certs::load_native_certs().certs, chain].concat(),
         )?;
         Ok(acceptor)
+    }
+
+    /// llmjob's own commands take the certificate whatever its names, so only other clients would show this fault.
+    fn warning_for(&self, host: &str) -> Result<Option<String>> {
+        let chain = tls::read_chain(&self.certificate())?;
+        if chain.first().is_some_and(|own| tls::is_for(own, host)) {
+            return Ok(None);
+        }
+        Ok(Some(format!(
+            "the certificate is not for {host}, so clients will refuse this URL: \
+             with --bind 0.0.0.0, --allow-host NAME puts a name that it is for in the URL"
+        )))
     }
 
     /// Returns the path of its key. It is no authority's, so whoever trusts it trusts only these names.

@@ -11,6 +11,14 @@ fn with_env(world: &World, line: &str) -> std::process::Command {
     command
 }
 
+/// Writes NAME.pem and NAME.key.
+fn make_certificate(world: &World, name: &str, hosts: &str) {
+    let line = format!(
+        "req -x509 -newkey rsa:2048 -nodes -keyout {name}.key -out {name}.pem -subj /CN=lab -addext subjectAltName={hosts}"
+    );
+    world.command("openssl").args(line.split(' ')).ok();
+}
+
 #[test]
 fn python_and_curl_trust_the_certificate_that_is_made_beside_the_systems_roots() {
     let world = World::local();
@@ -61,10 +69,7 @@ urllib.request.urlopen(os.environ['OPENAI_BASE_URL'] + '/models', context=strict
 fn the_users_own_certificate_is_served_and_its_faults_are_named_before_any_job() {
     let world = World::local();
     for name in ["a", "b"] {
-        let line = format!(
-            "req -x509 -newkey rsa:2048 -nodes -keyout {name}.key -out {name}.pem -subj /CN=lab -addext subjectAltName=IP:127.0.0.1"
-        );
-        world.command("openssl").args(line.split(' ')).ok();
+        make_certificate(&world, name, "IP:127.0.0.1");
     }
     let refused = |flags: &str, code, parts: &[&str]| {
         world
@@ -99,4 +104,28 @@ fn the_users_own_certificate_is_served_and_its_faults_are_named_before_any_job()
     world.llmjob("attach --detach").current_dir("/").ok();
     assert_has(&with_env(&world, ASK).ok(), &["\"id\":\"m\""]);
     world.llmjob("bench --step-time 1s --clients 1").ok();
+}
+
+#[test]
+fn a_certificate_for_another_host_than_the_urls_gets_a_warning() {
+    let world = World::local();
+    let said_with = |flags: &str| {
+        let line = format!("serve --detach {}", world.stand_in(flags));
+        let said = world.llmjob(&line).outcome().stderr;
+        assert_has(&said, &["https://127.0.0.1:"]);
+        world.llmjob("stop").ok();
+        said
+    };
+    let own = "--tls-cert a.pem --tls-key a.key";
+    make_certificate(&world, "a", "DNS:lab.example");
+    assert_has(
+        &said_with(own),
+        &["the certificate is not for 127.0.0.1", "--allow-host"],
+    );
+
+    make_certificate(&world, "a", "DNS:lab.example,IP:127.0.0.1");
+    for flags in [own, "--tls"] {
+        let said = said_with(flags);
+        assert!(!said.contains("is not for"), "{said}");
+    }
 }
