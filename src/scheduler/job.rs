@@ -93,6 +93,8 @@ pub(crate) enum JobState {
         nodes: Vec<String>,
         elapsed: Option<Duration>,
         time_left: Option<Duration>,
+        /// It keeps its GPUs, and its processes stand still until the scheduler resumes it.
+        is_suspended: bool,
     },
     /// The scheduler has put it back in the queue, where it may have started again.
     Requeued {

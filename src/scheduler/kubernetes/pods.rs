@@ -124,6 +124,7 @@ impl<'a> Pods<'a> {
                     nodes: self.pods.iter().filter_map(node).collect(),
                     elapsed,
                     time_left,
+                    is_suspended: false,
                 }
             }
             JobState::Ended { cause, ran } => {

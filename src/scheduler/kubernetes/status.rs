@@ -133,6 +133,7 @@ impl Objects<'_> {
                 nodes: vec![text(&pod["spec"]["nodeName"]).into()],
                 elapsed,
                 time_left,
+                is_suspended: false,
             }
         } else if let Some(cause) = self.cause_in_job().filter(|_| pod.is_null()) {
             JobState::Ended { cause, ran: None }

@@ -104,6 +104,7 @@ impl Machine {
                 nodes: vec![process.host],
                 elapsed: None,
                 time_left: None,
+                is_suspended: false,
             },
             Liveness::Elsewhere if self.folders.exit_record(job).await?.is_none() => {
                 let problem = format!(

@@ -208,6 +208,7 @@ impl Row {
                 nodes: node_names(&self.nodes),
                 elapsed: self.elapsed,
                 time_left: self.time_left,
+                is_suspended: matches!(self.state.as_str(), "SUSPENDED" | "STOPPED"),
             },
             "PENDING" => match hopeless(&self.reason) {
                 Some(option) => JobState::Stuck(
@@ -339,6 +340,7 @@ mod tests {
                 nodes: vec!["b04-09".into(), "b04-10".into()],
                 elapsed,
                 time_left,
+                is_suspended: false,
             })
         };
         assert_eq!(

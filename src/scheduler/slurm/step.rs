@@ -84,13 +84,19 @@ impl Step {
         let step = steps.iter().find(|step| step.name == job.name);
         let state = match (allocation.and_then(Row::live), srun) {
             (Some(JobState::Ending), _) => JobState::Ending,
-            (Some(JobState::Running { time_left, .. }), _) if let Some(step) = step => {
-                JobState::Running {
-                    nodes: step.nodes.clone(),
-                    elapsed: None,
+            (
+                Some(JobState::Running {
                     time_left,
-                }
-            }
+                    is_suspended,
+                    ..
+                }),
+                _,
+            ) if let Some(step) = step => JobState::Running {
+                nodes: step.nodes.clone(),
+                elapsed: None,
+                time_left,
+                is_suspended,
+            },
             (Some(_), Some(Liveness::Alive)) => JobState::Queued {
                 reason: "starting a step".into(),
                 expected: None,

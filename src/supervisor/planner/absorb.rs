@@ -179,8 +179,10 @@ impl Planner {
                 nodes,
                 elapsed,
                 time_left,
+                is_suspended,
             } => {
                 job.nodes = nodes;
+                job.is_suspended = is_suspended;
                 self.started(id, elapsed.unwrap_or_default(), now);
                 if let Some(Phase::Running { due_at, .. }) =
                     self.jobs.get_mut(&id).map(|job| &mut job.phase)

@@ -48,6 +48,8 @@ pub(crate) struct Job {
     /// Why its agent says that it is ending.
     pub ending: Option<Ending>,
     pub nodes: Vec<String>,
+    /// As the scheduler last said. It only explains a silence, and is not saved.
+    pub is_suspended: bool,
     pub submitted_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub ready_at: Option<Timestamp>,
@@ -148,6 +150,7 @@ impl Job {
             release: None,
             ending: None,
             nodes: Vec::new(),
+            is_suspended: false,
             submitted_at: now,
             started_at: None,
             ready_at: None,

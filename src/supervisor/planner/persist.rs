@@ -264,6 +264,7 @@ impl From<saved::Job> for Job {
             requeued_after: saved.requeued_after,
             watched_until: saved.watched_until,
             unseen: saved.unseen,
+            is_suspended: false,
         }
     }
 }

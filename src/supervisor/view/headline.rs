@@ -37,7 +37,7 @@ impl View<'_> {
                 state,
                 "the GPUs are released, and the next request gets new ones".into(),
             ),
-            (State::Reconnecting, _) => (state, format!("the link to the job is down{trouble}")),
+            (State::Reconnecting, _) => (state, self.out_of_reach(&trouble)),
             _ if planner.is_stopping() => {
                 (state, "finishing requests, and releasing the jobs".into())
             }
@@ -111,16 +111,23 @@ impl View<'_> {
             return (State::Loading, self.loading(job, trouble));
         }
         if jobs.clone().any(|job| job.contact() == Some(Contact::Lost)) {
-            return (
-                State::Reconnecting,
-                format!("the link to the job is down{trouble}"),
-            );
+            return (State::Reconnecting, self.out_of_reach(trouble));
         }
         let detail = jobs
             .clone()
             .find(|job| job.started_at.is_none())
             .and_then(|job| self.queued(job));
         (State::Queued, detail.unwrap_or("submitting a job".into()))
+    }
+
+    fn out_of_reach(&self, trouble: &str) -> String {
+        match self.kept().find(|job| job.is_suspended) {
+            Some(job) => format!(
+                "the scheduler has suspended {}: requests wait until it is resumed",
+                job_name(job)
+            ),
+            None => format!("the link to the job is down{trouble}"),
+        }
     }
 
     fn name_of(&self, model: ModelId) -> &str {

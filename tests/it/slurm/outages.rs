@@ -32,6 +32,25 @@ fn a_requeued_job_counts_as_preempted_and_leaves_the_queue() {
 }
 
 #[test]
+fn a_suspended_job_is_named_as_such_and_serves_again_once_it_is_resumed() {
+    let world = World::slurm();
+    let url = world.serve("--time 10m --for 1h");
+    let id = world.cluster.jobs();
+    let order = |verb: &str| {
+        let line = format!("scontrol {verb} {id}");
+        world.cluster.on("login root", &line).ok();
+    };
+    order("suspend");
+    wait_until("the suspension to be told", || {
+        let detail = world.status()["detail"].to_string();
+        detail.contains(&format!("has suspended job {id}"))
+    });
+    order("resume");
+    http::assert_answers(&url);
+    assert_eq!(world.cluster.jobs(), id);
+}
+
+#[test]
 fn a_slow_sbatch_makes_one_job() {
     let world = World::slurm();
     world.wrap(

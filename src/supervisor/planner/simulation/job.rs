@@ -118,6 +118,7 @@ impl Real {
                     nodes: Vec::new(),
                     elapsed: ran,
                     time_left,
+                    is_suspended: false,
                 }
             }
         };
