@@ -138,6 +138,10 @@ async fn with_model(
             .and_then(|file| file.digest)
             .map(|digest| digest.to_string()),
         stamp,
+        adapter_stamps: adapters
+            .iter()
+            .map(|adapter| (adapter.name.clone(), adapter.files.stamp()))
+            .collect(),
         context: Some(fit.context),
         parallel: fit.parallel.or(engine.own_concurrency(&gpus)),
         ..Serving::default()

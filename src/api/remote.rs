@@ -63,10 +63,10 @@ impl RemoteEndpoint {
             response.bytes().await.context("no answer")?,
         );
         let latest = lock(&self.latest);
-        if let Ok(model) = openai::find_model(&latest.models, |model| &model.name, model.as_deref())
-        {
+        if let Some(model) = model_behind(&latest, model.as_deref()) {
             answer.origin.digest.clone_from(&model.digest);
             answer.origin.stamp.clone_from(&model.stamp);
+            answer.adapter_stamps.clone_from(&model.adapter_stamps);
             answer.origin.engine.clone_from(&model.engine);
             answer
                 .origin
@@ -76,6 +76,13 @@ impl RemoteEndpoint {
         }
         Ok(answer)
     }
+}
+
+/// The model that answers to this name, which may be that of one of its adapters.
+fn model_behind<'a>(status: &'a Status, name: Option<&str>) -> Option<&'a ModelStatus> {
+    let names: Vec<_> = status.models.iter().flat_map(ModelStatus::names).collect();
+    let name = openai::find_model(&names, |name| name, name).ok()?;
+    status.models.iter().find(|model| model.answers_to(name))
 }
 
 /// Whether the gateway itself turned a request away for now, so that no engine has seen it.

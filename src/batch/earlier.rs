@@ -33,6 +33,8 @@ pub(crate) struct Origin {
     pub digest: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stamp: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adapter_stamp: Option<String>,
     pub engine: Option<String>,
     pub engine_version: Option<String>,
     pub gpu: Option<String>,
@@ -121,6 +123,7 @@ struct Answered {
 struct Weights {
     digest: Option<String>,
     stamp: Option<String>,
+    adapter_stamp: Option<String>,
 }
 
 #[derive(Default)]
@@ -284,6 +287,15 @@ impl Earlier {
         {
             return refuse("its files have been written again since".into());
         }
+        if let (Some(before), Some(now)) = (&earlier.adapter_stamp, &origin.adapter_stamp)
+            && before != now
+        {
+            return refuse("its adapter has been written again since".into());
+        }
+        earlier.adapter_stamp = origin
+            .adapter_stamp
+            .clone()
+            .or(earlier.adapter_stamp.take());
         earlier.digest = origin.digest.clone().or(earlier.digest.take());
         earlier.stamp = origin.stamp.clone().or(earlier.stamp.take());
         Ok(())

@@ -14,6 +14,7 @@ pub(crate) mod sheet;
 mod store;
 mod template;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -72,6 +73,8 @@ pub(crate) struct Answer {
     pub status: StatusCode,
     pub body: Bytes,
     pub origin: Origin,
+    /// Of all the adapters that its replica has, by name.
+    pub adapter_stamps: BTreeMap<String, String>,
     /// What is wrong with it, though it is a success.
     fault: Option<String>,
     /// Set if asking again may go better: the least time to wait first.
@@ -92,6 +95,7 @@ impl Answer {
             status,
             body,
             origin: Origin::default(),
+            adapter_stamps: BTreeMap::new(),
             fault: None,
             retry_after,
         }
@@ -113,6 +117,7 @@ impl Answer {
         self.origin.request = Some(item.request_id());
         self.origin.model = Some(model.name.clone());
         self.origin.source = Some(model.source.clone());
+        self.origin.adapter_stamp = self.adapter_stamps.remove(&model.name);
     }
 }
 

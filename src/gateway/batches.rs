@@ -53,6 +53,9 @@ impl Server for BatchServer {
         if let Some(replica) = head.extensions.get::<Arc<Replica>>() {
             answer.origin.digest.clone_from(&replica.serving.digest);
             answer.origin.stamp.clone_from(&replica.serving.stamp);
+            answer
+                .adapter_stamps
+                .clone_from(&replica.serving.adapter_stamps);
             answer.origin.engine = Some(replica.serving.engine.clone());
             answer
                 .origin

@@ -56,6 +56,8 @@ pub(crate) struct Serving {
     pub path: Option<PathBuf>,
     pub digest: Option<String>,
     pub stamp: Option<String>,
+    #[serde(default)]
+    pub adapter_stamps: BTreeMap<String, String>,
     pub context: Option<u32>,
     pub parallel: Option<u32>,
     /// Whether it carries on from a trailing assistant message, which lets a broken stream be continued.

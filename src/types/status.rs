@@ -1,5 +1,6 @@
 //! What can be known of an endpoint from outside: its status, and the events of its life.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
@@ -207,6 +208,9 @@ pub struct ModelStatus {
     /// For a file or folder of the user's own: it changes when that is written again, and is known before any digest.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stamp: Option<String>,
+    /// The same for each adapter, by its name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub adapter_stamps: BTreeMap<String, String>,
     /// Tokens for each request.
     pub context: Option<u32>,
     /// Requests that each replica serves at once.
@@ -218,8 +222,15 @@ pub struct ModelStatus {
 }
 
 impl ModelStatus {
+    /// Its own, and its adapters'.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(&self.name)
+            .chain(&self.adapters)
+            .map(String::as_str)
+    }
+
     pub(crate) fn answers_to(&self, name: &str) -> bool {
-        self.name == name || self.adapters.iter().any(|adapter| adapter == name)
+        self.names().any(|own| own == name)
     }
 }
 

@@ -208,6 +208,44 @@ fn weights_that_were_trained_again_at_the_same_path_add_nothing_to_a_table() {
 }
 
 #[test]
+fn an_adapters_answers_are_tied_to_it_and_to_its_model_and_to_no_other_adapter() {
+    let world = World::local();
+    world.install(&example("stand-in"), "llama-server");
+    world.write("home/in.csv", "text\na\nb\nc\n");
+    let train = |file: &str, size| {
+        world.write(
+            &format!("home/{file}"),
+            weights::Gguf::adapter("llama").sized(size),
+        );
+    };
+    world.write("home/m.gguf", weights::gguf(4096));
+    train("sql.gguf", 4096);
+    train("poems.gguf", 4096);
+    let models = "./m.gguf --lora ./sql.gguf --lora ./poems.gguf";
+    let batch = |output: &str, rest: &str| {
+        world.llmjob(&format!(
+            "batch in.csv -o {output} --model sql --prompt {{text}} {rest}"
+        ))
+    };
+    let in_own_job = format!("{models} --on local");
+
+    batch("out.csv", &format!("{in_own_job} --limit 1")).ok();
+    train("poems.gguf", 5000);
+    batch("out.csv", &format!("{in_own_job} --limit 2")).ok();
+    train("sql.gguf", 5000);
+    batch("out.csv", &in_own_job).fails(2, &["its adapter has been written again"]);
+
+    world.serve_models(&format!("{models} --name lab"));
+    batch("out.csv", "--endpoint lab").fails(2, &["its adapter has been written again"]);
+    assert_eq!(world.read("home/out.csv.results.jsonl").lines().count(), 2);
+    batch("new.csv", "--endpoint lab --limit 1").ok();
+    world.llmjob("stop lab").ok();
+    world.write("home/m.gguf", weights::gguf(5000));
+    world.serve_models(&format!("{models} --name lab"));
+    batch("new.csv", "--endpoint lab").fails(2, &["answers from another model called sql"]);
+}
+
+#[test]
 fn a_schemas_fields_become_columns_and_a_formula_stays_text() {
     let world = World::local();
     let url = world.serve("");

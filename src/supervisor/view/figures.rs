@@ -62,6 +62,7 @@ impl View<'_> {
         model.path = serving.path;
         model.digest = serving.digest.or(model.digest.take());
         model.stamp = serving.stamp;
+        model.adapter_stamps = serving.adapter_stamps;
         model.context = serving.context;
         model.parallel = serving.parallel;
     }
