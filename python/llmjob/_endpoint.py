@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import ssl
 from typing import TYPE_CHECKING, Any
 
 from llmjob._command import Command, Error, flags, run
@@ -21,6 +22,7 @@ class Endpoint:
         self.name = name
         self.url: str = variables["OPENAI_BASE_URL"]
         self.api_key: str = variables["OPENAI_API_KEY"]
+        self._certificates: str | None = variables.get("SSL_CERT_FILE")
         self._supervisor = supervisor
 
     def __repr__(self) -> str:
@@ -38,18 +40,21 @@ class Endpoint:
         """The name by which clients ask for its first model."""
         return str(self.status()["models"][0]["name"])
 
+    def _trust(self) -> ssl.SSLContext:
+        return ssl.create_default_context(cafile=self._certificates)
+
     def client(self, **options: Any) -> openai.OpenAI:
-        """A client of the endpoint, which goes through no proxy. `options` are the client's own."""
+        """A client that goes through no proxy, and trusts the endpoint's certificate. `options` are its own."""
         import openai
 
-        direct = openai.DefaultHttpxClient(trust_env=False)
+        direct = openai.DefaultHttpxClient(trust_env=False, verify=self._trust())
         return openai.OpenAI(base_url=self.url, api_key=self.api_key, **{"http_client": direct, **options})
 
     def async_client(self, **options: Any) -> openai.AsyncOpenAI:
         """As `client`, for asyncio."""
         import openai
 
-        direct = openai.DefaultAsyncHttpxClient(trust_env=False)
+        direct = openai.DefaultAsyncHttpxClient(trust_env=False, verify=self._trust())
         return openai.AsyncOpenAI(base_url=self.url, api_key=self.api_key, **{"http_client": direct, **options})
 
     def status(self) -> dict[str, Any]:

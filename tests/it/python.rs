@@ -69,6 +69,20 @@ for options, words in [({'time': 'soon'}, 'soon'), ({'colour': 'red'}, '--colour
 }
 
 #[test]
+fn python_clients_trust_the_endpoints_own_certificate() {
+    let script = "
+import asyncio
+async def models(client):
+    return await client.models.list()
+with llmjob.serve('m', tls=True, **OPTIONS) as endpoint:
+    assert endpoint.url.startswith('https://')
+    assert endpoint.client().models.list().data[0].id == 'm'
+    assert asyncio.run(models(llmjob.connect('m').async_client())).data[0].id == 'm'
+";
+    python(&World::local(), script).ok();
+}
+
+#[test]
 fn python_that_is_killed_releases_its_job_even_if_a_worker_lives_on_but_not_a_detached_one() {
     let world = World::local();
     let script = "
