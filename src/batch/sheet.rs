@@ -76,6 +76,13 @@ impl Sheet {
                 input.display()
             ));
         }
+        if let count @ 1.. = sheet.table.empty_rows() {
+            let rows = counted(count as u64, "empty row");
+            sheet.notes.push(format!(
+                "passing over {rows} of {}, so the output is that much shorter",
+                input.display()
+            ));
+        }
         if sheet.embeds() {
             sheet.add_column("embedding", Type::Vector);
         } else {

@@ -23,6 +23,7 @@ pub(super) struct Layout {
     reading: Reading,
     delimiter: u8,
     pub title_rows: usize,
+    pub empty_rows: usize,
     width: usize,
 }
 
@@ -89,12 +90,17 @@ pub(super) fn survey(
         }
     }
     let names = header::distinct(found.names, reading.renames_duplicates)?;
-    let layout = Layout {
+    let mut layout = Layout {
         reading: reading.clone(),
         delimiter: found.delimiter,
         title_rows: found.position,
+        empty_rows: 0,
         width: names.len(),
     };
+    layout.empty_rows = records(path, &layout)?
+        .map_while(std::result::Result::ok)
+        .filter(|record| is_empty_row(record, layout.width))
+        .count();
     let columns = names.into_iter().map(|name| Column::new(name, Type::Text));
     Ok((columns.collect(), layout))
 }
@@ -103,20 +109,26 @@ fn is_blank(cell: &[u8]) -> bool {
     cell.trim_ascii().is_empty()
 }
 
+/// In a table of one column, `""` is how pandas writes a missing value. A spreadsheet leaves an empty line.
+fn is_empty_row(record: &ByteRecord, width: usize) -> bool {
+    let is_missing_value = width == 1 && record.iter().eq([b""]);
+    !is_missing_value && record.iter().all(is_blank)
+}
+
+/// Those beneath the header.
+fn records(
+    path: &Path,
+    layout: &Layout,
+) -> Result<impl Iterator<Item = csv::Result<ByteRecord>> + use<>> {
+    let text = open_text(path, &layout.reading)?;
+    let all = reader(text, layout.delimiter, &layout.reading).into_byte_records();
+    Ok(all.skip(layout.title_rows + 1))
+}
+
 pub(super) fn rows(path: &Path, layout: &Layout, positions: Vec<usize>) -> Result<Rows> {
     let width = layout.width;
-    let records = reader(
-        open_text(path, &layout.reading)?,
-        layout.delimiter,
-        &layout.reading,
-    )
-    .into_byte_records()
-    .skip(layout.title_rows + 1)
-    .filter(|record| {
-        !record
-            .as_ref()
-            .is_ok_and(|record| record.iter().all(is_blank))
-    });
+    let records = records(path, layout)?
+        .filter(move |record| !record.as_ref().is_ok_and(|row| is_empty_row(row, width)));
     Ok(Box::new(records.map(move |record| {
         let record = record
             .context("reading it failed")

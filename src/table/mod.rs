@@ -223,6 +223,14 @@ impl Table {
         }
     }
 
+    /// How many rows beneath it are left out, since they have only empty cells.
+    pub fn empty_rows(&self) -> usize {
+        match &self.source {
+            Source::Delimited(layout) => layout.empty_rows,
+            Source::JsonLines(_) | Source::Parquet => 0,
+        }
+    }
+
     /// Spaces around a name in a header do not matter.
     pub fn position(&self, name: &str) -> Option<usize> {
         let names = || self.columns.iter().map(|column| column.name.as_str());

@@ -246,6 +246,29 @@ fn an_adapters_answers_are_tied_to_it_and_to_its_model_and_to_no_other_adapter()
 }
 
 #[test]
+fn a_missing_value_keeps_its_row_and_empty_rows_are_counted() {
+    let world = World::local();
+    world.serve("");
+    let said_of = |name: &str, text: &str| {
+        world.write(&format!("home/{name}"), text);
+        let files = format!("{name} -o out-{name}");
+        batch(&world, &files, "--prompt 'say ({text})'")
+            .outcome()
+            .stderr
+    };
+    let said = said_of("one.csv", "text\ncat\n\"\"\ndog\n\n");
+    assert!(!said.contains("passing over"), "{said}");
+    assert_eq!(
+        world.read("home/out-one.csv"),
+        "text,answer,finish_reason,error\ncat,(cat),stop,\n,(),stop,\ndog,(dog),stop,\n"
+    );
+    assert_has(
+        &said_of("two.csv", "text,x\ncat,a\n,\ndog,b\n,\n"),
+        &["passing over 2 empty rows of two.csv", "2 answered"],
+    );
+}
+
+#[test]
 fn a_schemas_fields_become_columns_and_a_formula_stays_text() {
     let world = World::local();
     let url = world.serve("");
