@@ -172,3 +172,16 @@ fn a_large_batch_on_another_engine_mentions_it() {
         );
     }
 }
+
+#[test]
+fn a_route_that_only_it_has_is_refused_with_its_name_on_another_engine() {
+    let world = World::local();
+    world.install(&example("stand-in"), "llama-server");
+    world.write("home/m.gguf", weights::gguf(4096));
+    let url = world.serve_models("./m.gguf");
+    for route in ["/v2/rerank", "/score", "/classify", "/pooling"] {
+        let (status, refusal) = http::post(&url, route, &json!({ "model": "m" }));
+        assert_eq!(status, 404);
+        assert_has(&refusal.to_string(), &[route, "use --engine vllm"]);
+    }
+}

@@ -77,7 +77,7 @@ pub(super) const TABLE: Table = Table {
     responses: None,
     messages: None,
     speaks_ollama: false,
-    missing_routes: &["/score", "/v1/score", "/classify", "/pooling"],
+    missing_routes: &["/v2/rerank", "/score", "/v1/score", "/classify", "/pooling"],
 };
 
 fn repetition_penalty(request: &mut Request) {
