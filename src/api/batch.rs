@@ -33,6 +33,7 @@ pub struct Batch {
     pub(super) output: PathBuf,
     pub(super) retry_failed: bool,
     pub(super) limit: Option<u64>,
+    pub(super) model: Option<String>,
     pub(super) questions: Option<Questions>,
 }
 
@@ -55,6 +56,7 @@ impl Batch {
             output: output.into(),
             retry_failed: false,
             limit: None,
+            model: None,
             questions: None,
         }
     }
@@ -71,6 +73,14 @@ impl Batch {
     pub fn limit(self, count: u64) -> Self {
         Self {
             limit: Some(count),
+            ..self
+        }
+    }
+
+    /// The model or adapter to ask for each row, and for each line that names none.
+    pub fn model(self, name: impl Into<String>) -> Self {
+        Self {
+            model: Some(name.into()),
             ..self
         }
     }
@@ -98,9 +108,12 @@ impl Batch {
         if real_path(&self.output).is_some_and(|output| Some(output) == real_path(&self.input)) {
             return Err(Error::usage("the output is the input").with_hint("name another output"));
         }
-        if let Some(questions) = &self.questions {
+        if let Some(mut questions) = self.questions.clone() {
+            if let Some(name) = &self.model {
+                questions = questions.setting("model", name.as_str());
+            }
             return Ok(Input::Table(
-                Sheet::open(&self.input, &self.output, questions)?.into(),
+                Sheet::open(&self.input, &self.output, &questions)?.into(),
             ));
         }
         let is_table = |path| {
@@ -128,7 +141,10 @@ impl Batch {
             return Err(Error::usage(problem)
                 .with_hint("give --prompt to get a table, or name an output that ends in .jsonl"));
         }
-        Ok(Input::Lines(self.input.clone()))
+        Ok(Input::Lines {
+            path: self.input.clone(),
+            model: self.model.clone(),
+        })
     }
 
     /// Whether to ask again each line whose result is an error.

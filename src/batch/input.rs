@@ -33,14 +33,25 @@ const NUMBERS: [&str; 6] = [
 /// Where a batch's requests come from.
 #[derive(Clone)]
 pub(crate) enum Input {
-    Lines(PathBuf),
+    Lines {
+        path: PathBuf,
+        /// For the lines that name none.
+        model: Option<String>,
+    },
     Table(Arc<Sheet>),
 }
 
 impl Input {
+    pub fn lines(path: impl Into<PathBuf>) -> Self {
+        Self::Lines {
+            path: path.into(),
+            model: None,
+        }
+    }
+
     pub fn sheet(&self) -> Option<&Sheet> {
         match self {
-            Self::Lines(_) => None,
+            Self::Lines { .. } => None,
             Self::Table(sheet) => Some(sheet),
         }
     }
@@ -55,6 +66,12 @@ pub(crate) struct Item {
 impl Item {
     pub fn model(&self) -> Option<String> {
         self.body.get("model")
+    }
+
+    pub(super) fn fall_back_on(&mut self, model: &str) {
+        if self.model().is_none() {
+            self.body.set("model", &model);
+        }
     }
 
     /// Its fingerprint, as a result records it.
@@ -107,7 +124,7 @@ pub(super) enum Items {
 impl Items {
     pub fn open(input: &Input) -> Result<Self> {
         Ok(match input {
-            Input::Lines(path) => Self::Lines(Lines::open(path)?),
+            Input::Lines { path, model } => Self::Lines(Lines::open(path, model.clone())?),
             Input::Table(sheet) => Self::Rows {
                 rows: sheet.rows()?,
                 sheet: sheet.clone(),
@@ -149,6 +166,7 @@ impl Iterator for Items {
 
 pub(super) struct Lines {
     path: PathBuf,
+    model: Option<String>,
     records: Records<BufReader<File>>,
     /// Where the latest item starts.
     line: u64,
@@ -156,7 +174,7 @@ pub(super) struct Lines {
 }
 
 impl Lines {
-    fn open(path: &Path) -> Result<Self> {
+    fn open(path: &Path, model: Option<String>) -> Result<Self> {
         let file = File::open(path)
             .context(format!("cannot read {}", path.display()))
             .hint("check the input's path")?;
@@ -167,6 +185,7 @@ impl Lines {
         }
         Ok(Self {
             path: path.into(),
+            model,
             records: Records::new(BufReader::new(file), LONGEST_LINE),
             line: 0,
             count: 0,
@@ -199,11 +218,15 @@ impl Lines {
         };
         self.count += 1;
         let json = openai::without_lone_surrogates(&record.bytes).unwrap_or(record.bytes.into());
-        match Fields::parse(&json) {
-            Ok(fields) => item(fields, self.count).map(Some),
+        let mut item = match Fields::parse(&json) {
+            Ok(fields) => item(fields, self.count),
             Err(_) if json.len() >= LONGEST_LINE => Err(wrong("it has no end within 64 MiB")),
             Err(error) => Err(mistakes::explain(&json, &error)),
+        }?;
+        if let Some(model) = &self.model {
+            item.fall_back_on(model);
         }
+        Ok(Some(item))
     }
 }
 
@@ -332,7 +355,7 @@ pub(crate) fn validate(input: &Input, mut check: impl FnMut(&Item) -> Result<()>
     }
     match input {
         _ if count > 0 => Ok(count),
-        Input::Lines(path) => {
+        Input::Lines { path, .. } => {
             Err(Error::usage(format!("{} has no requests", path.display())).with_hint(FORMAT_HINT))
         }
         Input::Table(sheet) => {
@@ -350,7 +373,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, text).unwrap();
         let mut items = Vec::new();
-        validate(&Input::Lines(file.path().into()), |item| {
+        validate(&Input::lines(file.path()), |item| {
             items.push((
                 item.custom_id.clone(),
                 item.url.clone(),
@@ -530,7 +553,7 @@ mod tests {
         crate::testing::withstands_damage(&lines, |text| {
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, text).unwrap();
-            validate(&Input::Lines(file.path().into()), |_| Ok(()))
+            validate(&Input::lines(file.path()), |_| Ok(()))
         });
     }
 }

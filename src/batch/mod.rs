@@ -62,9 +62,13 @@ impl Model {
 
 /// The model that a line is for.
 pub(crate) fn model_of<'a>(served: &'a [Model], item: &Item) -> Result<&'a Model> {
-    openai::find_model(served, |model| &model.name, item.model().as_deref()).map_err(|error| {
-        Error::new(error.message()).with_hint("serve the model under that name, as ALIAS=MODEL")
-    })
+    let name = item.model();
+    let hint = match name {
+        Some(_) => "correct the name, or serve a model under it, as ALIAS=MODEL",
+        None => "give --model NAME, or a `model` in each request",
+    };
+    openai::find_model(served, |model| &model.name, name.as_deref())
+        .map_err(|error| Error::new(error.message()).with_hint(hint))
 }
 
 /// An endpoint's whole answer to one line.
@@ -225,9 +229,13 @@ pub(crate) async fn run(
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         while is_served && under_way.len() < window && bytes_under_way < MOST_BYTES {
-            let group = next_unanswered(&mut items, output, at_once).await?;
+            let mut group = next_unanswered(&mut items, output, at_once).await?;
             let Some(first) = group.first() else { break };
             let model = model_of(&job.models, first)?;
+            // Some APIs repeat the request's model in their answer.
+            for item in &mut group {
+                item.fall_back_on(&model.name);
+            }
             let bytes = group.iter().map(|item| item.body.size()).sum();
             bytes_under_way += bytes;
             under_way.push(ask(server, group, bytes, model));

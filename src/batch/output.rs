@@ -353,7 +353,7 @@ mod tests {
             source: "m.gguf".into(),
         };
         let job = Job {
-            input: input::Input::Lines(folder.join("in")),
+            input: input::Input::lines(folder.join("in")),
             limit: None,
             results: folder.join("out"),
             errors: None,

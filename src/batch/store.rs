@@ -228,7 +228,7 @@ impl BatchStore {
     async fn process(&self, batch: &Batch, server: &impl Server) -> Result<bool> {
         let [results, errors] = Self::result_ids(&batch.id).map(|id| self.contents(&id));
         let job = Job {
-            input: input::Input::Lines(self.contents(&batch.input_file_id)),
+            input: input::Input::lines(self.contents(&batch.input_file_id)),
             limit: None,
             results,
             errors: Some(errors),

@@ -123,6 +123,9 @@ pub(super) struct Batch {
     /// Use this running endpoint, and leave it running
     #[arg(long, value_name = "NAME", conflicts_with = "models")]
     pub endpoint: Option<String>,
+    /// The model or adapter to ask, if there are several. A line that names its own keeps it
+    #[arg(long, value_name = "NAME")]
+    pub model: Option<String>,
     /// Send the input to the login node, and run there. The same command later fetches the output
     #[arg(long, conflicts_with = "endpoint")]
     pub unattended: bool,
@@ -430,6 +433,17 @@ impl Named {
             Some(name) => Ok(name.clone()),
             None => client.default_name(),
         }
+    }
+
+    /// For a command that takes the name after `--endpoint`.
+    pub fn resolve_flag(&self, client: &Client) -> Result<String> {
+        self.resolve(client).map_err(|error| match error.hint() {
+            Some(choice) if error.is_usage() => {
+                let hint = format!("{choice}, with --endpoint NAME");
+                error.with_hint(hint)
+            }
+            _ => error,
+        })
     }
 }
 

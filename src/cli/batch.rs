@@ -26,6 +26,7 @@ pub(super) async fn batch(
         output,
         mut models,
         endpoint,
+        model,
         unattended,
         retry_failed,
         limit,
@@ -36,6 +37,9 @@ pub(super) async fn batch(
     let mut batch = Batch::new(input, &output).retry_failed(retry_failed);
     if let Some(limit) = limit {
         batch = batch.limit(limit);
+    }
+    if let Some(name) = model {
+        batch = batch.model(name);
     }
     let mut noun = "lines";
     if let Some(questions) = table.questions()? {
@@ -123,19 +127,18 @@ fn conclude(open: &OpenBatch, ran: Result<()>, output: &Path, printer: &Printer)
     );
     finished?;
     ran?;
+    let hint = format!(
+        "each failed result's `error` in {} says why; --retry-failed asks them again",
+        open.results_path().display()
+    );
     if counts.completed == 0 {
-        let hint =
-            format!("each result's `error` in {output} says why; --retry-failed asks them again");
         let cause = open.first_error().unwrap_or_default();
         return Err(Error::new("every line has failed")
             .because(cause)
             .with_hint(hint));
     }
     if counts.failed > 0 {
-        printer.note(
-            "note",
-            "each failed result's `error` says why; --retry-failed asks those lines again",
-        );
+        printer.note("note", hint);
     }
     Ok(())
 }

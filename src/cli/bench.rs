@@ -35,9 +35,8 @@ pub(super) async fn bench(
             let error = Error::usage("a running endpoint keeps its own options");
             return Err(error.with_hint("leave them out, or name a MODEL to serve with them"));
         }
-        let name = arguments
-            .endpoint
-            .map_or_else(|| client.default_name(), Ok)?;
+        let name = arguments.endpoint;
+        let name = arguments::Named { name }.resolve_flag(client)?;
         interruptible(client.bench(&name, &bench, progress)).await?
     } else {
         on_own_endpoint(

@@ -12,7 +12,7 @@ pub(super) async fn keys(
     Keys { verb, endpoint }: Keys,
     printer: &Printer,
 ) -> Result<()> {
-    let endpoint = Named { name: endpoint }.resolve(client)?;
+    let endpoint = Named { name: endpoint }.resolve_flag(client)?;
     match verb {
         KeysVerb::Add {
             person,

@@ -37,9 +37,6 @@ pub(super) struct TableFlags {
     /// Hold each answer to this JSON schema, check it, and make its properties columns
     #[arg(long, value_name = "FILE", requires = "asks", conflicts_with = "embed")]
     schema: Option<PathBuf>,
-    /// The model or adapter to ask, if the endpoint has several
-    #[arg(long, value_name = "NAME", requires = "asks")]
-    model: Option<String>,
     /// 0 gives the likeliest answer [default: the model's]
     #[arg(long, value_name = "X", requires = "asks", conflicts_with = "embed", value_parser = finite)]
     temperature: Option<f64>,
@@ -145,8 +142,7 @@ impl TableFlags {
         if let Some(delimiter) = self.delimiter {
             questions = questions.delimiter(delimiter);
         }
-        let settings: [(&str, Value); 9] = [
-            ("model", json!(self.model)),
+        let settings: [(&str, Value); 8] = [
             ("temperature", json!(self.temperature)),
             ("top_p", json!(self.top_p)),
             ("top_k", json!(self.top_k)),

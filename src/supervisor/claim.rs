@@ -135,8 +135,20 @@ fn listen(home: &Home, desired: &DesiredState, port: Option<Port>) -> Result<Lis
         {
             Listener::bind(options.bind, options.port, &[])
         }
-        listener => listener,
+        listener => listener.map_err(|error| taken_by_sibling(home, port).unwrap_or(error)),
     }
+}
+
+fn taken_by_sibling(home: &Home, port: Option<Port>) -> Option<Error> {
+    let mut records = Folder::all(home).into_iter().map(|(_, record)| record);
+    let other =
+        records.find(|other| other.is_supervised() && port == Some(Port::Fixed(other.port)))?;
+    let name = &other.desired.name;
+    let error = Error::new(format!(
+        "port {} is taken by your endpoint {name}",
+        other.port
+    ));
+    Some(error.with_hint(format!("use --port auto, or run `llmjob stop {name}`")))
 }
 
 fn check_is_meant(record: &Record, assignment: &Assignment) -> Result<()> {

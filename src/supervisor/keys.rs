@@ -127,8 +127,10 @@ pub(crate) async fn add(
     files::private_folder(&folder.keys())?;
     let path = path_of(folder, person);
     if !files::create_json(&path, &key)? {
-        let hint =
-            format!("it cannot be shown again: to replace it, first run `llmjob keys rm {person}`");
+        let hint = format!(
+            "it cannot be shown again: to replace it, first run `llmjob keys rm {person} --endpoint {}`",
+            folder.name()
+        );
         return Err(Error::new(format!("{person} has a key already")).with_hint(hint));
     }
     if let Err(error) = have_read(folder).await {

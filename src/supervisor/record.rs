@@ -116,14 +116,15 @@ impl Record {
         if self.is_supervised() {
             return Ok(());
         }
+        let name = &self.desired.name;
         let problem = format!(
-            "{} is {}, so nothing answers at its URL",
-            self.desired.name, self.status.state
+            "{name} is {}, so nothing answers at its URL",
+            self.status.state
         );
         let hint = if self.has_ended() {
-            "serve it again"
+            "serve it again".into()
         } else {
-            "run `llmjob attach`"
+            format!("run `llmjob attach {name}`")
         };
         Err(Error::new(problem).with_hint(hint))
     }

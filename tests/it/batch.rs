@@ -53,6 +53,38 @@ fn assert_one_result_each(world: &World, lines: usize) {
 }
 
 #[test]
+fn lines_that_name_no_model_go_to_the_one_that_is_chosen() {
+    let world = World::local();
+    world.install(&example("stand-in"), "llama-server");
+    for name in ["a", "b"] {
+        world.write(&format!("home/{name}.gguf"), weights::gguf(4096));
+    }
+    world.serve_models("./a.gguf ./b.gguf --name lab");
+    let chat = json!({ "anthropic_version": "v", "max_tokens": 1, "messages": [{ "role": "user", "content": "Hi" }] });
+    let for_bedrock = json!({ "recordId": "plain", "modelInput": chat });
+    let named = json!({ "custom_id": "named", "model": "a", "prompt": "Hi", "max_tokens": 1 });
+    world.write("home/in.jsonl", format!("{for_bedrock}\n{named}\n"));
+    let batch = |rest: &str| world.llmjob(&format!("batch in.jsonl -o out.jsonl {rest}"));
+    let models_of = |id: &str| {
+        let found = results(&world)
+            .into_iter()
+            .find(|line| line["custom_id"] == id);
+        let line = found.unwrap();
+        json!([line["llmjob"]["model"], line["response"]["body"]["model"]])
+    };
+
+    batch("--endpoint lab").fails(2, &["name a model: a, b", "--model NAME"]);
+    batch("--endpoint lab --model c").fails(2, &["`c` is not served here"]);
+    batch("--endpoint lab --model b").ok();
+    assert_eq!(models_of("plain"), json!(["b", "b"]));
+    assert_eq!(models_of("named")[0], "a");
+
+    fs::remove_file(world.path("home/out.jsonl")).unwrap();
+    batch("./a.gguf --on local").ok();
+    assert_eq!(models_of("plain"), json!(["a", "a"]));
+}
+
+#[test]
 #[ignore = "scripts/test --full"]
 fn on_slurm_a_batch_outlasts_three_kills_and_a_walltime() {
     let world = World::slurm();

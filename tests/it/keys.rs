@@ -171,16 +171,19 @@ fn mistakes_with_keys_are_explained() {
         &world.llmjob("keys add Bob").outcome().stderr,
         &["cannot share them fairly", "--parallel"],
     );
-    world
-        .llmjob("keys add bob")
-        .fails(1, &["has a key already", "keys rm bob"]);
+    world.llmjob("keys add bob").fails(
+        1,
+        &["has a key already", "`llmjob keys rm bob --endpoint m`"],
+    );
     for name in ["../x", "'a b'", "''", "'a\"b'"] {
         world
             .llmjob(&format!("keys add {name}"))
             .fails(2, &["cannot name a key"]);
     }
     world.llmjob("keys add owner").fails(2, &["your own key"]);
-    world.llmjob("keys rm bobb").fails(1, &["unknown key"]);
+    world
+        .llmjob("keys rm bobb --endpoint m")
+        .fails(1, &["unknown key"]);
     let other = Holder::added(&world, &url, "josé@lab.example");
     world.write("state/endpoints/m/keys/bob.json", "{");
     assert_has(

@@ -60,6 +60,14 @@ fn several_endpoints_run_at_once_and_stop_ends_only_the_one_named() {
     world
         .llmjob("status")
         .fails(2, &["several endpoints", "a, b"]);
+    for line in ["keys ls", "bench"] {
+        world.llmjob(line).fails(2, &["a, b, with --endpoint NAME"]);
+    }
+    let port = b.trim_end_matches("/v1").rsplit(':').next().unwrap();
+    let on_its_port = world.stand_in(&format!("--name c --port {port}"));
+    world
+        .llmjob(&format!("serve {on_its_port}"))
+        .fails(1, &["taken by your endpoint b", "`llmjob stop b`"]);
     world.llmjob("logs c").fails(1, &["unknown endpoint `c`"]);
     assert_eq!(world.llmjob("env b --json").json()["OPENAI_BASE_URL"], b);
     world.llmjob("stop a").ok();

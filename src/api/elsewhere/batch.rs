@@ -8,7 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 
 use super::protocol::{Request, Session, lost};
 use super::runner::{Order, Progress};
-use crate::api::batch::{OpenBatch, RESUME_HINT};
+use crate::api::batch::{Batch, OpenBatch, RESUME_HINT};
 use crate::api::client::Client;
 use crate::api::spec::Spec;
 use crate::batch::output::Counts;
@@ -80,6 +80,7 @@ impl OpenBatch {
     }
 
     fn order(&self, assignment: Assignment) -> Result<Order> {
+        let Batch { limit, model, .. } = self.batch.clone();
         let questions = self.batch.questions.clone().map(Portable);
         let models: Vec<_> = self
             .models()
@@ -91,13 +92,12 @@ impl OpenBatch {
             Digest::of_file(self.results_path())?,
         ];
         Ok(Order {
-            fingerprint: Digest::of(
-                json!([files, models, questions, self.batch.limit]).to_string(),
-            )
-            .hex(),
+            fingerprint: Digest::of(json!([files, models, questions, limit, model]).to_string())
+                .hex(),
             input: named_there("in", &self.batch.input),
             output: named_there("out", &self.batch.output),
-            limit: self.batch.limit,
+            limit,
+            model,
             questions,
             assignment,
         })

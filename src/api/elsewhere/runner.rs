@@ -45,6 +45,7 @@ pub(in crate::api) struct Order {
     pub input: String,
     pub output: String,
     pub limit: Option<u64>,
+    pub model: Option<String>,
     pub questions: Option<Portable>,
 }
 
@@ -341,6 +342,7 @@ impl Runner {
         };
         let batch = Batch {
             limit: order.limit,
+            model: order.model,
             questions: order.questions.map(|questions| questions.0),
             ..Batch::new(
                 folder.path.join(order.input),

@@ -244,7 +244,7 @@ pub(super) fn describe(candidate: &Candidate, fit: Fit) -> String {
         .filter(|_| candidate.sizing().is_some_and(has_slots))
     {
         Some(slots) => format!(
-            "{name}: {} of {context} tokens take {estimate}",
+            "{name}: with {} of {context} tokens, it takes {estimate}",
             counted(slots, "slot")
         ),
         None if candidate.options.resources.nodes() > 1 => {
