@@ -121,10 +121,15 @@ impl Site {
     ///
     /// If the scheduler does not answer.
     pub async fn orphans(&self) -> Result<Vec<Status>> {
+        let name_of = |job: &JobRef| endpoint_of(&job.name).unwrap_or(&job.name).to_owned();
         let describe = |job: JobRef| Status {
-            name: endpoint_of(&job.name).unwrap_or(&job.name).into(),
+            name: name_of(&job),
             state: State::Detached,
-            detail: "this machine has no record of its endpoint".into(),
+            detail: format!(
+                "this machine has no record of it, but another may be supervising it: if not, `llmjob stop {} --on {}` ends it",
+                name_of(&job),
+                self.target()
+            ),
             target: self.target(),
             jobs: vec![JobStatus {
                 id: job.id,

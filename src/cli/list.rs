@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
-use llmjob::{Client, Result, Status};
+use llmjob::{Client, Result, State, Status};
 
 use super::arguments::List;
 use super::describe::{self, or_dash};
@@ -61,6 +61,9 @@ pub(super) async fn list(client: &Client, arguments: &List, printer: &Printer) -
         print_with_totals(&statuses, printer);
     } else {
         printer.table(HEADINGS, statuses.iter().map(row));
+        for status in statuses.iter().filter(|one| one.state == State::Detached) {
+            printer.note("note", format!("{}: {}", status.name, status.detail));
+        }
     }
     Ok(())
 }

@@ -308,7 +308,7 @@ pub(crate) fn link(target: &Path, path: &Path) -> Result<()> {
 
 /// The error for a path that leads nowhere.
 pub(crate) fn no_such_file(path: &str, host: &str) -> Error {
-    Error::new(format!("there is no file {path} on {host}")).with_hint(
-        "give the path as it is on the target; `llmjob models ls` lists what is stored there",
-    )
+    Error::new(format!("there is no file {path} on {host}")).with_hint(format!(
+        "give the path as it is on {host}; `llmjob models ls` lists what is stored"
+    ))
 }

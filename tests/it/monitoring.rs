@@ -223,3 +223,15 @@ fn the_example_profiles_are_valid() {
         &["--llmjob-role job"],
     );
 }
+
+#[test]
+fn on_slurm_a_job_keeps_its_own_partitions_charge_when_its_successors_move() {
+    let world = World::slurm();
+    world.serve("");
+    assert_eq!(world.status()["charge"], Value::Null);
+    let said = world.llmjob("set m --for 2h").outcome().stderr;
+    assert_has(&said, &["so gpu is chosen"]);
+    let status = world.status();
+    assert_eq!(status["jobs"][0]["hourly_charge"], Value::Null);
+    assert_eq!(status["charge"], 0.0);
+}

@@ -48,6 +48,7 @@ async fn findings(folders: &Folders, at: Circumstances<'_>) -> Result<Findings> 
         return Ok(Findings {
             choice,
             was_refused: false,
+            slower_partition: None,
             quicker_time: None,
         });
     }
@@ -137,6 +138,7 @@ fn notes(
     Findings {
         choice,
         was_refused,
+        slower_partition,
         ..
     }: &Findings,
 ) -> Vec<String> {
@@ -164,7 +166,15 @@ fn notes(
         } else {
             "there is no default partition"
         };
-        notes.push(format!("{why}, so {name} is chosen"));
+        notes.push(match slower_partition {
+            Some(slower) => format!("{why}, and {slower} would start later, so {name} is chosen"),
+            None => format!("{why}, so {name} is chosen"),
+        });
+    }
+    if candidate.is_preemptible && at.needs.renews {
+        notes.push(format!(
+            "a job in {name} can be preempted, and is then replaced"
+        ));
     }
     if at.may_omit(Part::PartitionList) && name.contains(',') {
         notes.push(format!(

@@ -41,6 +41,8 @@ pub(super) struct Findings {
     pub choice: Choice,
     /// Whether the site refused a plainer request on the way.
     pub was_refused: bool,
+    /// The partition that ranked first, if the job would start later there.
+    pub slower_partition: Option<String>,
     /// A walltime with which the job would start at once, if it otherwise waits for a reservation to pass.
     pub quicker_time: Option<Duration>,
 }
@@ -86,6 +88,7 @@ impl<'a> Search<'a> {
             return Ok(Findings {
                 choice: Choice::untried(best, &earlier.unwrap_or_default()),
                 was_refused: false,
+                slower_partition: None,
                 quicker_time: None,
             });
         }
@@ -103,12 +106,14 @@ impl<'a> Search<'a> {
                 found.ok_or_else(|| self.refusal(dearer.first()))?
             }
         };
+        let first = choice.candidate.partition.name.clone();
         if !is_default && choice.form.sends(Part::Partition) {
             choice = self.soonest(choice, &candidates).await?;
         }
         let quicker_time = self.quicker_time(&choice).await?;
         self.trials.pause().await;
         Ok(Findings {
+            slower_partition: Some(first).filter(|name| *name != choice.candidate.partition.name),
             choice,
             was_refused: !self.trials.refusals.is_empty(),
             quicker_time,

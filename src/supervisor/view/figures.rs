@@ -3,8 +3,8 @@
 use super::View;
 use crate::scheduler::Cause;
 use crate::supervisor::planner::{Job, Outcome, Phase};
+use crate::types::ModelId;
 use crate::types::status::{JobStatus, ModelStatus, Status, Usage};
-use crate::types::{ModelId, Tariff};
 
 const SECONDS_AN_HOUR: f64 = 3600.0;
 
@@ -69,14 +69,16 @@ impl View<'_> {
 
     /// By what it was granted, or else by what it asked for.
     fn hourly_charge(&self, job: &Job) -> Option<f64> {
-        let tariff: Option<Tariff> = self
-            .plan
-            .layout
-            .pools
-            .get(&job.pool)
-            .and_then(|pool| pool.tariff);
-        let as_asked = tariff.map(|tariff| tariff.rate(&job.resources));
-        job.grant.and_then(|grant| grant.hourly_charge).or(as_asked)
+        let pool = self.plan.layout.pools.get(&job.pool);
+        let as_asked = || Some(pool?.tariff?.rate(&job.resources));
+        // Where there are partitions, a job may be in another than the one whose tariff its pool has.
+        let has_partitions = pool.is_some_and(|pool| pool.partition.is_some());
+        match job.grant {
+            Some(grant) if has_partitions => grant.hourly_charge,
+            grant => grant
+                .and_then(|grant| grant.hourly_charge)
+                .or_else(as_asked),
+        }
     }
 
     fn job_status(&self, job: &Job, earlier: Option<&JobStatus>) -> JobStatus {

@@ -86,6 +86,22 @@ fn before_maintenance_the_command_that_would_start_now_is_printed() {
 }
 
 #[test]
+fn a_partition_that_is_taken_to_start_sooner_is_named_with_its_risk() {
+    let partitions = "PartitionName=devel Default=YES Nodes=gpu01\nPartitionName=gpu Nodes=gpu01 PreemptMode=OFF\n\
+                      PartitionName=preempt PreemptMode=REQUEUE PriorityTier=1";
+    let world = World::slurm_by(&[("CLUSTER_PARTITIONS", partitions)]);
+    wait_for_start(&world, &bob_submits(&world, "-p gpu --exclusive -t 600"));
+    let line = format!("serve --dry-run {}", world.stand_in("--for 1h"));
+    assert_has(
+        &world.llmjob(&line).outcome().stderr,
+        &[
+            "gpu would start later, so preempt is chosen",
+            "a job in preempt can be preempted, and is then replaced",
+        ],
+    );
+}
+
+#[test]
 fn one_job_waits_in_all_the_partitions_that_cost_the_same_if_the_site_takes_a_list() {
     let weights = "TRESBillingWeights=\"CPU=1\"";
     let partitions = format!(

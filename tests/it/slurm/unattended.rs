@@ -49,6 +49,21 @@ fn on_another_machine(world: &World, line: &str) -> std::process::Command {
 }
 
 #[test]
+fn another_machine_says_that_an_attended_endpoint_may_have_a_supervisor_elsewhere() {
+    let world = World::slurm();
+    world.serve("");
+    assert_has(
+        &on_another_machine(&world, "ls --on cluster")
+            .outcome()
+            .stderr,
+        &[
+            "m: this machine has no record of it",
+            "`llmjob stop m --on slurm:cluster`",
+        ],
+    );
+}
+
+#[test]
 fn it_is_renewed_with_the_laptop_closed_and_every_command_works_through_another_login_node() {
     let world = World::slurm();
     let serve = format!(
