@@ -77,6 +77,9 @@ pub(crate) struct Grant {
     pub time_limit: Option<Duration>,
     /// In the site's own units, where it has a tariff.
     pub hourly_charge: Option<f64>,
+    /// If so, no charge means that there is none. Its pool's tariff may be that of another partition by now.
+    #[serde(default)]
+    pub is_tariff_known: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -235,3 +235,12 @@ fn on_slurm_a_job_keeps_its_own_partitions_charge_when_its_successors_move() {
     assert_eq!(status["jobs"][0]["hourly_charge"], Value::Null);
     assert_eq!(status["charge"], 0.0);
 }
+
+#[test]
+fn on_kubernetes_the_charge_is_the_profiles() {
+    let world = World::kubernetes();
+    let config = world.read("state/config.toml");
+    world.configure(&config.replace("[profiles.k]\n", "[profiles.k]\ncharge = 2.5\n"));
+    world.serve("");
+    assert_eq!(world.status()["jobs"][0]["hourly_charge"], 2.5);
+}

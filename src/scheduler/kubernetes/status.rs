@@ -91,6 +91,7 @@ impl Objects<'_> {
             mem: None,
             time_limit,
             hourly_charge: None,
+            is_tariff_known: false,
         })
     }
 

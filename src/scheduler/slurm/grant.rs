@@ -96,6 +96,7 @@ impl Allocation {
             mem: mem.map(|mem| Size(mem.0 / u64::from(self.nodes.max(1)))),
             time_limit: self.time_limit,
             hourly_charge: billed.or(tariff.map(|tariff| tariff.rate_across(self.nodes, &totals))),
+            is_tariff_known: !partition.nodes.is_empty(),
         }
     }
 }

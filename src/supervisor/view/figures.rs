@@ -69,12 +69,12 @@ impl View<'_> {
 
     /// By what it was granted, or else by what it asked for.
     fn hourly_charge(&self, job: &Job) -> Option<f64> {
-        let pool = self.plan.layout.pools.get(&job.pool);
-        let as_asked = || Some(pool?.tariff?.rate(&job.resources));
-        // Where there are partitions, a job may be in another than the one whose tariff its pool has.
-        let has_partitions = pool.is_some_and(|pool| pool.partition.is_some());
+        let as_asked = || {
+            let tariff = self.plan.layout.pools.get(&job.pool)?.tariff?;
+            Some(tariff.rate(&job.resources))
+        };
         match job.grant {
-            Some(grant) if has_partitions => grant.hourly_charge,
+            Some(grant) if grant.is_tariff_known => grant.hourly_charge,
             grant => grant
                 .and_then(|grant| grant.hourly_charge)
                 .or_else(as_asked),

@@ -129,6 +129,7 @@ impl Real {
             nodes: 1,
             time_limit,
             hourly_charge: None,
+            is_tariff_known: false,
         };
         Observation {
             id: Some(self.id.to_string()),
