@@ -20,6 +20,9 @@ TESTBED = Path(os.environ["LLMJOB_TESTBED"])
 ROUNDS = int(os.environ.get("ROUNDS", "7"))
 STAND_IN = "m --command 'stand-in --port {port}'"
 
+# Detached endpoints outlive a script that does not unwind.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
+
 
 def run(line: str, stdin: str = "") -> str:
     done = subprocess.run(shlex.split(line), input=stdin, capture_output=True, text=True, check=False)

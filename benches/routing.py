@@ -85,7 +85,8 @@ def converse(addresses: list[str]) -> Iterator[Turn]:
         started = time.monotonic()
         timings = json.load(urllib.request.urlopen(request))["timings"]
         yield Turn(timings["cache_n"], timings["cache_n"] + timings["prompt_n"], time.monotonic() - started)
-        messages += [message("assistant", 15), message("user", 15)]
+        # On a CPU, llama.cpp reads fewer than 64 new tokens by a path so slow that it would hide what a cache saves.
+        messages += [message("assistant", 45), message("user", 15)]
 
 
 def prefixes() -> None:
