@@ -65,6 +65,7 @@ def scale() -> None:
     table({"gateway_us_a_request": costs | {"one, full": [one_full], "all, full": [full.result()]}})
     report("requests in flight, of the slots", [min(in_flight)], [slots], at_least=1)
     report("CPU time a request, of one replica's", costs["all"], costs["one"], at_most=1.2)
+    report("the same, with every slot full", [full.result()], [one_full], at_most=1.2)
 
 
 def converse(addresses: list[str]) -> Iterator[Turn]:

@@ -77,7 +77,8 @@ pub(crate) struct Grant {
     pub time_limit: Option<Duration>,
     /// In the site's own units, where it has a tariff.
     pub hourly_charge: Option<f64>,
-    /// If so, no charge means that there is none. Its pool's tariff may be that of another partition by now.
+    /// Whether `hourly_charge` is final, even as `None`. If not, the job is charged by its pool's tariff, which on a
+    /// cluster with partitions may by now be another partition's.
     #[serde(default)]
     pub is_tariff_known: bool,
 }

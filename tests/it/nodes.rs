@@ -431,7 +431,9 @@ fn on_slurm_it_runs_in_the_users_allocation_on_the_profiles_interface_and_bob_ge
 fn on_slurm_it_idles_grows_and_takes_another_model() {
     let world = World::slurm();
     let url = serve(&world, "--gpus 1 --for 1h --idle 4s");
-    world.wait_for("idle");
+    wait_until("the idle endpoint's job to end", || {
+        world.wait_for("idle")["jobs"][0]["state"] == "ended"
+    });
     assert_eq!(world.cluster.jobs(), "");
     http::assert_answers(&url);
 
