@@ -88,10 +88,12 @@ fn lines_that_name_no_model_go_to_the_one_that_is_chosen() {
 #[ignore = "scripts/test --full"]
 fn on_slurm_a_batch_outlasts_three_kills_and_a_walltime() {
     let world = World::slurm();
-    write_input(&world, 900, 100);
+    // The kills must be over before the renewal: one that cuts a submission short is followed by minutes of looking for
+    // the job. The answers take 80 s at least, which is longer than a job.
+    write_input(&world, 1600, 100);
     let command = format!(
         "batch in.jsonl -o out.jsonl {}",
-        world.stand_in("--parallel 4 --time 20s --for 1h")
+        world.stand_in("--parallel 4 --time 1m --for 1h")
     );
     for _ in 0..3 {
         let before = results(&world).len();
@@ -101,8 +103,8 @@ fn on_slurm_a_batch_outlasts_three_kills_and_a_walltime() {
     }
     world
         .spawn(&command)
-        .exits(0, &["resuming", "900 answered and 0 failed"]);
-    assert_one_result_each(&world, 900);
+        .exits(0, &["resuming", "1600 answered and 0 failed"]);
+    assert_one_result_each(&world, 1600);
     assert!(world.assert_ended("stopped")["jobs"][1]["ready_at"].is_string());
 }
 
