@@ -100,18 +100,33 @@ fn notes_that_come_late_or_stale_fail_no_job() {
     }
 }
 
+/// Builds the image `$WORK/ENGINE` from these files of the engine, its program first, and returns its path.
+///
+/// It is a folder, since unpacking an image file takes either FUSE or a minute. Apptainer must build it all the same:
+/// variables are passed in by way of a script that it adds to every image.
+fn build_image(world: &World, engine: &str, files: &[&str]) -> String {
+    let root = world.path("image-root");
+    let image = world.path(&format!("cluster/work/alice/{engine}"));
+    Command::new(repository("tests/testbed/engine-root"))
+        .arg(&root)
+        .args(
+            files
+                .iter()
+                .map(|file| testbed(&format!("{engine}/{file}"))),
+        )
+        .ok();
+    Command::new(testbed("apptainer/bin/apptainer"))
+        .args(["build", "--sandbox", &image, &root])
+        .ok();
+    image
+}
+
 #[test]
 #[ignore = "scripts/test --full"]
 fn real_ollama_serves_from_an_apptainer_image() {
     let world = World::slurm();
     let _turn = engine_turn();
-    // A folder, since unpacking an image file takes either FUSE or a minute.
-    let image = world.path("cluster/work/alice/ollama");
-    let contents = [testbed("ollama/bin/ollama"), testbed("ollama/lib/ollama")];
-    Command::new(repository("tests/testbed/engine-root"))
-        .arg(&image)
-        .args(contents)
-        .ok();
+    build_image(&world, "ollama", &["bin/ollama", "lib/ollama"]);
     // As the makers' image sets it.
     world.write(
         "cluster/work/alice/ollama/.singularity.d/env/10-docker2singularity.sh",
@@ -164,10 +179,7 @@ fn real_ollama_serves_from_an_apptainer_image() {
 fn real_llamacpp_is_found_where_its_makers_image_has_it() {
     let world = World::slurm();
     let _turn = engine_turn();
-    let image = world.path("cluster/work/alice/llamacpp");
-    Command::new(repository("tests/testbed/engine-root"))
-        .args([&image, &testbed("llamacpp/bin/llama-server")])
-        .ok();
+    let image = build_image(&world, "llamacpp", &["bin/llama-server"]);
     // All in one folder, which is not on PATH.
     std::fs::rename(format!("{image}/usr/local/lib"), format!("{image}/app")).unwrap();
     std::fs::rename(
