@@ -1,5 +1,7 @@
 //! What the first release stored opens whole. See `tests/fixtures/released/README.md`.
 
+mod f6c19a3;
+
 use std::fs;
 
 use crate::support::*;
