@@ -1,6 +1,6 @@
 """Chat, stream and embed with the OpenAI SDK.
 
-llmjob serve smollm2:135m --detach
+llmjob serve smollm2:135m nomic-embed-text --detach
 eval "$(llmjob env)"
 python examples/client.py
 """
@@ -30,9 +30,11 @@ def main() -> None:
     ):
         for choice in chunk.choices:
             print(choice.delta.content or "", end="", flush=True)
+    print()
 
-    embedding = client.embeddings.create(model=models[-1], input="A sentence.")
-    print("\nembedding:", len(embedding.data[0].embedding), "dimensions")
+    for model in models[1:]:
+        embedding = client.embeddings.create(model=model, input="A sentence.")
+        print("embedding:", len(embedding.data[0].embedding), "dimensions")
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ mod types;
 pub use api::{
     Batch, Bench, BenchReport, BenchStep, Changes, Check, Checkup, Client, Endpoint, Forward,
     Inspection, Log, LogEcho, LogReader, ModelSource, OpenBatch, Place, Program, Setting, Site,
-    Spec, Stopped, StoredModel, Unattended, Until, Verdict, init,
+    Spec, Stopped, StoredModel, Unattended, Until, Verdict, dead_end_variables, init,
 };
 pub use batch::output::Counts as BatchCounts;
 pub use batch::questions::Questions;

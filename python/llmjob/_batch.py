@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, overload, runtime_checkable
 
-from llmjob import _frames
+from llmjob import _frames, _resume
 from llmjob._command import Error, UsageError, flags, run
 
 
@@ -45,9 +45,9 @@ def batch(
 ) -> Any:
     """Gets an answer for each row or line of a file, as `llmjob batch` does, and returns the output's path.
 
-    For a pandas or Polars frame it returns a copy with the new columns. Name a `.jsonl` output as well, and an
-    interrupted run resumes. With `unattended`, the first call only sends the file, and the next fetches the output.
-    With `dry_run`, it returns the first request.
+    For a pandas or Polars frame it returns a copy with the new columns. An interrupted call resumes when it is made
+    again. With `unattended`, the first call only sends the file, and the next fetches the output. With `dry_run`, it
+    returns the first request.
     """
     with tempfile.TemporaryDirectory(prefix="llmjob-") as folder:
         if isinstance(schema, type) and issubclass(schema, PydanticModel):
@@ -70,16 +70,27 @@ def batch(
 
         if options.get("unattended"):
             raise UsageError("an unattended batch needs files", "save the frame as Parquet, and give its path")
-        rows, answers = Path(folder, "frame.jsonl"), Path(output or Path(folder, "answers.jsonl")).expanduser()
-        if answers.suffix != ".jsonl":
+        if output is not None and Path(output).suffix != ".jsonl":
             raise UsageError("a frame's answers are kept as JSON lines", "name an output that ends in .jsonl")
+        rows = Path(folder, "frame.jsonl")
         _frames.save(source, rows)
-        try:
-            printed = run(*words, f"--output={answers}", "--", str(rows), *models)
-        except Error as error:
-            hint = error.hint if folder not in error.hint else "name a .jsonl output too, and each row's result is kept"
-            raise type(error)(error.message.replace(str(rows), "the frame"), hint) from None
-        return json.loads(printed) if options.get("dry_run") else _frames.with_answers(source, answers)
+
+        def ask(answers: Path, *more: str) -> str:
+            try:
+                return run(*words, *more, f"--output={answers}", "--", str(rows), *models)
+            except Error as error:
+                raise type(error)(error.message.replace(str(rows), "the frame"), error.hint) from None
+
+        if options.get("dry_run"):
+            return json.loads(ask(Path(folder, "answers.jsonl")))
+        if output is not None:
+            ask(Path(output).expanduser())
+            return _frames.with_answers(source, Path(output).expanduser())
+
+        first_request = ask(Path(folder, "answers.jsonl"), "--dry-run")
+        with _resume.answers_for(rows, [first_request, *models, str(options.get("endpoint"))]) as answers:
+            ask(answers, *([] if options.get("retry_failed") else ["--retry-failed"]))
+            return _frames.with_answers(source, answers)
 
 
 # No profile sets these, so the command has no way to write that they are off.

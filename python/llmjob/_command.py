@@ -4,11 +4,12 @@ import getpass
 import json
 import os
 import queue
+import re
 import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
 from typing import Any
@@ -62,12 +63,28 @@ def flags(options: Mapping[str, object]) -> list[str]:
     return words
 
 
+def hide_variables(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Moves each value of `--env` out of the command line, which `ps` shows to all, and into the environment."""
+    shown: list[str] = []
+    environment = dict(os.environ)
+    for word in words:
+        found = re.fullmatch(r"(--env=|--model-option=[^=]+\.env=)([^=]+)=(.*)", word, re.DOTALL)
+        # Two models may have different values of one variable. Only the first can then be hidden.
+        if found and "--" not in shown and environment.setdefault(f"LLMJOB_ENV_{found[2]}", found[3]) == found[3]:
+            shown.append(found[1] + found[2])
+        else:
+            shown.append(word)
+    return shown, environment
+
+
 class Command:
     """One run of the command, which terminates itself if this interpreter ends."""
 
     def __init__(self, *words: str) -> None:
+        shown, environment = hide_variables(words)
         self.process = subprocess.Popen(
-            [executable(), f"--driven-by={os.getpid()}", *words],
+            [executable(), f"--driven-by={os.getpid()}", *shown],
+            env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -79,6 +96,7 @@ class Command:
         self.output = ""
         self._messages: queue.Queue[Message | None] = queue.Queue()
         self._error: Message = {}
+        self._is_done = False
         self._other_lines = ""
         self._progress_width = 0
         self._background: threading.Thread | None = None
@@ -127,15 +145,23 @@ class Command:
             self._follow(lambda _: False, can_ask=False)
 
     def check(self) -> None:
-        if self.process.returncode:
-            kind = UsageError if self.process.returncode == 2 else Error
-            plain = self._other_lines.strip().removeprefix("error: ") or "the llmjob command was killed"
-            raise kind(self._error.get("text", plain), self._error.get("hint", "`llmjob --help` lists the options"))
+        """Goes by what it has said: where SIGCHLD is ignored, every exit status reads as 0."""
+        if self._is_done:
+            return
+        if self._error:
+            kind = UsageError if self._error["is_usage"] else Error
+            raise kind(self._error["text"], self._error["hint"])
+        said = self._other_lines.strip()
+        if said.startswith("error: "):
+            raise UsageError(said.removeprefix("error: "), "`llmjob --help` lists the options")
+        raise Error(said or "the llmjob command was killed", "`llmjob ls --all` shows what it has left")
 
     def _follow(self, until: Callable[[Message], bool], can_ask: bool) -> bool:
         while message := self._messages.get():
             if message["kind"] == "error":
                 self._error = message
+            elif message["kind"] == "done":
+                self._is_done = True
             elif message["kind"] == "question":
                 self._reply(_ask(message) if can_ask else None)
             else:

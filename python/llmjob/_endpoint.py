@@ -24,6 +24,7 @@ class Endpoint:
         self.api_key: str = variables["OPENAI_API_KEY"]
         self._certificates: str | None = variables.get("SSL_CERT_FILE")
         self._supervisor = supervisor
+        self._started_at = _started_at(self._status_by_name())
 
     def __repr__(self) -> str:
         return f"<llmjob.Endpoint {self.name} at {self.url}>"
@@ -57,16 +58,24 @@ class Endpoint:
         direct = openai.DefaultAsyncHttpxClient(trust_env=False, verify=self._trust())
         return openai.AsyncOpenAI(base_url=self.url, api_key=self.api_key, **{"http_client": direct, **options})
 
+    def _status_by_name(self) -> dict[str, Any]:
+        return dict(json.loads(run("status", "--json", "--", self.name)))
+
     def status(self) -> dict[str, Any]:
         """What `llmjob status --json` prints."""
-        return dict(json.loads(run("status", "--json", "--", self.name)))
+        status = self._status_by_name()
+        if _started_at(status) != self._started_at:
+            raise Error(f"this endpoint has ended, and a newer one is called {self.name}", "`connect` finds that one")
+        return status
 
     def set(self, **changes: object) -> None:
         """Changes it, as `llmjob set` does. `wait` waits for the effect."""
+        self.status()
         run("set", *flags(changes), "--", self.name)
 
     def wait(self, timeout: str | None = None) -> None:
         """Returns once it is ready."""
+        self.status()
         run("wait", *flags({"timeout": timeout}), "--", self.name)
 
     def stop(self) -> None:
@@ -75,8 +84,15 @@ class Endpoint:
         if supervisor:
             supervisor.stop()
             supervisor.check()
-        elif self.status()["state"] != "ended":
+            return
+        status = self._status_by_name()
+        if _started_at(status) == self._started_at and status["state"] != "ended":
             run("stop", "--", self.name)
+
+
+def _started_at(status: dict[str, Any]) -> str:
+    """It tells an endpoint from a later one of the same name."""
+    return str(status["history"][0]["at"])
 
 
 def serve(*models: str | os.PathLike[str], detach: bool = False, **options: object) -> Endpoint:

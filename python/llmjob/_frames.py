@@ -5,6 +5,7 @@ import importlib
 import json
 import math
 import numbers
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ def save(frame: Any, path: Path) -> None:
     else:
         raise UsageError(f"a {type(frame).__name__} is no table", "give a file's path, or a pandas or Polars DataFrame")
     names = [name for name, _ in columns]
-    if twice := next((name for name in names if names.count(name) > 1), None):
+    if twice := next((name for name, count in Counter(names).items() if count > 1), None):
         raise UsageError(f"the frame has two columns called {twice}", "rename one of them")
     if len(frame) == 0:
         raise UsageError("the frame has no rows", "check the step that made it")
@@ -43,12 +44,38 @@ def with_answers(frame: Any, answers: Path) -> Any:
                 values.append(row[name])
     frame = frame.head(about["rows"])
     if _is_polars(frame):
-        series = importlib.import_module("polars").Series
-        return frame.with_columns(series(name, values, strict=False) for name, values in columns.items())
+        return frame.with_columns(_polars_column(name, values) for name, values in columns.items())
     frame = frame.copy()
     for name, values in columns.items():
-        frame[name] = values
+        frame[name] = _pandas_column(values, frame.index)
     return frame
+
+
+def _has_long_integer(value: object) -> bool:
+    """Whether it holds one that a float would round."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return any(map(_has_long_integer, value))
+    return isinstance(value, int) and abs(value) > 2**53
+
+
+def _fit_int64(values: list[object]) -> bool:
+    return all(value is None or (type(value) is int and -(2**63) <= value < 2**63) for value in values)
+
+
+def _polars_column(name: str, values: list[object]) -> Any:
+    polars = importlib.import_module("polars")
+    would_round = _has_long_integer(values) and not _fit_int64(values)
+    return polars.Series(name, values, dtype=polars.Object if would_round else None, strict=False)
+
+
+def _pandas_column(values: list[object], index: Any) -> Any:
+    """Left to itself, pandas makes floats of integers that have a missing value or a fraction among them."""
+    if not _has_long_integer(values):
+        return values
+    pandas = importlib.import_module("pandas")
+    return pandas.Series(values, index=index, dtype="Int64" if _fit_int64(values) else object)
 
 
 def _is_polars(frame: Any) -> bool:

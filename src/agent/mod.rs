@@ -56,6 +56,8 @@ struct Agent {
     log: Log,
     started: Instant,
     deadline: watch::Sender<Option<Instant>>,
+    /// When the endpoint's time is up. A supervisor ends the job then, so this matters only once there is none.
+    endpoint_end: watch::Sender<Option<Instant>>,
     /// Its times are filled in as it is sent.
     report: watch::Sender<Report>,
     /// On this node.
@@ -209,12 +211,12 @@ async fn lead(
         agent.all_peers().await;
         // Every node has read the keys, so they need not lie on a shared disk any longer.
         std::fs::remove_file(orders_path).ok();
-        agent.abandoned().await;
+        agent.abandoned().await
     };
     let end = tokio::select! {
         biased;
         _ = terminations.next() => Ending::Signalled.into(),
-        () = unattended => Ending::Abandoned.into(),
+        ending = unattended => ending.into(),
         () = agent.out_of_time() => Ending::Walltime.into(),
         end = ties.first_loss() => end,
         error = fleet.follow(agent, scratch) => Ending::Failed(error).into(),
@@ -267,6 +269,7 @@ impl Agent {
             assignment: watch::Sender::new(orders.replicas.clone()),
             replicas: Mutex::default(),
             deadline: watch::Sender::new(deadline(started, orders.walltime)),
+            endpoint_end: watch::Sender::new(None),
             report: watch::Sender::new(report),
             usage: watch::Sender::new(None),
             log: log.clone(),
@@ -340,18 +343,29 @@ impl Agent {
         }
     }
 
-    /// Returns when no supervisor has watched for the whole of `--linger`.
-    async fn abandoned(&self) {
+    /// Returns when no supervisor has watched for the whole of `--linger`, or until the endpoint's end.
+    async fn abandoned(&self) -> Ending {
         let linger = self.orders.linger;
-        while tokio::time::timeout(linger, self.watchers.reaches(|count| count > 0))
+        let mut wait = linger;
+        while tokio::time::timeout(wait, self.watchers.reaches(|count| count > 0))
             .await
             .is_ok()
         {
             self.watchers.reaches(|count| count == 0).await;
+            let left = self
+                .endpoint_end
+                .borrow()
+                .map(|end| end.saturating_duration_since(Instant::now()));
+            wait = left.map_or(linger, |left| left.min(linger));
             self.log.say(format!(
                 "the supervisor has left: waiting {} for one",
-                Span(linger)
+                Span(wait)
             ));
+        }
+        if wait < linger {
+            Ending::Walltime
+        } else {
+            Ending::Abandoned
         }
     }
 

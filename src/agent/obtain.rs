@@ -9,7 +9,7 @@ use crate::error::{Context, Error, Kind, Result};
 use crate::os;
 use crate::store::upkeep::{Lease, ModelUse};
 use crate::store::{Outline, Reporter, Stored};
-use crate::types::{Reference, ReplicaSpec};
+use crate::types::{Isolation, Reference, ReplicaSpec};
 
 impl Agent {
     pub(super) async fn obtain(
@@ -50,6 +50,7 @@ impl Agent {
         &self,
         reference: &Reference,
         model: &Stored,
+        isolation: Isolation,
         report: Reporter<'_>,
     ) -> Result<(Reference, Stored)> {
         let _turn = self.obtaining.lock().await;
@@ -63,7 +64,15 @@ impl Agent {
             .context(format!("cannot convert {reference}"))?;
         Ok((
             name,
-            convert::run(&self.store, reference, model, &converter.path, report).await?,
+            convert::run(
+                &self.store,
+                reference,
+                model,
+                &converter.path,
+                isolation,
+                report,
+            )
+            .await?,
         ))
     }
 

@@ -26,7 +26,7 @@ use crate::os::{self, lock};
 use crate::store::upkeep::{LEASE_RENEWAL, Lease};
 use crate::store::{Digest, Progress};
 use crate::types::units::Size;
-use crate::types::{Isolation, LONGEST_REMOVAL, ReplicaSpec, ReplicaState, Serving};
+use crate::types::{LONGEST_REMOVAL, ReplicaSpec, ReplicaState, Serving};
 
 /// Runs in a row that fail before any request has reached them, before the GPUs are given up. An engine that has
 /// proved itself and then fails on a request is not at fault: the gateway finds the request, and fails that.
@@ -266,8 +266,7 @@ impl Replica {
 
     async fn run_once(&self, agent: &Agent, setup: &Arc<Setup>, peers: &[Peer]) -> Result<Run> {
         let spec = &self.spec;
-        let wiring =
-            Wiring::choose(setup.server.takes_socket(), spec.isolation, &self.folder).await?;
+        let wiring = Wiring::choose(setup.server.listens(), spec.isolation, &self.folder).await?;
         let rank = agent.first_rank(peers)?;
         let invocation = setup.invocation(agent, spec, &self.inventory, &wiring, rank.as_ref())?;
         agent.log.say(format!(
@@ -275,17 +274,12 @@ impl Replica {
             crate::text::quote_all(&invocation.argv)
         ));
 
-        let mut serving = Serving {
+        let serving = Serving {
             arguments: invocation.argv.clone(),
             is_seeded: setup.server.is_seeded(),
             ..setup.serving.clone()
         };
-        if wiring.is_open() && spec.isolation != Isolation::Off {
-            serving.warnings.push(format!(
-                "any user of {} can reach the engine's own port",
-                os::hostname()
-            ));
-        }
+
         let mut ranks = Ranks::start(agent, setup, &invocation, &wiring, peers)?;
         if let Some(rank) = rank {
             ranks
@@ -352,7 +346,7 @@ impl Replica {
         ranks.note_ready();
         *lock(&self.ready) = Some(ready.clone());
         self.has_been_ready.store(true, Relaxed);
-        self.announce(agent, ReplicaState::Ready(serving.clone()));
+        self.announce(agent, ReplicaState::Ready(serving.clone().into()));
         let recovery = if serving.continues {
             "continued"
         } else {
@@ -363,18 +357,22 @@ impl Replica {
             self.spec.model
         ));
 
-        // A file of the user's own is hashed for the record, now that it is in memory and nobody waits for it.
+        // The user's own files are hashed for the record, now that they are in memory and nobody waits for them.
         let record_digest = async {
-            if let Some(path) = serving
-                .path
-                .clone()
-                .filter(|path| serving.digest.is_none() && path.is_file())
+            if let Some(model) = ready
+                .setup
+                .model()
+                .filter(|_| serving.digest.is_none())
+                .cloned()
             {
-                let digest = self.digest.get_or_init(|| async {
-                    os::blocking(move || Digest::of_file(&path)).await.ok()
-                });
+                let digest = self
+                    .digest
+                    .get_or_init(|| async { os::blocking(move || model.hash()).await.ok() });
                 let digest = digest.await.map(|digest| digest.to_string());
-                self.announce(agent, ReplicaState::Ready(Serving { digest, ..serving }));
+                self.announce(
+                    agent,
+                    ReplicaState::Ready(Serving { digest, ..serving }.into()),
+                );
             }
             Ok(())
         };

@@ -17,6 +17,7 @@ use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::Agent;
+use crate::engine::CacheOwner;
 use crate::error::{Context, Kind, Result};
 use crate::link::cork::Corked;
 use crate::link::delta::Packer;
@@ -115,6 +116,12 @@ async fn answer(agent: Arc<Agent>, mut request: Request<Incoming>) -> Response {
         .and_then(|(verb, number)| Some((verb, number.parse().ok()?)))
     {
         Some(("/watch", first_line)) => watch(agent, first_line).into_response(),
+        Some(("/end-in", seconds)) => {
+            agent
+                .endpoint_end
+                .send_replace(Instant::now().checked_add(Duration::from_secs(seconds)));
+            StatusCode::OK.into_response()
+        }
         Some(("/shorten", seconds)) => {
             let sooner = Instant::now().checked_add(Duration::from_secs(seconds));
             agent
@@ -218,10 +225,11 @@ async fn forward(
             .await
             .context("the request broke off")?
             .to_bytes();
+        let owner = CacheOwner::take_from(&mut head.headers);
         ready
             .setup
             .server
-            .forward(&ready.client, Request::from_parts(head, body))
+            .forward(&ready.client, Request::from_parts(head, body), owner)
             .await
     };
     let mut response = match outcome.await {

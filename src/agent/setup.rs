@@ -94,6 +94,8 @@ async fn with_model(
     let mut model = agent.obtain(reference, report).await?;
     engine::check_servable(reference, &model.outline, &spec.args)?;
     let stamp = matches!(reference, Reference::Path(_)).then(|| model.stamp());
+    let sampling = model.sampling()?;
+    let revision = model.provenance.revision.clone();
     let mut leases = Vec::from_iter(agent.lease(reference, &model));
     let mut adapters = Vec::new();
     for adapter in &spec.adapters {
@@ -109,7 +111,9 @@ async fn with_model(
     let program = agent.engine_for(spec, named_engine, &model.outline).await?;
     let engine = program.engine;
     if engine.converts(&model.outline) {
-        let (name, converted) = agent.convert(reference, &model, report).await?;
+        let (name, converted) = agent
+            .convert(reference, &model, spec.isolation, report)
+            .await?;
         leases.extend(agent.lease(&name, &converted));
         model = converted;
     }
@@ -133,10 +137,9 @@ async fn with_model(
     let serving = Serving {
         engine: engine.to_string(),
         path: Some(model.path()),
-        digest: model
-            .file(FileKind::Weights)
-            .and_then(|file| file.digest)
-            .map(|digest| digest.to_string()),
+        revision,
+        file: model.file(FileKind::Weights).map(|file| file.name.clone()),
+        digest: model.digest().map(|digest| digest.to_string()),
         stamp,
         adapter_stamps: adapters
             .iter()
@@ -147,9 +150,12 @@ async fn with_model(
         ..Serving::default()
     };
     let launch = Launch {
+        version: program.version,
         load: Some(Load {
+            embeds: shape.embeds || spec.embeddings,
             model,
             adapters,
+            sampling,
             context: fit.context,
             parallel: fit.parallel,
         }),
@@ -259,6 +265,11 @@ impl Setup {
         Ok(Some(smaller))
     }
 
+    /// `None` for an engine that brings its own weights.
+    pub fn model(&self) -> Option<&Stored> {
+        self.launch.load.as_ref().map(|load| &load.model)
+    }
+
     /// Whether llmjob chooses how much memory it takes.
     pub fn is_sized(&self) -> bool {
         self.room.is_some()
@@ -315,6 +326,7 @@ fn launch(agent: &Agent, spec: &ReplicaSpec, place: &Place, program: String) -> 
         share: in_use_by_others.fold(spec.share, f64::min),
         cache: agent.cache(),
         allow_cpu: spec.allow_cpu,
+        version: None,
         threads: spec.threads.unwrap_or(own_cores).min(own_cores),
         is_in_container: spec.image.is_some(),
         load: None,

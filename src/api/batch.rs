@@ -12,10 +12,12 @@ use crate::batch::input::Input;
 use crate::batch::output::{Counts, Job, Output};
 use crate::batch::questions::Questions;
 use crate::batch::sheet::Sheet;
+use crate::batch::watch::{InputWatch, Stamp};
 use crate::batch::{self, input};
 use crate::config::DesiredState;
 use crate::engine::Engine;
 use crate::error::{Context, Error, Hint, Result};
+use crate::os::readers::Readers;
 use crate::table::{Format, Table};
 use crate::text::counted;
 use crate::types::status::Event;
@@ -41,9 +43,9 @@ pub struct Batch {
 pub struct OpenBatch {
     pub(super) batch: Batch,
     /// Of the whole input, whatever the limit.
-    lines: u64,
-    job: Job,
-    output: Output,
+    pub(super) lines: u64,
+    pub(super) job: Job,
+    pub(super) output: Output,
     /// For a table.
     destination: Option<Destination>,
 }
@@ -141,10 +143,11 @@ impl Batch {
             return Err(Error::usage(problem)
                 .with_hint("give --prompt to get a table, or name an output that ends in .jsonl"));
         }
-        Ok(Input::Lines {
+        let input = Input::Lines {
             path: self.input.clone(),
             model: self.model.clone(),
-        })
+        };
+        input.check_readable().map(|()| input)
     }
 
     /// Whether to ask again each line whose result is an error.
@@ -193,7 +196,11 @@ impl Client {
     ///
     /// If a line is wrong, or the output holds results of another input or model.
     pub fn open_batch(&self, name: &str, batch: &Batch) -> Result<OpenBatch> {
-        self.open_batch_with(batch, &self.contact(name)?.desired)
+        self.check_not_sent(&batch.output)?;
+        let contact = self.contact(name)?;
+        let mut open = self.open_batch_with(batch, &contact.desired)?;
+        open.check_served_weights(&contact.status)?;
+        Ok(open)
     }
 
     /// Opens a batch for the models of an endpoint that has yet to be started, so that a mistake costs no GPU time.
@@ -215,8 +222,11 @@ impl Client {
             .questions
             .as_ref()
             .map(|_| Destination(batch.output.clone()));
+        let opened = Stamp::of(&batch.input);
         let job = Job {
             input: batch.open_input()?,
+            watch: InputWatch::start(&batch.input, opened)?.into(),
+            readers: Readers::of([&batch.input, &batch.output].map(PathBuf::as_path)),
             limit: batch.limit,
             results: destination
                 .as_ref()
@@ -317,9 +327,10 @@ impl OpenBatch {
         &self.job.models
     }
 
-    /// For results that have been replaced. Their failures are new, and stay.
-    pub(super) fn reopen(&mut self) -> Result<()> {
-        self.job.retry_failed = false;
+    /// For results that have been replaced.
+    pub(super) fn reopen(&mut self, retry_failed: bool) -> Result<()> {
+        self.job.retry_failed = retry_failed;
+        self.output.unlock();
         self.output = Output::resume(&self.job, self.lines)?;
         Ok(())
     }
@@ -360,10 +371,11 @@ impl OpenBatch {
     /// If it cannot be written, or another program has changed it.
     pub fn finish(&self) -> Result<()> {
         self.sync()?;
+        self.job.watch.check()?;
         let counts = self.counts();
         match (&self.destination, self.job.input.sheet()) {
             (Some(destination), Some(sheet)) if counts.done() >= counts.total => {
-                destination.write(sheet, counts.total)
+                destination.write(&self.job, sheet, counts.total)
             }
             _ => Ok(()),
         }

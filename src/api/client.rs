@@ -10,7 +10,7 @@ use super::detach::{self, Background, Until};
 use super::elsewhere::{ForwardOrder, Logins, Request};
 use super::endpoint::Endpoint;
 use super::spec::Spec;
-use super::{inspection, program};
+use super::{inspection, variables};
 use crate::config::{ChangeSet, Home, Supervision};
 use crate::error::{Context, Error, Result};
 use crate::os::{self, cluster_node};
@@ -319,7 +319,7 @@ impl Client {
     /// If nothing answers at its URL.
     pub fn variables(&self, name: &str) -> Result<Vec<(&'static str, String)>> {
         let contact = self.contact(name)?;
-        Ok(program::variables(
+        Ok(variables::for_endpoint(
             &contact.status.url,
             &contact.credentials,
         ))

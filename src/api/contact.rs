@@ -80,7 +80,7 @@ impl Client {
                 "{name} listens only on {}, and this is another machine",
                 supervisor.host
             ))
-            .with_hint("to use it from other nodes, serve it with --bind 0.0.0.0 --tls"));
+            .with_hint("to use it from other nodes, serve it with --bind 0.0.0.0"));
         }
         Ok(Contact {
             credentials: Credentials::of(&folder, &record)?,

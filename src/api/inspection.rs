@@ -1,5 +1,9 @@
 //! All that can be shown of one endpoint.
 
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -8,8 +12,9 @@ use super::client::Client;
 use super::contact::Credentials;
 use super::elsewhere::Request;
 use crate::config::{self, DesiredState};
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Hint, Result};
 use crate::gateway::dashboard;
+use crate::os::files;
 use crate::os::process::Liveness;
 use crate::supervisor::{Folder, Record, Snapshot};
 use crate::types::history::History;
@@ -63,6 +68,24 @@ impl Inspection {
     /// The dashboard as a standalone page.
     pub fn html(&self) -> String {
         dashboard::page(&dashboard::data(&self.status, &self.history, &self.log))
+    }
+
+    /// Writes that page. A new file is for its owner alone, as the log in it is.
+    ///
+    /// # Errors
+    ///
+    /// If the file cannot be written.
+    pub fn save_html(&self, path: &Path) -> Result<()> {
+        let opened = File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(files::PRIVATE)
+            .open(path);
+        let written = opened.and_then(|mut file| file.write_all(self.html().as_bytes()));
+        written
+            .context(format!("cannot write {}", path.display()))
+            .hint("check that its folder exists")
     }
 }
 

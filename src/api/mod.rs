@@ -25,6 +25,8 @@ mod roles;
 mod site;
 mod spec;
 mod stop;
+mod variables;
+mod weights;
 
 pub use self::batch::{Batch, OpenBatch};
 pub use self::bench::{Bench, BenchReport, BenchStep};
@@ -43,6 +45,7 @@ pub use self::roles::init;
 pub use self::site::{Place, Site};
 pub use self::spec::Spec;
 pub use self::stop::Stopped;
+pub use self::variables::dead_end_variables;
 
 #[cfg(test)]
 mod tests {

@@ -12,16 +12,25 @@ use crate::config::{Catalogue, CatalogueEntry, Config, Model};
 use crate::error::{Context, Error, Hint, Result};
 use crate::provision::{Provisioner, StoreRequest};
 use crate::store::upkeep::{Listing, ModelUse, Presence, Removed};
-use crate::store::{Progress, Reporter, Stored};
+use crate::store::{BareWord, Progress, Reporter, Stored};
 use crate::supervisor::{Folder, Record, store};
 use crate::types::Reference;
 use crate::types::options::Options;
 
 /// Where a model comes from, once the catalogue has had its say. It is shown as it can be written.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct ModelSource {
     reference: Reference,
+    bare_words: Vec<BareWord>,
 }
+
+impl PartialEq for ModelSource {
+    fn eq(&self, other: &Self) -> bool {
+        self.reference == other.reference
+    }
+}
+
+impl Eq for ModelSource {}
 
 impl std::fmt::Display for ModelSource {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -80,9 +89,13 @@ impl Client {
     ///
     /// If that is no way to write a model.
     pub fn model_source(&self, model: &str) -> Result<ModelSource> {
-        let reference =
-            Model::parse(model, &self.load_catalogue()?, &Options::default())?.reference;
+        let Model {
+            reference,
+            bare_words,
+            ..
+        } = Model::parse(model, &self.load_catalogue()?, &Options::default())?;
         Ok(ModelSource {
+            bare_words,
             reference: reference.context(format!("{model} has no weights to store"))?,
         })
     }
@@ -166,7 +179,12 @@ impl Site {
         let report = self.reporter();
         let mut store = self.open_store(&report).await?;
         let mut paths = Vec::new();
-        for ModelSource { reference } in models {
+        for ModelSource {
+            reference,
+            bare_words,
+        } in models
+        {
+            store.check_names(bare_words).await?;
             let found = store.find(reference).await?;
             store::remember(&self.client.home, &self.pool.target, &store)?;
             paths.push(store.obtain(reference, found).await?.path());
@@ -183,7 +201,7 @@ impl Site {
         let report = self.reporter();
         let mut store = self.open_store(&report).await?;
         let mut paths = Vec::new();
-        for ModelSource { reference } in models {
+        for ModelSource { reference, .. } in models {
             let if_here = Error::usage("push copies to another machine")
                 .with_hint("add --on TARGET; a file here is served where it is");
             let found = store.find_here(reference, if_here).await?;
@@ -202,7 +220,7 @@ impl Site {
         let report = self.reporter();
         let mut store = self.open_store(&report).await?;
         let mut all = Removed::default();
-        for ModelSource { reference } in models {
+        for ModelSource { reference, .. } in models {
             let removed: Removed = store
                 .ask(StoreRequest::Remove(reference.clone(), self.uses(&store)))
                 .await?;

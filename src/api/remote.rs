@@ -11,7 +11,7 @@ use crate::batch::{self, Answer, Server};
 use crate::error::{Context, Result};
 use crate::gateway::queue::ASSUMED_SLOTS;
 use crate::gateway::{BACKGROUND_HEADER, most_connections};
-use crate::openai::{self, Fields};
+
 use crate::os::{self, lock};
 
 use crate::types::status::{ModelStatus, Status};
@@ -44,9 +44,6 @@ impl RemoteEndpoint {
     }
 
     async fn post(&self, path: &str, body: Bytes) -> Result<Answer> {
-        let model = Fields::parse(&body)
-            .ok()
-            .and_then(|fields| fields.get::<String>("model"));
         let request = self
             .http
             .post(format!("{}{path}", self.first.status.origin()))
@@ -57,32 +54,9 @@ impl RemoteEndpoint {
         let response = request.send().await.context("no answer")?;
         let status = response.status();
         let headers = response.headers().clone();
-        let mut answer = Answer::new(
-            status,
-            &headers,
-            response.bytes().await.context("no answer")?,
-        );
-        let latest = lock(&self.latest);
-        if let Some(model) = model_behind(&latest, model.as_deref()) {
-            answer.origin.digest.clone_from(&model.digest);
-            answer.origin.stamp.clone_from(&model.stamp);
-            answer.adapter_stamps.clone_from(&model.adapter_stamps);
-            answer.origin.engine.clone_from(&model.engine);
-            answer
-                .origin
-                .engine_version
-                .clone_from(&model.engine_version);
-            answer.origin.gpu = latest.jobs.iter().rev().find_map(|job| job.gpu.clone());
-        }
-        Ok(answer)
+        let body = response.bytes().await.context("no answer")?;
+        Ok(Answer::new(status, &headers, body))
     }
-}
-
-/// The model that answers to this name, which may be that of one of its adapters.
-fn model_behind<'a>(status: &'a Status, name: Option<&str>) -> Option<&'a ModelStatus> {
-    let names: Vec<_> = status.models.iter().flat_map(ModelStatus::names).collect();
-    let name = openai::find_model(&names, |name| name, name).ok()?;
-    status.models.iter().find(|model| model.answers_to(name))
 }
 
 /// Whether the gateway itself turned a request away for now, so that no engine has seen it.

@@ -13,6 +13,9 @@ use crate::{agent, provision, transport, types};
 /// Engines that are told to stop must be gone well within a scheduler's own grace, which can be 5 seconds.
 const ENGINE_GRACE: Duration = Duration::from_secs(2);
 
+/// For a user's command to act on TERM.
+const PROGRAM_GRACE: Duration = Duration::from_secs(10);
+
 /// Lets this executable act as llmjob's relay and agent, so that nothing else needs to be installed.
 ///
 /// Call it first in `main`, before any thread or async runtime starts. If llmjob started this process for one of those
@@ -59,6 +62,7 @@ fn play(name: &str, arguments: &[String]) -> Result<u8> {
             }
             Role::Agent => return agent::run(arguments).await,
             Role::ProcessTree => return own_process_tree(first, rest).await,
+            Role::Program => return own_program().await,
             Role::TryIsolation => {}
             Role::Bridge => bridge(first).await?,
         }
@@ -76,6 +80,17 @@ async fn own_process_tree(hand_off_socket: &str, command: &[String]) -> Result<u
     process_tree::run(
         std::process::Command::new(program).args(arguments),
         ENGINE_GRACE,
+    )
+    .await
+}
+
+/// The user's words are read again, since they need not be UTF-8.
+async fn own_program() -> Result<u8> {
+    let mut words = std::env::args_os().skip(1 + Role::Program.arguments().len());
+    let program = words.next().context("there is no command")?;
+    process_tree::run_in_foreground(
+        std::process::Command::new(program).args(words),
+        PROGRAM_GRACE,
     )
     .await
 }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde_json::Value;
 
 use super::flags::Flags;
@@ -54,6 +55,7 @@ enum Audience {
 pub(super) struct Resolved {
     pub desired: DesiredState,
     warnings: Vec<String>,
+    inherits_since: Option<Timestamp>,
 }
 
 impl Resolved {
@@ -68,10 +70,17 @@ impl Resolved {
 }
 
 impl From<Resolved> for Assignment {
-    fn from(Resolved { desired, warnings }: Resolved) -> Self {
+    fn from(
+        Resolved {
+            desired,
+            warnings,
+            inherits_since,
+        }: Resolved,
+    ) -> Self {
         Self::Serve {
             desired: desired.into(),
             warnings,
+            inherits_since,
         }
     }
 }
@@ -297,7 +306,9 @@ impl Spec {
         prompter: &Prompter,
         explain: impl Fn(Event) + Send + Sync,
     ) -> Result<String> {
-        let Resolved { desired, warnings } = self.resolve(home)?;
+        let Resolved {
+            desired, warnings, ..
+        } = self.resolve(home)?;
         for warning in warnings {
             explain(Event::Warning(warning));
         }
@@ -333,7 +344,13 @@ impl Spec {
             desired.name = format!("{}-{suffix}", slug(stem, "._-"));
         }
 
-        Ok(Resolved { desired, warnings })
+        let is_named = options.value("name").is_some();
+        let inherits_since = is_named.then(|| latest_start(home, &desired.name));
+        Ok(Resolved {
+            desired,
+            warnings,
+            inherits_since,
+        })
     }
 
     /// Its name comes from its output alone, so that the same command finds it from anywhere, and another model's too.
@@ -364,6 +381,27 @@ impl Spec {
     }
 }
 
+/// When the latest endpoint of this name that this machine knows of was started, here or on a login node.
+fn latest_start(home: &Home, name: &str) -> Timestamp {
+    let here = Folder::of(home, name)
+        .and_then(|folder| folder.record())
+        .ok()
+        .map(|record| record.status);
+    let pointers = Pointer::read(home, name)
+        .ok()
+        .flatten()
+        .into_iter()
+        .chain(Pointer::archived(home));
+    let elsewhere = pointers
+        .filter(|pointer| pointer.name() == name)
+        .map(|pointer| pointer.last.status);
+    let starts = here
+        .into_iter()
+        .chain(elsewhere)
+        .filter_map(|status| Some(status.history.first()?.at));
+    starts.max().unwrap_or_default()
+}
+
 fn use_any_port(options: &mut Options) {
     if let Some(key) = EndpointOptions::GROUP
         .find("port")
@@ -373,8 +411,12 @@ fn use_any_port(options: &mut Options) {
     }
 }
 
-/// It is the same before the file exists.
 fn fingerprint(path: &Path) -> String {
+    path_digest(path).hex()[..6].into()
+}
+
+/// It is the same before the file exists.
+pub(super) fn path_digest(path: &Path) -> Digest {
     let in_its_folder = || {
         let path = std::path::absolute(path).ok()?;
         Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
@@ -384,5 +426,5 @@ fn fingerprint(path: &Path) -> String {
         .ok()
         .or_else(in_its_folder)
         .unwrap_or(path.into());
-    Digest::of(path.as_os_str().as_encoded_bytes()).hex()[..6].into()
+    Digest::of(path.as_os_str().as_encoded_bytes())
 }

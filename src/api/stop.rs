@@ -236,12 +236,11 @@ impl Client {
         match site.ask_login_node(request).await {
             Ok(Some(there)) => self.take_in_stops(there, pointers).await,
             Ok(None) => Vec::new(),
-            Err(error) => {
-                self.tell(Event::Warning(format!(
-                    "cannot ask the login node about its endpoints: {error:#}"
-                )));
-                Vec::new()
-            }
+            // One of them would only submit its jobs again.
+            Err(error) => vec![Stopped {
+                what: format!("the unattended endpoints on {target}"),
+                outcome: Err(error).context("cannot ask the login node about its endpoints"),
+            }],
         }
     }
 

@@ -1,28 +1,24 @@
 //! Putting a table's answers beside its rows. They wait in a file of results until every row has one.
 
-use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
-use base64::Engine as _;
-use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::earlier::Origin;
+use super::about::{self, Answerers};
+use super::answers::{Verdict, body_of};
+use super::origin::Origin;
+use super::output::Job;
 use super::sheet::Sheet;
-use crate::error::{Context, Error, Hint, Result};
-use crate::openai::Fields;
+use crate::error::{Context, Error, Hint, Kind, Result};
+use crate::os::draft::Draft;
 use crate::os::files;
+use crate::os::readers::Readers;
 use crate::store::Digest;
-use crate::table::{Cell, Format, Type};
-use crate::translate::{items, text};
-
-/// Of the file that says what gave the answers.
-const ABOUT_VERSION: u32 = 1;
-const READABLE: u32 = 0o666;
+use crate::table::Cell;
 
 /// A table that a batch writes, and the files beside it.
 #[derive(Clone, Debug)]
@@ -30,14 +26,13 @@ pub(crate) struct Destination(pub PathBuf);
 
 #[derive(Deserialize)]
 struct Line {
-    response: Response,
-    error: Value,
+    error: Option<RowError>,
     llmjob: Origin,
 }
 
 #[derive(Deserialize)]
-struct Response {
-    body: Value,
+struct RowError {
+    message: String,
 }
 
 /// Where a row's result stands in the file of results.
@@ -58,10 +53,26 @@ impl Destination {
 
     /// Only a table that is as an earlier run left it may be replaced.
     pub fn check_replaceable(&self) -> Result<()> {
+        let about = match files::read_versioned::<Value>(&self.about(), about::VERSION) {
+            Err(error) if error.kind() == Kind::TooNew => return Err(error),
+            Ok(about)
+                if about
+                    .as_ref()
+                    .is_none_or(|about| about["llmjob"].is_string()) =>
+            {
+                about
+            }
+            _ => {
+                let problem = format!(
+                    "{} exists, and llmjob did not write it",
+                    self.about().display()
+                );
+                return Err(Error::usage(problem).with_hint("move it away, or name another output"));
+            }
+        };
         if fs::metadata(&self.0).map_or(true, |file| file.is_file() && file.len() == 0) {
             return Ok(());
         }
-        let about: Option<Value> = files::read_versioned(&self.about(), ABOUT_VERSION)?;
         let problem = match about {
             Some(about) if about["output_digest"] == Digest::of_file(&self.0)?.to_string() => {
                 return Ok(());
@@ -74,71 +85,88 @@ impl Destination {
     }
 
     /// Writes the first `count` rows, whole or not at all.
-    pub fn write(&self, sheet: &Sheet, count: u64) -> Result<()> {
-        let unwritable = format!("cannot write {}", self.0.display());
-        // With a fixed name, the draft that a crash leaves is replaced by the next. The results' lock guards it.
-        let draft = self.0.with_added_extension("part");
-        let written = self.write_draft(sheet, count, &draft).and_then(|makers| {
-            self.check_replaceable()?;
-            let about = json!({
-                "version": ABOUT_VERSION,
-                "llmjob": env!("CARGO_PKG_VERSION"),
-                "input": sheet.table.path.to_string_lossy(),
-                "rows": count,
-                "questions": sheet.questions,
-                "columns": Vec::from_iter(sheet.added.iter().map(|column| &column.name)),
-                "answered_by": makers,
-                "output_digest": Digest::of_file(&draft)?,
-            });
-            let mode = fs::metadata(&draft).map_or(READABLE, |file| file.permissions().mode());
-            // In this order, a crash leaves no table that the file beside it does not describe.
-            fs::remove_file(&self.0).ok();
-            files::write_json(&self.about(), &about, mode & READABLE)?;
-            fs::rename(&draft, &self.0).context("it cannot be put in place")
-        });
-        written.map_err(|error| {
-            fs::remove_file(&draft).ok();
+    pub fn write(&self, job: &Job, sheet: &Sheet, count: u64) -> Result<()> {
+        self.replace(job, sheet, count).map_err(|error| {
             error
                 .or_hint("make room, and run the same command again: the answers are kept")
-                .during(unwritable)
+                .during(format!("cannot write {}", self.0.display()))
         })
     }
 
-    /// Returns each model, engine and GPU that gave an answer.
-    fn write_draft(&self, sheet: &Sheet, count: u64, draft: &Path) -> Result<Vec<Value>> {
-        let format = Format::of(&self.0)?;
+    /// The lock on the results keeps any other batch from these drafts.
+    fn replace(&self, job: &Job, sheet: &Sheet, count: u64) -> Result<()> {
+        let about_path = self.about();
+        let sources = [&sheet.table.path, &self.0, &job.results, &about_path];
+        let readers = Readers::of(sources.map(PathBuf::as_path));
+        let table = Draft::for_target(&self.0, readers).context("cannot create it")?;
+        let answerers = self.write_rows(sheet, count, &table.file);
+        // That would explain any other error.
+        job.watch.check()?;
+        let about = about::describe(
+            sheet,
+            count,
+            &answerers?,
+            job.watch.digest,
+            Digest::of_file(table.path())?,
+        );
+        self.check_replaceable()?;
+
+        let unwritable = format!("cannot write {}", about_path.display());
+        let description = Draft::for_target(&about_path, readers).context(&unwritable)?;
+        serde_json::to_writer_pretty(&description.file, &about).context(&unwritable)?;
+        // In this order, a crash leaves no table that the file beside it does not describe.
+        fs::remove_file(table.target()).ok();
+        description.persist().context(&unwritable)?;
+        table.persist().context("it cannot be put in place")
+    }
+
+    fn write_rows(&self, sheet: &Sheet, count: u64, file: &File) -> Result<Answerers> {
         let results = File::open(self.results()).context("cannot read the results")?;
         let places = places_of_rows(&results, count).context("cannot read the results")?;
-        let file = File::create(draft).context("cannot create it")?;
-        let own_file = file.try_clone().context("cannot create it")?;
-        let (mut writer, positions) = sheet.table.writer(format, own_file, &sheet.added)?;
+        let file = file.try_clone().context("cannot create it")?;
+        let (mut writer, positions) = sheet.table.writer(sheet.format, file, &sheet.added)?;
         let mut rows = sheet.table.rows(&positions)?;
         let mut asked = sheet.rows()?;
-        let mut makers = BTreeSet::new();
+        let guards_formulas = sheet.format.is_delimited() && !sheet.questions.allows_formulas;
+        let mut answerers = Answerers::default();
         let mut json = Vec::new();
         for (number, Place { offset, length }) in (1..).zip(places) {
             json.resize(length, 0);
             results
                 .read_exact_at(&mut json, offset)
                 .context("cannot read the results")?;
-            let line: Line =
-                serde_json::from_slice(&json).context(format!("row {number} has no result"))?;
-            let request = asked
+            let missing = || format!("row {number} has no result");
+            let line: Line = serde_json::from_slice(&json).context(missing())?;
+            let body = body_of(&json).context(missing())?.get().as_bytes();
+
+            let item = asked
                 .next()
                 .transpose()?
-                .map(|cells| sheet.item(number, &cells).request_id());
-            let row = rows
+                .map(|cells| sheet.item(number, &cells));
+            let item = item.filter(|item| item.is_answered_by(&line.llmjob));
+            let (mut row, item) = rows
                 .next()
                 .transpose()?
-                .filter(|_| request == line.llmjob.request);
-            let mut row = row
+                .zip(item)
                 .context(format!(
                     "row {number} of the input has changed since it was answered"
                 ))
                 .hint("put the input back as it was, and run the same command again")?;
-            let guards_formulas = format.is_delimited() && !sheet.questions.allows_formulas;
-            let added = cells_of(&line, sheet).into_iter();
-            row.extend(added.map(|cell| {
+
+            let added = match (item.refusal, line.error) {
+                (Some(refusal), _) => sheet.cells_of(b"", Some(refusal.into())),
+                (None, Some(error)) => sheet.cells_of(body, Some(error.message)),
+                (None, None) => {
+                    match sheet.judge(body, line.llmjob.max_tokens.or(sheet.max_tokens())) {
+                        Verdict::Failed(fault) => sheet.cells_of(body, Some(fault)),
+                        Verdict::Whole { .. } | Verdict::Cut => {
+                            answerers.count(line.llmjob);
+                            sheet.cells_of(body, None)
+                        }
+                    }
+                }
+            };
+            row.extend(added.into_iter().map(|cell| {
                 if guards_formulas {
                     kept_as_text(cell)
                 } else {
@@ -146,23 +174,9 @@ impl Destination {
                 }
             }));
             writer.write(&row)?;
-            if line.error.is_null() {
-                let Origin {
-                    model,
-                    source,
-                    digest,
-                    engine,
-                    engine_version,
-                    gpu,
-                    ..
-                } = line.llmjob;
-                makers.insert([model, source, digest, engine, engine_version, gpu]);
-            }
         }
         writer.finish()?;
-        file.sync_all().context("cannot save it")?;
-        let describe = |[model, source, digest, engine, version, gpu]: [Option<String>; 6]| json!({ "model": model, "source": source, "digest": digest, "engine": engine, "engine_version": version, "gpu": gpu });
-        Ok(makers.into_iter().map(describe).collect())
+        Ok(answerers)
     }
 }
 
@@ -190,63 +204,6 @@ fn places_of_rows(results: &File, count: u64) -> std::io::Result<Vec<Place>> {
         offset += line.len() as u64 + 1;
     }
     Ok(places)
-}
-
-fn cells_of(line: &Line, sheet: &Sheet) -> Vec<Cell> {
-    let as_text = |value: &Value| {
-        value
-            .as_str()
-            .map_or(Cell::Null, |text| Cell::Text(text.into()))
-    };
-    let error = as_text(&line.error["message"]);
-    if sheet.embeds() {
-        return vec![vector(&line.response.body["data"][0]["embedding"]), error];
-    }
-    let choice = &line.response.body["choices"][0];
-    let answer = &choice["message"]["content"];
-    let mut cells = vec![as_text(answer), as_text(&choice["finish_reason"]), error];
-    let has_fields = line.error.is_null() && !sheet.properties.is_empty();
-    let fields =
-        has_fields.then(|| Fields::parse(&text(answer).to_owned().into()).unwrap_or_default());
-    for (name, column) in sheet.properties.iter().zip(&sheet.added[cells.len()..]) {
-        let cell = fields
-            .as_ref()
-            .and_then(|fields| fields.raw(name))
-            .map_or(Cell::Null, Cell::of_json);
-        // No column of integers holds a larger one. The answer itself still has it.
-        let is_too_large = column.holds == Type::Integer
-            && cell
-                .text()
-                .parse()
-                .is_ok_and(|number: f64| number.abs() >= i64::MAX as f64);
-        cells.push(if is_too_large { Cell::Null } else { cell });
-    }
-    cells
-}
-
-/// A server may send numbers, whatever encoding it was asked for.
-fn vector(embedding: &Value) -> Cell {
-    let numbers: Vec<f32> = match embedding.as_str() {
-        Some(encoded) => {
-            let bytes = STANDARD.decode(encoded).unwrap_or_default();
-            bytes
-                .as_chunks()
-                .0
-                .iter()
-                .copied()
-                .map(f32::from_le_bytes)
-                .collect()
-        }
-        None => items(embedding)
-            .iter()
-            .map(|number| number.as_f64().unwrap_or(f64::NAN) as f32)
-            .collect(),
-    };
-    if numbers.is_empty() {
-        Cell::Null
-    } else {
-        Cell::Vector(numbers)
-    }
 }
 
 /// With an apostrophe before anything that a spreadsheet would run as a formula.

@@ -6,10 +6,12 @@ use std::io::BufReader;
 use std::num::NonZeroU64;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::Model;
+use super::answers::Verdict;
 use super::input::{Item, Key};
+use super::origin::Origin;
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::files;
 use crate::table::records::Records;
@@ -22,30 +24,12 @@ const LONGEST_RESULT: usize = 1 << 30;
 const START: &str = "{\"id\":\"batch_req_";
 const ANOTHER_OUTPUT: &str = "name another output file, or remove that one";
 
-/// The `llmjob` field of a result: what it answers, and what gave it. The first release wrote no `request` or `source`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Origin {
-    pub version: u64,
-    pub request: Option<String>,
-    pub model: Option<String>,
-    pub source: Option<String>,
-    pub digest: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub stamp: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub adapter_stamp: Option<String>,
-    pub engine: Option<String>,
-    pub engine_version: Option<String>,
-    pub gpu: Option<String>,
-}
-
 /// As much of a result as resuming needs.
 #[derive(Deserialize)]
 pub(super) struct Line {
     custom_id: String,
     error: Option<serde::de::IgnoredAny>,
-    llmjob: Origin,
+    pub llmjob: Origin,
 }
 
 impl Line {
@@ -109,13 +93,21 @@ fn is_torn(record: &[u8], error: &serde_json::Error) -> bool {
 struct Maker {
     name: Option<String>,
     source: Option<String>,
+    max_tokens: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    Whole { tokens: u32 },
+    Cut,
+    Failed,
 }
 
 struct Answered {
     request: Option<NonZeroU64>,
     /// A position among the makers, of which there are few.
     maker: u32,
-    has_failed: bool,
+    ending: Ending,
 }
 
 /// What is known of the weights that have given a model's answers.
@@ -135,20 +127,28 @@ pub(super) struct Earlier {
 }
 
 impl Earlier {
-    pub fn take_in(&mut self, line: Line, path: &Path) -> Result<()> {
-        let has_failed = line.has_failed();
-        if !has_failed {
+    pub fn take_in(&mut self, line: Line, verdict: &Verdict, path: &Path) -> Result<()> {
+        let ending = match verdict {
+            Verdict::Whole { tokens } => Ending::Whole {
+                tokens: u32::try_from(*tokens).unwrap_or(u32::MAX),
+            },
+            Verdict::Cut => Ending::Cut,
+            Verdict::Failed(_) => Ending::Failed,
+        };
+        if ending != Ending::Failed {
             self.check_weights(&line.llmjob, path)?;
         }
         let Origin {
             request,
             model,
             source,
+            max_tokens,
             ..
         } = line.llmjob;
         let maker = Maker {
             name: model,
             source,
+            max_tokens,
         };
         let maker = self
             .makers
@@ -169,7 +169,7 @@ impl Earlier {
                 Answered {
                     request,
                     maker,
-                    has_failed,
+                    ending,
                 },
             )
             .is_some()
@@ -189,9 +189,17 @@ impl Earlier {
     }
 
     pub fn failed(&self) -> u64 {
+        self.count(Ending::Failed)
+    }
+
+    pub fn cut(&self) -> u64 {
+        self.count(Ending::Cut)
+    }
+
+    fn count(&self, ending: Ending) -> u64 {
         self.answered
             .values()
-            .filter(|answered| answered.has_failed)
+            .filter(|answered| answered.ending == ending)
             .count() as u64
     }
 
@@ -208,11 +216,29 @@ impl Earlier {
     }
 
     /// Refuses a result under this item's id that answers another request, or is from another model.
-    pub fn check(&self, item: &Item, model: &Model, path: &Path) -> Result<()> {
-        let Some(answered) = self.answered.get(&Key::of(&item.custom_id)) else {
+    pub fn check(&mut self, item: &Item, model: &Model, path: &Path) -> Result<()> {
+        let Some(answered) = self.answered.get_mut(&Key::of(&item.custom_id)) else {
             return Ok(());
         };
-        let Maker { name, source } = &self.makers[answered.maker as usize];
+        let Maker {
+            name,
+            source,
+            max_tokens,
+        } = &self.makers[answered.maker as usize];
+        if item.refusal.is_some() {
+            answered.ending = Ending::Failed;
+        }
+        // An answer that ended by itself would have been the same under any limit that it fits.
+        let fits_new_limit = match answered.ending {
+            Ending::Whole { tokens } => {
+                item.is_row && item.max_tokens().is_none_or(|limit| limit >= tokens.into())
+            }
+            Ending::Cut | Ending::Failed => false,
+        };
+        let answers_it = |request: NonZeroU64| {
+            request.get() == item.fingerprint().max(1)
+                || (fits_new_limit && request.get() == item.fingerprint_under(*max_tokens).max(1))
+        };
         let its_result = format!("its result in {}", path.display());
         let (problem, remedy) = if let Some(name) =
             name.as_ref().filter(|name| **name != model.name)
@@ -229,10 +255,7 @@ impl Earlier {
                 ),
                 "or name that model",
             )
-        } else if answered
-            .request
-            .is_some_and(|request| request.get() != item.fingerprint().max(1))
-        {
+        } else if !answered.request.is_none_or(answers_it) {
             let problem = format!(
                 "{its_result}, {:?}, answers another request",
                 item.custom_id
@@ -244,12 +267,23 @@ impl Earlier {
         } else {
             return Ok(());
         };
-        let remedy = if answered.has_failed {
+        let remedy = if answered.ending == Ending::Failed {
             "or ask the failed lines again with --retry-failed"
         } else {
             remedy
         };
         Err(Error::usage(problem).with_hint(format!("name another output file; {remedy}")))
+    }
+
+    /// Whether any of a model's answers tells the digest of its weights.
+    pub fn has_digest(&self, model: &str) -> bool {
+        self.weights
+            .get(model)
+            .is_some_and(|weights| weights.digest.is_some())
+    }
+
+    pub fn has_answers_from(&self, model: &str) -> bool {
+        self.weights.contains_key(model)
     }
 
     /// Whether an answer cannot be checked yet, since its model's weights are still being hashed.

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::mistakes::{self, FORMAT_HINT};
+use super::origin::Origin;
 use super::providers;
 use super::sheet::Sheet;
 use crate::error::{Context, Error, Hint, Kind, Result};
@@ -49,6 +50,10 @@ impl Input {
         }
     }
 
+    pub fn check_readable(&self) -> Result<()> {
+        Items::open(self).map(drop)
+    }
+
     pub fn sheet(&self) -> Option<&Sheet> {
         match self {
             Self::Lines { .. } => None,
@@ -61,6 +66,9 @@ pub(crate) struct Item {
     pub custom_id: String,
     pub url: String,
     pub body: Fields,
+    pub(super) is_row: bool,
+    /// Why it gets an error without being asked.
+    pub(super) refusal: Option<&'static str>,
 }
 
 impl Item {
@@ -77,6 +85,32 @@ impl Item {
     /// Its fingerprint, as a result records it.
     pub(super) fn request_id(&self) -> String {
         format!("{:016x}", self.fingerprint())
+    }
+
+    /// The limit that a table's rows are given.
+    pub(super) fn max_tokens(&self) -> Option<u64> {
+        self.body.get("max_tokens").filter(|_| self.is_row)
+    }
+
+    /// Whether a result is for this request, or for the same with another limit of tokens.
+    pub(super) fn is_answered_by(&self, origin: &Origin) -> bool {
+        let is_recorded = |fingerprint: u64| origin.request == Some(format!("{fingerprint:016x}"));
+        is_recorded(self.fingerprint()) || is_recorded(self.fingerprint_under(origin.max_tokens))
+    }
+
+    pub(super) fn fingerprint_under(&self, max_tokens: Option<u64>) -> u64 {
+        let mut body = self.body.clone();
+        match max_tokens {
+            Some(limit) => body.set("max_tokens", &limit),
+            None => body.remove("max_tokens"),
+        }
+        Self {
+            body,
+            url: self.url.clone(),
+            custom_id: String::new(),
+            ..*self
+        }
+        .fingerprint()
     }
 
     /// Stands for what is asked, whatever its spacing or the order of its keys. The model is recorded beside it.
@@ -271,6 +305,8 @@ fn item(mut fields: Fields, position: u64) -> Result<Item> {
         custom_id,
         url,
         body,
+        is_row: false,
+        refusal: None,
     })
 }
 
@@ -310,7 +346,11 @@ fn plain(mut fields: Fields) -> Result<(String, Fields)> {
         fields.set("messages", &json!([{ "role": "user", "content": prompt }]));
     }
     match fields.raw("messages") {
-        Some([b'[', ..]) => Ok((CHAT.into(), fields)),
+        Some([b'[', ..]) if fields.has("prompt") => Err(wrong("it has both a prompt and messages")),
+        Some([b'[', ..]) => {
+            open_with_system(&mut fields)?;
+            Ok((CHAT.into(), fields))
+        }
         Some(_) => Err(wrong("its messages are not a list")),
         None if fields.has("input") => Ok((EMBEDDINGS.into(), fields)),
         None if fields.raw("prompt").is_some() => Err(wrong("its prompt is empty, or is not text")),
@@ -326,6 +366,22 @@ fn plain(mut fields: Fields) -> Result<(String, Fields)> {
             )))
         }
     }
+}
+
+fn open_with_system(chat: &mut Fields) -> Result<()> {
+    let system = match chat.value("system") {
+        Value::Null => return Ok(()),
+        Value::String(text) if text.is_empty() => return Ok(()),
+        system @ (Value::String(_) | Value::Array(_)) => system,
+        _ => return Err(wrong("its system is not text")),
+    };
+    let mut messages: Vec<Value> = chat
+        .get("messages")
+        .ok_or_else(|| wrong("its messages cannot be read"))?;
+    messages.insert(0, json!({ "role": "system", "content": system }));
+    chat.remove("system");
+    chat.set("messages", &messages);
+    Ok(())
 }
 
 /// Requests and results are taken under any name.

@@ -1,10 +1,13 @@
 //! Pushing a file of requests through an endpoint: for `llmjob batch`, and behind OpenAI's Batch API.
 
+mod about;
+mod answers;
 pub(crate) mod api;
 pub(crate) mod assemble;
 mod earlier;
 pub(crate) mod input;
 mod mistakes;
+mod origin;
 pub(crate) mod output;
 mod packing;
 mod properties;
@@ -13,8 +16,8 @@ pub(crate) mod questions;
 pub(crate) mod sheet;
 mod store;
 mod template;
+pub(crate) mod watch;
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -22,12 +25,14 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use http::{HeaderMap, StatusCode};
 
-pub(crate) use self::earlier::Origin;
+use self::answers::Verdict;
 use self::input::{Item, Items};
+pub(crate) use self::origin::Origin;
 use self::output::{Counts, Job, Output};
 pub(crate) use self::store::BatchStore;
 use crate::error::{Error, Result};
-use crate::openai::{self, SHOULD_RETRY_HEADER};
+use crate::openai::{self, ApiError, SHOULD_RETRY_HEADER};
+use crate::translate::INVALID_ANSWER;
 
 /// Beyond the slots, so that the gateway's queue is never empty and can call for more replicas.
 const SPARE_REQUESTS: usize = 16;
@@ -77,10 +82,7 @@ pub(crate) struct Answer {
     pub status: StatusCode,
     pub body: Bytes,
     pub origin: Origin,
-    /// Of all the adapters that its replica has, by name.
-    pub adapter_stamps: BTreeMap<String, String>,
-    /// What is wrong with it, though it is a success.
-    fault: Option<String>,
+
     /// Set if asking again may go better: the least time to wait first.
     retry_after: Option<Duration>,
 }
@@ -90,7 +92,9 @@ impl Answer {
         let is_passing = matches!(status.as_u16(), 408 | 429 | 500 | 502..)
             && headers
                 .get(SHOULD_RETRY_HEADER)
-                .is_none_or(|advice| advice != "false");
+                .is_none_or(|advice| advice != "false")
+            // The model has done its work, and would mostly do the same again.
+            && openai::last_value(&body, "\"code\"").is_none_or(|code| code != INVALID_ANSWER);
         let asked = headers
             .get(http::header::RETRY_AFTER)
             .and_then(|seconds| seconds.to_str().ok()?.parse().ok());
@@ -98,9 +102,7 @@ impl Answer {
         Self {
             status,
             body,
-            origin: Origin::default(),
-            adapter_stamps: BTreeMap::new(),
-            fault: None,
+            origin: Origin::from_headers(headers).unwrap_or_default(),
             retry_after,
         }
     }
@@ -120,8 +122,10 @@ impl Answer {
         self.origin.version = earlier::VERSION.into();
         self.origin.request = Some(item.request_id());
         self.origin.model = Some(model.name.clone());
-        self.origin.source = Some(model.source.clone());
-        self.origin.adapter_stamp = self.adapter_stamps.remove(&model.name);
+        self.origin.max_tokens = item.max_tokens();
+        self.origin
+            .source
+            .get_or_insert_with(|| model.source.clone());
     }
 }
 
@@ -153,16 +157,25 @@ struct Outcome {
 /// Several items go in one request. If that is refused, each is asked alone, so that only those at fault fail.
 async fn ask(server: &impl Server, items: Vec<Item>, bytes: usize, model: &Model) -> Outcome {
     let mut together = None;
-    if let [first, _, ..] = &items[..] {
-        let answer = ask_patiently(server, &first.url, packing::pack(&items)).await;
-        together = answer.and_then(|answer| packing::unpack(&answer, items.len()));
+    let asked: Vec<_> = items.iter().filter(|item| item.refusal.is_none()).collect();
+    if let [first, _, ..] = &asked[..] {
+        let answer = ask_patiently(server, &first.url, packing::pack(&asked)).await;
+        together = answer.and_then(|answer| packing::unpack(&answer, asked.len()));
     }
     let mut together = together.into_iter().flatten();
     let mut answers = Vec::new();
     for item in items {
-        let mut answer = match together.next() {
-            Some(answer) => Some(answer),
-            None => ask_patiently(server, &item.url, item.body.to_bytes()).await,
+        let mut answer = if let Some(refusal) = item.refusal {
+            let body = ApiError::invalid(refusal).to_json().to_string();
+            Some(Answer::new(
+                StatusCode::BAD_REQUEST,
+                &HeaderMap::new(),
+                body.into(),
+            ))
+        } else if let Some(answer) = together.next() {
+            Some(answer)
+        } else {
+            ask_patiently(server, &item.url, item.body.to_bytes()).await
         };
         if let Some(answer) = &mut answer {
             answer.tie_to(&item, model);
@@ -192,19 +205,16 @@ async fn ask_patiently(server: &impl Server, url: &str, body: Bytes) -> Option<A
     answer
 }
 
-/// A file of the user's own is hashed only once it serves, so the first answers may have to wait for that.
-async fn await_digest(server: &impl Server, model: &str) -> Result<String> {
+/// The user's own files are hashed only once they serve, so an answer may have to wait for that.
+async fn await_digest(server: &impl Server, model: &str) -> Option<String> {
     let started = tokio::time::Instant::now();
-    while started.elapsed() < HASHING_TIMEOUT {
-        if let Some(digest) = server.digest(model) {
-            return Ok(digest);
+    loop {
+        let digest = server.digest(model);
+        if digest.is_some() || started.elapsed() > HASHING_TIMEOUT || server.slots() == 0 {
+            return digest;
         }
-        tokio::time::sleep(REPORT_EVERY).await;
+        tokio::time::sleep(REPORT_EVERY / 5).await;
     }
-    Err(Error::new(format!(
-        "cannot tell whether {model} is the model that gave the earlier results"
-    ))
-    .with_hint("name another output file"))
 }
 
 /// Gets a result for each line of the input that has none in `output`. Returns whether every line now has one.
@@ -225,11 +235,22 @@ pub(crate) async fn run(
     let mut bytes_under_way = 0;
     let mut window = SPARE_REQUESTS;
     let mut is_served = true;
+    // Once the input has changed, no more of it is asked, and what is under way is still filed.
+    let mut input_state = Ok(());
     let mut ticks = tokio::time::interval(REPORT_EVERY);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
-        while is_served && under_way.len() < window && bytes_under_way < MOST_BYTES {
-            let mut group = next_unanswered(&mut items, output, at_once).await?;
+        while is_served
+            && input_state.is_ok()
+            && under_way.len() < window
+            && bytes_under_way < MOST_BYTES
+        {
+            let group = next_unanswered(&mut items, output, at_once).await;
+            input_state = job.watch.check();
+            if input_state.is_err() {
+                break;
+            }
+            let mut group = group?;
             let Some(first) = group.first() else { break };
             let model = model_of(&job.models, first)?;
             // Some APIs repeat the request's model in their answer.
@@ -260,7 +281,7 @@ pub(crate) async fn run(
         }
     }
     report(output.counts);
-    Ok(is_served)
+    input_state.map(|()| is_served)
 }
 
 async fn next_unanswered(
@@ -289,13 +310,33 @@ async fn file_answer(
     custom_id: &str,
     mut answer: Answer,
 ) -> Result<()> {
-    if answer.status.is_success() && output.earlier.needs_digest(&answer.origin) {
-        answer.origin.digest =
-            Some(await_digest(server, answer.origin.model.as_deref().unwrap_or_default()).await?);
+    let name = answer.origin.model.clone().unwrap_or_default();
+    let is_expected =
+        |model: &Model| model.name == name && Some(&model.source) == answer.origin.source.as_ref();
+    if !job.models.iter().any(is_expected) {
+        let source = answer.origin.source.unwrap_or_default();
+        return Err(Error::new(format!(
+            "{name} has become another model, {source}, while the batch ran"
+        ))
+        .with_hint(
+            "serve the first model again, and the same command resumes; or name another output",
+        ));
     }
-    if let Some(sheet) = job.input.sheet().filter(|_| answer.status.is_success()) {
-        answer.fault = sheet.fault_in(&answer.body);
+    let mut verdict = Verdict::Whole { tokens: 0 };
+    if answer.status.is_success() {
+        let is_last = output.counts.done() + 1 == output.counts.total;
+        let wants_digest = is_last
+            && answer.origin.default_sampling.is_some()
+            && !output.earlier.has_digest(&name);
+        if answer.origin.digest.is_none()
+            && (wants_digest || output.earlier.needs_digest(&answer.origin))
+        {
+            answer.origin.digest = await_digest(server, &name).await;
+        }
+        if let Some(sheet) = job.input.sheet() {
+            verdict = sheet.judge(&answer.body, sheet.max_tokens());
+        }
     }
     output.counts.tokens = output.counts.tokens.saturating_add(answer.tokens());
-    output.add(custom_id, &answer)
+    output.add(custom_id, &answer, &verdict)
 }

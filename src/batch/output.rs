@@ -5,14 +5,25 @@ use std::io::{BufWriter, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::earlier::{Earlier, Origin, read_results};
+use super::answers::{Verdict, body_of};
+use super::earlier::{self, Earlier, read_results};
+use super::origin::Origin;
+use super::watch::InputWatch;
 use super::{Answer, Model, input, model_of};
+use sha2::{Digest as _, Sha256};
+
 use crate::error::{Context, Error, Hint, Result};
+use crate::openai;
 use crate::os::files;
+use crate::os::readers::Readers;
+use crate::store::Digest;
+use crate::translate::INVALID_ANSWER;
 
 /// How far a batch has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,6 +35,9 @@ pub struct Counts {
     pub completed: u64,
     /// Those whose result is an error.
     pub failed: u64,
+    /// Those among a table's answers that its own `max_tokens` has cut short.
+    #[serde(skip)]
+    pub cut: u64,
     /// The tokens that this run has had written, or has had embedded.
     #[serde(skip)]
     pub tokens: u64,
@@ -43,6 +57,9 @@ impl Counts {
 #[derive(Clone)]
 pub(crate) struct Job {
     pub input: input::Input,
+    pub watch: Arc<InputWatch>,
+    /// Who may read the results.
+    pub readers: Readers,
     /// Only this many are asked, and any more that come before the last one to have a result.
     pub limit: Option<u64>,
     pub results: PathBuf,
@@ -51,6 +68,51 @@ pub(crate) struct Job {
     pub models: Vec<Model>,
     /// Whether to drop earlier failures, and ask their lines again.
     pub retry_failed: bool,
+}
+
+impl Job {
+    /// A table's answers are judged as they are read, since what counts as a failure is part of its questions.
+    fn judge(&self, line: &earlier::Line, json: &[u8]) -> Verdict {
+        match (self.input.sheet(), line.has_failed()) {
+            (_, true) => Verdict::Failed(String::new()),
+            (None, false) => Verdict::Whole { tokens: 0 },
+            (Some(sheet), false) => match body_of(json) {
+                Ok(body) => sheet.judge(
+                    body.get().as_bytes(),
+                    line.llmjob.max_tokens.or(sheet.max_tokens()),
+                ),
+                Err(error) => Verdict::Failed(error.to_string()),
+            },
+        }
+    }
+
+    /// Whether an earlier result is to be dropped, and its line asked again.
+    fn retries(&self, line: &earlier::Line, verdict: &Verdict) -> bool {
+        let has_new_limit = || {
+            let limit = self.input.sheet().and_then(|sheet| sheet.max_tokens());
+            line.llmjob
+                .max_tokens
+                .is_some_and(|before| Some(before) != limit)
+        };
+        match verdict {
+            Verdict::Whole { .. } => false,
+            Verdict::Cut => self.retry_failed && has_new_limit(),
+            Verdict::Failed(_) => self.retry_failed,
+        }
+    }
+
+    /// Of the results that a retry would keep. It is the file's own digest if none has failed.
+    pub fn digest_of_answers(&self) -> Result<Digest> {
+        let mut hasher = Sha256::new();
+        read_results(&self.results, |line, json| {
+            if !matches!(self.judge(&line, json), Verdict::Failed(_)) {
+                hasher.update(json);
+                hasher.update(b"\n");
+            }
+            Ok(())
+        })?;
+        Ok(hasher.into())
+    }
 }
 
 pub(crate) struct Output {
@@ -81,35 +143,41 @@ struct Response<'a> {
 impl Output {
     /// Takes over the results of any earlier run, unless they are not this job's. Then the files are left as they are.
     pub fn resume(job: &Job, total: u64) -> Result<Self> {
-        let mut results = Sink::open(&job.results)?;
-        let mut errors = job.errors.as_deref().map(Sink::open).transpose()?;
+        let mut results = Sink::open(&job.results, job.readers)?;
+        let mut errors = job
+            .errors
+            .as_deref()
+            .map(|path| Sink::open(path, job.readers))
+            .transpose()?;
         let mut earlier = Earlier::default();
         let mut untidy = Vec::new();
         for sink in [&mut results].into_iter().chain(&mut errors) {
             let mut drops_any = false;
-            let is_tidy = read_results(&sink.path, |line, _| {
-                if job.retry_failed && line.has_failed() {
+            let is_tidy = read_results(&sink.path, |line, json| {
+                let verdict = job.judge(&line, json);
+                if job.retries(&line, &verdict) {
                     drops_any = true;
                     return Ok(());
                 }
-                earlier.take_in(line, &sink.path)
+                earlier.take_in(line, &verdict, &sink.path)
             })?;
             if drops_any || !is_tidy {
                 untidy.push(sink);
             }
         }
-        let last_answered = check_belongs(&earlier, job)?;
+        let last_answered = check_belongs(&mut earlier, job)?;
         let total = job
             .limit
             .map_or(total, |limit| limit.max(last_answered).min(total));
         for sink in untidy {
-            sink.rewrite(job.retry_failed)?;
+            sink.rewrite(job)?;
         }
         let failed = earlier.failed();
         let counts = Counts {
             total,
             completed: earlier.len() - failed,
             failed,
+            cut: earlier.cut(),
             ..Counts::default()
         };
         Ok(Self {
@@ -126,17 +194,37 @@ impl Output {
         self.earlier.untied()
     }
 
-    pub(super) fn add(&mut self, custom_id: &str, answer: &Answer) -> Result<()> {
-        let text = String::from_utf8_lossy(&answer.body);
+    /// Refuses a model whose files are no longer those that gave its earlier answers.
+    pub fn check_weights(&mut self, now: &Origin) -> Result<()> {
+        self.earlier.check_weights(now, &self.results.path)
+    }
+
+    /// Whether that takes the digest of its files, and not only their stamp.
+    pub fn needs_digest(&self, now: &Origin) -> bool {
+        self.earlier.needs_digest(now)
+    }
+
+    pub fn has_answers_from(&self, model: &str) -> bool {
+        self.earlier.has_answers_from(model)
+    }
+
+    pub(super) fn add(
+        &mut self,
+        custom_id: &str,
+        answer: &Answer,
+        verdict: &Verdict,
+    ) -> Result<()> {
+        let repaired = openai::without_lone_surrogates(&answer.body);
+        let text = String::from_utf8_lossy(repaired.as_ref().unwrap_or(&answer.body));
         // Outside its strings, JSON may hold newlines, and a line may not.
         let body = RawValue::from_string(text.replace(['\n', '\r'], " ")).ok();
-        let succeeded = answer.status.is_success() && body.is_some() && answer.fault.is_none();
+        let succeeded =
+            answer.status.is_success() && body.is_some() && !matches!(verdict, Verdict::Failed(_));
         let mut error = Value::Null;
         if succeeded {
-            self.earlier
-                .check_weights(&answer.origin, &self.results.path)?;
-        } else if let Some(fault) = &answer.fault {
-            error = json!({ "code": "invalid_answer", "message": fault });
+            self.check_weights(&answer.origin)?;
+        } else if let Verdict::Failed(fault) = verdict {
+            error = json!({ "code": INVALID_ANSWER, "message": fault });
         } else {
             let told = serde_json::from_str::<Value>(&text).unwrap_or_default();
             error = json!({ "code": answer.status.as_str(), "message": told["error"]["message"].as_str().unwrap_or(&text) });
@@ -162,6 +250,7 @@ impl Output {
         if succeeded {
             self.results.append(line)?;
             self.counts.completed += 1;
+            self.counts.cut += u64::from(*verdict == Verdict::Cut);
         } else {
             self.errors
                 .as_mut()
@@ -170,6 +259,13 @@ impl Output {
             self.counts.failed += 1;
         }
         Ok(())
+    }
+
+    /// Lets another take over the same files.
+    pub fn unlock(&self) {
+        for sink in self.sinks() {
+            sink.file.unlock().ok();
+        }
     }
 
     fn sinks(&self) -> impl Iterator<Item = &Sink> {
@@ -217,7 +313,7 @@ fn disturbed(path: &Path) -> Error {
 }
 
 /// Returns the number of the last item that has a result.
-fn check_belongs(earlier: &Earlier, job: &Job) -> Result<u64> {
+fn check_belongs(earlier: &mut Earlier, job: &Job) -> Result<u64> {
     if earlier.len() == 0 {
         return Ok(0);
     }
@@ -231,7 +327,7 @@ fn check_belongs(earlier: &Earlier, job: &Job) -> Result<u64> {
         let checked = earlier.check(item, model_of(&job.models, item)?, &job.results);
         checked.map_err(|error| match job.input.sheet() {
             Some(_) => error.rehinted(format!(
-                "after a change to the prompt, the settings, the model or earlier rows, name another output, or remove {} to start again",
+                "after a change to the prompt, the settings, the model or earlier rows, name another output, or remove {} to start again; a higher --max-tokens needs --retry-failed",
                 job.results.display()
             )),
             None => error,
@@ -252,13 +348,13 @@ struct Sink {
 }
 
 impl Sink {
-    fn open(path: &Path) -> Result<Self> {
+    fn open(path: &Path, readers: Readers) -> Result<Self> {
         if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
             let problem = format!("{} is not a plain file", path.display());
             return Err(Error::usage(problem)
                 .with_hint("the output must be a plain file, since a batch resumes from it"));
         }
-        let opened = File::options().create(true).append(true).open(path);
+        let opened = readers.open(File::options().create(true).append(true), path);
         let file = opened
             .context(format!("cannot write {}", path.display()))
             .hint(files::SPACE_HINT)?;
@@ -280,6 +376,11 @@ impl Sink {
             .file
             .write_all(&line)
             .context(format!("cannot write {}", self.path.display()));
+        if written.is_err() {
+            // Part of the line may have fitted, and would look like another program's doing.
+            self.file.set_len(self.length).ok();
+            self.length = self.file.metadata().map_or(self.length, |file| file.len());
+        }
         written.hint("make room, and run it again: it resumes")?;
         self.length += line.len() as u64;
         Ok(())
@@ -293,14 +394,14 @@ impl Sink {
     }
 
     /// Replaces the file, whole or not at all, by one with a result to a line.
-    fn rewrite(&mut self, drops_failures: bool) -> Result<()> {
+    fn rewrite(&mut self, job: &Job) -> Result<()> {
         let unwritable = format!("cannot rewrite {}", self.path.display());
         let target = self.path.canonicalize().context(&unwritable)?;
         let draft = tempfile::NamedTempFile::new_in(target.parent().unwrap_or(&target));
         let draft = draft.context(&unwritable).hint(files::SPACE_HINT)?;
         let mut writer = BufWriter::new(draft.as_file());
         read_results(&self.path, |line, json| {
-            if drops_failures && line.has_failed() {
+            if job.retries(&line, &job.judge(&line, json)) {
                 return Ok(());
             }
             let mut json: Vec<_> = json
@@ -327,7 +428,7 @@ impl Sink {
             draft.persist(&target).map_err(|error| error.error)
         };
         replace().context(&unwritable).hint(files::SPACE_HINT)?;
-        *self = Self::open(&self.path)?;
+        *self = Self::open(&self.path, job.readers)?;
         Ok(())
     }
 }
@@ -344,6 +445,9 @@ mod tests {
     use http::StatusCode;
 
     use super::*;
+    use crate::batch::watch::Stamp;
+
+    const WHOLE: Verdict = Verdict::Whole { tokens: 0 };
 
     /// A job of the lines `a` and `b`, of which the first has been answered and the second has failed.
     fn finished(folder: &Path) -> (Job, String) {
@@ -352,19 +456,22 @@ mod tests {
             name: "m".into(),
             source: "m.gguf".into(),
         };
+        let path = folder.join("in");
+        fs::write(
+            &path,
+            r#"{"custom_id":"a","prompt":"x"} {"custom_id":"b","prompt":"y"}"#,
+        )
+        .unwrap();
         let job = Job {
-            input: input::Input::lines(folder.join("in")),
+            watch: InputWatch::start(&path, Stamp::of(&path)).unwrap().into(),
+            readers: Readers::of([path.as_path()]),
+            input: input::Input::lines(path),
             limit: None,
             results: folder.join("out"),
             errors: None,
             models: vec![model.clone()],
             retry_failed: false,
         };
-        fs::write(
-            folder.join("in"),
-            r#"{"custom_id":"a","prompt":"x"} {"custom_id":"b","prompt":"y"}"#,
-        )
-        .unwrap();
         let mut output = Output::resume(&job, 2).unwrap();
         for (item, status) in input::Items::open(&job.input)
             .unwrap()
@@ -373,7 +480,7 @@ mod tests {
             let mut answer = Answer::new(status, &Default::default(), "{\n}".into());
             let item = item.unwrap();
             answer.tie_to(&item, &model);
-            output.add(&item.custom_id, &answer).unwrap();
+            output.add(&item.custom_id, &answer, &WHOLE).unwrap();
         }
         let text = fs::read_to_string(&job.results).unwrap();
         (job, text)
@@ -457,7 +564,9 @@ mod tests {
         crate::testing::withstands_damage(&[&whole], |text| {
             fs::write(&job.results, text).unwrap();
             let mut earlier = Earlier::default();
-            read_results(&job.results, |line, _| earlier.take_in(line, &job.results))
+            read_results(&job.results, |line, _| {
+                earlier.take_in(line, &WHOLE, &job.results)
+            })
         });
     }
 }

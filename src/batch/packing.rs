@@ -10,7 +10,7 @@ use crate::translate::items;
 pub(super) const TEXTS_AT_ONCE: usize = 64;
 
 /// The items differ only in their `input`.
-pub(super) fn pack(items: &[Item]) -> Bytes {
+pub(super) fn pack(items: &[&Item]) -> Bytes {
     let mut body = items
         .first()
         .map(|item| item.body.clone())

@@ -5,8 +5,6 @@ use serde_json::Value;
 use crate::table::{Column, Type};
 use crate::translate::items;
 
-/// References may go in a circle.
-const DEEPEST: usize = 8;
 /// A schema without any of these would let every answer pass.
 const KEYWORDS: [&str; 8] = [
     "type",
@@ -41,7 +39,7 @@ pub(super) fn constrains(schema: &Value) -> bool {
 pub(super) fn columns(schema: &Value) -> Vec<Column> {
     let properties = referred_to(schema, schema)["properties"].as_object();
     let column = |(name, property): (&String, &Value)| {
-        let mut names = type_names(property, schema, DEEPEST);
+        let mut names = type_names(property, schema, &mut Vec::new());
         names.retain(|name| *name != "null");
         names.sort_unstable();
         names.dedup();
@@ -66,7 +64,18 @@ fn referred_to<'a>(part: &'a Value, schema: &'a Value) -> &'a Value {
 }
 
 /// Pydantic writes an optional field as a choice of two, and an enumeration as a reference.
-fn type_names<'a>(property: &'a Value, schema: &'a Value, depth: usize) -> Vec<&'a str> {
+fn type_names<'a>(
+    property: &'a Value,
+    schema: &'a Value,
+    followed: &mut Vec<&'a str>,
+) -> Vec<&'a str> {
+    if let Some(reference) = property["$ref"].as_str() {
+        // Its types have been counted already.
+        if followed.contains(&reference) {
+            return Vec::new();
+        }
+        followed.push(reference);
+    }
     let property = referred_to(property, schema);
     match (
         &property["type"],
@@ -74,9 +83,9 @@ fn type_names<'a>(property: &'a Value, schema: &'a Value, depth: usize) -> Vec<&
     ) {
         (Value::String(name), _) => vec![name],
         (Value::Array(names), _) => names.iter().filter_map(Value::as_str).collect(),
-        (_, Some(choices)) if depth > 0 => items(choices)
+        (_, Some(choices)) => items(choices)
             .iter()
-            .flat_map(|choice| type_names(choice, schema, depth - 1))
+            .flat_map(|choice| type_names(choice, schema, followed))
             .collect(),
         _ => vec!["any"],
     }

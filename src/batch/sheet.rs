@@ -12,17 +12,22 @@ use crate::error::{Error, Result};
 use crate::openai::Fields;
 use crate::table::{Cell, Column, Format, Rows, Table, Type};
 use crate::text::counted;
-use crate::translate::{Schema, text};
+use crate::translate::Schema;
 
 const PREFIX: &str = "llmjob_";
+const EMPTY_ROW: &str = "the row's cells for the prompt are empty, so nothing was asked";
 
 pub(crate) struct Sheet {
     pub(super) table: Table,
     pub(super) questions: Questions,
+    /// Of the output.
+    pub(super) format: Format,
     template: Template,
-    /// Of the template's columns.
+    /// Set if the system message names a column.
+    system: Option<Template>,
+    /// Of the template's columns, and then of the system message's.
     positions: Vec<usize>,
-    schema: Option<Schema>,
+    pub(super) schema: Option<Schema>,
     /// The schema's properties.
     pub(super) properties: Vec<String>,
     /// The answer, why it ended, the error and the properties; or the vector and the error.
@@ -57,13 +62,24 @@ impl Sheet {
         };
         let needed: Vec<_> = template.columns.iter().map(String::as_str).collect();
         let table = Table::open(input, &questions.reading, &needed)?;
-        let positions = find_columns(&table, &needed)?;
+        let system = questions
+            .system
+            .as_deref()
+            .and_then(|text| system_template(text, &table));
+        let of_system = system
+            .iter()
+            .flat_map(|system| &system.columns)
+            .map(String::as_str);
+        let positions = find_columns(&table, &Vec::from_iter(needed.into_iter().chain(of_system)))?;
+        table.check_has_text(&positions)?;
         table.check_writable_as(format)?;
         let mut sheet = Self {
             schema: questions.schema.as_ref().map(compile).transpose()?,
             questions: questions.clone(),
             table,
+            format,
             template,
+            system,
             positions,
             properties: Vec::new(),
             added: Vec::new(),
@@ -95,6 +111,10 @@ impl Sheet {
             sheet.properties.push(name);
         }
         Ok(sheet)
+    }
+
+    pub(super) fn max_tokens(&self) -> Option<u64> {
+        self.questions.settings.get("max_tokens")?.as_u64()
     }
 
     pub(super) fn embeds(&self) -> bool {
@@ -133,7 +153,19 @@ impl Sheet {
             settings,
             ..
         } = &self.questions;
-        let text = self.template.fill(cells);
+        let (for_prompt, for_system) = cells.split_at(self.template.columns.len());
+        let text = self.template.fill(for_prompt);
+        let system = self
+            .system
+            .as_ref()
+            .map(|template| template.fill(for_system))
+            .or(system.clone());
+        let subject = if for_prompt.is_empty() {
+            for_system
+        } else {
+            for_prompt
+        };
+        let is_empty = subject.iter().all(|cell| cell.text().trim().is_empty());
         let mut body = Fields::default();
         if self.embeds() {
             body.set("input", &text);
@@ -159,23 +191,20 @@ impl Sheet {
             custom_id: row_id(number),
             url: url.into(),
             body,
+            is_row: true,
+            refusal: is_empty.then_some(EMPTY_ROW),
         }
     }
+}
 
-    /// What is wrong with an answer that the engine gave as a success.
-    pub(super) fn fault_in(&self, answer: &[u8]) -> Option<String> {
-        let schema = self.schema.as_ref()?;
-        let answer: Value = serde_json::from_slice(answer).unwrap_or_default();
-        let choice = &answer["choices"][0];
-        let fault = schema
-            .check(serde_json::from_str(text(&choice["message"]["content"])).ok())
-            .err()?;
-        Some(if choice["finish_reason"] == "length" {
-            "the answer ran out of tokens before it fitted the schema".into()
-        } else {
-            format!("the answer does not fit the schema: {fault}")
-        })
-    }
+/// `None` if the text is to be sent as it is. A column's name in the wrong case counts too, and is then refused.
+fn system_template(text: &str, table: &Table) -> Option<Template> {
+    let is_column = |name: &str| {
+        let is_alike = |column: &Column| column.name.trim().eq_ignore_ascii_case(name.trim());
+        !name.trim().is_empty() && table.columns.iter().any(is_alike)
+    };
+    let template = Template::naming(text, is_column);
+    (template != Template::naming(text, |_| false)).then_some(template)
 }
 
 fn check_output_format(format: Format, questions: &Questions) -> Result<()> {

@@ -10,8 +10,10 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::output::{Counts, Job, Output};
+use super::watch::{InputWatch, Stamp};
 use super::{Server, input, model_of};
 use crate::error::{Error, Hint, Result};
+use crate::os::readers::Readers;
 use crate::os::{self, files, lock};
 
 const VERSION: u32 = 1;
@@ -227,8 +229,13 @@ impl BatchStore {
 
     async fn process(&self, batch: &Batch, server: &impl Server) -> Result<bool> {
         let [results, errors] = Self::result_ids(&batch.id).map(|id| self.contents(&id));
+        let path = self.contents(&batch.input_file_id);
         let job = Job {
-            input: input::Input::lines(self.contents(&batch.input_file_id)),
+            input: input::Input::lines(&path),
+            readers: Readers::of([path.as_path()]),
+            watch: os::blocking(move || InputWatch::start(&path, Stamp::of(&path)))
+                .await?
+                .into(),
             limit: None,
             results,
             errors: Some(errors),

@@ -38,6 +38,36 @@ impl Template {
         Ok(Self { texts, columns })
     }
 
+    /// For a text that often holds JSON: only braces around a column's name mean anything, and doubling those keeps them.
+    pub fn naming(mut rest: &str, is_column: impl Fn(&str) -> bool) -> Self {
+        let mut template = Self {
+            texts: Vec::new(),
+            columns: Vec::new(),
+        };
+        let mut text = String::new();
+        while let Some((before, after)) = rest.split_once('{') {
+            text += before;
+            let kept = after
+                .strip_prefix('{')
+                .and_then(|inner| inner.split_once("}}"));
+            if let Some((name, more)) = kept.filter(|(name, _)| is_column(name)) {
+                text += &format!("{{{name}}}");
+                rest = more;
+            } else if let Some((name, more)) =
+                after.split_once('}').filter(|(name, _)| is_column(name))
+            {
+                template.texts.push(std::mem::take(&mut text));
+                template.columns.push(name.into());
+                rest = more;
+            } else {
+                text.push('{');
+                rest = after;
+            }
+        }
+        template.texts.push(text + rest);
+        template
+    }
+
     /// The column's cell alone.
     pub fn of_column(name: &str) -> Self {
         Self {

@@ -106,6 +106,8 @@ pub(super) struct Run {
     #[arg(value_name = "CMD", last = true, required = true)]
     pub words: Vec<std::ffi::OsString>,
     #[command(flatten)]
+    pub keep: KeepEnv,
+    #[command(flatten)]
     pub flags: Flags,
 }
 
@@ -295,10 +297,19 @@ pub(super) struct Logs {
     pub requests: bool,
 }
 
+#[derive(Args, Default)]
+pub(super) struct KeepEnv {
+    /// Leave this variable of yours as it is, as for a script whose judge is a hosted model
+    #[arg(long, value_name = "NAME")]
+    pub keep_env: Vec<String>,
+}
+
 #[derive(Args)]
 pub(super) struct Env {
     #[command(flatten)]
     pub endpoint: Named,
+    #[command(flatten)]
+    pub keep: KeepEnv,
     /// Print JSON
     #[arg(long)]
     pub json: bool,

@@ -65,7 +65,11 @@ pub(super) async fn batch(
         models = batch.models()?;
     }
     let spec = flags.spec(models).private_for(&output);
+    if !unattended {
+        client.check_not_sent(&output)?;
+    }
     let mut open = client.open_batch_for(&spec, &batch)?;
+    interruptible(open.check_weights(client, &spec)).await?;
     let gauge = Gauge::start(open.counts(), noun, printer);
     let mut ran = Ok(());
     let is_complete = open.counts().done() >= open.counts().total;
@@ -125,8 +129,15 @@ fn conclude(open: &OpenBatch, ran: Result<()>, output: &Path, printer: &Printer)
             counts.completed, counts.failed
         ),
     );
-    finished?;
-    ran?;
+    if counts.cut > 0 {
+        let text = format!(
+            "--max-tokens cut {} of the answers short: a higher one, with --retry-failed, asks those again",
+            counts.cut
+        );
+        printer.note("note", text);
+    }
+    // What ended the run explains any trouble after it.
+    ran.and(finished)?;
     let hint = format!(
         "each failed result's `error` in {} says why; --retry-failed asks them again",
         open.results_path().display()

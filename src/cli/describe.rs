@@ -83,6 +83,7 @@ pub(super) fn settings(settings: &[Setting]) -> String {
             quote(value)
         };
         match (key.arity, key.value_name) {
+            (Arity::Switch, _) if value == "false" => format!("--{}=false", key.name),
             (Arity::Switch, _) => format!("--{}", key.name),
             (_, Some(_)) => format!("--{} {value}", key.name),
             (_, None) => format!("{}={value}", key.name),

@@ -27,7 +27,10 @@ pub(super) enum Message<'a> {
     Error {
         text: String,
         hint: &'a str,
+        is_usage: bool,
     },
+    /// It has succeeded. An interpreter that ignores SIGCHLD cannot learn that from its exit status.
+    Done,
 }
 
 impl Message<'_> {

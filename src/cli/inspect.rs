@@ -1,11 +1,9 @@
-//! `status` and `env`.
+//! `status`.
 
-use llmjob::text::{printable, quote};
+use llmjob::text::printable;
 use llmjob::{Client, Error, Inspection, Result, State};
-use serde_json::{Map, Value};
 
-use super::arguments::{self, Env};
-use super::{Printer, describe, failed};
+use super::{Printer, arguments, describe};
 
 const JOBS_SHOWN: usize = 10;
 const CHANGES_SHOWN: usize = 30;
@@ -17,9 +15,7 @@ pub(super) async fn status(
 ) -> Result<()> {
     let inspection = client.inspect(&arguments.endpoint.resolve(client)?).await?;
     if let Some(path) = &arguments.html {
-        let written = std::fs::write(path, inspection.html())
-            .map_err(failed(format!("cannot write {}", path.display())));
-        return written.map_err(|error| error.with_hint("check that its folder exists"));
+        return inspection.save_html(path);
     }
     if arguments.json {
         printer.json(&inspection.status);
@@ -121,29 +117,4 @@ fn fields(
             .map(|warning| ("warning", warning.clone())),
     );
     fields
-}
-
-pub(super) async fn env(client: &Client, arguments: &Env, printer: &Printer) -> Result<()> {
-    let name = arguments.endpoint.resolve(client)?;
-    let variables = match client.variables(&name) {
-        Ok(variables) => variables,
-        Err(_) => {
-            // This gives an unattended endpoint a new supervisor.
-            client.status(&name).await?;
-            client.variables(&name)?
-        }
-    };
-    if arguments.json {
-        printer.json(
-            &variables
-                .into_iter()
-                .map(|(name, value)| (name.into(), Value::from(value)))
-                .collect::<Map<_, _>>(),
-        );
-        return Ok(());
-    }
-    for (name, value) in variables {
-        printer.data(format!("export {name}={}", quote(&value)));
-    }
-    Ok(())
 }

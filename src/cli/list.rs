@@ -153,10 +153,9 @@ mod tests {
 
     #[test]
     fn charges_add_up_within_a_target_and_not_across_targets() {
-        let status = |target: &str, charge| Status {
-            target: target.into(),
-            charge,
-            ..Status::default()
+        let status = |target: &str, charge: Option<f64>| -> Status {
+            serde_json::from_value(serde_json::json!({ "target": target, "charge": charge }))
+                .unwrap()
         };
         let first = status("slurm:a", Some(1.5));
         let second = status("slurm:a", Some(2.0));

@@ -7,6 +7,7 @@ mod bench;
 mod describe;
 mod doctor;
 mod driven;
+mod env;
 mod flags;
 mod gpus;
 mod inspect;
@@ -30,6 +31,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use llmjob::{Client, Error, LogEcho, Result, Site, Terminations};
 
+use tokio::signal::unix::{SignalKind, signal};
+
 use self::arguments::{Arguments, Command};
 use self::printer::Printer;
 
@@ -39,13 +42,21 @@ pub fn main() -> ExitCode {
         command,
         verbose,
         driven_by,
-    } = Arguments::parse();
+    } = Arguments::try_parse().unwrap_or_else(|error| {
+        if error.use_stderr() {
+            env::after_bad_usage();
+        }
+        error.exit()
+    });
     if let Some(parent) = driven_by {
         driven::terminate_after(parent);
     }
     let printer = Printer::new(driven_by.is_some());
     let outcome = run_command(command, verbose, &printer);
     printer.finish();
+    if driven_by.is_some() && outcome.is_ok() {
+        driven::Message::Done.send();
+    }
     outcome.unwrap_or_else(|error| {
         printer.error(&error);
         ExitCode::from(if error.is_usage() { 2 } else { 1 })
@@ -71,26 +82,28 @@ fn run_command(command: Command, is_verbose: bool, printer: &Printer) -> Result<
 }
 
 async fn dispatch(command: Command, printer: &Printer) -> Result<ExitCode> {
-    let client = &printer.attend_to(Client::new()?);
+    // If our parent ignored this signal, the kernel would discard our children's exit statuses.
+    let _exits = signal(SignalKind::child()).map_err(failed("cannot listen for signals"))?;
+    let client = || Client::new().map(|client| printer.attend_to(client));
     match command {
-        Command::Run(arguments) => return run::run(client, arguments, printer).await,
-        Command::Serve(arguments) => serve::serve(client, arguments, printer).await?,
-        Command::Attach(arguments) => serve::attach(client, arguments, printer).await?,
-        Command::Set(arguments) => set::set(client, arguments, printer).await?,
-        Command::Wait(arguments) => set::wait(client, &arguments).await?,
-        Command::Batch(arguments) => batch::batch(client, *arguments, printer).await?,
-        Command::Bench(arguments) => bench::bench(client, arguments, printer).await?,
-        Command::Top(endpoint) => top::top(client, &endpoint).await?,
-        Command::Gpus(arguments) => gpus::gpus(client, &arguments, printer).await?,
-        Command::Doctor(arguments) => doctor::doctor(client, &arguments, printer).await?,
-        Command::Init(arguments) => doctor::init(client, &arguments, printer).await?,
-        Command::Ls(arguments) => list::list(client, &arguments, printer).await?,
-        Command::Status(arguments) => inspect::status(client, &arguments, printer).await?,
-        Command::Logs(arguments) => logs::logs(client, &arguments, printer).await?,
-        Command::Env(arguments) => inspect::env(client, &arguments, printer).await?,
-        Command::Keys(arguments) => keys::keys(client, arguments, printer).await?,
-        Command::Stop(arguments) => stop::stop(client, &arguments, printer).await?,
-        Command::Models(arguments) => models::models(client, &arguments, printer).await?,
+        Command::Run(arguments) => return run::run(&client()?, arguments, printer).await,
+        Command::Serve(arguments) => serve::serve(&client()?, arguments, printer).await?,
+        Command::Attach(arguments) => serve::attach(&client()?, arguments, printer).await?,
+        Command::Set(arguments) => set::set(&client()?, arguments, printer).await?,
+        Command::Wait(arguments) => set::wait(&client()?, &arguments).await?,
+        Command::Batch(arguments) => batch::batch(&client()?, *arguments, printer).await?,
+        Command::Bench(arguments) => bench::bench(&client()?, arguments, printer).await?,
+        Command::Top(endpoint) => top::top(&client()?, &endpoint).await?,
+        Command::Gpus(arguments) => gpus::gpus(&client()?, &arguments, printer).await?,
+        Command::Doctor(arguments) => doctor::doctor(&client()?, &arguments, printer).await?,
+        Command::Init(arguments) => doctor::init(&client()?, &arguments, printer).await?,
+        Command::Ls(arguments) => list::list(&client()?, &arguments, printer).await?,
+        Command::Status(arguments) => inspect::status(&client()?, &arguments, printer).await?,
+        Command::Logs(arguments) => logs::logs(&client()?, &arguments, printer).await?,
+        Command::Env(arguments) => env::env(&arguments, printer).await?,
+        Command::Keys(arguments) => keys::keys(&client()?, arguments, printer).await?,
+        Command::Stop(arguments) => stop::stop(&client()?, &arguments, printer).await?,
+        Command::Models(arguments) => models::models(&client()?, &arguments, printer).await?,
         Command::Manual { folder } => {
             let written = clap_mangen::generate_to(Arguments::command(), &folder);
             let unwritable = failed(format!("cannot write to {}", folder.display()));

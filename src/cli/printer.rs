@@ -243,6 +243,7 @@ impl Printer {
             return Message::Error {
                 text: printable(&format!("{error:#}")),
                 hint,
+                is_usage: error.is_usage(),
             }
             .send();
         }

@@ -14,11 +14,16 @@ pub(super) async fn run(
     Run {
         models,
         words,
+        keep,
         flags,
     }: Run,
     printer: &Printer,
 ) -> Result<ExitCode> {
-    let program = Program::find(words)?;
+    let program = keep
+        .keep_env
+        .iter()
+        .fold(Program::find(words)?, Program::keep_env);
+    keep.note_half_kept(printer);
     let signals = Terminations::listen()?;
     let endpoint = client.start(&flags.spec(models).private()).await?;
     let mut attended = Attended::new(&endpoint, signals, printer);

@@ -25,7 +25,7 @@ pub(super) struct TableFlags {
     /// Get a vector for this column's text
     #[arg(long, value_name = "COLUMN", group = "asks")]
     embed: Option<String>,
-    /// The system message
+    /// The system message. {column} is replaced where it names one
     #[arg(
         long,
         value_name = "TEXT",
@@ -73,7 +73,7 @@ pub(super) struct TableFlags {
     /// What separates the input's cells [default: the one of , ; | and tab that fits the header]
     #[arg(long, value_name = "CHAR", requires = "asks", value_parser = delimiter)]
     delimiter: Option<char>,
-    /// The rows above the input's header, not counting empty lines [default: those above the prompt's columns]
+    /// The rows above the input's header, not counting empty lines [default: those that look like a title]
     #[arg(long, value_name = "N", requires = "asks")]
     skip_rows: Option<usize>,
     /// Take quotes in the input for plain text

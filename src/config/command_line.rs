@@ -61,6 +61,8 @@ fn words(key: &Key, value: &Value) -> Vec<String> {
     );
     if value.is_null() {
         vec!["--unset".into(), key.name.into()]
+    } else if *value == false {
+        vec![format!("{flag}=false")]
     } else if key.arity == Arity::Switch {
         vec![flag]
     } else if key.is_argument {

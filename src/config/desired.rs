@@ -134,10 +134,11 @@ impl DesiredState {
             Some(name) => types::checked_name(name)?,
             None => types::slug(models.first().map_or("", |model| &model.name), ".-_"),
         };
-        let desired = Self {
+        let mut desired = Self {
             command_line,
             ..Self::new(name, target, models, options)
         };
+        desired.encrypt_if_public();
         // A profile's tables may be for models that are not served this time.
         for setting in EndpointOptions::from_options(&flags.alone()).model_option {
             desired.model_named(&setting.model).context(format!(
@@ -147,6 +148,17 @@ impl DesiredState {
         }
         desired.check()?;
         Ok(desired)
+    }
+
+    /// The choice is saved, so that an endpoint's URL stays the same for its whole life.
+    fn encrypt_if_public(&mut self) {
+        let endpoint = self.endpoint();
+        if let Some(key) = EndpointOptions::GROUP.find("tls")
+            && endpoint.is_public()
+            && endpoint.tls.is_none()
+        {
+            self.options.apply(key, true.into());
+        }
     }
 
     /// Takes on the pool of the same request as it comes out for another target. Of the options that are the whole

@@ -64,6 +64,17 @@ pub(super) fn read_setting(setting: &ModelSetting) -> Result<(&'static Key, Valu
     ))
 }
 
+/// Checks a model's setting. A secret is looked up now, since the supervisor may not have our environment.
+fn settled(mut setting: ModelSetting) -> Result<ModelSetting> {
+    let (key, value) = read_setting(&setting)?;
+    if key.is_secret
+        && let Some(pair) = value[0].as_str()
+    {
+        setting.value = pair.into();
+    }
+    Ok(setting)
+}
+
 /// Values that have been checked, in the order in which they were given. `null` turns an option off.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Layer {
@@ -73,13 +84,18 @@ pub(crate) struct Layer {
 impl Layer {
     pub fn set(&mut self, name: &str, value: &Value) -> Result<()> {
         let key = find_key(name, groups(), "key")?;
-        let value = key
+        let mut value = key
             .read(value)
             .context(format!("`{name}` has a wrong value"))?;
-        if key.name == MODEL_OPTION {
-            for setting in Vec::<ModelSetting>::deserialize(&value).unwrap_or_default() {
-                read_setting(&setting)?;
-            }
+        if key.name == MODEL_OPTION
+            && let Ok(settings) = Vec::<ModelSetting>::deserialize(&value)
+        {
+            value = json!(
+                settings
+                    .into_iter()
+                    .map(settled)
+                    .collect::<Result<Vec<_>>>()?
+            );
         }
         self.edits.push((key.name.into(), value));
         Ok(())

@@ -7,11 +7,11 @@ use super::layer::{OF_MODELS, read_setting};
 use crate::batch;
 use crate::engine::{Engine, EngineOptions, Weights};
 use crate::error::{Error, Result};
-use crate::store::{Digest, SAFETENSORS};
+use crate::store::{BareWord, Digest, SAFETENSORS};
 use crate::types::options::{EndpointOptions, Options, ResourceOptions};
 use crate::types::{AdapterSpec, Reference};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Model {
     /// What clients ask for.
     pub name: String,
@@ -20,6 +20,26 @@ pub(crate) struct Model {
     /// The catalogue's, used where the user gives none.
     pub advised_context: Option<u32>,
     pub adapters: Vec<AdapterSpec>,
+    /// Those of its names and its adapters' that the target may have as paths.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bare_words: Vec<BareWord>,
+}
+
+/// However it was spelt.
+impl PartialEq for Model {
+    fn eq(&self, other: &Self) -> bool {
+        (
+            &self.name,
+            &self.reference,
+            self.advised_context,
+            &self.adapters,
+        ) == (
+            &other.name,
+            &other.reference,
+            other.advised_context,
+            &other.adapters,
+        )
+    }
 }
 
 /// The endpoint's options, with one model's own laid over them.
@@ -106,8 +126,21 @@ impl Model {
                 reference: None,
                 advised_context: None,
                 adapters: Vec::new(),
+                bare_words: Vec::new(),
             });
         }
+        let mut bare_words = Vec::new();
+        if let Ok(meaning) = &reference {
+            bare_words.extend(BareWord::of(written, meaning, entry.is_some()));
+        }
+        for text in &own.lora {
+            bare_words.extend(BareWord::of(
+                split_alias(text)?.1,
+                &adapter(text)?.reference,
+                false,
+            ));
+        }
+        bare_words.iter().try_for_each(BareWord::check)?;
         let reference = match engine.filter(|engine| engine.weights() == Weights::Safetensors) {
             Some(engine) => as_safetensors(
                 entry
@@ -126,6 +159,7 @@ impl Model {
                 .iter()
                 .map(|text| adapter(text))
                 .collect::<Result<_>>()?,
+            bare_words,
         })
     }
 

@@ -34,7 +34,10 @@ pub(crate) struct Reply {
 }
 
 impl Reply {
-    pub async fn of(response: Response<Answer>) -> Result<Self> {
+    pub async fn of<B>(response: Response<B>) -> Result<Self>
+    where
+        B: http_body::Body<Error: Into<Box<dyn std::error::Error + Send + Sync>>>,
+    {
         let status = response.status();
         let body = Limited::new(response.into_body(), LARGEST_REPLY)
             .collect()
@@ -110,7 +113,7 @@ impl Client {
             return Ok(());
         };
         if checked_at.is_none_or(|at| at.elapsed() > CHECK_LASTS) {
-            if owner::is_ours(([127, 0, 0, 1], *port).into(), None) == Some(false) {
+            if !owner::is_ours(([127, 0, 0, 1], *port).into(), None) {
                 return Err(Error::new(format!(
                     "another user's program holds the engine's port {port}"
                 )));
@@ -145,16 +148,16 @@ impl Client {
         Ok(())
     }
 
-    async fn call(&self, method: Method, path: &str, body: Bytes) -> Result<Reply> {
+    pub(super) fn request(method: Method, path: &str, body: Bytes) -> Result<Request<Bytes>> {
         let request = Request::builder()
             .method(method)
             .uri(path)
             .header(CONTENT_TYPE, "application/json")
             .body(body);
-        Reply::of(
-            self.send(request.context("cannot build a request")?)
-                .await?,
-        )
-        .await
+        request.context("cannot build a request")
+    }
+
+    async fn call(&self, method: Method, path: &str, body: Bytes) -> Result<Reply> {
+        Reply::of(self.send(Self::request(method, path, body)?).await?).await
     }
 }

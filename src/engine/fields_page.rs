@@ -1,7 +1,7 @@
 //! Generates `docs/fields.md` from the engines' tables. The tests on real engines read that page.
 
 use super::Engine;
-use crate::translate::{Api, Rule, Table, known};
+use crate::translate::{Api, Rule, Table, extensions, known};
 
 const OPENING: &str = "# Fields
 
@@ -69,6 +69,21 @@ fn the_page_of_fields_is_fresh() {
             );
         }
     }
+    page += "\n## Beyond the APIs\n\nEach engine obeys its own fields in chats, completions and embeddings, and refuses the rest.\n\n";
+    let mut others: Vec<_> = extensions::all().map(|field| field.name).collect();
+    for (title, table) in &engines {
+        let has_rule = |name: &str| table.chat.iter().any(|rule| rule.fields.contains(&name));
+        let is_obeyed = |name: &&str| {
+            has_rule(name) || table.extensions.iter().any(|field| field.name == *name)
+        };
+        let own: Vec<_> = extensions::all()
+            .map(|field| field.name)
+            .filter(is_obeyed)
+            .collect();
+        others.retain(|name| !own.contains(name));
+        page += &format!("- {title}: `{}`.\n", own.join("`, `"));
+    }
+    page += &format!("- None: `{}`.\n", others.join("`, `"));
     page += "\n## Notes\n\n";
     for (number, note) in (1..).zip(notes) {
         page += &format!("{number}. {note}.\n");

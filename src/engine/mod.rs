@@ -2,6 +2,7 @@
 //!
 //! A [`Definition`] is what is known of an engine before it runs, and a [`Server`] is one that does.
 
+mod cache_owner;
 mod client;
 mod command;
 mod connection;
@@ -25,11 +26,14 @@ use std::fmt;
 use std::ops::Deref;
 use std::str::FromStr;
 
+pub(crate) use self::cache_owner::CacheOwner;
 pub(crate) use self::client::Client;
 pub(crate) use self::definition::{Blame, Concurrency, Definition, Quirks, Split, Weights};
 pub(crate) use self::ollama::convert;
 pub(crate) use self::options::EngineOptions;
-pub(crate) use self::server::{Adapter, Invocation, Launch, Load, Placement, Rank, Server};
+pub(crate) use self::server::{
+    Adapter, Invocation, Launch, ListensOn, Load, Placement, Rank, Server,
+};
 pub(crate) use self::suitability::{check_adapter, check_servable};
 pub(crate) use self::version::Version;
 use crate::types::options::items_from_text;

@@ -2,9 +2,13 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
 use super::Engine;
 use crate::error::{Error, Result};
-use crate::types::options::{Key, option_group};
+use crate::os;
+use crate::types::options::{Item, Key, option_group};
 use crate::types::units::{Pair, Span, Tokens};
 
 const USUAL_STALL: Duration = Duration::from_secs(5 * 60);
@@ -20,10 +24,12 @@ option_group! {
         command: Option<String> = Key::flag("command", "'PROG ... {port}'"),
         /// One more argument for the engine
         engine_arg: Vec<String> = Key::flag("engine-arg", "ARG").argument(),
-        /// A variable in the engine's environment
-        env: Vec<Pair> = Key::flag("env", "K=V").secret(),
+        /// A variable in the engine's environment. A name alone takes your own value, which keeps a secret out of `ps`
+        env: Vec<Variable> = Key::flag("env", "NAME[=VALUE]").secret(),
         /// A LoRA adapter on the model. Clients ask for it by its own name
         lora: Vec<String> = Key::flag("lora", "[ALIAS=]REF"),
+        /// Let a model that writes text answer /v1/embeddings too, on llama.cpp or Ollama
+        embeddings: bool = Key::switch("embeddings"),
         /// Tokens of context for each request, such as 8192 or 8k [default: chosen to fill the GPU]
         context: Option<Tokens> = Key::flag("context", "N"),
         /// Requests that one engine serves at once [default: chosen to fill the GPU]
@@ -100,5 +106,26 @@ impl EngineOptions {
             }
             Some(_) => Ok(()),
         }
+    }
+}
+
+/// A variable for an engine, with its value.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Variable(pub Pair);
+
+impl Item for Variable {
+    /// The Python package gives a value as `LLMJOB_ENV_NAME`, since `NAME` itself may mean something to llmjob.
+    fn read(value: &Value) -> Result<Self, String> {
+        let text = String::read(value)?;
+        if text.contains('=') {
+            return text.parse().map(Self);
+        }
+        let own = std::env::var(format!("LLMJOB_ENV_{text}"))
+            .ok()
+            .or_else(|| os::var(&text));
+        let value = own.ok_or_else(|| {
+            format!("there is no variable {text} here: export it, or give NAME=VALUE")
+        })?;
+        Ok(Self(Pair { key: text, value }))
     }
 }

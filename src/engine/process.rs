@@ -30,6 +30,15 @@ pub(crate) struct Invocation {
     pub env: Vec<(String, String)>,
 }
 
+/// What an engine can take requests on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ListensOn {
+    Socket,
+    /// It also opens ports for its own use, so a private network is better where there is one.
+    PortOrSocket,
+    Port,
+}
+
 /// Where an engine listens, and where we connect. They differ when it is in a private network.
 #[derive(Clone)]
 pub(crate) struct Wiring {
@@ -38,17 +47,17 @@ pub(crate) struct Wiring {
 }
 
 impl Wiring {
-    pub async fn choose(takes_socket: bool, isolation: Isolation, folder: &Path) -> Result<Self> {
+    pub async fn choose(listens: ListensOn, isolation: Isolation, folder: &Path) -> Result<Self> {
         let socket = Address::Unix(folder.join("engine.sock"));
-        if takes_socket {
+        if listens != ListensOn::Socket && isolation != Isolation::Off && can_isolate().await {
             return Ok(Self {
-                listen: socket.clone(),
+                listen: Address::loopback(PRIVATE_PORT),
                 connect: socket,
             });
         }
-        if isolation != Isolation::Off && can_isolate().await {
+        if listens != ListensOn::Port {
             return Ok(Self {
-                listen: Address::loopback(PRIVATE_PORT),
+                listen: socket.clone(),
                 connect: socket,
             });
         }
@@ -58,9 +67,7 @@ impl Wiring {
                 os::hostname()
             ))
             .because("it has no key, and the system allows no private network namespace")
-            .with_hint(
-                "use --engine llamacpp, or an exclusive node, or accept the risk with --no-isolate",
-            ));
+            .with_hint("use --engine llamacpp, or accept the risk with --no-isolate"));
         }
         let free =
             std::net::TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr());

@@ -7,7 +7,8 @@ use async_openai::types::chat::{
 use async_openai::types::embeddings::CreateEmbeddingRequest;
 use serde_json::{Value, json};
 
-use super::client::Client;
+use super::client::{Client, Reply};
+use super::{CacheOwner, Server};
 use crate::error::{Context, Error, Result};
 use crate::store::Shape;
 use crate::types::status::Task;
@@ -22,6 +23,34 @@ pub(crate) struct Proof {
     pub continues: bool,
 }
 
+/// Asks one model of an engine, in the way in which a client's request goes.
+#[derive(Clone, Copy)]
+pub(super) struct Prober<'a> {
+    server: &'a dyn Server,
+    client: &'a Client,
+    model: &'a str,
+}
+
+impl<'a> Prober<'a> {
+    pub fn new(server: &'a dyn Server, client: &'a Client, model: &'a str) -> Self {
+        Self {
+            server,
+            client,
+            model,
+        }
+    }
+
+    async fn post(self, path: &str, body: &Value) -> Result<Reply> {
+        let request = Client::request(http::Method::POST, path, body.to_string().into())?;
+        Reply::of(
+            self.server
+                .forward(self.client, request, CacheOwner::default())
+                .await?,
+        )
+        .await
+    }
+}
+
 impl Proof {
     fn of_task(task: Task) -> Self {
         Self {
@@ -32,32 +61,30 @@ impl Proof {
 }
 
 /// Makes the model do what it is for. `can_chat` is false for a base model.
-pub(super) async fn of(
-    client: &Client,
-    model: &str,
-    shape: &Shape,
-    can_chat: bool,
-) -> Result<Proof> {
+pub(super) async fn of(prober: Prober<'_>, shape: &Shape, can_chat: bool) -> Result<Proof> {
     if shape.ranks {
-        ranks(client, model).await
+        ranks(prober).await
     } else if shape.embeds {
-        embeds(client, model).await
+        embeds(prober).await
     } else if can_chat {
-        chats(client, model).await
+        chats(prober).await
     } else {
-        completes(client, model).await
+        completes(prober).await
     }
 }
 
 /// A classifier with several labels gives no single score to rank by.
-async fn ranks(client: &Client, model: &str) -> Result<Proof> {
-    let request = json!({ "model": model, "query": QUESTION, "documents": ["Monday"] });
-    let ranked = client.post("/v1/rerank", &request).await?;
+async fn ranks(prober: Prober<'_>) -> Result<Proof> {
+    let request = json!({ "model": prober.model, "query": QUESTION, "documents": ["Monday"] });
+    let ranked = prober.post("/v1/rerank", &request).await?;
     if ranked.json()["results"][0]["relevance_score"].is_number() {
         return Ok(Proof::of_task(Task::Reranking));
     }
-    let classified = client
-        .post("/classify", &json!({ "model": model, "input": QUESTION }))
+    let classified = prober
+        .post(
+            "/classify",
+            &json!({ "model": prober.model, "input": QUESTION }),
+        )
         .await?;
     if classified.json()["data"][0]["probs"][0].is_number() {
         return Ok(Proof::of_task(Task::Reranking));
@@ -65,13 +92,13 @@ async fn ranks(client: &Client, model: &str) -> Result<Proof> {
     Err(Error::new("the engine's reply holds no score").because(ranked.success()?.text()))
 }
 
-pub(super) async fn embeds(client: &Client, model: &str) -> Result<Proof> {
+pub(super) async fn embeds(prober: Prober<'_>) -> Result<Proof> {
     let request = CreateEmbeddingRequest {
-        model: model.into(),
+        model: prober.model.into(),
         input: QUESTION.into(),
         ..Default::default()
     };
-    let reply = client
+    let reply = prober
         .post("/v1/embeddings", &json!(request))
         .await?
         .success()?
@@ -82,9 +109,9 @@ pub(super) async fn embeds(client: &Client, model: &str) -> Result<Proof> {
     Ok(Proof::of_task(Task::Embedding))
 }
 
-pub(super) async fn completes(client: &Client, model: &str) -> Result<Proof> {
-    let request = json!({ "model": model, "prompt": QUESTION, "max_tokens": 1 });
-    let reply = client
+pub(super) async fn completes(prober: Prober<'_>) -> Result<Proof> {
+    let request = json!({ "model": prober.model, "prompt": QUESTION, "max_tokens": 1 });
+    let reply = prober
         .post("/v1/completions", &request)
         .await?
         .success()?
@@ -97,12 +124,12 @@ pub(super) async fn completes(client: &Client, model: &str) -> Result<Proof> {
 
 /// Gets a short answer, then cuts it in two and sees whether the engine gives the second half after the first.
 /// An engine that starts again, or echoes the first half, fails that test.
-pub(super) async fn chats(client: &Client, model: &str) -> Result<Proof> {
-    let whole = answer(client, model).await?;
+pub(super) async fn chats(prober: Prober<'_>) -> Result<Proof> {
+    let whole = answer(prober).await?;
     let mut continues = false;
     if let Some((cut, _)) = whole.trim_end().rmatch_indices(' ').nth(1) {
         let (first, second) = whole.split_at(cut);
-        let rest = continuation(client, model, first).await.unwrap_or_default();
+        let rest = continuation(prober, first).await.unwrap_or_default();
         continues = rest.starts_with(second) && !rest.trim_start().starts_with(first.trim());
     }
     Ok(Proof {
@@ -129,10 +156,12 @@ fn question(model: &str, begun: Option<&str>) -> Value {
 }
 
 /// This is streamed, as a recovery is: llama.cpp repeats the first half in a plain reply, but not in a stream.
-async fn continuation(client: &Client, model: &str, begun: &str) -> Result<String> {
-    let mut request = question(model, Some(begun));
+async fn continuation(prober: Prober<'_>, begun: &str) -> Result<String> {
+    let mut request = question(prober.model, Some(begun));
     request["stream"] = true.into();
-    let reply = client
+    request["continue_final_message"] = true.into();
+    request["add_generation_prompt"] = false.into();
+    let reply = prober
         .post("/v1/chat/completions", &request)
         .await?
         .success()?;
@@ -145,9 +174,9 @@ async fn continuation(client: &Client, model: &str, begun: &str) -> Result<Strin
     Ok(reply.text().lines().filter_map(piece).collect())
 }
 
-async fn answer(client: &Client, model: &str) -> Result<String> {
-    let reply = client
-        .post("/v1/chat/completions", &question(model, None))
+async fn answer(prober: Prober<'_>) -> Result<String> {
+    let reply = prober
+        .post("/v1/chat/completions", &question(prober.model, None))
         .await?
         .success()?
         .json();

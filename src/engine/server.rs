@@ -9,16 +9,18 @@ use axum::body::Body;
 use bytes::Bytes;
 use http::{Request, Response};
 
+use super::cache_owner::CacheOwner;
 use super::client::Client;
 use super::proof::Proof;
+use super::version::Version;
 use crate::error::{Context, Error, Result};
 use crate::os::interface::Interface;
 use crate::os::sockets::Address;
 use crate::store::{Shape, Stored};
-use crate::types::Abilities;
 use crate::types::units::Pair;
+use crate::types::{Abilities, Sampling};
 
-pub(crate) use super::process::Invocation;
+pub(crate) use super::process::{Invocation, ListensOn};
 
 /// How one engine is to run.
 #[derive(Clone, Debug)]
@@ -41,6 +43,8 @@ pub(crate) struct Launch {
     /// Its part of their memory, from 0 to 1.
     pub share: f64,
     pub allow_cpu: bool,
+    /// As its package or its executable gives it.
+    pub version: Option<Version>,
     pub threads: u32,
     /// Whether it runs in an image, and sees none of this process's paths.
     pub is_in_container: bool,
@@ -73,6 +77,10 @@ pub(crate) struct Rank {
 pub(crate) struct Load {
     pub model: Stored,
     pub adapters: Vec<Adapter>,
+    /// The model's own settings.
+    pub sampling: Sampling,
+    /// Whether it is to give vectors: it is made for that, or the user says so.
+    pub embeds: bool,
     pub context: u32,
     /// `None` leaves it to the engine.
     pub parallel: Option<u32>,
@@ -117,9 +125,8 @@ pub(crate) enum Placement {
 
 #[async_trait]
 pub(crate) trait Server: Send + Sync {
-    /// Whether it can listen on a unix socket. Otherwise it needs a port, which others on the node could reach.
-    fn takes_socket(&self) -> bool {
-        false
+    fn listens(&self) -> ListensOn {
+        ListensOn::Port
     }
 
     fn invocation(&self, listen: &Address) -> Result<Invocation>;
@@ -167,10 +174,13 @@ pub(crate) trait Server: Send + Sync {
         None
     }
 
-    /// Passes on a client's request.
-    async fn forward(&self, client: &Client, request: Request<Bytes>) -> Result<Response<Body>> {
-        Ok(client.send(request).await?.map(Body::new))
-    }
+    /// Passes on a client's request. It finds nothing in the cache that another owner's has left there.
+    async fn forward(
+        &self,
+        client: &Client,
+        request: Request<Bytes>,
+        owner: CacheOwner,
+    ) -> Result<Response<Body>>;
 }
 
 impl Invocation {

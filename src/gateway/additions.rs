@@ -7,7 +7,11 @@ use super::sse::Dialect;
 use crate::openai::Fields;
 
 /// With any of these an answer is more than plain text, or depends on being generated from its start.
-const BEYOND_PLAIN_TEXT: [&str; 12] = [
+const BEYOND_PLAIN_TEXT: [&str; 16] = [
+    "min_tokens",
+    "guided_choice",
+    "guided_regex",
+    "guided_grammar",
     "tools",
     "functions",
     "response_format",

@@ -1,11 +1,9 @@
 //! Which replica has seen the start of a prompt, and so probably has it cached. Only hashes are kept.
 
 use std::collections::HashMap;
-use std::hash::{DefaultHasher, Hasher};
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::value::RawValue;
-
-use crate::types::ModelId;
 
 /// In bytes. Shorter prefixes are quick to evaluate anywhere.
 const BLOCK: usize = 512;
@@ -38,8 +36,8 @@ pub(super) struct Match<K> {
 }
 
 impl Prefixes {
-    /// `prompt` is JSON: a list of messages, or anything else.
-    pub fn of(model: ModelId, prompt: &[u8]) -> Self {
+    /// `prompt` is JSON: a list of messages, or anything else. It can match only prompts that use the same `cache`.
+    pub fn of(cache: impl Hash, prompt: &[u8]) -> Self {
         let mut prefixes = Self::default();
         if prompt.len() < BLOCK {
             return prefixes;
@@ -54,7 +52,7 @@ impl Prefixes {
             all.iter().map(|message| message.get().as_bytes()).collect()
         });
         let mut hasher = DefaultHasher::new();
-        hasher.write_u32(model.0);
+        cache.hash(&mut hasher);
         for block in pieces.iter().flat_map(|piece| piece.chunks(BLOCK)) {
             hasher.write(block);
             prefixes.length += block.len();

@@ -7,47 +7,67 @@ use bytes::Bytes;
 use http::StatusCode;
 use http::header::HeaderMap;
 use http_body_util::{BodyExt, Limited};
-use serde_json::Value;
 
-use super::call::{Attempt, Call, LARGEST_RESPONSE, passed_on};
+use super::call::{Call, LARGEST_RESPONSE, passed_on};
 use super::failures::{Failure, broken};
-use super::obey::{self, Plan};
+use super::parse::LARGE;
 use super::queue::{Replica, Slot};
 use super::sse::{self, Dialect, is_given_up};
-use super::{Gateway, recover, stream};
+use super::{Gateway, obey, recover, stream};
 use crate::link::UNFRAMED_HEADER;
 use crate::link::delta::Unpacked;
 use crate::openai::last_value;
 use crate::openai::{self, ApiError};
+use crate::translate::Restater;
 
 /// An engine's own 500 may be a passing fault, or may be its answer.
 const MOST_SERVER_ERRORS: u32 = 2;
 
-/// Waits for a slot, and puts the request in the form that its engine needs.
-pub(super) async fn begin(gateway: &Gateway, call: &mut Call) -> Result<(Slot, Plan), ApiError> {
-    obey::check_task(call)?;
-    if gateway.queue.any(call.model.id).is_err() {
-        obey::check_early(gateway, call)?;
+pub(super) enum Performed {
+    /// With what restates the response, if it is not in the client's API.
+    Answered(Response, Option<Box<Restater>>),
+    /// The engine that it came to needs a request for each prompt and choice.
+    MustBeSplit(Box<Call>),
+}
+
+/// Waits for a slot, and puts the request in the form that its engine needs. `None` if it must be split.
+async fn take_slot(gateway: &Gateway, call: &mut Call) -> Result<Option<Slot>, ApiError> {
+    if call.translated_for.is_none() {
+        obey::check_task(call)?;
+        if gateway.queue.any(call.model.id).is_err() {
+            obey::check_early(gateway, call)?;
+        }
     }
     let slot = call.acquire(gateway).await?;
     let plan = obey::prepare(gateway, call, &slot.replica)?;
     if plan.needs_prompt_tokens {
         // If the engine fails on this, it fails on the request too, which then says why.
         let counted = Box::pin(recover::prompt_tokens(call, &slot.replica, &call.fields)).await;
-        if let (Some(repairer), Ok(Some(tokens))) = (&mut call.repairer, counted) {
+        let repairer = call
+            .filter
+            .as_mut()
+            .and_then(|filter| filter.repairer.as_mut());
+        if let (Some(repairer), Ok(Some(tokens))) = (repairer, counted) {
             repairer.prompt_tokens = tokens;
         }
     }
-    Ok((slot, plan))
+    Ok((!plan.is_split).then_some(slot))
 }
 
-pub(super) async fn perform(gateway: Arc<Gateway>, mut call: Call, first_slot: Slot) -> Response {
-    let mut first_slot = Some(first_slot);
+pub(super) async fn perform(gateway: Arc<Gateway>, mut call: Call) -> Performed {
     let mut server_errors = 0;
     let error = loop {
-        let Attempt { slot, response } = match call.attempt(&gateway, first_slot.take()).await {
-            Ok(attempt) => attempt,
+        let slot = match take_slot(&gateway, &mut call).await {
+            Ok(Some(slot)) => slot,
+            Ok(None) => return Performed::MustBeSplit(call.into()),
             Err(error) => break error,
+        };
+        let response = match call.send_anew(&gateway, &slot.replica).await {
+            Ok(response) => response,
+            Err(failure) => match call.count_failure(failure, slot).await {
+                Ok(()) => continue,
+                Err(error) => break error,
+            },
         };
         let (mut head, body) = response.into_parts();
         let is_framed = head.headers.remove(UNFRAMED_HEADER).is_none();
@@ -55,10 +75,9 @@ pub(super) async fn perform(gateway: Arc<Gateway>, mut call: Call, first_slot: S
         head.version = http::Version::HTTP_11;
         if head.status.is_success() && is_streamed(&call, &head.headers) {
             call.entry.status = Some(head.status);
-            return Response::from_parts(
-                head,
-                stream::follow(gateway, call, slot, body, is_framed),
-            );
+            let restater = call.restater.take();
+            let events = stream::follow(gateway, call, slot, body, is_framed);
+            return Performed::Answered(Response::from_parts(head, events), restater);
         }
         let failure =
             match read_whole(call.dialect, &slot.replica, head.status, body, is_framed).await {
@@ -71,7 +90,7 @@ pub(super) async fn perform(gateway: Arc<Gateway>, mut call: Call, first_slot: S
                 }
                 Ok(bytes) => {
                     call.entry.usage.note(&bytes);
-                    let bytes = match repaired(&mut call, head.status, bytes) {
+                    let bytes = match filtered(&mut call, head.status, bytes).await {
                         Ok(bytes) => bytes,
                         Err(error) => break error,
                     };
@@ -81,7 +100,10 @@ pub(super) async fn perform(gateway: Arc<Gateway>, mut call: Call, first_slot: S
                         (!head.status.is_success()).into(),
                     );
                     head.extensions.insert(slot.replica.clone());
-                    return Response::from_parts(head, bytes.into());
+                    return Performed::Answered(
+                        Response::from_parts(head, bytes.into()),
+                        call.restater.take(),
+                    );
                 }
                 Err(error) => Failure::Broken(error),
             };
@@ -89,16 +111,25 @@ pub(super) async fn perform(gateway: Arc<Gateway>, mut call: Call, first_slot: S
             break error;
         }
     };
-    call.conclude(Err(error))
+    Performed::Answered(call.conclude(Err(error)), None)
 }
 
-fn repaired(call: &mut Call, status: StatusCode, answer: Bytes) -> Result<Bytes, ApiError> {
-    let Some(repairer) = call.repairer.as_mut().filter(|_| status.is_success()) else {
+async fn filtered(call: &mut Call, status: StatusCode, answer: Bytes) -> Result<Bytes, ApiError> {
+    let Some(mut filter) = call.filter.take().filter(|_| status.is_success()) else {
         return Ok(answer);
     };
-    let mut answer: Value = serde_json::from_slice(&answer).map_err(broken)?;
-    repairer.mend(&mut answer)?;
-    Ok(answer.to_string().into())
+    let answer = if answer.len() < LARGE {
+        filter.whole(answer)?
+    } else {
+        tokio::task::spawn_blocking(move || filter.whole(answer))
+            .await
+            .map_err(broken)??
+    };
+    // An SDK would find no event in it, and take that for an empty answer.
+    if call.wants_stream() && call.dialect != Dialect::Ollama && call.restater.is_none() {
+        return Err(broken("the engine did not stream its answer"));
+    }
+    Ok(answer)
 }
 
 /// A client that asked for a stream reads events, whatever type a careless server gives them.

@@ -6,8 +6,7 @@ use bytes::Bytes;
 use http_body_util::BodyExt;
 
 use super::people::Person;
-use super::queue::Replica;
-use super::{Gateway, receive};
+use super::{Gateway, ServedModel, receive};
 use crate::batch::{self, Answer, Server};
 
 /// The gateway, as one person's batches use it.
@@ -45,29 +44,12 @@ impl Server for BatchServer {
         if head.status.is_server_error() && self.gateway.queue.check_open().is_err() {
             return None;
         }
-        let mut answer = Answer::new(
-            head.status,
-            &head.headers,
-            body.collect().await.ok()?.to_bytes(),
-        );
-        if let Some(replica) = head.extensions.get::<Arc<Replica>>() {
-            answer.origin.digest.clone_from(&replica.serving.digest);
-            answer.origin.stamp.clone_from(&replica.serving.stamp);
-            answer
-                .adapter_stamps
-                .clone_from(&replica.serving.adapter_stamps);
-            answer.origin.engine = Some(replica.serving.engine.clone());
-            answer
-                .origin
-                .engine_version
-                .clone_from(&replica.serving.version);
-            answer.origin.gpu.clone_from(&replica.gpu);
-        }
-        Some(answer)
+        let body = body.collect().await.ok()?.to_bytes();
+        Some(Answer::new(head.status, &head.headers, body))
     }
 
     fn served_models(&self) -> Vec<batch::Model> {
-        let describe = |model: &Arc<super::ServedModel>| batch::Model {
+        let describe = |model: &Arc<ServedModel>| batch::Model {
             name: model.name.clone(),
             source: model.source.clone(),
             adapters: model.adapters.clone(),

@@ -19,15 +19,18 @@ use super::queue::{Class, Replica, Slot, Want};
 use super::request_log::Entry;
 use super::sse::Dialect;
 use super::{Gateway, additions};
+use crate::engine::Engine;
 use crate::link::delta::Unpacked;
 use crate::link::{DECLINED_HEADER, ENGINE_HEADER, ORIGIN, Reading};
-use crate::openai::{ApiError, Fields};
-use crate::translate::{Api, Repairer};
+use crate::openai::{ApiError, CACHE_OWNER_HEADER, Fields};
+use crate::translate::{AnswerFilter, Api, Restater};
+use crate::types::Abilities;
 
 pub(super) const LARGEST_RESPONSE: usize = 512 << 20;
 
 /// Headers that concern one connection, our own key, or what the gateway must be able to read and rewrite.
-static WITHHELD: [HeaderName; 15] = [
+static WITHHELD: [HeaderName; 16] = [
+    HeaderName::from_static(CACHE_OWNER_HEADER),
     header::CONNECTION,
     HeaderName::from_static("keep-alive"),
     HeaderName::from_static("proxy-connection"),
@@ -44,6 +47,9 @@ static WITHHELD: [HeaderName; 15] = [
     header::COOKIE,
     header::ACCESS_CONTROL_ALLOW_ORIGIN,
 ];
+
+/// All that decides how a request is translated for a replica. `None` for one that takes requests as they are.
+pub(super) type Target = Option<(Engine, Abilities)>;
 
 pub(super) struct Call {
     pub method: Method,
@@ -62,7 +68,13 @@ pub(super) struct Call {
     tokens_sent: u64,
     /// Whether the gateway asked for the stream's usage, which the client must then not see.
     pub added_usage: bool,
-    pub repairer: Option<Box<Repairer>>,
+    /// The path and the body as the client sent them. The fields above are as the engine gets them.
+    original: (String, Bytes),
+    /// `None` until it has been given a replica.
+    pub translated_for: Option<Target>,
+    pub filter: Option<Box<AnswerFilter>>,
+    /// Set if the client's API is not the one in which the engine is asked.
+    pub restater: Option<Box<Restater>>,
     /// For its body, and for the copies that continuing its stream takes.
     pub memory: Vec<OwnedSemaphorePermit>,
 }
@@ -99,6 +111,7 @@ impl Call {
 
         Self {
             method,
+            original: (path.into(), body.clone()),
             path: path.into(),
             headers,
             body,
@@ -110,20 +123,23 @@ impl Call {
             failures: Failures::default(),
             tokens_sent: 0,
             added_usage: false,
-            repairer: None,
+            translated_for: None,
+            filter: None,
+            restater: None,
             memory: Vec::new(),
         }
     }
 
     /// Another call to the same route and model.
     pub fn like(&self, gateway: &Gateway, fields: &Fields) -> Self {
+        let body = fields.to_bytes();
         let parsed = Parsed {
-            body: Bytes::new(),
-            fields: Fields::default(),
+            fields: Fields::parse(&body).unwrap_or_default(),
+            body,
             dialect: self.dialect,
             model: self.model.clone(),
             want: Want {
-                prefixes: prefixes_of(gateway, self.model.id, fields),
+                prefixes: prefixes_of(gateway, self.model.id, &self.want.person, fields),
                 ..self.want.clone()
             },
         };
@@ -135,8 +151,31 @@ impl Call {
             parsed,
             entry,
         );
-        call.set_body(fields);
+        call.declare_json();
         call
+    }
+
+    /// Makes it again what the client sent.
+    pub fn undo_translation(&mut self) {
+        if self.translated_for.take().is_none() {
+            return;
+        }
+        (self.path, self.body) = self.original.clone();
+        self.fields = Fields::parse(&self.body).unwrap_or_default();
+        self.dialect = Dialect::of(self.route());
+        self.added_usage = false;
+        self.filter = None;
+        self.restater = None;
+    }
+
+    /// Has engines keep what they cache of it from other people's requests.
+    pub fn keep_cache_private(&mut self) {
+        self.headers
+            .insert(CACHE_OWNER_HEADER, self.want.person.cache_owner.clone());
+    }
+
+    pub fn is_for_batch(&self) -> bool {
+        self.want.class == Class::Batch
     }
 
     pub fn route(&self) -> &str {
@@ -159,7 +198,11 @@ impl Call {
         self.body = fields.to_bytes();
         // The fields would otherwise keep the old body in memory.
         self.fields = Fields::parse(&self.body).unwrap_or_default();
-        // `curl -d` calls it a form, which vLLM would not read.
+        self.declare_json();
+    }
+
+    /// `curl -d` calls it a form, which vLLM would not read.
+    fn declare_json(&mut self) {
         let json = header::HeaderValue::from_static("application/json");
         self.headers.insert(header::CONTENT_TYPE, json);
     }
@@ -210,33 +253,19 @@ impl Call {
         slot.inspect(|slot| self.entry.replica = Some(slot.replica.key))
     }
 
-    /// Sends the request from its start, until an engine answers. `held` is a slot that it has already.
-    pub async fn attempt(
+    /// Sends the request from its start, to a replica that it has been prepared for.
+    pub async fn send_anew(
         &mut self,
         gateway: &Gateway,
-        mut held: Option<Slot>,
-    ) -> Result<Attempt, ApiError> {
-        loop {
-            let slot = match held.take() {
-                Some(slot) => slot,
-                None => self.acquire(gateway).await?,
-            };
-            let added = additions::prepare(
-                &mut self.fields,
-                self.dialect,
-                &slot.replica,
-                gateway.recover,
-            );
-            self.added_usage |= added.usage;
-            if added.seed || added.usage {
-                let fields = std::mem::take(&mut self.fields);
-                self.set_body(&fields);
-            }
-            match self.send(&slot.replica, self.body.clone()).await {
-                Ok(response) => return Ok(Attempt { slot, response }),
-                Err(failure) => self.count_failure(failure, slot).await?,
-            }
+        replica: &Replica,
+    ) -> Result<http::Response<Unpacked>, Failure> {
+        let added = additions::prepare(&mut self.fields, self.dialect, replica, gateway.recover);
+        self.added_usage |= added.usage;
+        if added.seed || added.usage {
+            let fields = std::mem::take(&mut self.fields);
+            self.set_body(&fields);
         }
+        self.send(replica, self.body.clone()).await
     }
 
     pub async fn send(

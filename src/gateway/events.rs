@@ -34,12 +34,14 @@ impl Events {
                         words,
                     ));
                 }
-                if let Ok(json @ Value::Object(_)) = serde_json::from_slice(sse::data(&event)) {
-                    return Ok(Some(json));
+                if let Some(json) = sse::json(&event)? {
+                    return Ok(Some(json.into()));
                 }
             }
             let Some(frame) = self.body.frame().await else {
-                return Ok(None);
+                // Some servers leave out the last event's blank line.
+                let last = self.splitter.take_unfinished().unwrap_or_default();
+                return Ok(sse::json(&last)?.map(Value::from));
             };
             self.splitter
                 .push(frame.map_err(broken)?.into_data().unwrap_or_default());

@@ -90,11 +90,10 @@ impl Listener {
                 loop {
                     let (stream, peer) = sockets::accept(|| listener.accept()).await;
                     stream.set_nodelay(true).ok();
-                    // Only Linux can say whose a connection is. Other systems are taken for one person's.
                     let is_owners = peer.ip().to_canonical().is_loopback()
                         && stream
                             .local_addr()
-                            .is_ok_and(|local| owner::is_ours(peer, Some(local)).unwrap_or(true));
+                            .is_ok_and(|local| owner::is_ours(peer, Some(local)));
                     handle(stream, is_owners);
                 }
             });

@@ -65,6 +65,8 @@ pub(crate) struct Facts {
     pub shape: Option<Shape>,
     pub abilities: Option<Abilities>,
     pub task: Option<Task>,
+    /// Whether it is served with `--embeddings`.
+    pub is_asked_to_embed: bool,
 }
 
 impl ServedModel {
@@ -103,6 +105,17 @@ impl ServedModel {
         lock(&self.facts).task
     }
 
+    /// Whether it gives vectors. `None` while that is not known, and for the user's command.
+    pub(super) fn embeds(&self) -> Option<bool> {
+        let facts = lock(&self.facts);
+        let planned = facts
+            .shape
+            .as_ref()
+            .map(|shape| shape.embeds || facts.is_asked_to_embed);
+        let running = facts.abilities.map(|abilities| abilities.embeds);
+        running.or(planned)
+    }
+
     /// Keeps whatever `newer` does not tell.
     pub fn learn(&self, newer: Facts) {
         let mut facts = lock(&self.facts);
@@ -110,6 +123,7 @@ impl ServedModel {
         facts.shape = newer.shape.or(facts.shape.take());
         facts.abilities = newer.abilities.or(facts.abilities);
         facts.task = newer.task.or(facts.task);
+        facts.is_asked_to_embed = newer.is_asked_to_embed;
     }
 
     /// The one of its names that a client has asked for, as it is spelt here.

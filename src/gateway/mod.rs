@@ -30,6 +30,7 @@ mod meter;
 mod metrics;
 mod obey;
 mod ollama_api;
+mod origin;
 mod parse;
 mod people;
 mod permissions;
@@ -82,6 +83,7 @@ pub(crate) struct Gateway {
     wait: Duration,
     recover: bool,
     is_lenient: bool,
+    shares_cache: bool,
     /// Those that the supervisor has yet to pass on.
     warnings: Mutex<BTreeSet<String>>,
     bodies: Bodies,
@@ -112,6 +114,7 @@ impl Gateway {
             wait: options.wait(),
             recover: !options.no_recover,
             is_lenient: options.lenient,
+            shares_cache: options.share_cache,
             warnings: Mutex::default(),
             bodies: Bodies::default(),
             delays: Delays::new(),
@@ -185,6 +188,11 @@ impl Gateway {
             .map(with_pressure)
             .chain(people.former())
             .collect()
+    }
+
+    /// Whether engines are to keep each person's cached prompts from the others.
+    fn separates_caches(&self) -> bool {
+        !self.shares_cache && lock(&self.people).has_had_holders()
     }
 
     pub fn take_warnings(&self) -> BTreeSet<String> {

@@ -15,7 +15,7 @@ use crate::openai::{self, ApiError, Fields};
 use crate::types::ModelId;
 
 /// Parsing more than this would hold up other clients' tokens, so it is done on another thread.
-const LARGE: usize = 256 << 10;
+pub(super) const LARGE: usize = 256 << 10;
 /// The last parts of routes that are posted to, and make the model do no work.
 const QUESTIONS: [&str; 7] = [
     "apply-template",
@@ -74,8 +74,8 @@ impl Parsed {
         }
         let want = Want {
             model: model.id,
+            prefixes: prefixes_of(gateway, model.id, &person, &fields),
             person,
-            prefixes: prefixes_of(gateway, model.id, &fields),
             class: if is_question { Class::Question } else { class },
             suspicion: 0,
         };
@@ -90,12 +90,18 @@ impl Parsed {
 }
 
 /// With one replica there is no choice to make, and none are taken.
-pub(super) fn prefixes_of(gateway: &Gateway, model: ModelId, fields: &Fields) -> Prefixes {
+pub(super) fn prefixes_of(
+    gateway: &Gateway,
+    model: ModelId,
+    person: &Person,
+    fields: &Fields,
+) -> Prefixes {
     let prompt = ["messages", "prompt", "input"]
         .into_iter()
         .find_map(|name| fields.raw(name))
         .filter(|_| gateway.queue.has_choice());
-    Prefixes::of(model, prompt.unwrap_or_default())
+    let cache_owner = gateway.separates_caches().then_some(&person.cache_owner);
+    Prefixes::of((model.0, cache_owner), prompt.unwrap_or_default())
 }
 
 fn read(body: Bytes) -> Result<(Bytes, Fields), ApiError> {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use http::HeaderValue;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
@@ -36,6 +37,8 @@ pub(crate) struct Person {
     pub name: String,
     /// Comparing digests takes the same time wherever a guess goes wrong.
     key: Digest,
+    /// Stands for them to the engines, which keep each one's cache apart.
+    pub(super) cache_owner: HeaderValue,
     created_at: Option<Timestamp>,
     pub(super) max_in_flight: Option<u32>,
     pub(super) counters: Counters,
@@ -50,6 +53,12 @@ pub(super) struct People {
     /// Of everyone but the owner who has ever had a key. They go on if that person gets another.
     counters: BTreeMap<String, Counters>,
     keys_ever: u32,
+}
+
+/// It stays the same under a new supervisor, and tells nothing of the key.
+fn cache_owner(key: Digest) -> HeaderValue {
+    let digits = &Digest::of(format!("cache of {key}")).hex()[..16];
+    u64::from_str_radix(digits, 16).unwrap_or_default().into()
 }
 
 impl Person {
@@ -80,6 +89,7 @@ impl People {
             id: OWNERS_ID,
             name: OWNER.into(),
             key: Digest::of(owners_key),
+            cache_owner: cache_owner(Digest::of(owners_key)),
             created_at: None,
             max_in_flight: None,
             counters: counters.remove(OWNER).unwrap_or_default(),
@@ -99,6 +109,11 @@ impl People {
         std::iter::once(&self.owner).chain(&self.holders)
     }
 
+    /// Also if their keys have been removed since.
+    pub fn has_had_holders(&self) -> bool {
+        !self.counters.is_empty()
+    }
+
     pub fn has_holders(&self) -> bool {
         !self.holders.is_empty()
     }
@@ -114,6 +129,7 @@ impl People {
             counters: self.counters.entry(key.person.clone()).or_default().clone(),
             name: key.person,
             key: key.digest,
+            cache_owner: cache_owner(key.digest),
             created_at: Some(key.created_at),
             max_in_flight: key.max_in_flight,
             batches,
@@ -158,6 +174,7 @@ impl Person {
             id: PersonId(id),
             name: id.to_string(),
             key: Digest::of(""),
+            cache_owner: id.into(),
             created_at: None,
             max_in_flight,
             counters: Counters::default(),

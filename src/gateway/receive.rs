@@ -8,12 +8,13 @@ use bytes::Bytes;
 use http::header::{self, HeaderMap, HeaderValue};
 use http::{Method, Request};
 
+use super::answer::Performed;
 use super::call::{Call, passed_on};
 use super::parse::Parsed;
 use super::people::Person;
 use super::queue::Class;
 use super::request_log::Entry;
-use super::{BACKGROUND_HEADER, Gateway, answer, hold, ollama_api, restate, split};
+use super::{BACKGROUND_HEADER, Gateway, answer, hold, ollama_api, origin, restate, split};
 use crate::openai::ApiError;
 
 /// Answers a client's request.
@@ -103,21 +104,23 @@ async fn respond(gateway: Arc<Gateway>, mut call: Call) -> Response {
     if let Some(answer) = ollama_api::answer_if_only_loading(&call) {
         return call.conclude(answer);
     }
+    if gateway.separates_caches() {
+        call.keep_cache_private();
+    }
     let dialect = call.dialect;
     let wants_stream = call.wants_stream();
-    let (slot, plan) = match answer::begin(&gateway, &mut call).await {
-        Ok(begun) => begun,
-        Err(error) => return call.conclude(Err(error)),
-    };
-    if plan.is_split {
-        drop(slot);
-        return Box::pin(split::answer(gateway, call)).await;
-    }
-    let response = answer::perform(gateway, call, slot).await;
-    match plan.restater {
-        Some(restater) => {
-            Box::pin(restate::answer(response, restater, dialect, wants_stream)).await
+    let for_batch = call
+        .is_for_batch()
+        .then(|| (call.model.clone(), call.fields.get::<String>("model")));
+    let mut response = match answer::perform(gateway.clone(), call).await {
+        Performed::Answered(response, None) => response,
+        Performed::Answered(response, Some(restater)) => {
+            Box::pin(restate::answer(response, *restater, dialect, wants_stream)).await
         }
-        None => response,
+        Performed::MustBeSplit(call) => Box::pin(split::answer(gateway, *call)).await,
+    };
+    if let Some((model, name)) = for_batch {
+        origin::add_to(&mut response, &model, name.as_deref());
     }
+    response
 }

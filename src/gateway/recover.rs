@@ -4,7 +4,6 @@ use bytes::Bytes;
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
 
-use super::Gateway;
 use super::additions::{asks_for_usage, can_continue};
 use super::call::{Attempt, Call};
 use super::failures::{Failure, broken};
@@ -12,6 +11,7 @@ use super::meter::Usage;
 use super::queue::Replica;
 use super::splice::Splice;
 use super::sse::Dialect;
+use super::{Gateway, obey};
 use crate::openai::{ApiError, Fields};
 
 const TOKEN_LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "n_predict"];
@@ -23,6 +23,18 @@ pub(super) enum Resumed {
     From(Box<(Attempt, Splice)>),
     /// Every token had been sent, and only these closing events were missing.
     AtTheEnd(Bytes),
+}
+
+/// For a stream that broke before its first event.
+pub(super) async fn start_again(gateway: &Gateway, call: &mut Call) -> Result<Attempt, ApiError> {
+    loop {
+        let slot = call.acquire(gateway).await?;
+        obey::prepare_again(gateway, call, &slot.replica)?;
+        match call.send_anew(gateway, &slot.replica).await {
+            Ok(response) => return Ok(Attempt { slot, response }),
+            Err(failure) => call.count_failure(failure, slot).await?,
+        }
+    }
 }
 
 /// `sent` is the events that the client has had.
@@ -37,6 +49,7 @@ pub(super) async fn resume(
     call.memory.extend(copies);
     loop {
         let slot = call.acquire(gateway).await?;
+        obey::prepare_again(gateway, call, &slot.replica)?;
         let mut splice = Splice::after(sent);
         let mut tokens_in = 0;
         let attempt = async {
@@ -102,6 +115,8 @@ async fn continuation(
         let mut messages: Vec<Value> = fields.get("messages").unwrap_or_default();
         messages.push(json!({ "role": "assistant", "content": text }));
         fields.set("messages", &messages);
+        fields.set("continue_final_message", &true);
+        fields.set("add_generation_prompt", &false);
     } else {
         fields.set(
             "prompt",

@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use super::call::{error_of, json_of};
 use super::events::Events;
+use super::failures::broken;
 use super::sse::Dialect;
 use crate::openai::{self, ApiError};
 use crate::translate::Restater;
@@ -29,6 +30,9 @@ pub(super) async fn answer(
     if wants_stream && openai::is_stream(response.headers()) {
         let body = stream(Events::of(response.into_body()), restater, dialect);
         return ([(CONTENT_TYPE, dialect.content_type())], body).into_response();
+    }
+    if wants_stream {
+        return broken("the engine did not stream its answer").into_response();
     }
     // They tell a batch which replica answered.
     let extensions = response.extensions().clone();

@@ -140,7 +140,7 @@ impl Splice {
 
     /// What the client is to get of one event of the new stream, which may be nothing.
     pub fn fit(&mut self, event: &[u8]) -> Result<Bytes, ApiError> {
-        let Ok(Value::Object(mut event)) = serde_json::from_slice(sse::data(event)) else {
+        let Some(mut event) = sse::json(event)? else {
             return Ok(Bytes::new());
         };
         event.extend(self.identity.clone());

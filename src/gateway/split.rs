@@ -12,6 +12,7 @@ use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use serde_json::{Value, json};
 
+use super::answer::Performed;
 use super::call::{Call, error_of, json_of};
 use super::events::Events;
 use super::{Gateway, additions, answer, hold, sse};
@@ -40,7 +41,11 @@ struct Joiner {
 
 pub(super) async fn answer(gateway: Arc<Gateway>, mut call: Call) -> Response {
     let prompts = shared::listed_prompts(&call.fields).unwrap_or_default();
-    let choices = call.fields.get("n").unwrap_or(1usize).max(1);
+    let choices = call
+        .fields
+        .get::<f64>("n")
+        .map_or(1, |count| count as usize)
+        .max(1);
     let count = choices.saturating_mul(prompts.len().max(1));
     if count > MOST_PARTS {
         let message = format!("`n` times the number of prompts may be {MOST_PARTS} at most");
@@ -158,7 +163,13 @@ impl Whole {
             fields.set("prompt", prompt);
         }
         // With one seed, all of a prompt's choices would be the same.
-        if let Some(seed) = fields.get::<u64>("seed") {
+        let whole_float = || {
+            fields
+                .get::<f64>("seed")
+                .filter(|seed| *seed >= 0.0)
+                .map(|seed| seed as u64)
+        };
+        if let Some(seed) = fields.get::<u64>("seed").or_else(whole_float) {
             fields.set("seed", &seed.wrapping_add((index % self.choices) as u64));
         }
         fields
@@ -166,14 +177,18 @@ impl Whole {
 
     async fn part(self: Arc<Self>, index: usize) -> Response {
         let mut call = self.call.like(&self.gateway, &self.fields_of(index));
-        let begun = async {
-            call.memory
-                .push(self.gateway.bodies.reserve(call.body.len())?);
-            answer::begin(&self.gateway, &mut call).await
-        };
-        match begun.await {
-            Ok((slot, _)) => answer::perform(self.gateway.clone(), call, slot).await,
-            Err(error) => call.conclude(Err(error)),
+        match self.gateway.bodies.reserve(call.body.len()) {
+            Ok(memory) => call.memory.push(memory),
+            Err(error) => return call.conclude(Err(error)),
+        }
+        match answer::perform(self.gateway.clone(), call).await {
+            Performed::Answered(response, _) => response,
+            Performed::MustBeSplit(call) => {
+                let refusal = ApiError::invalid(
+                    "each prompt in a list must be one text, or one list of tokens",
+                );
+                call.conclude(Err(refusal.of_field("prompt")))
+            }
         }
     }
 }

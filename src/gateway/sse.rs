@@ -4,8 +4,10 @@ use std::sync::LazyLock;
 
 use bytes::{Bytes, BytesMut};
 use memchr::memmem::{self, Finder};
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
 
+use super::failures::broken;
 use crate::openai::ApiError;
 
 /// The API that a stream belongs to.
@@ -18,6 +20,15 @@ pub(super) enum Dialect {
     /// Ollama's own: a line of JSON for each event.
     Ollama,
     Other,
+}
+
+/// The fields at an event's top level that may end its stream.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct EventHead {
+    #[serde(rename = "type")]
+    kind: String,
+    done: bool,
 }
 
 impl Dialect {
@@ -45,11 +56,11 @@ impl Dialect {
                 .strip_prefix(b":")
                 .is_some_and(|value| value.trim_ascii_start().starts_with(with))
         };
-        let any = |marks: &[&str]| {
-            marks
-                .iter()
-                .any(|mark| memmem::find(event, mark.as_bytes()).is_some())
-                .into()
+        // A scan is quick, but also finds what the model has written. The event's own fields settle it.
+        let has = |mark: &str| memmem::find(event, mark.as_bytes()).is_some();
+        let head = || serde_json::from_slice::<EventHead>(payload(event)).unwrap_or_default();
+        let is_of_type = |types: &[&str]| {
+            types.iter().any(|name| has(name)) && types.contains(&head().kind.as_str())
         };
         match self {
             Self::Chat | Self::Completions => {
@@ -59,15 +70,12 @@ impl Dialect {
                 ends.filter(|at| value_starts(*at, b"\"") && !value_starts(*at, b"\"\""))
                     .count()
             }
-            Self::Responses => any(&[
-                "\"response.completed\"",
-                "\"response.incomplete\"",
-                "\"response.failed\"",
-            ]),
-            Self::Messages => any(&["\"message_stop\""]),
-            Self::Ollama => memmem::find_iter(event, b"\"done\"")
-                .filter(|at| value_starts(at + 6, b"true"))
-                .count(),
+            Self::Responses => is_of_type(&["response.completed", "response.incomplete"]).into(),
+            Self::Messages => is_of_type(&["message_stop"]).into(),
+            Self::Ollama => {
+                let mut flags = memmem::find_iter(event, b"\"done\"");
+                (flags.any(|at| value_starts(at + 6, b"true")) && head().done).into()
+            }
             Self::Other => 0,
         }
     }
@@ -178,6 +186,7 @@ pub(super) fn event(data: &Value) -> Bytes {
 
 /// What follows `data:` in an event.
 pub(super) fn data(event: &[u8]) -> &[u8] {
+    let event = event.strip_prefix("\u{feff}".as_bytes()).unwrap_or(event);
     let mut lines = event.split(|byte| *byte == b'\n');
     event
         .strip_prefix(b"data:")
@@ -186,10 +195,44 @@ pub(super) fn data(event: &[u8]) -> &[u8] {
         .trim_ascii()
 }
 
+/// Refuses an event with a line that is none of the format's. SDKs skip such a line, and would lose what it says.
+pub(super) fn check_lines(event: &[u8]) -> Result<(), ApiError> {
+    const STARTS: [&[u8]; 5] = [b"data:", b":", b"event:", b"id:", b"retry:"];
+    let mut rest = event
+        .strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(event)
+        .trim_ascii_start();
+    while !rest.is_empty() {
+        if !STARTS.iter().any(|start| rest.starts_with(start)) {
+            return Err(unreadable(event));
+        }
+        rest = memchr::memchr(b'\n', rest).map_or(&[], |end| rest[end..].trim_ascii_start());
+    }
+    Ok(())
+}
+
+/// `None` for an event that has no data, and for `[DONE]`.
+pub(super) fn json(event: &[u8]) -> Result<Option<Map<String, Value>>, ApiError> {
+    match data(event) {
+        b"" | b"[DONE]" => Ok(None),
+        data => serde_json::from_slice(data)
+            .map(Some)
+            .map_err(|_| unreadable(event)),
+    }
+}
+
+fn unreadable(event: &[u8]) -> ApiError {
+    let start = String::from_utf8_lossy(&event[..event.len().min(300)]);
+    broken(format!(
+        "the engine sent an event that cannot be read: {}",
+        start.trim()
+    ))
+}
+
 /// An event's JSON, in either format.
-fn payload(event: &[u8]) -> &[u8] {
-    if event.starts_with(b"{") {
-        event
+pub(super) fn payload(event: &[u8]) -> &[u8] {
+    if event.trim_ascii_start().starts_with(b"{") {
+        event.trim_ascii()
     } else {
         data(event)
     }
@@ -199,10 +242,17 @@ fn payload(event: &[u8]) -> &[u8] {
 pub(super) fn failure(event: &[u8]) -> Option<String> {
     let payload = payload(event);
     let first_key = payload.strip_prefix(b"{")?.trim_ascii_start();
-    let error = first_key
-        .starts_with(b"\"error\"")
-        .then(|| serde_json::from_slice::<Value>(payload).ok())??["error"]
-        .take();
+    // In the APIs that name their events, a failure has a name of its own.
+    let is_named =
+        event.starts_with(b"event: error") || event.starts_with(b"event: response.failed");
+    if !is_named && !first_key.starts_with(b"\"error\"") {
+        return None;
+    }
+    let mut json: Value = serde_json::from_slice(payload).ok()?;
+    let places = ["/error", "/response/error", "/message"];
+    let error = places
+        .into_iter()
+        .find_map(|place| json.pointer_mut(place).map(Value::take))?;
     (!error.is_null()).then(|| {
         error["message"]
             .as_str()
@@ -238,6 +288,10 @@ impl Splitter {
             .find(ends_event);
         self.searched = if end.is_some() { 0 } else { self.buffer.len() };
         Some(self.buffer.split_to(end? + 1))
+    }
+
+    pub fn take_unfinished(&mut self) -> Option<BytesMut> {
+        Some(std::mem::take(self).buffer).filter(|rest| !rest.is_empty())
     }
 
     /// The bytes of an event that has not ended.

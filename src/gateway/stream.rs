@@ -113,7 +113,7 @@ pub(super) fn follow(
         Box::new(follower),
         async |mut follower| {
             let events = follower.next().await?;
-            Some((Ok::<_, Infallible>(follower.repair(events)), follower))
+            Some((Ok::<_, Infallible>(follower.filter(events)), follower))
         },
     ))
 }
@@ -148,34 +148,44 @@ impl Follower {
     }
 
     /// It comes last, so that a recovery deals only with what engines have sent.
-    fn repair(&mut self, events: Bytes) -> Bytes {
-        let Some(mut repairer) = self.call.repairer.take() else {
+    fn filter(&mut self, events: Bytes) -> Bytes {
+        let Some(mut filter) = self.call.filter.take_if(|filter| filter.reads_events()) else {
             return events;
         };
+        let dialect = self.call.dialect;
         let mut out = BytesMut::new();
         let mut splitter = Splitter::default();
         splitter.push(events);
-        while let Some(event) = splitter.next(Dialect::Chat) {
-            let Ok(mut json) = serde_json::from_slice(sse::data(&event)) else {
-                out.extend_from_slice(&event);
-                continue;
+        // Only the stream's last event can lack its ending.
+        while let Some(event) = splitter
+            .next(dialect)
+            .or_else(|| splitter.take_unfinished())
+        {
+            let json = sse::payload(&event);
+            let is_content =
+                !json.is_empty() && !sse::is_done(&event) && sse::failure(&event).is_none();
+            let event = match is_content.then(|| filter.event(json)) {
+                None | Some(Ok(None)) => event.freeze(),
+                Some(Ok(Some(repaired))) => sse::event(&repaired),
+                Some(Err(error)) => {
+                    self.call.fail(&error);
+                    out.extend_from_slice(&dialect.error_event(&error));
+                    return self.end_with(out);
+                }
             };
-            if let Err(error) = repairer.mend(&mut json) {
-                self.call.fail(&error);
-                out.extend_from_slice(&self.call.dialect.error_event(&error));
-                return self.end_with(out);
-            }
-            let event = sse::event(&json);
             out.extend_from_slice(&event);
-            if repairer.is_over {
+            if filter
+                .repairer
+                .as_ref()
+                .is_some_and(|repairer| repairer.is_over)
+            {
                 self.call.entry.usage.note(&event);
                 self.call.entry.is_finished = true;
                 out.extend_from_slice(sse::DONE);
                 return self.end_with(out);
             }
         }
-        out.extend_from_slice(splitter.unfinished());
-        self.call.repairer = Some(repairer);
+        self.call.filter = Some(filter);
         out.freeze()
     }
 
@@ -232,6 +242,9 @@ impl Follower {
         let dialect = self.call.dialect;
         if let Some(words) = sse::failure(&event) {
             return Err(broken(words));
+        }
+        if !matches!(dialect, Dialect::Ollama | Dialect::Other) {
+            sse::check_lines(&event)?;
         }
         let mut finishes = self.finishes(&event);
         if finishes > 0
@@ -315,7 +328,10 @@ impl Follower {
             .await?;
         let (Attempt { slot, response }, splice) =
             match self.sent.as_ref().filter(|_| self.sent_any) {
-                None => (self.call.attempt(&self.gateway, None).await?, None),
+                None => (
+                    recover::start_again(&self.gateway, &mut self.call).await?,
+                    None,
+                ),
                 Some(sent) => {
                     let sent = Unpacker::default().unpack(&sent.packed).map_err(broken)?;
                     let resumed = recover::resume(&self.gateway, &mut self.call, &sent).await?;

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::driver::{Driver, Reading};
+use super::slurm_job;
 use crate::os;
 use crate::types::status::GpuUsage;
 use crate::types::{Cuda, Gpu, Vendor};
@@ -19,6 +20,9 @@ pub(crate) const SELECTORS: [&str; 4] = [
 pub(crate) struct Inventory {
     pub vendor: Option<Vendor>,
     pub devices: Vec<Device>,
+    /// Whether it has been told to use none, as opposed to finding none.
+    #[serde(default)]
+    pub is_withheld: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,7 +44,18 @@ impl Device {
 impl Inventory {
     /// The GPUs that are `named`, else those that a scheduler has named, else all.
     pub fn take(driver: &Driver, named: &[String]) -> Self {
-        Self::select(driver, named, os::var)
+        let own = selector(driver.vendor());
+        Self::select(driver, named, |name| {
+            if name != own {
+                return os::var(name);
+            }
+            let is_unnamed =
+                named.is_empty() && SELECTORS.into_iter().all(|name| os::var(name).is_none());
+            let by_job =
+                || (is_unnamed && driver.vendor().is_some()).then(slurm_job::granted_gpus)?;
+            // To the driver, an empty list means none.
+            std::env::var(name).ok().or_else(by_job)
+        })
     }
 
     pub(super) fn select(
@@ -67,11 +82,12 @@ impl Inventory {
         var: impl Fn(&str) -> Option<String>,
     ) -> Self {
         let given = var(selector(vendor)).or_else(|| SELECTORS.into_iter().find_map(&var));
+        let is_withheld = named.is_empty() && matches!(given.as_deref(), Some("" | "-1"));
         let ids: Vec<String> = match given {
             _ if !named.is_empty() => named.into(),
             Some(ids) => ids
                 .split(',')
-                .take_while(|id| !["-1", "NoDevFiles"].contains(id))
+                .take_while(|id| !["", "-1", "NoDevFiles"].contains(id))
                 .map(Into::into)
                 .collect(),
             None => (0..listed.len()).map(|index| index.to_string()).collect(),
@@ -104,6 +120,7 @@ impl Inventory {
         };
         Self {
             vendor,
+            is_withheld,
             devices: ids.into_iter().enumerate().map(device).collect(),
         }
     }
@@ -151,7 +168,7 @@ impl Inventory {
             .at(positions)
             .map(|device| device.id.as_str())
             .collect();
-        if ids.is_empty() && !positions.is_empty() {
+        if ids.is_empty() && !positions.is_empty() && !self.is_withheld {
             // Nothing here can list the GPUs, but the engine may yet find them.
             return Vec::new();
         }
@@ -231,5 +248,13 @@ mod tests {
     #[test]
     fn a_driver_that_lists_only_the_jobs_gpus_numbers_them_from_zero() {
         assert_eq!(selection(Vendor::Nvidia, 2, "2,3", &[1]).1.1, "1");
+    }
+
+    #[test]
+    fn an_engine_is_shown_no_gpu_where_we_were_given_none() {
+        for ids in ["", "-1"] {
+            let (names, variable) = selection(Vendor::Nvidia, 2, ids, &[0]);
+            assert_eq!((names.len(), variable.1.as_str()), (0, "-1"));
+        }
     }
 }

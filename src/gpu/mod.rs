@@ -3,6 +3,7 @@
 mod driver;
 mod inventory;
 mod names;
+mod slurm_job;
 
 pub(crate) use self::driver::Driver;
 pub(crate) use self::inventory::{Device, Inventory, SELECTORS};

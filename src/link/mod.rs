@@ -143,6 +143,13 @@ impl Link {
         Ok(())
     }
 
+    /// Tells the agent when the endpoint ends, past which it is not to wait for a supervisor. This may move either way.
+    pub async fn announce_end(&self, time_left: Duration) -> Result<()> {
+        self.post(&format!("/end-in/{}", time_left.as_secs()), Bytes::new())
+            .await?;
+        Ok(())
+    }
+
     /// Tells the agent which replicas to run. Its next report shows that it has heard.
     pub async fn assign(&self, replicas: &ReplicaSet) -> Result<()> {
         let body = serde_json::to_vec(replicas).context("cannot encode the replicas")?;

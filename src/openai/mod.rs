@@ -17,6 +17,9 @@ pub(crate) use self::surrogates::without_lone_surrogates;
 /// OpenAI's and Anthropic's SDKs obey this on a response, whatever its status.
 pub(crate) const SHOULD_RETRY_HEADER: &str = "x-should-retry";
 
+/// Requests that differ in this header, or of which only one has it, share nothing that an engine has cached.
+pub(crate) const CACHE_OWNER_HEADER: &str = "llmjob-cache-owner";
+
 /// An error in the shape that OpenAI's clients raise.
 #[derive(Clone, Debug)]
 pub(crate) struct ApiError {
@@ -24,7 +27,7 @@ pub(crate) struct ApiError {
     code: &'static str,
     message: String,
     /// The field of the request that is at fault.
-    param: Option<&'static str>,
+    param: Option<Box<str>>,
     is_final: bool,
 }
 
@@ -47,9 +50,9 @@ impl ApiError {
         }
     }
 
-    pub fn of_field(self, name: &'static str) -> Self {
+    pub fn of_field(self, name: &str) -> Self {
         Self {
-            param: Some(name),
+            param: Some(name.into()),
             ..self
         }
     }

@@ -5,9 +5,30 @@ use std::path::Path;
 /// Whether this process runs on a node of its own Slurm job. `salloc`'s shell has a job too, but is on the login node.
 /// A shell that ssh started on the node has only the job's id, which `pam_slurm_adopt` records in its cgroup.
 pub(crate) fn is_in_job() -> bool {
-    super::var("SLURMD_NODENAME").is_some()
-        || std::fs::read_to_string("/proc/self/cgroup")
-            .is_ok_and(|groups| groups.contains("/step_extern"))
+    super::var("SLURMD_NODENAME").is_some() || adopting_cgroups().is_some()
+}
+
+fn adopting_cgroups() -> Option<String> {
+    std::fs::read_to_string("/proc/self/cgroup")
+        .ok()
+        .filter(|groups| groups.contains("/step_extern"))
+}
+
+/// The id of that job.
+pub(crate) fn job_id() -> Option<String> {
+    let adopted = || {
+        Some(
+            adopting_cgroups()?
+                .split_once("/job_")?
+                .1
+                .split('/')
+                .next()?
+                .to_owned(),
+        )
+    };
+    super::var("SLURM_JOB_ID")
+        .filter(|_| is_in_job())
+        .or_else(adopted)
 }
 
 /// The name by which the rest of the cluster knows this machine.

@@ -12,6 +12,8 @@ use crate::error::{Context, Error, Hint, Kind, Result};
 
 pub(crate) const PRIVATE: u32 = 0o600;
 pub(crate) const SHARED: u32 = 0o644;
+/// For creating a file as the user's umask has it.
+pub(crate) const DEFAULT: u32 = 0o666;
 pub(crate) const SPACE_HINT: &str = "check the folder's permissions, free space and quota";
 
 pub(crate) fn private_folder(path: &Path) -> Result<()> {
@@ -21,6 +23,15 @@ pub(crate) fn private_folder(path: &Path) -> Result<()> {
         .create(path);
     made.context(format!("cannot create {}", path.display()))
         .hint(SPACE_HINT)
+}
+
+/// Takes away any permission that `mode` does not give.
+pub(crate) fn restrict(file: &File, mode: u32) -> io::Result<()> {
+    let now = file.metadata()?.permissions().mode() & 0o777;
+    if now & !mode == 0 {
+        return Ok(());
+    }
+    file.set_permissions(fs::Permissions::from_mode(now & mode))
 }
 
 /// A private folder for sockets, whose paths may hold only about 100 bytes: `TMPDIR` can be longer than that.

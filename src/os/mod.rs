@@ -2,6 +2,7 @@
 
 pub(crate) mod clock;
 pub(crate) mod cluster_node;
+pub(crate) mod draft;
 pub(crate) mod files;
 pub(crate) mod interface;
 pub(crate) mod log_writer;
@@ -9,6 +10,7 @@ pub(crate) mod network;
 pub(crate) mod owner;
 pub(crate) mod process;
 pub(crate) mod process_tree;
+pub(crate) mod readers;
 pub(crate) mod role;
 pub(crate) mod signals;
 pub(crate) mod sockets;

@@ -26,13 +26,15 @@ pub(crate) enum Role {
     Agent,
     /// Owns an engine's processes. Takes the hand-off socket of a private network (or nothing), and a command.
     ProcessTree,
+    /// Owns the processes of a user's command, which keeps the terminal. Takes the command.
+    Program,
     /// Succeeds if a process tree could have a private network.
     TryIsolation,
     /// Joins stdio to a loopback port.
     Bridge,
 }
 
-const NAMES: [(Role, &str); 10] = [
+const NAMES: [(Role, &str); 11] = [
     (Role::Control, "control"),
     (Role::Hello, "hello"),
     (Role::Supervisor, "supervisor"),
@@ -41,6 +43,7 @@ const NAMES: [(Role, &str); 10] = [
     (Role::Job, "job"),
     (Role::Agent, "agent"),
     (Role::ProcessTree, "process-tree"),
+    (Role::Program, "program"),
     (Role::TryIsolation, "try-isolation"),
     (Role::Bridge, "bridge"),
 ];

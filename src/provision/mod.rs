@@ -11,9 +11,11 @@ use crate::engine::install::Need;
 use crate::error::{Context, Error, Kind, Result};
 use crate::os::role::Role;
 use crate::os::{self, files};
-use crate::store::{self, Blob, Digest, Outline, Progress, Reporter, Source, Stored};
+use crate::store::{
+    self, BareWord, Blob, Digest, Outline, Progress, Provenance, Reporter, Source, Stored,
+};
 use crate::transport::{Command, Host};
-use crate::types::{Reference, StoreSettings};
+use crate::types::{Isolation, Reference, StoreSettings};
 
 /// Where a model can be had.
 pub(crate) enum Found {
@@ -76,9 +78,81 @@ impl<'a> Provisioner<'a> {
         self.target.ask(request, self.report).await
     }
 
+    /// Refuses a name that is a path on the target too.
+    pub async fn check_names(&mut self, words: &[BareWord]) -> Result<()> {
+        for word in words {
+            self.ask::<()>(StoreRequest::CheckName(word.clone()))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// A model that is on the target. A copy that was pushed counts only while its original here is the same.
+    pub async fn locate(&mut self, reference: &Reference) -> Result<Option<Stored>> {
+        let stored: Option<Stored> = self.ask(StoreRequest::Locate(reference.clone())).await?;
+        if let (Reference::Path(path), Some(copy)) = (reference, &stored)
+            && copy.path().starts_with(&self.target.site.store)
+            && self.local_settings.is_some()
+            && files::expand(path).is_ok_and(|path| path.exists())
+        {
+            let mut here = self
+                .here(Error::new("the model is on this machine"))
+                .await?;
+            let original: Option<Stored> =
+                here.ask(StoreRequest::Locate(reference.clone())).await?;
+            if let Some(original) = original
+                && Some(original.fingerprint()) != copy.provenance.pushed_from
+                && !self.is_copy_of(copy, &original).await?
+            {
+                let problem = format!(
+                    "{path} differs from the copy that was pushed to {}",
+                    self.target.site.hostname
+                );
+                let hint = format!(
+                    "run `llmjob models push {path}` with the same --on; or, to serve the copy, name it {}",
+                    copy.path().display()
+                );
+                return Err(Error::new(problem).with_hint(hint));
+            }
+        }
+        Ok(stored)
+    }
+
+    async fn is_copy_of(&mut self, copy: &Stored, original: &Stored) -> Result<bool> {
+        // A path in the store is that of the file itself, on a machine that shares the disk.
+        if copy.path() == original.path() {
+            return Ok(true);
+        }
+        let sizes = |model: &Stored| {
+            model
+                .files
+                .iter()
+                .filter(|file| file.role.is_gguf())
+                .map(|file| file.size)
+                .collect::<Vec<_>>()
+        };
+        if sizes(copy) != sizes(original) {
+            return Ok(false);
+        }
+        if !copy.outline.is_gguf() {
+            let original = original.clone();
+            (self.report)(Progress::step(format!(
+                "hashing {}",
+                original.path().display()
+            )));
+            return Ok(copy.digest() == Some(os::blocking(move || original.hash()).await?));
+        }
+        let digests = self
+            .pieces_of(original)
+            .await?
+            .into_iter()
+            .map(|piece| Some(piece.digest));
+        Ok(digests.eq(copy.files.iter().map(|file| file.digest)))
+    }
+
     /// Finds a model and its shape, and downloads no more than its header.
     pub async fn find(&mut self, reference: &Reference) -> Result<Found> {
-        if let Some(stored) = self.ask(StoreRequest::Locate(reference.clone())).await? {
+        if let Some(stored) = self.locate(reference).await? {
             return Ok(Found::Target(stored));
         }
         if let Reference::Path(path) = reference {
@@ -89,8 +163,7 @@ impl<'a> Provisioner<'a> {
                 return Err(error);
             }
             let hint = format!(
-                "it is on this machine: copy it there with `llmjob models push {path}` and the same --on, and then name it {}",
-                reference.once_pushed()
+                "it is on this machine: copy it there with `llmjob models push {path}` and the same --on"
             );
             return Err(error.with_hint(hint));
         }
@@ -142,11 +215,16 @@ impl<'a> Provisioner<'a> {
         if self.target.site.login_node || !convert::is_awaited(&stored.outline) {
             return Ok(stored);
         }
-        self.convert(reference, stored).await
+        self.convert(reference, stored, Isolation::Required).await
     }
 
     /// Turns safetensors on the target into GGUF. A login node gets only the converter, and leaves the work to the first job.
-    pub async fn convert(&mut self, reference: &Reference, stored: Stored) -> Result<Stored> {
+    pub async fn convert(
+        &mut self,
+        reference: &Reference,
+        stored: Stored,
+        isolation: Isolation,
+    ) -> Result<Stored> {
         if let Some(converted) = self.ask(StoreRequest::Converted(reference.clone())).await? {
             return Ok(converted);
         }
@@ -160,13 +238,13 @@ impl<'a> Provisioner<'a> {
         self.ask(StoreRequest::Convert {
             reference: reference.clone(),
             converter: converter.path,
+            isolation,
         })
         .await
     }
 
-    /// Copies a model from this machine. A file of the user's own is known there by its name.
-    pub async fn push(&mut self, reference: &Reference, stored: &Stored) -> Result<Stored> {
-        let reference = reference.once_pushed();
+    /// The files of a model on this machine, each with its digest.
+    async fn pieces_of(&mut self, stored: &Stored) -> Result<Vec<Blob>> {
         let mut pieces = Vec::new();
         for store::File {
             role,
@@ -190,9 +268,21 @@ impl<'a> Provisioner<'a> {
                 digest,
             });
         }
+        Ok(pieces)
+    }
+
+    /// Copies a model from this machine. A file of the user's own is known there by the path that it has here.
+    pub async fn push(&mut self, reference: &Reference, stored: &Stored) -> Result<Stored> {
+        let reference = reference.once_pushed();
+        let provenance = Provenance {
+            pushed_from: Some(stored.fingerprint()),
+            ..stored.provenance.clone()
+        };
+        let pieces = self.pieces_of(stored).await?;
         self.ask::<()>(StoreRequest::Record {
             reference: reference.clone(),
             pieces: pieces.clone(),
+            provenance,
         })
         .await?;
         for (piece, file) in pieces.iter().zip(&stored.files) {

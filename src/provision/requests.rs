@@ -3,6 +3,7 @@
 //! They travel as lines of JSON over that process's stdio, so they work over anything that can run a command.
 
 use std::ops::Range;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -16,9 +17,9 @@ use crate::error::{Context, Error, Kind, Result};
 use crate::gpu::Inventory;
 use crate::os::sockets::{self, Stream};
 use crate::store::upkeep::{ModelUse, Reservation};
-use crate::store::{Blob, Progress, Reporter, Source};
+use crate::store::{BareWord, Blob, Progress, Provenance, Reporter, Source, Stored};
 use crate::text;
-use crate::types::{Reference, StoreSettings, Vendor};
+use crate::types::{Isolation, Reference, StoreSettings, Vendor};
 
 /// Each is followed by the type of its answer.
 #[derive(Serialize, Deserialize)]
@@ -30,6 +31,12 @@ pub(crate) enum StoreRequest {
     },
     /// `Option<Stored>`
     Locate(Reference),
+    /// `()`, unless the word is a path there.
+    CheckName(BareWord),
+    /// `Digest`
+    Hash(Stored),
+    /// `String`: its stamp.
+    Stamp(Stored),
     /// `Source`
     Resolve(Reference),
     /// `Stored`
@@ -42,16 +49,18 @@ pub(crate) enum StoreRequest {
     Convert {
         reference: Reference,
         converter: PathBuf,
+        isolation: Isolation,
     },
     /// `()`. The pieces' bytes follow by [`StoreRequest::Receive`].
     Record {
         reference: Reference,
         pieces: Vec<Blob>,
+        provenance: Provenance,
     },
     /// `Stored`, once every piece is there.
     Landed(Reference),
     /// The missing byte ranges; and, once those have been sent raw, `()`.
-    Receive(Blob),
+    Receive { piece: Blob, is_private: bool },
     /// `Search`
     FindEngine(Need),
     /// `Option<String>`: what keeps the program from meeting the need.
@@ -84,10 +93,10 @@ pub(crate) struct Site {
     /// In the store, if it can be written to.
     pub free_space: Option<u64>,
     pub gpus: Inventory,
-    /// Whether it submits to a cluster, and is not itself in a job.
     /// Whose toolkit it has, which on a login node hints at the cluster's GPUs.
     pub gpu_software: Option<Vendor>,
     pub is_store_in_home: bool,
+    /// Whether it submits to a cluster, and is not itself in a job.
     pub login_node: bool,
 }
 
@@ -145,9 +154,18 @@ impl StoreClient {
     pub async fn upload(&mut self, piece: &Blob, path: &Path, report: Reporter<'_>) -> Result<()> {
         let unreadable = format!("cannot read {}", path.display());
         let mut file = tokio::fs::File::open(path).await.context(&unreadable)?;
-        let missing: Vec<Range<u64>> = self
-            .ask(StoreRequest::Receive(piece.clone()), report)
-            .await?;
+        let mode = file
+            .metadata()
+            .await
+            .context(&unreadable)?
+            .permissions()
+            .mode();
+        // Groups differ between machines, so a file that not everyone may read becomes its owner's alone.
+        let request = StoreRequest::Receive {
+            piece: piece.clone(),
+            is_private: mode & 0o004 == 0,
+        };
+        let missing: Vec<Range<u64>> = self.ask(request, report).await?;
         let mut done = piece
             .size
             .saturating_sub(missing.iter().map(|chunk| chunk.end - chunk.start).sum());

@@ -45,9 +45,11 @@ async fn answer_requests(mut input: Input, sender: mpsc::UnboundedSender<Message
     let store = store.ok()?;
     loop {
         match sockets::receive(&mut input).await.ok()? {
-            StoreRequest::Receive(piece) => {
-                let outcome =
-                    receive(&store, &piece, &mut input, |missing| answer(Ok(missing))).await;
+            StoreRequest::Receive { piece, is_private } => {
+                let outcome = receive(&store, &piece, is_private, &mut input, |missing| {
+                    answer(Ok(missing))
+                })
+                .await;
                 answer(outcome.clone().map(|()| Value::Null))?;
                 // The rest of the file may still be on its way, and must not be read as requests.
                 outcome.ok()?;
@@ -76,10 +78,13 @@ fn survey(store: &Store, gpu_ids: &[String]) -> Site {
 
 async fn perform(store: &Store, request: StoreRequest, report: Reporter<'_>) -> Result<Value> {
     Ok(match request {
-        StoreRequest::Survey { .. } | StoreRequest::Receive(_) => {
+        StoreRequest::Survey { .. } | StoreRequest::Receive { .. } => {
             return Err(Error::new("this request is out of turn"));
         }
         StoreRequest::Locate(reference) => json!(store.locate(&reference)?),
+        StoreRequest::CheckName(word) => json!(word.check()?),
+        StoreRequest::Hash(model) => json!(os::blocking(move || model.hash()).await?),
+        StoreRequest::Stamp(model) => json!(model.stamp()),
         StoreRequest::Resolve(reference) => json!(store.resolve(&reference).await?),
         StoreRequest::Pull(source) => json!(store.pull(&source, report).await?),
         StoreRequest::Adopt(source) => json!(store.adopt(&source).await?),
@@ -93,13 +98,18 @@ async fn perform(store: &Store, request: StoreRequest, report: Reporter<'_>) -> 
         StoreRequest::Convert {
             reference,
             converter,
+            isolation,
         } => {
             let model = store
                 .locate(&reference)?
                 .context(format!("{reference} has vanished"))?;
-            json!(convert::run(store, &reference, &model, &converter, report).await?)
+            json!(convert::run(store, &reference, &model, &converter, isolation, report).await?)
         }
-        StoreRequest::Record { reference, pieces } => json!(store.record(&reference, pieces)?),
+        StoreRequest::Record {
+            reference,
+            pieces,
+            provenance,
+        } => json!(store.record(&reference, pieces, provenance)?),
         StoreRequest::Landed(reference) => json!(store.landed(&reference)?),
         StoreRequest::FindEngine(need) => json!(need.search(store).await),
         StoreRequest::Examine(program, need) => json!(need.obstacle_to(&program).await),
@@ -122,14 +132,23 @@ async fn perform(store: &Store, request: StoreRequest, report: Reporter<'_>) -> 
 async fn receive(
     store: &Store,
     piece: &Blob,
+    is_private: bool,
     input: &mut Input,
     ask_for: impl Fn(Value) -> Option<()>,
 ) -> Result<()> {
     if store.holds(piece.digest, piece.size) {
+        if is_private {
+            store.make_private(piece.digest);
+        }
         ask_for(json!([]));
         return Ok(());
     }
-    let partial = Partial::open(store, piece.digest, piece.size)?;
+    let mode = if is_private {
+        files::PRIVATE
+    } else {
+        files::DEFAULT
+    };
+    let partial = Partial::open(store, piece.digest, piece.size, mode)?;
     ask_for(json!(partial.missing));
     for chunk in &partial.missing {
         partial

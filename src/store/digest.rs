@@ -28,13 +28,19 @@ impl Digest {
             while let read @ 1.. = file.read(&mut buffer)? {
                 hasher.update(&buffer[..read]);
             }
-            Ok(Self(hasher.finalize().into()))
+            Ok(hasher.into())
         };
         hash().context(format!("cannot read {}", path.display()))
     }
 
     pub fn hex(&self) -> String {
         hex::encode(self.0)
+    }
+}
+
+impl From<Sha256> for Digest {
+    fn from(hasher: Sha256) -> Self {
+        Self(hasher.finalize().into())
     }
 }
 

@@ -15,7 +15,7 @@ const TEMPLATE: &str = "chat_template.jinja";
 const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 /// The names that the layers of an Ollama model get.
 pub(super) const MODELFILE_TEMPLATE: &str = "template";
-pub(super) const MODELFILE_PARAMETERS: &str = "parameters.json";
+pub(crate) const MODELFILE_PARAMETERS: &str = "parameters.json";
 pub(super) const MODELFILE_CONFIG: &str = "ollama.json";
 pub(super) const LARGEST: u64 = 16 << 20;
 

@@ -11,7 +11,7 @@ use super::partial::{self, Partial};
 use super::web::{self, Web};
 use super::{Blob, Digest, Progress, Remote, Reporter, Source, Store, Stored, elsewhere};
 use crate::error::{Context, Error, Hint, Result};
-use crate::os::{self, lock};
+use crate::os::{self, files, lock};
 use crate::types::units::Span;
 
 const PARALLEL_RANGES: usize = 4;
@@ -36,7 +36,7 @@ impl Store {
                 };
                 pieces.push(file.as_blob(digest));
             }
-            self.record(&source.reference, pieces)?;
+            self.record(&source.reference, pieces, source.provenance.clone())?;
 
             let mut needed = Vec::new();
             for file in &source.files {
@@ -69,15 +69,15 @@ impl Store {
                 _ => return Ok(None),
             }
         }
-        self.record(&source.reference, pieces)?;
+        self.record(&source.reference, pieces, source.provenance.clone())?;
         self.landed(&source.reference).map(Some)
     }
 
     fn has_begun(&self, digest: Digest) -> bool {
-        let transfers = os::files::entries(&self.root.join("partial"));
+        let transfers = files::entries(&self.root.join("partial"));
         transfers
             .iter()
-            .any(|path| os::files::name(path).starts_with(&digest.hex()))
+            .any(|path| files::name(path).starts_with(&digest.hex()))
     }
 
     /// Whether the store has this file, or can link to a copy that is already on the machine.
@@ -109,6 +109,7 @@ impl Store {
             self,
             file.digest.unwrap_or_else(|| Digest::of(&file.url)),
             file.size,
+            files::DEFAULT,
         )?;
         let tell = || {
             report(Progress {

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use crate::error::{Context, Error, Result};
+use crate::types::Sampling;
 
 /// Real headers, whose bulk is the vocabulary, stay under 20 MiB.
 pub(super) const LONGEST_HEADER: u64 = 128 << 20;
@@ -17,12 +18,14 @@ const LONGEST_KEPT: u64 = 512;
 const LONGEST_TEMPLATE: u64 = 256 << 10;
 const ARCHITECTURE: &str = "general.architecture";
 const TEMPLATE: &str = "tokenizer.chat_template";
+const FLOAT: u32 = 6;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
 #[derive(Debug)]
 enum Value {
     Number(u64),
+    Float(f32),
     /// With the bytes that it takes in the file, its length included.
     Text(String, Range<u64>),
     Numbers(Vec<u64>),
@@ -116,6 +119,27 @@ impl Header {
             Value::Number(number) => Some(*number),
             _ => None,
         }
+    }
+
+    /// llama.cpp's converter copies these from the model's `generation_config.json`.
+    pub fn sampling(&self) -> Sampling {
+        Sampling::from_fn(|name| {
+            let key = match name {
+                "temperature" => "temp",
+                "repeat_penalty" => "penalty_repeat",
+                same => same,
+            };
+            match self.values.get(&format!("general.sampling.{key}"))? {
+                // By way of its text, it gains no digits.
+                Value::Float(number) => number
+                    .to_string()
+                    .parse()
+                    .ok()
+                    .filter(|number: &f64| number.is_finite()),
+                Value::Number(bits) => Some((*bits as i32).into()),
+                _ => None,
+            }
+        })
     }
 
     /// One element of a list that has a value for each layer.
@@ -269,6 +293,9 @@ impl<R: Read> Reader<R> {
                     .skip(length.saturating_mul(width(kind)? as u64))
                     .map(|()| Value::Skipped { length }),
             },
+            FLOAT => self
+                .integer(4)
+                .map(|bits| Value::Float(f32::from_bits(bits as u32))),
             _ => self.integer(width(kind)?).map(Value::Number),
         }
     }

@@ -52,6 +52,21 @@ impl Repository {
         })
     }
 
+    /// The commit that a revision is at. `None` from a mirror that does not tell.
+    pub async fn commit(web: &Web, repo: &str, revision: Option<&str>) -> Option<String> {
+        #[derive(Deserialize)]
+        struct Revision {
+            sha: String,
+        }
+        let revision = revision.unwrap_or("main").replace('/', "%2F");
+        let url = format!(
+            "{}/api/models/{repo}/revision/{revision}",
+            web.origins.hub()
+        );
+        let response = web.get(&url, &[]).await.ok()?;
+        Some(web::json::<Revision>(response).await.ok()?.sha)
+    }
+
     pub fn paths(&self) -> Vec<String> {
         self.entries
             .iter()

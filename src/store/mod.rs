@@ -11,6 +11,7 @@
 //!
 //! Nothing here takes a lock, since cluster file systems may have none. Everything lands by rename.
 
+mod bare_word;
 mod choice;
 mod digest;
 pub(crate) mod documents;
@@ -22,6 +23,7 @@ mod hub;
 pub(crate) mod modelfile;
 mod outline;
 pub(crate) mod partial;
+mod pushed;
 pub(crate) mod registry;
 mod resolve;
 mod shape;
@@ -34,6 +36,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::bare_word::BareWord;
 pub(crate) use self::choice::SAFETENSORS;
 pub(crate) use self::digest::Digest;
 pub(crate) use self::outline::Outline;
@@ -41,7 +44,7 @@ pub(crate) use self::resolve::{Remote, Source};
 #[cfg(test)]
 pub(crate) use self::shape::tests::{of_config as shape_of_config, shape as shape_for_tests};
 pub(crate) use self::shape::{Estimate, Shape};
-pub(crate) use self::stored::{File, Stored};
+pub(crate) use self::stored::{File, Provenance, Stored};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::{self, files};
 use crate::types::status::Event;
@@ -123,6 +126,8 @@ pub(crate) struct Blob {
 struct Record {
     reference: Reference,
     pieces: Vec<Blob>,
+    #[serde(flatten)]
+    provenance: Provenance,
 }
 
 #[derive(Clone)]
@@ -204,7 +209,7 @@ impl Store {
                 .or_else(|| elsewhere::find(reference, &self.model_dirs)));
         };
         match folder::model_at(&files::expand(path)?)? {
-            None if !path.starts_with('/') => Ok(self.recorded(&reference.once_pushed())),
+            None => self.pushed(reference),
             found => Ok(found),
         }
     }
@@ -225,7 +230,12 @@ impl Store {
     }
 
     /// Notes a model's files, before they arrive so that nobody prunes them meanwhile.
-    pub fn record(&self, reference: &Reference, pieces: Vec<Blob>) -> Result<()> {
+    pub fn record(
+        &self,
+        reference: &Reference,
+        pieces: Vec<Blob>,
+        provenance: Provenance,
+    ) -> Result<()> {
         if let Some(piece) = pieces
             .iter()
             .find(|piece| !piece.name.split('/').all(is_plain))
@@ -247,6 +257,7 @@ impl Store {
         let record = Record {
             reference: reference.clone(),
             pieces,
+            provenance,
         };
         files::write_json(&folder.join(RECORD), &record, files::SHARED)?;
         self.release(

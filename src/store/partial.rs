@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::Write;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -90,7 +90,7 @@ pub(crate) struct Partial {
 
 impl Partial {
     /// Reserves the whole file's space at once, which is also how a quota is found out before a long download.
-    pub fn open(store: &Store, key: Digest, size: u64) -> Result<Self> {
+    pub fn open(store: &Store, key: Digest, size: u64, mode: u32) -> Result<Self> {
         let workspace = Workspace::claim(store, &key.hex())?;
         let path = workspace.0.join(DATA);
         // A purge may have taken the data and left the notes.
@@ -105,7 +105,7 @@ impl Partial {
         if done.is_empty() {
             fs::remove_file(workspace.0.join(DONE)).ok();
         }
-        let data = reserve(store, &path, size).inspect_err(|_| workspace.remove())?;
+        let data = reserve(store, &path, size, mode).inspect_err(|_| workspace.remove())?;
         let missing: Vec<_> = chunks(size)
             .filter(|chunk| !done.contains(&chunk.start))
             .collect();
@@ -187,7 +187,7 @@ pub(super) fn chunks(size: u64) -> impl Iterator<Item = Range<u64>> {
         .map(move |start| start..size.min(start + CHUNK))
 }
 
-fn reserve(store: &Store, path: &Path, size: u64) -> Result<File> {
+fn reserve(store: &Store, path: &Path, size: u64, mode: u32) -> Result<File> {
     let no_room = format!(
         "there is no room for {} in {}",
         Size(size).rounded(),
@@ -197,7 +197,9 @@ fn reserve(store: &Store, path: &Path, size: u64) -> Result<File> {
         .create(true)
         .write(true)
         .truncate(false)
+        .mode(mode)
         .open(path)
+        .and_then(|file| files::restrict(&file, mode).map(|()| file))
         .context(&no_room)
         .hint(ROOM_HINT)?;
     store.check_room(size.saturating_sub(file.metadata().context(&no_room)?.len()))?;

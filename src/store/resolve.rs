@@ -7,7 +7,7 @@ use super::documents::{Documents, is_document};
 use super::gguf::{self, Header};
 use super::hub::Repository;
 use super::web::{self, Web};
-use super::{Digest, FileKind, Outline, Reference, Store, choice, registry};
+use super::{Digest, FileKind, Outline, Provenance, Reference, Store, choice, registry};
 use crate::error::{Context, Error, Kind, Result};
 use crate::os;
 
@@ -30,12 +30,14 @@ pub(crate) struct Source {
     pub reference: Reference,
     pub files: Vec<Remote>,
     pub outline: Outline,
+    pub provenance: Provenance,
 }
 
 impl Store {
     pub async fn resolve(&self, reference: &Reference) -> Result<Source> {
         let look_up = async {
             let web = self.web()?;
+            let mut provenance = Provenance::default();
             let (files, header) = match reference {
                 Reference::Path(path) => return Err(super::no_such_file(path, &os::hostname())),
                 Reference::Hub {
@@ -45,6 +47,7 @@ impl Store {
                 } => {
                     let listed = Repository::list(&web, repo, revision.as_deref()).await;
                     let repository = listed.map_err(|error| self.with_cached_names(error, repo))?;
+                    provenance.revision = Repository::commit(&web, repo, revision.as_deref()).await;
                     choose_by_header(&web, repo, &repository, quant.as_deref()).await?
                 }
                 Reference::Ollama {
@@ -64,6 +67,7 @@ impl Store {
                 reference: reference.clone(),
                 files,
                 outline,
+                provenance,
             })
         };
         look_up.await.context(format!("cannot get {reference}"))
@@ -94,9 +98,7 @@ fn with_other_readings(error: Error, web: &Web, namespace: &str, model: &str, ta
     } else {
         format!("{namespace}/{model}")
     };
-    if std::path::Path::new(&written).is_dir() {
-        return error.rehinted(format!("for the folder of that name, write ./{written}"));
-    }
+
     if !is_bare {
         let quant = if tag == "latest" {
             String::new()

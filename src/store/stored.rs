@@ -2,15 +2,20 @@
 
 use std::fs;
 use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use super::documents::{self, Documents, is_document};
 use super::gguf::Header;
-use super::{Digest, FileKind, Outline};
+use super::modelfile::Modelfile;
+use super::{Digest, FileKind, Outline, read_record};
 use crate::error::{Context, Hint, Result};
 use crate::os::files;
+use crate::types::Sampling;
+
+const GENERATION_CONFIG: &str = "generation_config.json";
 
 /// A file that is on this machine. Its digest is unknown only if it is the user's own.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,6 +38,27 @@ impl File {
         })
     }
 
+    /// Whether other users are kept from reading it.
+    pub fn is_private(&self) -> bool {
+        !fs::metadata(&self.path).is_ok_and(|file| file.permissions().mode() & 0o004 != 0)
+    }
+
+    /// Notes and results may be saved in a model's folder, and are no part of it.
+    fn defines_model(&self) -> bool {
+        let starts = [
+            "tokenizer",
+            "special_tokens",
+            "added_tokens",
+            "vocab",
+            "merges",
+        ];
+        is_document(self.role, &self.name)
+            || self.name.ends_with(".safetensors")
+            || self.name.ends_with("/config.json")
+            || self.name == GENERATION_CONFIG
+            || starts.iter().any(|start| self.name.starts_with(start))
+    }
+
     fn read_as_document(&self) -> Result<(String, Vec<u8>)> {
         let mut bytes = Vec::new();
         let read = fs::File::open(&self.path)
@@ -43,11 +69,43 @@ impl File {
     }
 }
 
+/// Where a copy of a model came from, beyond its name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Provenance {
+    /// The commit of the hub's repository.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<String>,
+    /// The fingerprint of the files that were pushed, on their own machine.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pushed_from: Option<String>,
+}
+
+impl Provenance {
+    /// From the store's record beside a file, or from its place in the hub's cache.
+    fn of(file: &File) -> Self {
+        if let Some(record) = file.path.parent().and_then(read_record) {
+            return record.provenance;
+        }
+        let snapshot = file.path.ancestors().find(|folder| {
+            folder
+                .parent()
+                .is_some_and(|all| all.ends_with("snapshots"))
+        });
+        let is_commit =
+            |name: &String| name.len() == 40 && name.chars().all(|c| c.is_ascii_hexdigit());
+        Self {
+            revision: snapshot.map(files::name).filter(is_commit),
+            pushed_from: None,
+        }
+    }
+}
+
 /// A model whose files are all on this machine.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Stored {
     pub files: Vec<File>,
     pub outline: Outline,
+    pub provenance: Provenance,
 }
 
 impl Stored {
@@ -70,7 +128,12 @@ impl Stored {
         let size = files.iter().map(|file| file.size).sum();
         let outline = Outline::of(names, headers.first(), &documents, size);
         let outline = outline.context(format!("cannot use {}", path_of(&files).display()))?;
-        Ok(Self { files, outline })
+        let provenance = files.first().map(Provenance::of).unwrap_or_default();
+        Ok(Self {
+            files,
+            outline,
+            provenance,
+        })
     }
 
     pub fn file(&self, role: FileKind) -> Option<&File> {
@@ -87,6 +150,44 @@ impl Stored {
             .file_named(name)
             .and_then(|file| file.read_as_document().ok());
         Documents::from_iter(document).json(name)
+    }
+
+    /// How its own files say that tokens are to be drawn.
+    pub fn sampling(&self) -> Result<Sampling> {
+        let generation = self.json(GENERATION_CONFIG);
+        let mut sampling = Sampling::from_fn(|name| generation[name].as_f64());
+        if let Some(weights) = self.file(FileKind::Weights) {
+            sampling = Header::of_file(&weights.path)?.sampling();
+        }
+        let parameters = Modelfile::of(self)?.parameters;
+        Ok(Sampling::from_fn(|name| parameters.get(name)?.as_f64()).or(sampling))
+    }
+
+    /// That of its first GGUF file. For safetensors, that of the list which `sha256sum` prints for the files that
+    /// define the model, sorted by name. `None` if the files would have to be read.
+    pub fn digest(&self) -> Option<Digest> {
+        self.digest_by(|file| file.digest.ok_or(())).ok()
+    }
+
+    /// Its [`digest`](Self::digest), reading the files that it takes.
+    pub fn hash(&self) -> Result<Digest> {
+        self.digest_by(|file| file.digest.map_or_else(|| Digest::of_file(&file.path), Ok))
+    }
+
+    fn digest_by<E>(&self, digest_of: impl Fn(&File) -> Result<Digest, E>) -> Result<Digest, E> {
+        if let Some(weights) = self.file(FileKind::Weights) {
+            return digest_of(weights);
+        }
+        let mut files: Vec<_> = self
+            .files
+            .iter()
+            .filter(|file| file.defines_model())
+            .collect();
+        files.sort_by_key(|file| &file.name);
+        let line = |file: &File| Ok(format!("{}  {}\n", digest_of(file)?.hex(), file.name));
+        Ok(Digest::of(
+            files.into_iter().map(line).collect::<Result<String, E>>()?,
+        ))
     }
 
     /// The path to give an engine.

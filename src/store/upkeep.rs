@@ -103,7 +103,7 @@ pub struct Removed {
     pub bytes: u64,
 }
 
-fn records_in(store: &Path) -> Vec<(PathBuf, Record)> {
+pub(super) fn records_in(store: &Path) -> Vec<(PathBuf, Record)> {
     let folders = files::entries(&store.join("models")).into_iter();
     folders
         .filter_map(|folder| read_record(&folder).map(|record| (folder, record)))
@@ -384,6 +384,22 @@ impl Store {
             fs::remove_file(link_path(folder, piece)).ok();
         }
         self.drop_unrecorded(had.iter().map(|piece| piece.digest).collect());
+    }
+
+    /// Closes a file that has been pushed again from a private one, unless a download has the same contents.
+    pub fn make_private(&self, digest: Digest) {
+        let is_download = |record: &Record| !matches!(record.reference, Reference::Path(_));
+        let mut records = self.records().into_iter().map(|(_, record)| record);
+        let is_public = records.any(|record| {
+            is_download(&record) && record.pieces.iter().any(|piece| piece.digest == digest)
+        });
+        if !is_public && !self.blob(digest).is_symlink() {
+            fs::set_permissions(
+                self.blob(digest),
+                std::os::unix::fs::PermissionsExt::from_mode(files::PRIVATE),
+            )
+            .ok();
+        }
     }
 
     /// Removes those of these files that no model needs. Of a file outside the store, only our link to it goes.

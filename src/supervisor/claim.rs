@@ -1,5 +1,6 @@
 //! Taking an endpoint's name and its port, for a new endpoint or for one that has lost its supervisor.
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::folder::Folder;
@@ -12,6 +13,7 @@ use crate::error::{Error, Result};
 use crate::gateway::listener::Listener;
 use crate::gateway::server;
 use crate::os::clock::Reading;
+use crate::os::files;
 use crate::os::process::Process;
 use crate::types::status::State;
 use crate::types::units::Port;
@@ -24,6 +26,10 @@ pub(crate) enum Assignment {
         desired: Box<DesiredState>,
         /// About flags that mean nothing on its target.
         warnings: Vec<String>,
+        /// Set if the user chose its name. It then takes over the keys and the batches of the last endpoint of that name
+        /// here, unless that started before this time: a later one elsewhere may have had keys removed.
+        #[serde(default)]
+        inherits_since: Option<Timestamp>,
     },
     /// A detached endpoint, on its old port unless another is given.
     Attach { name: String, port: Option<Port> },
@@ -63,9 +69,28 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
     }
     let port = port_for(&assignment, existing.as_ref());
     let is_new = existing.is_none();
+    let inherits = match (&assignment, folder.read()?) {
+        (
+            Assignment::Serve {
+                inherits_since: Some(since),
+                ..
+            },
+            Some(last),
+        ) => last
+            .status
+            .history
+            .first()
+            .is_some_and(|start| start.at >= *since),
+        _ => false,
+    };
     let (mut record, mut warnings) = match (existing, assignment) {
         (Some(record), _) => (record, Vec::new()),
-        (None, Assignment::Serve { desired, warnings }) => (Record::new(*desired), warnings),
+        (
+            None,
+            Assignment::Serve {
+                desired, warnings, ..
+            },
+        ) => (Record::new(*desired), warnings),
         (None, Assignment::Attach { name, .. }) => {
             let error = Error::new(format!("the endpoint {name} has ended"));
             return Err(error.with_hint("`llmjob status` says why; serve it again"));
@@ -82,7 +107,13 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
     };
     let ports = Ports::around(listener, &record.desired, &secrets, &folder.trust())?;
     if is_new {
-        folder.begin(home, &secrets)?;
+        if !inherits && !files::entries(&folder.keys()).is_empty() {
+            warnings.push(format!(
+                "the personal keys of an earlier {} do not open this one: keys carry over only under --name, on the same machine",
+                folder.name()
+            ));
+        }
+        folder.begin(home, &secrets, inherits)?;
     }
     warnings.extend(ports.warning);
     folder.channel().clear();

@@ -24,6 +24,7 @@ pub(crate) const NO_ENDPOINT_HINT: &str = "start one with `llmjob serve MODEL`";
 const BATCHES: &str = "batches";
 const HISTORY: &str = "history.json";
 const KEYS: &str = "keys";
+const PEOPLE: &str = "people";
 const LEASE: &str = "lease";
 const TLS: &str = "tls";
 const LOCATOR: &str = "target.json";
@@ -204,9 +205,9 @@ impl Folder {
         ))
     }
 
-    /// Makes room for a new endpoint under this name, and keeps the last one's record. Its batches, personal
-    /// keys and certificate carry over.
-    pub(super) fn begin(&self, home: &Home, secrets: &Secrets) -> Result<()> {
+    /// Makes room for a new endpoint under this name, and archives the last one's record. Its certificate and its
+    /// owner's batches carry over. So do other people's keys and batches, if the new one `inherits` them.
+    pub(super) fn begin(&self, home: &Home, secrets: &Secrets, inherits: bool) -> Result<()> {
         fs::remove_file(self.path.join(LOCATOR)).ok();
         self.channel().clear();
         if self.path.join(STATE).exists() {
@@ -215,6 +216,13 @@ impl Folder {
                     .join("archive")
                     .join(format!("{}-{}", self.name(), os::random_hex(4)?));
             files::private_folder(&archive)?;
+            let personal = [self.keys(), self.batches().join(PEOPLE)];
+            for path in personal.iter().filter(|path| !inherits && path.exists()) {
+                let moved = fs::rename(path, archive.join(files::name(path)));
+                moved
+                    .context(format!("cannot move {}", path.display()))
+                    .hint(files::SPACE_HINT)?;
+            }
             for path in files::entries(&self.path) {
                 let moved = match files::name(&path).as_str() {
                     LOCK | LEASE | BATCHES | KEYS | TLS => continue,
@@ -324,7 +332,7 @@ impl Folder {
     }
 
     pub(super) fn batches_of(&self, person: &str) -> PathBuf {
-        self.batches().join("people").join(person.to_lowercase())
+        self.batches().join(PEOPLE).join(person.to_lowercase())
     }
 
     /// The jobs' output.

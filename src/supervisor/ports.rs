@@ -54,7 +54,7 @@ impl Ports {
             warning = trust.warning_for(&host)?;
         } else if options.is_public() {
             warning =
-                Some("keys and prompts cross the network in the clear: --tls encrypts them".into());
+                Some("keys and prompts cross the network in the clear, since TLS is off".into());
         }
         let scheme = if options.uses_tls() { "https" } else { "http" };
         let mut ports = Self {

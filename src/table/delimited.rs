@@ -24,6 +24,8 @@ pub(super) struct Layout {
     delimiter: u8,
     pub title_rows: usize,
     pub empty_rows: usize,
+    /// The first empty line between two rows.
+    pub first_gap: Option<u64>,
     width: usize,
 }
 
@@ -77,17 +79,19 @@ pub(super) fn survey(
         Sample { delimiter, rows }
     };
     let samples: Vec<_> = delimiters.into_iter().map(sample).collect();
+    if reading.skipped_rows.is_none() {
+        check_is_no_markdown(&String::from_utf8_lossy(&start))?;
+    }
     let found = header::find(&samples, needed, reading.skipped_rows)?;
-    if !reading.ignores_quotes {
-        let text = BufReader::new(open_text(path, reading)?);
-        let stray = quotes::first_stray(text, found.delimiter, found.offset);
-        if let Some(line) = stray
-            .context("reading it failed")
-            .hint("check the disk that it is on")?
-        {
-            let problem = format!("line {line} opens a quote that does not end with its cell");
-            return Err(Error::new(problem).with_hint(QUOTE_HINT));
-        }
+    let text = BufReader::new(open_text(path, reading)?);
+    let quote = (!reading.ignores_quotes).then_some(b'"');
+    let findings = quotes::scan(text, found.delimiter, quote, found.offset);
+    let findings = findings
+        .context("reading it failed")
+        .hint("check the disk that it is on")?;
+    if let Some(line) = findings.stray_quote {
+        let problem = format!("line {line} opens a quote that does not end with its cell");
+        return Err(Error::new(problem).with_hint(QUOTE_HINT));
     }
     let names = header::distinct(found.names, reading.renames_duplicates)?;
     let mut layout = Layout {
@@ -95,14 +99,50 @@ pub(super) fn survey(
         delimiter: found.delimiter,
         title_rows: found.position,
         empty_rows: 0,
+        first_gap: findings.first_gap,
         width: names.len(),
     };
-    layout.empty_rows = records(path, &layout)?
-        .map_while(std::result::Result::ok)
-        .filter(|record| is_empty_row(record, layout.width))
-        .count();
+    for record in records(path, &layout)?.map_while(std::result::Result::ok) {
+        layout.empty_rows += usize::from(is_empty_row(&record, layout.width));
+        if record.len() == 1 && is_fence(&String::from_utf8_lossy(&record[0])) {
+            return Err(fence_on_line(
+                record.position().map_or(0, csv::Position::line),
+            ));
+        }
+    }
     let columns = names.into_iter().map(|name| Column::new(name, Type::Text));
     Ok((columns.collect(), layout))
+}
+
+/// A line of three backticks or tildes, perhaps with the name of a language.
+fn is_fence(line: &str) -> bool {
+    let line = line.trim();
+    let language = line.trim_start_matches(['`', '~']);
+    line.len() - language.len() >= 3 && language.chars().all(|c| c.is_ascii_alphanumeric())
+}
+
+fn fence_on_line(number: u64) -> Error {
+    Error::new(format!(
+        "line {number} is a Markdown fence, as around a table that was copied from a chat"
+    ))
+    .with_hint("remove both lines of backticks, and any text outside them")
+}
+
+/// Only the lines before any quote are looked at, since a quoted cell may hold Markdown of its own.
+fn check_is_no_markdown(start: &str) -> Result<()> {
+    let unquoted = start.split('"').next().unwrap_or_default();
+    for (number, line) in (1..).zip(unquoted.lines().take(SAMPLE_ROWS)) {
+        if is_fence(line) {
+            return Err(fence_on_line(number));
+        }
+        if line.contains('|') && line.contains("---") && line.chars().all(|c| "|-: ".contains(c)) {
+            return Err(Error::new(format!(
+                "it is a Markdown table, with a rule on line {number}"
+            ))
+            .with_hint("save it as CSV, or remove that line"));
+        }
+    }
+    Ok(())
 }
 
 fn is_blank(cell: &[u8]) -> bool {

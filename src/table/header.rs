@@ -1,7 +1,11 @@
 //! Finding a table's header among its first rows, and with it the delimiter.
+//!
+//! Both are found from the table's shape. The names that the prompt needs can keep a row from being passed over as a
+//! title, but are never searched for: a cell further down may hold the same word.
 
-use std::cmp::Reverse;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use std::ops::RangeFrom;
 
 use csv::StringRecord;
 
@@ -29,86 +33,172 @@ fn width(row: &StringRecord) -> usize {
     row.len() - blank.count()
 }
 
-/// The first row that has the needed names, and is as wide as the rows beneath it. If none has them, it is the likeliest
-/// header, whose names the user can then be told. Of equal samples the first wins.
+fn has(row: &StringRecord, name: &str) -> bool {
+    row.iter().any(|cell| cell.trim() == name.trim())
+}
+
+impl Sample {
+    /// Each with its position.
+    fn filled_rows(&self) -> impl Iterator<Item = (usize, &StringRecord)> + Clone {
+        self.rows
+            .iter()
+            .enumerate()
+            .filter(|(_, row)| width(row) > 0)
+    }
+
+    /// How many cells most rows have, of those that this delimiter splits, and how many rows have that many.
+    /// `None` if it splits only the odd row, as a comma does in a column of sentences.
+    fn usual_length(&self) -> Option<(usize, usize)> {
+        let mut counts = BTreeMap::new();
+        for (_, row) in self.filled_rows().filter(|(_, row)| row.len() > 1) {
+            *counts.entry(row.len()).or_insert(0) += 1;
+        }
+        let (length, count) = counts.into_iter().max_by_key(|(_, count)| *count)?;
+        let from_first = self
+            .filled_rows()
+            .skip_while(|(_, row)| row.len() != length)
+            .count();
+        let splits_first = self
+            .filled_rows()
+            .next()
+            .is_some_and(|(_, row)| row.len() > 1);
+        (splits_first || (count > 1 && count * 2 > from_first)).then_some((length, count))
+    }
+
+    /// The first row that is no title. A title has fewer cells than the table, or leaves half of them empty, or reads
+    /// as prose or as a date where the next row does not.
+    fn header_position(&self) -> Option<usize> {
+        let mut rows = self.filled_rows();
+        let Some((length, _)) = self.usual_length() else {
+            return rows.next().map(|(position, _)| position);
+        };
+        let usual_rows = rows.clone().filter(|(_, row)| row.len() == length);
+        let table_width = usual_rows.map(|(_, row)| width(row)).max().unwrap_or(0);
+        let is_full = |row: &StringRecord| {
+            // pandas gives its index no name.
+            let names = 1 + row
+                .iter()
+                .skip(1)
+                .filter(|cell| !cell.trim().is_empty())
+                .count();
+            row.len() >= length && names * 2 > table_width
+        };
+        let mut full_rows = rows.clone().filter(|(_, row)| is_full(row));
+        let is_prose = |row: &StringRecord| {
+            row.iter()
+                .any(|cell| cell.starts_with(|c: char| c == ' ' || c.is_ascii_digit()))
+        };
+        match (full_rows.next(), full_rows.next()) {
+            (Some((_, first)), Some((next, second)))
+                if is_prose(first) && !is_prose(second) && width(second) == table_width =>
+            {
+                Some(next)
+            }
+            (first, _) => first.or_else(|| rows.next()).map(|(position, _)| position),
+        }
+    }
+
+    fn header_at(&self, position: usize) -> Header {
+        let row = &self.rows[position];
+        // A column may have no name, and still hold something.
+        let widest = self.rows[position..].iter().map(width).max().unwrap_or(0);
+        Header {
+            delimiter: self.delimiter,
+            position,
+            offset: row.position().map_or(0, csv::Position::byte),
+            names: row.iter().take(widest).map(String::from).collect(),
+        }
+    }
+}
+
+/// Of samples that are equally good, the first wins.
 pub(super) fn find(
     samples: &[Sample],
     needed: &[&str],
     given_position: Option<usize>,
 ) -> Result<Header> {
-    let mut candidates = Vec::new();
-    for sample in samples {
-        for (position, row) in sample.rows.iter().enumerate() {
-            if width(row) == 0 || given_position.is_some_and(|given| given != position) {
-                continue;
-            }
-            let known_names = needed.iter().filter(|name| has(row, name)).count();
-            let beneath = &sample.rows[position + 1..];
-            let as_wide = beneath
-                .iter()
-                .filter(|below| below.len() == row.len() && width(below) <= width(row));
-            let fitting_rows = if width(row) > 1 || known_names > 0 {
-                1 + as_wide.count()
-            } else {
-                0
-            };
-            let rank = (Reverse((known_names, fitting_rows, width(row))), position);
-            candidates.push((rank, sample));
-        }
-    }
-    let best = candidates.into_iter().min_by_key(|(rank, _)| *rank);
-    let Some(((_, position), sample)) = best else {
-        return Err(match given_position {
-            None => {
-                Error::new("it is empty").with_hint("a table has a header, and rows beneath it")
-            }
-            Some(count) => Error::new(format!("it has no header after {count} rows"))
-                .with_hint("correct --skip-rows, which does not count empty lines"),
+    if let Some(position) = given_position {
+        return at(samples, needed, position).ok_or_else(|| {
+            Error::new(format!("it has no header after {position} rows"))
+                .with_hint("correct --skip-rows, which does not count empty lines")
         });
-    };
-    let row = &sample.rows[position];
-    if given_position.is_none() {
-        check_is_no_data(row, &sample.rows[..position], needed)?;
     }
-    // A column may have no name, and still hold something.
-    let widest = sample.rows[position..].iter().map(width).max().unwrap_or(0);
-    Ok(Header {
-        delimiter: sample.delimiter,
-        position,
-        offset: row.position().map_or(0, csv::Position::byte),
-        names: row.iter().take(widest).map(String::from).collect(),
-    })
-}
-
-fn has(row: &StringRecord, name: &str) -> bool {
-    row.iter().any(|cell| cell.trim() == name.trim())
-}
-
-/// A cell may happen to hold the name that the user has misspelt. A title is narrower than a header, or reads as prose
-/// or as a date.
-fn check_is_no_data(row: &StringRecord, above: &[StringRecord], needed: &[&str]) -> Result<()> {
-    let could_be_name = |cell: &str| !cell.starts_with(|c: char| c == ' ' || c.is_ascii_digit());
-    let names = width(row).max(2);
-    let could_be_header = |other: &&StringRecord| {
-        // pandas gives its index no name.
-        let filled = other.iter().skip(1).filter(|cell| !cell.is_empty());
-        1 + filled.count() >= names && other.iter().all(could_be_name)
-    };
-    let Some(other) = above.iter().find(could_be_header) else {
-        return Ok(());
-    };
-    let Some(name) = needed
-        .iter()
-        .find(|name| has(row, name) && !has(other, name))
+    let regularity =
+        |sample: &&Sample| sample.usual_length().map(|(length, count)| (count, length));
+    let best = samples.iter().rev().max_by_key(regularity);
+    let Some((sample, position)) =
+        best.and_then(|sample| Some((sample, sample.header_position()?)))
     else {
-        return Ok(());
+        return Err(
+            Error::new("it is empty").with_hint("a table has a header, and rows beneath it")
+        );
     };
-    let count = above.len();
-    Err(Error::new(format!("it has no column {name:?}")).with_hint(format!(
+    let header = &sample.rows[position];
+    let Some(first) = needed.first() else {
+        return Ok(sample.header_at(position));
+    };
+
+    if needed.iter().all(|name| has(header, name)) {
+        let has_like = |row: &StringRecord| {
+            row.iter()
+                .any(|cell| cell.trim().to_lowercase() == first.trim().to_lowercase())
+        };
+        let Some(other) = sample.rows[..position].iter().position(has_like) else {
+            return Ok(sample.header_at(position));
+        };
+        return Err(Error::new(format!(
+            "its header could be row {} or row {}",
+            other + 1,
+            position + 1
+        ))
+        .with_hint(format!(
+            "give --skip-rows {other} or --skip-rows {position}"
+        )));
+    }
+    // Taking an earlier row, or another delimiter, loses nothing.
+    let mut earlier = (0..=position).filter_map(|position| at(samples, needed, position));
+    if let Some(header) = earlier.find(|header| {
+        needed
+            .iter()
+            .all(|name| header.names.iter().any(|known| known.trim() == name.trim()))
+    }) {
+        return Ok(header);
+    }
+    let missing = needed
+        .iter()
+        .find(|name| !has(header, name))
+        .unwrap_or(first);
+    let Some(lower) = sample
+        .rows
+        .iter()
+        .skip(position + 1)
+        .position(|row| has(row, missing))
+    else {
+        return Ok(sample.header_at(position));
+    };
+    let count = position + 1 + lower;
+    Err(Error::new(format!("it has no column {missing:?}")).with_hint(format!(
         "its columns are {}; if its header is rather row {}, which has that name, give --skip-rows {count}",
-        listed(other.iter()),
+        listed(header.iter()),
         count + 1,
     )))
+}
+
+/// This row as a header, with the delimiter that gives it most of the needed names, or else most cells.
+fn at(samples: &[Sample], needed: &[&str], position: usize) -> Option<Header> {
+    let rank = |sample: &&Sample| {
+        let row = sample.rows.get(position).filter(|row| width(row) > 0)?;
+        Some((
+            needed.iter().filter(|name| has(row, name)).count(),
+            width(row),
+        ))
+    };
+    let best = samples
+        .iter()
+        .rev()
+        .max_by_key(rank)
+        .filter(|sample| rank(sample).is_some());
+    best.map(|sample| sample.header_at(position))
 }
 
 /// For a message. What cannot be seen, such as a no-break space, is spelt out.
@@ -125,6 +215,7 @@ pub(crate) fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
 pub(super) fn distinct(names: Vec<String>, may_rename: bool) -> Result<Vec<String>> {
     let given: HashSet<_> = names.iter().cloned().collect();
     let mut taken = HashSet::new();
+    let mut numbers: HashMap<String, RangeFrom<u64>> = HashMap::new();
     let mut distinct = Vec::new();
     for mut name in names {
         if taken.contains(name.trim()) {
@@ -132,7 +223,8 @@ pub(super) fn distinct(names: Vec<String>, may_rename: bool) -> Result<Vec<Strin
                 let hint = format!("give --rename-duplicates, which calls the second one {name}.1");
                 return Err(Error::new(format!("it has two columns called {name}")).with_hint(hint));
             }
-            let mut numbered = (1..).map(|number| format!("{name}.{number}"));
+            let unused = numbers.entry(name.trim().into()).or_insert(1..);
+            let mut numbered = unused.map(|number| format!("{name}.{number}"));
             let free = numbered.find(|other| !taken.contains(other) && !given.contains(other));
             name = free.unwrap_or_default();
         }

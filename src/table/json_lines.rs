@@ -1,6 +1,6 @@
 //! A table with a JSON object for each row.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{BufReader, BufWriter, Write};
 use std::path::Path;
@@ -60,15 +60,22 @@ fn type_of(json: &[u8]) -> Option<Type> {
     }
 }
 
-/// Every key that any row has, in the order in which they first appear. Mixed values make a column of text.
+/// Every key that any row has, in the order in which they first appear. Mixed values make a column of text, and so do
+/// numbers that a float would round.
 pub(super) fn survey(path: &Path, reading: &Reading) -> Result<Vec<Column>> {
     let mut names = Vec::new();
+    let mut beyond_floats = HashSet::new();
     let mut types: HashMap<String, Option<Type>> = HashMap::new();
     for fields in objects(path, reading)? {
         let fields = fields?;
         for (name, json) in fields.in_written_order() {
             if !types.contains_key(name) {
                 names.push(name.to_owned());
+            }
+            if matches!(json, [b'-' | b'0'..=b'9', ..])
+                && !Type::Number.can_hold(&Cell::of_json(json))
+            {
+                beyond_floats.insert(name.to_owned());
             }
             let known = types.entry(name.into()).or_default();
             *known = match (*known, type_of(json)) {
@@ -85,7 +92,11 @@ pub(super) fn survey(path: &Path, reading: &Reading) -> Result<Vec<Column>> {
             return Err(Error::new(problem).with_hint("give every row the same keys"));
         }
     }
-    let column = |name: &String| Column::new(name, types[name].unwrap_or(Type::Text));
+    let column = |name: &String| {
+        let holds =
+            types[name].filter(|holds| *holds != Type::Number || !beyond_floats.contains(name));
+        Column::new(name, holds.unwrap_or(Type::Text))
+    };
     Ok(names.iter().map(column).collect())
 }
 

@@ -4,6 +4,8 @@ mod delimited;
 #[cfg(feature = "parquet")]
 mod floats;
 mod header;
+#[cfg(feature = "parquet")]
+mod int96;
 mod json_lines;
 mod npy;
 #[cfg_attr(not(feature = "parquet"), path = "no_parquet.rs")]
@@ -96,6 +98,47 @@ pub(crate) enum Type {
     Number,
     Boolean,
     Vector,
+}
+
+impl Type {
+    /// Whether a typed column keeps this cell's number as it is.
+    pub fn can_hold(self, cell: &Cell) -> bool {
+        /// More than this many digits do not come back from a 64-bit float.
+        const FLOAT_DIGITS: usize = 17;
+        const LARGEST_EXACT_FLOAT: u64 = 1 << 53;
+        let Cell::Json(number) = cell else {
+            return true;
+        };
+        let is_whole = !number.contains(['.', 'e', 'E']);
+        let is_exact = match number.parse::<f64>() {
+            Ok(_) if is_whole => number
+                .parse::<i64>()
+                .is_ok_and(|whole| whole.unsigned_abs() <= LARGEST_EXACT_FLOAT),
+            Ok(float) => {
+                let digits = number
+                    .split(['e', 'E'])
+                    .next()
+                    .unwrap_or_default()
+                    .replace(['-', '.'], "");
+                let digits = digits.trim_matches('0');
+                float.is_finite()
+                    && digits.len() <= FLOAT_DIGITS
+                    && (float != 0.0 || digits.is_empty())
+            }
+            Err(_) => false,
+        };
+        match self {
+            Self::Integer => {
+                number.parse::<i64>().is_ok()
+                    || (is_exact
+                        && number
+                            .parse::<f64>()
+                            .is_ok_and(|float| float.abs() <= LARGEST_EXACT_FLOAT as f64))
+            }
+            Self::Number => is_exact,
+            Self::Text | Self::Boolean | Self::Vector => true,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -204,15 +247,39 @@ impl Table {
         header::listed(self.columns.iter().map(|column| column.name.as_str()))
     }
 
-    /// Parquet has types that no other format can take.
-    pub fn check_writable_as(&self, format: Format) -> Result<()> {
-        if matches!(self.source, Source::Parquet)
-            && !matches!(format, Format::Parquet | Format::Npy)
-        {
-            let all = Vec::from_iter(0..self.columns.len());
-            self.rows(&all)?.next().transpose()?;
+    /// Refuses columns that would reach a prompt as something other than what they hold.
+    pub fn check_has_text(&self, positions: &[usize]) -> Result<()> {
+        match self.source {
+            Source::Parquet => parquet::check_has_text(&self.path, positions)
+                .map_err(|error| unreadable(&self.path, error)),
+            Source::Delimited(_) | Source::JsonLines(_) => Ok(()),
         }
-        Ok(())
+    }
+
+    /// Parquet has values that no other format can take, and NumPy's rows are known only by their positions.
+    pub fn check_writable_as(&self, format: Format) -> Result<()> {
+        match (&self.source, format) {
+            (
+                Source::Delimited(delimited::Layout {
+                    first_gap: Some(line),
+                    ..
+                }),
+                Format::Npy,
+            ) => {
+                let problem = format!(
+                    "line {line} of {} is empty, so the vectors after it would be out of step with its rows",
+                    self.path.display()
+                );
+                Err(Error::usage(problem).with_hint(
+                    "remove the empty rows, or name an output that ends in .parquet or .jsonl",
+                ))
+            }
+            (Source::Parquet, Format::Csv | Format::Tsv | Format::JsonLines) => {
+                let all = Vec::from_iter(0..self.columns.len());
+                self.rows(&all)?.try_for_each(|row| row.map(drop))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// How many rows above its header were taken for a title.

@@ -15,6 +15,10 @@ pub(super) fn survey(_: &Path) -> Result<Vec<Column>> {
     Err(missing())
 }
 
+pub(super) fn check_has_text(_: &Path, _: &[usize]) -> Result<()> {
+    Err(missing())
+}
+
 pub(super) fn rows(_: &Path, _: &[usize], _: Vec<String>) -> Result<Rows> {
     Err(missing())
 }

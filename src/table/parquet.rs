@@ -9,14 +9,16 @@ use arrow_json::reader::Decoder;
 use arrow_json::writer::LineDelimited;
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use bytes::Bytes;
-use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::arrow_reader::{
+    ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
+};
 use parquet::arrow::{ArrowWriter, ProjectionMask};
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
 use super::floats::EveryFloat;
-use super::{Cell, Column, Rows, Type, UNWRITABLE, Writer, header, json_lines, open};
-use crate::error::{Context, Hint, Result};
+use super::{Cell, Column, Rows, Type, UNWRITABLE, Writer, header, int96, json_lines, open};
+use crate::error::{Context, Error, Hint, Result};
 use crate::openai::Fields;
 
 const ROWS_AT_ONCE: usize = 256;
@@ -26,11 +28,57 @@ const DAMAGED: &str = "it is not Parquet that llmjob can read";
 const DAMAGED_HINT: &str = "check whether it was cut short, or save it again with Snappy or zstd";
 
 fn reader(path: &Path) -> Result<ParquetRecordBatchReaderBuilder<File>> {
-    let builder = ParquetRecordBatchReaderBuilder::try_new(open(path)?);
-    Ok(builder
-        .context(DAMAGED)
-        .hint(DAMAGED_HINT)?
-        .with_batch_size(ROWS_AT_ONCE))
+    let build = |options| {
+        let builder = ParquetRecordBatchReaderBuilder::try_new_with_options(open(path)?, options);
+        builder.context(DAMAGED).hint(DAMAGED_HINT)
+    };
+    let mut builder = build(ArrowReaderOptions::new())?;
+    if let Some(schema) = int96::widened(open(path)?, builder.schema())
+        .map_err(|error| error.or_hint(DAMAGED_HINT))?
+    {
+        builder = build(ArrowReaderOptions::new().with_schema(schema))?;
+    }
+    Ok(builder.with_batch_size(ROWS_AT_ONCE))
+}
+
+/// Whether a column's values, or any part of them, are of such a type.
+fn contains(data_type: &DataType, is_such: fn(&DataType) -> bool) -> bool {
+    match data_type {
+        DataType::List(item)
+        | DataType::LargeList(item)
+        | DataType::FixedSizeList(item, _)
+        | DataType::Map(item, _) => contains(item.data_type(), is_such),
+        DataType::Struct(fields) => fields
+            .iter()
+            .any(|field| contains(field.data_type(), is_such)),
+        DataType::Dictionary(_, values) => contains(values, is_such),
+        plain => is_such(plain),
+    }
+}
+
+/// Bytes would be sent as hexadecimal digits.
+pub(super) fn check_has_text(path: &Path, positions: &[usize]) -> Result<()> {
+    let schema = reader(path)?.schema().clone();
+    let is_binary = |data_type: &DataType| {
+        matches!(
+            data_type,
+            DataType::Binary
+                | DataType::LargeBinary
+                | DataType::BinaryView
+                | DataType::FixedSizeBinary(_)
+        )
+    };
+    let mut fields = positions
+        .iter()
+        .filter_map(|position| schema.fields().get(*position));
+    match fields.find(|field| contains(field.data_type(), is_binary)) {
+        Some(field) => Err(Error::new(format!(
+            "its column {} holds bytes, not text",
+            field.name()
+        ))
+        .with_hint("keep it out of the prompt; if the bytes are text, save it again as strings")),
+        None => Ok(()),
+    }
 }
 
 /// The types are not needed: they matter only to Parquet, which is given the columns themselves.
@@ -80,11 +128,27 @@ fn rows_of(batch: &RecordBatch, names: &[String]) -> Result<Vec<Vec<Cell>>> {
     let lines = json
         .split(|byte| *byte == b'\n')
         .filter(|line| !line.is_empty());
+    let schema = batch.schema();
+    let temporal = schema
+        .fields()
+        .iter()
+        .filter(|field| contains(field.data_type(), DataType::is_temporal));
+    let temporal: Vec<_> = temporal.map(|field| field.name()).collect();
     let row = |line| {
-        Ok(json_lines::cells(
-            &Fields::parse(&json.slice_ref(line)).context(DAMAGED)?,
-            names,
-        ))
+        let fields = Fields::parse(&json.slice_ref(line)).context(DAMAGED)?;
+        // For a time that it cannot write, Arrow writes why.
+        let is_unwritten = |name: &&&String| {
+            memchr::memmem::find(fields.raw(name).unwrap_or_default(), b"\"ERROR: Cast error")
+                .is_some()
+        };
+        if let Some(name) = temporal.iter().find(is_unwritten) {
+            return Err(
+                Error::new(format!("its column {name} has a time beyond any calendar")).with_hint(
+                    "keep that column out of the prompt, and name an output that ends in .parquet",
+                ),
+            );
+        }
+        Ok(json_lines::cells(&fields, names))
     };
     lines.map(row).collect()
 }

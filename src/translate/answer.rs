@@ -77,18 +77,22 @@ impl Restater {
         }
     }
 
-    /// Takes one event of a stream, or a whole answer, and adds the client's events for it.
+    /// Takes one event of a stream or a whole answer, once it has passed the filter, and adds the client's events for it.
     pub fn take(&mut self, answer: &Value, events: &mut Vec<Value>) {
         if !std::mem::replace(&mut self.has_begun, true) {
             self.writer.begin(events);
         }
         let choice = &answer["choices"][0];
         let message = choice.get("message").unwrap_or(&choice["delta"]);
-        let thought = message["reasoning_content"].as_str();
+        let thought = message["reasoning_content"]
+            .as_str()
+            .filter(|thought| !thought.is_empty());
         let thought = thought.unwrap_or(text(&message["reasoning"]));
-        let said = choice["text"].as_str().unwrap_or(text(&message["content"]));
+        let said = [&choice["text"], &message["content"], &message["refusal"]]
+            .map(text)
+            .concat();
         let logprobs = &listed_tokens(&choice["logprobs"])[..];
-        for (kind, text) in [(Kind::Reasoning, thought), (Kind::Text, said)] {
+        for (kind, text) in [(Kind::Reasoning, thought), (Kind::Text, &said)] {
             let is_last = kind == Kind::Text || said.is_empty();
             let logprobs = if is_last { logprobs } else { &[] };
             if !text.is_empty() {

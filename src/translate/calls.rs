@@ -1,10 +1,10 @@
-//! The tool calls in an answer: gathering them from a stream, and holding them to what the request asked.
+//! The tool calls in an answer: gathering them from a stream, and making them the calls that the request asked for.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{Schema, items, new_id, text};
+use super::{items, new_id, text};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct ToolCall {
@@ -27,12 +27,20 @@ impl ToolCalls {
                 call.id = text(&piece["id"]).into();
             }
             call.name += text(&piece["function"]["name"]);
-            call.arguments += text(&piece["function"]["arguments"]);
+            match &piece["function"]["arguments"] {
+                Value::Null => {}
+                Value::String(more) => call.arguments += more,
+                object => call.arguments += &object.to_string(),
+            }
         }
     }
 
     pub fn take(&mut self) -> Vec<ToolCall> {
-        std::mem::take(&mut self.0).into_values().collect()
+        let mut calls: Vec<_> = std::mem::take(&mut self.0).into_values().collect();
+        for call in calls.iter_mut().filter(|call| call.id.is_empty()) {
+            call.id = new_id("call_");
+        }
+        calls
     }
 }
 
@@ -41,12 +49,20 @@ impl ToolCall {
         json!({ "name": self.name, "arguments": self.arguments })
     }
 
-    /// `None` for a call that was cut short.
+    /// `None` unless they are a JSON object. Some engines write nothing for a function that has no parameters.
     pub fn parsed_arguments(&self) -> Option<Value> {
         if self.arguments.trim().is_empty() {
             return Some(json!({}));
         }
-        serde_json::from_str(&self.arguments).ok()
+        serde_json::from_str(&self.arguments)
+            .ok()
+            .filter(Value::is_object)
+    }
+
+    /// The same, but `None` too if the answer may have been cut before they began.
+    pub fn whole_arguments(&self, is_answer_cut: bool) -> Option<Value> {
+        let may_be_missing = is_answer_cut && self.arguments.trim().is_empty();
+        self.parsed_arguments().filter(|_| !may_be_missing)
     }
 }
 
@@ -64,8 +80,8 @@ pub(super) struct CallRepairs {
     pub is_one: bool,
     /// The client expects the older `function_call`.
     pub is_function_call: bool,
-    /// Of the strict functions, by name.
-    pub schemas: BTreeMap<String, Value>,
+    /// A strict function's call is held back, so that no client acts on it before it has been checked.
+    pub is_held_back: bool,
 }
 
 impl CallRepairs {
@@ -91,26 +107,9 @@ impl CallRepairs {
         if self.is_one {
             calls.truncate(1);
         }
-        if is_cut {
-            return Ok(calls);
-        }
-        if self.is_required && calls.is_empty() {
+        if self.is_required && calls.is_empty() && !is_cut {
             return Err("the model called no tool, though `tool_choice` requires one".into());
-        }
-        for call in &calls {
-            let name = &call.name;
-            let schema = self.schemas.get(name);
-            if let Some(schema) = schema.or(self.in_text.as_ref().map(|_| &Value::Bool(true))) {
-                check(call.parsed_arguments(), schema).map_err(|fault| {
-                    format!("the model's call of {name} does not fit its `strict` schema: {fault}")
-                })?;
-            }
         }
         Ok(calls)
     }
-}
-
-/// A schema that cannot be compiled, such as one that refers to a file or a URL, checks nothing.
-pub(super) fn check(value: Option<Value>, schema: &Value) -> Result<(), String> {
-    Schema::compile(schema).map_or(Ok(()), |schema| schema.check(value))
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{put, text};
+use super::{Request, items, put, text};
 use crate::openai::Fields;
 
 pub(super) fn text_part(text: &str) -> Value {
@@ -22,6 +22,32 @@ pub(super) fn ask_for_usage(fields: &mut Fields) {
     if fields.has("stream") {
         fields.set("stream_options", &json!({ "include_usage": true }));
     }
+}
+
+/// The other APIs have room for one answer.
+pub(super) fn refuse_several_choices(request: &mut Request) {
+    if request.asks_for("n") {
+        request.refuse("n", "this API has one answer for each request");
+    }
+}
+
+/// Refuses content that would be read as none.
+pub(super) fn check_content(content: &Value, field: &str, request: &mut Request) {
+    let is_part = |part: &Value| part.is_object() && part.get("text").is_none_or(Value::is_string);
+    let is_list = content.is_array() && items(content).iter().all(is_part);
+    if !(is_list || content.is_string() || content.is_null()) {
+        request.refuse_part_of(
+            field,
+            "content must be a string or a list of parts, and a part's `text` a string",
+        );
+    }
+}
+
+/// Whether the last message is the start of an answer, in an API that carries on from one.
+pub(super) fn ends_with_prefill(messages: &[Value]) -> bool {
+    messages
+        .last()
+        .is_some_and(|last| last["role"] == "assistant" && last["tool_calls"].is_null())
 }
 
 /// Plain text is given as a string, which every template takes.

@@ -1,60 +1,123 @@
 //! The fields that can change an answer, from OpenAI's and Anthropic's specifications and from Ollama's source.
-//! Any other field passes: it is bookkeeping, a hint, something with nothing to act on here, or unknown.
+//! [`extensions`] has those beyond each API. Any other field passes, unless it is a misspelling of one of these.
 
 use serde_json::Value;
 
-use super::Api;
+use super::{Api, extensions};
 use crate::openai::Fields;
 
+#[derive(Clone, Copy)]
 pub(crate) struct Field {
     pub name: &'static str,
-    /// Values that ask for nothing, as JSON. So do null, false and an empty string, list or object.
+    kind: Kind,
+    /// Values that ask for nothing, as JSON. So do null, and an empty string, list or object.
     neutral: &'static [&'static str],
+    is_false_neutral: bool,
+    /// The field of OpenAI's API that does the same.
+    pub(super) equivalent: Option<&'static str>,
 }
 
-const fn field(name: &'static str) -> Field {
-    with_default(name, &[])
+/// Engines take a value of another type for a missing one.
+#[derive(Clone, Copy)]
+enum Kind {
+    Any,
+    Whole,
+    Number,
+    Switch,
+    String,
+    List,
+    Object,
 }
 
-const fn with_default(name: &'static str, neutral: &'static [&'static str]) -> Field {
-    Field { name, neutral }
+pub(super) const fn field(name: &'static str) -> Field {
+    Field {
+        name,
+        kind: Kind::Any,
+        neutral: &[],
+        is_false_neutral: true,
+        equivalent: None,
+    }
+}
+
+const fn whole(name: &'static str) -> Field {
+    Field {
+        kind: Kind::Whole,
+        ..field(name)
+    }
+}
+
+const fn number(name: &'static str) -> Field {
+    Field {
+        kind: Kind::Number,
+        ..field(name)
+    }
+}
+
+const fn switch(name: &'static str) -> Field {
+    Field {
+        kind: Kind::Switch,
+        ..field(name)
+    }
+}
+
+const fn string(name: &'static str) -> Field {
+    Field {
+        kind: Kind::String,
+        ..field(name)
+    }
+}
+
+const fn list(name: &'static str) -> Field {
+    Field {
+        kind: Kind::List,
+        ..field(name)
+    }
+}
+
+const fn object(name: &'static str) -> Field {
+    Field {
+        kind: Kind::Object,
+        ..field(name)
+    }
 }
 
 /// Chats and completions share these.
 const SAMPLING: &[Field] = &[
-    field("max_tokens"),
-    field("temperature"),
-    with_default("top_p", &["1"]),
-    field("seed"),
+    whole("max_tokens"),
+    number("temperature"),
+    number("top_p").unless(&["1"]),
+    whole("seed"),
     field("stop"),
-    with_default("n", &["1"]),
-    with_default("frequency_penalty", &["0"]),
-    with_default("presence_penalty", &["0"]),
+    whole("n").unless(&["1"]),
+    number("frequency_penalty").unless(&["0"]),
+    number("presence_penalty").unless(&["0"]),
     field("logit_bias"),
     field("logprobs"),
-    field("response_format"),
-    field("stream_options"),
-    with_default("top_k", &["0", "-1"]),
-    with_default("min_p", &["0"]),
-    with_default("typical_p", &["1"]),
-    with_default("repetition_penalty", &["1"]),
-    with_default("repeat_penalty", &["1"]),
-    with_default("min_tokens", &["0"]),
-    field("ignore_eos"),
+    object("response_format"),
+    object("stream_options"),
+    whole("top_k").unless(&["0", "-1"]),
+    number("min_p").unless(&["0"]),
+    number("typical_p").unless(&["1"]),
+    number("repetition_penalty").unless(&["1"]),
+    number("repeat_penalty").unless(&["1"]),
+    whole("min_tokens").unless(&["0"]),
+    switch("ignore_eos"),
 ];
 
 const CHAT: &[Field] = &[
-    field("messages"),
-    field("max_completion_tokens"),
-    with_default("top_logprobs", &["0"]),
-    field("tools"),
-    with_default("tool_choice", &[r#""auto""#]),
-    field("parallel_tool_calls"),
-    field("functions"),
-    with_default("function_call", &[r#""auto""#]),
-    field("reasoning_effort"),
-    field("chat_template_kwargs"),
-    with_default("modalities", &[r#"["text"]"#]),
+    list("messages"),
+    whole("max_completion_tokens"),
+    whole("top_logprobs").unless(&["0"]),
+    list("tools"),
+    field("tool_choice").unless(&[r#""auto""#]),
+    switch("parallel_tool_calls"),
+    list("functions"),
+    field("function_call").unless(&[r#""auto""#]),
+    string("reasoning_effort"),
+    switch("continue_final_message"),
+    switch("add_generation_prompt").on_by_default(),
+    object("chat_template_kwargs"),
+    field("modalities").unless(&[r#"["text"]"#]),
     field("audio"),
     field("web_search_options"),
     field("moderation"),
@@ -62,30 +125,30 @@ const CHAT: &[Field] = &[
 
 const COMPLETIONS: &[Field] = &[
     field("prompt"),
-    field("echo"),
-    field("suffix"),
-    with_default("best_of", &["1"]),
+    switch("echo"),
+    string("suffix"),
+    whole("best_of").unless(&["1"]),
 ];
 
 const EMBEDDINGS: &[Field] = &[
     field("input"),
-    field("dimensions"),
-    with_default("encoding_format", &[r#""float""#]),
+    whole("dimensions"),
+    string("encoding_format").unless(&[r#""float""#]),
 ];
 
 const RESPONSES: &[Field] = &[
     field("input"),
-    field("instructions"),
-    field("max_output_tokens"),
-    field("temperature"),
-    field("top_p"),
-    field("text"),
-    field("tools"),
+    string("instructions"),
+    whole("max_output_tokens"),
+    number("temperature"),
+    number("top_p"),
+    object("text"),
+    list("tools"),
     field("tool_choice"),
-    field("parallel_tool_calls"),
-    field("reasoning"),
-    field("include"),
-    field("top_logprobs"),
+    switch("parallel_tool_calls"),
+    object("reasoning"),
+    list("include"),
+    whole("top_logprobs"),
     field("previous_response_id"),
     field("conversation"),
     field("prompt"),
@@ -94,43 +157,43 @@ const RESPONSES: &[Field] = &[
 ];
 
 const MESSAGES: &[Field] = &[
-    field("messages"),
+    list("messages"),
     field("system"),
-    field("max_tokens"),
-    field("temperature"),
-    field("top_p"),
-    field("top_k"),
-    field("stop_sequences"),
-    field("tools"),
+    whole("max_tokens"),
+    number("temperature"),
+    number("top_p"),
+    whole("top_k"),
+    list("stop_sequences"),
+    list("tools"),
     field("tool_choice"),
-    field("thinking"),
-    field("output_config"),
-    field("output_format"),
+    object("thinking"),
+    object("output_config"),
+    object("output_format"),
     field("container"),
     field("mcp_servers"),
 ];
 
 const OLLAMA: &[Field] = &[
-    field("options"),
+    object("options"),
     field("format"),
     field("think"),
     field("logprobs"),
-    field("top_logprobs"),
+    whole("top_logprobs"),
 ];
 
-const OLLAMA_CHAT: &[Field] = &[field("messages"), field("tools")];
+const OLLAMA_CHAT: &[Field] = &[list("messages"), list("tools")];
 
 const OLLAMA_GENERATE: &[Field] = &[
-    field("prompt"),
-    field("system"),
-    field("images"),
-    field("raw"),
-    field("suffix"),
-    field("template"),
+    string("prompt"),
+    string("system"),
+    list("images"),
+    switch("raw"),
+    string("suffix"),
+    string("template"),
     field("context"),
 ];
 
-const OLLAMA_EMBED: &[Field] = &[field("input"), field("dimensions")];
+const OLLAMA_EMBED: &[Field] = &[field("input"), whole("dimensions")];
 
 pub(crate) fn of(api: Api) -> impl Iterator<Item = &'static Field> {
     let (own, shared): (&[Field], &[Field]) = match api {
@@ -147,13 +210,140 @@ pub(crate) fn of(api: Api) -> impl Iterator<Item = &'static Field> {
     own.iter().chain(shared)
 }
 
+/// Ollama's `options` that bear on an answer. All but `num_predict` have the same name in a chat.
+pub(crate) const OLLAMA_OPTIONS: &[Field] = &[
+    whole("num_predict"),
+    number("temperature"),
+    whole("top_k"),
+    number("top_p"),
+    number("min_p"),
+    number("typical_p").unless(&["1"]),
+    number("repeat_penalty").unless(&["1"]),
+    whole("repeat_last_n"),
+    number("presence_penalty").unless(&["0"]),
+    number("frequency_penalty").unless(&["0"]),
+    whole("seed"),
+    list("stop"),
+];
+
+pub(super) const STREAM: Field = switch("stream");
+
+/// Names that are meant as they are, though they are close to that of a known field.
+const NOT_MISSPELT: [&str; 6] = [
+    "speed",
+    "store",
+    "top_n",
+    "prompt_id",
+    "tool_config",
+    "content",
+];
+
+/// The field that a request in this API may have meant by this name, be it the API's own or not.
+pub(super) fn named(api: Api, name: &str) -> Option<&'static Field> {
+    every(api).find(|field| field.name == name)
+}
+
+fn every(api: Api) -> impl Iterator<Item = &'static Field> {
+    // Whatever is about writing text has nothing to act on in a request for vectors.
+    let of_chats = [CHAT, COMPLETIONS, SAMPLING]
+        .into_iter()
+        .flatten()
+        .filter(move |_| !api.embeds());
+    let is_about_vectors = |field: &&Field| extensions::FOR_EMBEDDINGS.contains(&field.name);
+    let beyond = extensions::all().filter(move |field| !api.embeds() || is_about_vectors(field));
+    of(api).chain([&STREAM]).chain(of_chats).chain(beyond)
+}
+
+/// The known field of which an unknown name is a misspelling.
+pub(super) fn misspelt_as(api: Api, unknown: &str) -> Option<&'static str> {
+    if NOT_MISSPELT.contains(&unknown) {
+        return None;
+    }
+    let letters = |name: &str| name.replace(['_', '-', ' '], "").to_lowercase();
+    let given = letters(unknown);
+    let near_miss = |field: &Field| {
+        let known = letters(field.name);
+        let tolerance = match known.len() {
+            ..4 => 0,
+            4..9 => 1,
+            9.. => 2,
+        };
+        if given.len().abs_diff(known.len()) > tolerance {
+            return None;
+        }
+        let distance = strsim::damerau_levenshtein(&given, &known);
+        (distance <= tolerance).then_some((distance, field.name))
+    };
+    let nearest = every(api)
+        .filter_map(near_miss)
+        .min_by_key(|(distance, _)| *distance);
+    nearest.map(|(_, name)| name)
+}
+
 impl Field {
+    pub(super) const fn unless(self, neutral: &'static [&'static str]) -> Self {
+        Self { neutral, ..self }
+    }
+
+    /// For a switch with which both values ask for something.
+    pub(super) const fn or_false(self) -> Self {
+        Self {
+            is_false_neutral: false,
+            ..self
+        }
+    }
+
+    pub(super) const fn on_by_default(self) -> Self {
+        self.or_false().unless(&["true"])
+    }
+
+    pub(super) const fn instead(self, equivalent: &'static str) -> Self {
+        Self {
+            equivalent: Some(equivalent),
+            ..self
+        }
+    }
+
+    /// Writes a whole number without its fraction of 0. Returns what is wrong with a value of another type.
+    pub(super) fn normalise(&self, fields: &mut Fields) -> Result<(), &'static str> {
+        let Some(raw) = fields.raw(self.name) else {
+            return Ok(());
+        };
+        match (self.kind, raw) {
+            (Kind::Any, _) | (_, b"null") => Ok(()),
+            (Kind::Whole, _) if raw.iter().all(|byte| matches!(byte, b'-' | b'0'..=b'9')) => Ok(()),
+            (Kind::Whole, _) => {
+                let number = fields
+                    .get::<f64>(self.name)
+                    .filter(|number| number.fract() == 0.0);
+                fields.set(
+                    self.name,
+                    &(number.ok_or("it must be a whole number")? as i64),
+                );
+                Ok(())
+            }
+            (Kind::Number, [b'-' | b'0'..=b'9', ..])
+            | (Kind::Switch, b"true" | b"false")
+            | (Kind::String, [b'"', ..])
+            | (Kind::List, [b'[', ..])
+            | (Kind::Object, [b'{', ..]) => Ok(()),
+            (Kind::Number, _) => Err("it must be a number"),
+            (Kind::Switch, _) => Err("it must be true or false"),
+            // PHP and Lua write an empty object as an empty list.
+            _ if !self.is_asked_in(fields) => Ok(()),
+            (Kind::String, _) => Err("it must be a string"),
+            (Kind::List, _) => Err("it must be a list"),
+            (Kind::Object, _) => Err("it must be an object"),
+        }
+    }
+
     pub(super) fn is_asked_in(&self, fields: &Fields) -> bool {
         let Some(raw) = fields.raw(self.name) else {
             return false;
         };
         let is_empty = match raw {
-            b"null" | b"false" | b"\"\"" => true,
+            b"null" | b"\"\"" => true,
+            b"false" => self.is_false_neutral,
             [b'[' | b'{', inside @ .., _] => inside.trim_ascii().is_empty(),
             _ => false,
         };

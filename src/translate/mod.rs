@@ -2,14 +2,21 @@
 //!
 //! An engine's [`Table`] has [`Rule`]s for the fields of each API that it speaks. A request in an API that it does not
 //! speak is first restated as a chat, and so is the answer on its way back. Whatever a rule cannot get from the engine,
-//! it leaves as [`Repairs`] to be made on the answer.
+//! it leaves as [`Repairs`] to be made on the answer. The [`AnswerFilter`] makes them, and checks the result.
 
 mod answer;
 mod calls;
 mod chat;
+pub(crate) mod content;
+pub(crate) mod extensions;
+mod filter;
+pub(crate) mod formats;
 pub(crate) mod known;
 mod messages;
 mod ollama_api;
+mod promises;
+#[cfg(test)]
+mod properties;
 mod repair;
 mod responses;
 mod schema;
@@ -21,8 +28,10 @@ pub(crate) mod tools;
 use serde_json::Value;
 
 pub(crate) use self::answer::Restater;
-pub(crate) use self::ollama_api::SAMPLING_OPTIONS;
-pub(crate) use self::repair::{Repairer, Repairs};
+pub(crate) use self::filter::{AnswerFilter, INVALID_ANSWER};
+use self::known::Field;
+use self::promises::Promises;
+use self::repair::{Repairer, Repairs};
 pub(crate) use self::schema::Schema;
 use crate::openai::Fields;
 use crate::types::Abilities;
@@ -72,6 +81,13 @@ impl Api {
         Self::ALL.into_iter().find(|api| api.route() == route)
     }
 
+    pub fn embeds(self) -> bool {
+        matches!(
+            self,
+            Self::Embeddings | Self::OllamaEmbed | Self::OllamaEmbeddings
+        )
+    }
+
     /// The fields that survive when a request is restated. Those of the chat that it becomes have the engine's rules.
     pub fn restated_rules(self) -> &'static [Rule] {
         match self {
@@ -88,6 +104,8 @@ pub(crate) struct Table {
     pub chat: &'static [Rule],
     pub completions: &'static [Rule],
     pub embeddings: &'static [Rule],
+    /// The [`extensions`] that it obeys in chats, completions and embeddings.
+    pub extensions: &'static [Field],
     /// `None` for these two if it lacks the route, or cannot be trusted with it.
     pub responses: Option<&'static [Rule]>,
     pub messages: Option<&'static [Rule]>,
@@ -148,9 +166,11 @@ impl Rule {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Refusal {
-    pub field: &'static str,
+    pub field: String,
     /// `None` where the engine has nothing like it.
-    pub reason: Option<&'static str>,
+    pub reason: Option<String>,
+    /// The field of this API that does the same.
+    pub equivalent: Option<&'static str>,
 }
 
 /// A request on its way to the form in which an engine obeys it.
@@ -159,28 +179,45 @@ pub(crate) struct Request {
     pub fields: Fields,
     pub abilities: Abilities,
     pub repairs: Repairs,
+    promises: Promises,
     /// What they name has been taken out of `fields`.
     pub refusals: Vec<Refusal>,
     /// Set if the client's API is not the one in which the engine is asked.
     pub restater: Option<Restater>,
     /// A rule sets this if the engine's own route will not do for this request.
     pub must_be_restated: bool,
-    /// Whether the chat's last message is the start of the answer. In OpenAI's own API it is an earlier answer.
-    pub is_prefilled: bool,
 }
 
 impl Request {
-    pub fn translated(api: Api, fields: Fields, abilities: Abilities, table: &Table) -> Self {
-        let mut request = Self {
+    fn new(api: Api, fields: Fields, abilities: Abilities) -> Self {
+        Self {
             api,
             fields,
             abilities,
             repairs: Repairs::default(),
+            promises: Promises::default(),
             refusals: Vec::new(),
             restater: None,
             must_be_restated: false,
-            is_prefilled: false,
-        };
+        }
+    }
+
+    /// For an engine that has no table. Its answer is still held to what the API promises.
+    pub fn untranslated(api: Api, fields: Fields) -> Self {
+        let mut request = Self::new(api, fields, Abilities::default());
+        request.note_promises();
+        if api == Api::Embeddings {
+            shared::check_embedding_input(&mut request);
+        }
+        request
+    }
+
+    pub fn translated(api: Api, fields: Fields, abilities: Abilities, table: &Table) -> Self {
+        let mut request = Self::new(api, fields, abilities);
+        request.check_names_and_types();
+        if matches!(api, Api::OllamaChat | Api::OllamaGenerate) {
+            ollama_api::settle_options(&mut request);
+        }
         match table.rules(api) {
             Some(rules) => request.follow(rules),
             None => request.must_be_restated = true,
@@ -195,20 +232,41 @@ impl Request {
             };
             request.follow(table.rules(request.api).unwrap_or_default());
         }
+        request.refuse_foreign_fields(table);
         request
+    }
+
+    /// Takes what is to be done with the answer.
+    pub fn take_filter(&mut self) -> AnswerFilter {
+        let repairer = Repairer::of(std::mem::take(&mut self.repairs));
+        let promises = std::mem::take(&mut self.promises);
+        AnswerFilter::new(self.api, promises, repairer, self.restater.is_some())
+    }
+
+    fn check_names_and_types(&mut self) {
+        for name in self.names() {
+            if let Some(field) = known::named(self.api, &name) {
+                if let Err(reason) = field.normalise(&mut self.fields) {
+                    self.refuse(&name, reason);
+                }
+            } else if self.gives(&name)
+                && let Some(meant) = known::misspelt_as(self.api, &name)
+            {
+                self.refuse(
+                    &name,
+                    format!("there is no such field, but there is `{meant}`"),
+                );
+            }
+        }
     }
 
     fn follow(&mut self, rules: &[Rule]) {
         for field in known::of(self.api) {
-            let has_rule = || rules.iter().any(|rule| rule.fields.contains(&field.name));
-            if field.is_asked_in(&self.fields) && !has_rule() {
-                self.fields.remove(field.name);
-                self.refusals.push(Refusal {
-                    field: field.name,
-                    reason: None,
-                });
+            if field.is_asked_in(&self.fields) && !has_rule(rules, field.name) {
+                self.refuse_outright(field.name, None);
             }
         }
+        self.note_promises();
         for rule in rules {
             if let Some(translation) = rule.translation
                 && rule.fields.iter().any(|name| self.gives(name))
@@ -216,6 +274,29 @@ impl Request {
                 (translation.apply)(self);
             }
         }
+    }
+
+    /// Refuses what belongs to another engine or another API, and would be ignored.
+    fn refuse_foreign_fields(&mut self, table: &Table) {
+        let rules = table.rules(self.api).unwrap_or_default();
+        let has_extensions = matches!(self.api, Api::Chat | Api::Completions | Api::Embeddings);
+        for name in self.names() {
+            let is_named = |field: &Field| field.name == name;
+            let is_obeyed = name == known::STREAM.name
+                || known::of(self.api).any(is_named)
+                || has_rule(rules, &name)
+                || (has_extensions && table.extensions.iter().any(is_named));
+            if let Some(field) = known::named(self.api, &name).filter(|_| !is_obeyed)
+                && field.is_asked_in(&self.fields)
+            {
+                let is_in_this_api = |name: &&str| self.restater.is_none() && has_rule(rules, name);
+                self.refuse_outright(field.name, field.equivalent.filter(is_in_this_api));
+            }
+        }
+    }
+
+    fn names(&self) -> Vec<String> {
+        self.fields.names().map(String::from).collect()
     }
 
     fn gives(&self, name: &str) -> bool {
@@ -227,16 +308,26 @@ impl Request {
         known::of(self.api).any(|field| field.name == name && field.is_asked_in(&self.fields))
     }
 
-    pub fn refuse(&mut self, field: &'static str, reason: &'static str) {
+    fn refuse_outright(&mut self, field: &str, equivalent: Option<&'static str>) {
+        self.fields.remove(field);
+        self.refusals.push(Refusal {
+            field: field.into(),
+            reason: None,
+            equivalent,
+        });
+    }
+
+    pub fn refuse(&mut self, field: &str, reason: impl Into<String>) {
         self.fields.remove(field);
         self.refuse_part_of(field, reason);
     }
 
     /// The caller leaves that part out.
-    pub fn refuse_part_of(&mut self, field: &'static str, reason: &'static str) {
+    pub fn refuse_part_of(&mut self, field: &str, reason: impl Into<String>) {
         let refusal = Refusal {
-            field,
-            reason: Some(reason),
+            field: field.into(),
+            reason: Some(reason.into()),
+            equivalent: None,
         };
         if !self.refusals.contains(&refusal) {
             self.refusals.push(refusal);
@@ -250,6 +341,10 @@ impl Request {
         variables.entry(name).or_insert(value);
         self.fields.set("chat_template_kwargs", &variables);
     }
+}
+
+fn has_rule(rules: &[Rule], field: &str) -> bool {
+    rules.iter().any(|rule| rule.fields.contains(&field))
 }
 
 /// A list's items, or none for any other value.

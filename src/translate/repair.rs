@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
-use http::StatusCode;
+
 use serde_json::{Map, Value, json};
 
-use super::calls::{self, CallRepairs, ToolCalls};
+use super::calls::{CallRepairs, ToolCalls};
+use super::content::Finish;
+use super::filter::misfit;
 use super::{items, put, text};
 use crate::openai::ApiError;
 
@@ -21,7 +23,7 @@ pub(crate) struct Repairs {
     /// The answer's start as the client gave it, which the engine repeats in a whole answer.
     pub prefill: Option<String>,
     pub(super) calls: CallRepairs,
-    pub(super) text_schema: Option<Value>,
+
     /// How many alternatives each token may have.
     pub(super) top_logprobs: Option<usize>,
     pub(super) echo: Option<String>,
@@ -52,11 +54,6 @@ struct Progress {
     has_begun: bool,
 }
 
-fn invalid_answer(fault: String) -> ApiError {
-    let message = format!("{fault}; ask again, or use a simpler schema or a stronger model");
-    ApiError::new(StatusCode::BAD_GATEWAY, "invalid_answer", message)
-}
-
 fn items_mut<'a>(
     value: &'a mut Value,
     pointer: &str,
@@ -76,25 +73,30 @@ impl Repairer {
         })
     }
 
-    pub fn mend(&mut self, answer: &mut Value) -> Result<(), ApiError> {
-        for item in items_mut(answer, "/data") {
-            self.repairs.mend_embedding(item)?;
-        }
+    pub(super) fn repairs(&self) -> &Repairs {
+        &self.repairs
+    }
+
+    pub(super) fn repair(&mut self, answer: &mut Value) -> Result<(), ApiError> {
         let mut tokens_until_stop = None;
         for choice in items_mut(answer, "/choices") {
             let index = choice["index"].as_u64().unwrap_or(0);
             let progress = self.choices.entry(index).or_default();
             self.repairs.trim_alternatives(choice);
             if choice["text"].is_string() {
-                self.repairs.mend_completion(choice, progress);
+                self.repairs.repair_completion(choice, progress);
                 continue;
+            }
+            // What was held back goes in the last event, which need not have a delta of its own.
+            if choice["message"].is_null() && choice["delta"].is_null() {
+                put(choice, "delta", json!({}));
             }
             if progress.cut_at_stop(choice, &self.repairs.stops) {
                 tokens_until_stop = Some(progress.events_with_text);
             }
             self.repairs
-                .mend_message(choice, progress)
-                .map_err(invalid_answer)?;
+                .repair_message(choice, progress)
+                .map_err(misfit)?;
         }
         if let Some(tokens) = tokens_until_stop {
             let usage = json!({ "prompt_tokens": self.prompt_tokens, "completion_tokens": tokens });
@@ -106,9 +108,21 @@ impl Repairer {
 }
 
 impl Repairs {
-    fn mend_embedding(&self, item: &mut Value) -> Result<(), ApiError> {
-        let numbers = items(&item["embedding"]).iter().filter_map(Value::as_f64);
-        let mut vector: Vec<f32> = numbers.map(|number| number as f32).collect();
+    /// Puts the vectors, which have been read from the answer, back in it in the order of their inputs.
+    pub(super) fn embeddings(
+        &self,
+        mut answer: Value,
+        vectors: Vec<Vec<f32>>,
+    ) -> Result<Value, ApiError> {
+        let mut data = Vec::new();
+        for (index, vector) in vectors.into_iter().enumerate() {
+            data.push(json!({ "object": "embedding", "index": index, "embedding": self.embedding(vector)? }));
+        }
+        put(&mut answer, "data", data);
+        Ok(answer)
+    }
+
+    fn embedding(&self, mut vector: Vec<f32>) -> Result<Value, ApiError> {
         if let Some(count) = self.dimensions {
             if count > vector.len() {
                 let message = format!(
@@ -125,11 +139,9 @@ impl Repairs {
         }
         if self.to_base64 {
             let bytes: Vec<_> = vector.iter().flat_map(|x| x.to_le_bytes()).collect();
-            put(item, "embedding", STANDARD.encode(bytes));
-        } else {
-            put(item, "embedding", vector);
+            return Ok(STANDARD.encode(bytes).into());
         }
-        Ok(())
+        Ok(vector.into())
     }
 
     fn trim_alternatives(&self, choice: &mut Value) {
@@ -143,7 +155,7 @@ impl Repairs {
         }
     }
 
-    fn mend_completion(&self, choice: &mut Value, progress: &mut Progress) {
+    fn repair_completion(&self, choice: &mut Value, progress: &mut Progress) {
         if choice["logprobs"]["content"].is_array() {
             let columns = progress.in_columns(items(&choice["logprobs"]["content"]));
             put(choice, "logprobs", columns);
@@ -155,17 +167,15 @@ impl Repairs {
     }
 
     /// Calls are held back until the answer ends, since only then can they be checked.
-    fn mend_message(&self, choice: &mut Value, progress: &mut Progress) -> Result<(), String> {
+    fn repair_message(&self, choice: &mut Value, progress: &mut Progress) -> Result<(), String> {
         let finish_reason = text(&choice["finish_reason"]).to_owned();
-        let is_streamed = choice.get("message").is_none();
+        let is_streamed = choice["message"].is_null();
         let part = if is_streamed { "delta" } else { "message" };
         let Some(message) = choice.get_mut(part).and_then(Value::as_object_mut) else {
             return Ok(());
         };
-        if self.calls.in_text.is_some() || self.text_schema.is_some() {
-            progress.text += message.get("content").map_or("", text);
-        }
         if self.calls.in_text.is_some() {
+            progress.text += message.get("content").map_or("", text);
             message.insert("content".into(), Value::Null);
         }
         if let (Some(prefill), Some(Value::String(content))) =
@@ -176,21 +186,16 @@ impl Repairs {
         }
         let pieces = message.shift_remove("tool_calls");
         progress.calls.absorb(&pieces.unwrap_or_default());
-        if finish_reason.is_empty() {
+        if is_streamed && finish_reason.is_empty() {
             return Ok(());
         }
 
-        let is_cut = finish_reason == "length";
+        let is_cut = Finish::named(&finish_reason).is_some_and(|finish| finish != Finish::Whole);
         let calls = self
             .calls
             .settle(progress.calls.take(), &progress.text, is_cut)?;
         let Some(first) = calls.first() else {
-            let Some(schema) = self.text_schema.as_ref().filter(|_| !is_cut) else {
-                return Ok(());
-            };
-            return calls::check(serde_json::from_str(&progress.text).ok(), schema).map_err(
-                |fault| format!("the answer does not fit its `response_format`: {fault}"),
-            );
+            return Ok(());
         };
         let (name, value) = if self.calls.is_function_call {
             ("function_call", first.function())

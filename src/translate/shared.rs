@@ -1,12 +1,47 @@
 //! Rules that several engines' tables have in common.
 
 use memchr::memmem;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Api, Request, Rule, items};
 use crate::types::Reasoning;
 
 pub(super) const CANNOT_SEE: &str = "this model cannot see images";
+
+pub(crate) const PENALTY_FIELDS: [&str; 5] = [
+    "frequency_penalty",
+    "presence_penalty",
+    "repeat_penalty",
+    "repetition_penalty",
+    "typical_p",
+];
+pub(crate) const PENALTIES_SUMMARY: &str = "Penalties and `typical_p` are refused where an Ollama before 0.30 runs the model on its own sampler, which has none";
+pub(crate) const NO_PENALTIES: &str = "before 0.30 it has no such sampling for this model";
+
+pub(crate) const ROLES: Rule =
+    Rule::translate(&["messages"], "Refused if one has no role", check_roles);
+
+pub(crate) const CONTINUATION: Rule = Rule::translate(
+    &["continue_final_message", "add_generation_prompt"],
+    "The answer carries on from the assistant's last message, and does not repeat it. Refused where the template cannot. `add_generation_prompt` can be false only then",
+    |request| {
+        if request.asks_for("add_generation_prompt") && !request.asks_for("continue_final_message")
+        {
+            request.refuse(
+                "add_generation_prompt",
+                "it can be false only with `continue_final_message`",
+            );
+        }
+        continuation(request);
+    },
+);
+
+pub(crate) const EMBEDDING_INPUT: Rule = Rule::translate(
+    &["input"],
+    "Tokens and an empty list are refused",
+    check_embedding_input,
+);
 
 pub(crate) const MEDIA: Rule = Rule::translate(
     &["messages"],
@@ -55,6 +90,63 @@ pub(crate) const DIMENSIONS: Rule = Rule::translate(
 
 pub(crate) const BEST_OF: Rule = Rule::translate(&["best_of"], "Refused above `n`", best_of);
 
+/// The roles of a chat's messages. `None` if any has none.
+pub(crate) fn roles(fields: &crate::openai::Fields) -> Option<Vec<String>> {
+    /// All that is read of a message, whose content may be large.
+    #[derive(Deserialize)]
+    struct Message {
+        role: String,
+    }
+    let messages: Vec<Message> = fields.get("messages")?;
+    let role = |message: Message| Some(message.role).filter(|role| !role.is_empty());
+    messages.into_iter().map(role).collect()
+}
+
+/// A template would leave such a message out, and llama.cpp would quote it in its log.
+fn check_roles(request: &mut Request) {
+    if roles(&request.fields).is_none() {
+        request.refuse(
+            "messages",
+            "each must be an object with a `role`, such as \"user\"",
+        );
+    }
+}
+
+pub(crate) fn continuation(request: &mut Request) {
+    const FIELD: &str = "continue_final_message";
+    if !request.asks_for(FIELD) {
+        return;
+    }
+    request.fields.remove("add_generation_prompt");
+    let roles = roles(&request.fields).unwrap_or_default();
+    if roles.last().is_none_or(|role| role != "assistant") {
+        request.refuse(FIELD, "the last message is not the assistant's");
+    } else if !request.abilities.takes_prefill {
+        request.fields.remove(FIELD);
+        request.refuse_part_of(
+            "messages",
+            "its template for this model cannot carry on from an answer's start",
+        );
+    } else {
+        request.fields.set("add_generation_prompt", &false);
+    }
+}
+
+/// Nothing tells which tokenizer made a list of numbers, and LangChain's default is OpenAI's.
+pub(super) fn check_embedding_input(request: &mut Request) {
+    let Some([b'[', rest @ ..]) = request.fields.raw("input") else {
+        return;
+    };
+    match rest.trim_ascii_start() {
+        [b']', ..] => request.refuse_part_of("input", "it needs at least one text"),
+        [b'[' | b'0'..=b'9', ..] => request.refuse_part_of(
+            "input",
+            "send text, since token numbers may be another tokenizer's; in LangChain, set `check_embedding_ctx_length=False`",
+        ),
+        _ => {}
+    }
+}
+
 fn check_media(request: &mut Request) {
     if !request.abilities.sees {
         refuse_parts(request, "image_url", CANNOT_SEE);
@@ -87,8 +179,13 @@ fn refuse_parts(request: &mut Request, kind: &str, reason: &'static str) {
 fn stop(request: &mut Request) {
     let mut stops = match request.fields.value("stop") {
         only @ Value::String(_) => vec![only],
-        Value::Array(several) if several.contains(&json!("")) => several,
-        _ => return,
+        Value::Array(several) if several.iter().all(Value::is_string) => {
+            if !several.contains(&json!("")) {
+                return;
+            }
+            several
+        }
+        _ => return request.refuse("stop", "it must be a string or a list of strings"),
     };
     stops.retain(|stop| stop != "");
     request.fields.set("stop", &stops);
@@ -120,6 +217,12 @@ fn logprobs(request: &mut Request) {
         (Api::Completions, Value::Bool(true)) => ("logprobs", None),
         (Api::Completions, Value::Number(_)) => ("logprobs", fields.get("logprobs")),
         _ => {
+            if request.asks_for("logprobs") && request.fields.value("logprobs") != 0 {
+                request.refuse(
+                    "logprobs",
+                    "in a chat it is true or false, and in a completion a number",
+                );
+            }
             if request.asks_for("top_logprobs") {
                 request.refuse("top_logprobs", "it needs `logprobs` to be true");
             }
@@ -208,26 +311,7 @@ fn best_of(request: &mut Request) {
     request.fields.remove("best_of");
 }
 
-/// Engines' grammars pass over some of a schema's keywords, so `strict` is checked on the answer.
-pub(crate) fn check_if_strict(request: &mut Request) {
-    let format = &request.fields.value("response_format")["json_schema"];
-    if format["strict"] == true && format["schema"].is_object() {
-        request.repairs.text_schema = Some(format["schema"].clone());
-    }
-}
-
-/// For an engine that may not apply a format at all.
-pub(crate) fn check_format(request: &mut Request) {
-    if request.fields.value("response_format")["type"]
-        .as_str()
-        .is_some_and(|kind| kind != "text")
-    {
-        request.repairs.text_schema = Some(json!({}));
-    }
-    check_if_strict(request);
-}
-
-/// Whether a prompt or an input is given as tokens, or is a list of such.
+/// Whether a prompt is given as tokens, or is a list of such.
 pub(crate) fn has_tokens(input: &Value) -> bool {
     items(input).iter().any(|item| !item.is_string())
 }

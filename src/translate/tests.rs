@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{Api, Repairer, Request, Rule, Table, shared, tools};
+use super::formats::{self, Grammar};
+use super::{Api, Repairer, Request, Rule, Schema, Table, extensions, shared, tools};
 use crate::openai::{ApiError, Fields};
 use crate::types::{Abilities, Reasoning};
 
@@ -13,16 +14,23 @@ const TABLE: Table = Table {
             "max_tokens",
             "stream_options",
             "chat_template_kwargs",
+            "temperature",
+            "top_p",
+            "top_k",
         ]),
         shared::MEDIA,
         shared::REASONING,
         shared::LOGPROBS,
         tools::FUNCTIONS,
         tools::BY_SCHEMA,
-        Rule::translate(&["response_format"], "", shared::check_if_strict),
+        Rule::translate(&["response_format"], "", |request| {
+            formats::response_format(request, Grammar::LlamaCpp)
+        }),
+        shared::ROLES,
     ],
     completions: &[shared::SPLIT, shared::ECHO, shared::LOGPROBS],
-    embeddings: &[Rule::pass(&["input"]), shared::DIMENSIONS],
+    embeddings: &[shared::EMBEDDING_INPUT, shared::DIMENSIONS],
+    extensions: extensions::LLAMA_CPP,
     responses: None,
     messages: None,
     speaks_ollama: false,
@@ -34,15 +42,15 @@ fn translated_for(abilities: Abilities, api: Api, request: &Value) -> Request {
     Request::translated(api, fields, abilities, &TABLE)
 }
 
-fn translated(api: Api, request: &Value) -> Request {
+pub(super) fn translated(api: Api, request: &Value) -> Request {
     translated_for(Abilities::default(), api, request)
 }
 
-fn refused(request: &Request) -> Vec<&'static str> {
+fn refused(request: &Request) -> Vec<&str> {
     request
         .refusals
         .iter()
-        .map(|refusal| refusal.field)
+        .map(|refusal| refusal.field.as_str())
         .collect()
 }
 
@@ -56,25 +64,28 @@ fn call(index: u32, name: &str, arguments: &str) -> Value {
 }
 
 /// A stream of these deltas, as the client gets it.
-fn mended(request: &Value, deltas: &[Value], finish_reason: &str) -> Result<Vec<Value>, ApiError> {
-    let mut repairer = Repairer::of(translated(Api::Chat, request).repairs).unwrap();
+fn filtered(
+    request: &Value,
+    deltas: &[Value],
+    finish_reason: &str,
+) -> Result<Vec<Value>, ApiError> {
+    let mut filter = translated(Api::Chat, request).take_filter();
     let events = deltas.iter().map(|delta| json!({ "delta": delta }));
     let last = json!({ "delta": {}, "finish_reason": finish_reason });
-    let mend = |choice| {
-        let mut event = json!({ "choices": [choice] });
-        repairer
-            .mend(&mut event)
-            .map(|()| event["choices"][0].take())
+    let pass = |choice| {
+        let event = json!({ "choices": [choice] });
+        let repaired = filter.event(event.to_string().as_bytes())?;
+        Ok(repaired.unwrap_or(event)["choices"][0].take())
     };
-    events.chain([last]).map(mend).collect()
+    events.chain([last]).map(pass).collect()
 }
 
 #[test]
 fn defaults_bookkeeping_and_unknown_fields_pass_and_the_bytes_stay() {
     let request = json!({
-        "messages": [{ "role": "user", "content": "an \"image_url\"" }], "n": 1.0, "logit_bias": {}, "top_k": -1,
+        "messages": [{ "role": "user", "content": "an \"image_url\"" }], "n": 1, "logit_bias": {}, "top_k": -1,
         "modalities": ["text"], "audio": null, "stop": [], "user": "u", "store": true, "metadata": { "a": "b" },
-        "prompt_cache_key": "k", "never_heard_of": 1, "tools": [tool("f")], "tool_choice": "auto",
+        "prompt_cache_key": "k", "never_heard_of": 1, "tools": [{ "type": "function", "function": { "name": "f", "parameters": { "type": "object" } } }], "tool_choice": "auto",
     });
     let request = translated(Api::Chat, &request);
     assert_eq!(
@@ -82,8 +93,8 @@ fn defaults_bookkeeping_and_unknown_fields_pass_and_the_bytes_stay() {
         (vec![], false)
     );
     assert_eq!(
-        refused(&translated(Api::Chat, &json!({ "n": 2, "top_k": 5 }))),
-        ["n", "top_k"]
+        refused(&translated(Api::Chat, &json!({ "n": 2, "min_p": 0.1 }))),
+        ["n", "min_p"]
     );
 }
 
@@ -128,11 +139,10 @@ fn a_model_with_no_tools_can_be_made_to_call_one_but_cannot_choose_to() {
     let forced = with("required");
     let schema = &forced.fields.value("response_format")["json_schema"]["schema"];
     let fits = |n| {
-        super::calls::check(
-            Some(json!({ "name": "g", "arguments": { "n": n } })),
-            schema,
-        )
-        .is_ok()
+        Schema::compile(schema)
+            .unwrap()
+            .check(&json!({ "name": "g", "arguments": { "n": n } }).to_string())
+            .is_ok()
     };
     assert_eq!([3, 4].map(fits), [true, false]);
     assert!(forced.refusals.is_empty() && !forced.fields.has("tools"));
@@ -149,18 +159,18 @@ fn calls_are_held_back_checked_and_cut_to_one() {
         ]
         .map(|call| json!({ "tool_calls": [call] }))
     };
-    let events = mended(&request, &pieces(":3}"), "tool_calls").unwrap();
+    let events = filtered(&request, &pieces(":3}"), "tool_calls").unwrap();
     assert!(events[..3].iter().all(|event| event["delta"] == json!({})));
     let whole = json!({ "index": 0, "id": "id0", "type": "function", "function": { "name": "f", "arguments": "{\"n\":3}" } });
     assert_eq!(events[3]["delta"]["tool_calls"], json!([whole]));
 
-    let error = mended(&request, &pieces(":4}"), "tool_calls").unwrap_err();
+    let error = filtered(&request, &pieces(":4}"), "tool_calls").unwrap_err();
     assert!(
-        error.status() == 502 && error.message().contains("`strict`"),
+        error.status() == 502 && error.message().contains("does not fit its schema"),
         "{error:?}"
     );
     assert_eq!(
-        mended(&request, &pieces(":"), "length").unwrap()[3]["finish_reason"],
+        filtered(&request, &pieces(":"), "length").unwrap()[3]["finish_reason"],
         "length"
     );
 }
@@ -169,14 +179,14 @@ fn calls_are_held_back_checked_and_cut_to_one() {
 fn a_forced_call_that_is_none_and_a_text_that_breaks_its_schema_are_errors() {
     let said = |text| [json!({ "content": text })];
     let forced = json!({ "tools": [tool("f"), tool("g")], "tool_choice": "required" });
-    assert!(mended(&forced, &said("I would rather not."), "stop").is_err());
-    let events = mended(&forced, &said(r#"{"name": "g", "arguments": {}}"#), "stop").unwrap();
+    assert!(filtered(&forced, &said("I would rather not."), "stop").is_err());
+    let events = filtered(&forced, &said(r#"{"name": "g", "arguments": {}}"#), "stop").unwrap();
     assert_eq!(events[1]["delta"]["tool_calls"][0]["function"]["name"], "g");
 
     let strict =
         json!({ "response_format": super::chat::strict_format(&json!({ "uniqueItems": true })) });
-    assert!(mended(&strict, &said("[1, 2]"), "stop").is_ok());
-    assert!(mended(&strict, &said("[1, 1]"), "stop").is_err());
+    assert!(filtered(&strict, &said("[1, 2]"), "stop").is_ok());
+    assert!(filtered(&strict, &said("[1, 1]"), "stop").is_err());
 }
 
 #[test]
@@ -184,7 +194,7 @@ fn a_schema_reads_no_file() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "false").unwrap();
     let schema = json!({ "$ref": format!("file://{}", file.path().display()) });
-    assert_eq!(super::calls::check(Some(json!(1)), &schema), Ok(()));
+    assert!(Schema::compile(&schema).is_err());
 }
 
 #[test]
@@ -197,7 +207,7 @@ fn a_stop_sequence_is_found_however_the_text_is_cut() {
         for piece in text.chunks(size) {
             let mut event =
                 json!({ "choices": [{ "delta": { "content": String::from_iter(piece) } }] });
-            repairer.mend(&mut event).unwrap();
+            repairer.repair(&mut event).unwrap();
             restater.take(&event, &mut Vec::new());
             if repairer.is_over {
                 break;
@@ -298,8 +308,159 @@ fn requests_and_answers_withstand_damage() {
                     restater.finish(&mut Vec::new());
                 }
             }
-            let repairer = Repairer::of(translated(Api::Chat, &chat).repairs);
-            repairer.unwrap().mend(&mut json.clone()).is_ok()
+            translated(Api::Chat, &chat)
+                .take_filter()
+                .event(text.as_bytes())
+                .is_ok()
         },
     );
+}
+
+#[test]
+fn a_field_that_another_program_knows_and_a_near_miss_are_refused() {
+    for (name, value) in [
+        ("guided_choice", json!(["a"])),
+        ("structured_outputs", json!({ "choice": ["a"] })),
+        ("max_new_tokens", json!(5)),
+        ("num_beams", json!(4)),
+        ("do_sample", json!(false)),
+        ("temprature", json!(0)),
+        ("maxTokens", json!(5)),
+        ("max_tokens", json!("many")),
+    ] {
+        assert_eq!(
+            refused(&translated(Api::Chat, &json!({ name: value }))),
+            [name]
+        );
+    }
+    let misspelt = translated(Api::Chat, &json!({ "temprature": 0 }));
+    assert!(
+        misspelt.refusals[0]
+            .reason
+            .as_ref()
+            .unwrap()
+            .contains("`temperature`")
+    );
+
+    let harmless = json!({ "num_beams": 1, "do_sample": true, "mirostat": 2, "x_trace": "a" });
+    assert!(translated(Api::Chat, &harmless).refusals.is_empty());
+}
+
+#[test]
+fn a_message_with_no_role_and_token_numbers_to_embed_are_refused() {
+    let request = translated(
+        Api::Chat,
+        &json!({ "messages": [{ "content": "a secret" }] }),
+    );
+    assert_eq!(refused(&request), ["messages"]);
+    assert!(!format!("{:?}", request.refusals).contains("secret"));
+
+    for input in [json!([1, 2]), json!([[1, 2], [3]])] {
+        let request = translated(Api::Embeddings, &json!({ "input": input }));
+        assert!(format!("{:?}", request.refusals).contains("check_embedding_ctx_length"));
+    }
+}
+
+#[test]
+fn a_failed_tools_result_and_a_whole_number_with_a_point_take_effect() {
+    let result = |is_error| {
+        let block = json!({ "type": "tool_result", "tool_use_id": "a", "content": "no file", "is_error": is_error });
+        let request = json!({ "messages": [{ "role": "user", "content": [block] }] });
+        translated(Api::Messages, &request).fields.value("messages")[0]["content"].take()
+    };
+    assert_eq!(
+        [result(false), result(true)],
+        ["no file", "Error: the tool call failed.\nno file"]
+    );
+
+    let limited = |limit: Value| {
+        translated(
+            Api::OllamaChat,
+            &json!({ "messages": [], "options": { "num_predict": limit } }),
+        )
+    };
+    assert_eq!(
+        limited(json!(5.0)).fields.raw("max_tokens"),
+        Some(&b"5"[..])
+    );
+    assert_eq!(limited(json!("five")).refusals.len(), 1);
+}
+
+#[test]
+fn the_model_is_shown_a_schemas_descriptions() {
+    let schema = json!({ "type": "object", "properties": { "a": { "type": "string", "description": "in French" } } });
+    let messages = json!([{ "role": "user", "content": "Hi" }]);
+    let request =
+        json!({ "messages": messages, "response_format": super::chat::strict_format(&schema) });
+    let sent = translated(Api::Chat, &request).fields.value("messages");
+    let content = super::text(&sent[0]["content"]);
+    assert!(
+        content.starts_with("Hi") && content.contains("in French"),
+        "{content}"
+    );
+}
+
+#[test]
+fn each_forced_tool_keeps_its_own_definitions() {
+    let with_unit = |name: &str, unit: &str| {
+        let properties = json!({ "unit": { "$ref": "#/$defs/Unit" } });
+        let schema = json!({ "type": "object", "properties": properties, "$defs": { "Unit": { "enum": [unit] } } });
+        json!({ "type": "function", "function": { "name": name, "parameters": schema } })
+    };
+    let tools = [with_unit("weigh", "kg"), with_unit("measure", "cm")];
+    let request = translated(
+        Api::Chat,
+        &json!({ "messages": [], "tools": tools, "tool_choice": "required" }),
+    );
+    let schema =
+        Schema::compile(&request.fields.value("response_format")["json_schema"]["schema"]).unwrap();
+    let fits = |(name, unit)| {
+        schema
+            .check(&json!({ "name": name, "arguments": { "unit": unit } }).to_string())
+            .is_ok()
+    };
+    let calls = [
+        ("weigh", "kg"),
+        ("measure", "cm"),
+        ("weigh", "cm"),
+        ("measure", "kg"),
+    ];
+    assert_eq!(calls.map(fits), [true, true, false, false]);
+}
+
+#[test]
+fn a_pattern_that_no_grammar_can_hold_is_refused_by_name_on_every_api() {
+    let schema = json!({ "type": "string", "pattern": "^(?!admin)[a-z]+$" });
+    let format = json!({ "type": "json_schema", "name": "a", "strict": true, "schema": schema });
+    for (api, request) in [
+        (
+            Api::Chat,
+            json!({ "response_format": super::chat::strict_format(&schema) }),
+        ),
+        (Api::Responses, json!({ "text": { "format": format } })),
+        (
+            Api::Messages,
+            json!({ "output_config": { "format": format } }),
+        ),
+        (Api::OllamaChat, json!({ "format": schema })),
+    ] {
+        let refusals = translated(api, &request).refusals;
+        assert!(
+            format!("{refusals:?}").contains("`pattern`"),
+            "{api:?}: {refusals:?}"
+        );
+    }
+}
+
+#[test]
+fn a_schema_that_only_refers_to_itself_is_refused_in_little_memory() {
+    let schema = json!({ "anyOf": vec![json!({ "$ref": "#" }); 12] });
+    let request = json!({ "response_format": super::chat::strict_format(&schema) });
+    let peak = crate::testing::peak_memory(|| {
+        assert_eq!(
+            refused(&translated(Api::Chat, &request))[0],
+            "response_format"
+        )
+    });
+    assert!(peak < 1 << 20, "{peak}");
 }

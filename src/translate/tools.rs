@@ -3,10 +3,11 @@
 //! Where an engine or a model cannot be made to call a tool, the tools are described in the prompt, and the answer is
 //! held to a JSON schema that only a call fits.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::calls::CallInText;
-use super::{Request, Rule, items, put, text};
+use super::schema::references::Definitions;
+use super::{Request, Rule, Schema, formats, items, put, text};
 
 const FIELDS: &[&str] = &["tools", "tool_choice", "parallel_tool_calls"];
 
@@ -29,7 +30,10 @@ pub(crate) const fn requiring(apply: fn(&mut Request)) -> Rule {
 pub(crate) const BY_SCHEMA: Rule = Rule::translate(
     FIELDS,
     "A forced call is asked for by a JSON schema. A model that takes no tools refuses others. `strict` is checked on the answer",
-    |request| choose(request, false, NOT_IN_TEMPLATE),
+    |request| {
+        choose(request, false, NOT_IN_TEMPLATE);
+        formats::rewrite_offered_tools(request);
+    },
 );
 
 const NOT_IN_TEMPLATE: &str = "this model's chat template has no tools, so it can only be made to call one, with `tool_choice`";
@@ -80,6 +84,15 @@ pub(crate) fn choose(request: &mut Request, can_require: bool, why_not: &'static
     if given == "none" {
         return remove_all(request);
     }
+    let is_mode = ["auto", "required", "any"]
+        .iter()
+        .any(|mode| given == *mode);
+    if !is_mode && request.asks_for("tool_choice") && !given["type"].is_string() {
+        request.refuse(
+            "tool_choice",
+            "it must be auto, required, none, or an object with a `type`",
+        );
+    }
     let choice = Choice::read(&given);
     let mut tools: Vec<Value> = request.fields.get("tools").unwrap_or_default();
     let count = tools.len();
@@ -106,10 +119,7 @@ pub(crate) fn choose(request: &mut Request, can_require: bool, why_not: &'static
     repairs.is_required = choice.is_forced;
     repairs.is_one |=
         choice.is_one_call || request.fields.get("parallel_tool_calls") == Some(false);
-    for function in functions.iter().filter(|one| one["strict"] == true) {
-        let name = text(&function["name"]).into();
-        repairs.schemas.insert(name, parameters_of(function));
-    }
+    repairs.is_held_back = !request.promises.calls.is_empty();
     if choice.is_forced && !(can_require && request.abilities.takes_tools) {
         return force_by_schema(request, &functions);
     }
@@ -133,9 +143,20 @@ fn parameters_of(function: &Value) -> Value {
 }
 
 fn force_by_schema(request: &mut Request, functions: &[&Value]) {
+    for function in functions {
+        let parameters = parameters_of(function);
+        if formats::is_hard_to_enforce(&parameters)
+            && let Ok(schema) = Schema::compile(&parameters)
+        {
+            request
+                .promises
+                .calls
+                .insert(text(&function["name"]).into(), schema);
+        }
+    }
     let (schema, instruction, form) = match functions {
         [only] => (
-            parameters_of(only),
+            Ok(parameters_of(only)),
             format!("Call this function, by answering with only its arguments in JSON:\n{only}"),
             CallInText::ArgumentsOf(text(&only["name"]).into()),
         ),
@@ -147,6 +168,13 @@ fn force_by_schema(request: &mut Request, functions: &[&Value]) {
             ),
             CallInText::NameAndArguments,
         ),
+    };
+    let schema = match schema {
+        Ok(schema) => schema,
+        Err(reason) => {
+            request.refuse("tools", reason);
+            return remove_all(request);
+        }
     };
     let mut messages: Vec<Value> = request.fields.get("messages").unwrap_or_default();
     if !request.abilities.takes_tools {
@@ -164,18 +192,11 @@ fn force_by_schema(request: &mut Request, functions: &[&Value]) {
     request.repairs.calls.in_text = Some(form);
 }
 
-fn schema_of_any(functions: &[&Value]) -> Value {
-    let mut root = Map::new();
+fn schema_of_any(functions: &[&Value]) -> Result<Value, String> {
+    let mut definitions = Definitions::default();
     let mut calls = Vec::new();
     for function in functions {
-        let mut arguments = parameters_of(function);
-        // References start from the root, which is no longer the function's own schema.
-        for place in ["$defs", "definitions"] {
-            let own = arguments.as_object_mut().and_then(|all| all.remove(place));
-            for (name, schema) in own.iter().filter_map(Value::as_object).flatten() {
-                put(root.entry(place).or_insert(json!({})), name, schema.clone());
-            }
-        }
+        let arguments = definitions.embed(&parameters_of(function))?;
         calls.push(json!({
             "type": "object",
             "properties": { "name": { "enum": [function["name"]] }, "arguments": arguments },
@@ -183,8 +204,7 @@ fn schema_of_any(functions: &[&Value]) -> Value {
             "additionalProperties": false,
         }));
     }
-    root.insert("anyOf".into(), calls.into());
-    root.into()
+    Ok(definitions.complete(json!({ "anyOf": calls })))
 }
 
 /// A template that has no tools would leave earlier calls and their results out.
@@ -202,7 +222,7 @@ fn spell_out_calls(message: &mut Value) {
     }
 }
 
-fn append(message: &mut Value, more: &str) {
+pub(super) fn append(message: &mut Value, more: &str) {
     match message.get_mut("content") {
         Some(Value::Array(parts)) => parts.push(json!({ "type": "text", "text": more })),
         Some(Value::String(text)) if !text.is_empty() => *text += &format!("\n\n{more}"),

@@ -143,10 +143,7 @@ impl Operation {
             Self::Write { path, text } => {
                 json!(os::blocking(move || write(path.as_ref(), &text)).await?)
             }
-            Self::List { folder } => files::entries(folder.as_ref())
-                .iter()
-                .map(|path| files::name(path))
-                .collect(),
+            Self::List { folder } => json!(list(folder.as_ref())?),
         };
         Ok((answer, None))
     }
@@ -218,6 +215,21 @@ fn read(path: &Path) -> Result<Option<String>> {
     // Listing the folder makes NFS forget that the file was missing a moment ago.
     path.parent().map(files::entries);
     files::tail(path, LONGEST_READ)
+}
+
+/// A folder that cannot be read must not pass for one without jobs.
+fn list(folder: &Path) -> Result<Vec<String>> {
+    let names: std::io::Result<Vec<_>> = match std::fs::read_dir(folder) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.and_then(|entries| {
+            entries
+                .map(|entry| Ok(files::name(&entry?.path())))
+                .collect()
+        }),
+    };
+    let mut names = names.context(format!("cannot list {}", folder.display()))?;
+    names.sort();
+    Ok(names)
 }
 
 fn write(path: &Path, text: &str) -> Result<()> {

@@ -9,6 +9,7 @@ mod orders;
 mod reference;
 mod report;
 mod resources;
+mod sampling;
 mod spending;
 pub(crate) mod status;
 mod store;
@@ -26,5 +27,6 @@ pub(crate) use self::report::{
     Abilities, Ending, ExitRecord, Reasoning, ReplicaState, Report, Serving, Update,
 };
 pub(crate) use self::resources::{Billing, Cuda, Gpu, Resources, Tariff, Vendor};
+pub(crate) use self::sampling::Sampling;
 pub(crate) use self::store::{Origins, StoreSettings};
 pub(crate) use self::walltime::{LONGEST_REMOVAL, STOPPING_TIME, closing_time, walltime_to_serve};

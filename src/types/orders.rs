@@ -156,6 +156,9 @@ pub(crate) struct ReplicaSpec {
     pub planned_context: Option<u32>,
     pub planned_parallel: Option<u32>,
     pub allow_cpu: bool,
+    /// Whether a model that writes text is to give vectors too.
+    #[serde(default)]
+    pub embeddings: bool,
     pub isolation: Isolation,
     pub stall: Duration,
     /// Whether the job is to go on without it, should it never become ready.
@@ -173,9 +176,9 @@ pub(crate) struct AdapterSpec {
 /// What to do with an engine that can only listen on an open port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Isolation {
-    /// Other users share the node: give it a private network, or refuse.
+    /// Give it a private network, or refuse.
     Required,
-    /// Give it a private network where the system allows one.
+    /// Give it a private network where the system allows one. This is for brief work on public files.
     Preferred,
     Off,
 }

@@ -1,6 +1,7 @@
 //! How a model is named, once the catalogue has had its say.
 
 use std::fmt;
+use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
 
 use crate::error::{Error, Result};
@@ -37,17 +38,26 @@ impl Reference {
         }
     }
 
-    /// What it goes by on a target that it has been pushed to: a path loses its folders.
+    /// What it goes by on a target that it has been pushed to: one spelling of the same path.
     pub fn once_pushed(&self) -> Self {
         let Self::Path(path) = self else {
             return self.clone();
         };
-        let name = crate::os::files::name(path.as_ref());
-        Self::Path(if name.ends_with(".gguf") {
-            name
+        let parts = Path::new(path)
+            .components()
+            .filter(|part| *part != Component::CurDir);
+        let path = PathBuf::from_iter(parts).to_string_lossy().into_owned();
+        let is_plain_file = path.ends_with(".gguf") && !path.contains('/');
+        Self::Path(if is_plain_file || Self::is_rooted(&path) {
+            path
         } else {
-            format!("./{name}")
+            format!("./{path}")
         })
+    }
+
+    /// Whether it is written with a prefix or as an address, and so cannot be a path.
+    pub fn names_its_origin(text: &str) -> bool {
+        text.starts_with("ollama:") || page_at(&OLLAMA_HOSTS, text).is_some()
     }
 
     pub fn is_rooted(text: &str) -> bool {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ids::ReplicaId;
 use super::resources::Gpu;
+use super::sampling::Sampling;
 use super::status::Usage;
 use crate::error::Error;
 
@@ -40,7 +41,7 @@ pub(crate) enum ReplicaState {
     Loading {
         detail: String,
     },
-    Ready(Serving),
+    Ready(Box<Serving>),
     /// It is no longer wanted, and is finishing its requests.
     Draining,
     /// It was optional, and has been given up.
@@ -54,6 +55,12 @@ pub(crate) struct Serving {
     pub version: Option<String>,
     pub arguments: Vec<String>,
     pub path: Option<PathBuf>,
+    /// The commit of the hub's repository.
+    #[serde(default)]
+    pub revision: Option<String>,
+    /// The name of its GGUF file, which tells the quantisation.
+    #[serde(default)]
+    pub file: Option<String>,
     pub digest: Option<String>,
     pub stamp: Option<String>,
     #[serde(default)]
@@ -75,10 +82,12 @@ pub(crate) struct Serving {
 }
 
 /// What a model can do on the engine that serves it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Abilities {
     pub chats: bool,
+    /// Whether it gives vectors: it is made for that, or is served with `--embeddings`.
+    pub embeds: bool,
     pub takes_tools: bool,
     pub sees: bool,
     pub hears: bool,
@@ -89,6 +98,8 @@ pub(crate) struct Abilities {
     pub has_penalties: bool,
     /// Whether it keeps responses for later requests to build on.
     pub keeps_responses: bool,
+    /// The model's own settings, with any that the user's arguments give the engine.
+    pub sampling: Sampling,
 }
 
 /// The most that might be true, so that nothing is refused for what is not known.
@@ -96,6 +107,7 @@ impl Default for Abilities {
     fn default() -> Self {
         Self {
             chats: true,
+            embeds: true,
             takes_tools: true,
             sees: true,
             hears: true,
@@ -103,6 +115,7 @@ impl Default for Abilities {
             reasoning: Reasoning::OnOrOff,
             has_penalties: true,
             keeps_responses: true,
+            sampling: Sampling::default(),
         }
     }
 }

@@ -27,19 +27,7 @@ fn browse_report(world: &World, check: &str) {
 /// A machine whose driver is the stub, with the one GPU `Stub 2`.
 fn with_a_gpu(profile: &str) -> World {
     let mut world = World::local();
-    let source = repository("tests/stand_in/nvml.c");
-    let library = world.path("bin/libnvidia-ml.so.1");
-    Command::new("cc")
-        .args([
-            "-shared",
-            "-fPIC",
-            "-DFIRST=2",
-            "-DCOUNT=1",
-            &source,
-            "-o",
-            &library,
-        ])
-        .ok();
+    world.install_gpu_driver();
     world.set("LD_LIBRARY_PATH", &world.path("bin"));
     world.with_gpus("nvidia", profile);
     world.target = "--gpus 1".into();

@@ -103,7 +103,7 @@ fn an_origin_with_a_star_lets_in_web_views_and_nothing_else() {
 }
 
 #[test]
-fn env_sets_each_clients_variables_and_leaves_a_users_anthropic_alone() {
+fn env_sets_each_clients_variables_but_those_that_are_kept() {
     let world = World::local();
     let url = world.serve("");
     let root = url.trim_end_matches("/v1");
@@ -124,8 +124,9 @@ fn env_sets_each_clients_variables_and_leaves_a_users_anthropic_alone() {
         ]
     );
     for name in ["ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"] {
-        let printed = world.llmjob("env").env(name, "theirs").ok();
-        assert!(!printed.contains("ANTHROPIC"), "{printed}");
+        assert_eq!(world.llmjob("env --json").env(name, "theirs").json(), ours);
+        let printed = world.llmjob(&format!("env --keep-env {name}")).ok();
+        assert!(!printed.contains(name), "{printed}");
     }
     let earlier = ours
         .as_object()

@@ -151,7 +151,7 @@ fn keys_are_kept_hashed_and_with_their_counts_outlast_the_supervisor() {
     );
     world.llmjob("stop").ok();
     let bob = Holder {
-        url: world.serve(""),
+        url: world.serve("--name m"),
         ..bob
     };
     assert_eq!(

@@ -12,6 +12,7 @@ on_every_target!(
     setting_the_clock_ends_nothing,
     stop_releases_a_job_whose_state_is_cut_short,
     a_job_whose_supervisor_died_is_adopted_or_else_ends_after_lingering,
+    a_job_whose_supervisor_died_lingers_no_longer_than_the_endpoint_was_to_last,
     jobs_are_found_and_stopped_when_the_local_state_is_gone,
     an_engine_that_keeps_crashing_releases_the_job_and_shows_its_log,
     an_idle_endpoint_gives_its_job_back_and_wakes_only_for_inference;
@@ -173,13 +174,25 @@ fn a_job_whose_supervisor_died_is_adopted_or_else_ends_after_lingering(world: &W
 
     world.serve("--linger 12s");
     world.kill_supervisor();
-    // Nothing of ours runs meanwhile: the job must go by itself.
+    wait_for_the_job_to_end_by_itself(world);
+    world.assert_ended("abandoned");
+}
+
+/// No command of ours runs meanwhile.
+fn wait_for_the_job_to_end_by_itself(world: &World) {
     wait_until("the job to end", || {
         let pods_run = matches!(world.cluster, Cluster::Kubernetes(_))
             && world.cluster.user("get pods").ok().contains("Running");
         world.processes().is_empty() && world.cluster.processes().is_empty() && !pods_run
     });
-    world.assert_ended("abandoned");
+}
+
+fn a_job_whose_supervisor_died_lingers_no_longer_than_the_endpoint_was_to_last(world: &World) {
+    world.serve("--time 20m --for 20m --linger 20m");
+    world.llmjob("set --for 6s").ok();
+    world.kill_supervisor();
+    wait_for_the_job_to_end_by_itself(world);
+    world.assert_ended("walltime");
 }
 
 fn jobs_are_found_and_stopped_when_the_local_state_is_gone(world: &World) {

@@ -4,6 +4,7 @@
 //! and models, and `real_hub` the network. The rest run anywhere. Those marked `ignore` are slow, or need what
 //! `scripts/test-builds` makes, and run with `scripts/test --full`.
 
+mod answers;
 mod batch;
 mod bench;
 mod builds;
@@ -16,6 +17,7 @@ mod keys;
 mod kubernetes;
 mod kubernetes_sites;
 mod layers;
+mod leaks;
 mod lifecycle;
 mod local;
 mod logs;
@@ -25,6 +27,7 @@ mod monitoring;
 mod nodes;
 mod python;
 mod real_clients;
+mod real_defaults;
 mod real_engines;
 mod real_fields;
 mod real_hub;
@@ -38,6 +41,7 @@ mod slurm;
 mod stop;
 mod store;
 mod support;
+mod table_faults;
 mod tables;
 mod tls;
 mod vllm;

@@ -184,7 +184,24 @@ fn a_folder_that_is_no_whole_model_is_refused_with_the_way_forward() {
     refused("run/checkpoint-9/", &["lacks model-2.safetensors"]);
     world.save_spoiling_adapter("adapter");
     refused("./adapter", &["is a LoRA adapter", "--lora"]);
-    refused("adapter", &["write ./adapter"]);
+}
+
+#[test]
+fn a_word_that_is_a_path_too_is_never_looked_up() {
+    let (world, hub) = with_hub();
+    world.save_model("runs/tuned", json!({}), None);
+    world.write("home/in.csv", "text");
+    for (command, word) in [
+        ("serve", "runs/tuned"),
+        ("models pull", "runs/tuned"),
+        ("models push", "in.csv"),
+    ] {
+        let spellings = [format!("write ./{word} "), format!("ollama:{word}")];
+        world
+            .llmjob(&format!("{command} {word} --on local"))
+            .fails(2, &[&spellings[0], &spellings[1]]);
+    }
+    assert!(hub.contents().requests.is_empty());
 }
 
 #[test]

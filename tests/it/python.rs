@@ -137,11 +137,12 @@ frame = pandas.DataFrame({'id': '007', 'text': texts, 'when': pandas.Timestamp('
 frame['kind'] = pandas.Categorical(texts)
 labelled = llmjob.batch(frame, prompt='say {text}', endpoint='m')
 pandas.testing.assert_frame_equal(labelled[frame.columns], frame)
-assert list(labelled['answer']) == texts and list(labelled)[4:] == ['answer', 'finish_reason', 'error']
+assert list(labelled['answer'].fillna('')) == texts and list(labelled['error'].notna()) == [not text for text in texts]
+assert list(labelled)[4:] == ['answer', 'finish_reason', 'error']
 
 schema = {'type': 'object', 'properties': {'n': {'type': 'integer'}}}
 counted = llmjob.batch(polars.DataFrame({'m': [4, None, 6]}), prompt='say {{"n": {m}}}', schema=schema, endpoint='m')
-assert counted['n'].to_list() == [4, None, 6] and 'not JSON' in counted['error'][1]
+assert counted['n'].to_list() == [4, None, 6] and 'empty' in counted['error'][1]
 
 table = pyarrow.Table.from_pandas(frame)
 for name, value in [('price', decimal.Decimal('1.50')), ('tags', ['a', None]), ('day', datetime.date(2026, 1, 2)), ('raw', b'\xff')]:
@@ -201,6 +202,75 @@ assert refusal(frame, '{text}').startswith('the frame has no column "text"')
 assert 'no rows' in refusal(frame[:0], '{id}') and 'two columns called n' in refusal(frame[['n', 'n']], '{n}')
 "#;
     python(&world, script).ok();
+}
+
+#[test]
+fn python_keeps_long_integers_and_late_dates_as_they_were() {
+    let world = World::local();
+    world.serve("");
+    let script = r#"
+import datetime, pandas, polars, pyarrow, pyarrow.parquet as parquet
+long = 2**53 + 1
+schema = {'type': 'object', 'properties': {'n': {'type': 'number'}}}
+for make in (pandas.DataFrame, polars.DataFrame):
+    for other in ('oops', '0.5'):
+        answered = llmjob.batch(make({'m': [str(long), other]}), prompt='say {{"n": {m}}}', schema=schema, endpoint='m')
+        assert int(answered['n'][0]) == long, answered
+
+last_day = pyarrow.array([datetime.datetime(9999, 12, 31)], pyarrow.timestamp('us'))
+parquet.write_table(pyarrow.table({'until': last_day}), 'in.parquet', use_deprecated_int96_timestamps=True, store_schema=False)
+llmjob.batch('in.parquet', 'out.parquet', prompt='say {until}', endpoint='m')
+[row] = parquet.read_table('out.parquet').to_pylist()
+assert row['until'].year == 9999 and row['answer'].startswith('9999-12-31'), row
+"#;
+    python(&world, script).ok();
+}
+
+#[test]
+fn python_resumes_a_frames_batch_that_has_met_its_walltime() {
+    let world = World::local();
+    let script = r#"
+import os, pandas
+notes = os.path.abspath('../notes')
+frame = pandas.DataFrame({'text': ['say a', 'say b', '{"hold_after": 0}']})
+def label(time):
+    return llmjob.batch(frame, prompt='{text}', model='m', env={'NOTES': notes}, time=time, **OPTIONS)
+try:
+    label('8s')
+except llmjob.Error:
+    open(f'{notes}/go', 'w').close()
+else:
+    raise AssertionError
+assert list(label('5m')['answer'][:2]) == ['a', 'b']
+assert llmjob.ls(all=True)[-1]['models'][0]['counts']['requests'] == 1
+assert os.listdir('../state/frames') == []
+"#;
+    python(&world, script).ok();
+}
+
+#[test]
+fn python_stops_only_its_own_endpoint_shows_no_secret_and_needs_no_exit_status() {
+    let script = r#"
+import pandas, signal, subprocess
+old = llmjob.serve('m', **OPTIONS)
+old.stop()
+with llmjob.serve('m', env={'TOKEN': 's3' + 'cret'}, **OPTIONS) as new:
+    old.stop()
+    assert new.status()['state'] == 'ready'
+    assert 's3' + 'cret' not in subprocess.getoutput('ps axww')
+    assert 'TOKEN=s3' + 'cret' in new.client().post('/echo', body={}, cast_to=object)['env']
+
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    open('in.csv', 'w').write('text\na\n')
+    llmjob.batch('in.csv', 'out.csv', prompt='say {text}', endpoint='m')
+    for options in ({'prompt': '{other}'}, {'colour': 'red'}):
+        try:
+            llmjob.batch('in.csv', 'failed.csv', endpoint='m', **options)
+        except llmjob.UsageError:
+            continue
+        raise AssertionError(options)
+"#;
+    python(&World::local(), script).ok();
 }
 
 /// Runs a notebook in a real kernel, types `sesame` at any prompt, and returns all that its cells show.

@@ -11,7 +11,10 @@ const IMAGE: &str =
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNkYAAAAAYAAjCB0C8AAAAASUVORK5CYII=";
 
 /// What a note of the page, or the table of the chat that it becomes, says is refused with this model.
-const REFUSED_ALL_THE_SAME: [(&str, &str); 6] = [
+const REFUSED_ALL_THE_SAME: [(&str, &str); 9] = [
+    ("llamacpp", "add_generation_prompt"),
+    ("ollama", "add_generation_prompt"),
+    ("ollama", "continue_final_message"),
     ("any", "best_of"),
     ("any", "images"),
     ("llamacpp", "suffix"),
@@ -46,6 +49,7 @@ fn probe(route: &str, field: &str) -> Probe {
         "/v1/chat/completions" => json!({ "reasoning_effort": "none" }),
         "/v1/responses" => json!({ "reasoning": { "effort": "none" } }),
         "/v1/messages" => json!({ "thinking": { "type": "disabled" } }),
+        "/v1/completions" => json!({}),
         _ => json!({ "think": false }),
     };
     let room = merged(&limit(route, 40), &without_thought);
@@ -55,6 +59,7 @@ fn probe(route: &str, field: &str) -> Probe {
     // The token that ends an answer is all but certain.
     let brief = json!({ "logit_bias": { "2": 100 }, "max_tokens": 40 });
     let said = json!([{ "role": "user", "content": "Name a colour that is dark." }]);
+    let begun = json!([{ "role": "user", "content": "Count to ten" }, { "role": "assistant", "content": "One, two," }]);
     let none = json!({});
     let (beside, value, marks): (Value, Value, &[&str]) = match (route, field) {
         (_, "messages") => (none, said, &[]),
@@ -102,7 +107,11 @@ fn probe(route: &str, field: &str) -> Probe {
             &["\"logprob\":-"],
         ),
         (_, "top_logprobs") => (
-            json!({ "logprobs": true, "include": ["message.output_text.logprobs"] }),
+            if route == "/v1/responses" {
+                json!({ "include": ["message.output_text.logprobs"] })
+            } else {
+                json!({ "logprobs": true })
+            },
             json!(2),
             &["\"top_logprobs\":[{"],
         ),
@@ -161,6 +170,8 @@ fn probe(route: &str, field: &str) -> Probe {
         (_, "reasoning") => (none, json!({ "effort": "none" }), &[]),
         (_, "thinking") => (none, json!({ "type": "disabled" }), &[]),
         (_, "think") => (none, json!(false), &[]),
+        (_, "continue_final_message") => (json!({ "messages": begun }), json!(true), &[]),
+        (_, "add_generation_prompt") => (json!({ "messages": begun }), json!(false), &[]),
         (_, "chat_template_kwargs") => (none, json!({ "enable_thinking": false }), &[]),
         (_, "raw" | "background") => (none, json!(true), &[]),
         (_, "template") => (none, json!("{{ .Prompt }}"), &[]),
@@ -332,7 +343,8 @@ fn every_cell_holds(engine: &str, column: usize) {
         let is_excused = |name| REFUSED_ALL_THE_SAME.contains(&(name, &field));
         if word == "refused" || is_excused(engine) || is_excused("any") {
             let text = answer.to_string().replace("multimodal", "image");
-            let names_it = text.contains(field.trim_end_matches('s'));
+            let names_it = text.contains(field.trim_end_matches('s'))
+                || (field == "continue_final_message" && text.contains("carry on"));
             if status != 400 || !names_it {
                 faults.push(format!(
                     "{route} {field} is not refused: {status} {answer:.300}",

@@ -266,7 +266,7 @@ fn a_folder_is_pushed_and_then_served_by_its_name() {
     world.save_model("runs/tuned", json!({}), Some("{{ messages }}"));
     world
         .llmjob("serve runs/tuned/ --on cluster --port auto")
-        .fails(1, &["llmjob models push", "name it ./tuned"]);
+        .fails(1, &["llmjob models push runs/tuned/"]);
     let folder = world.llmjob("models push runs/tuned/ --on cluster").ok();
     assert_eq!(
         fs::read_to_string(format!("{folder}/config.json")).unwrap(),
@@ -277,6 +277,58 @@ fn a_folder_is_pushed_and_then_served_by_its_name() {
     world
         .llmjob("models rm ./tuned --on cluster")
         .fails(1, &["the endpoint tuned uses"]);
+}
+
+#[test]
+fn files_of_one_name_are_pushed_and_served_as_different_models() {
+    let world = World::slurm();
+    world.install(&example("stand-in"), "llama-server");
+    for (run, size) in [("runA", 4096), ("runB", 8192)] {
+        world.write(&format!("home/{run}/model.gguf"), weights::gguf(size));
+        world
+            .llmjob(&format!("models push ./{run}/model.gguf --on cluster"))
+            .ok();
+    }
+    let arguments = http::engine_has(
+        &world.serve_models("./runA/model.gguf --on cluster"),
+        "arguments",
+    );
+    let served = arguments
+        .split(' ')
+        .find(|word| word.ends_with(".gguf"))
+        .unwrap();
+    assert_eq!(fs::read(served).unwrap(), weights::gguf(4096));
+    world.llmjob("stop").ok();
+
+    let serve = |run: &str| {
+        world.llmjob(&format!(
+            "serve ./{run}/model.gguf --on cluster --port auto --detach"
+        ))
+    };
+    serve("runC").fails(1, &["runC/model.gguf"]);
+    world.write("home/runA/model.gguf", weights::gguf(6000));
+    serve("runA").fails(1, &["models push"]);
+}
+
+#[test]
+fn a_job_that_has_no_gpu_takes_none_of_its_nodes() {
+    let world = World::slurm();
+    world.install_gpu_driver();
+    world.serve("");
+    world.llmjob("stop").ok();
+    let ask = "curl -s $OPENAI_BASE_URL/echo -d {} | grep -o CUDA_VISIBLE_DEVICES=[-0-9]*";
+    write_script(world.path("bin/ask"), ask);
+    let gpus_with = |flags: &str| {
+        let run = "llmjob run m --command 'stand-in --port {port}' -- ask";
+        world
+            .on_login(&format!(
+                "LD_LIBRARY_PATH={} srun -w gpu01 -t 2 {flags} {run}",
+                world.path("bin")
+            ))
+            .ok()
+    };
+    assert_eq!(gpus_with(""), "CUDA_VISIBLE_DEVICES=-1");
+    assert_eq!(gpus_with("--gres=gpu:1"), "CUDA_VISIBLE_DEVICES=0");
 }
 
 #[test]

@@ -260,7 +260,7 @@ fn a_missing_value_keeps_its_row_and_empty_rows_are_counted() {
     assert!(!said.contains("passing over"), "{said}");
     assert_eq!(
         world.read("home/out-one.csv"),
-        "text,answer,finish_reason,error\ncat,(cat),stop,\n,(),stop,\ndog,(dog),stop,\n"
+        "text,answer,finish_reason,error\ncat,(cat),stop,\n,,,\"the row's cells for the prompt are empty, so nothing was asked\"\ndog,(dog),stop,\n"
     );
     assert_has(
         &said_of("two.csv", "text,x\ncat,a\n,\ndog,b\n,\n"),

@@ -14,6 +14,8 @@
 //! `hold_after` (wait for the note `go` after that many tokens), and `raw` (hex chunks to send as they are; `null`
 //! waits for the same note).
 //! A first message that is a JSON object gives such fields too, since some routers drop those that they do not know.
+//! One that starts with `say ` is answered with the rest. A message or a text to embed that starts with `reply ` gets
+//! the rest as its whole body.
 
 mod ranks;
 
@@ -125,6 +127,10 @@ async fn main() {
         .route("/v1/echo", post(echo))
         .route("/tokenize", post(echo))
         .route("/api/chat", post(native_chat))
+        .route(
+            "/api/embed",
+            post(async || Json(json!({ "embeddings": [[1.0, 0.5]] }))),
+        )
         .route("/api/create", post(async || "{}"))
         .route(
             "/api/ps",
@@ -290,19 +296,36 @@ fn is_failing(request: &Value) -> bool {
     request["times"].as_u64().is_none_or(|times| so_far < times) && !note_path("mended").exists()
 }
 
-/// Ollama's own route, for a whole answer.
-async fn native_chat(Json(request): Json<Value>) -> Json<Value> {
+/// Ollama's own route, for a whole answer or `raw` lines.
+async fn native_chat(Json(request): Json<Value>) -> Response {
+    if let Some(chunks) = request["raw"].as_array() {
+        let lines = stream::iter(chunks.clone())
+            .then(raw_chunk)
+            .map(Ok::<_, Infallible>);
+        return (
+            [("content-type", "application/x-ndjson")],
+            Body::from_stream(lines),
+        )
+            .into_response();
+    }
     let count = request["options"]["num_predict"].as_u64().unwrap_or(8);
     let text: String = (0..count).map(|token| format!(" {token}")).collect();
     Json(
-        json!({ "message": { "content": text }, "done": true, "done_reason": "length", "eval_count": count }),
-    )
+        json!({ "message": { "content": text }, "done": true, "done_reason": "length", "eval_count": count }),).into_response()
+}
+
+fn scripted(text: &Value) -> Option<Response> {
+    let body = text.as_str()?.strip_prefix("reply ")?.to_owned();
+    Some(([("content-type", "application/json")], body).into_response())
 }
 
 /// Each text's vector starts with its length.
 async fn embed(Json(request): Json<Value>) -> Response {
     let input = &request["input"];
     let texts = input.as_array().cloned().unwrap_or(vec![input.clone()]);
+    if let Some(response) = texts.iter().find_map(scripted) {
+        return response;
+    }
     if texts.contains(&json!("")) {
         return (
             StatusCode::BAD_REQUEST,
@@ -315,6 +338,9 @@ async fn embed(Json(request): Json<Value>) -> Response {
 }
 
 async fn answer(mut request: Value) -> Response {
+    if let Some(response) = scripted(&request["messages"][0]["content"]) {
+        return response;
+    }
     if let Some(text) = request["messages"][0]["content"]
         .as_str()
         .and_then(|prompt| prompt.strip_prefix("say "))
@@ -354,10 +380,11 @@ async fn answer(mut request: Value) -> Response {
         .as_str()
         .filter(|_| last["role"] == "assistant" && *CONTINUES);
     let first = begun.map_or(0, |text| text.split_whitespace().count() as u64);
-    let count = request["max_tokens"]
+    let limit = request["max_tokens"]
         .as_u64()
-        .or(request["max_completion_tokens"].as_u64())
-        .unwrap_or(8);
+        .or(request["max_completion_tokens"].as_u64());
+    let count = limit.unwrap_or(8);
+    let finish_reason = if limit.is_some() { "length" } else { "stop" };
     let seed = request["seed"]
         .as_u64()
         .unwrap_or_else(|| getrandom::u32().unwrap().into());
@@ -378,7 +405,7 @@ async fn answer(mut request: Value) -> Response {
         while let Some(token) = answer.token().await {
             text += &token;
         }
-        reply["choices"] = json!([{ "index": 0, "message": { "role": "assistant", "content": text }, "finish_reason": "length" }]);
+        reply["choices"] = json!([{ "index": 0, "message": { "role": "assistant", "content": text }, "finish_reason": finish_reason }]);
         (reply["object"], reply["usage"]) = ("chat.completion".into(), usage);
         return Json(reply).into_response();
     }
@@ -395,10 +422,11 @@ async fn answer(mut request: Value) -> Response {
             .map(|index| format!("\"choices\":[{{\"index\":{index},{}}}]", fields(index)))
             .collect::<Vec<_>>()
     };
-    let mut closing: String = each(&|_| "\"delta\":{},\"finish_reason\":\"length\"".into())
-        .into_iter()
-        .map(&event)
-        .collect();
+    let mut closing: String =
+        each(&|_| format!("\"delta\":{{}},\"finish_reason\":\"{finish_reason}\""))
+            .into_iter()
+            .map(&event)
+            .collect();
     if request["stream_options"]["include_usage"] == true {
         closing += &event(format!("\"choices\":[],\"usage\":{usage}"));
     }

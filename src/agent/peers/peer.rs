@@ -12,7 +12,7 @@ use super::channel::{Channel, RankOrder, Reply, Request};
 use super::{HEARTBEAT, HEARTBEAT_TIMEOUT, PORT, SIGNAL_DELAY, address_by_name, address_file};
 use crate::agent::setup::{self, Place, Setup};
 use crate::agent::{Agent, End, on_shared_disk};
-use crate::engine::process::{Running, Wiring};
+use crate::engine::process::{ListensOn, Running, Wiring};
 use crate::error::{Context, Error, Result};
 use crate::os::signals::Terminations;
 use crate::os::sockets::{self, Address};
@@ -208,7 +208,8 @@ impl Node {
             .assignment
             .send_modify(|replicas| note_running(replicas, spec));
 
-        let wiring = Wiring::choose(true, spec.isolation, &self.folder_of(spec)).await?;
+        let wiring =
+            Wiring::choose(ListensOn::Socket, spec.isolation, &self.folder_of(spec)).await?;
         let rank = self
             .agent
             .rank(self.rank, order.rendezvous, head.own_address)?;

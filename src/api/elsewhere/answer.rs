@@ -129,9 +129,12 @@ async fn perform(client: &Client, request: Request, parts: &Parts) -> Result<Val
             max_in_flight,
         } => json!(client.add_key(&name, &person, max_in_flight).await?),
         Request::RemoveKey { name, person } => json!(client.remove_key(&name, &person).await?),
-        Request::HasBatch { name, fingerprint } => {
-            json!(batch(&name)?.holds(client, &fingerprint).await?)
-        }
+        Request::HasBatch(order) => json!(
+            batch(order.assignment.name())?
+                .holds(client, &order)
+                .await?
+        ),
+        Request::SetBatchAside { name } => json!(batch(&name)?.set_aside(client)?),
         Request::StartBatch(order) => json!(
             batch(order.assignment.name())?
                 .start(client, &order)

@@ -7,20 +7,25 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 
 use super::protocol::{Request, Session, lost};
-use super::runner::{Order, Progress};
+use super::runner::{Holding, Order, Progress};
 use crate::api::batch::{Batch, OpenBatch, RESUME_HINT};
 use crate::api::client::Client;
 use crate::api::spec::Spec;
-use crate::batch::output::Counts;
+use crate::batch::output::{Counts, Job, Output};
 use crate::batch::questions::Portable;
 use crate::config::{PoolSpec, Supervision};
 use crate::error::{Context, Error, Hint, Result};
+use crate::os::draft::Draft;
 use crate::os::files;
+use crate::os::readers::Readers;
 use crate::scheduler::Target;
 use crate::store::Digest;
 use crate::supervisor::{Assignment, Pointer, Snapshot};
 use crate::types::options::Options;
 use crate::types::status::Event;
+
+const FETCH_HINT: &str =
+    "they stay on the login node: check this folder's free space, and run the command again";
 
 /// How far one call has taken an unattended batch.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,8 +75,7 @@ impl OpenBatch {
             name: assignment.name().into(),
         };
         there.client.prompter = client.prompter_for(spec);
-        let order = self.order(assignment)?;
-        let outcome = self.send_or_fetch(&there, order, progress).await;
+        let outcome = self.send_or_fetch(&there, assignment, progress).await;
         // An empty output would look like a batch that has finished.
         if self.counts().done() == 0 {
             self.remove_empty_results();
@@ -79,7 +83,7 @@ impl OpenBatch {
         outcome
     }
 
-    fn order(&self, assignment: Assignment) -> Result<Order> {
+    fn order(&self, assignment: &Assignment) -> Result<Order> {
         let Batch { limit, model, .. } = self.batch.clone();
         let questions = self.batch.questions.clone().map(Portable);
         let models: Vec<_> = self
@@ -87,10 +91,7 @@ impl OpenBatch {
             .iter()
             .map(|model| [&model.name, &model.source])
             .collect();
-        let files = [
-            Digest::of_file(&self.batch.input)?,
-            Digest::of_file(self.results_path())?,
-        ];
+        let files = [self.job.watch.digest, self.job.digest_of_answers()?];
         Ok(Order {
             fingerprint: Digest::of(json!([files, models, questions, limit, model]).to_string())
                 .hex(),
@@ -99,38 +100,106 @@ impl OpenBatch {
             limit,
             model,
             questions,
-            assignment,
+            assignment: assignment.clone(),
+            is_retry: self.batch.retry_failed,
         })
+    }
+
+    fn results_there(&self) -> String {
+        named_there("out", self.results_path())
+    }
+
+    fn is_complete(&self) -> bool {
+        self.counts().done() >= self.counts().total
     }
 
     async fn send_or_fetch(
         &mut self,
         there: &There,
-        order: Order,
+        assignment: Assignment,
         progress: impl Fn(Counts),
     ) -> Result<Unattended> {
-        let name = there.name.clone();
-        let results = named_there("out", self.results_path());
-        if !there
-            .ask(Request::HasBatch {
-                name: name.clone(),
-                fingerprint: order.fingerprint.clone(),
-            })
+        match there
+            .ask(Request::HasBatch(self.order(&assignment)?.into()))
             .await?
         {
-            there.put(&self.batch.input, &order.input).await?;
-            there.put(self.results_path(), &results).await?;
-            there.start(order).await?;
-            return Ok(Unattended::Sent { endpoint: name });
+            Holding::Nothing => {}
+            Holding::Other => self.salvage(there).await?,
+            Holding::Same { is_retry } => {
+                self.fetch(there, progress).await?;
+                // The failures of a retry are new, and stay.
+                self.reopen(self.batch.retry_failed && !is_retry)?;
+            }
         }
-        let last = there.follow(progress).await?;
-        there.get(&results, self.results_path()).await?;
-        self.reopen()?;
-        if let Err(error) = there.ask::<()>(Request::RemoveBatch { name }).await {
+        if self.is_complete() {
+            return Ok(Unattended::Fetched);
+        }
+        let order = self.order(&assignment)?;
+        there.put(&self.batch.input, &order.input).await?;
+        there
+            .put(self.results_path(), &self.results_there())
+            .await?;
+        self.job.watch.check()?;
+        there.start(order).await?;
+        there.client.note_sent(&self.batch.output, &there.name)?;
+        Ok(Unattended::Sent {
+            endpoint: there.name.clone(),
+        })
+    }
+
+    /// Keeps the results of a batch that has ended if they still answer the input, as after rows were added to it.
+    async fn salvage(&mut self, there: &There) -> Result<()> {
+        let job = |results: &Path| Job {
+            results: results.into(),
+            retry_failed: false,
+            ..self.job.clone()
+        };
+        let has_more = |draft: &Draft| {
+            Output::resume(&job(draft.path()), self.lines)
+                .is_ok_and(|theirs| theirs.counts.done() >= self.counts().done())
+        };
+        let fetched = there
+            .get(&self.results_there(), self.results_path(), self.job.readers)
+            .await;
+        match fetched.ok().filter(has_more) {
+            Some(draft) => self.adopt(there, draft, self.batch.retry_failed).await,
+            None => {
+                there.client.note_fetched(&self.batch.output);
+                there
+                    .ask(Request::SetBatchAside {
+                        name: there.name.clone(),
+                    })
+                    .await
+            }
+        }
+    }
+
+    async fn adopt(&mut self, there: &There, results: Draft, retry_failed: bool) -> Result<()> {
+        let unwritable = format!("cannot write {}", self.results_path().display());
+        results.persist().context(unwritable).hint(FETCH_HINT)?;
+        self.reopen(retry_failed)?;
+        there.client.note_fetched(&self.batch.output);
+        if let Err(error) = there
+            .ask::<()>(Request::RemoveBatch {
+                name: there.name.clone(),
+            })
+            .await
+        {
             there.client.tell(Event::Warning(format!("{error:#}")));
         }
-        if self.counts().done() >= self.counts().total {
-            return Ok(Unattended::Fetched);
+        Ok(())
+    }
+
+    /// Waits for the batch to end. It is an error if any line is then left without a result.
+    async fn fetch(&mut self, there: &There, progress: impl Fn(Counts)) -> Result<()> {
+        let last = there.follow(progress).await?;
+        let readers = Readers::of([&self.batch.input, self.results_path()]);
+        let results = there
+            .get(&self.results_there(), self.results_path(), readers)
+            .await?;
+        self.adopt(there, results, false).await?;
+        if self.is_complete() {
+            return Ok(());
         }
         let detail = last
             .endpoint
@@ -180,8 +249,8 @@ impl There {
         session.answer(drop).await
     }
 
-    /// The file here is replaced whole, or not at all.
-    async fn get(&self, file: &str, path: &Path) -> Result<()> {
+    /// Returns the file, ready to replace the one at `path`.
+    async fn get(&self, file: &str, path: &Path, readers: Readers) -> Result<Draft> {
         let mut session = self
             .session(Request::GetBatchFile {
                 name: self.name.clone(),
@@ -189,24 +258,18 @@ impl There {
             })
             .await?;
         let length: u64 = session.answer(drop).await?;
-        let path = path.canonicalize().unwrap_or(path.into());
         let fetch = async {
-            let draft = tempfile::TempPath::try_from_path(path.with_added_extension("part"))?;
-            let mut target = tokio::fs::File::create(&draft).await?;
+            let draft = Draft::for_target(path, readers)?;
+            let mut target = tokio::fs::File::from_std(draft.file.try_clone()?);
             if tokio::io::copy_buf(&mut session.stream.take(length), &mut target).await? < length {
                 return Err(std::io::ErrorKind::UnexpectedEof.into());
             }
-            target.flush().await?;
-            target
-                .set_permissions(std::fs::metadata(&path)?.permissions())
-                .await?;
-            target.sync_all().await?;
-            draft.persist(&path).map_err(std::io::Error::from)
+            target.flush().await.map(|()| draft)
         };
         fetch
             .await
             .context(format!("cannot fetch the results into {}", path.display()))
-            .hint("they stay on the login node: check this folder's free space, and run the command again")
+            .hint(FETCH_HINT)
     }
 
     async fn start(&self, order: Order) -> Result<()> {

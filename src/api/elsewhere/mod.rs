@@ -8,6 +8,7 @@ mod batch;
 mod forward;
 mod protocol;
 mod runner;
+mod sent;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -68,10 +68,11 @@ pub(in crate::api) enum Request {
         name: String,
         person: String,
     },
-    /// Whether this very batch has been sent already.
-    HasBatch {
+    /// The answer is a [`Holding`](super::runner::Holding).
+    HasBatch(Box<Order>),
+    /// Makes room for another batch of this name.
+    SetBatchAside {
         name: String,
-        fingerprint: String,
     },
     /// The file's bytes follow the request.
     PutBatchFile {

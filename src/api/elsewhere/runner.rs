@@ -47,6 +47,20 @@ pub(in crate::api) struct Order {
     pub limit: Option<u64>,
     pub model: Option<String>,
     pub questions: Option<Portable>,
+    /// Whether earlier failures were left out of the results that came with it.
+    #[serde(default)]
+    pub is_retry: bool,
+}
+
+/// What a login node has under a batch's name.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Holding {
+    Nothing,
+    Same {
+        is_retry: bool,
+    },
+    /// One that has ended, with another input or other questions.
+    Other,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -126,22 +140,35 @@ impl BatchFolder {
         }
     }
 
-    /// If it holds another batch that has ended, that is set aside.
-    pub async fn holds(&self, client: &Client, fingerprint: &str) -> Result<bool> {
+    pub async fn holds(&self, client: &Client, wanted: &Order) -> Result<Holding> {
         let Some(order) = self.order()? else {
-            return Ok(false);
+            return Ok(Holding::Nothing);
         };
-        if order.fingerprint == fingerprint {
-            return Ok(true);
-        }
-        if self
+        let running = self
             .endpoint(client)
             .await?
-            .is_some_and(|record| !record.has_ended())
-        {
+            .filter(|record| !record.has_ended());
+        if order.fingerprint == wanted.fingerprint {
+            if let (Some(record), Assignment::Serve { desired, .. }) = (running, &wanted.assignment)
+                && !record.is_meant_by(desired)
+            {
+                return Err(Error::usage("this batch is running there already, with other options").with_hint(format!(
+                    "give those that it was sent with; `llmjob set {0}` changes its --budget, --for or --replicas, and `llmjob stop {0}` ends it",
+                    self.name
+                )));
+            }
+            return Ok(Holding::Same {
+                is_retry: order.is_retry,
+            });
+        }
+        if running.is_some() {
             return Err(Error::new("a batch for this output is running there, and its input, output or options have changed here")
                 .with_hint(format!("change them back, name another output, or end it with `llmjob stop {}`", self.name)));
         }
+        Ok(Holding::Other)
+    }
+
+    pub fn set_aside(&self, client: &Client) -> Result<()> {
         let aside = self.path.with_added_extension(os::random_hex(4)?);
         fs::rename(&self.path, &aside)
             .context(format!("cannot move {}", self.path.display()))
@@ -149,9 +176,8 @@ impl BatchFolder {
         client.tell(Event::Warning(format!(
             "the input, output or options have changed since a batch for this output was sent: its results stay in {} on {}",
             aside.display(),
-            os::hostname()
-        )));
-        Ok(false)
+            os::hostname())));
+        Ok(())
     }
 
     pub async fn take_in(
@@ -165,7 +191,14 @@ impl BatchFolder {
         let write = async {
             path.parent().map(files::private_folder).transpose()?;
             let copy = async {
-                let mut file = tokio::fs::File::create(&path).await?;
+                let mut options = tokio::fs::File::options();
+                let mut file = options
+                    .write(true)
+                    .create(true)
+                    .truncate(true)
+                    .mode(files::PRIVATE)
+                    .open(&path)
+                    .await?;
                 tokio::io::copy_buf(&mut contents, &mut file).await?;
                 file.flush().await?;
                 file.sync_all().await

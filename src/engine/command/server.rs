@@ -3,10 +3,13 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
+use axum::body::Body;
+use bytes::Bytes;
 use http::StatusCode;
+use http::{Request, Response};
 
-use crate::engine::proof::{self, Proof};
-use crate::engine::{Client, Invocation, Placement, Server};
+use crate::engine::proof::{self, Prober, Proof};
+use crate::engine::{CacheOwner, Client, Invocation, Placement, Server};
 use crate::error::{Context, Hint, Result};
 use crate::os::sockets::Address;
 
@@ -43,11 +46,12 @@ impl Server for CommandServer {
         {
             tokio::time::sleep(Duration::from_millis(500)).await;
         }
-        match proof::chats(client, name).await {
+        let prober = Prober::new(self, client, name);
+        match proof::chats(prober).await {
             Ok(proof) => Ok(proof),
-            Err(error) => match proof::embeds(client, name).await {
+            Err(error) => match proof::embeds(prober).await {
                 Ok(proof) => Ok(proof),
-                Err(_) => proof::completes(client, name).await.map_err(|_| error),
+                Err(_) => proof::completes(prober).await.map_err(|_| error),
             },
         }
         .hint(format!(
@@ -57,5 +61,16 @@ impl Server for CommandServer {
 
     async fn placement(&self, client: &Client) -> Result<Placement> {
         client.get("/v1/models").await.map(|_| Placement::Unknown)
+    }
+
+    /// vLLM and SGLang know the salt, and llama.cpp the switch.
+    async fn forward(
+        &self,
+        client: &Client,
+        mut request: Request<Bytes>,
+        owner: CacheOwner,
+    ) -> Result<Response<Body>> {
+        owner.salt(&mut request, |fields| fields.set("cache_prompt", &false));
+        Ok(client.send(request).await?.map(Body::new))
     }
 }

@@ -3,7 +3,8 @@
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::translate::{Api, Request, Rule, Table, items, shared, text, tools};
+use crate::translate::formats::{self, Grammar};
+use crate::translate::{Api, Request, Rule, Table, extensions, items, shared, text, tools};
 
 const SAMPLING: Rule = Rule::pass(&[
     "temperature",
@@ -27,8 +28,8 @@ const REPETITION_PENALTY: Rule = Rule::translate(
 );
 
 const RESPONSE_FORMAT: Rule = Rule::translate(
-    &["response_format"],
-    "Always sent with a schema. `strict` is checked on a chat's answer",
+    &["response_format", "json_schema"],
+    formats::FOR_LLAMA_CPP,
     response_format,
 );
 
@@ -40,10 +41,12 @@ pub(super) const TABLE: Table = Table {
         Rule::pass(&["chat_template_kwargs"]),
         REPETITION_PENALTY,
         shared::TOKEN_LIMIT,
+        shared::ROLES,
         shared::MEDIA,
+        shared::CONTINUATION,
         Rule::translate(
-            &["messages"],
-            "An answer's start that ends them is not repeated",
+            &["continue_final_message"],
+            "Its copy of the message is taken out of a whole answer",
             prefill,
         ),
         shared::SPLIT,
@@ -67,13 +70,15 @@ pub(super) const TABLE: Table = Table {
     ],
     embeddings: &[
         Rule::pass(&["encoding_format"]),
+        shared::EMBEDDING_INPUT,
         Rule::translate(
             &["input"],
-            "Refused if it is an empty list",
-            embedding_input,
+            "A null `encoding_format` is left out",
+            drop_null_encoding,
         ),
         shared::DIMENSIONS,
     ],
+    extensions: extensions::LLAMA_CPP,
     responses: None,
     messages: None,
     speaks_ollama: false,
@@ -89,21 +94,17 @@ fn repetition_penalty(request: &mut Request) {
     }
 }
 
-/// It carries on from a last message of the assistant's. A whole answer then repeats that, and a stream does not.
+/// A whole answer repeats the message that it carries on from, and a stream does not.
 fn prefill(request: &mut Request) {
-    if request.fields.has("stream") {
+    if request.fields.has("stream") || !request.asks_for("continue_final_message") {
         return;
     }
     let raw = request.fields.raw("messages").unwrap_or_default();
     let messages: Vec<&RawValue> = serde_json::from_slice(raw).unwrap_or_default();
-    let Some(last) = messages
+    if let Some(Ok(last)) = messages
         .last()
-        .filter(|last| last.get().contains("\"assistant\""))
-    else {
-        return;
-    };
-    let last: Value = serde_json::from_str(last.get()).unwrap_or_default();
-    if last["role"] == "assistant" {
+        .map(|last| serde_json::from_str::<Value>(last.get()))
+    {
         let parts = items(&last["content"])
             .iter()
             .map(|part| text(&part["text"]));
@@ -111,41 +112,33 @@ fn prefill(request: &mut Request) {
     }
 }
 
-/// It answers a null `encoding_format`, or an empty list, with a server error.
-fn embedding_input(request: &mut Request) {
+/// It answers a null `encoding_format` with a server error.
+fn drop_null_encoding(request: &mut Request) {
     if request.fields.raw("encoding_format") == Some(b"null") {
         request.fields.remove("encoding_format");
     }
-    if request.fields.get::<[Value; 0]>("input").is_some() {
-        request.refuse_part_of("input", "it needs at least one text");
-    }
 }
 
-/// It takes an empty schema for none, and reads this field only in a chat.
+/// It reads `response_format` only in a chat. Its own `json_schema` needs the same rewriting.
 fn response_format(request: &mut Request) {
-    let format = request.fields.value("response_format");
-    let given = match text(&format["type"]) {
-        "json_schema" => format["json_schema"].get("schema"),
-        "json_object" => format.get("schema"),
-        _ => return,
-    };
-    let says_something = |schema: &&Value| schema.as_object().is_some_and(|all| !all.is_empty());
-    let any_object = json!({ "type": "object" });
-    let given = given.filter(says_something);
-    if request.api == Api::Completions {
-        request.fields.remove("response_format");
-        return request
-            .fields
-            .set("json_schema", given.unwrap_or(&any_object));
-    }
-    shared::check_if_strict(request);
-    // Its grammar allows a Markdown fence before the JSON, and a stop may end the answer within that.
-    if request.asks_for("stop") {
-        shared::check_format(request);
-    }
-    if given.is_none() {
-        let format = json!({ "type": "json_object", "schema": any_object });
+    if let Some(schema) = request.fields.take("json_schema") {
+        let format = json!({ "type": "json_schema", "json_schema": { "schema": schema } });
         request.fields.set("response_format", &format);
+    }
+    if request.api == Api::Chat {
+        return formats::response_format(request, Grammar::LlamaCpp);
+    }
+    if let Some(schema) = formats::prepare(request, Grammar::LlamaCpp) {
+        request.fields.remove("response_format");
+        let is_any_json = schema == json!({});
+        request.fields.set(
+            "json_schema",
+            &if is_any_json {
+                json!({ "type": "object" })
+            } else {
+                schema
+            },
+        );
     }
 }
 
@@ -153,7 +146,7 @@ fn response_format(request: &mut Request) {
 mod tests {
     use super::*;
     use crate::openai::Fields;
-    use crate::translate::Repairer;
+
     use crate::types::Abilities;
 
     fn translated(api: Api, request: &Value) -> Request {
@@ -176,14 +169,23 @@ mod tests {
     #[test]
     fn a_whole_answer_does_not_repeat_its_prefill() {
         let turns = json!([{ "role": "user", "content": "Count" }, { "role": "assistant", "content": "One," }]);
-        for api in [Api::Chat, Api::Messages] {
-            let request = translated(api, &json!({ "messages": turns }));
-            let mut answer = json!({ "choices": [{ "message": { "content": "One, two" }, "finish_reason": "stop" }] });
-            Repairer::of(request.repairs)
-                .unwrap()
-                .mend(&mut answer)
+        let content = |api, asked: Value| {
+            let answer = json!({ "choices": [{ "message": { "content": "One, two" }, "finish_reason": "stop" }] });
+            let filtered = translated(api, &asked)
+                .take_filter()
+                .whole(answer.to_string().into())
                 .unwrap();
-            assert_eq!(answer["choices"][0]["message"]["content"], " two");
-        }
+            serde_json::from_slice::<Value>(&filtered).unwrap()["choices"][0]["message"]["content"]
+                .take()
+        };
+        assert_eq!(content(Api::Messages, json!({ "messages": turns })), " two");
+        assert_eq!(
+            content(
+                Api::Chat,
+                json!({ "messages": turns, "continue_final_message": true })
+            ),
+            " two"
+        );
+        assert_eq!(content(Api::Chat, json!({ "messages": turns })), "One, two");
     }
 }

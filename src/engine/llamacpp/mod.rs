@@ -3,8 +3,10 @@
 pub(super) mod architectures;
 mod fields;
 pub(super) mod host_memory;
+mod log;
 mod requests;
 mod server;
+mod slots;
 
 use std::path::{Path, PathBuf};
 

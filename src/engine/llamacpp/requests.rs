@@ -27,6 +27,16 @@ pub(super) const PARAMETER_FLAGS: [(&str, &str); 15] = [
     ("num_keep", "--keep"),
 ];
 
+/// Its own order has the temperature last, so that `top_p` and `min_p` would cut another distribution than they do in
+/// Transformers and vLLM.
+pub(super) const SAMPLERS: &str =
+    "penalties;dry;top_n_sigma;temperature;top_k;typ_p;top_p;min_p;xtc";
+
+/// Whether a request on this route is given a slot.
+pub(super) fn uses_slot(path: &str) -> bool {
+    takes_adapters(path) || ["/v1/embeddings", "/rerank", "/v1/rerank"].contains(&path)
+}
+
 /// Responses and messages arrive as chats. Only their token counts do not.
 pub(super) fn is_chat(path: &str) -> bool {
     ["/v1/chat/completions", COUNT_ROUTE].contains(&path)

@@ -7,75 +7,41 @@ use axum::body::Body;
 use axum::response::IntoResponse;
 use bytes::Bytes;
 use http::{Request, Response, StatusCode};
+use http_body_util::BodyExt;
+use serde_json::{Value, json};
 
+use super::log::Log;
+use super::slots::{Booking, Slots};
 use super::{host_memory, requests};
 use crate::engine::client::Reply;
-use crate::engine::proof::{self, Proof};
-use crate::engine::{Client, EngineOptions, Invocation, Launch, Load, Placement, Server};
+use crate::engine::proof::{self, Prober, Proof};
+use crate::engine::{
+    CacheOwner, Client, EngineOptions, Invocation, Launch, ListensOn, Load, Placement, Server,
+};
 use crate::error::Result;
 use crate::openai::{ApiError, Fields};
 use crate::os::lock;
 use crate::os::sockets::Address;
 use crate::store::FileKind;
 use crate::store::modelfile::Modelfile;
-use crate::types::{Abilities, Reasoning};
+use crate::types::{Abilities, Reasoning, Sampling};
 
 pub(super) struct LlamaServer {
     modelfile: Modelfile,
     launch: Launch,
     load: Load,
-    seen: Mutex<Seen>,
-}
-
-/// What the log of the present run has shown.
-#[derive(Default)]
-struct Seen {
-    /// Layers offloaded, and in all.
-    layers: Option<(u32, u32)>,
-    gpu_buffer: bool,
-    loaded: bool,
-}
-
-impl Seen {
-    fn note(&mut self, line: &str) {
-        let offloaded = || {
-            let (done, all) = line
-                .split_once("offloaded ")?
-                .1
-                .strip_suffix(" layers to GPU")?
-                .split_once('/')?;
-            Some((done.parse().ok()?, all.parse().ok()?))
-        };
-        self.layers = offloaded().or(self.layers);
-        if let Some(buffer) = line
-            .split_once(" model buffer size")
-            .and_then(|(start, _)| start.rsplit(' ').next())
-        {
-            self.gpu_buffer |= !buffer.starts_with("CPU")
-                && !buffer.ends_with("_Host")
-                && !["BLAS", "AMX"].contains(&buffer);
-        }
-    }
-
-    /// A GPU build counts layers as offloaded even when it has found no device, so a GPU's buffer must show too.
-    fn placement(&self) -> Placement {
-        match self.layers.filter(|_| self.gpu_buffer) {
-            Some((done, all)) if done == all => Placement::Gpu,
-            Some((done, all)) => {
-                Placement::Cpu(format!("llama.cpp put {done} of {all} layers on the GPU"))
-            }
-            None => Placement::Cpu("llama.cpp found no GPU that it can use".into()),
-        }
-    }
+    log: Mutex<Log>,
+    slots: Slots,
 }
 
 impl LlamaServer {
     pub fn new(launch: Launch, load: Load) -> Result<Self> {
         Ok(Self {
             modelfile: Modelfile::of(&load.model)?,
+            slots: Slots::new(load.slots()),
             launch,
             load,
-            seen: Mutex::default(),
+            log: Mutex::default(),
         })
     }
 
@@ -88,7 +54,8 @@ impl LlamaServer {
         let shape = self.load.shape();
         if let Some(projector) = self.load.model.file(FileKind::Projector) {
             server.option("--mmproj", projector.path.display());
-        } else if shape.embeds {
+        }
+        if shape.embeds {
             server.arg(if shape.ranks {
                 "--reranking"
             } else {
@@ -97,14 +64,61 @@ impl LlamaServer {
             server
                 .option("-b", self.load.context)
                 .option("-ub", self.load.context);
-        } else if self.load.adapters.is_empty() {
-            // An embedding would start from what a slot has cached, whichever adapter made that.
+        } else if self.embeds() {
             server.arg("--embeddings").option("--pooling", "last");
         }
     }
 
+    /// With adapters, an embedding would start from what a slot has cached, whichever adapter made that.
+    fn embeds(&self) -> bool {
+        self.load.shape().embeds || (self.load.embeds && self.load.adapters.is_empty())
+    }
+
+    /// Builds differ in whether a request can ask for this.
+    async fn takes_prefill(&self, client: &Client) -> bool {
+        const START: &str = "Monday, Tuesday";
+        let messages =
+            json!([{ "role": "user", "content": "Hi" }, { "role": "assistant", "content": START }]);
+        let request = json!({ "messages": messages, "continue_final_message": true, "add_generation_prompt": false });
+        let reply = client.post("/apply-template", &request).await;
+        let rendered = reply.map(|reply| reply.json()).unwrap_or_default();
+        rendered["prompt"]
+            .as_str()
+            .is_none_or(|prompt| prompt.ends_with(START))
+    }
+
+    /// The model's own settings, and those in which the user's arguments have overridden ours.
+    fn sampling(&self, in_effect: &Value) -> Sampling {
+        let ours = self.load.sampling.or(Sampling::OPENAI).to_map();
+        let users = Sampling::from_fn(|name| {
+            // It holds them in 32 bits.
+            let value: f64 = (in_effect[name].as_f64()? as f32)
+                .to_string()
+                .parse()
+                .ok()?;
+            (ours.get(name)?.as_f64()? as f32 != value as f32).then_some(value)
+        });
+        users.or(self.load.sampling)
+    }
+
+    /// `None` for a request that touches no slot.
+    fn book_slot(&self, request: &mut Request<Bytes>, owner: CacheOwner) -> Option<Booking> {
+        if !requests::uses_slot(request.uri().path()) {
+            return None;
+        }
+        if owner == CacheOwner::default() {
+            return Some(self.slots.book_any());
+        }
+        let mut fields = Fields::parse(request.body()).ok()?;
+        let booking = self.slots.book(owner, &mut fields);
+        *request.body_mut() = fields.to_bytes();
+        Some(booking)
+    }
+
     fn add_parameters(&self, server: &mut Invocation) {
-        let parameters = &self.modelfile.parameters;
+        let mut parameters = self.modelfile.parameters.clone();
+        parameters.extend(self.load.sampling.or(Sampling::OPENAI).to_map());
+        server.option("--samplers", requests::SAMPLERS);
         for (name, flag) in requests::PARAMETER_FLAGS {
             if let Some(value) = parameters.get(name).filter(|value| value.is_number()) {
                 server.option(flag, value);
@@ -192,12 +206,12 @@ impl LlamaServer {
 
 #[async_trait]
 impl Server for LlamaServer {
-    fn takes_socket(&self) -> bool {
-        true
+    fn listens(&self) -> ListensOn {
+        ListensOn::Socket
     }
 
     fn invocation(&self, listen: &Address) -> Result<Invocation> {
-        *lock(&self.seen) = Seen::default();
+        *lock(&self.log) = Log::default();
         let Launch {
             name,
             program,
@@ -235,6 +249,8 @@ impl Server for LlamaServer {
             if *allow_cpu && *gpus > 0 { "on" } else { "off" },
         );
         server.env("LLAMA_ARG_JINJA", 1);
+        // It would carry on from a chat's last message whenever that is the assistant's.
+        server.env("LLAMA_ARG_PREFILL_ASSISTANT", 0);
         // A backtrace would push the reason for an abort out of the lines that an error quotes.
         server.env("GGML_NO_BACKTRACE", 1);
         // The makers' image and archives keep the libraries beside the program.
@@ -265,37 +281,30 @@ impl Server for LlamaServer {
         self.modelfile.parameters.contains_key("seed")
     }
 
-    /// Once loaded it prints twenty lines for each request, of which only warnings and errors are kept.
     fn note(&self, line: &str) -> bool {
-        let mut seen = lock(&self.seen);
-        if seen.loaded {
-            return !matches!(line.split(' ').nth(1), Some("I" | "D") | None)
-                && !line.starts_with('\t')
-                && !line.contains(" time = ");
-        }
-        seen.note(line);
-        true
+        lock(&self.log).note(line)
     }
 
     async fn load(&self, client: &Client) -> Result<Proof> {
         client.wait_for("/health").await?;
         let proof = proof::of(
-            client,
-            &self.launch.name,
+            Prober::new(self, client, &self.launch.name),
             self.load.shape(),
             self.can_chat(),
         )
         .await;
-        lock(&self.seen).loaded = proof.is_ok();
+        lock(&self.log).is_loaded = proof.is_ok();
         proof
     }
 
+    /// conda-forge's build calls itself `b1`.
     async fn version(&self, client: &Client) -> Option<String> {
-        Some(
-            client.get("/props").await.ok()?.json()["build_info"]
-                .as_str()?
-                .into(),
-        )
+        let told = client.get("/props").await.ok()?.json();
+        let told = told["build_info"].as_str()?;
+        Some(match (told.split_once('-'), self.launch.version) {
+            (Some(("b0" | "b1", commit)), Some(version)) => format!("b{version}-{commit}"),
+            _ => told.into(),
+        })
     }
 
     /// What an older build does not tell is taken to be there.
@@ -306,19 +315,21 @@ impl Server for LlamaServer {
         let template = told["chat_template"].as_str().or(own_template);
         Some(Abilities {
             chats: self.can_chat(),
+            embeds: self.embeds(),
             takes_tools: told["chat_template_caps"]["supports_tools"] != false,
             sees: told["modalities"]["vision"] != false,
             hears: told["modalities"]["audio"] != false,
-            takes_prefill: true,
+            takes_prefill: self.takes_prefill(client).await,
             reasoning: Reasoning::of_template(template.unwrap_or_default()),
             has_penalties: true,
             keeps_responses: false,
+            sampling: self.sampling(&told["default_generation_settings"]["params"]),
         })
     }
 
     async fn placement(&self, client: &Client) -> Result<Placement> {
         client.get("/health").await?.success()?;
-        Ok(lock(&self.seen).placement())
+        Ok(lock(&self.log).placement())
     }
 
     fn counts_steps(&self) -> bool {
@@ -340,11 +351,22 @@ impl Server for LlamaServer {
         &self,
         client: &Client,
         mut request: Request<Bytes>,
+        owner: CacheOwner,
     ) -> Result<Response<Body>> {
         if let Err(refusal) = self.adapt(&mut request) {
             return Ok(refusal.into_response());
         }
+        let mut booking = self.book_slot(&mut request, owner);
         let response = client.send(request).await?;
+        if response.status().is_success() {
+            let watch = move |frame: http_body::Frame<Bytes>| {
+                if let (Some(booking), Some(output)) = (&mut booking, frame.data_ref()) {
+                    booking.note_output(output);
+                }
+                frame
+            };
+            return Ok(response.map(|body| Body::new(body.map_frame(watch))));
+        }
         if response.status() != StatusCode::INTERNAL_SERVER_ERROR {
             return Ok(response.map(Body::new));
         }
@@ -354,44 +376,5 @@ impl Server for LlamaServer {
             return Ok(ApiError::too_long(self.load.context).into_response());
         }
         Ok((reply.status, headers, reply.body).into_response())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn placement(lines: &[&str]) -> Placement {
-        let mut seen = Seen::default();
-        for line in lines.iter() {
-            seen.note(&format!("0.00.726.935 I load_tensors: {line}"));
-        }
-        seen.placement()
-    }
-
-    #[test]
-    fn only_every_layer_in_a_gpus_buffer_counts_as_on_the_gpu() {
-        let cpu = "  CPU_Mapped model buffer size =   281.81 MiB";
-        let gpu = "       CUDA0 model buffer size =  4403.49 MiB";
-        assert_eq!(
-            placement(&["offloaded 33/33 layers to GPU", cpu, gpu]),
-            Placement::Gpu
-        );
-        let partly = Placement::Cpu("llama.cpp put 20 of 33 layers on the GPU".into());
-        assert_eq!(
-            placement(&["offloaded 20/33 layers to GPU", cpu, gpu]),
-            partly
-        );
-        let none = Placement::Cpu("llama.cpp found no GPU that it can use".into());
-        assert_eq!(
-            placement(&[
-                "offloaded 33/33 layers to GPU",
-                cpu,
-                "CUDA_Host model buffer size = 1 MiB",
-                "AMX model buffer size = 1 MiB"
-            ]),
-            none
-        );
-        assert_eq!(placement(&[cpu]), none);
     }
 }

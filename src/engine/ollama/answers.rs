@@ -12,7 +12,7 @@ use tokio_util::io::StreamReader;
 
 use crate::engine::connection::Answer;
 use crate::openai::Fields;
-use crate::translate::{Api, items, new_id, text};
+use crate::translate::{Api, content, items, new_id, text};
 
 pub(super) struct Answers {
     api: Api,
@@ -27,6 +27,10 @@ fn usage(line: &Value) -> Value {
     let [tokens_in, tokens_out] =
         ["prompt_eval_count", "eval_count"].map(|name| line[name].as_u64().unwrap_or(0));
     json!({ "prompt_tokens": tokens_in, "completion_tokens": tokens_out, "total_tokens": tokens_in.saturating_add(tokens_out) })
+}
+
+fn failure(words: &str) -> Value {
+    json!({ "error": { "message": words } })
 }
 
 impl Answers {
@@ -48,7 +52,12 @@ impl Answers {
         }
     }
 
-    pub fn whole(mut self, answer: &Value) -> Value {
+    /// What cannot be read is passed on as an error, for the gateway to report.
+    pub fn whole(mut self, json: &[u8]) -> Value {
+        let answer = &match self.read(json) {
+            Ok(answer) => answer,
+            Err(fault) => return failure(&fault),
+        };
         if self.api == Api::Embeddings {
             let item = |(index, vector)| json!({ "object": "embedding", "embedding": vector, "index": index });
             let data: Vec<_> = items(&answer["embeddings"])
@@ -74,16 +83,37 @@ impl Answers {
                 let Some(line) = lines.next_line().await? else {
                     return Ok::<_, io::Error>(None);
                 };
-                let events = answers.events(&serde_json::from_str(&line)?);
+                let events = answers.events(line.as_bytes());
                 Ok(Some((events, (answers, lines))))
             },
         ))
     }
 
-    fn events(&mut self, line: &Value) -> String {
+    fn read(&self, json: &[u8]) -> Result<Value, String> {
+        let json = crate::openai::without_lone_surrogates(json).unwrap_or(json.to_vec().into());
+        let unreadable = |_| {
+            format!(
+                "Ollama sent no JSON, but: {:.300}",
+                String::from_utf8_lossy(&json)
+            )
+        };
+        let line: Value = serde_json::from_slice(&json).map_err(unreadable)?;
         if let Some(error) = line.get("error") {
-            return format!("data: {}\n\n", json!({ "error": { "message": error } }));
+            return Err(error
+                .as_str()
+                .map_or_else(|| error.to_string(), String::from));
         }
+        if self.api != Api::Embeddings {
+            content::of_event(Api::OllamaChat, &json)?;
+        }
+        Ok(line)
+    }
+
+    fn events(&mut self, json: &[u8]) -> String {
+        let line = &match self.read(json) {
+            Ok(line) => line,
+            Err(fault) => return format!("data: {}\n\n", failure(&fault)),
+        };
         self.head["choices"] = json!([self.choice(line, "delta")]);
         let mut events = format!("data: {}\n\n", self.head);
         if line["done"] == true {
@@ -110,9 +140,9 @@ impl Answers {
         }
         choice["finish_reason"] = match text(&line["done_reason"]) {
             _ if line["done"] != true => Value::Null,
-            "length" => json!("length"),
-            _ if self.calls_so_far > 0 => json!("tool_calls"),
-            _ => json!("stop"),
+            "" | "stop" if self.calls_so_far > 0 => json!("tool_calls"),
+            "" => json!("stop"),
+            reason => json!(reason),
         };
         choice
     }
@@ -128,11 +158,15 @@ impl Answers {
         let mut calls = Vec::new();
         for call in items(&native["tool_calls"]) {
             let function = &call["function"];
+            let arguments = match &function["arguments"] {
+                Value::Null => "{}".into(),
+                arguments => arguments.to_string(),
+            };
             calls.push(json!({
                 "index": self.calls_so_far,
                 "id": call["id"].as_str().map_or_else(|| new_id("call_"), Into::into),
                 "type": "function",
-                "function": { "name": function["name"], "arguments": function["arguments"].to_string() },
+                "function": { "name": function["name"], "arguments": arguments },
             }));
             self.calls_so_far += 1;
         }

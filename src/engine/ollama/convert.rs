@@ -10,11 +10,13 @@ use super::{FIRST_WITHOUT_CONVERTER, is_among, private};
 use crate::engine::Version;
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::{self, files};
-use crate::store::documents::{CONFIG, TOKENIZER_CONFIG};
+use crate::store::documents::{CONFIG, MODELFILE_PARAMETERS, TOKENIZER_CONFIG};
 use crate::store::gguf::Header;
 use crate::store::partial::Workspace;
-use crate::store::{Blob, Digest, FileKind, Outline, Progress, Reporter, Store, Stored, registry};
-use crate::types::{Reference, slug};
+use crate::store::{
+    Blob, Digest, File, FileKind, Outline, Progress, Reporter, Store, Stored, registry,
+};
+use crate::types::{Isolation, Reference, slug};
 
 const NAME: &str = "converted";
 const PRE_TOKENIZER: &str = "tokenizer.ggml.pre";
@@ -97,20 +99,57 @@ pub(crate) async fn run(
     reference: &Reference,
     model: &Stored,
     ollama: &Path,
+    isolation: Isolation,
     report: Reporter<'_>,
 ) -> Result<Stored> {
+    // While it works, whoever reaches it can read the weights. Those of a download are on the hub anyway.
+    let isolation = if matches!(reference, Reference::Path(_)) {
+        isolation
+    } else {
+        Isolation::Preferred
+    };
     report(Progress::step(format!("converting {reference} to GGUF")));
     // Ollama writes the result to a temporary file, and then copies it.
     store.check_room(model.outline.shape.weights.saturating_mul(2))?;
     let workspace = Workspace::claim(store, &format!("convert-{}", os::random_hex(4)?))?;
-    let converted = convert_in(&workspace.0, store, model, ollama).await;
+    let converted = async {
+        let folder = workspace.0.join("private");
+        files::private_folder(&folder)?;
+        let weights = convert_in(&folder, store, model, ollama, isolation).await?;
+        Ok([weights]
+            .into_iter()
+            .chain(sampling_in(&folder, store, model)?)
+            .collect())
+    };
+    let converted: Result<Vec<Blob>> = converted.await;
     workspace.remove();
-    let piece = converted
+    let pieces = converted
         .context(format!("cannot convert {reference}"))
         .hint("name a GGUF build of the model instead")?;
     let result = name_of_result(reference, model);
-    store.record(&result, vec![piece])?;
+    store.record(&result, pieces, model.provenance.clone())?;
     store.landed(&result)
+}
+
+/// Ollama leaves the model's sampling out of the GGUF, so it is kept beside that, as a Modelfile's would be.
+fn sampling_in(folder: &Path, store: &Store, model: &Stored) -> Result<Option<Blob>> {
+    let mut parameters = model.sampling()?.to_map();
+    if parameters.is_empty() {
+        return Ok(None);
+    }
+    // Transformers penalises a repetition of anything in the context.
+    if parameters.contains_key("repeat_penalty") {
+        parameters.insert("repeat_last_n".into(), json!(-1));
+    }
+    let json = Value::from(parameters).to_string();
+    let path = folder.join(MODELFILE_PARAMETERS);
+    files::replace(&path, json.as_bytes(), files::SHARED)?;
+    Ok(Some(Blob {
+        role: FileKind::Parameters,
+        name: MODELFILE_PARAMETERS.into(),
+        size: json.len() as u64,
+        digest: store.absorb(&path, None)?,
+    }))
 }
 
 /// Puts the model's files where Ollama looks for them, and returns their names and digests. It checks none of those.
@@ -166,10 +205,16 @@ fn tokenizer_with_template(model: &Stored) -> Value {
     config
 }
 
-async fn convert_in(folder: &Path, store: &Store, model: &Stored, program: &Path) -> Result<Blob> {
+async fn convert_in(
+    folder: &Path,
+    store: &Store,
+    model: &Stored,
+    program: &Path,
+    isolation: Isolation,
+) -> Result<Blob> {
     let root = private::models_in(folder);
     let request = json!({ "model": NAME, "files": stage(model, &root)?, "stream": false });
-    private::briefly(program, folder, async |client| {
+    private::briefly(program, folder, isolation, async |client| {
         client.post("/api/create", &request).await?.success()
     })
     .await?;
@@ -185,6 +230,11 @@ async fn convert_in(folder: &Path, store: &Store, model: &Stored, program: &Path
     let had_template = model.outline.chat_template.is_some()
         && is_among(PORTABLE, &model.outline.shape.architecture);
     let mended = folder.join("mended.gguf");
+    let mode = if model.files.iter().any(File::is_private) {
+        files::PRIVATE
+    } else {
+        files::SHARED
+    };
     os::blocking(move || {
         let header = Header::of_file(&gguf)?;
         if had_template && header.chat_template().is_none() {
@@ -198,11 +248,8 @@ async fn convert_in(folder: &Path, store: &Store, model: &Stored, program: &Path
         let size = fs::metadata(&gguf)
             .context("the converted file vanished")?
             .len();
-        fs::set_permissions(
-            &gguf,
-            std::os::unix::fs::PermissionsExt::from_mode(files::SHARED),
-        )
-        .ok();
+        fs::set_permissions(&gguf, std::os::unix::fs::PermissionsExt::from_mode(mode))
+            .context("cannot set the converted file's permissions")?;
         Ok(Blob {
             role: FileKind::Weights,
             name: "model.gguf".into(),

@@ -1,6 +1,8 @@
 //! What Ollama does with each field of a request, once [`native`](super::native) has put it in Ollama's own API.
 
-use crate::translate::{Api, Request, Rule, Table, shared, tools};
+use crate::translate::formats::{self, Grammar};
+use crate::translate::shared::PENALTY_FIELDS;
+use crate::translate::{Request, Rule, Table, shared, tools};
 
 const SAMPLING: Rule = Rule::pass(&[
     "temperature",
@@ -8,22 +10,17 @@ const SAMPLING: Rule = Rule::pass(&[
     "top_k",
     "min_p",
     "seed",
+    "repeat_last_n",
     "stream_options",
 ]);
 
-const PENALTY_FIELDS: [&str; 5] = [
-    "frequency_penalty",
-    "presence_penalty",
-    "repeat_penalty",
-    "repetition_penalty",
-    "typical_p",
-];
+const PENALTIES: Rule =
+    Rule::translate(&PENALTY_FIELDS, shared::PENALTIES_SUMMARY, check_penalties);
 
-const PENALTIES: Rule = Rule::translate(
-    &PENALTY_FIELDS,
-    "Refused where an Ollama before 0.30 runs the model on its own sampler, which has none of these",
-    check_penalties,
-);
+const RESPONSE_FORMAT: Rule =
+    Rule::translate(&["response_format"], formats::FOR_LLAMA_CPP, |request| {
+        formats::response_format(request, Grammar::LlamaCpp);
+    });
 
 pub(super) const TABLE: Table = Table {
     chat: &[
@@ -31,7 +28,9 @@ pub(super) const TABLE: Table = Table {
         shared::STOP,
         PENALTIES,
         shared::TOKEN_LIMIT,
+        shared::ROLES,
         shared::MEDIA,
+        shared::CONTINUATION,
         shared::SPLIT,
         shared::LOGPROBS,
         shared::REASONING,
@@ -42,16 +41,13 @@ pub(super) const TABLE: Table = Table {
         ),
         tools::FUNCTIONS,
         tools::BY_SCHEMA,
-        Rule::translate(
-            &["response_format"],
-            "Checked on the answer: Ollama applies it only once a model that can think has thought",
-            shared::check_format,
-        ),
+        RESPONSE_FORMAT,
     ],
     completions: &[
         SAMPLING,
         shared::STOP,
-        Rule::pass(&["response_format", "suffix"]),
+        Rule::pass(&["suffix"]),
+        RESPONSE_FORMAT,
         PENALTIES,
         shared::TOKEN_LIMIT,
         shared::BEST_OF,
@@ -65,7 +61,7 @@ pub(super) const TABLE: Table = Table {
         shared::LOGPROBS,
     ],
     embeddings: &[
-        Rule::translate(&["input"], "Tokens are refused", check_text),
+        shared::EMBEDDING_INPUT,
         Rule::translate(
             &["encoding_format"],
             "The vector is encoded afterwards",
@@ -73,6 +69,7 @@ pub(super) const TABLE: Table = Table {
         ),
         shared::DIMENSIONS,
     ],
+    extensions: &[],
     responses: None,
     messages: None,
     speaks_ollama: true,
@@ -96,8 +93,11 @@ pub(super) const TABLE: Table = Table {
 fn check_penalties(request: &mut Request) {
     for name in PENALTY_FIELDS {
         if !request.abilities.has_penalties && request.asks_for(name) {
-            request.refuse(name, "before 0.30 it has no such sampling for this model");
+            request.refuse(name, shared::NO_PENALTIES);
         }
+    }
+    if request.fields.has("repetition_penalty") && !request.fields.has("repeat_last_n") {
+        request.fields.set("repeat_last_n", &-1);
     }
     request
         .fields
@@ -120,16 +120,11 @@ fn check_template_variables(request: &mut Request) {
 }
 
 fn check_text(request: &mut Request) {
-    let name = if request.api == Api::Embeddings {
-        "input"
-    } else {
-        "prompt"
-    };
     let is_list = request
         .fields
-        .raw(name)
+        .raw("prompt")
         .is_some_and(|raw| raw.starts_with(b"["));
-    if is_list && shared::has_tokens(&request.fields.value(name)) {
-        request.refuse_part_of(name, "it takes text, and no tokens");
+    if is_list && shared::has_tokens(&request.fields.value("prompt")) {
+        request.refuse_part_of("prompt", "it takes text, and no tokens");
     }
 }

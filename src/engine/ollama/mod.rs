@@ -8,6 +8,7 @@ mod native;
 mod private;
 mod server;
 mod template;
+mod turn;
 
 use std::path::Path;
 

@@ -4,8 +4,9 @@
 use serde_json::{Map, Value, json};
 
 use crate::openai::{ApiError, Fields};
-use crate::translate::{Api, SAMPLING_OPTIONS, items, text};
-use crate::types::Reasoning;
+use crate::translate::known::OLLAMA_OPTIONS;
+use crate::translate::{Api, items, text};
+use crate::types::{Reasoning, Sampling};
 
 /// A change in any of these makes Ollama load the model again.
 const LOAD_OPTIONS: [&str; 7] = [
@@ -21,18 +22,25 @@ const LOAD_OPTIONS: [&str; 7] = [
 /// What the requests to one model have in common.
 pub(super) struct Settings<'a> {
     pub context: u32,
-    /// The Modelfile's.
+    /// The model's own.
     pub parameters: &'a Map<String, Value>,
     pub reasoning: Reasoning,
 }
 
 /// A client must not unload the model, or have it loaded again in another size.
-pub(super) fn confine(fields: &mut Fields) {
-    for name in ["keep_alive", "shift"] {
-        fields.remove(name);
-    }
+pub(super) fn confine(fields: &mut Fields, context: u32) {
+    fields.remove("keep_alive");
+    // With a full context it would forget the prompt's start, and write on.
+    fields.set("shift", &false);
     if let Some(mut options) = fields.get::<Map<String, Value>>("options") {
         options.retain(|name, _| !LOAD_OPTIONS.contains(&name.as_str()));
+        // This is documented as the whole context, but its llama.cpp runner takes it for none.
+        if let Some(window) = options
+            .get_mut("repeat_last_n")
+            .filter(|window| **window == -1)
+        {
+            *window = context.into();
+        }
         fields.set("options", &options);
     }
     fields.set("truncate", &fields.get("truncate").unwrap_or(false));
@@ -98,21 +106,16 @@ pub(super) fn restate(
 }
 
 fn options(asked: &Fields, settings: &Settings<'_>) -> Map<String, Value> {
-    let mut options = Map::new();
-    // OpenAI's defaults, where the model has none of its own.
-    for name in ["temperature", "top_p", "repeat_penalty"] {
-        if !settings.parameters.contains_key(name) {
-            options.insert(name.into(), json!(1));
-        }
-    }
-    for name in SAMPLING_OPTIONS {
+    let mut options = Sampling::OPENAI.to_map();
+    options.retain(|name, _| !settings.parameters.contains_key(name));
+    for name in OLLAMA_OPTIONS.iter().map(|option| option.name) {
         match asked.value(name) {
             Value::Null => {}
             Value::Array(none) if none.is_empty() => {}
             value => drop(options.insert(name.into(), value)),
         }
     }
-    // With no limit Ollama forgets the start of the context and writes on, for ten times its length.
+    // Before 0.12.6 it has no `shift`, and with no limit writes on for ten times the context's length.
     let limit = asked
         .get::<u64>("max_completion_tokens")
         .or_else(|| asked.get("max_tokens"))

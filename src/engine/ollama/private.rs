@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::engine::process::{Running, Wiring};
-use crate::engine::{Client, Invocation};
+use crate::engine::{Client, Invocation, ListensOn};
 use crate::error::Result;
 use crate::gpu;
 use crate::os::files;
@@ -30,10 +30,11 @@ pub(super) fn models_in(folder: &Path) -> PathBuf {
 pub(super) async fn briefly<T, Work: Future<Output = Result<T>>>(
     program: &Path,
     folder: &Path,
+    isolation: Isolation,
     work: impl FnOnce(Client) -> Work,
 ) -> Result<T> {
     let sockets = files::socket_folder()?;
-    let wiring = Wiring::choose(false, Isolation::Preferred, sockets.path()).await?;
+    let wiring = Wiring::choose(ListensOn::Port, isolation, sockets.path()).await?;
     let mut invocation = invocation(&program.to_string_lossy(), folder, &wiring.listen);
     invocation
         .env("TMPDIR", folder.display())

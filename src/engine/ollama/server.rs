@@ -4,29 +4,34 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
+use std::time::{Duration, Instant};
+
 use async_trait::async_trait;
 use axum::body::Body;
 use axum::response::IntoResponse;
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{Request, Response, StatusCode, Uri};
+use http_body_util::BodyExt;
 use serde_json::{Value, json};
+use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use super::answers::Answers;
 use super::import::import;
-use super::{lacks_jinja, native, private, template};
+use super::{lacks_jinja, native, private, template, turn};
 use crate::engine::client::Reply;
 use crate::engine::llamacpp::host_memory;
-use crate::engine::proof::{self, Proof};
-use crate::engine::{Client, Invocation, Launch, Load, Placement, Server};
+use crate::engine::proof::{self, Prober, Proof};
+use crate::engine::{CacheOwner, Client, Invocation, Launch, Load, Placement, Server};
 use crate::error::{Error, Kind, Result};
 use crate::openai::{self, ApiError, Fields};
 use crate::os::sockets::Address;
 use crate::store::modelfile::Modelfile;
 use crate::store::{File, FileKind};
-use crate::translate::{Api, items};
+use crate::translate::{Api, items, shared};
 use crate::types::{Abilities, Reasoning, slug};
 
+const UNLOAD_TIMEOUT: Duration = Duration::from_secs(60);
 const RUNNER_DEATHS: [&str; 2] = [
     "runner has unexpectedly stopped",
     "runner process has terminated",
@@ -41,6 +46,8 @@ pub(super) struct OllamaServer {
     /// Whether it has started a runner of its own making, as opposed to llama.cpp's.
     has_own_runner: AtomicBool,
     reasoning: OnceLock<Reasoning>,
+    /// Whose prompts the loaded model has cached. Each request holds it for reading until it is answered.
+    cache_owner: Arc<RwLock<CacheOwner>>,
 }
 
 /// A model's name, if Ollama accepts it, or else one like it.
@@ -57,8 +64,11 @@ fn accepted(name: &str) -> String {
 
 impl OllamaServer {
     pub fn new(launch: Launch, load: Load) -> Result<Self> {
+        let mut modelfile = Modelfile::of(&load.model)?;
+        modelfile.parameters.extend(load.sampling.to_map());
         Ok(Self {
-            modelfile: Modelfile::of(&load.model)?,
+            modelfile,
+            cache_owner: Arc::default(),
             launch,
             load,
             unanswered: Arc::default(),
@@ -68,7 +78,13 @@ impl OllamaServer {
     }
 
     /// Creates the model, alone or with an adapter, and makes it work.
-    async fn create(&self, client: &Client, name: &str, adapter: Option<&File>) -> Result<Proof> {
+    async fn create(
+        &self,
+        client: &Client,
+        served_name: &str,
+        adapter: Option<&File>,
+    ) -> Result<Proof> {
+        let name = &accepted(served_name);
         let mut ggufs: Vec<_> = self
             .load
             .model
@@ -107,7 +123,12 @@ impl OllamaServer {
                 .of_kind(Kind::Unsuitable)
                 .with_hint("use --engine llamacpp, or Ollama 0.30 or later"));
         }
-        proof::of(client, name, &outline.shape, outline.can_chat()).await
+        proof::of(
+            Prober::new(self, client, served_name),
+            &outline.shape,
+            outline.can_chat(),
+        )
+        .await
     }
 
     /// The Modelfile's lines, and our own settings.
@@ -159,7 +180,7 @@ impl OllamaServer {
             fields = restated;
         }
         fields.set("model", &accepted(model));
-        native::confine(&mut fields);
+        native::confine(&mut fields, self.load.context);
         *request.body_mut() = fields.to_bytes();
         Ok(answers)
     }
@@ -177,10 +198,58 @@ impl OllamaServer {
         }
     }
 
-    /// It holds the weights with one adapter at a time, and loads them again for a request that names another.
-    fn may_be_changing_adapters(&self) -> bool {
-        !self.load.adapters.is_empty() && Arc::strong_count(&self.unanswered) > 1
+    /// It holds the weights with one adapter and one cache at a time, and loads them again for another.
+    fn may_be_reloading(&self) -> bool {
+        let is_shared = self
+            .cache_owner
+            .try_read()
+            .map_or(true, |owner| *owner != CacheOwner::default());
+        is_shared || (!self.load.adapters.is_empty() && Arc::strong_count(&self.unanswered) > 1)
     }
+
+    /// Ollama cannot keep caches apart, nor empty one. So owners take turns, and the model is unloaded between them.
+    async fn take_turn(
+        &self,
+        client: &Client,
+        owner: CacheOwner,
+    ) -> Result<OwnedRwLockReadGuard<CacheOwner>> {
+        let current = self.cache_owner.clone().read_owned().await;
+        if *current == owner {
+            return Ok(current);
+        }
+        drop(current);
+        let mut current = self.cache_owner.clone().write_owned().await;
+        if *current != owner {
+            self.unload(client).await?;
+            *current = owner;
+        }
+        Ok(current.downgrade())
+    }
+
+    async fn unload(&self, client: &Client) -> Result<()> {
+        let started = Instant::now();
+        while let Some(name) =
+            client.get("/api/ps").await?.success()?.json()["models"][0]["name"].as_str()
+        {
+            if started.elapsed() > UNLOAD_TIMEOUT {
+                return Err(Error::new("Ollama does not unload the model"));
+            }
+            client
+                .post("/api/generate", &json!({ "model": name, "keep_alive": 0 }))
+                .await?;
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        Ok(())
+    }
+}
+
+/// Whether a chat in OpenAI's API ends with an answer, and asks for another.
+fn wants_new_turn(request: &Request<Bytes>) -> bool {
+    let fields = Fields::parse(request.body()).unwrap_or_default();
+    request.uri().path() == Api::Chat.route()
+        && !fields.has("continue_final_message")
+        && shared::roles(&fields)
+            .is_some_and(|roles| roles.last().is_some_and(|role| role == "assistant"))
 }
 
 #[async_trait]
@@ -213,15 +282,10 @@ impl Server for OllamaServer {
     async fn load(&self, client: &Client) -> Result<Proof> {
         client.wait_for("/").await?;
         for adapter in &self.load.adapters {
-            self.create(
-                client,
-                &accepted(&adapter.name),
-                adapter.files.file(FileKind::Weights),
-            )
-            .await?;
+            self.create(client, &adapter.name, adapter.files.file(FileKind::Weights))
+                .await?;
         }
-        self.create(client, &accepted(&self.launch.name), None)
-            .await
+        self.create(client, &self.launch.name, None).await
     }
 
     async fn version(&self, client: &Client) -> Option<String> {
@@ -249,6 +313,7 @@ impl Server for OllamaServer {
         };
         Some(Abilities {
             chats: outline.can_chat(),
+            embeds: self.load.embeds,
             takes_tools: has("tools"),
             sees: has("vision"),
             hears: has("audio"),
@@ -256,15 +321,16 @@ impl Server for OllamaServer {
             reasoning: *self.reasoning.get_or_init(|| reasoning),
             has_penalties: !self.has_own_runner.load(Relaxed),
             keeps_responses: false,
+            sampling: self.load.sampling,
         })
     }
 
     async fn placement(&self, client: &Client) -> Result<Placement> {
-        let was_changing = self.may_be_changing_adapters();
+        let was_changing = self.may_be_reloading();
         let running = client.get("/api/ps").await?.success()?.json();
         let bytes = |field: &str| running["models"][0][field].as_u64();
         Ok(match (bytes("size"), bytes("size_vram").unwrap_or(0)) {
-            (None, _) if was_changing || self.may_be_changing_adapters() => Placement::Unknown,
+            (None, _) if was_changing || self.may_be_reloading() => Placement::Unknown,
             (None, _) => Placement::Unloaded,
             (Some(_), 0) => Placement::Cpu("Ollama put none of the model on the GPU".into()),
             (Some(size), on_gpu) if on_gpu >= size => Placement::Gpu,
@@ -279,11 +345,33 @@ impl Server for OllamaServer {
         &self,
         client: &Client,
         mut request: Request<Bytes>,
+        owner: CacheOwner,
     ) -> Result<Response<Body>> {
         let _unanswered = self.unanswered.clone();
+        let is_inference = Api::at(request.uri().path()).is_some();
+        let wants_new_turn = wants_new_turn(&request);
         let answers = match self.adapt(&mut request) {
             Ok(answers) => answers,
             Err(refusal) => return Ok(refusal.into_response()),
+        };
+        // A model that only embeds caches nothing.
+        let turn = if is_inference && !self.load.shape().embeds {
+            Some(self.take_turn(client, owner).await?)
+        } else {
+            None
+        };
+        if wants_new_turn {
+            let mut chat = Fields::parse(request.body()).unwrap_or_default();
+            if let Some(refusal) = turn::close_last(&mut chat, client).await? {
+                return Ok(refusal.into_response());
+            }
+            *request.body_mut() = chat.to_bytes();
+        }
+        let keeping_turn = |body: Body| {
+            Body::new(body.map_frame(move |frame| {
+                let _held = &turn;
+                frame
+            }))
         };
         let response = client.send(request).await?;
         if !response.status().is_success() {
@@ -298,13 +386,13 @@ impl Server for OllamaServer {
             return Ok(self.explain(&reply).into_response());
         }
         let Some(answers) = answers else {
-            return Ok(response.map(Body::new));
+            return Ok(response.map(|body| keeping_turn(Body::new(body))));
         };
         if openai::is_stream(response.headers()) {
-            let events = answers.stream(response.into_body());
+            let events = keeping_turn(answers.stream(response.into_body()));
             return Ok(([(CONTENT_TYPE, "text/event-stream")], events).into_response());
         }
-        let whole = answers.whole(&Reply::of(response).await?.json());
+        let whole = answers.whole(&Reply::of(response).await?.body);
         Ok(axum::Json(whole).into_response())
     }
 }

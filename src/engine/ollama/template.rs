@@ -12,6 +12,7 @@ use crate::error::{Context, Result};
 use crate::os::files;
 use crate::store::modelfile::BARE_PROMPT;
 use crate::store::{Digest, FileKind, Outline, gguf, registry};
+use crate::types::Isolation;
 
 pub(super) const LOST: &str =
     "its chat template would be lost, since that version reads no Jinja and has none like it";
@@ -59,10 +60,15 @@ async fn rehearse(program: &Path, file: &[u8]) -> Result<bool> {
     let blob = registry::blob(&private::models_in(folder.path()), digest);
     files::private_folder(blob.parent().context("a blob has no folder")?)?;
     files::replace(&blob, file, files::PRIVATE)?;
-    private::briefly(program, folder.path(), async |client| {
-        let request = json!({ "model": NAME, "files": { "0.gguf": digest }, "stream": false });
-        client.post("/api/create", &request).await?.success()?;
-        is_lost(&client, NAME).await
-    })
+    private::briefly(
+        program,
+        folder.path(),
+        Isolation::Preferred,
+        async |client| {
+            let request = json!({ "model": NAME, "files": { "0.gguf": digest }, "stream": false });
+            client.post("/api/create", &request).await?.success()?;
+            is_lost(&client, NAME).await
+        },
+    )
     .await
 }

@@ -1,6 +1,9 @@
 //! What vLLM does with each field of a request. See `protocol.py` in each folder of `vllm/entrypoints/`.
 
-use crate::translate::{Request, Rule, Table, items, shared, tools};
+use serde_json::{Value, json};
+
+use crate::translate::formats::{self, Grammar};
+use crate::translate::{Request, Rule, Table, extensions, items, shared, tools};
 
 const NO_PARSER: &str = "llmjob knows no parser for this model's tool calls: serve it with \
     --engine-arg=--tool-call-parser=NAME, where NAME is one of vLLM's, such as hermes";
@@ -47,10 +50,28 @@ const REPEAT_PENALTY: Rule = Rule::translate(
     },
 );
 
-const TOOLS_AS_IN_A_CHAT: Rule = Rule::translate(
-    &["tools", "tool_choice", "parallel_tool_calls"],
-    "A request with functions is restated as a chat",
-    restate_if_it_has_functions,
+const RESPONSE_FORMAT: Rule = Rule::translate(
+    &["response_format"],
+    "The schema's descriptions go in the prompt, and the answer is checked",
+    |request| formats::response_format(request, Grammar::Complete),
+);
+
+const STRUCTURED_OUTPUTS: Rule = Rule::translate(
+    &[
+        "structured_outputs",
+        "guided_json",
+        "guided_choice",
+        "guided_regex",
+        "guided_grammar",
+    ],
+    "The `guided_` fields, which it has dropped, are sent as `structured_outputs`",
+    structured_outputs,
+);
+
+const AS_IN_A_CHAT: Rule = Rule::translate(
+    &["tools", "tool_choice", "parallel_tool_calls", "text"],
+    "A request with functions or a schema is restated as a chat",
+    restate_unless_plain,
 );
 
 pub(super) const TABLE: Table = Table {
@@ -58,12 +79,16 @@ pub(super) const TABLE: Table = Table {
         SAMPLING,
         shared::STOP,
         CHOICES,
+        shared::ROLES,
+        Rule::pass(&["add_generation_prompt"]),
         Rule::translate(
-            &["messages"],
-            "It is told to carry on from a prefill of Anthropic's API",
-            prefill,
+            &["continue_final_message"],
+            "It turns `add_generation_prompt` off",
+            shared::continuation,
         ),
+        STRUCTURED_OUTPUTS,
         Rule::pass(&[
+            "echo",
             "max_completion_tokens",
             "top_logprobs",
             "chat_template_kwargs",
@@ -72,24 +97,24 @@ pub(super) const TABLE: Table = Table {
         shared::REASONING,
         tools::FUNCTIONS,
         tools::requiring(|request| tools::choose(request, true, NO_PARSER)),
-        Rule::translate(
-            &["response_format"],
-            "`strict` is checked on the answer",
-            shared::check_if_strict,
-        ),
+        RESPONSE_FORMAT,
     ],
     completions: &[
         SAMPLING,
         shared::STOP,
         CHOICES,
-        Rule::pass(&["prompt", "echo", "response_format"]),
+        Rule::pass(&["prompt", "echo"]),
+        RESPONSE_FORMAT,
+        STRUCTURED_OUTPUTS,
         REPEAT_PENALTY,
         shared::BEST_OF,
     ],
     embeddings: &[
-        Rule::pass(&["input", "encoding_format"]),
+        Rule::pass(&["encoding_format"]),
+        shared::EMBEDDING_INPUT,
         shared::DIMENSIONS,
     ],
+    extensions: extensions::VLLM,
     responses: Some(&[
         Rule::pass(&[
             "input",
@@ -97,17 +122,31 @@ pub(super) const TABLE: Table = Table {
             "max_output_tokens",
             "temperature",
             "top_p",
-            "text",
             "reasoning",
             "include",
             "top_logprobs",
+        ]),
+        // Beyond OpenAI's API.
+        Rule::pass(&[
+            "top_k",
+            "min_p",
+            "seed",
+            "stop",
+            "logit_bias",
+            "ignore_eos",
+            "presence_penalty",
+            "frequency_penalty",
+            "repetition_penalty",
+            "chat_template_kwargs",
+            "structured_outputs",
+            "stream_options",
         ]),
         Rule::translate(
             &["previous_response_id", "background"],
             "Refused, unless it is served with `--env VLLM_ENABLE_RESPONSES_API_STORE=1`",
             check_kept,
         ),
-        TOOLS_AS_IN_A_CHAT,
+        AS_IN_A_CHAT,
     ]),
     // Older versions pass over several of its fields, and do not tell of a stop sequence.
     messages: None,
@@ -123,18 +162,37 @@ fn check_kept(request: &mut Request) {
     }
 }
 
-fn prefill(request: &mut Request) {
-    if request.is_prefilled {
-        request.fields.set("continue_final_message", &true);
-        request.fields.set("add_generation_prompt", &false);
+fn structured_outputs(request: &mut Request) {
+    for kind in ["json", "choice", "regex", "grammar"] {
+        // Versions before 0.11 know only the older field, so it stays.
+        if let Some(constraint) = request
+            .fields
+            .get::<Option<Value>>(&format!("guided_{kind}"))
+            .flatten()
+        {
+            request
+                .fields
+                .set("structured_outputs", &json!({ kind: constraint }));
+        }
+    }
+    // It would skip a lookahead, with no more than a line in its log.
+    let outputs = request.fields.value("structured_outputs");
+    let schema = json!({ "allOf": [{ "pattern": outputs["regex"] }] });
+    for schema in [&outputs["json"], &schema] {
+        formats::check_enforceable(request, "structured_outputs", schema);
     }
 }
 
-/// Only a chat's calls are forced and checked. But a chat can have no other kind of tool, and is not kept.
-fn restate_if_it_has_functions(request: &mut Request) {
+/// Only in a chat are calls forced and a schema's descriptions shown. But a chat can have no other kind of tool, and is
+/// not kept.
+fn restate_unless_plain(request: &mut Request) {
     let tools = request.fields.value("tools");
     let are_functions = items(&tools).iter().all(|tool| tool["type"] == "function");
     let needs_own_route = request.abilities.keeps_responses || !are_functions;
-    request.must_be_restated =
-        request.asks_for("tools") && !(needs_own_route && request.abilities.takes_tools);
+    let has_schema = request.fields.value("text")["format"]["type"] == "json_schema";
+    request.must_be_restated = if request.asks_for("tools") {
+        !(needs_own_route && request.abilities.takes_tools)
+    } else {
+        has_schema && !needs_own_route
+    };
 }

@@ -3,17 +3,22 @@
 use std::path::Path;
 
 use async_trait::async_trait;
+use axum::body::Body;
+use bytes::Bytes;
+use http::{Request, Response};
 
 use super::parsers::Parsers;
 use super::{ranks, staging, value_of};
-use crate::engine::proof::{self, Proof};
-use crate::engine::{Client, EngineOptions, Invocation, Launch, Load, Placement, Rank, Server};
-use crate::error::{Error, Result};
+use crate::engine::proof::{self, Prober, Proof};
+use crate::engine::{
+    CacheOwner, Client, EngineOptions, Invocation, Launch, ListensOn, Load, Placement, Rank, Server,
+};
+use crate::error::Result;
 use crate::os;
 use crate::os::sockets::Address;
 use crate::store::documents::{ADAPTER_CONFIG, CONFIG};
 use crate::types::units::GIB;
-use crate::types::{Abilities, Reasoning};
+use crate::types::{Abilities, Reasoning, Sampling};
 
 /// Of its part of a GPU that it shares, it is told to leave this much for what it does not measure.
 const HEADROOM: f64 = 0.1;
@@ -223,6 +228,19 @@ impl VllmServer {
         self.load.model.outline.can_chat() || EngineOptions::gives_template(&self.launch.arguments)
     }
 
+    /// It reads the model's own settings itself, unless the user's arguments say otherwise.
+    fn sampling(&self) -> Sampling {
+        let overrides = self
+            .users("--override-generation-config")
+            .unwrap_or_default();
+        let overrides: serde_json::Value = serde_json::from_str(overrides).unwrap_or_default();
+        let users = Sampling::from_fn(|name| overrides[name].as_f64());
+        match self.users("--generation-config") {
+            None | Some("auto") => users.or(self.load.sampling),
+            Some(_) => users,
+        }
+    }
+
     fn keeps_responses(&self) -> bool {
         let given = self
             .launch
@@ -239,19 +257,23 @@ impl VllmServer {
 #[async_trait]
 impl Server for VllmServer {
     /// Across nodes it cannot have a private network, so only a socket keeps others from its API.
-    fn takes_socket(&self) -> bool {
-        self.launch.nodes > 1
+    fn listens(&self) -> ListensOn {
+        if self.launch.nodes > 1 {
+            ListensOn::Socket
+        } else {
+            ListensOn::PortOrSocket
+        }
     }
 
     fn invocation(&self, listen: &Address) -> Result<Invocation> {
-        let Address::Tcp { host, port } = listen else {
-            return Err(Error::new("vLLM needs a port"));
-        };
         let mut server = self.command_line()?;
-        server.option("--host", host).option("--port", port);
+        match listen {
+            Address::Tcp { host, port } => server.option("--host", host).option("--port", port),
+            Address::Unix(_) => server.option("--uds", listen),
+        };
         // Its workers talk to each other too, and must not do so on the cluster's network.
         server
-            .env("VLLM_HOST_IP", host)
+            .env("VLLM_HOST_IP", "127.0.0.1")
             .env("GLOO_SOCKET_IFNAME", "lo")
             .env("NCCL_SOCKET_IFNAME", "lo");
         Ok(server)
@@ -275,11 +297,15 @@ impl Server for VllmServer {
     async fn load(&self, client: &Client) -> Result<Proof> {
         client.wait_for("/health").await?;
         for adapter in &self.load.adapters {
-            proof::of(client, &adapter.name, self.load.shape(), false).await?;
+            proof::of(
+                Prober::new(self, client, &adapter.name),
+                self.load.shape(),
+                false,
+            )
+            .await?;
         }
         proof::of(
-            client,
-            &self.launch.name,
+            Prober::new(self, client, &self.launch.name),
             self.load.shape(),
             self.can_chat(),
         )
@@ -319,6 +345,7 @@ impl Server for VllmServer {
         };
         Some(Abilities {
             chats: self.can_chat(),
+            embeds: self.load.shape().embeds,
             takes_tools: parser.or(self.users("--config")).is_some(),
             sees: self.load.model.json(CONFIG)["vision_config"].is_object(),
             hears: true,
@@ -326,6 +353,17 @@ impl Server for VllmServer {
             reasoning,
             has_penalties: true,
             keeps_responses: self.keeps_responses(),
+            sampling: self.sampling(),
         })
+    }
+
+    async fn forward(
+        &self,
+        client: &Client,
+        mut request: Request<Bytes>,
+        owner: CacheOwner,
+    ) -> Result<Response<Body>> {
+        owner.salt(&mut request, |_| {});
+        Ok(client.send(request).await?.map(Body::new))
     }
 }

@@ -74,17 +74,21 @@ pub(super) fn selecting(jobs: &[JobRef]) -> ListParams {
 }
 
 /// A mark for this user's Jobs. People can share a service account, or a login name such as `jovyan`, so it takes both.
-async fn owner(client: &Client) -> String {
+async fn owner(client: &Client) -> Result<String> {
     let body = json!({ "apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview" });
     let review = http::Request::post("/apis/authentication.k8s.io/v1/selfsubjectreviews")
         .header("content-type", "application/json")
         .body(body.to_string().into_bytes());
+    let review = review.context("cannot name the user")?;
     let asked = async {
-        ask("name the user", client.request::<Value>(review.ok()?))
-            .await
-            .ok()
+        match client.request::<Value>(review).await {
+            // A cluster that lacks this API or forbids it always does. After any other failure, the mark would differ from
+            // that of the user's earlier Jobs.
+            Err(kube::Error::Api(status)) if matches!(status.code, 403..=405) => Ok(Value::Null),
+            answer => answer,
+        }
     };
-    let account = asked.await.unwrap_or_default()["status"]["userInfo"]["username"].to_string();
+    let account = ask("name the user", asked).await?["status"]["userInfo"]["username"].to_string();
     let by_uid = || {
         let name = std::process::Command::new("id")
             .arg("-un")
@@ -93,12 +97,8 @@ async fn owner(client: &Client) -> String {
             .stdout;
         Some(String::from_utf8_lossy(&name).trim().to_owned())
     };
-    Digest::of(format!(
-        "{account} {}",
-        os::var("USER").or_else(by_uid).unwrap_or_default()
-    ))
-    .hex()[..16]
-        .into()
+    let user = os::var("USER").or_else(by_uid).unwrap_or_default();
+    Ok(Digest::of(format!("{account} {user}")).hex()[..16].into())
 }
 
 /// Whether a claim can be mounted on only one node at a time.
@@ -127,7 +127,7 @@ impl Cluster {
         } = log_in(context).await?;
         let options = KubernetesOptions::from_options(all);
         let namespace = options.namespace.clone().unwrap_or(namespace);
-        let owner = owner(&client).await;
+        let owner = owner(&client).await?;
         let single_node_claim = match &options.claim {
             Some(claim) => is_for_one_node(&client, &namespace, claim).await?,
             None => false,

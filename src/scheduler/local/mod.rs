@@ -127,16 +127,14 @@ impl Machine {
 #[async_trait]
 impl Scheduler for Machine {
     async fn offer(&self, _needs: &Needs) -> Result<Offer> {
-        let offer = if !self.is_this_one {
-            Offer::plain(Isolation::Required)
-        } else if cluster_node::is_in_job() {
+        let offer = if self.is_this_one && cluster_node::is_in_job() {
             let time_left = match os::var("SLURM_JOB_ID") {
                 Some(id) => slurm::time_left(&self.folders.host, &id).await,
                 None => None,
             };
             Offer::in_allocation(time_left, Isolation::Required)
         } else {
-            Offer::plain(Isolation::Preferred)
+            Offer::plain(Isolation::Required)
         };
         let node_limit = NodeLimit {
             count: 1,

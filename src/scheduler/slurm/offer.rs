@@ -111,11 +111,7 @@ pub(super) async fn offer(folders: &Folders, at: Circumstances<'_>) -> Result<Of
         node_limit: node_limit(partition),
         whole_node,
         tariff: candidate.tariff,
-        isolation: if whole_node {
-            Isolation::Preferred
-        } else {
-            Isolation::Required
-        },
+        isolation: Isolation::Required,
     })
 }
 

@@ -102,11 +102,26 @@ pub(super) async fn rows(host: &Host, cluster: Option<String>) -> Result<Vec<Row
         &format,
     ]);
     argv.extend(cluster);
-    Ok(query(host, argv)
-        .await?
-        .lines()
-        .filter_map(Row::parse)
-        .collect())
+    read_rows(&query(host, argv).await?)
+}
+
+/// A site may print a banner, and a user's own job may have any name. But to skip a row of ours would take its job for
+/// gone.
+fn read_rows(listing: &str) -> Result<Vec<Row>> {
+    let mut rows = Vec::new();
+    for line in listing.lines() {
+        match Row::parse(line) {
+            Some(row) => rows.push(row),
+            None if line.contains(JOB_PREFIX)
+                && line.trim_start().starts_with(|c: char| c.is_ascii_digit()) =>
+            {
+                return Err(Error::new("squeue printed a job in a form that was not asked for").because(line)
+                    .with_hint("check whether the site wraps squeue; `setup` in the profile can put Slurm's own on PATH"));
+            }
+            None => {}
+        }
+    }
+    Ok(rows)
 }
 
 impl Row {
@@ -198,18 +213,13 @@ impl Row {
         }
     }
 
-    /// `None` once the job has ended. A state that we do not know is taken for a wait.
+    /// `None` once the job has ended. A state that we do not know is taken for a wait, unless the job has nodes.
     pub fn live(&self) -> Option<JobState> {
         Some(match self.state.as_str() {
             "COMPLETED" | "CANCELLED" | "FAILED" | "TIMEOUT" | "PREEMPTED" | "NODE_FAIL"
             | "BOOT_FAIL" | "DEADLINE" | "OUT_OF_MEMORY" | "REVOKED" => return None,
             "COMPLETING" | "STAGE_OUT" => JobState::Ending,
-            "RUNNING" | "SUSPENDED" | "STOPPED" | "SIGNALING" | "RESIZING" => JobState::Running {
-                nodes: node_names(&self.nodes),
-                elapsed: self.elapsed,
-                time_left: self.time_left,
-                is_suspended: matches!(self.state.as_str(), "SUSPENDED" | "STOPPED"),
-            },
+            "RUNNING" | "SUSPENDED" | "STOPPED" | "SIGNALING" | "RESIZING" => self.running(),
             "PENDING" => match hopeless(&self.reason) {
                 Some(option) => JobState::Stuck(
                     Error::new(format!("job {} can never start", self.id))
@@ -225,11 +235,27 @@ impl Row {
                 reason: "its node is starting up".into(),
                 expected: None,
             },
+            state
+                if self.allocation.has_started
+                    && !state.starts_with("REQUEUE")
+                    && state != "SPECIAL_EXIT" =>
+            {
+                self.running()
+            }
             state => JobState::Queued {
                 reason: format!("in state {state}"),
                 expected: None,
             },
         })
+    }
+
+    fn running(&self) -> JobState {
+        JobState::Running {
+            nodes: node_names(&self.nodes),
+            elapsed: self.elapsed,
+            time_left: self.time_left,
+            is_suspended: matches!(self.state.as_str(), "SUSPENDED" | "STOPPED"),
+        }
     }
 }
 
@@ -353,6 +379,12 @@ mod tests {
         );
         assert_eq!(
             live("NEW", "0:00|~1:00|~N/A", ""),
+            running(Some(0), Some(60))
+        );
+        let without_nodes =
+            Row::parse(&format!("7|~NEW|~|~0:00|~1:00|~N/A|~{ALLOCATION}|~|~a|~b")).unwrap();
+        assert_eq!(
+            without_nodes.live(),
             Some(JobState::Queued {
                 reason: "in state NEW".into(),
                 expected: None
@@ -430,5 +462,15 @@ mod tests {
         crate::testing::withstands_damage(&[&running, &pending], |text| {
             Row::parse(text).map(|row| (row.live(), row.submitted_as().is_some()))
         });
+    }
+
+    #[test]
+    fn a_banner_is_skipped_and_an_unreadable_row_of_ours_is_an_error() {
+        assert!(
+            read_rows("CLUSTER: gpu\n2 nodes are down today\n")
+                .unwrap()
+                .is_empty()
+        );
+        assert!(read_rows("  17 gpu llmjob-lab-0a1b-1 ada R 0:03 1 n1\n").is_err());
     }
 }

@@ -228,7 +228,7 @@ pub(super) fn submitted(output: &Output) -> Submitted {
         _ if !output.success && output.stderr.contains("(connect failure)") => {
             Submitted::Unsent(refusal(&words_of(output)))
         }
-        _ if refused && !output.success => Submitted::Refused(refusal(&words_of(output))),
+        [] if refused && !output.success => Submitted::Refused(refusal(&words_of(output))),
         _ => Submitted::Unknown(refusal(&words_of(output))),
     }
 }

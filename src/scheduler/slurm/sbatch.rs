@@ -176,7 +176,7 @@ impl Sbatch {
             }
         });
         let grant = match row {
-            // If the site cannot be surveyed now, the job's own words still tell most of it.
+            // If the site cannot be surveyed now, the job's own words still tell most of it, and the next query tries again.
             Some(row) => Some(
                 row.allocation
                     .grant(&self.survey(Duration::MAX).await.unwrap_or_default()),
@@ -323,20 +323,28 @@ impl Scheduler for Sbatch {
     }
 
     async fn limit(&self, job: &JobRef, walltime: Duration) -> Result<()> {
-        let state = lock(&self.last_seen)
+        let copies = lock(&self.last_seen)
             .get(&job.name)
             .cloned()
             .unwrap_or_default();
-        for row in state {
+        let mut ids: BTreeSet<_> = copies.into_iter().map(|row| row.id).collect();
+        if ids.is_empty() {
+            ids.extend(job.id.as_deref().map(|id| split_id(id).0.into()));
+        }
+        let minutes = walltime.as_secs().div_ceil(60);
+        for id in ids {
             let mut argv = words(["scontrol"]);
             argv.extend(self.cluster(Some(job)));
-            let minutes = walltime.as_secs().div_ceil(60);
             argv.extend(words([
                 "update",
-                &format!("JobId={}", row.id),
+                &format!("JobId={id}"),
                 &format!("TimeLimit={minutes}"),
             ]));
-            query(&self.folders.host, argv).await?;
+            if query(&self.folders.host, argv.clone()).await.is_err() {
+                // Slurm refuses a limit below a waiting job's `--time-min`, unless that is lowered with it.
+                argv.push(format!("TimeMin={minutes}"));
+                query(&self.folders.host, argv).await?;
+            }
         }
         Ok(())
     }

@@ -25,10 +25,11 @@ impl Executor<'_> {
             }
             Action::Limit { job, walltime } => {
                 if let Some((scheduler, job_ref)) = self.at_scheduler(job) {
-                    self.command(
-                        job,
-                        async move { scheduler.limit(&job_ref, walltime).await },
-                    );
+                    let limit = async move {
+                        let refusal = scheduler.limit(&job_ref, walltime).await.err();
+                        Vec::from_iter(refusal.map(|error| News::LimitRefused { job, error }))
+                    };
+                    self.spawn(job_span(job), self.limiting.track_future(limit));
                 }
             }
             Action::Shorten { job, time_left } => {

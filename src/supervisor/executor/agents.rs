@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use std::time::Duration;
+
 use super::Executor;
 use super::follower::{Follower, Watch};
 use super::news::News;
@@ -62,6 +64,26 @@ impl Executor<'_> {
         }
     }
 
+    /// Lets each job end on time even if this supervisor does not last that long.
+    pub(super) fn announce_end(&mut self) {
+        let Some(end) = self.plan.planner.ends_by() else {
+            return;
+        };
+        let time_left = Duration::try_from(end.duration_since(self.plan.planner.clock().now()))
+            .unwrap_or_default();
+        for linked in self
+            .linked
+            .values_mut()
+            .filter(|linked| linked.announced_end != Some(end))
+        {
+            linked.announced_end = Some(end);
+            let link = linked.link.clone();
+            // If the link has been lost, the next one is told.
+            self.limiting
+                .spawn(async move { link.announce_end(time_left).await.ok() });
+        }
+    }
+
     pub(super) fn take_in_report(&mut self, id: JobId, link: Link, report: Report) {
         let Some(job) = self
             .plan
@@ -108,13 +130,16 @@ impl Executor<'_> {
             job: id,
             report: summary,
         });
-        let usage = self.linked.remove(&id).and_then(|earlier| earlier.usage);
+        let earlier = self.linked.remove(&id);
+        let announced_end = earlier.as_ref().and_then(|earlier| earlier.announced_end);
+        let usage = earlier.and_then(|earlier| earlier.usage);
         self.linked.insert(
             id,
             Linked {
                 link,
                 report,
                 usage,
+                announced_end,
             },
         );
         self.trouble = None;
@@ -211,7 +236,7 @@ impl Executor<'_> {
                     },
                     model,
                     link: link.clone(),
-                    serving: serving.clone(),
+                    serving: (**serving).clone(),
                     engine: serving.engine.parse::<Engine>().ok(),
                     gpu: report.gpus.first().map(|gpu| gpu.name.clone()),
                 }));

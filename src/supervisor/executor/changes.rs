@@ -28,8 +28,9 @@ use crate::types::status::{EndReason, Event};
 /// After one of the executor's own changes has failed.
 const RETRY_PAUSE: Duration = Duration::from_secs(10);
 
-/// The answer to a change waits this long for the jobs that it needs to be submitted. Should the supervisor die in the
-/// middle of a submission, the next would have to look for that job for minutes before it could ask for another.
+/// The answer to a change waits this long for the jobs that it needs to be submitted, and for new time limits to be set.
+/// Should the supervisor die in the middle of that, the next would have to look for a job for minutes before it could
+/// ask for another, or a job would outlast its budget.
 const SUBMISSION_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Changes {
@@ -108,10 +109,9 @@ impl Changes {
     }
 
     /// To be called once the status tells of every change that has been saved.
-    pub fn answer_requests(&mut self, may_be_submitting: bool) {
-        let is_due = |accepted: &mut Accepted| {
-            !may_be_submitting || accepted.at.elapsed() > SUBMISSION_TIMEOUT
-        };
+    pub fn answer_requests(&mut self, is_busy: bool) {
+        let is_due =
+            |accepted: &mut Accepted| !is_busy || accepted.at.elapsed() > SUBMISSION_TIMEOUT;
         for accepted in self.unanswered.extract_if(.., is_due) {
             accepted.ticket.reply(&Ok(accepted.events));
         }

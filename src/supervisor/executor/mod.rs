@@ -70,6 +70,8 @@ pub(super) struct Executor<'a> {
     monitor: Monitor,
     /// The latest fault that is still being retried.
     trouble: Option<Error>,
+    /// Time limits that are on their way to a scheduler or an agent.
+    limiting: TaskTracker,
     clean_ups: TaskTracker,
     cleaned_up: BTreeSet<JobId>,
     saved_at: Instant,
@@ -122,6 +124,7 @@ impl<'a> Executor<'a> {
             changes: Changes::new(),
             monitor: Monitor::new(),
             trouble: None,
+            limiting: TaskTracker::new(),
             clean_ups: TaskTracker::new(),
             saved_at: Instant::now(),
             last_reading: Reading::now(),
@@ -172,8 +175,7 @@ impl<'a> Executor<'a> {
             if has_news || !actions.is_empty() || self.saved_at.elapsed() > HEARTBEAT {
                 saved = self.publish().await;
             }
-            self.changes
-                .answer_requests(self.plan.planner.may_be_submitting());
+
             if !actions.is_empty() {
                 // Saving may have taken any time.
                 self.publisher.lease.check()?;
@@ -193,6 +195,10 @@ impl<'a> Executor<'a> {
                     (action, _) => self.perform(action),
                 }
             }
+            self.announce_end();
+            self.changes.answer_requests(
+                self.plan.planner.may_be_submitting() || !self.limiting.is_empty(),
+            );
             has_news = self.wait_for_news(traffic.demand).await;
             self.check_login()?;
         }
@@ -328,6 +334,13 @@ impl<'a> Executor<'a> {
                 self.absorb(Input::LinkLost(job));
                 true
             }
+            News::LimitRefused { job, error } => {
+                self.publisher.warn_once(&format!(
+                    "the scheduler has not lowered a job's time limit to the budget's: {error:#}"
+                ));
+                self.absorb(Input::LimitRefused(job));
+                true
+            }
             News::Trouble(error) => {
                 let is_new = self.trouble.as_ref() != Some(&error);
                 if is_new {
@@ -393,6 +406,7 @@ impl<'a> Executor<'a> {
             status.counts = gateway.counts(&model);
             let member = self.plan.layout.member(model.id);
             let replica = replicas.iter().find(|replica| replica.model == model.id);
+            let wanted = record.desired.models.get(&model.id);
             model.learn(Facts {
                 engine: replica.map_or(member.and_then(|member| member.engine), |replica| {
                     replica.engine
@@ -400,6 +414,8 @@ impl<'a> Executor<'a> {
                 shape: member.and_then(|member| member.shape.clone()),
                 abilities: replica.and_then(|replica| replica.serving.abilities),
                 task: replica.and_then(|replica| replica.serving.task),
+                is_asked_to_embed: wanted
+                    .is_some_and(|wanted| record.desired.options_of(wanted).engine.embeddings),
             });
             status.task = model.task().or(status.task);
         }

@@ -13,6 +13,10 @@ pub(super) enum News {
         update: Update,
     },
     Unlinked(JobId),
+    LimitRefused {
+        job: JobId,
+        error: Error,
+    },
     /// A query or a dial failed. It will be tried again.
     Trouble(Error),
     /// A job has ended, and this is the end of its output.

@@ -121,7 +121,7 @@ impl Layout {
             program: options.command.or(member.program.clone()),
             image: options.image.filter(|_| !pool.features.runs_images),
             args: options.engine_arg,
-            env: options.env,
+            env: options.env.into_iter().map(|variable| variable.0).collect(),
             nodes: group.nodes,
             gpus: instance.gpus.clone(),
             share: member.share,
@@ -131,10 +131,11 @@ impl Layout {
             parallel: options.parallel,
             planned_parallel: member.parallel,
             allow_cpu: options.allow_cpu,
-            isolation: if options.no_isolate {
+            embeddings: options.embeddings,
+            isolation: if options.no_isolate || pool.isolation == Isolation::Off {
                 Isolation::Off
             } else {
-                pool.isolation
+                Isolation::Required
             },
             is_optional: member.is_on_trial,
         })

@@ -43,6 +43,11 @@ impl Planner {
             Input::Submitted { job, outcome } => self.submitted(job, outcome, now),
             Input::Observed(observations) => self.observed(observations, now),
             Input::Reported { job, report } => self.reported(job, report, now),
+            Input::LimitRefused(id) => {
+                self.jobs
+                    .entry(id)
+                    .and_modify(|job| job.is_limit_refused = true);
+            }
             Input::LinkLost(job) => {
                 if let Some(Phase::Running { contact, .. }) =
                     self.jobs.get_mut(&job).map(|job| &mut job.phase)

@@ -217,13 +217,13 @@ impl Planner {
             .is_some_and(|chain| job.is_outdated(&chain.spec))
     }
 
-    /// Whether a job has yet to start, and is already of the wrong size.
+    /// Whether a job has yet to start, and is already of the wrong size, or longer than the budget allows.
     pub(super) fn is_queued_in_vain(&self, job: &Job) -> bool {
-        job.started_at.is_none()
-            && self
-                .chains
-                .get(&job.chain)
-                .is_some_and(|chain| job.generation < chain.spec.resized_at)
+        let is_resized = self
+            .chains
+            .get(&job.chain)
+            .is_some_and(|chain| job.generation < chain.spec.resized_at);
+        job.started_at.is_none() && (is_resized || job.is_limit_refused)
     }
 
     /// Whether a job still owes answers from a model that has been removed, which no other job will give.

@@ -37,7 +37,7 @@ impl Planner {
         self.release(
             |job| in_vain.contains(&job.id),
             Duration::ZERO,
-            "it is of the wrong size now",
+            "it is of the wrong size or length now",
             now,
         );
         if is_idle {

@@ -61,6 +61,8 @@ pub(crate) struct Job {
     pub grant: Option<Grant>,
     /// When the scheduler was last told to lower its time limit.
     pub limited_at: Option<Timestamp>,
+    /// Whether it would not. This is not saved, since the next supervisor tells it again.
+    pub is_limit_refused: bool,
     /// Since when its submission has been failing.
     pub unsent_since: Option<Timestamp>,
     /// Set if the scheduler put it back in the queue: how long it had run.
@@ -158,6 +160,7 @@ impl Job {
             confirmed_at: Timestamp::UNIX_EPOCH,
             grant: None,
             limited_at: None,
+            is_limit_refused: false,
             unsent_since: None,
             requeued_after: None,
             watched_until: None,

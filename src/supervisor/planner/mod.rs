@@ -101,6 +101,8 @@ pub(crate) enum Input {
         report: AgentReport,
     },
     LinkLost(JobId),
+    /// The answer to [`Action::Limit`], if it has failed.
+    LimitRefused(JobId),
     /// When the scheduler expects that a new job would start.
     Forecast(Timestamp),
     /// The supervisor has not run for a while: its machine slept, or its process was suspended.

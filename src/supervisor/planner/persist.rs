@@ -260,6 +260,7 @@ impl From<saved::Job> for Job {
             confirmed_at: Timestamp::UNIX_EPOCH,
             grant: saved.grant,
             limited_at: None,
+            is_limit_refused: false,
             unsent_since: saved.unsent_since,
             requeued_after: saved.requeued_after,
             watched_until: saved.watched_until,

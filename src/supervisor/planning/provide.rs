@@ -10,7 +10,7 @@ use crate::error::{Context, Error, Hint, Result};
 use crate::provision::{Provisioner, StoreRequest};
 use crate::supervisor::layout::Layout;
 use crate::types::units::{GIB, Size};
-use crate::types::{Cuda, PoolId, Vendor};
+use crate::types::{Cuda, Isolation, PoolId, Vendor};
 
 impl Candidate {
     fn settle(&mut self, program: Program) {
@@ -202,7 +202,12 @@ pub(super) async fn provide(candidate: &mut Candidate, store: &mut Provisioner<'
         .likely_engine()
         .is_some_and(|engine| engine.converts(&stored.outline))
     {
-        store.convert(reference, stored).await?;
+        let isolation = if candidate.options.engine.no_isolate {
+            Isolation::Off
+        } else {
+            Isolation::Required
+        };
+        store.convert(reference, stored, isolation).await?;
     }
     Ok(())
 }

@@ -103,6 +103,9 @@ impl Planning<'_> {
     ) -> Result<Candidate> {
         let options = self.options_of(&model);
         let asked = options.engine.asked_engine();
+        if let Some(store) = &mut store {
+            store.check_names(&model.bare_words).await?;
+        }
         let mut found = None;
         let mut outline = None;
         if let Some(reference) = &model.reference {

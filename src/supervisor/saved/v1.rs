@@ -196,6 +196,7 @@ impl State {
             reference,
             advised_context: context,
             adapters: Vec::new(),
+            bare_words: Vec::new(),
         };
         let models = self.spec.models.into_iter().map(model).collect();
         let desired = DesiredState::new(self.spec.name, self.spec.target, models, &options);

@@ -22,6 +22,8 @@ pub(super) struct Linked {
     pub link: Link,
     pub report: Report,
     pub usage: Option<Usage>,
+    /// When its agent has been told that the endpoint ends.
+    pub announced_end: Option<Timestamp>,
 }
 
 /// All that is known of an endpoint at one moment.

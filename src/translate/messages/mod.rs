@@ -27,18 +27,13 @@ pub(super) const RULES: &[Rule] = &[Rule::pass(&[
 pub(super) fn restate(request: &mut Request) -> Restater {
     let writer = MessageWriter::new(request.fields.value("model"));
     request.api = Api::Chat;
-    for name in ["metadata", "service_tier", "n"] {
+    for name in ["metadata", "service_tier"] {
         request.fields.remove(name);
     }
+    chat::refuse_several_choices(request);
     let messages = messages(request);
-    request.is_prefilled = messages
-        .last()
-        .is_some_and(|last| last["role"] == "assistant" && last["tool_calls"].is_null());
-    if request.is_prefilled && !request.abilities.takes_prefill {
-        request.refuse_part_of(
-            "messages",
-            "its template for this model cannot carry on from an answer's start",
-        );
+    if chat::ends_with_prefill(&messages) {
+        request.fields.set("continue_final_message", &true);
     }
     request.fields.set("messages", &messages);
     restate_tools(request);
@@ -55,6 +50,9 @@ pub(super) fn restate(request: &mut Request) -> Restater {
 
     // An engine does not say which of them it met, or whether it met any.
     let stops = request.fields.take("stop_sequences").unwrap_or_default();
+    if !items(&stops).iter().all(Value::is_string) {
+        request.refuse("stop_sequences", "each must be a string");
+    }
     let stops = items(&stops)
         .iter()
         .map(text)
@@ -95,7 +93,12 @@ fn messages(request: &mut Request) -> Vec<Value> {
                 .filter(move |block| block["type"] == kind)
         };
         for result in of_type("tool_result") {
-            chat.add_result(&result["tool_use_id"], parts(&result["content"], request));
+            let mut output = parts(&result["content"], request);
+            // A chat has no such flag, so the model is told in words.
+            if result["is_error"] == true {
+                output.insert(0, chat::text_part("Error: the tool call failed."));
+            }
+            chat.add_result(&result["tool_use_id"], output);
         }
         for thought in of_type("thinking") {
             chat.add_reasoning(text(&thought["thinking"]));
@@ -113,6 +116,7 @@ fn messages(request: &mut Request) -> Vec<Value> {
 
 /// The text and the images among some blocks.
 fn parts(content: &Value, request: &mut Request) -> Vec<Value> {
+    chat::check_content(content, "messages", request);
     let plain = content.as_str().filter(|text| !text.is_empty());
     let mut parts = Vec::from_iter(plain.map(chat::text_part));
     for block in items(content) {
@@ -167,7 +171,9 @@ fn restate_tools(request: &mut Request) {
             "tool_choice",
             &json!({ "type": "function", "function": { "name": choice["name"] } }),
         ),
-        _ => {}
+        "auto" => {}
+        _ if choice.is_null() => {}
+        _ => return request.refuse("tool_choice", "its `type` must be auto, any, tool or none"),
     }
     if choice["disable_parallel_tool_use"] == true {
         fields.set("parallel_tool_calls", &false);

@@ -73,10 +73,14 @@ impl Writer for MessageWriter {
     fn end(&mut self, ending: &Ending, events: &mut Vec<Value>) -> Value {
         self.close(events);
         for call in &ending.calls {
+            // A call that was cut short is left out: with any input, an agent would run it.
+            let Some(input) = call.whole_arguments(ending.is_cut) else {
+                continue;
+            };
             let mut block =
                 json!({ "type": "tool_use", "id": call.id, "name": call.name, "input": {} });
             events.push(self.start(&block));
-            block["input"] = call.parsed_arguments().unwrap_or(json!({}));
+            block["input"] = input;
             let json = block["input"].to_string();
             events.push(self.delta(&json!({ "type": "input_json_delta", "partial_json": json })));
             events.push(self.stop(block));

@@ -1,5 +1,6 @@
 //! Ollama's API, restated as a chat, a completion or a request for embeddings.
 
+mod options;
 mod writer;
 
 use std::collections::VecDeque;
@@ -7,9 +8,11 @@ use std::collections::VecDeque;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+pub(super) use self::options::settle_options;
 use self::writer::LineWriter;
 use super::chat::{self, Conversation};
-use super::{Api, Request, Restater, Rule, items, shared, text};
+use super::formats::{self, Grammar};
+use super::{Api, Request, Restater, Rule, items, known, shared, text};
 use crate::openai::Fields;
 use crate::types::Reasoning;
 
@@ -43,6 +46,18 @@ pub(super) const OWN_RULES: &[Rule] = &[
         "Refused for a model that takes none",
         check_tools,
     ),
+    Rule::translate(&["format"], formats::FOR_LLAMA_CPP, |request| {
+        if let Some(schema) =
+            formats::prepare(request, Grammar::LlamaCpp).filter(|schema| *schema != json!({}))
+        {
+            request.fields.set("format", &schema);
+        }
+    }),
+    Rule::translate(
+        &["options"],
+        shared::PENALTIES_SUMMARY,
+        options::check_penalties,
+    ),
     Rule::translate(
         &["think"],
         "Left out for a model that does not reason",
@@ -50,21 +65,6 @@ pub(super) const OWN_RULES: &[Rule] = &[
     ),
     RESTATED,
     Rule::pass(&["template", "context"]),
-];
-
-/// The `options` that have the same name in a chat. Of the others, only `num_predict` bears on an answer.
-pub(crate) const SAMPLING_OPTIONS: [&str; 11] = [
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "typical_p",
-    "repeat_penalty",
-    "repeat_last_n",
-    "presence_penalty",
-    "frequency_penalty",
-    "seed",
-    "stop",
 ];
 
 fn check_images(request: &mut Request) {
@@ -93,6 +93,7 @@ fn check_tools(request: &mut Request) {
     if request.asks_for("tools") && !request.abilities.takes_tools {
         request.refuse("tools", "this model's chat template has no tools");
     }
+    formats::rewrite_offered_tools(request);
 }
 
 fn think(request: &mut Request) {
@@ -105,12 +106,32 @@ pub(super) fn restate(request: &mut Request) -> Restater {
     let asked = std::mem::take(&mut request.fields);
     let writer = LineWriter::new(request.api, asked.value("model"));
     request.fields.set("model", &asked.value("model"));
+    let is_beyond_api = |name: &&str| !known::of(request.api).any(|field| field.name == *name);
+    for name in asked.names().filter(is_beyond_api).collect::<Vec<_>>() {
+        // The chat's rules then obey or refuse it.
+        if known::named(request.api, name).is_some() {
+            request.fields.set(name, &asked.value(name));
+        }
+    }
     match request.api {
         Api::OllamaChat => {
             request.api = Api::Chat;
-            request
-                .fields
-                .set("messages", &messages(&asked.value("messages")));
+            let turns = asked.value("messages");
+            if items(&turns)
+                .iter()
+                .any(|turn| !turn["content"].is_string() && !turn["content"].is_null())
+            {
+                request.refuse_part_of(
+                    "messages",
+                    "in Ollama's API, a message's `content` is a string",
+                );
+            }
+            let messages = messages(&turns);
+            // Most of Ollama's templates carry on from it.
+            if chat::ends_with_prefill(&messages) && request.abilities.takes_prefill {
+                request.fields.set("continue_final_message", &true);
+            }
+            request.fields.set("messages", &messages);
             if asked.has("tools") {
                 request.fields.set("tools", &tools(&asked.value("tools")));
             }
@@ -164,25 +185,19 @@ fn restate_settings(asked: &Fields, request: &mut Request) {
     fields.set("stream", &asked.get("stream").unwrap_or(true));
     chat::ask_for_usage(fields);
     let options = asked.value("options");
-    for name in SAMPLING_OPTIONS {
-        let is_unset = options[name].is_null() || (name == "seed" && options[name] == -1);
-        if !is_unset {
-            fields.set(name, &options[name]);
-        }
-    }
-    if let Some(limit @ 1..) = options["num_predict"].as_u64() {
-        fields.set("max_tokens", &limit);
+    for (name, value) in options::for_chat(&options) {
+        fields.set(name, value);
     }
     match asked.value("format") {
+        Value::Null => {}
+        Value::String(kind) if kind.is_empty() => {}
         Value::String(kind) if kind == "json" => {
             fields.set("response_format", &json!({ "type": "json_object" }))
         }
-        Value::Object(schema) => {
-            let format = json!({ "type": "json_schema", "json_schema": { "name": "answer", "schema": schema } });
-            fields.set("response_format", &format);
-        }
-        _ => {}
+        schema @ Value::Object(_) => fields.set("response_format", &chat::strict_format(&schema)),
+        _ => request.refuse("format", formats::OLLAMA_FORMATS),
     }
+    let fields = &mut request.fields;
     if asked.has("logprobs") {
         let alternatives: u64 = asked.get("top_logprobs").unwrap_or(0);
         if request.api == Api::Chat {
@@ -214,8 +229,8 @@ fn tools(tools: &Value) -> Vec<Value> {
 
 fn messages(turns: &Value) -> Vec<Value> {
     let mut chat = Conversation::default();
-    // Calls need have no ids here, and are answered in order.
-    let mut unanswered = VecDeque::new();
+    // Calls need have no ids here. A result names its tool, or else answers the next call in order.
+    let mut unanswered: VecDeque<(Value, &Value)> = VecDeque::new();
     for (position, turn) in items(turns).iter().enumerate() {
         // Engines tell an image's format from its bytes.
         let image =
@@ -224,7 +239,12 @@ fn messages(turns: &Value) -> Vec<Value> {
         parts.push(chat::text_part(text(&turn["content"])));
         let role = text(&turn["role"]).to_lowercase();
         if role == "tool" {
-            let id = unanswered.pop_front().unwrap_or(json!(""));
+            let named = unanswered
+                .iter()
+                .position(|(_, name)| **name == turn["tool_name"]);
+            let id = unanswered
+                .remove(named.unwrap_or(0))
+                .map_or(json!(""), |(id, _)| id);
             chat.add_result(&id, parts);
             continue;
         }
@@ -235,7 +255,7 @@ fn messages(turns: &Value) -> Vec<Value> {
             let id = json!(format!("call{position:03}{number:02}"));
             let function = &call["function"];
             chat.add_call(&id, &function["name"], &function["arguments"].to_string());
-            unanswered.push_back(id);
+            unanswered.push_back((id, &function["name"]));
         }
     }
     chat.into_messages()

@@ -110,7 +110,7 @@ impl Writer for LineWriter {
             _ => {}
         }
         for (index, call) in ending.calls.iter().enumerate() {
-            if let Some(arguments) = call.parsed_arguments() {
+            if let Some(arguments) = call.whole_arguments(ending.is_cut) {
                 let function = json!({ "index": index, "name": call.name, "arguments": arguments });
                 self.whole
                     .calls

@@ -24,7 +24,7 @@ pub(super) const RULES: &[Rule] = &[Rule::pass(&[
 ])];
 
 /// They mean nothing to a chat, or something else.
-const OWN_FIELDS: [&str; 12] = [
+const OWN_FIELDS: [&str; 11] = [
     "previous_response_id",
     "conversation",
     "prompt",
@@ -36,7 +36,6 @@ const OWN_FIELDS: [&str; 12] = [
     "store",
     "stream_options",
     "truncation",
-    "n",
 ];
 
 pub(super) fn restate(request: &mut Request) -> Restater {
@@ -45,6 +44,7 @@ pub(super) fn restate(request: &mut Request) -> Restater {
     for name in OWN_FIELDS {
         request.fields.remove(name);
     }
+    chat::refuse_several_choices(request);
     let messages = messages(request);
     restate_tools(request);
 
@@ -57,8 +57,9 @@ pub(super) fn restate(request: &mut Request) -> Restater {
             "response_format",
             &json!({ "type": "json_schema", "json_schema": format }),
         ),
-        "json_object" => fields.set("response_format", &format),
-        _ => {}
+        "text" => {}
+        _ if format.is_null() => {}
+        _ => fields.set("response_format", &format),
     }
     if let Some(effort) = fields.take("reasoning").unwrap_or_default()["effort"].as_str() {
         fields.set("reasoning_effort", &effort);
@@ -79,6 +80,7 @@ fn messages(request: &mut Request) -> Vec<Value> {
         chat.add("system", vec![chat::text_part(text(&instructions))]);
     }
     let input = request.fields.take("input").unwrap_or_default();
+    chat::check_content(&input, "input", request);
     if let Some(text) = input.as_str() {
         chat.add("user", vec![chat::text_part(text)]);
     }
@@ -86,7 +88,11 @@ fn messages(request: &mut Request) -> Vec<Value> {
         match text(&item["type"]) {
             "" | "message" => chat.add(text(&item["role"]), parts(&item["content"], request)),
             "function_call" => {
-                chat.add_call(&item["call_id"], &item["name"], text(&item["arguments"]))
+                let arguments = &item["arguments"];
+                let arguments = arguments
+                    .as_str()
+                    .map_or_else(|| arguments.to_string(), String::from);
+                chat.add_call(&item["call_id"], &item["name"], &arguments);
             }
             "function_call_output" => {
                 chat.add_result(&item["call_id"], parts(&item["output"], request))
@@ -109,6 +115,7 @@ fn messages(request: &mut Request) -> Vec<Value> {
 }
 
 fn parts(content: &Value, request: &mut Request) -> Vec<Value> {
+    chat::check_content(content, "input", request);
     let mut parts = Vec::from_iter(content.as_str().map(chat::text_part));
     for part in items(content) {
         match (text(&part["type"]), part["image_url"].as_str()) {

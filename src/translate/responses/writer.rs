@@ -157,7 +157,7 @@ impl ResponseWriter {
         self.complete(open.item(status, &[open.part()]), events);
     }
 
-    fn write_call(&mut self, call: &ToolCall, events: &mut Vec<Value>) {
+    fn write_call(&mut self, call: &ToolCall, is_answer_cut: bool, events: &mut Vec<Value>) {
         let id = new_id("fc_");
         let mut item = json!({
             "type": "function_call", "id": id, "call_id": call.id, "name": call.name,
@@ -172,7 +172,7 @@ impl ResponseWriter {
         );
         self.emit_within(&id, "function_call_arguments.done", call.function(), events);
         item["arguments"] = json!(call.arguments);
-        item["status"] = json!(status(call.parsed_arguments().is_none()));
+        item["status"] = json!(status(call.whole_arguments(is_answer_cut).is_none()));
         self.complete(item, events);
     }
 }
@@ -209,7 +209,7 @@ impl Writer for ResponseWriter {
         let status = status(ending.is_cut);
         self.close(status, events);
         for call in &ending.calls {
-            self.write_call(call, events);
+            self.write_call(call, ending.is_cut, events);
         }
         let mut response = self.response.take();
         response["status"] = json!(status);

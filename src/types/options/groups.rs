@@ -90,8 +90,8 @@ option_group! {
         port: Option<Port> = Key::flag("port", "N|auto"),
         /// The address to listen on. Off loopback, every client needs the key [default: 127.0.0.1 and ::1]
         bind: Option<IpAddr> = Key::flag("bind", "ADDR"),
-        /// Serve HTTPS, with a certificate that llmjob makes unless --tls-cert gives one
-        tls: bool = Key::switch("tls"),
+        /// Serve HTTPS, with a certificate that llmjob makes unless --tls-cert gives one [default: if --bind is off loopback]
+        tls: Option<bool> = Key::switch("tls"),
         /// Serve HTTPS with this certificate: a PEM file on the supervisor's machine, with any chain after it
         tls_cert: Option<String> = Key::flag("tls-cert", "FILE"),
         /// That certificate's private key [default: in the same file]
@@ -104,6 +104,8 @@ option_group! {
         wait: Option<Span> = Key::flag("wait", "T"),
         /// Warn of a request's field that the engine would ignore, instead of refusing the request
         lenient: bool = Key::switch("lenient"),
+        /// Let people with different keys share the engine's cache, from whose speed one can confirm another's prompt
+        share_cache: bool = Key::switch("share-cache"),
         /// End a broken stream with an error, instead of continuing it elsewhere
         no_recover: bool = Key::switch("no-recover"),
     }
@@ -111,7 +113,7 @@ option_group! {
 
 impl EndpointOptions {
     pub fn uses_tls(&self) -> bool {
-        self.tls || self.tls_cert.is_some()
+        self.tls == Some(true) || self.tls_cert.is_some()
     }
 
     /// Whether other machines can reach its port.

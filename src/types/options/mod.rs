@@ -156,7 +156,8 @@ impl Key {
     /// If this option cannot have that value.
     pub fn read(&self, value: &Value) -> Result<Value, Error> {
         let read = match value {
-            Value::Null | Value::Bool(false) => Ok(Value::Null),
+            Value::Null => Ok(Value::Null),
+            Value::Bool(false) if self.arity != Arity::Switch => Ok(Value::Null),
             Value::String(list) if self.is_comma_separated => {
                 (self.read)(&list.split(',').collect())
             }

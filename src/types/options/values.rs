@@ -36,6 +36,15 @@ impl Field for bool {
     }
 }
 
+/// A switch whose default depends on other options, so that off is not the same as unset.
+impl Field for Option<bool> {
+    const ARITY: Arity = Arity::Switch;
+
+    fn read(value: &Value) -> Result<Value, String> {
+        Ok((<bool as Field>::read(value)? == true).into())
+    }
+}
+
 impl<T: Item> Field for Option<T> {
     const ARITY: Arity = Arity::One;
 

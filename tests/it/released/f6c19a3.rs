@@ -90,6 +90,11 @@ fn a_key_opens_the_next_endpoint_that_is_given_its_name() {
 }
 
 #[test]
+fn a_key_opens_no_endpoint_that_only_shares_a_default_name() {
+    assert_eq!(status_with_key_of("ben", &offline().serve("")), 401);
+}
+
+#[test]
 fn a_table_resumes_and_keeps_its_answers() {
     let world = offline();
     world.install(&example("stand-in"), "llama-server");

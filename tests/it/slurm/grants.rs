@@ -65,3 +65,48 @@ fn arguments_that_would_hide_the_job_are_overruled_and_those_that_make_several_r
     world.llmjob("stop").ok();
     world.assert_ended("stopped");
 }
+
+/// Returns once the job is queued, with four hours to run.
+fn queue_for_four_hours(world: &World) -> Foreground {
+    let serving = world.spawn(&format!(
+        "serve {}",
+        world.stand_in("--time 4h --for 4h --time-min 1h --sbatch-arg=--begin=now+1hour")
+    ));
+    wait_for_time_limit(world, "4:00:00");
+    serving
+}
+
+#[test]
+fn a_lowered_budget_holds_for_a_queued_job_as_soon_as_set_returns() {
+    let world = World::slurm();
+    let _serving = queue_for_four_hours(&world);
+    wait_until("its first sighting", || {
+        world.status()["jobs"][0]["id"].is_string()
+    });
+    world.llmjob("set --budget 0.017").ok();
+    world.kill_supervisor();
+    assert_eq!(
+        world.cluster.on("login root", "squeue -h -o %l").ok(),
+        "1:00"
+    );
+}
+
+#[test]
+fn a_queued_job_whose_limit_cannot_be_lowered_is_replaced() {
+    let world = World::slurm();
+    world.wrap("scontrol", r#"[ "$1" != update ] || { echo "Access/permission denied" >&2; exit 1; }; exec $real "$@""#);
+    let _serving = queue_for_four_hours(&world);
+    world.llmjob("set --budget 0.1").ok();
+    wait_until("a shorter job", || world.jobs_ever() == 2);
+    assert_has(
+        &world.status()["warnings"].to_string(),
+        &["not lowered", "permission denied"],
+    );
+    assert!(
+        !world
+            .cluster
+            .on("login root", "squeue -h -o %l")
+            .ok()
+            .contains("4:00:00")
+    );
+}

@@ -87,7 +87,9 @@ fn it_is_renewed_with_the_laptop_closed_and_every_command_works_through_another_
         [&status["host"], &status["target"], &status["url"]],
         ["login", "slurm:cluster", ""]
     );
-    world.llmjob("env").fails(1, &["no port here", "attach m"]);
+    world
+        .llmjob("env --json")
+        .fails(1, &["no port here", "attach m"]);
     world.llmjob("set m --for +1h --time 10m").ok();
     assert_has(&world.llmjob("logs m").ok(), &["is ready"]);
     let listed = on_another_machine(&world, "ls --on slurm:cluster --json").json();
@@ -214,7 +216,7 @@ fn a_login_node_whose_clock_is_ahead_neither_hangs_nor_takes_a_live_supervisor_f
 #[test]
 fn a_job_on_another_node_reaches_it_over_tls_with_what_env_gives() {
     let world = World::slurm();
-    let url = world.serve("--unattended --time 10m --bind 0.0.0.0 --tls --name lab");
+    let url = world.serve("--unattended --time 10m --bind 0.0.0.0 --name lab");
     http::assert_answers(&url);
     world.on_login("true").ok();
     let ask = r#"eval "$(llmjob env lab)"; echo $OPENAI_BASE_URL; curl -sS $OPENAI_BASE_URL/models; curl -sS $OPENAI_BASE_URL/models -H "x-api-key: $OPENAI_API_KEY""#;
@@ -232,7 +234,7 @@ fn a_job_on_another_node_reaches_it_over_tls_with_what_env_gives() {
         .ok();
     world
         .cluster
-        .on("gpu02 alice", "llmjob env m")
+        .on("gpu02 alice", "llmjob env m --json")
         .fails(1, &["listens only on login", "--bind 0.0.0.0"]);
     http::assert_answers(
         &world
@@ -301,7 +303,7 @@ fn refusals_and_warnings_come_first_and_stop_trusts_no_old_pointer() {
 fn a_batch_runs_there_with_the_laptop_closed_and_the_same_command_fetches_its_table() {
     let world = World::slurm();
     let row = |number: u32| {
-        let prompt = json!({ "max_tokens": 2, "hold_after": (number >= 12).then_some(0) });
+        let prompt = json!({ "temperature": 0, "hold_after": (number >= 12).then_some(0) });
         let cell = prompt.to_string().replace('"', "\"\"");
         format!("{number:03},\"{cell}\"\n")
     };
@@ -330,11 +332,20 @@ fn a_batch_runs_there_with_the_laptop_closed_and_the_same_command_fetches_its_ta
     world
         .llmjob(&line.replace(" m --command", " other --command"))
         .fails(1, &["have changed"]);
+    world
+        .llmjob(&format!("{line} --budget 0.5"))
+        .fails(2, &["--budget"]);
+    world
+        .llmjob(&line.replace("--unattended", ""))
+        .fails(2, &["--unattended"]);
 
     world.llmjob(&line).ok();
     let table = world.read("home/out.csv");
     assert_eq!(
-        table.lines().filter(|row| row.contains(", 0 1,")).count(),
+        table
+            .lines()
+            .filter(|row| row.contains(&http::counting(8)))
+            .count(),
         24,
         "{table}"
     );
@@ -345,4 +356,31 @@ fn a_batch_runs_there_with_the_laptop_closed_and_the_same_command_fetches_its_ta
     let logins = world.ssh_logins();
     world.llmjob(&line).ok();
     assert_eq!(world.ssh_logins(), logins);
+}
+
+#[test]
+fn a_retry_on_the_command_that_fetches_asks_only_the_failed_rows() {
+    let world = World::slurm();
+    world.write(
+        "home/in.csv",
+        "text\nsay a\n\"{\"\"status\"\":400}\"\nsay c\n",
+    );
+    let line = format!(
+        "batch in.csv -o out.csv --prompt '{{text}}' --unattended {}",
+        world.stand_in("")
+    );
+    world.llmjob(&line).ok();
+    world.wait_for("ended");
+
+    world.write("notes/mended", "");
+    let retry = format!("{line} --retry-failed");
+    wait_until("every row", || {
+        world
+            .llmjob(&retry)
+            .outcome()
+            .stderr
+            .contains("3 answered and 0 failed")
+    });
+    assert_eq!(world.status()["models"][0]["counts"]["requests"], 1);
+    assert_eq!(world.jobs_ever(), 2);
 }

@@ -291,6 +291,23 @@ impl World {
         library
     }
 
+    /// Builds a stub of NVIDIA's library, which lists the one GPU `Stub 2`. `LD_LIBRARY_PATH` must then name `bin`.
+    pub fn install_gpu_driver(&self) {
+        let source = repository("tests/stand_in/nvml.c");
+        let library = self.path("bin/libnvidia-ml.so.1");
+        Command::new("cc")
+            .args([
+                "-shared",
+                "-fPIC",
+                "-DFIRST=2",
+                "-DCOUNT=1",
+                &source,
+                "-o",
+                &library,
+            ])
+            .ok();
+    }
+
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         let path = PathBuf::from(self.path(name));
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -484,13 +501,14 @@ impl World {
         command
     }
 
-    /// Checks that the SDK chats, streams and embeds.
+    /// Checks that the SDK chats and streams with the first model, and embeds with any others.
     pub fn assert_sdk_works(&self, url: &str) {
-        assert_sdk_output(
-            &self
-                .python("examples/client.py", &url.replace("127.0.0.1", "localhost"))
-                .ok(),
-        );
+        let output = self
+            .python("examples/client.py", &url.replace("127.0.0.1", "localhost"))
+            .ok();
+        assert_sdk_output(&output);
+        let models = self.status()["models"].as_array().unwrap().len();
+        assert_eq!(output.matches(" dimensions").count(), models - 1);
     }
 
     /// Does `meanwhile` while eight SDK clients stream without pause, and checks that they lose nothing.
@@ -517,7 +535,7 @@ impl World {
 
 #[track_caller]
 pub fn assert_sdk_output(output: &str) {
-    assert_has(output, &["Paris", "Monday", " dimensions"]);
+    assert_has(output, &["Paris", "Monday"]);
 }
 
 impl Drop for World {

@@ -1,16 +1,18 @@
 //! Who owns a TCP socket on this machine.
 
+mod lsof;
+
 use std::net::SocketAddr;
 
 /// Whether this user holds the TCP socket at `local` that is connected to `remote`, or that listens if there is no
-/// `remote`. `None` where the system cannot say.
-pub(crate) fn is_ours(local: SocketAddr, remote: Option<SocketAddr>) -> Option<bool> {
+/// `remote`. A socket that cannot be found is not ours.
+pub(crate) fn is_ours(local: SocketAddr, remote: Option<SocketAddr>) -> bool {
     if !cfg!(target_os = "linux") {
-        return None;
+        return lsof::is_ours(local, remote);
     }
     #[cfg(target_os = "linux")]
     if let Some(Ok(Some(owner))) = remote.map(|remote| ask_kernel(local, remote)) {
-        return Some(owner == rustix::process::geteuid().as_raw());
+        return owner == rustix::process::geteuid().as_raw();
     }
     let tables = ["/proc/net/tcp", "/proc/net/tcp6"]
         .into_iter()
@@ -18,7 +20,7 @@ pub(crate) fn is_ours(local: SocketAddr, remote: Option<SocketAddr>) -> Option<b
     let owner = tables
         .into_iter()
         .find_map(|table| owner_in(&table, local, remote));
-    Some(owner == Some(rustix::process::geteuid().as_raw()))
+    owner == Some(rustix::process::geteuid().as_raw())
 }
 
 /// Looks one connection up by `sock_diag`. The tables in `/proc` are slow on a busy node, and skip rows as they change.
@@ -141,8 +143,8 @@ mod tests {
         let server = listener.local_addr().unwrap();
         let client = std::net::TcpStream::connect(server).unwrap();
         let peer = client.local_addr().unwrap();
-        assert_eq!(is_ours(server, None), Some(true));
-        assert_eq!(is_ours(peer, Some(server)), Some(true));
+        assert!(is_ours(server, None));
+        assert!(is_ours(peer, Some(server)));
         let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
         assert_eq!(
             ask_kernel(peer, server).unwrap(),
@@ -150,6 +152,6 @@ mod tests {
         );
         client.shutdown(std::net::Shutdown::Both).unwrap();
         drop(client);
-        assert_eq!(is_ours(peer, Some(server)), Some(false));
+        assert!(!is_ours(peer, Some(server)));
     }
 }

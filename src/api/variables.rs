@@ -1,0 +1,73 @@
+//! The environment variables that point clients at an endpoint.
+
+use super::contact::Credentials;
+use crate::os;
+
+/// Where OpenSSL, Go and httpx, then `requests`, curl and Node look for the certificates that they trust.
+const TRUST_VARIABLES: [&str; 4] = [
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+];
+
+/// Only root could listen on this port.
+const DEAD_URL: &str = "http://127.0.0.1:1/v1";
+
+/// The variables for clients whose endpoint cannot be had. Their requests then fail, where they would otherwise go to
+/// a hosted service.
+pub fn dead_end_variables() -> Vec<(&'static str, String)> {
+    for_endpoint(
+        DEAD_URL,
+        &Credentials {
+            api_key: "no-endpoint".into(),
+            trust: None,
+        },
+    )
+}
+
+pub(super) fn for_endpoint(url: &str, credentials: &Credentials) -> Vec<(&'static str, String)> {
+    let key = &credentials.api_key;
+    let no_proxy = hosts_without_proxy(url);
+    let root = url.trim_end_matches("/v1");
+    let mut variables = vec![
+        ("OPENAI_BASE_URL", url.into()),
+        ("OPENAI_API_KEY", key.into()),
+        ("OPENAI_API_BASE", url.into()),
+        ("OLLAMA_HOST", root.into()),
+        ("ANTHROPIC_BASE_URL", root.into()),
+        ("ANTHROPIC_API_KEY", key.into()),
+    ];
+    // The SDK would send the hosted service's token along with our key.
+    if os::var("ANTHROPIC_AUTH_TOKEN").is_some() {
+        variables.push(("ANTHROPIC_AUTH_TOKEN", key.into()));
+    }
+    if let Some(trust) = &credentials.trust {
+        variables.extend(TRUST_VARIABLES.map(|name| (name, trust.bundle().display().to_string())));
+    }
+    variables.push(("no_proxy", no_proxy.clone()));
+    variables.push(("NO_PROXY", no_proxy));
+    variables
+}
+
+/// The Python SDK would send even loopback requests through a proxy.
+fn hosts_without_proxy(url: &str) -> String {
+    let existing = os::var("no_proxy")
+        .or_else(|| os::var("NO_PROXY"))
+        .unwrap_or_default();
+    let own = url
+        .parse::<http::Uri>()
+        .ok()
+        .and_then(|url| Some(url.host()?.to_owned()))
+        .unwrap_or_default();
+    let mut hosts: Vec<_> = existing
+        .split(',')
+        .filter(|host| !host.is_empty())
+        .collect();
+    for host in ["localhost", "127.0.0.1", own.trim_matches(['[', ']'])] {
+        if !hosts.contains(&host) && hosts != ["*"] {
+            hosts.push(host);
+        }
+    }
+    hosts.join(",")
+}

@@ -1,0 +1,138 @@
+//! What a row's answer amounts to: whether it counts, and the cells that it fills.
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::sheet::Sheet;
+use crate::openai::{self, Fields};
+use crate::table::{Cell, Format};
+use crate::translate::Api;
+use crate::translate::content::{self, Content, Finish};
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Verdict {
+    /// It ended by itself, after this many tokens.
+    Whole {
+        tokens: u64,
+    },
+    /// The user's own `--max-tokens` ended it.
+    Cut,
+    Failed(String),
+}
+
+/// The body of the response in a line of results.
+pub(super) fn body_of(result: &[u8]) -> serde_json::Result<&RawValue> {
+    #[derive(Deserialize)]
+    struct Line<'a> {
+        #[serde(borrow)]
+        response: Response<'a>,
+    }
+    #[derive(Deserialize)]
+    struct Response<'a> {
+        #[serde(borrow)]
+        body: &'a RawValue,
+    }
+    serde_json::from_slice::<Line<'_>>(result).map(|line| line.response.body)
+}
+
+fn first_choice(body: &[u8]) -> Result<Content, String> {
+    let repaired = openai::without_lone_surrogates(body);
+    let choices = content::of_answer(Api::Chat, repaired.as_deref().unwrap_or(body))?;
+    Ok(choices.into_iter().next().unwrap_or_default())
+}
+
+fn only_vector(body: &[u8]) -> Result<Vec<f32>, String> {
+    Ok(content::vectors(body, 1)?.pop().unwrap_or_default())
+}
+
+impl Sheet {
+    /// For an answer that the engine gave as a success, to a request with this `max_tokens`.
+    pub(super) fn judge(&self, body: &[u8], max_tokens: Option<u64>) -> Verdict {
+        let verdict = if self.embeds() {
+            only_vector(body).map(|_| Verdict::Whole { tokens: 0 })
+        } else {
+            self.judge_text(body, max_tokens)
+        };
+        verdict.unwrap_or_else(Verdict::Failed)
+    }
+
+    fn judge_text(&self, body: &[u8], max_tokens: Option<u64>) -> Result<Verdict, String> {
+        let answer = first_choice(body)?;
+        let tokens =
+            openai::last_value(body, "\"completion_tokens\"").and_then(|count| count.as_u64());
+        let is_empty = answer.text.trim().is_empty();
+        match answer.finish {
+            Some(Finish::Other(reason)) => Err(content::ended_early(&reason)),
+            Some(Finish::Cut) if max_tokens.is_none_or(|limit| tokens.is_some_and(|count| count < limit)) => {
+                Err("the answer ran out of context: serve the model with a larger --context".into())
+            }
+            Some(Finish::Cut) if is_empty => {
+                Err("the tokens ran out before the answer began, as when a model reasons: raise --max-tokens".into())
+            }
+            Some(Finish::Cut) if self.check_schema(&answer.text).is_err() => {
+                Err("the answer ran out of tokens before it fitted the schema: raise --max-tokens".into())
+            }
+            Some(Finish::Cut) => Ok(Verdict::Cut),
+            _ if answer.is_refusal => Err(format!("the model refused: {}", answer.text)),
+            _ if is_empty && (answer.has_reasoning || answer.calls_tools()) => {
+                Err("the model reasoned or called a tool, and gave no answer".into())
+            }
+            _ => self.check_schema(&answer.text).map(|()| Verdict::Whole { tokens: tokens.unwrap_or(0) }),
+        }
+    }
+
+    fn check_schema(&self, answer: &str) -> Result<(), String> {
+        let Some(schema) = &self.schema else {
+            return Ok(());
+        };
+        schema
+            .check(answer)
+            .map_err(|fault| format!("the answer does not fit the schema: {fault}"))?;
+        if self.format != Format::Parquet {
+            return Ok(());
+        }
+        let columns = &self.added[self.added.len() - self.properties.len()..];
+        match self
+            .properties_in(answer)
+            .zip(columns)
+            .find(|(cell, column)| !column.holds.can_hold(cell))
+        {
+            Some((cell, column)) => Err(format!(
+                "Parquet's column {} would round {}",
+                column.name,
+                cell.text()
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn properties_in(&self, answer: &str) -> impl Iterator<Item = Cell> {
+        let fields = Fields::parse(&answer.to_owned().into()).unwrap_or_default();
+        self.properties
+            .iter()
+            .map(move |name| fields.raw(name).map_or(Cell::Null, Cell::of_json))
+    }
+
+    /// A row's cells in the added columns. One that has failed keeps whatever text it got.
+    pub(super) fn cells_of(&self, body: &[u8], error: Option<String>) -> Vec<Cell> {
+        let has_failed = error.is_some();
+        let error = error.map_or(Cell::Null, Cell::Text);
+        if self.embeds() {
+            let vector = only_vector(body).ok().filter(|_| !has_failed);
+            return vec![vector.map_or(Cell::Null, Cell::Vector), error];
+        }
+        let text = first_choice(body).ok().map(|answer| answer.text);
+        let reason = openai::last_value(body, "\"finish_reason\"").filter(|_| text.is_some());
+        let reason = reason.and_then(|reason| reason.as_str().map(String::from));
+        let properties: Vec<_> = self
+            .properties_in(text.as_deref().filter(|_| !has_failed).unwrap_or_default())
+            .collect();
+        let mut cells = vec![
+            text.map_or(Cell::Null, Cell::Text),
+            reason.map_or(Cell::Null, Cell::Text),
+            error,
+        ];
+        cells.extend(properties);
+        cells
+    }
+}
