@@ -217,6 +217,21 @@ for make in (pandas.DataFrame, polars.DataFrame):
         answered = llmjob.batch(make({'m': [str(long), other]}), prompt='say {{"n": {m}}}', schema=schema, endpoint='m')
         assert int(answered['n'][0]) == long, answered
 
+mixed = llmjob.batch(polars.DataFrame({'m': ['true', '2.5']}), prompt='say {{"n": {m}}}', schema={'properties': {'n': {}}}, endpoint='m')
+assert mixed['n'][0] is True
+
+day = datetime.date(2020, 1, 1)
+parquet.write_table(pyarrow.table({'day': pyarrow.array([day, day], pyarrow.date64()), 'x': [1, float('nan')]}), 'days.parquet')
+days = parquet.read_table(llmjob.batch('days.parquet', 'days-out.parquet', prompt='say {x}', endpoint='m')).to_pydict()
+assert days['day'] == [day, day] and days['answer'] == ['1.0', None], days
+pandas.DataFrame({'month': pandas.period_range('2024-01', periods=1, freq='M')}).to_parquet('months.parquet')
+try:
+    llmjob.batch('months.parquet', 'months.csv', prompt='say {month}', endpoint='m')
+except llmjob.UsageError as error:
+    assert 'pandas.period' in error.message, error
+else:
+    raise AssertionError
+
 last_day = pyarrow.array([datetime.datetime(9999, 12, 31)], pyarrow.timestamp('us'))
 parquet.write_table(pyarrow.table({'until': last_day}), 'in.parquet', use_deprecated_int96_timestamps=True, store_schema=False)
 llmjob.batch('in.parquet', 'out.parquet', prompt='say {until}', endpoint='m')

@@ -120,8 +120,25 @@ fn a_cell_is_never_taken_for_the_header_nor_a_fence_for_a_row() {
     world.write("home/words.csv", "Word\nfirst\nword\nlast\n");
     batch(&world, "words.csv -o out.csv --prompt 'say {word}'").fails(2, &["no column", "Word"]);
 
-    world.write("home/pasted.csv", "```csv\ntext\na\n```\n");
+    for header in ["Term,2024", "Term, Class", "review text,2nd rating"] {
+    world.write("home/words.csv", format!("{header}\nword,noun\ncat,noun\n"));
+    batch(&world, "words.csv -o out.csv --prompt 'say {word}'").fails(2, &["no column", "--skip-rows 1"]);
+}
+
+for pasted in ["```csv\ntext\na\n```\n", "text,n\n\"a\",1\n```,\n"] {
+    world.write("home/pasted.csv", pasted);
     batch(&world, "pasted.csv -o out.csv --prompt 'say {text}'").fails(2, &["Markdown"]);
+}
+world.write("home/waves.csv", "text\n~~~~~~\n");
+batch(&world, "waves.csv -o out.csv --prompt 'say {text}'").ok();
+}
+
+#[test]
+fn a_late_cell_in_an_unnamed_column_is_kept_and_a_short_row_is_noted() {
+    let world = served();
+    world.write("home/in.csv", format!("id,text,\n{}2,b,note\n3\n", "1,a,\n".repeat(60)));
+    assert_has(&batch(&world, "in.csv -o out.csv --prompt 'say {id}'").outcome().stderr, &["line 63 ", "fewer cells"]);
+    assert_has(&world.read("home/out.csv"), &["\n2,b,note,2,stop,\n"]);
 }
 
 #[test]
@@ -178,8 +195,9 @@ fn a_system_message_is_filled_in_where_it_names_a_column() {
         system.replace("{language}", "Welsh")
     );
 
-    world.write(
-        "home/plain.jsonl",
+    world.llmjob("batch in.csv -o out.csv --prompt {text} --dry-run --system {langauge}").fails(2, &["no column \"langauge\""]);
+
+world.write("home/plain.jsonl",
         r#"{"prompt": "cat", "system": "Be brief"}"#,
     );
     let request = world
@@ -290,4 +308,15 @@ fn answers_from_other_weights_are_neither_kept_nor_mixed_in() {
             .read("home/mixed.jsonl.results.jsonl")
             .contains("other.gguf")
     );
+}
+
+#[test]
+fn an_engine_is_not_restarted_on_other_weights_than_its_answers_name() {
+    let world = World::local();
+    world.install(&example("stand-in"), "llama-server");
+    world.write("home/m.gguf", weights::gguf(4096));
+    world.serve_models("./m.gguf --on local");
+    world.write("home/m.gguf", weights::gguf(8192));
+    world.kill("-9", |line| line.split(' ').next().unwrap().ends_with("/llama-server"));
+    assert_has(&world.assert_ended("failed").to_string(), &["have changed"]);
 }
