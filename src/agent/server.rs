@@ -166,11 +166,15 @@ fn watch(agent: Arc<Agent>, mut next_line: u64) -> Body {
                 return Ok::<_, std::io::Error>(());
             }
             report_due = tokio::select! {
-                _ = reports.changed() => true,
+                _ = reports.changed() => {
+   // Whoever learns of a change looks in the log for its cause.
+   lines_due_at = Instant::now();
+   true
+}
                 _ = reports_due.tick() => true,
                 _ = usage.changed() => {
                     let latest = agent.usage_of_job();
-                    sockets::send(&mut writer, &Update::<Report>::Usage(latest)).await?;
+                    sockets::send(&mut writer, &Update::Usage(latest)).await?;
                     false
                 }
                 _ = async { tokio::time::sleep_until(lines_due_at).await; lines.changed().await } => false,
@@ -212,7 +216,7 @@ async fn forward(
     ready.requests.fetch_add(1, Relaxed);
     let counted = (descriptor, agent.in_flight.enter(), ready.in_flight.enter());
     let (mut head, body) = request.into_parts();
-    let may_pack = head.headers.remove(PACKED_HEADER).is_some();
+    
     let outcome = async {
         head.uri = head
             .uri
@@ -247,7 +251,7 @@ async fn forward(
     if response.status() == StatusCode::INTERNAL_SERVER_ERROR && !ready.check_alive().await {
         return engine_failed("the engine has lost its model");
     }
-    let mut packer = (may_pack && openai::is_stream(response.headers())).then(Packer::default);
+    let mut packer = openai::is_stream(response.headers()).then(Packer::default);
     if packer.is_some() {
         response
             .headers_mut()

@@ -190,9 +190,5 @@ pub(crate) enum Concurrency {
 pub(crate) struct Quirks {
     /// It tells a stream's token counts only if the request has `stream_options`, which it understands.
     pub must_be_asked_for_usage: bool,
-    /// These two hold behind an agent of protocol 1, which uses the engine's own `/v1` routes.
-    /// It wraps a plain completion's prompt in the chat template, so such an answer cannot be continued.
-    pub templates_completions: bool,
-    /// When it fails part-way, it sends a success that counts no tokens.
-    pub fails_with_no_tokens: bool,
+    
 }

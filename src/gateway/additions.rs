@@ -66,8 +66,7 @@ pub(super) fn can_continue(fields: &Fields, dialect: Dialect, replica: &Replica)
             .last()
             .is_some_and(|last| last.role != Role::Assistant);
     }
-    (!replica.quirks().templates_completions || replica.serving.abilities.is_some())
-        && fields
+     fields
             .raw("prompt")
             .is_some_and(|prompt| prompt.starts_with(b"\""))
 }

@@ -161,9 +161,7 @@ async fn read_whole(
         Dialect::Chat | Dialect::Completions => last_value(&bytes, "\"finish_reason\"")
             .is_some_and(|reason| reason.is_null() || reason.as_str().is_some_and(is_given_up)),
         Dialect::Ollama => last_value(&bytes, "\"done\"").is_some_and(|done| done == false),
-        Dialect::Responses | Dialect::Messages if replica.quirks().fails_with_no_tokens => {
-            last_value(&bytes, "\"output_tokens\"").is_some_and(|tokens| tokens == 0)
-        }
+        
         _ => false,
     };
     if is_unfinished {

@@ -21,7 +21,6 @@ pub(crate) struct Inventory {
     pub vendor: Option<Vendor>,
     pub devices: Vec<Device>,
     /// Whether it has been told to use none, as opposed to finding none.
-    #[serde(default)]
     pub is_withheld: bool,
 }
 

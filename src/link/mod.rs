@@ -4,7 +4,7 @@ pub(crate) mod cork;
 pub(crate) mod delta;
 pub(crate) mod http2;
 pub(crate) mod tls;
-pub(crate) mod v1;
+
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -29,7 +29,7 @@ use crate::types::{Identity, ReplicaSet, Update};
 pub(crate) const ENGINE_HEADER: HeaderName = HeaderName::from_static("llmjob-engine");
 /// On a response: the engine never saw the request, which can be sent elsewhere at no cost.
 pub(crate) const DECLINED_HEADER: HeaderName = HeaderName::from_static("llmjob-declined");
-/// On a request: its answer may be [packed](delta). On a response: it is. Either side may be one that does not know it.
+/// On a response: its body is [packed](delta).
 pub(crate) const PACKED_HEADER: HeaderName = HeaderName::from_static("llmjob-packed");
 /// On a response: the engine gave it neither a length nor chunks, so only its content can tell whether it is whole.
 pub(crate) const UNFRAMED_HEADER: HeaderName = HeaderName::from_static("llmjob-unframed");
@@ -105,12 +105,7 @@ impl Link {
 
     pub async fn send(
         &self,
-        mut request: Request<Full<Bytes>>,
-        reading: Reading,
-    ) -> Result<Response<Unpacked>> {
-        request
-            .headers_mut()
-            .insert(PACKED_HEADER, HeaderValue::from_static("1"));
+        request: Request<Full<Bytes>>, reading: Reading,) -> Result<Response<Unpacked>> {
         let wide = self
             .wide
             .get()
@@ -122,7 +117,7 @@ impl Link {
     }
 
     /// The agent's updates, with its log from line `from` on. While they are being read, the job is attended.
-    pub async fn watch(&self, from: u64, protocol: u32) -> Result<Updates> {
+    pub async fn watch(&self, from: u64) -> Result<Updates> {
         let response = self.post(&format!("/watch/{from}"), Bytes::new()).await?;
         let lines = StreamReader::new(
             response
@@ -132,7 +127,6 @@ impl Link {
         );
         Ok(Updates {
             lines: Box::new(lines),
-            protocol,
         })
     }
 
@@ -172,20 +166,14 @@ impl Link {
     }
 }
 
-/// What an agent tells, in whichever protocol it speaks.
+/// An agent's reports and log.
 pub(crate) struct Updates {
     lines: Box<dyn AsyncBufRead + Send + Unpin>,
-    protocol: u32,
 }
 
 impl Updates {
     pub async fn next(&mut self) -> Result<Update> {
-        if self.protocol == v1::PROTOCOL {
-            return sockets::receive(&mut self.lines)
-                .await
-                .map(v1::upgrade)
-                .context(LOST);
-        }
+        
         sockets::receive(&mut self.lines).await.context(LOST)
     }
 }

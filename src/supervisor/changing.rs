@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use super::control::{Channel, Reply, Request};
 use super::folder::Folder;
 use super::record::Record;
-use super::saved;
+
 use crate::config::ChangeSet;
 use crate::error::{Error, Result};
 use crate::os::process::{self, Liveness, Process};
@@ -53,16 +53,7 @@ pub(super) async fn ask(
         return Err(Error::new("it has no supervisor")
             .with_hint(format!("run `llmjob attach {name} --detach` first")));
     };
-    if record.format < saved::VERSION {
-        let hint = format!(
-            "run `kill -KILL {}` on {}, and then `llmjob attach {name} --detach`: its jobs, port and key stay",
-            supervisor.pid, supervisor.host
-        );
-        return Err(
-            Error::new("its supervisor is of an earlier release, which takes no changes")
-                .with_hint(hint),
-        );
-    }
+    
     // One that was suspended with Ctrl-Z cannot hear.
     if supervisor.liveness() == Liveness::Alive {
         process::signal(supervisor.pid, Signal::CONT);

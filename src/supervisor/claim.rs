@@ -28,7 +28,6 @@ pub(crate) enum Assignment {
         warnings: Vec<String>,
         /// Set if the user chose its name. It then takes over the keys and the batches of the last endpoint of that name
         /// here, unless that started before this time: a later one elsewhere may have had keys removed.
-        #[serde(default)]
         inherits_since: Option<Timestamp>,
     },
     /// A detached endpoint, on its old port unless another is given.

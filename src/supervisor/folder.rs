@@ -18,7 +18,7 @@ use crate::os::{self, files};
 use crate::types;
 use crate::types::history::{self, History};
 
-/// A supervisor saves at least this often. That is how other machines know that one of the first release lives.
+/// A supervisor saves at least this often. So a crash loses few of its counts.
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(30);
 pub(crate) const NO_ENDPOINT_HINT: &str = "start one with `llmjob serve MODEL`";
 const BATCHES: &str = "batches";
@@ -160,9 +160,7 @@ impl Folder {
     fn has_live_supervisor(&self, record: &Record) -> bool {
         match record.supervisor.as_ref().map(Process::liveness) {
             Some(Liveness::Alive) => true,
-            Some(Liveness::Elsewhere) if record.format < saved::VERSION => {
-                files::age(&self.path.join(STATE)).is_some_and(|age| age < HEARTBEAT * 4)
-            }
+
             Some(Liveness::Elsewhere) => self.is_leased(),
             Some(Liveness::Gone) | None => false,
         }
@@ -256,7 +254,7 @@ impl Folder {
     }
 
     /// Has commands take turns at an endpoint that has no supervisor, where the file system has locks. `None` if
-    /// another holds it. A supervisor of the first release holds it for life.
+    /// another holds it.
     pub(super) fn lock(&self) -> Result<Option<File>> {
         files::private_folder(&self.path)?;
         let path = self.path.join(LOCK);
@@ -269,11 +267,7 @@ impl Folder {
         Ok(Some(file))
     }
 
-    /// Whether some process holds the lock. To find out takes no writing.
-    pub(super) fn is_locked(&self) -> bool {
-        let file = File::open(self.path.join(LOCK));
-        file.is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
-    }
+
 
     /// Blocks while the holder is no supervisor: it may be a `status` that is asking the target.
     pub(super) fn wait_for_lock(&self) -> Result<Option<File>> {

@@ -41,7 +41,7 @@ pub(crate) use self::claim::{Assignment, ports_of_others, taken};
 use self::connections::Connections;
 use self::control::{Request, Urgency};
 use self::executor::Executor;
-use self::folder::HEARTBEAT;
+
 pub(crate) use self::folder::{Folder, NO_ENDPOINT_HINT};
 use self::keys::KeyKeeper;
 pub(crate) use self::layout::endpoint_of;
@@ -254,7 +254,6 @@ async fn prepare(
 /// What a supervisor owes other processes while it prepares. An adopted endpoint's changes wait for the executor.
 async fn attend_until_stopped(publisher: &Publisher, stops: &mut mpsc::UnboundedReceiver<Urgency>) {
     let channel = publisher.folder.channel();
-    let mut saved_at = tokio::time::Instant::now();
     while channel.stop_within(CHECK_EVERY, stops).await.is_none() && publisher.lease.check().is_ok()
     {
         if publisher.record.plan.is_none()
@@ -265,10 +264,7 @@ async fn attend_until_stopped(publisher: &Publisher, stops: &mut mpsc::Unbounded
                 error.with_hint("run the command again once `llmjob status` shows a job")
             ));
         }
-        if saved_at.elapsed() > HEARTBEAT {
-            publisher.folder.save(&publisher.record).ok();
-            saved_at = tokio::time::Instant::now();
-        }
+        
     }
 }
 

@@ -23,8 +23,7 @@ pub(super) const SIDE_FILE_VERSION: u32 = 1;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Record {
-    /// That of the file which it was read from.
-    pub format: u32,
+    
     pub desired: DesiredState,
     /// What was first asked for, if it has been changed since.
     pub first_desired: Option<DesiredState>,
@@ -76,7 +75,7 @@ pub(crate) struct Secrets {
 impl Record {
     pub(super) fn new(desired: DesiredState) -> Self {
         Self {
-            format: saved::VERSION,
+            
             status: Status::of_new(&desired),
             desired,
             first_desired: None,
@@ -220,7 +219,7 @@ impl From<v2::State> for Record {
             logged: plan.logged,
         };
         Self {
-            format: state.version,
+            
             desired: state.desired,
             first_desired: state.first_desired,
             supervisor: state.supervisor,

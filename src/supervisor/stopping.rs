@@ -101,7 +101,7 @@ impl Stopping {
             _ => {
                 self.live_supervisor().is_some()
                     || self.folder.is_leased()
-                    || self.folder.is_locked()
+                    
             }
         }
     }

@@ -11,7 +11,7 @@ use crate::os::signals::Terminations;
 use crate::scheduler::{Cause, Connection, JobState, Offer, Submission, Submitted};
 use crate::types::options::{Options, ResourceOptions};
 use crate::types::units::{GIB, Gpus, Size};
-use crate::types::{Identity, JobRef, Orders, PROTOCOL, Report, Resources, Update};
+use crate::types::{Identity, JobRef, Orders, Report, Resources, Update};
 
 const LENGTH: Duration = Duration::from_secs(60);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
@@ -124,7 +124,7 @@ impl<'a> Trial<'a> {
             return Ok(None);
         };
         let link = Link::open(stream, &self.identity).await?;
-        let mut updates = link.watch(u64::MAX, PROTOCOL).await?;
+        let mut updates = link.watch(u64::MAX).await?;
         loop {
             if let Update::Report(report) = updates.next().await? {
                 return Ok(Some(report));

@@ -10,8 +10,8 @@ use super::reference::Reference;
 use super::store::StoreSettings;
 use super::units::Pair;
 
-/// The version of everything that two llmjob processes say to each other.
-pub(crate) const PROTOCOL: u32 = 2;
+/// The version of everything that two llmjob processes say to each other. A job that speaks another is replaced.
+pub(crate) const PROTOCOL: u32 = 3;
 
 /// Set by the job's script before its set-up lines, which spend walltime too. In seconds since 1970.
 pub(crate) const STARTED_VARIABLE: &str = "LLMJOB_STARTED";
@@ -157,7 +157,6 @@ pub(crate) struct ReplicaSpec {
     pub planned_parallel: Option<u32>,
     pub allow_cpu: bool,
     /// Whether a model that writes text is to give vectors too.
-    #[serde(default)]
     pub embeddings: bool,
     pub isolation: Isolation,
     pub stall: Duration,

@@ -14,8 +14,8 @@ use crate::error::Error;
 
 /// One line of the stream that an agent sends its supervisor.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Update<R = Report> {
-    Report(R),
+pub(crate) enum Update {
+    Report(Report),
     Usage(Usage),
     /// A line of the job's log, and its number.
     Log(u64, String),
@@ -56,34 +56,27 @@ pub(crate) struct Serving {
     pub arguments: Vec<String>,
     pub path: Option<PathBuf>,
     /// The commit of the hub's repository.
-    #[serde(default)]
     pub revision: Option<String>,
     /// The name of its GGUF file, which tells the quantisation.
-    #[serde(default)]
     pub file: Option<String>,
     pub digest: Option<String>,
     pub stamp: Option<String>,
-    #[serde(default)]
     pub adapter_stamps: BTreeMap<String, String>,
     pub context: Option<u32>,
     pub parallel: Option<u32>,
     /// Whether it carries on from a trailing assistant message, which lets a broken stream be continued.
     pub continues: bool,
     /// Whether it has a seed of its own for a request that gives none.
-    #[serde(default)]
     pub is_seeded: bool,
-    /// `None` for the user's command, and from an agent of protocol 1. Their requests are passed on as they are.
-    #[serde(default)]
+    /// `None` for the user's command, whose requests are passed on as they are.
     pub abilities: Option<Abilities>,
-    /// What it has been seen to do. `None` from an agent of protocol 1.
-    #[serde(default)]
+    /// What it has been seen to do.
     pub task: Option<super::status::Task>,
     pub warnings: Vec<String>,
 }
 
 /// What a model can do on the engine that serves it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub(crate) struct Abilities {
     pub chats: bool,
     /// Whether it gives vectors: it is made for that, or is served with `--embeddings`.

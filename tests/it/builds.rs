@@ -62,59 +62,50 @@ fn the_archive_and_the_wheel_put_other_machines_agents_beside_the_command() {
     }
 }
 
-/// Starts the stand-in with the first release, and returns its URL and its key.
-fn serve_with_first_release(world: &World, options: &str) -> (String, Value) {
+/// Starts the stand-in with the last release, and returns its URL and its key.
+fn serve_with_last_release(world: &World, options: &str) -> (String, Value) {
     let arguments = shlex::split(&format!("serve --detach {}", world.stand_in(options))).unwrap();
-    let url = world
-        .command(built("released/bin/llmjob"))
-        .args(arguments)
-        .ok();
+    let url = world.command(built("released/bin/llmjob")).args(arguments).ok();
     (url, world.llmjob("env --json").json())
 }
 
-fn adopts_and_changes(world: &World) {
-    let (url, variables) = serve_with_first_release(world, "--time 10m");
-    let first_job = world.status()["jobs"][0]["id"].clone();
-    world
-        .llmjob("set m --for 1h")
-        .fails(1, &["earlier release", "llmjob attach m"]);
+fn serves_again_in_a_new_job(world: &World) {
+    let (url, variables) = serve_with_last_release(world, "--time 10m");
     world.kill_supervisor();
     assert_eq!(world.llmjob("attach --detach").ok(), url);
     assert_eq!(world.llmjob("env --json").json(), variables);
-    world.under_load(&url, true, || {
-        world.llmjob("set m --for 1h").ok();
-        world.llmjob("wait").ok();
-        let jobs = &world.status()["jobs"];
-        assert_eq!((&jobs[0]["id"], &jobs[1]), (&first_job, &Value::Null));
-
-        // Its agent cannot be given another model, so a new job has it.
-        world.llmjob("set m --add n").ok();
-        assert_eq!(http::chat(&url, json!({ "model": "n" })).0, 200);
-        world.llmjob("wait").ok();
-        assert!(world.status()["jobs"][1]["ready_at"].is_string());
-    });
+    http::assert_answers(&url);
+    let jobs = world.status()["jobs"].take();
+    assert_eq!(json!([jobs[0]["state"], jobs[1]["state"], jobs[2]]), json!(["ended", "running", null]));
     world.llmjob("stop").ok();
     world.assert_ended("stopped");
 }
 
 #[test]
 #[ignore = "scripts/test --full"]
-fn a_job_of_the_first_release_is_adopted_and_changed() {
-    adopts_and_changes(&World::local());
+fn a_job_of_the_last_release_is_replaced() { serves_again_in_a_new_job(&World::local()); }
+
+#[test]
+#[ignore = "scripts/test --full"]
+fn a_job_of_the_last_release_is_replaced_on_slurm_unless_it_was_cancelled() {
+    let world = World::slurm();
+    serves_again_in_a_new_job(&world);
+
+    serve_with_last_release(&world, "--time 10m --for 1h");
+    let job = world.status()["jobs"][0]["id"].take();
+    world.kill_supervisor();
+    world.cluster.cancel(&job);
+    world.llmjob("attach --detach").outcome();
+    world.assert_ended("cancelled");
+    assert_eq!(world.jobs_ever(), 3);
 }
 
 #[test]
 #[ignore = "scripts/test --full"]
-fn a_job_of_the_first_release_is_adopted_and_changed_on_slurm() {
-    adopts_and_changes(&World::slurm());
-}
-
-#[test]
-#[ignore = "scripts/test --full"]
-fn an_endpoint_of_the_first_release_on_slurm_is_stopped_with_or_without_its_supervisor() {
+fn an_endpoint_of_the_last_release_on_slurm_is_stopped_with_or_without_its_supervisor() {
     let world = World::slurm();
     for has_supervisor in [true, false] {
-        serve_with_first_release(&world, "");
+        serve_with_last_release(&world, "");
         if !has_supervisor {
             world.kill_supervisor();
         }
@@ -125,12 +116,12 @@ fn an_endpoint_of_the_first_release_on_slurm_is_stopped_with_or_without_its_supe
 
 #[test]
 #[ignore = "scripts/test --full"]
-fn the_command_that_started_an_endpoint_of_the_first_release_adopts_it() {
+fn the_command_that_started_an_endpoint_of_the_last_release_adopts_it() {
     let world = World::local();
     let options = "--time 10m --idle 5m --context 512 --replicas 2 --allow-cpu";
-    let (url, _) = serve_with_first_release(&world, options);
+    let (url, _) = serve_with_last_release(&world, options);
     world.kill_supervisor();
     assert_eq!(world.serve(options), url);
     http::assert_answers(&url);
-    assert_eq!(world.status()["jobs"].as_array().unwrap().len(), 1);
+    assert_eq!(world.status()["jobs"].as_array().unwrap().len(), 2);
 }

@@ -170,8 +170,7 @@ impl Definition for Ollama {
     fn quirks(&self) -> Quirks {
         Quirks {
             must_be_asked_for_usage: true,
-            templates_completions: true,
-            fails_with_no_tokens: true,
+            
         }
     }
 

@@ -29,7 +29,7 @@ pub(super) struct Follower {
 /// What it takes to watch one agent.
 pub(super) struct Watch {
     pub job: JobId,
-    pub protocol: u32,
+    
     pub transport: Arc<dyn Transport>,
     pub minds_queries: bool,
     pub identity: Identity,
@@ -117,7 +117,7 @@ impl Watch {
 
     /// Passes on the agent's updates until the link breaks.
     async fn listen(&mut self, link: Link) -> Result<()> {
-        let mut updates = link.watch(self.next_line, self.protocol).await?;
+        let mut updates = link.watch(self.next_line).await?;
         loop {
             let update = updates.next().await?;
             if let Update::Log(number, _) = update {

@@ -154,7 +154,7 @@ impl Planner {
                 for job in self
                     .jobs
                     .values_mut()
-                    .filter(|job| job.chain == id && job.is_kept() && job.is_changeable())
+                    .filter(|job| job.chain == id && job.is_kept())
                 {
                     job.change_gpus(spec.gpus, now);
                     job.resources = spec.resources.clone();

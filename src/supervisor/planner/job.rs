@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::chain::ChainSpec;
 use super::clock::{after, since};
 use crate::error::Error;
-use crate::link::v1;
+
 use crate::scheduler::{Cause, Grant};
 use crate::types::status::shown_id;
 use crate::types::{ChainId, Ending, JobId, PROTOCOL, PoolId, Resources, closing_time};
@@ -173,19 +173,12 @@ impl Job {
         self.scheduler_id.as_deref().map(shown_id)
     }
 
-    /// Whether its agent can be given other replicas.
-    pub fn is_changeable(&self) -> bool {
-        self.protocol > v1::PROTOCOL
-    }
+    /// Otherwise another build started it, and all that can be done with it is to release it.
+pub fn speaks_our_protocol(&self) -> bool { self.protocol == PROTOCOL }
 
     /// Whether it cannot become what its chain now is, so that a successor must.
     pub(super) fn is_outdated(&self, spec: &ChainSpec) -> bool {
-        self.generation
-            < if self.is_changeable() {
-                spec.resized_at
-            } else {
-                spec.generation
-            }
+        self.generation < spec.resized_at
     }
 
     pub fn has_ended(&self) -> bool {

@@ -263,7 +263,7 @@ impl Planning<'_> {
             .plan
             .planner
             .jobs()
-            .any(|job| job.is_kept() && job.is_changeable())
+            .any(|job| job.is_kept())
         {
             let unknown: Vec<_> = devices
                 .iter()

@@ -80,7 +80,7 @@ impl Jobs<'_> {
     /// Whether each job of the group has `bytes` to spare for each of its instances.
     fn have_host_memory(&self, layout: &Layout, group: GroupId, bytes: u64) -> bool {
         self.of_group(layout, group)
-            .filter(|(_, job)| job.is_changeable())
+            
             .all(|(template, job)| {
                 let nodes = self.usage.get(&job.id).into_iter().flat_map(Usage::by_node);
                 let usage = nodes.max_by_key(|node| node.memory);

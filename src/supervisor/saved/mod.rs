@@ -1,7 +1,7 @@
 //! The formats of `state.json`. Each released version has its own types here, and a migration to the next.
 //!
 //! Only the newest is written. An older file is migrated as it is read, and stays as it is until its endpoint is next
-//! saved, so a supervisor of an earlier release can go on using it.
+//! saved.
 
 mod v1;
 pub(super) mod v2;
@@ -15,7 +15,7 @@ use crate::os::files;
 
 pub(super) const VERSION: u32 = 2;
 
-/// `None` if there is no such file. The result's `version` is the one that the file has.
+/// `None` if there is no such file.
 pub(super) fn read(path: &Path) -> Result<Option<v2::State>> {
     let Some(document) = files::read_json::<Value>(path)? else {
         return Ok(None);

@@ -24,7 +24,7 @@ use crate::types::{
     ChainId, Ending, GroupId, Isolation, JobId, Listen, ModelId, PoolId, Reference, ReplicaId,
     Resources, Tariff, Vendor,
 };
-use crate::{gpu, link};
+use crate::gpu;
 
 const POOL: PoolId = PoolId(0);
 const GROUP: GroupId = GroupId(0);
@@ -464,7 +464,7 @@ impl Job {
             chain: self.lane,
             pool: POOL,
             scheduler_id: self.id,
-            protocol: link::v1::PROTOCOL,
+            protocol: 1,
             resources: layout
                 .chains
                 .get(&self.lane)
