@@ -10,7 +10,7 @@ mod driven;
 mod env;
 mod flags;
 mod gpus;
-mod inspect;
+mod help; mod inspect;
 mod keys;
 mod list;
 mod logs;
@@ -28,7 +28,7 @@ mod top;
 use std::fmt::Display;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches};
 use llmjob::{Client, Error, LogEcho, Result, Site, Terminations};
 
 use tokio::signal::unix::{SignalKind, signal};
@@ -42,12 +42,7 @@ pub fn main() -> ExitCode {
         command,
         verbose,
         driven_by,
-    } = Arguments::try_parse().unwrap_or_else(|error| {
-        if error.use_stderr() {
-            env::after_bad_usage();
-        }
-        error.exit()
-    });
+    } = parse_arguments();
     if let Some(parent) = driven_by {
         driven::terminate_after(parent);
     }
@@ -61,6 +56,12 @@ pub fn main() -> ExitCode {
         printer.error(&error);
         ExitCode::from(if error.is_usage() { 2 } else { 1 })
     })
+}
+
+/// Exits after printing the help, or what is wrong.
+fn parse_arguments() -> Arguments {
+    let parsed = help::command().try_get_matches().and_then(|matches| Arguments::from_arg_matches(&matches));
+    parsed.unwrap_or_else(|error| { if error.use_stderr() { env::after_bad_usage(); } error.exit() })
 }
 
 fn run_command(command: Command, is_verbose: bool, printer: &Printer) -> Result<ExitCode> {

@@ -20,7 +20,7 @@ fn options(command: &Command, wanted: impl Fn(&clap::Arg) -> bool) -> String {
     };
     let rows: String = command
         .get_arguments()
-        .filter(|argument| argument.get_id() != "help" && wanted(argument))
+        .filter(|argument| argument.get_id() != "help" && !argument.is_hide_set() && wanted(argument))
         .map(row)
         .collect();
     if rows.is_empty() {
@@ -48,7 +48,7 @@ fn the_reference_is_fresh() {
         .filter(|command| !command.is_hide_set())
         .flat_map(|one| [one].into_iter().chain(one.get_subcommands()))
     {
-        let serves = ["serve", "run", "batch"].contains(&command.get_name());
+        let serves = ["serve", "run", "batch", "bench"].contains(&command.get_name());
         let nested = command.get_bin_name().unwrap().matches(' ').count() > 1;
         text += &format!(
             "## {}\n\n{}.",
