@@ -1,4 +1,22 @@
-//! Text on its way to a shell or a terminal.
+//! Text on its way from a person's file, or to a shell or a terminal.
+
+use std::path::Path;
+
+use crate::error::{Context, Error, Hint, Result};
+
+/// Reads a file that a person wrote: UTF-8, or whatever its byte order mark says.
+///
+/// # Errors
+///
+/// If it cannot be read, or is no such text.
+pub fn read_file(path: &Path) -> Result<String> {
+    let unreadable = format!("cannot read {}", path.display());
+    let bytes = std::fs::read(path).context(&unreadable).hint("check its path")?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) if !text.contains('\0') => Ok(text.into()),
+        _ => Err(Error::usage(unreadable).because("it is not UTF-8 text").with_hint("save it as UTF-8")),
+    }
+}
 
 /// Quotes a word for any POSIX shell.
 pub fn quote(word: &str) -> String {

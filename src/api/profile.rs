@@ -34,7 +34,7 @@ impl Client {
             return Err(error.with_hint("edit it, or give another --name"));
         }
         let earlier = if path.exists() {
-            config::read_text(&path)?
+            crate::text::read_file(&path)?
         } else {
             format!("version = 1\ndefault = \"{name}\"\n")
         };

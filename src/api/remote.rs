@@ -10,7 +10,7 @@ use super::contact::Contact;
 use crate::batch::{self, Answer, Server};
 use crate::error::{Context, Result};
 use crate::gateway::queue::ASSUMED_SLOTS;
-use crate::gateway::{BACKGROUND_HEADER, most_connections};
+use crate::gateway::{BACKGROUND_HEADER, max_connections};
 
 use crate::os::{self, lock};
 
@@ -110,6 +110,6 @@ impl Server for RemoteEndpoint {
         };
         let slots = self.status().models.iter().map(slots).sum();
         // Each request takes a connection, and a batch keeps twice its slots under way.
-        (most_connections(slots, os::spare_descriptors()) / 3).min(slots)
+        (max_connections(slots, os::spare_descriptors()) / 3).min(slots)
     }
 }

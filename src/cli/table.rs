@@ -6,7 +6,7 @@ use clap::{ArgGroup, Args};
 use llmjob::{Error, Questions, Result};
 use serde_json::{Value, json};
 
-use super::failed;
+
 
 #[derive(Args)]
 #[command(next_help_heading = "Tables", group(ArgGroup::new("asks")))]
@@ -99,17 +99,7 @@ fn delimiter(text: &str) -> std::result::Result<char, &'static str> {
     }
 }
 
-fn read_text(path: &Path) -> Result<String> {
-    let unreadable = format!("cannot read {}", path.display());
-    let bytes = std::fs::read(path)
-        .map_err(|error| failed(&unreadable)(error).with_hint("check its path"))?;
-    match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) if !text.contains('\0') => Ok(text.into()),
-        _ => Err(Error::usage(unreadable)
-            .because("it is not UTF-8 text")
-            .with_hint("save it as UTF-8")),
-    }
-}
+
 
 impl TableFlags {
     /// `None` if the input is requests.
@@ -118,7 +108,7 @@ impl TableFlags {
             (Some(prompt), ..) => Questions::prompt(prompt),
             // An editor ends the file with a line break that nobody meant.
             (_, Some(file), _) => {
-                Questions::prompt(read_text(&file)?.trim_end_matches(['\r', '\n']))
+                Questions::prompt(llmjob::text::read_file(&file)?.trim_end_matches(['\r', '\n']))
             }
             (.., Some(column)) => Questions::embed(column),
             _ => return Ok(None),
@@ -130,7 +120,7 @@ impl TableFlags {
             questions = questions.skip_rows(count);
         }
         if let Some(file) = self.schema {
-            let schema: serde_json::Map<_, _> = serde_json::from_str(&read_text(&file)?).map_err(|error| {
+            let schema: serde_json::Map<_, _> = serde_json::from_str(&llmjob::text::read_file(&file)?).map_err(|error| {
                 let example = r#"a schema is such as {"type": "object", "properties": {"positive": {"type": "boolean"}}}"#;
                 Error::usage(format!("{} is no JSON object", file.display())).because(error).with_hint(example)
             })?;

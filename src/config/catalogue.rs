@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::file::{Config, parse_toml, read_text};
+use super::file::{Config, parse_toml};
 use super::home::Home;
 use crate::error::Result;
 use crate::os::files;
@@ -71,7 +71,7 @@ impl Catalogue {
         {
             catalogue
                 .entries
-                .extend(Self::parse(&read_text(&path)?, &path)?.entries);
+                .extend(Self::parse(&crate::text::read_file(&path)?, &path)?.entries);
         }
         Ok(catalogue)
     }

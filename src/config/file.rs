@@ -61,7 +61,7 @@ impl Config {
         Ok(Self {
             host_lists,
             for_every_target,
-            ..Self::parse(&read_text(&path)?, &path)?
+            ..Self::parse(&crate::text::read_file(&path)?, &path)?
         })
     }
 
@@ -90,7 +90,7 @@ impl Config {
         let lists = self
             .host_lists
             .iter()
-            .filter_map(|path| std::fs::read_to_string(path).ok());
+            .filter_map(|path| crate::text::read_file(path).ok());
         let of_profiles = self
             .profiles
             .values()
@@ -172,14 +172,7 @@ fn is_slip(word: &str, name: &str) -> bool {
     digits(&word) == digits(&name) && strsim::osa_distance(&word, &name) <= allowed
 }
 
-/// Reads a text file that a person wrote, with or without a byte order mark.
-pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path).context(format!("cannot read {}", path.display()));
-    Ok(text
-        .hint("it must be a readable file of UTF-8 text")?
-        .trim_start_matches('\u{feff}')
-        .to_owned())
-}
+
 
 pub(crate) fn parse_toml<T: serde::de::DeserializeOwned>(text: &str, path: &Path) -> Result<T> {
     toml::from_str(text).map_err(|error| {

@@ -15,7 +15,7 @@ pub use self::catalogue::Entry as CatalogueEntry;
 pub(crate) use self::changes::{ChangeSet, End};
 pub(crate) use self::command_line::without_secrets;
 pub(crate) use self::desired::{DesiredState, PoolSpec, Supervision};
-pub(crate) use self::file::{Config, parse_toml, read_text};
+pub(crate) use self::file::{Config, parse_toml};
 pub(crate) use self::home::Home;
 pub(crate) use self::layer::{Layer, groups, keys};
 pub(crate) use self::model::{Model, ModelOptions};

@@ -57,7 +57,7 @@ use tokio::sync::watch;
 use self::access::Access;
 pub(crate) use self::batches::BatchServer;
 use self::limits::Bodies;
-pub(crate) use self::limits::most_connections;
+pub(crate) use self::limits::max_connections;
 use self::meter::Delays;
 pub(crate) use self::meter::{Facts, ServedModel};
 pub(crate) use self::people::{KEY_PREFIX, SavedKey};

@@ -105,9 +105,8 @@ pub(super) fn prefixes_of(
 }
 
 fn read(body: Bytes) -> Result<(Bytes, Fields), ApiError> {
-    limits::check_shape(&body)?;
-    let mark = "\u{feff}".as_bytes();
-    let json = body.slice_ref(body.strip_prefix(mark).unwrap_or(&body));
+    let json = body.slice_ref(openai::without_bom(&body));
+limits::check_shape(&json)?;
     if !json.trim_ascii_start().starts_with(b"{") {
         return Ok((body, Fields::default()));
     }

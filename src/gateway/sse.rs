@@ -186,7 +186,7 @@ pub(super) fn event(data: &Value) -> Bytes {
 
 /// What follows `data:` in an event.
 pub(super) fn data(event: &[u8]) -> &[u8] {
-    let event = event.strip_prefix("\u{feff}".as_bytes()).unwrap_or(event);
+    let event = crate::openai::without_bom(event);
     let mut lines = event.split(|byte| *byte == b'\n');
     event
         .strip_prefix(b"data:")
@@ -198,9 +198,7 @@ pub(super) fn data(event: &[u8]) -> &[u8] {
 /// Refuses an event with a line that is none of the format's. SDKs skip such a line, and would lose what it says.
 pub(super) fn check_lines(event: &[u8]) -> Result<(), ApiError> {
     const STARTS: [&[u8]; 5] = [b"data:", b":", b"event:", b"id:", b"retry:"];
-    let mut rest = event
-        .strip_prefix("\u{feff}".as_bytes())
-        .unwrap_or(event)
+    let mut rest = crate::openai::without_bom(event)
         .trim_ascii_start();
     while !rest.is_empty() {
         if !STARTS.iter().any(|start| rest.starts_with(start)) {

@@ -162,6 +162,11 @@ pub(crate) fn is_stream(headers: &http::HeaderMap) -> bool {
         || has_content_type(headers, "application/x-ndjson")
 }
 
+/// Engines and SDKs skip a byte order mark before JSON or events.
+pub(crate) fn without_bom(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}
+
 pub(crate) fn is_json(bytes: &[u8]) -> bool {
     serde_json::from_slice::<IgnoredAny>(bytes).is_ok()
 }

@@ -105,16 +105,14 @@ impl Sites {
         });
         sites.entries.extend(own?.entries);
         for path in &target.site_files {
-            let text = std::fs::read_to_string(files::expand(path)?)
-                .context(format!("cannot read {path}"));
-            let text = text.hint("it must be a readable file of UTF-8 text")?;
+            let text = crate::text::read_file(&files::expand(path)?)?;
             sites.entries.extend(Self::parse(&text, path)?.entries);
         }
         Ok(sites)
     }
 
     fn parse(text: &str, name: &str) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}');
+        
         let unreadable = |error: toml::de::Error| {
             let before = text.bytes().take(error.span().map_or(0, |span| span.start));
             let line = 1 + before.filter(|byte| *byte == b'\n').count();
