@@ -11,10 +11,14 @@ use crate::error::{Context, Error, Hint, Result};
 /// If it cannot be read, or is no such text.
 pub fn read_file(path: &Path) -> Result<String> {
     let unreadable = format!("cannot read {}", path.display());
-    let bytes = std::fs::read(path).context(&unreadable).hint("check its path")?;
+    let bytes = std::fs::read(path)
+        .context(&unreadable)
+        .hint("check its path")?;
     match encoding_rs::UTF_8.decode(&bytes) {
         (text, _, false) if !text.contains('\0') => Ok(text.into()),
-        _ => Err(Error::usage(unreadable).because("it is not UTF-8 text").with_hint("save it as UTF-8")),
+        _ => Err(Error::usage(unreadable)
+            .because("it is not UTF-8 text")
+            .with_hint("save it as UTF-8")),
     }
 }
 

@@ -67,7 +67,8 @@ def _fit_int64(values: list[object]) -> bool:
 def _polars_column(name: str, values: list[object]) -> Any:
     polars = importlib.import_module("polars")
     would_round = _has_long_integer(values) and not _fit_int64(values)
-    return polars.Series(name, values, dtype=polars.Object if would_round else None, strict=False)
+    kinds = {float if type(value) is int else type(value) for value in values if value is not None}
+    return polars.Series(name, values, dtype=polars.Object if would_round or len(kinds) > 1 else None, strict=False)
 
 
 def _pandas_column(values: list[object], index: Any) -> Any:

@@ -209,7 +209,15 @@ impl Replica {
     ) -> Result<()> {
         let mut failures = 0;
         let mut detail = format!("starting {}", setup.serving.engine);
+        let stamps = setup.stamps_now();
         loop {
+            // Its answers would be recorded as those of the weights that it first loaded.
+            if setup.stamps_now() != stamps {
+                return Err(
+                    Error::new("its weights have changed since they were first loaded")
+                        .with_hint("serve it again, and save checkpoints under new names"),
+                );
+            }
             self.announce(agent, ReplicaState::Loading { detail });
             let started = Instant::now();
             let Run {

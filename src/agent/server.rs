@@ -25,7 +25,7 @@ use crate::link::{ASSIGN_PATH, DECLINED_HEADER, ENGINE_HEADER, PACKED_HEADER, ht
 use crate::openai::{self, ApiError};
 use crate::os::sockets::{self, Address, Io};
 use crate::os::{cluster_node, lock};
-use crate::types::{Listen, ReplicaId, Report, Update};
+use crate::types::{Listen, ReplicaId, Update};
 
 /// A stranger who connects and says nothing holds a descriptor no longer than this.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -166,19 +166,19 @@ fn watch(agent: Arc<Agent>, mut next_line: u64) -> Body {
                 return Ok::<_, std::io::Error>(());
             }
             report_due = tokio::select! {
-                _ = reports.changed() => {
-   // Whoever learns of a change looks in the log for its cause.
-   lines_due_at = Instant::now();
-   true
-}
-                _ = reports_due.tick() => true,
-                _ = usage.changed() => {
-                    let latest = agent.usage_of_job();
-                    sockets::send(&mut writer, &Update::Usage(latest)).await?;
-                    false
-                }
-                _ = async { tokio::time::sleep_until(lines_due_at).await; lines.changed().await } => false,
-            };
+                            _ = reports.changed() => {
+               // Whoever learns of a change looks in the log for its cause.
+               lines_due_at = Instant::now();
+               true
+            }
+                            _ = reports_due.tick() => true,
+                            _ = usage.changed() => {
+                                let latest = agent.usage_of_job();
+                                sockets::send(&mut writer, &Update::Usage(latest)).await?;
+                                false
+                            }
+                            _ = async { tokio::time::sleep_until(lines_due_at).await; lines.changed().await } => false,
+                        };
         }
     });
     let body = Body::from_stream(tokio_util::io::ReaderStream::new(reader));
@@ -216,7 +216,7 @@ async fn forward(
     ready.requests.fetch_add(1, Relaxed);
     let counted = (descriptor, agent.in_flight.enter(), ready.in_flight.enter());
     let (mut head, body) = request.into_parts();
-    
+
     let outcome = async {
         head.uri = head
             .uri

@@ -270,6 +270,19 @@ impl Setup {
         self.launch.load.as_ref().map(|load| &load.model)
     }
 
+    /// It changes if the files of the model or of an adapter do.
+    pub fn stamps_now(&self) -> Vec<String> {
+        let Some(load) = &self.launch.load else {
+            return Vec::new();
+        };
+        let adapters = load.adapters.iter().map(|adapter| &adapter.files);
+        [&load.model]
+            .into_iter()
+            .chain(adapters)
+            .map(Stored::stamp)
+            .collect()
+    }
+
     /// Whether llmjob chooses how much memory it takes.
     pub fn is_sized(&self) -> bool {
         self.room.is_some()

@@ -37,6 +37,7 @@ pub struct Batch {
     pub(super) limit: Option<u64>,
     pub(super) model: Option<String>,
     pub(super) questions: Option<Questions>,
+    pub(super) other_sources: Vec<PathBuf>,
 }
 
 /// A batch whose input has been checked, and whose output is locked and knows which lines are done.
@@ -60,7 +61,23 @@ impl Batch {
             limit: None,
             model: None,
             questions: None,
+            other_sources: Vec::new(),
         }
+    }
+
+    /// Names a file that the questions were read from. The output is no more readable than that, or than the input.
+    pub fn also_made_from(mut self, path: impl Into<PathBuf>) -> Self {
+        self.other_sources.push(path.into());
+        self
+    }
+
+    pub(super) fn readers(&self) -> Readers {
+        Readers::of(
+            [&self.input, &self.output]
+                .into_iter()
+                .chain(&self.other_sources)
+                .map(PathBuf::as_path),
+        )
     }
 
     /// Takes the input for a table, and asks this of each row. The files' names give their formats.
@@ -226,7 +243,7 @@ impl Client {
         let job = Job {
             input: batch.open_input()?,
             watch: InputWatch::start(&batch.input, opened)?.into(),
-            readers: Readers::of([&batch.input, &batch.output].map(PathBuf::as_path)),
+            readers: batch.readers(),
             limit: batch.limit,
             results: destination
                 .as_ref()

@@ -136,3 +136,40 @@ impl Sheet {
         cells
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::select;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::batch::questions::Questions;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn a_row_gets_the_engines_own_text_or_an_error(
+            content in select(vec![json!("yes"), json!("é\n\"a\""), json!(7), json!(["yes"])]),
+            reason in select(vec![json!("stop"), json!("length"), json!("abort"), json!(1)]),
+            error in select(vec![Value::Null, Value::Null, json!({ "message": "no memory" })]),
+            choices in 0..3usize,
+            lost_bytes in select(vec![0, 0, 0, 1, 20]),
+        ) {
+            let folder = tempfile::tempdir().unwrap();
+            let input = folder.path().join("in.csv");
+            std::fs::write(&input, "text\na\n").unwrap();
+            let sheet = Sheet::open(&input, "out.csv".as_ref(), &Questions::prompt("{text}")).unwrap();
+
+            let choice = json!({ "message": { "content": content }, "finish_reason": reason });
+            let body = json!({ "choices": vec![choice; choices], "error": error }).to_string();
+            let body = &body.as_bytes()[..body.len() - lost_bytes];
+            let is_answer = content.is_string() && reason == "stop" && error.is_null() && choices > 0 && lost_bytes == 0;
+            prop_assert_eq!(matches!(sheet.judge(body, None), Verdict::Whole { .. }), is_answer);
+            if is_answer {
+                prop_assert_eq!(json!(sheet.cells_of(body, None)[0].text()), content);
+            }
+        }
+    }
+}

@@ -99,6 +99,9 @@ impl Sheet {
                 input.display()
             ));
         }
+        if let Some(line) = sheet.table.first_short_row() {
+            sheet.notes.push(format!("line {line} of {} has fewer cells than the header: if a text there has a line break, put it in quotes", input.display()));
+        }
         if sheet.embeds() {
             sheet.add_column("embedding", Type::Vector);
         } else {
@@ -165,7 +168,7 @@ impl Sheet {
         } else {
             for_prompt
         };
-        let is_empty = subject.iter().all(|cell| cell.text().trim().is_empty());
+        let is_empty = subject.iter().all(Cell::is_empty);
         let mut body = Fields::default();
         if self.embeds() {
             body.set("input", &text);
@@ -197,11 +200,15 @@ impl Sheet {
     }
 }
 
-/// `None` if the text is to be sent as it is. A column's name in the wrong case counts too, and is then refused.
+/// `None` if the text is to be sent as it is. A column's name that is misspelt counts too, and is then refused.
 fn system_template(text: &str, table: &Table) -> Option<Template> {
     let is_column = |name: &str| {
-        let is_alike = |column: &Column| column.name.trim().eq_ignore_ascii_case(name.trim());
-        !name.trim().is_empty() && table.columns.iter().any(is_alike)
+        let name = name.trim().to_lowercase();
+        let typos = usize::from(name.len() >= 5);
+        let is_alike = |column: &Column| {
+            strsim::osa_distance(&column.name.trim().to_lowercase(), &name) <= typos
+        };
+        !name.is_empty() && name.len() <= 200 && table.columns.iter().any(is_alike)
     };
     let template = Template::naming(text, is_column);
     (template != Template::naming(text, |_| false)).then_some(template)

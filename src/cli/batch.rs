@@ -41,6 +41,7 @@ pub(super) async fn batch(
     if let Some(name) = model {
         batch = batch.model(name);
     }
+    batch = table.files().fold(batch, Batch::also_made_from);
     let mut noun = "lines";
     if let Some(questions) = table.questions()? {
         batch = batch.of_table(questions);

@@ -29,7 +29,9 @@ pub(super) async fn env(arguments: &Env, printer: &Printer) -> Result<()> {
             .map(|(name, value)| (name.into(), Value::from(value)));
         printer.json(&members.collect::<Map<_, _>>());
     } else {
-        print_exports(variables, kept, printer);
+        for line in exports(variables, kept) {
+            printer.data(line);
+        }
     }
     Ok(())
 }
@@ -56,15 +58,17 @@ async fn look_up(arguments: &Env, printer: &Printer) -> Result<Variables> {
     client.variables(&name)
 }
 
+/// The semicolons are for an `eval` without quotes, which joins the lines.
 fn print_dead_end(kept: &KeepEnv, printer: &Printer) {
-    print_exports(llmjob::dead_end_variables(), kept, printer);
+    for line in exports(llmjob::dead_end_variables(), kept) {
+        printer.data(format!("{line};"));
+    }
     printer.data("false");
 }
 
-fn print_exports(variables: Variables, kept: &KeepEnv, printer: &Printer) {
-    for (name, value) in kept.left_out_of(variables) {
-        printer.data(format!("export {name}={}", quote(&value)));
-    }
+fn exports(variables: Variables, kept: &KeepEnv) -> impl Iterator<Item = String> {
+    kept.left_out_of(variables)
+        .map(|(name, value)| format!("export {name}={}", quote(&value)))
 }
 
 impl KeepEnv {

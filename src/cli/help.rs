@@ -15,17 +15,42 @@ struct Summary {
 const SUMMARIES: [Summary; 4] = [
     Summary {
         command: "serve",
-        usual: &["detach", "unattended", "dry_run", "on", "name", "engine", "context", "gpus", "time", "for", "idle", "budget"],
-        examples: &["llmjob serve smollm2:135m", "llmjob serve llama3 --on hpc --time 4h --for 3d"],
+        usual: &[
+            "detach",
+            "unattended",
+            "on",
+            "engine",
+            "context",
+            "gpus",
+            "time",
+            "for",
+        ],
+        examples: &[
+            "llmjob serve smollm2:135m",
+            "llmjob serve llama3 --on hpc --time 4h --for 3d",
+        ],
     },
     Summary {
         command: "run",
-        usual: &["keep_env", "on", "engine", "context", "gpus", "replicas", "time", "budget"],
+        usual: &[
+            "keep_env", "on", "engine", "context", "gpus", "replicas", "time", "budget",
+        ],
         examples: &["llmjob run llama3 --on hpc -- python evaluate.py"],
     },
     Summary {
         command: "batch",
-        usual: &["output", "endpoint", "unattended", "retry_failed", "limit", "prompt", "embed", "schema", "on", "replicas"],
+        usual: &[
+            "output",
+            "endpoint",
+            "unattended",
+            "retry_failed",
+            "limit",
+            "prompt",
+            "embed",
+            "schema",
+            "on",
+            "replicas",
+        ],
         examples: &[
             "llmjob batch in.csv -o out.csv llama3 --on hpc --prompt 'Is this positive? {text}'",
             "llmjob batch in.jsonl -o out.jsonl llama3 --on hpc --replicas 4",
@@ -33,14 +58,24 @@ const SUMMARIES: [Summary; 4] = [
     },
     Summary {
         command: "bench",
-        usual: &["endpoint", "step_time", "clients", "json", "on", "engine", "gpus"],
+        usual: &[
+            "endpoint",
+            "step_time",
+            "clients",
+            "json",
+            "on",
+            "engine",
+            "gpus",
+        ],
         examples: &["llmjob bench llama3 --on hpc"],
     },
 ];
 
 /// The whole command line.
 pub(super) fn command() -> Command {
-    let shorten = |root: Command, summary: &Summary| root.mut_subcommand(summary.command, |command| summary.apply_to(command));
+    let shorten = |root: Command, summary: &Summary| {
+        root.mut_subcommand(summary.command, |command| summary.apply_to(command))
+    };
     SUMMARIES.iter().fold(Arguments::command(), shorten)
 }
 
@@ -49,10 +84,14 @@ impl Summary {
         let examples = format!("Examples:\n  {}", self.examples.join("\n  "));
         command
             .mut_args(|argument| {
-                let is_shown = argument.is_positional() || self.usual.contains(&argument.get_id().as_str());
+                let is_shown =
+                    argument.is_positional() || self.usual.contains(&argument.get_id().as_str());
                 argument.hide_short_help(!is_shown)
             })
-            .after_help(format!("{examples}\n\n`llmjob {} --help` lists every option.", self.command))
+            .after_help(format!(
+                "{examples}\n\n`llmjob {} --help` lists every option.",
+                self.command
+            ))
             .after_long_help(examples)
     }
 }
@@ -75,11 +114,17 @@ mod tests {
     fn the_usual_flags_exist_and_the_examples_parse() {
         for summary in &SUMMARIES {
             let root = command();
-            let arguments = root.find_subcommand(summary.command).unwrap().get_arguments();
-            let shown = arguments.filter(|argument| summary.usual.contains(&argument.get_id().as_str()));
+            let arguments = root
+                .find_subcommand(summary.command)
+                .unwrap()
+                .get_arguments();
+            let shown =
+                arguments.filter(|argument| summary.usual.contains(&argument.get_id().as_str()));
             assert_eq!(shown.count(), summary.usual.len(), "{}", summary.command);
             for example in summary.examples {
-                command().try_get_matches_from(shlex::split(example).unwrap()).unwrap();
+                command()
+                    .try_get_matches_from(shlex::split(example).unwrap())
+                    .unwrap();
             }
         }
     }

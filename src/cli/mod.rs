@@ -10,7 +10,8 @@ mod driven;
 mod env;
 mod flags;
 mod gpus;
-mod help; mod inspect;
+mod help;
+mod inspect;
 mod keys;
 mod list;
 mod logs;
@@ -60,8 +61,15 @@ pub fn main() -> ExitCode {
 
 /// Exits after printing the help, or what is wrong.
 fn parse_arguments() -> Arguments {
-    let parsed = help::command().try_get_matches().and_then(|matches| Arguments::from_arg_matches(&matches));
-    parsed.unwrap_or_else(|error| { if error.use_stderr() { env::after_bad_usage(); } error.exit() })
+    let parsed = help::command()
+        .try_get_matches()
+        .and_then(|matches| Arguments::from_arg_matches(&matches));
+    parsed.unwrap_or_else(|error| {
+        if error.use_stderr() {
+            env::after_bad_usage();
+        }
+        error.exit()
+    })
 }
 
 fn run_command(command: Command, is_verbose: bool, printer: &Printer) -> Result<ExitCode> {

@@ -20,7 +20,9 @@ fn options(command: &Command, wanted: impl Fn(&clap::Arg) -> bool) -> String {
     };
     let rows: String = command
         .get_arguments()
-        .filter(|argument| argument.get_id() != "help" && !argument.is_hide_set() && wanted(argument))
+        .filter(|argument| {
+            argument.get_id() != "help" && !argument.is_hide_set() && wanted(argument)
+        })
         .map(row)
         .collect();
     if rows.is_empty() {

@@ -1,12 +1,10 @@
 //! The flags that make a batch's input a table.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
 use llmjob::{Error, Questions, Result};
 use serde_json::{Value, json};
-
-
 
 #[derive(Args)]
 #[command(next_help_heading = "Tables", group(ArgGroup::new("asks")))]
@@ -99,9 +97,12 @@ fn delimiter(text: &str) -> std::result::Result<char, &'static str> {
     }
 }
 
-
-
 impl TableFlags {
+    /// Those that the questions are read from.
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.prompt_file.iter().chain(&self.schema)
+    }
+
     /// `None` if the input is requests.
     pub fn questions(self) -> Result<Option<Questions>> {
         let mut questions = match (self.prompt, self.prompt_file, self.embed) {

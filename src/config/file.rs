@@ -8,7 +8,7 @@ use toml::Spanned;
 
 use super::home::Home;
 use super::layer::{self, Layer};
-use crate::error::{Context, Error, Hint, Kind, Result};
+use crate::error::{Context, Error, Kind, Result};
 use crate::os::files;
 use crate::scheduler::Target;
 use crate::types;
@@ -171,8 +171,6 @@ fn is_slip(word: &str, name: &str) -> bool {
     };
     digits(&word) == digits(&name) && strsim::osa_distance(&word, &name) <= allowed
 }
-
-
 
 pub(crate) fn parse_toml<T: serde::de::DeserializeOwned>(text: &str, path: &Path) -> Result<T> {
     toml::from_str(text).map_err(|error| {

@@ -190,5 +190,4 @@ pub(crate) enum Concurrency {
 pub(crate) struct Quirks {
     /// It tells a stream's token counts only if the request has `stream_options`, which it understands.
     pub must_be_asked_for_usage: bool,
-    
 }

@@ -66,9 +66,9 @@ pub(super) fn can_continue(fields: &Fields, dialect: Dialect, replica: &Replica)
             .last()
             .is_some_and(|last| last.role != Role::Assistant);
     }
-     fields
-            .raw("prompt")
-            .is_some_and(|prompt| prompt.starts_with(b"\""))
+    fields
+        .raw("prompt")
+        .is_some_and(|prompt| prompt.starts_with(b"\""))
 }
 
 /// Adds to a stream's request what the gateway may need of its answer, and nothing where it needs nothing.

@@ -11,7 +11,7 @@ use http_body_util::{BodyExt, Limited};
 use super::call::{Call, LARGEST_RESPONSE, passed_on};
 use super::failures::{Failure, broken};
 use super::parse::LARGE;
-use super::queue::{Replica, Slot};
+use super::queue::Slot;
 use super::sse::{self, Dialect, is_given_up};
 use super::{Gateway, obey, recover, stream};
 use crate::link::UNFRAMED_HEADER;
@@ -79,34 +79,33 @@ pub(super) async fn perform(gateway: Arc<Gateway>, mut call: Call) -> Performed 
             let events = stream::follow(gateway, call, slot, body, is_framed);
             return Performed::Answered(Response::from_parts(head, events), restater);
         }
-        let failure =
-            match read_whole(call.dialect, &slot.replica, head.status, body, is_framed).await {
-                Ok(_)
-                    if head.status == StatusCode::INTERNAL_SERVER_ERROR
-                        && server_errors < MOST_SERVER_ERRORS =>
-                {
-                    server_errors += 1;
-                    Failure::ServerError
-                }
-                Ok(bytes) => {
-                    call.entry.usage.note(&bytes);
-                    let bytes = match filtered(&mut call, head.status, bytes).await {
-                        Ok(bytes) => bytes,
-                        Err(error) => break error,
-                    };
-                    call.entry.finish(head.status);
-                    call.count(
-                        |counters| &counters.errors,
-                        (!head.status.is_success()).into(),
-                    );
-                    head.extensions.insert(slot.replica.clone());
-                    return Performed::Answered(
-                        Response::from_parts(head, bytes.into()),
-                        call.restater.take(),
-                    );
-                }
-                Err(error) => Failure::Broken(error),
-            };
+        let failure = match read_whole(call.dialect, head.status, body, is_framed).await {
+            Ok(_)
+                if head.status == StatusCode::INTERNAL_SERVER_ERROR
+                    && server_errors < MOST_SERVER_ERRORS =>
+            {
+                server_errors += 1;
+                Failure::ServerError
+            }
+            Ok(bytes) => {
+                call.entry.usage.note(&bytes);
+                let bytes = match filtered(&mut call, head.status, bytes).await {
+                    Ok(bytes) => bytes,
+                    Err(error) => break error,
+                };
+                call.entry.finish(head.status);
+                call.count(
+                    |counters| &counters.errors,
+                    (!head.status.is_success()).into(),
+                );
+                head.extensions.insert(slot.replica.clone());
+                return Performed::Answered(
+                    Response::from_parts(head, bytes.into()),
+                    call.restater.take(),
+                );
+            }
+            Err(error) => Failure::Broken(error),
+        };
         if let Err(error) = call.count_failure(failure, slot).await {
             break error;
         }
@@ -142,7 +141,6 @@ fn is_streamed(call: &Call, headers: &HeaderMap) -> bool {
 /// Reads a plain response. An engine that fails part-way may send what it has as a success, with no reason to finish.
 async fn read_whole(
     dialect: Dialect,
-    replica: &Replica,
     status: StatusCode,
     body: Unpacked,
     is_framed: bool,
@@ -161,7 +159,7 @@ async fn read_whole(
         Dialect::Chat | Dialect::Completions => last_value(&bytes, "\"finish_reason\"")
             .is_some_and(|reason| reason.is_null() || reason.as_str().is_some_and(is_given_up)),
         Dialect::Ollama => last_value(&bytes, "\"done\"").is_some_and(|done| done == false),
-        
+
         _ => false,
     };
     if is_unfinished {

@@ -106,7 +106,7 @@ pub(super) fn prefixes_of(
 
 fn read(body: Bytes) -> Result<(Bytes, Fields), ApiError> {
     let json = body.slice_ref(openai::without_bom(&body));
-limits::check_shape(&json)?;
+    limits::check_shape(&json)?;
     if !json.trim_ascii_start().starts_with(b"{") {
         return Ok((body, Fields::default()));
     }

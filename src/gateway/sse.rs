@@ -198,8 +198,7 @@ pub(super) fn data(event: &[u8]) -> &[u8] {
 /// Refuses an event with a line that is none of the format's. SDKs skip such a line, and would lose what it says.
 pub(super) fn check_lines(event: &[u8]) -> Result<(), ApiError> {
     const STARTS: [&[u8]; 5] = [b"data:", b":", b"event:", b"id:", b"retry:"];
-    let mut rest = crate::openai::without_bom(event)
-        .trim_ascii_start();
+    let mut rest = crate::openai::without_bom(event).trim_ascii_start();
     while !rest.is_empty() {
         if !STARTS.iter().any(|start| rest.starts_with(start)) {
             return Err(unreadable(event));

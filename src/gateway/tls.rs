@@ -40,8 +40,8 @@ fn read_pem(path: &Path, failed: &str) -> Result<String> {
         crate::os::hostname()
     );
     let bytes = std::fs::read(path).context(failed).hint(hint)?;
-// Files that were joined have a byte order mark before each part, and their comments may be in any encoding.
-Ok(String::from_utf8_lossy(&bytes).replace('\u{feff}', ""))
+    // Files that were joined have a byte order mark before each part, and their comments may be in any encoding.
+    Ok(String::from_utf8_lossy(&bytes).replace('\u{feff}', ""))
 }
 
 pub(crate) fn acceptor(chain: Vec<CertificateDer<'static>>, key: &Path) -> Result<TlsAcceptor> {

@@ -5,13 +5,12 @@ pub(crate) mod delta;
 pub(crate) mod http2;
 pub(crate) mod tls;
 
-
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
-use http::{HeaderName, HeaderValue, Request, Response};
+use http::{HeaderName, Request, Response};
 use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http2::SendRequest;
 use hyper_util::rt::TokioIo;
@@ -105,7 +104,9 @@ impl Link {
 
     pub async fn send(
         &self,
-        request: Request<Full<Bytes>>, reading: Reading,) -> Result<Response<Unpacked>> {
+        request: Request<Full<Bytes>>,
+        reading: Reading,
+    ) -> Result<Response<Unpacked>> {
         let wide = self
             .wide
             .get()
@@ -173,7 +174,6 @@ pub(crate) struct Updates {
 
 impl Updates {
     pub async fn next(&mut self) -> Result<Update> {
-        
         sockets::receive(&mut self.lines).await.context(LOST)
     }
 }

@@ -12,7 +12,7 @@ fn code_unit(json: &[u8]) -> Option<u16> {
 
 /// With the replacement character for each half of a pair that stands alone. `None` if there is none.
 pub(crate) fn without_lone_surrogates(json: &[u8]) -> Option<Bytes> {
-    let mut mended: Option<Vec<u8>> = None;
+    let mut repaired: Option<Vec<u8>> = None;
     let mut at = 0;
     while let Some(found) = json.get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
         at += found;
@@ -20,14 +20,14 @@ pub(crate) fn without_lone_surrogates(json: &[u8]) -> Option<Bytes> {
         at += match code_unit(&json[at..]) {
             Some(0xd800..=0xdbff) if matches!(next(), Some(0xdc00..=0xdfff)) => 2 * ESCAPE_LENGTH,
             Some(0xd800..=0xdfff) => {
-                let copy = mended.get_or_insert_with(|| json.to_vec());
+                let copy = repaired.get_or_insert_with(|| json.to_vec());
                 copy[at..at + ESCAPE_LENGTH].copy_from_slice(br"\ufffd");
                 ESCAPE_LENGTH
             }
             _ => 2,
         };
     }
-    mended.map(Bytes::from)
+    repaired.map(Bytes::from)
 }
 
 #[cfg(test)]
@@ -36,16 +36,16 @@ mod tests {
 
     #[test]
     fn only_a_half_that_stands_alone_is_replaced() {
-        let mended = |json: &str| {
+        let repaired = |json: &str| {
             let bytes = without_lone_surrogates(json.as_bytes())?;
             Some(serde_json::from_slice::<String>(&bytes).unwrap())
         };
-        assert_eq!(mended(r#""Hi \ud83d""#).unwrap(), "Hi \u{fffd}");
+        assert_eq!(repaired(r#""Hi \ud83d""#).unwrap(), "Hi \u{fffd}");
         assert_eq!(
-            mended(r#""\uDE00\ud83d\ud83d\ude00""#).unwrap(),
+            repaired(r#""\uDE00\ud83d\ud83d\ude00""#).unwrap(),
             "\u{fffd}\u{fffd}😀"
         );
-        assert_eq!(mended(r#""\ud83d\ude00 \u00e9 \\ud83d""#), None);
+        assert_eq!(repaired(r#""\ud83d\ude00 \u00e9 \\ud83d""#), None);
         crate::testing::withstands_damage(&[r#""\ud83d\ude00\ud83d\\""#], |text| {
             without_lone_surrogates(text.as_bytes())
         });

@@ -19,28 +19,30 @@ pub(crate) struct Readers {
 }
 
 impl Readers {
-    /// A path that leads nowhere limits nothing.
     pub fn of<'a>(sources: impl IntoIterator<Item = &'a Path>) -> Self {
-        let mut readers = Self {
+        let anyone = Self {
             mode: files::DEFAULT,
             group: None,
         };
-        for source in sources
-            .into_iter()
-            .filter_map(|path| fs::metadata(path).ok())
-        {
-            let may_read = |class: u32| source.mode() & class & READ != 0;
-            if !may_read(OTHERS) {
-                readers.mode &= !OTHERS;
-                if *readers.group.get_or_insert(source.gid()) != source.gid() {
-                    readers.mode &= !GROUP;
-                }
-            }
-            if !may_read(GROUP) {
-                readers.mode &= !GROUP;
+        sources.into_iter().fold(anyone, Self::and)
+    }
+
+    /// Those who may read this source too. A path that leads nowhere limits nothing.
+    pub fn and(mut self, source: &Path) -> Self {
+        let Ok(source) = fs::metadata(source) else {
+            return self;
+        };
+        let may_read = |class: u32| source.mode() & class & READ != 0;
+        if !may_read(OTHERS) {
+            self.mode &= !OTHERS;
+            if *self.group.get_or_insert(source.gid()) != source.gid() {
+                self.mode &= !GROUP;
             }
         }
-        readers
+        if !may_read(GROUP) {
+            self.mode &= !GROUP;
+        }
+        self
     }
 
     /// The umask still applies to a new file, and one that exists is never opened to more people than it was.

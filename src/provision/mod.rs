@@ -6,6 +6,8 @@ mod worker;
 
 pub(crate) use self::requests::{Site, StoreClient, StoreRequest};
 pub(crate) use self::worker::serve;
+use std::path::{Path, PathBuf};
+
 use crate::engine::convert;
 use crate::engine::install::Need;
 use crate::error::{Context, Error, Kind, Result};
@@ -93,29 +95,74 @@ impl<'a> Provisioner<'a> {
         if let (Reference::Path(path), Some(copy)) = (reference, &stored)
             && copy.path().starts_with(&self.target.site.store)
             && self.local_settings.is_some()
-            && files::expand(path).is_ok_and(|path| path.exists())
         {
-            let mut here = self
-                .here(Error::new("the model is on this machine"))
-                .await?;
-            let original: Option<Stored> =
-                here.ask(StoreRequest::Locate(reference.clone())).await?;
-            if let Some(original) = original
-                && Some(original.fingerprint()) != copy.provenance.pushed_from
-                && !self.is_copy_of(copy, &original).await?
-            {
-                let problem = format!(
-                    "{path} differs from the copy that was pushed to {}",
-                    self.target.site.hostname
-                );
-                let hint = format!(
-                    "run `llmjob models push {path}` with the same --on; or, to serve the copy, name it {}",
-                    copy.path().display()
-                );
-                return Err(Error::new(problem).with_hint(hint));
-            }
+            self.check_pushed_copy(path, copy).await?;
         }
         Ok(stored)
+    }
+
+    /// Refuses a copy that is not of the files which `path` means on this machine.
+    async fn check_pushed_copy(&mut self, path: &str, copy: &Stored) -> Result<()> {
+        let meant = files::expand(path)?;
+        let is_only_a_name = !path
+            .trim_start_matches("./")
+            .trim_end_matches('/')
+            .contains('/');
+        let original = match &copy.provenance.original {
+            _ if meant.exists() => meant,
+            Some(original) if is_only_a_name => original.clone(),
+            Some(original) if *original != meant && original.exists() => {
+                let hint = format!("to serve that copy, name it {}", copy.path().display());
+                return Err(pushed_from_elsewhere(path, original).with_hint(hint));
+            }
+            _ => return Ok(()),
+        };
+        if !original.exists() {
+            return Ok(());
+        }
+        let shown = original.display();
+        let mut here = self
+            .here(Error::new("the model is on this machine"))
+            .await?;
+        let original: Option<Stored> = here
+            .ask(StoreRequest::Locate(Reference::Path(shown.to_string())))
+            .await?;
+        if let Some(original) = original
+            && Some(original.fingerprint()) != copy.provenance.pushed_from
+            && !self.is_copy_of(copy, &original).await?
+        {
+            let problem = format!(
+                "{shown} differs from the copy that was pushed to {}",
+                self.target.site.hostname
+            );
+            let hint = format!(
+                "push it again with `llmjob models push` and the same --on; or, to serve the copy, name it {}",
+                copy.path().display()
+            );
+            return Err(Error::new(problem).with_hint(hint));
+        }
+        Ok(())
+    }
+
+    /// The same relative path from another folder would replace a copy that may be the only one left.
+    async fn check_replaces_no_other(
+        &mut self,
+        reference: &Reference,
+        original: &Path,
+    ) -> Result<()> {
+        let earlier = self
+            .ask::<Option<PathBuf>>(StoreRequest::OriginalOf(reference.clone()))
+            .await?;
+        match earlier.filter(|earlier| earlier != original) {
+            Some(earlier) => {
+                let hint = format!(
+                    "push this one as {}, or first run `llmjob models rm {reference}`",
+                    original.display()
+                );
+                Err(pushed_from_elsewhere(&reference.to_string(), &earlier).with_hint(hint))
+            }
+            None => Ok(()),
+        }
     }
 
     async fn is_copy_of(&mut self, copy: &Stored, original: &Stored) -> Result<bool> {
@@ -273,8 +320,16 @@ impl<'a> Provisioner<'a> {
 
     /// Copies a model from this machine. A file of the user's own is known there by the path that it has here.
     pub async fn push(&mut self, reference: &Reference, stored: &Stored) -> Result<Stored> {
+        let original = match reference {
+            Reference::Path(path) => Some(files::expand(path)?),
+            _ => None,
+        };
         let reference = reference.once_pushed();
+        if let Some(original) = &original {
+            self.check_replaces_no_other(&reference, original).await?;
+        }
         let provenance = Provenance {
+            original,
             pushed_from: Some(stored.fingerprint()),
             ..stored.provenance.clone()
         };
@@ -293,4 +348,11 @@ impl<'a> Provisioner<'a> {
         }
         self.ask(StoreRequest::Landed(reference)).await
     }
+}
+
+fn pushed_from_elsewhere(path: &str, original: &Path) -> Error {
+    Error::new(format!(
+        "a model called {path} has been pushed from another folder"
+    ))
+    .because(format!("it is a copy of {}", original.display()))
 }

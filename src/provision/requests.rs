@@ -81,6 +81,8 @@ pub(crate) enum StoreRequest {
     Prune(Option<Duration>, Vec<ModelUse>),
     /// `()`
     Reserve(Reservation),
+    /// `Option<PathBuf>`
+    OriginalOf(Reference),
 }
 
 /// What a machine is like.

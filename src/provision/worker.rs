@@ -123,6 +123,7 @@ async fn perform(store: &Store, request: StoreRequest, report: Reporter<'_>) -> 
             json!(build.install(store, &archives, report).await?)
         }
         StoreRequest::Reserve(reservation) => json!(store.reserve(&reservation)?),
+        StoreRequest::OriginalOf(reference) => json!(store.original_of(&reference)),
         StoreRequest::List(uses) => json!(store.list(&uses)),
         StoreRequest::Remove(reference, uses) => json!(store.remove(&reference, &uses)?),
         StoreRequest::Prune(unused, uses) => json!(store.prune(unused, &uses)?),

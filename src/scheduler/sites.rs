@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::error::{Context, Error, Hint, Kind, Result};
+use crate::error::{Error, Kind, Result};
 use crate::os::files;
 use crate::types::options::TargetOptions;
 use crate::types::units::{Pair, Size, Span};
@@ -112,7 +112,6 @@ impl Sites {
     }
 
     fn parse(text: &str, name: &str) -> Result<Self> {
-        
         let unreadable = |error: toml::de::Error| {
             let before = text.bytes().take(error.span().map_or(0, |span| span.start));
             let line = 1 + before.filter(|byte| *byte == b'\n').count();

@@ -1,5 +1,7 @@
 //! Finding a model that was pushed from another machine, by the path that it had there.
 
+use std::path::PathBuf;
+
 use super::upkeep::records_in;
 use super::{File, Record, Store};
 use crate::error::{Error, Result};
@@ -7,6 +9,14 @@ use crate::os::files;
 use crate::types::Reference;
 
 impl Store {
+    /// The path, on its own machine, of what was pushed under exactly this name.
+    pub(crate) fn original_of(&self, reference: &Reference) -> Option<PathBuf> {
+        let mut records = records_in(&self.root).into_iter().map(|(_, record)| record);
+        records
+            .find(|record| record.reference == *reference)?
+            .provenance
+            .original
+    }
     /// A name without folders also means the one model that was pushed under that name from any folder.
     pub(super) fn pushed(&self, reference: &Reference) -> Result<Option<Vec<File>>> {
         let wanted = reference.once_pushed();

@@ -78,6 +78,9 @@ pub(crate) struct Provenance {
     /// The fingerprint of the files that were pushed, on their own machine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pushed_from: Option<String>,
+    /// Their path there, if they are the user's own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub original: Option<PathBuf>,
 }
 
 impl Provenance {
@@ -95,7 +98,7 @@ impl Provenance {
             |name: &String| name.len() == 40 && name.chars().all(|c| c.is_ascii_hexdigit());
         Self {
             revision: snapshot.map(files::name).filter(is_commit),
-            pushed_from: None,
+            ..Self::default()
         }
     }
 }

@@ -53,7 +53,7 @@ pub(super) async fn ask(
         return Err(Error::new("it has no supervisor")
             .with_hint(format!("run `llmjob attach {name} --detach` first")));
     };
-    
+
     // One that was suspended with Ctrl-Z cannot hear.
     if supervisor.liveness() == Liveness::Alive {
         process::signal(supervisor.pid, Signal::CONT);

@@ -267,8 +267,6 @@ impl Folder {
         Ok(Some(file))
     }
 
-
-
     /// Blocks while the holder is no supervisor: it may be a `status` that is asking the target.
     pub(super) fn wait_for_lock(&self) -> Result<Option<File>> {
         let started = std::time::Instant::now();

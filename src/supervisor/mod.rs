@@ -264,7 +264,6 @@ async fn attend_until_stopped(publisher: &Publisher, stops: &mut mpsc::Unbounded
                 error.with_hint("run the command again once `llmjob status` shows a job")
             ));
         }
-        
     }
 }
 

@@ -23,7 +23,6 @@ pub(super) const SIDE_FILE_VERSION: u32 = 1;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Record {
-    
     pub desired: DesiredState,
     /// What was first asked for, if it has been changed since.
     pub first_desired: Option<DesiredState>,
@@ -75,7 +74,6 @@ pub(crate) struct Secrets {
 impl Record {
     pub(super) fn new(desired: DesiredState) -> Self {
         Self {
-            
             status: Status::of_new(&desired),
             desired,
             first_desired: None,
@@ -219,7 +217,6 @@ impl From<v2::State> for Record {
             logged: plan.logged,
         };
         Self {
-            
             desired: state.desired,
             first_desired: state.first_desired,
             supervisor: state.supervisor,

@@ -98,11 +98,7 @@ impl Stopping {
     fn is_supervised(&self) -> bool {
         match self.folder.read() {
             Ok(Some(record)) => record.is_supervised(),
-            _ => {
-                self.live_supervisor().is_some()
-                    || self.folder.is_leased()
-                    
-            }
+            _ => self.live_supervisor().is_some() || self.folder.is_leased(),
         }
     }
 

@@ -26,6 +26,8 @@ pub(super) struct Layout {
     pub empty_rows: usize,
     /// The first empty line between two rows.
     pub first_gap: Option<u64>,
+    /// The first line that has fewer cells than the header has names.
+    pub first_short_row: Option<u64>,
     width: usize,
 }
 
@@ -93,32 +95,63 @@ pub(super) fn survey(
         let problem = format!("line {line} opens a quote that does not end with its cell");
         return Err(Error::new(problem).with_hint(QUOTE_HINT));
     }
-    let names = header::distinct(found.names, reading.renames_duplicates)?;
     let mut layout = Layout {
         reading: reading.clone(),
         delimiter: found.delimiter,
         title_rows: found.position,
         empty_rows: 0,
         first_gap: findings.first_gap,
-        width: names.len(),
+        first_short_row: None,
+        width: 0,
     };
-    for record in records(path, &layout)?.map_while(std::result::Result::ok) {
-        layout.empty_rows += usize::from(is_empty_row(&record, layout.width));
-        if record.len() == 1 && is_fence(&String::from_utf8_lossy(&record[0])) {
-            return Err(fence_on_line(
-                record.position().map_or(0, csv::Position::line),
-            ));
-        }
-    }
+    let names = survey_rows(path, &mut layout, found.names)?;
+    let names = header::distinct(names, reading.renames_duplicates)?;
     let columns = names.into_iter().map(|name| Column::new(name, Type::Text));
     Ok((columns.collect(), layout))
+}
+
+/// Completes the layout, and returns the header without the columns at its end that have neither a name nor a cell.
+fn survey_rows(path: &Path, layout: &mut Layout, mut names: Vec<String>) -> Result<Vec<String>> {
+    let named = names
+        .iter()
+        .rposition(|name| !name.trim().is_empty())
+        .map_or(0, |last| last + 1);
+    let mut widest = named;
+    let mut lone_empty_cells = 0;
+    for record in records(path, layout)?.map_while(std::result::Result::ok) {
+        let line = record.position().map_or(0, csv::Position::line);
+        let filled = record.len()
+            - record
+                .iter()
+                .rev()
+                .take_while(|cell| is_blank(cell))
+                .count();
+        if filled == 1 && is_fence(&String::from_utf8_lossy(&record[0])) {
+            return Err(fence_on_line(line));
+        }
+        if filled > 0 && record.len() < named {
+            layout.first_short_row.get_or_insert(line);
+        }
+        widest = widest.max(filled);
+        layout.empty_rows += usize::from(filled == 0);
+        lone_empty_cells += usize::from(record.iter().eq([b""]));
+    }
+    names.truncate(widest);
+    layout.width = names.len();
+    if layout.width == 1 {
+        layout.empty_rows -= lone_empty_cells;
+    }
+    Ok(names)
 }
 
 /// A line of three backticks or tildes, perhaps with the name of a language.
 fn is_fence(line: &str) -> bool {
     let line = line.trim();
-    let language = line.trim_start_matches(['`', '~']);
-    line.len() - language.len() >= 3 && language.chars().all(|c| c.is_ascii_alphanumeric())
+    let after_backticks = line
+        .strip_prefix("```")
+        .map(|rest| rest.trim_start_matches('`'));
+    let language = after_backticks.or(line.strip_prefix("~~~"));
+    language.is_some_and(|name| name.chars().all(|c| c.is_ascii_alphanumeric()))
 }
 
 fn fence_on_line(number: u64) -> Error {

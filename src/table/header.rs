@@ -66,7 +66,7 @@ impl Sample {
     }
 
     /// The first row that is no title. A title has fewer cells than the table, or leaves half of them empty, or reads
-    /// as prose or as a date where the next row does not.
+    /// as prose or as a date while the next row names a column of numbers.
     fn header_position(&self) -> Option<usize> {
         let mut rows = self.filled_rows();
         let Some((length, _)) = self.usual_length() else {
@@ -90,7 +90,10 @@ impl Sample {
         };
         match (full_rows.next(), full_rows.next()) {
             (Some((_, first)), Some((next, second)))
-                if is_prose(first) && !is_prose(second) && width(second) == table_width =>
+                if is_prose(first)
+                    && !is_prose(second)
+                    && width(second) == table_width
+                    && self.names_numbers(next) =>
             {
                 Some(next)
             }
@@ -98,15 +101,25 @@ impl Sample {
         }
     }
 
+    /// Whether this row has a word above a column in which every later row has a number.
+    fn names_numbers(&self, position: usize) -> bool {
+        let is_number = |cell: &str| cell.trim().starts_with(|c: char| c.is_ascii_digit());
+        let later = self.filled_rows().filter(|(other, _)| *other > position);
+        let holds_numbers = |column| {
+            later
+                .clone()
+                .all(|(_, row)| row.get(column).is_some_and(is_number))
+        };
+        later.clone().next().is_some() && (0..self.rows[position].len()).any(holds_numbers)
+    }
+
     fn header_at(&self, position: usize) -> Header {
         let row = &self.rows[position];
-        // A column may have no name, and still hold something.
-        let widest = self.rows[position..].iter().map(width).max().unwrap_or(0);
         Header {
             delimiter: self.delimiter,
             position,
             offset: row.position().map_or(0, csv::Position::byte),
-            names: row.iter().take(widest).map(String::from).collect(),
+            names: row.iter().map(String::from).collect(),
         }
     }
 }
@@ -178,8 +191,7 @@ pub(super) fn find(
     };
     let count = position + 1 + lower;
     Err(Error::new(format!("it has no column {missing:?}")).with_hint(format!(
-        "its columns are {}; if its header is rather row {}, which has that name, give --skip-rows {count}",
-        listed(header.iter()),
+        "its columns are {}; if its header is rather row {}, which has that name, give --skip-rows {count}", listed(header.iter().take(width(header))),
         count + 1,
     )))
 }

@@ -59,10 +59,15 @@ pub(crate) enum Cell {
     Text(String),
     /// A number, a truth value, a list or an object, as it was written.
     Json(String),
+    /// A float's NaN, which is also how pandas marks a missing number.
+    NotANumber,
     Vector(Vec<f32>),
 }
 
 impl Cell {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::NotANumber || self.text().trim().is_empty()
+    }
     pub fn of_json(json: &[u8]) -> Self {
         let json = String::from_utf8_lossy(json);
         match json.as_bytes() {
@@ -76,6 +81,7 @@ impl Cell {
     pub fn text(&self) -> &str {
         match self {
             Self::Text(text) | Self::Json(text) => text,
+            Self::NotANumber => "NaN",
             Self::Missing | Self::Null | Self::Vector(_) => "",
         }
     }
@@ -83,6 +89,7 @@ impl Cell {
     fn to_json(&self) -> String {
         match self {
             Self::Missing | Self::Null => "null".into(),
+            Self::NotANumber => "\"NaN\"".into(),
             Self::Text(text) => Value::from(text.as_str()).to_string(),
             Self::Json(json) => json.clone(),
             Self::Vector(numbers) => serde_json::to_string(numbers).unwrap_or_default(),
@@ -295,6 +302,14 @@ impl Table {
         match &self.source {
             Source::Delimited(layout) => layout.empty_rows,
             Source::JsonLines(_) | Source::Parquet => 0,
+        }
+    }
+
+    /// Its line. Some spreadsheets write such rows, but so does a line break in a text that has no quotes.
+    pub fn first_short_row(&self) -> Option<u64> {
+        match &self.source {
+            Source::Delimited(layout) => layout.first_short_row,
+            Source::JsonLines(_) | Source::Parquet => None,
         }
     }
 

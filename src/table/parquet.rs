@@ -116,6 +116,16 @@ fn rows_of(batch: &RecordBatch, names: &[String]) -> Result<Vec<Vec<Cell>>> {
     if names.is_empty() {
         return Ok(vec![Vec::new(); batch.num_rows()]);
     }
+    let schema = batch.schema();
+    for field in schema.fields() {
+        if let Some(kind @ "pandas.period") = field.extension_type_name() {
+            return Err(Error::new(format!(
+                "its column {} is a {kind}, which is stored as a bare number",
+                field.name()
+            ))
+            .with_hint("save it again with that column as strings"));
+        }
+    }
     let mut writer = arrow_json::WriterBuilder::new()
         .with_explicit_nulls(true)
         .with_encoder_factory(Arc::new(EveryFloat))
@@ -128,12 +138,16 @@ fn rows_of(batch: &RecordBatch, names: &[String]) -> Result<Vec<Vec<Cell>>> {
     let lines = json
         .split(|byte| *byte == b'\n')
         .filter(|line| !line.is_empty());
-    let schema = batch.schema();
     let temporal = schema
         .fields()
         .iter()
         .filter(|field| contains(field.data_type(), DataType::is_temporal));
     let temporal: Vec<_> = temporal.map(|field| field.name()).collect();
+    let floats = schema
+        .fields()
+        .iter()
+        .filter(|field| field.data_type().is_floating());
+    let float_columns: Vec<_> = floats.map(|field| field.name()).collect();
     let row = |line| {
         let fields = Fields::parse(&json.slice_ref(line)).context(DAMAGED)?;
         // For a time that it cannot write, Arrow writes why.
@@ -148,7 +162,13 @@ fn rows_of(batch: &RecordBatch, names: &[String]) -> Result<Vec<Vec<Cell>>> {
                 ),
             );
         }
-        Ok(json_lines::cells(&fields, names))
+        let mut cells = json_lines::cells(&fields, names);
+        for (cell, name) in cells.iter_mut().zip(names) {
+            if float_columns.contains(&name) && cell.text() == "NaN" {
+                *cell = Cell::NotANumber;
+            }
+        }
+        Ok(cells)
     };
     lines.map(row).collect()
 }
@@ -190,7 +210,14 @@ pub(super) fn writer(
         let fields = Vec::from_iter(theirs.fields().iter().chain(own.fields()).cloned());
         schema = Arc::new(Schema::new_with_metadata(fields, metadata));
     }
-    let properties = WriterProperties::builder().set_compression(Compression::SNAPPY);
+    // Without that, a `date64` would be written as a bare number. It also renames the items of lists, so it is kept for this.
+    let has_date64 = schema
+        .fields()
+        .iter()
+        .any(|field| contains(field.data_type(), |kind| *kind == DataType::Date64));
+    let properties = WriterProperties::builder()
+        .set_compression(Compression::SNAPPY)
+        .set_coerce_types(has_date64);
     let decoder = arrow_json::ReaderBuilder::new(own).with_batch_size(ROWS_AT_ONCE);
     Ok(Box::new(TableWriter {
         writer: ArrowWriter::try_new(file, schema.clone(), Some(properties.build()))

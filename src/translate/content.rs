@@ -17,6 +17,8 @@ pub(crate) struct Content {
     /// Whether the text is the model's refusal to answer.
     pub is_refusal: bool,
     pub(super) calls: Vec<CallPiece>,
+    /// Whether the reason for its end is that it calls tools.
+    pub(super) ends_for_calls: bool,
     pub finish: Option<Finish>,
 }
 
@@ -212,6 +214,7 @@ impl Completion {
         }
         let mut contents = Vec::new();
         for (position, choice) in (0..).zip(self.choices.unwrap_or_default()) {
+            let ends_for_calls = choice.finish_reason.as_deref() == Some("tool_calls");
             let finish = Finish::named(&choice.finish_reason.unwrap_or_default());
             let content = match (api, choice.text, choice.message.or(choice.delta)) {
                 (Api::Completions, Some(text), _) => Content {
@@ -225,6 +228,7 @@ impl Completion {
             contents.push(Content {
                 index: choice.index.unwrap_or(position),
                 finish,
+                ends_for_calls,
                 ..content
             });
         }

@@ -44,6 +44,7 @@ pub(crate) const VLLM: &[Field] = &[
     field("stop_token_ids").instead("stop"),
     field("include_stop_str_in_output"),
     field("skip_special_tokens").on_by_default(),
+    field("add_special_tokens").or_false(),
     field("truncate_prompt_tokens"),
     field("prompt_logprobs"),
     field("logprob_token_ids"),

@@ -41,6 +41,8 @@ pub(crate) struct AnswerFilter {
 #[derive(Default)]
 struct Transcript {
     text: String,
+    is_refusal: bool,
+    has_ended: bool,
     whole_calls: Vec<ToolCall>,
     streamed_calls: BTreeMap<u64, ToolCall>,
 }
@@ -98,7 +100,13 @@ impl AnswerFilter {
 
     /// Takes one event's data. Returns what is to stand in its place, if it needs a repair.
     pub fn event(&mut self, json: &[u8]) -> Result<Option<Value>, ApiError> {
-        self.pass(json, content::of_event)
+        let Some(repaired) = openai::without_lone_surrogates(json) else {
+            return self.pass(json, content::of_event);
+        };
+        match self.pass(&repaired, content::of_event)? {
+            Some(event) => Ok(Some(event)),
+            None => parse(&repaired).map(Some),
+        }
     }
 
     fn pass(
@@ -121,6 +129,12 @@ impl AnswerFilter {
 
     fn take(&mut self, content: Content) -> Result<(), ApiError> {
         let transcript = self.choices.entry(content.index).or_default();
+        if transcript.has_ended && content.calls_tools() {
+            return Err(invalid_answer(
+                "the engine sent a tool call after the answer's end".into(),
+            ));
+        }
+        transcript.is_refusal |= content.is_refusal;
         if self.promises.text.is_some() {
             transcript.text += &content.text;
         }
@@ -135,8 +149,19 @@ impl AnswerFilter {
         let Some(finish) = content.finish else {
             return Ok(());
         };
-        let transcript = self.choices.remove(&content.index).unwrap_or_default();
+        let ended = Transcript {
+            has_ended: true,
+            ..Transcript::default()
+        };
+        let transcript = std::mem::replace(transcript, ended);
+        let has_calls = !transcript.whole_calls.is_empty() || !transcript.streamed_calls.is_empty();
         match finish {
+            // Some engines repeat the reason beside the usage.
+            _ if transcript.has_ended => Ok(()),
+            _ if content.ends_for_calls && !has_calls => Err(invalid_answer(
+                "the engine announced a tool call, and sent none".into(),
+            )),
+            Finish::Whole if transcript.is_refusal => Ok(()),
             Finish::Whole => self.check(transcript).map_err(misfit),
             // The other APIs would report such an answer as whole.
             Finish::Other(reason) if self.is_restated => {
@@ -160,6 +185,11 @@ impl AnswerFilter {
             let name = &call.name;
             if name.is_empty() {
                 return Err("the model called a tool without naming it".into());
+            }
+            if call.arguments.trim().is_empty()
+                && self.promises.with_required_arguments.contains(name)
+            {
+                return Err(format!("the model called {name} without its arguments"));
             }
             let Some(arguments) = call.parsed_arguments() else {
                 return Err(format!(

@@ -30,10 +30,12 @@ pub(crate) fn prepare(request: &mut Request, grammar: Grammar) -> Option<Value> 
     };
     // The schema of a forced call is made from the request's tools, which have been described already.
     let is_for_call = request.repairs.calls.in_text.is_some();
-    let enforceable = schema::check_enforceable(&format.schema).and_then(|()| match grammar {
-        Grammar::LlamaCpp => grammar::for_answer(&format.schema),
-        Grammar::Complete => Ok(format.schema.clone()),
-    });
+    let enforceable = match grammar {
+        Grammar::LlamaCpp => for_llama_cpp(&format.schema),
+        Grammar::Complete => {
+            schema::check_enforceable(&format.schema).map(|()| format.schema.clone())
+        }
+    };
     let for_engine = match enforceable {
         Ok(schema) => schema,
         Err(reason) => {
@@ -45,21 +47,16 @@ pub(crate) fn prepare(request: &mut Request, grammar: Grammar) -> Option<Value> 
     if !is_for_call {
         describe(request, &format);
         if request.promises.text.is_none() {
-            let is_in_doubt = is_hard_to_enforce(&format.schema);
-            let whole = is_in_doubt
-                .then(|| Schema::compile(&format.schema).ok())
-                .flatten();
-            request.promises.text = whole.or_else(|| Schema::compile(&json!({})).ok());
+            let doubtful = Schema::of_doubtful_keywords(&format.schema);
+            request.promises.text = doubtful.or_else(|| Schema::compile(&json!({})).ok());
         }
     }
     Some(for_engine)
 }
 
-/// Whether an engine may let an answer break a keyword that it usually enforces.
-pub(super) fn is_hard_to_enforce(schema: &Value) -> bool {
-    ["pattern", "maxLength", "maxItems"]
-        .iter()
-        .any(|keyword| schema::has_keyword(schema, keyword))
+/// For a schema on a route of llama.cpp's own.
+pub(crate) fn for_llama_cpp(schema: &Value) -> Result<Value, String> {
+    schema::check_enforceable(schema).and_then(|()| grammar::for_answer(schema))
 }
 
 fn check_is_plain_text(request: &mut Request, grammar: Grammar) {

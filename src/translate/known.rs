@@ -229,7 +229,8 @@ pub(crate) const OLLAMA_OPTIONS: &[Field] = &[
 pub(super) const STREAM: Field = switch("stream");
 
 /// Names that are meant as they are, though they are close to that of a known field.
-const NOT_MISSPELT: [&str; 6] = [
+const NOT_MISSPELT: [&str; 7] = [
+    "return_tokens",
     "speed",
     "store",
     "top_n",

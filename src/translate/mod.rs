@@ -34,7 +34,7 @@ use self::promises::Promises;
 use self::repair::{Repairer, Repairs};
 pub(crate) use self::schema::Schema;
 use crate::openai::Fields;
-use crate::types::Abilities;
+use crate::types::{Abilities, Reasoning};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Api {
@@ -280,17 +280,32 @@ impl Request {
     fn refuse_foreign_fields(&mut self, table: &Table) {
         let rules = table.rules(self.api).unwrap_or_default();
         let has_extensions = matches!(self.api, Api::Chat | Api::Completions | Api::Embeddings);
+        // One list of rules serves all of Ollama's routes.
+        let shares_rules = matches!(self.api, Api::OllamaChat | Api::OllamaGenerate);
         for name in self.names() {
             let is_named = |field: &Field| field.name == name;
             let is_obeyed = name == known::STREAM.name
                 || known::of(self.api).any(is_named)
-                || has_rule(rules, &name)
+                || (has_rule(rules, &name) && !shares_rules)
                 || (has_extensions && table.extensions.iter().any(is_named));
             if let Some(field) = known::named(self.api, &name).filter(|_| !is_obeyed)
                 && field.is_asked_in(&self.fields)
+                && !self.has_its_effect_anyway(field)
             {
                 let is_in_this_api = |name: &&str| self.restater.is_none() && has_rule(rules, name);
                 self.refuse_outright(field.name, field.equivalent.filter(is_in_this_api));
+            }
+        }
+    }
+
+    fn has_its_effect_anyway(&self, field: &Field) -> bool {
+        match field.name {
+            "do_sample" => self.fields.get("temperature") == Some(0.0),
+            // A chat's template has them already.
+            "add_special_tokens" => self.fields.get(field.name) == Some(self.api != Api::Chat),
+            _ => {
+                field.equivalent == Some("reasoning_effort")
+                    && self.abilities.reasoning == Reasoning::Never
             }
         }
     }

@@ -1,6 +1,6 @@
 //! What a request's API promises of its answer, such as that it fits a `strict` schema.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -15,6 +15,8 @@ pub(crate) struct Promises {
     /// What each function's arguments must fit, by its name.
     pub(super) calls: BTreeMap<String, Schema>,
     pub(super) offers_tools: bool,
+    /// The functions that cannot be called without arguments.
+    pub(super) with_required_arguments: BTreeSet<String>,
     /// How many inputs are to get a vector.
     pub(super) inputs: usize,
 }
@@ -26,6 +28,8 @@ pub(super) struct Format {
     pub schema: Value,
     pub description: Option<String>,
     pub is_promised: bool,
+    /// Whether it is said to have a schema, and none is in its place.
+    lacks_schema: bool,
 }
 
 impl Format {
@@ -61,6 +65,7 @@ impl Format {
         Some(Self {
             field,
             description: format["description"].as_str().map(String::from),
+            lacks_schema: !format["schema"].is_object() && (!is_any_json || api == Api::Messages),
             is_promised: is_any_json || is_always_strict || format["strict"] == true,
             schema: Some(format["schema"].take())
                 .filter(Value::is_object)
@@ -76,15 +81,26 @@ impl Request {
             inputs: count_inputs(&self.fields),
             ..Promises::default()
         };
-        if let Some(format) = Format::of(self.api, &self.fields).filter(|format| format.is_promised)
-        {
-            self.promises.text = self.compile(format.field, &format.schema);
+        match Format::of(self.api, &self.fields) {
+            Some(format) if format.lacks_schema => self.refuse(
+                format.field,
+                "its JSON schema must be an object, under `schema`",
+            ),
+            Some(format) if format.is_promised => {
+                self.promises.text = self.compile(format.field, &format.schema)
+            }
+            _ => {}
         }
         for field in ["tools", "functions"] {
             self.promises.offers_tools |= self.fields.has(field);
             for tool in items(&self.fields.value(field)) {
                 let function = tool.get("function").unwrap_or(tool);
                 let parameters = function.get("parameters").or(function.get("input_schema"));
+                if parameters.is_some_and(|schema| !items(&schema["required"]).is_empty()) {
+                    self.promises
+                        .with_required_arguments
+                        .insert(text(&function["name"]).into());
+                }
                 if function["strict"] == true
                     && let Some(parameters) = parameters.filter(|schema| schema.is_object())
                     && let Some(schema) = self.compile(field, parameters)

@@ -464,3 +464,48 @@ fn a_schema_that_only_refers_to_itself_is_refused_in_little_memory() {
     });
     assert!(peak < 1 << 20, "{peak}");
 }
+
+#[test]
+fn a_call_that_is_missing_empty_or_late_is_an_error() {
+    let function = json!({ "name": "rm", "parameters": { "required": ["path"] } });
+    let request = json!({ "tools": [{ "type": "function", "function": function }] });
+    let calling = |arguments| [json!({ "tool_calls": [call(0, "rm", arguments)] })];
+    assert!(filtered(&request, &calling(r#"{"path":"a"}"#), "tool_calls").is_ok());
+    assert!(filtered(&request, &calling(""), "tool_calls").is_err());
+    assert!(filtered(&request, &[], "tool_calls").is_err());
+
+    let mut filter = translated(Api::Chat, &request).take_filter();
+    let mut pass =
+        |choice: Value| filter.event(json!({ "choices": [choice] }).to_string().as_bytes());
+    assert!(pass(json!({ "delta": {}, "finish_reason": "stop" })).is_ok());
+    assert!(pass(json!({ "delta": calling("{")[0] })).is_err());
+}
+
+#[test]
+fn a_schema_in_the_wrong_place_and_several_choices_in_ollamas_api_are_refused() {
+    let unwrapped = json!({ "type": "json_schema", "json_schema": { "type": "object" } });
+    let as_text = json!({ "type": "json_schema", "json_schema": { "schema": "{}" } });
+    for (api, field, value) in [
+        (Api::Chat, "response_format", unwrapped),
+        (Api::Chat, "response_format", as_text),
+        (
+            Api::Messages,
+            "output_config",
+            json!({ "format": { "type": "json_object" } }),
+        ),
+        (Api::OllamaChat, "n", json!(2)),
+    ] {
+        assert_eq!(refused(&translated(api, &json!({ field: value }))), [field]);
+    }
+}
+
+#[test]
+fn what_has_nothing_to_act_on_and_an_offered_tools_loose_reference_pass() {
+    let abilities = Abilities {
+        reasoning: Reasoning::Never,
+        ..Abilities::default()
+    };
+    let function = json!({ "name": "f", "parameters": { "properties": { "pet": { "$ref": "#/components/Pet" } } } });
+    let request = json!({ "think": false, "do_sample": false, "temperature": 0, "tools": [{ "function": function }] });
+    assert_eq!(translated_for(abilities, Api::Chat, &request).refusals, []);
+}

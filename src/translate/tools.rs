@@ -144,14 +144,12 @@ fn parameters_of(function: &Value) -> Value {
 
 fn force_by_schema(request: &mut Request, functions: &[&Value]) {
     for function in functions {
-        let parameters = parameters_of(function);
-        if formats::is_hard_to_enforce(&parameters)
-            && let Ok(schema) = Schema::compile(&parameters)
-        {
+        if let Some(schema) = Schema::of_doubtful_keywords(&parameters_of(function)) {
             request
                 .promises
                 .calls
-                .insert(text(&function["name"]).into(), schema);
+                .entry(text(&function["name"]).into())
+                .or_insert(schema);
         }
     }
     let (schema, instruction, form) = match functions {

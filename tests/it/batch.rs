@@ -85,7 +85,6 @@ fn lines_that_name_no_model_go_to_the_one_that_is_chosen() {
 }
 
 #[test]
-#[ignore = "scripts/test --full"]
 fn on_slurm_a_batch_outlasts_three_kills_and_a_walltime() {
     let world = World::slurm();
     // The kills must be over before the renewal: one that cuts a submission short is followed by minutes of looking for

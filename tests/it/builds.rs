@@ -65,7 +65,10 @@ fn the_archive_and_the_wheel_put_other_machines_agents_beside_the_command() {
 /// Starts the stand-in with the last release, and returns its URL and its key.
 fn serve_with_last_release(world: &World, options: &str) -> (String, Value) {
     let arguments = shlex::split(&format!("serve --detach {}", world.stand_in(options))).unwrap();
-    let url = world.command(built("released/bin/llmjob")).args(arguments).ok();
+    let url = world
+        .command(built("released/bin/llmjob"))
+        .args(arguments)
+        .ok();
     (url, world.llmjob("env --json").json())
 }
 
@@ -76,14 +79,19 @@ fn serves_again_in_a_new_job(world: &World) {
     assert_eq!(world.llmjob("env --json").json(), variables);
     http::assert_answers(&url);
     let jobs = world.status()["jobs"].take();
-    assert_eq!(json!([jobs[0]["state"], jobs[1]["state"], jobs[2]]), json!(["ended", "running", null]));
+    assert_eq!(
+        json!([jobs[0]["state"], jobs[1]["state"], jobs[2]]),
+        json!(["ended", "running", null])
+    );
     world.llmjob("stop").ok();
     world.assert_ended("stopped");
 }
 
 #[test]
 #[ignore = "scripts/test --full"]
-fn a_job_of_the_last_release_is_replaced() { serves_again_in_a_new_job(&World::local()); }
+fn a_job_of_the_last_release_is_replaced() {
+    serves_again_in_a_new_job(&World::local());
+}
 
 #[test]
 #[ignore = "scripts/test --full"]

@@ -28,7 +28,14 @@ fn an_eval_of_env_that_fails_says_so_and_leads_every_client_nowhere() {
     let world = World::local();
     world.serve("--name lab");
     world.llmjob("stop lab").ok();
-    for (arguments, quote) in [("lab", "\""), ("lab", ""), ("lba", "\""), ("lab --no-such-flag", "\"")] { let script = format!("eval {quote}$({LLMJOB} env {arguments}){quote}; echo $?; {PRINT_VARIABLES}");
+    for (arguments, quote) in [
+        ("lab", "\""),
+        ("lab", ""),
+        ("lba", "\""),
+        ("lab --no-such-flag", "\""),
+    ] {
+        let script =
+            format!("eval {quote}$({LLMJOB} env {arguments}){quote}; echo $?; {PRINT_VARIABLES}");
         let printed = world
             .command("sh")
             .args(["-c", &script])
@@ -82,13 +89,19 @@ fn run_leaves_no_process_that_ignores_term_or_has_lost_its_parent() {
     assert_eq!(world.processes(), []);
 
     fs::remove_file(world.path("home/started")).unwrap();
-let killed = world.spawn(&format!("run {} -- sh -c 'stubborn & wait'", world.stand_in("--linger 1s")));
-wait_until("the command to start", || fs::exists(world.path("home/started")).unwrap());
-killed.signal(Signal::KILL);
-world.assert_released();
-world.wait_for("ended");
+    let killed = world.spawn(&format!(
+        "run {} -- sh -c 'stubborn & wait'",
+        world.stand_in("--linger 1s")
+    ));
+    wait_until("the command to start", || {
+        fs::exists(world.path("home/started")).unwrap()
+    });
+    killed.signal(Signal::KILL);
+    world.assert_released();
+    world.wait_for("ended");
 
-let finished = world.llmjob(&format!(
+    let finished = world
+        .llmjob(&format!(
             "run {} -- sh -c '(sleep 600 >/dev/null 2>&1 &); exit 7'",
             world.stand_in("")
         ))
@@ -116,11 +129,14 @@ fn a_table_is_no_more_readable_than_its_input_or_than_it_was() {
     assert_eq!(mode(&world, "home/open.csv"), 0o600);
 
     world.write("home/prompt.txt", "say {text}");
-chmod(&world, "home/prompt.txt", 0o600);
-world.llmjob("batch in.csv -o asked.csv --endpoint m --prompt-file prompt.txt").ok();
-assert_eq!(mode(&world, "home/asked.csv.about.json"), 0o600);
+    chmod(&world, "home/prompt.txt", 0o600);
+    world
+        .llmjob("batch in.csv -o asked.csv --endpoint m --prompt-file prompt.txt")
+        .ok();
+    assert_eq!(mode(&world, "home/asked.csv.about.json"), 0o600);
 
-chmod(&world, "home/in.csv", 0o600); run("out.csv", "");
+    chmod(&world, "home/in.csv", 0o600);
+    run("out.csv", "");
     world.llmjob("status --html report.html").ok();
     for name in [
         "out.csv",

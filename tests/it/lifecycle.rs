@@ -16,7 +16,7 @@ on_every_target!(
     jobs_are_found_and_stopped_when_the_local_state_is_gone,
     an_engine_that_keeps_crashing_releases_the_job_and_shows_its_log,
     an_idle_endpoint_gives_its_job_back_and_wakes_only_for_inference;
-    real_sdk_clients_lose_nothing_through_a_preemption
+    python_clients_lose_nothing_through_a_preemption
 );
 
 fn stop_finishes_what_is_in_flight_and_leaves_nothing(world: &World) {
@@ -273,7 +273,7 @@ fn an_idle_endpoint_gives_its_job_back_and_wakes_only_for_inference(world: &Worl
     );
 }
 
-fn real_sdk_clients_lose_nothing_through_a_preemption(world: &World) {
+fn python_clients_lose_nothing_through_a_preemption(world: &World) {
     let partition = if let Cluster::Slurm(_) = world.cluster {
         "-p preempt"
     } else {

@@ -306,7 +306,6 @@ fn on_slurm_ranks_that_hang_at_the_rendezvous_are_restarted() {
 }
 
 #[test]
-#[ignore = "scripts/test --full"]
 fn on_slurm_no_process_outlives_a_killed_head_a_cancelled_step_or_the_walltime() {
     let world = World::slurm();
     let model = model_in(&world, json!({}));

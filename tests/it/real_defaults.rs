@@ -190,6 +190,45 @@ fn a_chat_model_embeds_when_it_is_served_for_that() {
 }
 
 #[test]
+fn llamacpps_own_route_and_grammars_constrain_or_are_refused() {
+    let world = World::local();
+    let _turn = engine_turn();
+    world.provide("llamacpp");
+    let url = world.serve_models(&format!(
+        "{} --on local --cpus 1 --context 256",
+        testbed("models/chat.gguf")
+    ));
+    let schema = json!({ "type": "string", "pattern": r"^\d{5}$" });
+    let (_, answer) = http::post(
+        &url,
+        "/completion",
+        &json!({ "prompt": "A postcode:", "n_predict": 20, "json_schema": schema }),
+    );
+    let zip: String = serde_json::from_str(answer["content"].as_str().unwrap()).unwrap();
+    assert!(zip.len() == 5 && zip.parse::<u32>().is_ok(), "{zip}");
+
+    assert_eq!(
+        http::content(
+            &url,
+            json!({ "grammar": "root ::= word\nword ::= \"yes\"" })
+        ),
+        "yes"
+    );
+    for grammar in [
+        r"root ::= \d{5}",
+        "root ::= \"open",
+        "root ::= missing",
+        "start ::= \"a\"",
+    ] {
+        let (status, answer) = http::chat(&url, json!({ "grammar": grammar }));
+        assert!(
+            status == 400 && answer.to_string().contains("grammar"),
+            "{grammar}: {answer}"
+        );
+    }
+}
+
+#[test]
 fn about_json_is_enough_for_a_methods_section() {
     let world = World::local();
     let _turn = engine_turn();

@@ -158,7 +158,6 @@ fn streams_survive_kills(engine: &str, kills: usize) -> usize {
 }
 
 #[test]
-#[ignore = "scripts/test --full"]
 fn streams_survive_three_kills() {
     for engine in ["llamacpp", "ollama"] {
         assert!(streams_survive_kills(engine, 3) >= 2);

@@ -469,13 +469,11 @@ fn check_the_answers_own_fields(url: &str) -> Result<(), String> {
 }
 
 #[test]
-#[ignore = "scripts/test --full"]
 fn llamacpp_obeys_or_refuses_as_the_page_says() {
     every_cell_holds("llamacpp", 0);
 }
 
 #[test]
-#[ignore = "scripts/test --full"]
 fn ollama_obeys_or_refuses_as_the_page_says() {
     every_cell_holds("ollama", 1);
 }

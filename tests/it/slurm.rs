@@ -309,15 +309,24 @@ fn files_of_one_name_are_pushed_and_served_as_different_models() {
     world.write("home/runA/model.gguf", weights::gguf(6000));
     serve("runA").fails(1, &["models push"]);
 
-// The same spelling means another file in another folder.
-world.write("home/other/runB/model.gguf", weights::gguf(5000));
-let elsewhere = world.path("home/other");
-world.llmjob("models push ./runB/model.gguf --on cluster").current_dir(&elsewhere).fails(1, &["has been pushed from"]);
-fs::remove_file(world.path("home/other/runB/model.gguf")).unwrap();
-serve("runB").current_dir(&elsewhere).fails(1, &["has been pushed from"]);
+    // The same spelling means another file in another folder.
+    world.write("home/other/runB/model.gguf", weights::gguf(5000));
+    let elsewhere = world.path("home/other");
+    world
+        .llmjob("models push ./runB/model.gguf --on cluster")
+        .current_dir(&elsewhere)
+        .fails(1, &["has been pushed from"]);
+    fs::remove_file(world.path("home/other/runB/model.gguf")).unwrap();
+    serve("runB")
+        .current_dir(&elsewhere)
+        .fails(1, &["has been pushed from"]);
 
-world.llmjob("models rm ./runB/model.gguf --on cluster").ok();
-world.llmjob("serve model.gguf --on cluster --port auto --detach").fails(1, &["differs", "models push"]);
+    world
+        .llmjob("models rm ./runB/model.gguf --on cluster")
+        .ok();
+    world
+        .llmjob("serve model.gguf --on cluster --port auto --detach")
+        .fails(1, &["differs", "models push"]);
 }
 
 #[test]

@@ -121,23 +121,32 @@ fn a_cell_is_never_taken_for_the_header_nor_a_fence_for_a_row() {
     batch(&world, "words.csv -o out.csv --prompt 'say {word}'").fails(2, &["no column", "Word"]);
 
     for header in ["Term,2024", "Term, Class", "review text,2nd rating"] {
-    world.write("home/words.csv", format!("{header}\nword,noun\ncat,noun\n"));
-    batch(&world, "words.csv -o out.csv --prompt 'say {word}'").fails(2, &["no column", "--skip-rows 1"]);
-}
+        world.write("home/words.csv", format!("{header}\nword,noun\ncat,noun\n"));
+        batch(&world, "words.csv -o out.csv --prompt 'say {word}'")
+            .fails(2, &["no column", "--skip-rows 1"]);
+    }
 
-for pasted in ["```csv\ntext\na\n```\n", "text,n\n\"a\",1\n```,\n"] {
-    world.write("home/pasted.csv", pasted);
-    batch(&world, "pasted.csv -o out.csv --prompt 'say {text}'").fails(2, &["Markdown"]);
-}
-world.write("home/waves.csv", "text\n~~~~~~\n");
-batch(&world, "waves.csv -o out.csv --prompt 'say {text}'").ok();
+    for pasted in ["```csv\ntext\na\n```\n", "text,n\n\"a\",1\n```,\n"] {
+        world.write("home/pasted.csv", pasted);
+        batch(&world, "pasted.csv -o out.csv --prompt 'say {text}'").fails(2, &["Markdown"]);
+    }
+    world.write("home/waves.csv", "text\n~~~~~~\n");
+    batch(&world, "waves.csv -o out.csv --prompt 'say {text}'").ok();
 }
 
 #[test]
 fn a_late_cell_in_an_unnamed_column_is_kept_and_a_short_row_is_noted() {
     let world = served();
-    world.write("home/in.csv", format!("id,text,\n{}2,b,note\n3\n", "1,a,\n".repeat(60)));
-    assert_has(&batch(&world, "in.csv -o out.csv --prompt 'say {id}'").outcome().stderr, &["line 63 ", "fewer cells"]);
+    world.write(
+        "home/in.csv",
+        format!("id,text,\n{}2,b,note\n3\n", "1,a,\n".repeat(60)),
+    );
+    assert_has(
+        &batch(&world, "in.csv -o out.csv --prompt 'say {id}'")
+            .outcome()
+            .stderr,
+        &["line 63 ", "fewer cells"],
+    );
     assert_has(&world.read("home/out.csv"), &["\n2,b,note,2,stop,\n"]);
 }
 
@@ -195,9 +204,12 @@ fn a_system_message_is_filled_in_where_it_names_a_column() {
         system.replace("{language}", "Welsh")
     );
 
-    world.llmjob("batch in.csv -o out.csv --prompt {text} --dry-run --system {langauge}").fails(2, &["no column \"langauge\""]);
+    world
+        .llmjob("batch in.csv -o out.csv --prompt {text} --dry-run --system {langauge}")
+        .fails(2, &["no column \"langauge\""]);
 
-world.write("home/plain.jsonl",
+    world.write(
+        "home/plain.jsonl",
         r#"{"prompt": "cat", "system": "Be brief"}"#,
     );
     let request = world
@@ -296,9 +308,11 @@ fn answers_from_other_weights_are_neither_kept_nor_mixed_in() {
         "./m.gguf --on local --parallel 1 --env NOTES={}",
         world.path("notes")
     ));
-    let mut run = world.spawn("batch in.jsonl -o mixed.jsonl --endpoint m --prompt {text}");
-    wait_until("its first answer", || {
-        world.status()["models"][0]["counts"]["tokens_out"] == 1
+    let line = "batch in.jsonl -o mixed.jsonl --endpoint m --prompt {text}";
+    world.llmjob(&format!("{line} --limit 1")).ok();
+    let mut run = world.spawn(line);
+    wait_until("its next request", || {
+        world.status()["models"][0]["counts"]["requests"].as_u64() > Some(1)
     });
     world.llmjob("set m --remove m --add m=./other.gguf").ok();
     world.write("notes/go", "");
@@ -317,6 +331,9 @@ fn an_engine_is_not_restarted_on_other_weights_than_its_answers_name() {
     world.write("home/m.gguf", weights::gguf(4096));
     world.serve_models("./m.gguf --on local");
     world.write("home/m.gguf", weights::gguf(8192));
-    world.kill("-9", |line| line.split(' ').next().unwrap().ends_with("/llama-server"));
-    assert_has(&world.assert_ended("failed").to_string(), &["have changed"]);
+    world.kill("-9", |line| {
+        line.split(' ').next().unwrap().ends_with("/llama-server")
+    });
+    world.assert_ended("failed");
+    assert_has(&world.llmjob("status").ok(), &["weights have changed"]);
 }

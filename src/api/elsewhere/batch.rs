@@ -193,7 +193,7 @@ impl OpenBatch {
     /// Waits for the batch to end. It is an error if any line is then left without a result.
     async fn fetch(&mut self, there: &There, progress: impl Fn(Counts)) -> Result<()> {
         let last = there.follow(progress).await?;
-        let readers = Readers::of([&self.batch.input, self.results_path()]);
+        let readers = self.batch.readers().and(self.results_path());
         let results = there
             .get(&self.results_there(), self.results_path(), readers)
             .await?;

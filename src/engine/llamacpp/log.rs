@@ -3,7 +3,8 @@
 use crate::engine::Placement;
 
 /// Warnings and errors with these words go on to quote a request or an answer. The client gets the same words.
-const QUOTING: [&str; 9] = [
+const QUOTING: [&str; 10] = [
+    "unable to match sampler",
     "got exception",
     "got another exception",
     "send_error",
@@ -36,7 +37,7 @@ impl Log {
         let mut words = line.split(' ');
         let has_time = words
             .next()
-            .is_some_and(|time| time.starts_with(|c: char| c.is_ascii_digit()));
+            .is_some_and(|time| time.split('.').flat_map(str::parse::<u32>).count() == 4);
         let level = words
             .next()
             .filter(|level| has_time && ["D", "I", "W", "E"].contains(level));

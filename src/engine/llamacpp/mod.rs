@@ -2,6 +2,7 @@
 
 pub(super) mod architectures;
 mod fields;
+mod grammar;
 pub(super) mod host_memory;
 mod log;
 mod requests;

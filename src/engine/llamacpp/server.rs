@@ -10,6 +10,7 @@ use http::{Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
 
+use super::grammar;
 use super::log::Log;
 use super::slots::{Booking, Slots};
 use super::{host_memory, requests};
@@ -32,6 +33,8 @@ pub(super) struct LlamaServer {
     load: Load,
     log: Mutex<Log>,
     slots: Slots,
+    /// The last grammar that was seen to parse.
+    sound_grammar: Mutex<String>,
 }
 
 impl LlamaServer {
@@ -42,6 +45,7 @@ impl LlamaServer {
             launch,
             load,
             log: Mutex::default(),
+            sound_grammar: Mutex::default(),
         })
     }
 
@@ -99,6 +103,35 @@ impl LlamaServer {
             (ours.get(name)?.as_f64()? as f32 != value as f32).then_some(value)
         });
         users.or(self.load.sampling)
+    }
+
+    /// Returns the client's error, if its constraint would be ignored.
+    async fn check_constraints(
+        &self,
+        request: &mut Request<Bytes>,
+        client: &Client,
+    ) -> Result<Option<ApiError>> {
+        let is_own_route = !request.uri().path().starts_with("/v1/");
+        if !is_own_route && memchr::memmem::find(request.body(), b"\"grammar\"").is_none() {
+            return Ok(None);
+        }
+        let mut fields = Fields::parse(request.body()).unwrap_or_default();
+        if is_own_route && fields.has("json_schema") {
+            if let Err(refusal) = grammar::rewrite_schema(&mut fields) {
+                return Ok(Some(refusal));
+            }
+            *request.body_mut() = fields.to_bytes();
+        }
+        let given: String = fields.get("grammar").unwrap_or_default();
+        if given.is_empty() || given == *lock(&self.sound_grammar) {
+            return Ok(None);
+        }
+        let _booking = self.slots.book_any();
+        if !grammar::parses(&given, client).await? {
+            return Ok(Some(ApiError::invalid("llama.cpp cannot parse this `grammar`: it must be GBNF, with a rule called root").of_field("grammar")));
+        }
+        *lock(&self.sound_grammar) = given;
+        Ok(None)
     }
 
     /// `None` for a request that touches no slot.
@@ -354,6 +387,9 @@ impl Server for LlamaServer {
         owner: CacheOwner,
     ) -> Result<Response<Body>> {
         if let Err(refusal) = self.adapt(&mut request) {
+            return Ok(refusal.into_response());
+        }
+        if let Some(refusal) = self.check_constraints(&mut request, client).await? {
             return Ok(refusal.into_response());
         }
         let mut booking = self.book_slot(&mut request, owner);

@@ -76,12 +76,14 @@ impl Slots {
                 .all(|name| fields.get::<f64>(name) <= Some(1.0));
 
         let mut table = lock(&self.0);
-        let position = table.choose(owner, &prompt).filter(|_| takes_one_slot);
+        let chosen = table.choose(owner, &prompt);
+        let position = chosen.filter(|_| takes_one_slot);
         let holder = position.and_then(|at| table.slots[at].holds.as_ref());
         if holder.is_none_or(|(holder, _)| *holder != owner) {
             fields.set("cache_prompt", &false);
         }
-        fields.set("id_slot", &position.map_or(-1, |at| at as i64));
+        // Left to itself it takes the slot with the most similar prompt, and its answer tells which that was.
+        fields.set("id_slot", &chosen.map_or(-1, |at| at as i64));
         self.booking(&mut table, position, (owner, prompt))
     }
 
@@ -214,5 +216,17 @@ mod tests {
         drop(unplaced);
         assert_eq!(ask(&slots, ADA, "a secret", TOKEN), (0, false));
         assert_eq!(ask(&slots, ADA, "a secret", TOKEN), (0, true));
+    }
+
+    #[test]
+    fn a_request_for_several_answers_is_not_drawn_to_a_similar_prompt() {
+        let slots = Slots::new(2);
+        ask(&slots, ADA, "a secret", TOKEN);
+        let mut fields = Fields::parse(&r#"{"prompt": "a secret", "n_cmpl": 2}"#.into()).unwrap();
+        slots.book(BEN, &mut fields);
+        assert_eq!(
+            (fields.get("id_slot"), fields.get("cache_prompt")),
+            (Some(1), Some(false))
+        );
     }
 }

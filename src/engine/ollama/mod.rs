@@ -170,7 +170,6 @@ impl Definition for Ollama {
     fn quirks(&self) -> Quirks {
         Quirks {
             must_be_asked_for_usage: true,
-            
         }
     }
 

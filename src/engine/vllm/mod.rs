@@ -226,7 +226,6 @@ impl Definition for Vllm {
     fn quirks(&self) -> Quirks {
         Quirks {
             must_be_asked_for_usage: true,
-            ..Quirks::default()
         }
     }
 

@@ -15,6 +15,7 @@ use tokio::io::AsyncRead;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::io::ReaderStream;
 
+use super::BUFFER;
 use crate::openai::ApiError;
 
 const LARGEST_BODY: usize = 64 << 20;

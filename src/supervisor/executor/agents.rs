@@ -48,7 +48,9 @@ impl Executor<'_> {
                 });
             } else if let Some(follower) = self.followers.get(&job.id) {
                 follower.update(address.job);
-            } else if job.speaks_our_protocol() { let watch = Watch { job: job.id,
+            } else if job.speaks_our_protocol() {
+                let watch = Watch {
+                    job: job.id,
                     minds_queries: connection.features.minds_queries,
                     transport: connection.transport,
                     identity: self.keys.supervisor.clone(),

@@ -29,7 +29,7 @@ pub(super) struct Follower {
 /// What it takes to watch one agent.
 pub(super) struct Watch {
     pub job: JobId,
-    
+
     pub transport: Arc<dyn Transport>,
     pub minds_queries: bool,
     pub identity: Identity,

@@ -475,8 +475,10 @@ impl<'a> Executor<'a> {
         self.publisher.gateway.queue.set(routes);
         self.publisher.record.plan = Some(self.plan.clone());
         self.saved_at = Instant::now();
-if state != self.publisher.record.status.state { self.job_log.flush().await; }
-let saved = self.publisher.announce(state, detail).await;
+        if state != self.publisher.record.status.state {
+            self.job_log.flush().await;
+        }
+        let saved = self.publisher.announce(state, detail).await;
         if let Err(error) = &saved {
             self.publisher.warn_once(&format!("{error:#}"));
         }

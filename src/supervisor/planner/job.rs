@@ -174,7 +174,9 @@ impl Job {
     }
 
     /// Otherwise another build started it, and all that can be done with it is to release it.
-pub fn speaks_our_protocol(&self) -> bool { self.protocol == PROTOCOL }
+    pub fn speaks_our_protocol(&self) -> bool {
+        self.protocol == PROTOCOL
+    }
 
     /// Whether it cannot become what its chain now is, so that a successor must.
     pub(super) fn is_outdated(&self, spec: &ChainSpec) -> bool {

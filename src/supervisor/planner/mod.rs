@@ -363,9 +363,16 @@ impl Planner {
             actions.extend(self.follow_amendments(traffic, now));
         }
         if self.stop.is_none() && self.is_informed() {
-// One that is ending is left to tell why, since it may have been cancelled.
-let is_foreign = |job: &Job| job.is_kept() && !job.speaks_our_protocol() && job.phase != Phase::Ending;
-self.release(is_foreign, Duration::ZERO, "another build of llmjob started it", now);
+            // One that is ending is left to tell why, since it may have been cancelled.
+            let is_foreign = |job: &Job| {
+                job.is_kept() && !job.speaks_our_protocol() && job.phase != Phase::Ending
+            };
+            self.release(
+                is_foreign,
+                Duration::ZERO,
+                "another build of llmjob started it",
+                now,
+            );
             for chain in Vec::from_iter(self.chains.keys().copied()) {
                 actions.extend(self.keep_served(chain, traffic, now));
             }

@@ -64,7 +64,9 @@ impl Planner {
     fn may_submit(&self, id: ChainId, now: Timestamp) -> bool {
         let is_on_its_way = |job: &Job| {
             let is_leaving_its_gpus = !job.speaks_our_protocol() && !job.has_ended();
-job.chain == id && (is_leaving_its_gpus || matches!(job.phase, Phase::Submitting | Phase::Unconfirmed { .. }))
+            job.chain == id
+                && (is_leaving_its_gpus
+                    || matches!(job.phase, Phase::Submitting | Phase::Unconfirmed { .. }))
         };
         self.chains
             .get(&id)
@@ -159,7 +161,7 @@ job.chain == id && (is_leaving_its_gpus || matches!(job.phase, Phase::Submitting
                 job.phase = Phase::Submitting;
                 job.submitted_at = now;
                 job.seen_at = now;
-                
+
                 job.walltime = job.walltime.into_iter().chain(wanted).min();
                 actions.push(Action::Submit(job.id));
             }

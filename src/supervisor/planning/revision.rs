@@ -259,12 +259,7 @@ impl Planning<'_> {
         let (Some(devices), Some(pool)) = (&terms.devices, layout.pools.get_mut(&self.pool)) else {
             return terms.offer.clone();
         };
-        if !situation
-            .plan
-            .planner
-            .jobs()
-            .any(|job| job.is_kept())
-        {
+        if !situation.plan.planner.jobs().any(|job| job.is_kept()) {
             let unknown: Vec<_> = devices
                 .iter()
                 .filter(|device| !pool.gpu_ids.contains(&device.id))

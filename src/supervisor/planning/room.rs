@@ -79,30 +79,26 @@ impl Jobs<'_> {
 
     /// Whether each job of the group has `bytes` to spare for each of its instances.
     fn have_host_memory(&self, layout: &Layout, group: GroupId, bytes: u64) -> bool {
-        self.of_group(layout, group)
-            
-            .all(|(template, job)| {
-                let nodes = self.usage.get(&job.id).into_iter().flat_map(Usage::by_node);
-                let usage = nodes.max_by_key(|node| node.memory);
-                let limit = usage
-                    .and_then(|usage| usage.memory_limit)
-                    .or(job.resources.mem.map(|size| size.0));
-                let members = template
-                    .replicas()
-                    .filter_map(|(_, model)| layout.member(model));
-                let estimated: u64 = members
-                    .map(|member| member.host_memory + ENGINE_MEMORY)
-                    .sum();
-                let used = estimated.max(usage.and_then(|usage| usage.memory).unwrap_or(0));
-                let instances = template
-                    .instances
-                    .iter()
-                    .filter(|instance| instance.group == group)
-                    .count() as u64;
-                limit.is_none_or(|limit| {
-                    used.saturating_add(bytes.saturating_mul(instances)) <= limit
-                })
-            })
+        self.of_group(layout, group).all(|(template, job)| {
+            let nodes = self.usage.get(&job.id).into_iter().flat_map(Usage::by_node);
+            let usage = nodes.max_by_key(|node| node.memory);
+            let limit = usage
+                .and_then(|usage| usage.memory_limit)
+                .or(job.resources.mem.map(|size| size.0));
+            let members = template
+                .replicas()
+                .filter_map(|(_, model)| layout.member(model));
+            let estimated: u64 = members
+                .map(|member| member.host_memory + ENGINE_MEMORY)
+                .sum();
+            let used = estimated.max(usage.and_then(|usage| usage.memory).unwrap_or(0));
+            let instances = template
+                .instances
+                .iter()
+                .filter(|instance| instance.group == group)
+                .count() as u64;
+            limit.is_none_or(|limit| used.saturating_add(bytes.saturating_mul(instances)) <= limit)
+        })
     }
 }
 

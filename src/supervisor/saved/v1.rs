@@ -14,6 +14,7 @@ use super::v2;
 use crate::config::{self, DesiredState, Layer};
 use crate::engine::{Engine, EngineOptions};
 use crate::error::{Context, Error, Result};
+use crate::gpu;
 use crate::os::process::Process;
 use crate::scheduler::{Cause, Features, StoreAccess, Target};
 use crate::supervisor::layout::{Group, Instance, JobTemplate, Layout, Member, Pool, SPARE_MEMORY};
@@ -24,7 +25,6 @@ use crate::types::{
     ChainId, Ending, GroupId, Isolation, JobId, Listen, ModelId, PoolId, Reference, ReplicaId,
     Resources, Tariff, Vendor,
 };
-use crate::gpu;
 
 const POOL: PoolId = PoolId(0);
 const GROUP: GroupId = GroupId(0);

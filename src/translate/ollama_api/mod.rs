@@ -41,6 +41,7 @@ pub(super) const OWN_RULES: &[Rule] = &[
         "Images are refused for a model that cannot see",
         check_images,
     ),
+    shared::ROLES,
     Rule::translate(
         &["tools"],
         "Refused for a model that takes none",
@@ -151,6 +152,7 @@ pub(super) fn restate(request: &mut Request) -> Restater {
             return Restater::new(writer);
         }
     }
+    chat::refuse_several_choices(request);
     restate_settings(&asked, request);
     Restater::new(writer)
 }

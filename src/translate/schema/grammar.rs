@@ -4,8 +4,11 @@
 use serde_json::Value;
 
 use super::pattern::{self, MAX_REPETITIONS};
-use super::references::Definitions;
+use super::references::{self, Definitions};
 use super::{Keywords, has_keyword, visit};
+
+/// An offered tool's patterns go in the prompt as they are rewritten.
+const MAX_SHOWN_PATTERN: usize = 500;
 
 const UPPER_BOUNDS: [&str; 2] = ["maxLength", "maxItems"];
 const LOWER_BOUNDS: [&str; 2] = ["minLength", "minItems"];
@@ -31,15 +34,18 @@ pub(in crate::translate) fn for_answer(schema: &Value) -> Result<Value, String> 
     Ok(rewritten)
 }
 
-/// For a tool that is only offered. A pattern that cannot be enforced is told to the model instead.
+/// For a tool that is only offered. A pattern that cannot be enforced is told to the model instead, and a `$ref` that
+/// leads nowhere allows any value.
 pub(in crate::translate) fn for_offered_tool(schema: &Value) -> Result<Value, String> {
-    let mut rewritten = with_plain_references(schema)?;
+    let mut rewritten = with_plain_references(&references::without_dangling(schema)?)?;
     visit(&mut rewritten, &mut |keywords| {
         remove_large(keywords, &[UPPER_BOUNDS, LOWER_BOUNDS].concat());
         let Some(Value::String(source)) = keywords.get_mut("pattern") else {
             return Ok(());
         };
-        if let Ok(pattern) = pattern::for_grammar(source) {
+        if let Ok(pattern) = pattern::for_grammar(source)
+            && pattern.len() <= MAX_SHOWN_PATTERN
+        {
             *source = pattern;
             return Ok(());
         }

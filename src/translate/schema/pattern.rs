@@ -20,24 +20,66 @@ const ESCAPED: [(char, char); 5] = [
     ('\t', 't'),
 ];
 
-pub(super) fn parse(source: &str) -> Result<Hir, String> {
-    // In a schema, digits and word characters are ASCII.
-    let mut ascii = String::new();
-    let mut characters = source.chars();
-    while let Some(character) = characters.next() {
-        if character != '\\' {
-            ascii.push(character);
-            continue;
-        }
-        match characters.next() {
-            Some('d') => ascii += "[0-9]",
-            Some('D') => ascii += "[^0-9]",
-            Some('w') => ascii += "[0-9A-Za-z_]",
-            Some('W') => ascii += "[^0-9A-Za-z_]",
-            other => ascii.extend(['\\'].into_iter().chain(other)),
-        }
+/// A longer one would take the engine seconds to compile.
+const MAX_GRAMMAR_PATTERN: usize = 64 << 10;
+
+/// Respells ECMAScript's syntax, in which digits and word characters are ASCII, and more punctuation is plain text.
+pub(super) fn with_plain_syntax(source: &str) -> String {
+    let mut plain = String::new();
+    let mut is_in_class = false;
+    let mut follows_shorthand = false;
+    let mut rest = source;
+    while let Some(character) = rest.chars().next() {
+        let token_length = match character {
+            '\\' if rest.starts_with("\\p{")
+                || rest.starts_with("\\P{")
+                || rest.starts_with("\\u{") =>
+            {
+                rest.find('}').map_or(rest.len(), |end| end + 1)
+            }
+            '\\' => 1 + rest[1..].chars().next().map_or(0, char::len_utf8),
+            '{' if !is_in_class => count_length(rest).unwrap_or(1),
+            _ => character.len_utf8(),
+        };
+        let (token, after) = rest.split_at(token_length);
+        rest = after;
+        let is_by_shorthand = follows_shorthand || is_shorthand(rest.get(..2).unwrap_or_default());
+        plain += match (token, is_in_class) {
+            ("\\d", true) => "0-9",
+            ("\\w", true) => "0-9A-Za-z_",
+            ("\\d", false) => "[0-9]",
+            ("\\w", false) => "[0-9A-Za-z_]",
+            ("\\D", _) => "[^0-9]",
+            ("\\W", _) => "[^0-9A-Za-z_]",
+            ("-", true) if is_by_shorthand => "\\-",
+            ("[", true) => "\\[",
+            ("&", true) => "\\x26",
+            ("~", true) => "\\x7E",
+            ("{", false) => "\\{",
+            ("}", false) => "\\}",
+            _ => token,
+        };
+        follows_shorthand = is_shorthand(token);
+        is_in_class = token == "[" || (is_in_class && token != "]");
     }
-    regex_syntax::parse(&ascii).map_err(|error| {
+    plain
+}
+
+fn is_shorthand(token: &str) -> bool {
+    ["\\d", "\\w", "\\s", "\\D", "\\W", "\\S"].contains(&token)
+}
+
+/// Of the `{2}` or `{2,5}` with which a text starts.
+fn count_length(text: &str) -> Option<usize> {
+    let inside = text.get(1..)?;
+    let length = inside.find(|c: char| !c.is_ascii_digit() && c != ',')?;
+    let is_count =
+        inside.starts_with(|c: char| c.is_ascii_digit()) && inside[length..].starts_with('}');
+    is_count.then_some(length + 2)
+}
+
+pub(super) fn parse(source: &str) -> Result<Hir, String> {
+    regex_syntax::parse(&with_plain_syntax(source)).map_err(|error| {
         let error = error.to_string();
         let reason = error.rsplit("error: ").next().unwrap_or_default();
         unusable(source, reason)
@@ -93,6 +135,9 @@ fn anchored(pattern: &Hir, anchor: Look) -> Hir {
 }
 
 fn write(pattern: &Hir, out: &mut String) -> Result<(), &'static str> {
+    if out.len() > MAX_GRAMMAR_PATTERN {
+        return Err("it is too large");
+    }
     match pattern.kind() {
         HirKind::Empty => {}
         HirKind::Look(_) => {

@@ -41,6 +41,20 @@ pub(super) fn check(root: &Value) -> Result<(), String> {
     })
 }
 
+pub(super) fn without_dangling(root: &Value) -> Result<Value, String> {
+    let mut copy = root.clone();
+    visit(&mut copy, &mut |keywords| {
+        keywords.retain(|keyword, value| {
+            keyword != "$ref"
+                || value
+                    .as_str()
+                    .is_some_and(|reference| target(root, reference).is_ok())
+        });
+        Ok(())
+    })?;
+    Ok(copy)
+}
+
 struct AlternativeCounter<'a> {
     root: &'a Value,
     counts: HashMap<String, usize>,

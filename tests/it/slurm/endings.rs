@@ -66,7 +66,6 @@ fn a_killed_agent_or_a_preemption_ends_an_endpoint_without_for() {
 }
 
 #[test]
-#[ignore = "scripts/test --full"]
 fn real_sdk_clients_lose_nothing_across_a_walltime_of_llama_server() {
     clients_lose_nothing_across_walltimes(1);
 }

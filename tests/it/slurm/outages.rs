@@ -70,7 +70,6 @@ fn a_slow_sbatch_makes_one_job() {
 }
 
 #[test]
-#[ignore = "scripts/test --full"]
 fn a_job_that_arrives_long_after_sbatch_timed_out_is_the_only_one() {
     let world = World::slurm();
     let timed_out =
