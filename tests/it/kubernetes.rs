@@ -38,7 +38,7 @@ fn real_engines_serve_a_model_that_was_pushed_to_a_claim() {
         world
             .llmjob("models rm chat.gguf --claim models --json")
             .json()["models"],
-        json!(["chat.gguf"])
+        json!([testbed("models/chat.gguf")])
     );
 }
 

@@ -65,11 +65,14 @@ fn all_of_a_modelfile_takes_effect_on_either_engine() {
             prompt_tokens(own_system.clone()) < prompt_tokens(json!([own_system[1]])),
             "{engine}"
         );
-        for (path, field) in [("/v1/responses", "input"), ("/v1/messages", "messages")] {
+        for (path, field, limit) in [
+            ("/v1/responses", "input", "max_output_tokens"),
+            ("/v1/messages", "messages", "max_tokens"),
+        ] {
             let (status, reply) = http::post(
                 &url,
                 path,
-                &json!({ "model": "parrot", field: [own_system[1]], "max_tokens": 2, "max_output_tokens": 2 }),
+                &json!({ "model": "parrot", field: [own_system[1]], limit: 2 }),
             );
             let usage = |name: &str| reply["usage"][name].as_u64().unwrap_or(0);
             assert_eq!(
