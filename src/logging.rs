@@ -15,7 +15,7 @@ use crate::os::lock;
 use crate::os::log_writer::{LogFile, LogWriter};
 
 /// Of another program's answer, a log holds this many characters.
-const LONGEST_EXCERPT: usize = 2000;
+const MAX_EXCERPT_LENGTH: usize = 2000;
 
 type Echo = Arc<dyn Fn(&str) + Send + Sync>;
 
@@ -105,7 +105,7 @@ impl io::Write for Events {
 /// As much of a program's answer as belongs in a log. `None` if it said nothing.
 pub(crate) fn excerpt(answer: &str) -> Option<String> {
     let answer = answer.trim();
-    match answer.char_indices().nth(LONGEST_EXCERPT) {
+    match answer.char_indices().nth(MAX_EXCERPT_LENGTH) {
         Some((end, _)) => Some(format!(
             "{}... and {} more bytes",
             &answer[..end],

@@ -35,7 +35,7 @@ pub(crate) fn printed_by(shell: &str, script: &str) -> String {
 /// What tends to break a parser: the edges of number types, separators, and characters of several bytes.
 const SPLINTERS: &str = "0 -1 99999 4294967295 18446744073709551615 1e999 NaN . .. : , ; - = / | |~ ( ) [ ] { } \" \\ \n \r\n \0 é 😀 İ";
 /// A parser may hold this much at once for an input of a few hundred bytes.
-const MOST_MEMORY: usize = 16 << 20;
+const MAX_MEMORY: usize = 16 << 20;
 
 /// Checks that `parse` neither panics nor takes much memory for any of many damaged copies of good `samples`.
 pub(crate) fn withstands_damage<T>(samples: &[&str], parse: impl Fn(&str) -> T) {
@@ -55,7 +55,7 @@ pub(crate) fn withstands_damage<T>(samples: &[&str], parse: impl Fn(&str) -> T) 
     })
     .run(&(any::<Index>(), edits).prop_map(damage), |text| {
         let peak = peak_memory(|| parse(&text));
-        prop_assert!(peak < MOST_MEMORY, "it took {peak} bytes");
+        prop_assert!(peak < MAX_MEMORY, "it took {peak} bytes");
         Ok(())
     });
     outcome.unwrap_or_else(|failure| panic!("{failure}"));

@@ -33,7 +33,7 @@ struct Complaint {
 }
 
 /// A failure, with the output that explains it.
-pub(super) struct Verdict {
+pub(super) struct Diagnosis {
     pub error: Error,
     pub output: String,
 }
@@ -115,7 +115,7 @@ impl Account {
 }
 
 /// Traces a failure of the whole to one rank. The first to exit is often another, which has merely lost that one.
-pub(super) fn trace(accounts: &[Account], error: Error) -> Verdict {
+pub(super) fn trace(accounts: &[Account], error: Error) -> Diagnosis {
     let mut suspects: Vec<_> = accounts
         .iter()
         .filter(|one| !one.blames_another())
@@ -127,7 +127,7 @@ pub(super) fn trace(accounts: &[Account], error: Error) -> Verdict {
     if let Some(first) = failed.min_by_key(|one| one.failed_at()) {
         let cause = first.exit().cloned().unwrap_or(error);
         let complaint = first.complaint().map(|complaint| complaint.tail.clone());
-        return Verdict {
+        return Diagnosis {
             error: cause.during(format!(
                 "rank {} on {} failed first",
                 first.rank, first.node
@@ -136,14 +136,14 @@ pub(super) fn trace(accounts: &[Account], error: Error) -> Verdict {
         };
     }
     match suspects.iter().min_by_key(|one| one.printed_at) {
-        Some(first) => Verdict {
+        Some(first) => Diagnosis {
             error: error.during(format!(
                 "rank {} on {} fell silent first",
                 first.rank, first.node
             )),
             output: first.last_lines(),
         },
-        None => Verdict {
+        None => Diagnosis {
             error,
             output: String::new(),
         },
@@ -166,7 +166,7 @@ mod tests {
                 line => accounts[*rank].note_line(line, Engine::FOR_SEVERAL_NODES),
             }
         }
-        let Verdict { error, output } = trace(&accounts, Error::new("it hangs"));
+        let Diagnosis { error, output } = trace(&accounts, Error::new("it hangs"));
         (error.to_string(), output)
     }
 

@@ -17,8 +17,8 @@ use crate::types::ReplicaSpec;
 use crate::types::units::Span;
 
 /// llama.cpp notices that a client has left only after a second without other business.
-const SHORTEST_PROBE_GAP: Duration = Duration::from_millis(1200);
-const LONGEST_PROBE_GAP: Duration = Duration::from_secs(10);
+const MIN_PROBE_GAP: Duration = Duration::from_millis(1200);
+const MAX_PROBE_GAP: Duration = Duration::from_secs(10);
 
 /// An engine that can take requests.
 pub(super) struct Ready {
@@ -55,11 +55,7 @@ impl Ready {
 
     /// A server can outlive its model by seconds, and fail every request meanwhile. One that is slow to say is alive.
     pub async fn check_alive(&self) -> bool {
-        let placement = timeout(
-            SHORTEST_PROBE_GAP,
-            self.setup.server.placement(&self.client),
-        )
-        .await;
+        let placement = timeout(MIN_PROBE_GAP, self.setup.server.placement(&self.client)).await;
         let is_dead = matches!(placement, Ok(Err(_) | Ok(Placement::Unloaded)));
         self.is_in_doubt.store(is_dead, Relaxed);
         !is_dead
@@ -93,7 +89,7 @@ pub(super) fn judge(spec: &ReplicaSpec, placement: Placement) -> Result<Option<S
 }
 
 fn probe_gap(spec: &ReplicaSpec) -> Duration {
-    (spec.stall / 4).clamp(SHORTEST_PROBE_GAP, LONGEST_PROBE_GAP)
+    (spec.stall / 4).clamp(MIN_PROBE_GAP, MAX_PROBE_GAP)
 }
 
 /// An idle Go or Python runtime uses a little CPU too, so it takes a twentieth of a core on each node to count.

@@ -10,9 +10,9 @@ use crate::os::log_writer::LogWriter;
 use crate::types::units::Size;
 
 const KEPT_LINES: usize = 2000;
-const LONGEST_LINE: usize = 2000;
+const MAX_LINE_LENGTH: usize = 2000;
 /// The job's output lies in the user's quota. Past this it gets nothing more, but for the last lines at the end.
-const LARGEST_OUTPUT: u64 = 4 << 20;
+const MAX_OUTPUT_BYTES: u64 = 4 << 20;
 const LAST_LINES: usize = 100;
 
 #[derive(Clone)]
@@ -60,14 +60,14 @@ impl Log {
     }
 
     pub fn add(&self, line: &str) {
-        let line: String = line.chars().take(LONGEST_LINE).collect();
+        let line: String = line.chars().take(MAX_LINE_LENGTH).collect();
         self.lines.send_modify(|lines| {
-            if lines.written < LARGEST_OUTPUT {
+            if lines.written < MAX_OUTPUT_BYTES {
                 lines.written += line.len() as u64 + 1;
                 self.output.add(line.clone());
             } else if lines.first_withheld.is_none() {
                 lines.first_withheld = Some(lines.count);
-                let limit = Size(LARGEST_OUTPUT).rounded();
+                let limit = Size(MAX_OUTPUT_BYTES).rounded();
                 self.output.add(format!(
                     "llmjob: this output has reached {limit}; `llmjob logs` has the latest lines"
                 ));

@@ -27,7 +27,7 @@ use tokio_util::sync::CancellationToken;
 use self::counter::Counter;
 use self::fleet::Fleet;
 use self::log::Log;
-use self::peers::head::{Peer, Peers, Ties};
+use self::peers::head::{Peer, PeerLinks, Peers};
 use self::replica::Replica;
 use crate::error::{Context, Error, Hint, Result};
 use crate::gpu::{Driver, Inventory};
@@ -205,7 +205,7 @@ async fn lead(
     let path = folder.join(job_files::ADDRESS);
     on_shared_disk(&path, || files::write_json(&path, &address, files::PRIVATE)).await?;
 
-    let mut ties = Ties::start(agent, folder);
+    let mut peer_links = PeerLinks::start(agent, folder);
     let mut fleet = Fleet::default();
     let unattended = async {
         agent.all_peers().await;
@@ -218,14 +218,14 @@ async fn lead(
         _ = terminations.next() => Ending::Signalled.into(),
         ending = unattended => ending.into(),
         () = agent.out_of_time() => Ending::Walltime.into(),
-        end = ties.first_loss() => end,
+        end = peer_links.first_loss() => end,
         error = fleet.follow(agent, scratch) => Ending::Failed(error).into(),
     };
     agent
         .report
         .send_modify(|report| report.ending = Some(end.ending.clone()));
     agent.stopping.cancel();
-    tokio::join!(fleet.finish(), ties.finish());
+    tokio::join!(fleet.finish(), peer_links.finish());
     let unwatched = agent.watchers.reaches(|count| count == 0);
     tokio::time::timeout(LAST_REPORT_TIMEOUT, unwatched)
         .await

@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Agent;
-use super::accounts::{self, Account, TAIL_LINES, Verdict};
+use super::accounts::{self, Account, Diagnosis, TAIL_LINES};
 use super::log::Log;
 use super::peers::channel::{Channel, RankOrder, Reply, Request};
 use super::peers::head::Peer;
@@ -161,12 +161,12 @@ impl Ranks {
     }
 
     /// Stops every rank after `error`, and says where that came from.
-    pub async fn stop_after(mut self, error: Error) -> Verdict {
+    pub async fn stop_after(mut self, error: Error) -> Diagnosis {
         let observer = self.observer.clone();
         if observer.accounts.borrow().len() == 1 {
             self.stop().await;
             let output = observer.log.tail(TAIL_LINES);
-            return Verdict { error, output };
+            return Diagnosis { error, output };
         }
         // To stop them makes more errors, so the verdict comes first.
         let own_exit = async {

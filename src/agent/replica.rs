@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Agent;
-use super::accounts::{TAIL_LINES, Verdict};
+use super::accounts::{Diagnosis, TAIL_LINES};
 use super::health::{self, Failure, Ready};
 use super::peers::head::Peer;
 use super::ranks::{Observer, Ranks};
@@ -26,11 +26,11 @@ use crate::os::{self, lock};
 use crate::store::upkeep::{LEASE_RENEWAL, Lease};
 use crate::store::{Digest, Progress};
 use crate::types::units::Size;
-use crate::types::{LONGEST_REMOVAL, ReplicaSpec, ReplicaState, Serving};
+use crate::types::{REMOVAL_TIMEOUT, ReplicaSpec, ReplicaState, Serving};
 
 /// Runs in a row that fail before any request has reached them, before the GPUs are given up. An engine that has
 /// proved itself and then fails on a request is not at fault: the gateway finds the request, and fails that.
-const MOST_FAILURES: u32 = 4;
+const MAX_FAILURES: u32 = 4;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// A run this long was a success, even if nobody used it.
 const STEADY: Duration = Duration::from_secs(600);
@@ -60,7 +60,7 @@ struct Run {
 
 /// Tells a lack of memory from other failures: by what the engine printed or answered, or by its being killed as it loads.
 fn diagnose(
-    verdict: &Verdict,
+    verdict: &Diagnosis,
     complaint: Option<Shortage>,
     was_ready: bool,
     setup: &Setup,
@@ -134,7 +134,7 @@ impl Replica {
             self.dismissed.cancelled().await;
             let ready = lock(&self.ready).clone();
             if let Some(ready) = ready {
-                timeout(LONGEST_REMOVAL, ready.in_flight.reaches(|count| count == 0))
+                timeout(REMOVAL_TIMEOUT, ready.in_flight.reaches(|count| count == 0))
                     .await
                     .ok();
             }
@@ -169,7 +169,7 @@ impl Replica {
                 },
             );
         };
-        let place = setup::Place {
+        let place = setup::ReplicaPlace {
             inventory: &self.inventory,
             folder: &self.folder,
             neighbours: self.neighbours,
@@ -248,7 +248,7 @@ impl Replica {
             } else {
                 failures + 1
             };
-            if failures == MOST_FAILURES {
+            if failures == MAX_FAILURES {
                 let hint = error
                     .hint()
                     .unwrap_or("`llmjob logs` has the engine's whole output");

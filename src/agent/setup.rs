@@ -41,7 +41,7 @@ struct Room {
 }
 
 /// Where in the job a replica runs.
-pub(super) struct Place<'a> {
+pub(super) struct ReplicaPlace<'a> {
     pub inventory: &'a Inventory,
     pub folder: &'a Path,
     /// How many replicas share the job's cores.
@@ -52,7 +52,7 @@ pub(super) struct Place<'a> {
 pub(super) async fn prepare(
     agent: &Agent,
     spec: &ReplicaSpec,
-    place: &Place<'_>,
+    place: &ReplicaPlace<'_>,
     report: Reporter<'_>,
 ) -> Result<(Setup, Vec<Lease>)> {
     files::private_folder(place.folder)?;
@@ -86,7 +86,7 @@ pub(super) async fn prepare(
 async fn with_model(
     agent: &Agent,
     spec: &ReplicaSpec,
-    place: &Place<'_>,
+    place: &ReplicaPlace<'_>,
     named_engine: Option<Engine>,
     reference: &Reference,
     report: Reporter<'_>,
@@ -317,7 +317,7 @@ fn sizing<'a>(
     }
 }
 
-fn launch(agent: &Agent, spec: &ReplicaSpec, place: &Place, program: String) -> Launch {
+fn launch(agent: &Agent, spec: &ReplicaSpec, place: &ReplicaPlace, program: String) -> Launch {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     // Engines ignore CPU affinity, and threads beyond the cores make them many times slower.
     let own_cores = (cores / place.neighbours.max(1)).max(1) as u32;

@@ -16,7 +16,7 @@ use crate::config::Supervision;
 use crate::error::{Context, Error, Result};
 use crate::logging;
 use crate::os::signals::Terminations;
-use crate::supervisor::{Assignment, Folder};
+use crate::supervisor::{Assignment, EndpointDir};
 use crate::transport::Prompter;
 use crate::types::status::{Event, State, Status};
 
@@ -59,7 +59,7 @@ fn say(message: &Message) {
     }
 }
 
-fn hear<T: serde::de::DeserializeOwned>() -> Option<T> {
+fn receive<T: serde::de::DeserializeOwned>() -> Option<T> {
     serde_json::from_str(&std::io::stdin().lock().lines().next()?.ok()?).ok()
 }
 
@@ -68,7 +68,7 @@ pub(super) async fn work() -> Result<()> {
         task,
         until,
         is_verbose,
-    } = hear().context("the supervisor was given no endpoint")?;
+    } = receive().context("the supervisor was given no endpoint")?;
     if is_verbose {
         logging::echo_with(|lines| say(&Message::Log(lines.into())));
     }
@@ -82,7 +82,7 @@ async fn perform(task: Task, until: Until) -> Result<String> {
     let prompter = Prompter {
         answer: Some(Arc::new(|question| {
             say(&Message::Question(question.into()));
-            hear().flatten()
+            receive().flatten()
         })),
         show: Some(Arc::new(|words| say(&Message::Notice(words.into())))),
     };
@@ -95,7 +95,7 @@ async fn perform(task: Task, until: Until) -> Result<String> {
             (runner.assignment.clone(), Some(runner))
         }
     };
-    let folder = Folder::of(&client.home, assignment.name())?;
+    let folder = EndpointDir::of(&client.home, assignment.name())?;
     let endpoint = Endpoint::launch(client.home, assignment, prompter).await?;
     let is_attended = !folder
         .record()

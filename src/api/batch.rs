@@ -9,9 +9,9 @@ use super::remote::RemoteEndpoint;
 use super::spec::Spec;
 use crate::batch::assemble::Destination;
 use crate::batch::input::Input;
+use crate::batch::input_table::InputTable;
 use crate::batch::output::{Counts, Job, Output};
 use crate::batch::questions::Questions;
-use crate::batch::sheet::Sheet;
 use crate::batch::watch::{InputWatch, Stamp};
 use crate::batch::{self, input};
 use crate::config::DesiredState;
@@ -132,7 +132,7 @@ impl Batch {
                 questions = questions.setting("model", name.as_str());
             }
             return Ok(Input::Table(
-                Sheet::open(&self.input, &self.output, &questions)?.into(),
+                InputTable::open(&self.input, &self.output, &questions)?.into(),
             ));
         }
         let is_table = |path| {
@@ -255,7 +255,12 @@ impl Client {
         if let Some(destination) = &destination {
             destination.check_replaceable()?;
         }
-        for note in job.input.sheet().into_iter().flat_map(|sheet| &sheet.notes) {
+        for note in job
+            .input
+            .input_table()
+            .into_iter()
+            .flat_map(|input_table| &input_table.notes)
+        {
             self.tell(Event::Note(note.clone()));
         }
         let total = input::validate(&job.input, |item| {
@@ -390,9 +395,9 @@ impl OpenBatch {
         self.sync()?;
         self.job.watch.check()?;
         let counts = self.counts();
-        match (&self.destination, self.job.input.sheet()) {
-            (Some(destination), Some(sheet)) if counts.done() >= counts.total => {
-                destination.write(&self.job, sheet, counts.total)
+        match (&self.destination, self.job.input.input_table()) {
+            (Some(destination), Some(input_table)) if counts.done() >= counts.total => {
+                destination.write(&self.job, input_table, counts.total)
             }
             _ => Ok(()),
         }

@@ -14,7 +14,7 @@ use super::{inspection, variables};
 use crate::config::{ChangeSet, Home, Supervision};
 use crate::error::{Context, Error, Result};
 use crate::os::{self, cluster_node};
-use crate::supervisor::{Assignment, Folder, Record, Snapshot, changing, detached};
+use crate::supervisor::{Assignment, EndpointDir, Record, Snapshot, changing, detached};
 use crate::transport::Prompter;
 use crate::types::status::{Change, Event, State, Status};
 use crate::types::units::{Port, Span};
@@ -103,12 +103,12 @@ impl Client {
         (self.listener)(event);
     }
 
-    pub(super) fn folder(&self, name: &str) -> Result<Folder> {
-        Folder::named(&self.home, name)
+    pub(super) fn folder(&self, name: &str) -> Result<EndpointDir> {
+        EndpointDir::named(&self.home, name)
     }
 
     /// The record as it now is. An unattended endpoint whose supervisor has died gets a new one.
-    pub(super) async fn current(&self, folder: &Folder) -> Result<Record> {
+    pub(super) async fn current(&self, folder: &EndpointDir) -> Result<Record> {
         folder.settle().await;
         let record = detached::refresh(folder, folder.record()?).await;
         // A supervisor that is started in a job would end with that job.
@@ -126,7 +126,7 @@ impl Client {
         let adopt = async {
             Background::launch(task, Until::Ready)
                 .await?
-                .hear_until_started(self, &self.prompter)
+                .receive_until_started(self, &self.prompter)
                 .await
         };
         let adopted = adopt.await;
@@ -150,7 +150,7 @@ impl Client {
         Ok(self.snapshot_of(&folder, folder.record()?))
     }
 
-    pub(super) fn snapshot_of(&self, folder: &Folder, record: Record) -> Snapshot {
+    pub(super) fn snapshot_of(&self, folder: &EndpointDir, record: Record) -> Snapshot {
         Snapshot::of(
             record,
             folder
@@ -285,7 +285,7 @@ impl Client {
                     .then(|| pointer.status()),
             );
         }
-        let record = Folder::of(&self.home, &desired.name)?.read()?;
+        let record = EndpointDir::of(&self.home, &desired.name)?.read()?;
         Ok(record
             .filter(|record| record.is_supervised() && record.is_meant_by(&desired))
             .map(|record| record.status))

@@ -6,7 +6,7 @@ use crate::error::{Context, Error, Result};
 use crate::gateway::tls;
 use crate::os::cluster_node;
 use crate::os::process::Liveness;
-use crate::supervisor::{Folder, Record, Trust};
+use crate::supervisor::{EndpointDir, Record, Trust};
 use crate::types::status::Status;
 
 #[derive(Clone)]
@@ -23,7 +23,7 @@ pub(super) struct Contact {
 }
 
 impl Credentials {
-    pub fn of(folder: &Folder, record: &Record) -> Result<Self> {
+    pub fn of(folder: &EndpointDir, record: &Record) -> Result<Self> {
         Ok(Self {
             api_key: folder.secrets()?.api_key,
             trust: folder.trust_for(record),
@@ -98,7 +98,7 @@ impl Client {
                 ..status
             };
         }
-        let record = Folder::of(&self.home, name).and_then(|folder| folder.record());
+        let record = EndpointDir::of(&self.home, name).and_then(|folder| folder.record());
         record.map(|record| record.status).unwrap_or_default()
     }
 }

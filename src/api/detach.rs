@@ -53,7 +53,7 @@ pub(super) async fn start(
         }
     };
     tokio::select! {
-        url = background.hear_until_done(client, prompter) => url,
+        url = background.receive_until_done(client, prompter) => url,
         never = pass_signals_on => never,
     }
 }
@@ -88,25 +88,29 @@ impl Background {
     }
 
     /// Until it has the endpoint's name and port.
-    pub async fn hear_until_started(&mut self, client: &Client, prompter: &Prompter) -> Result<()> {
-        self.hear(client, prompter).await.map(drop)
+    pub async fn receive_until_started(
+        &mut self,
+        client: &Client,
+        prompter: &Prompter,
+    ) -> Result<()> {
+        self.receive(client, prompter).await.map(drop)
     }
 
     /// Until the endpoint has come far enough. Returns its URL.
-    pub async fn hear_until_done(
+    pub async fn receive_until_done(
         &mut self,
         client: &Client,
         prompter: &Prompter,
     ) -> Result<String> {
         loop {
-            if let Some(url) = self.hear(client, prompter).await? {
+            if let Some(url) = self.receive(client, prompter).await? {
                 return Ok(url);
             }
         }
     }
 
     /// Returns when it has started, and with the URL when it is done.
-    async fn hear(&mut self, client: &Client, prompter: &Prompter) -> Result<Option<String>> {
+    async fn receive(&mut self, client: &Client, prompter: &Prompter) -> Result<Option<String>> {
         loop {
             match sockets::receive(&mut self.output)
                 .await

@@ -14,7 +14,7 @@ use crate::config::Home;
 use crate::error::{Context, Result};
 use crate::gateway::BatchServer;
 use crate::os::{self, lock};
-use crate::supervisor::{Assignment, Folder, Handle, Supervisor, detached};
+use crate::supervisor::{Assignment, EndpointDir, Handle, Supervisor, detached};
 use crate::transport::Prompter;
 use crate::types::status::{EndReason, Event, Status};
 
@@ -70,7 +70,7 @@ impl Endpoint {
         crate::link::tls::install_provider();
         // A detached endpoint may have ended since it was last looked at, and then its name is free.
         if let Assignment::Serve { desired, .. } = &assignment {
-            let folder = Folder::of(&home, &desired.name)?;
+            let folder = EndpointDir::of(&home, &desired.name)?;
             if let Some(record) = folder.read()? {
                 detached::refresh(&folder, record).await;
             }

@@ -16,7 +16,7 @@ use crate::error::{Context, Error, Hint, Result};
 use crate::gateway::dashboard;
 use crate::os::files;
 use crate::os::process::Liveness;
-use crate::supervisor::{Folder, Record, Snapshot};
+use crate::supervisor::{EndpointDir, Record, Snapshot};
 use crate::types::history::History;
 use crate::types::options::Key;
 use crate::types::status::Status;
@@ -58,7 +58,7 @@ struct Figures {
 
 /// An inspection as one machine sends it to another.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Dossier {
+pub(super) struct RemoteInspection {
     snapshot: Snapshot,
     history: History,
     log: String,
@@ -109,7 +109,7 @@ impl Client {
     }
 
     async fn inspection(&self, name: &str, may_ask_target: bool) -> Result<Inspection> {
-        let Dossier {
+        let RemoteInspection {
             snapshot,
             history,
             log,
@@ -120,7 +120,7 @@ impl Client {
                     name: name.into(),
                     may_ask_target,
                 };
-                let mut dossier: Dossier = self.call(&pointer, request).await?;
+                let mut dossier: RemoteInspection = self.call(&pointer, request).await?;
                 pointer.update(dossier.snapshot.clone());
                 dossier.snapshot.status = pointer.status();
                 dossier
@@ -135,7 +135,11 @@ impl Client {
         })
     }
 
-    pub(super) async fn dossier(&self, name: &str, may_ask_target: bool) -> Result<Dossier> {
+    pub(super) async fn dossier(
+        &self,
+        name: &str,
+        may_ask_target: bool,
+    ) -> Result<RemoteInspection> {
         let folder = self.folder(name)?;
         let record = if may_ask_target {
             self.current(&folder).await?
@@ -152,7 +156,7 @@ impl Client {
             history,
             log,
         } = live_figures(&folder, &record).await.unwrap_or_else(saved);
-        Ok(Dossier {
+        Ok(RemoteInspection {
             snapshot: Snapshot {
                 status,
                 ..self.snapshot_of(&folder, record)
@@ -163,13 +167,13 @@ impl Client {
     }
 }
 
-pub(super) async fn live_status(folder: &Folder, record: Record) -> Status {
+pub(super) async fn live_status(folder: &EndpointDir, record: Record) -> Status {
     let figures = live_figures(folder, &record).await;
     figures.map_or(record.status, |figures| figures.status)
 }
 
 /// A supervisor on this machine has figures that are a second old, where those that it has saved may be 30.
-async fn live_figures(folder: &Folder, record: &Record) -> Option<Figures> {
+async fn live_figures(folder: &EndpointDir, record: &Record) -> Option<Figures> {
     if !record.is_supervised() || record.supervisor.as_ref()?.liveness() != Liveness::Alive {
         return None;
     }

@@ -8,7 +8,7 @@ use super::client::Client;
 use super::elsewhere::{Request, Session};
 use super::site::Site;
 use crate::error::{Context, Error, Hint, Result};
-use crate::supervisor::{Folder, NO_ENDPOINT_HINT, Pointer};
+use crate::supervisor::{EndpointDir, NO_ENDPOINT_HINT, Pointer};
 use crate::types::status::{Event, State, Status};
 
 fn start_of(status: &Status) -> Option<Timestamp> {
@@ -46,12 +46,12 @@ impl Client {
         };
         let mut ends = BTreeMap::new();
         ends.extend(
-            Folder::unreadable(&self.home)
+            EndpointDir::unreadable(&self.home)
                 .into_iter()
                 .map(|(folder, _)| (folder.name(), None)),
         );
         ends.extend(
-            Folder::all(&self.home)
+            EndpointDir::all(&self.home)
                 .into_iter()
                 .map(|(folder, record)| (folder.name(), end_of(&record.status))),
         );
@@ -100,18 +100,18 @@ impl Client {
     }
 
     async fn own_statuses(&self, with_archived: bool) -> Vec<Status> {
-        let refreshing = Folder::all(&self.home)
+        let refreshing = EndpointDir::all(&self.home)
             .into_iter()
             .map(async |(folder, record)| self.current(&folder).await.unwrap_or(record).status);
         let mut statuses = futures_util::future::join_all(refreshing).await;
         if with_archived {
             statuses.extend(
-                Folder::archived(&self.home)
+                EndpointDir::archived(&self.home)
                     .into_iter()
                     .map(|(_, record)| record.status),
             );
         }
-        for (folder, error) in Folder::unreadable(&self.home) {
+        for (folder, error) in EndpointDir::unreadable(&self.home) {
             self.tell(Event::Warning(format!(
                 "{error:#}; `llmjob stop {}` releases its jobs",
                 folder.name()

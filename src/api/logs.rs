@@ -14,7 +14,7 @@ use super::elsewhere::Request;
 use crate::error::Result;
 use crate::logging::{self, ThreadLog};
 use crate::os::log_writer::LogFile;
-use crate::supervisor::{Folder, Pointer};
+use crate::supervisor::{EndpointDir, Pointer};
 use crate::types::status::Event;
 
 const CHECK_EVERY: Duration = Duration::from_millis(300);
@@ -36,11 +36,11 @@ pub enum Log {
 /// Reads a log from its oldest line on. The text may hold another program's escape sequences.
 #[derive(Debug)]
 pub struct LogReader {
-    source: Source,
+    source: LogSource,
 }
 
 #[derive(Debug)]
-enum Source {
+enum LogSource {
     Here(FileReader),
     Elsewhere {
         /// What there was when it was opened.
@@ -52,7 +52,7 @@ enum Source {
 
 #[derive(Debug)]
 struct FileReader {
-    folder: Folder,
+    folder: EndpointDir,
     log: LogFile,
     /// The part that is being read.
     file: Option<File>,
@@ -84,7 +84,7 @@ impl Client {
             unfinished: Vec::new(),
         };
         Ok(LogReader {
-            source: Source::Here(reader),
+            source: LogSource::Here(reader),
         })
     }
 
@@ -116,7 +116,7 @@ impl Client {
                 }
             }
         };
-        let source = Source::Elsewhere {
+        let source = LogSource::Elsewhere {
             backlog,
             later,
             _receiving: AbortOnDropHandle::new(tokio::spawn(receive)),
@@ -129,8 +129,8 @@ impl LogReader {
     /// The whole lines that have been written since the last call, without the last newline. `None` if there are none.
     pub fn read(&mut self) -> Option<String> {
         match &mut self.source {
-            Source::Here(reader) => reader.read(),
-            Source::Elsewhere { backlog, later, .. } => {
+            LogSource::Here(reader) => reader.read(),
+            LogSource::Elsewhere { backlog, later, .. } => {
                 let mut parts = std::mem::take(backlog);
                 parts.extend(std::iter::from_fn(|| later.try_recv().ok()));
                 (!parts.is_empty()).then(|| parts.join("\n"))
@@ -144,8 +144,8 @@ impl LogReader {
             return Some(lines);
         }
         match &mut self.source {
-            Source::Here(reader) => reader.follow().await,
-            Source::Elsewhere { later, .. } => later.recv().await,
+            LogSource::Here(reader) => reader.follow().await,
+            LogSource::Elsewhere { later, .. } => later.recv().await,
         }
     }
 }

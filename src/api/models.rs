@@ -13,7 +13,7 @@ use crate::error::{Context, Error, Hint, Result};
 use crate::provision::{Provisioner, StoreRequest};
 use crate::store::upkeep::{Listing, ModelUse, Presence, Removed};
 use crate::store::{BareWord, Progress, Reporter, Stored};
-use crate::supervisor::{Folder, Record, store};
+use crate::supervisor::{EndpointDir, Record, store};
 use crate::types::Reference;
 use crate::types::options::Options;
 
@@ -257,7 +257,7 @@ impl Site {
                         && pool.features.store.is_scratch() == is_scratch
                 })
         };
-        let records = Folder::all(&self.client.home)
+        let records = EndpointDir::all(&self.client.home)
             .into_iter()
             .map(|(_, record)| record);
         records

@@ -12,7 +12,7 @@ use crate::config::{self, Catalogue, Config, DesiredState, Home, Located, PoolSp
 use crate::error::Result;
 use crate::os::{self, cluster_node};
 use crate::store::Digest;
-use crate::supervisor::{self, Assignment, Folder, Pointer};
+use crate::supervisor::{self, Assignment, EndpointDir, Pointer};
 use crate::transport::Prompter;
 use crate::types::options::{EndpointOptions, Options};
 use crate::types::slug;
@@ -20,7 +20,7 @@ use crate::types::status::Event;
 use crate::types::units::{Replicas, Size, Span};
 
 /// A private endpoint's name keeps this much of its model's, which leaves room for a suffix.
-const LONGEST_STEM: usize = 30;
+const MAX_STEM_LENGTH: usize = 30;
 
 /// What to serve, and where. Anything left unsaid comes from the profile, as on the command line.
 ///
@@ -340,7 +340,7 @@ impl Spec {
         if flags.alone().value("name").is_none()
             && let Some(suffix) = self.suffix(home, &desired.name)?
         {
-            let stem = desired.name.get(..LONGEST_STEM).unwrap_or(&desired.name);
+            let stem = desired.name.get(..MAX_STEM_LENGTH).unwrap_or(&desired.name);
             desired.name = format!("{}-{suffix}", slug(stem, "._-"));
         }
 
@@ -365,7 +365,7 @@ impl Spec {
     /// What sets a private endpoint's name apart from others.
     fn suffix(&self, home: &Home, name: &str) -> Result<Option<String>> {
         let is_taken = || {
-            let is_here = Folder::of(home, name)?
+            let is_here = EndpointDir::of(home, name)?
                 .read()?
                 .is_some_and(|record| !record.has_ended());
             Ok(is_here || Pointer::read(home, name)?.is_some_and(|pointer| !pointer.has_ended()))
@@ -383,7 +383,7 @@ impl Spec {
 
 /// When the latest endpoint of this name that this machine knows of was started, here or on a login node.
 fn latest_start(home: &Home, name: &str) -> Timestamp {
-    let here = Folder::of(home, name)
+    let here = EndpointDir::of(home, name)
         .and_then(|folder| folder.record())
         .ok()
         .map(|record| record.status);

@@ -12,7 +12,7 @@ use crate::config::Config;
 use crate::error::{Context, Error, Result};
 use crate::scheduler::Target;
 use crate::supervisor::stopping::Stopping;
-use crate::supervisor::{Folder, Pointer, Snapshot, endpoint_of, release};
+use crate::supervisor::{EndpointDir, Pointer, Snapshot, endpoint_of, release};
 use crate::types::options::TargetOptions;
 use crate::types::status::{EndReason, Event, State};
 use crate::types::{JobRef, slug};
@@ -85,13 +85,13 @@ impl Client {
     pub async fn stop_all(&self) -> Vec<Stopped> {
         let mut pointers = self.pointers();
         pointers.retain(|(_, pointer)| !pointer.as_ref().is_ok_and(Pointer::has_ended));
-        self.stop_here_and_there(Folder::every(&self.home), pointers)
+        self.stop_here_and_there(EndpointDir::every(&self.home), pointers)
             .await
     }
 
     async fn stop_here_and_there(
         &self,
-        folders: Vec<Folder>,
+        folders: Vec<EndpointDir>,
         pointers: Vec<(String, Result<Pointer>)>,
     ) -> Vec<Stopped> {
         let mut stopped = self.stop_folders(folders).await;
@@ -143,18 +143,18 @@ impl Client {
         name: Option<&str>,
         target: Option<&Target>,
     ) -> Vec<StoppedThere> {
-        let is_meant = |folder: &Folder| {
+        let is_meant = |folder: &EndpointDir| {
             let is_on_target =
                 |endpoint: Stopping| target.is_none_or(|target| endpoint.is_on(target));
             name.is_none_or(|name| folder.name() == name)
                 && Stopping::of(folder.clone()).is_none_or(is_on_target)
         };
-        let folders: Vec<_> = Folder::every(&self.home)
+        let folders: Vec<_> = EndpointDir::every(&self.home)
             .into_iter()
             .filter(is_meant)
             .collect();
         let stopped = self.stop_folders(folders.clone()).await;
-        let describe = |folder: Folder| {
+        let describe = |folder: EndpointDir| {
             let name = folder.name();
             let outcome = stopped
                 .iter()
@@ -254,7 +254,7 @@ impl Client {
         let pool = self
             .locate(&self.config_for_stopping(place)?, place)?
             .for_reaching();
-        let folders = Folder::every(&self.home)
+        let folders = EndpointDir::every(&self.home)
             .into_iter()
             .filter(|folder| name.is_none_or(|name| folder.name() == name));
         let mut endpoints: Vec<_> = folders.filter_map(Stopping::of).collect();
@@ -301,7 +301,7 @@ impl Client {
         Ok(stopped)
     }
 
-    async fn stop_folders(&self, folders: Vec<Folder>) -> Vec<Stopped> {
+    async fn stop_folders(&self, folders: Vec<EndpointDir>) -> Vec<Stopped> {
         let (mut stopped, lost) = self
             .stop_together(folders.into_iter().filter_map(Stopping::of).collect())
             .await;

@@ -2,8 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
+use super::input_table::InputTable;
 use super::origin::Origin;
-use super::sheet::Sheet;
 use crate::store::Digest;
 
 pub(super) const VERSION: u32 = 1;
@@ -57,12 +57,12 @@ impl Answerers {
 
 /// The settings that were in effect: the user's, over the model's own, over the API's. `None` where only the user's
 /// command knows.
-fn sampling(origin: &Origin, sheet: &Sheet) -> Option<Map<String, Value>> {
+fn sampling(origin: &Origin, input_table: &InputTable) -> Option<Map<String, Value>> {
     let mut settings = origin
         .default_sampling
-        .filter(|_| !sheet.embeds())?
+        .filter(|_| !input_table.embeds())?
         .to_map();
-    settings.extend(sheet.questions.settings.clone());
+    settings.extend(input_table.questions.settings.clone());
     settings.retain(|name, _| name != "model" && name != "max_tokens");
     settings.extend(
         origin
@@ -73,7 +73,7 @@ fn sampling(origin: &Origin, sheet: &Sheet) -> Option<Map<String, Value>> {
 }
 
 pub(super) fn describe(
-    sheet: &Sheet,
+    input_table: &InputTable,
     rows: u64,
     answerers: &Answerers,
     input: Digest,
@@ -90,7 +90,7 @@ pub(super) fn describe(
             "engine_version": origin.engine_version,
             "gpu": origin.gpu,
             "context": origin.context,
-            "sampling": sampling(origin, sheet),
+            "sampling": sampling(origin, input_table),
             "rows": rows,
         })
     };
@@ -98,11 +98,11 @@ pub(super) fn describe(
         "version": VERSION,
         "llmjob": env!("CARGO_PKG_VERSION"),
         "written_at": jiff::Timestamp::now(),
-        "input": sheet.table.path.to_string_lossy(),
+        "input": input_table.table.path.to_string_lossy(),
         "input_digest": input,
         "rows": rows,
-        "questions": sheet.questions,
-        "columns": Vec::from_iter(sheet.added.iter().map(|column| &column.name)),
+        "questions": input_table.questions,
+        "columns": Vec::from_iter(input_table.added.iter().map(|column| &column.name)),
         "answered_by": Vec::from_iter(answerers.with_digests().0.iter().map(describe_one)),
         "output_digest": output,
     })

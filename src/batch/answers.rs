@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::sheet::Sheet;
+use super::input_table::InputTable;
 use crate::openai::{self, Fields};
 use crate::table::{Cell, Format};
 use crate::translate::Api;
@@ -45,7 +45,7 @@ fn only_vector(body: &[u8]) -> Result<Vec<f32>, String> {
     Ok(content::vectors(body, 1)?.pop().unwrap_or_default())
 }
 
-impl Sheet {
+impl InputTable {
     /// For an answer that the engine gave as a success, to a request with this `max_tokens`.
     pub(super) fn judge(&self, body: &[u8], max_tokens: Option<u64>) -> Verdict {
         let verdict = if self.embeds() {
@@ -160,15 +160,15 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             let input = folder.path().join("in.csv");
             std::fs::write(&input, "text\na\n").unwrap();
-            let sheet = Sheet::open(&input, "out.csv".as_ref(), &Questions::prompt("{text}")).unwrap();
+            let input_table = InputTable::open(&input, "out.csv".as_ref(), &Questions::prompt("{text}")).unwrap();
 
             let choice = json!({ "message": { "content": content }, "finish_reason": reason });
             let body = json!({ "choices": vec![choice; choices], "error": error }).to_string();
             let body = &body.as_bytes()[..body.len() - lost_bytes];
             let is_answer = content.is_string() && reason == "stop" && error.is_null() && choices > 0 && lost_bytes == 0;
-            prop_assert_eq!(matches!(sheet.judge(body, None), Verdict::Whole { .. }), is_answer);
+            prop_assert_eq!(matches!(input_table.judge(body, None), Verdict::Whole { .. }), is_answer);
             if is_answer {
-                prop_assert_eq!(json!(sheet.cells_of(body, None)[0].text()), content);
+                prop_assert_eq!(json!(input_table.cells_of(body, None)[0].text()), content);
             }
         }
     }

@@ -14,10 +14,10 @@ use tokio::io::AsyncWriteExt;
 use super::store::{Batch, BatchStore, Stage, StoredFile};
 use crate::openai::ApiError;
 
-const LARGEST_FILE: usize = 2 << 30;
+const MAX_FILE_BYTES: usize = 2 << 30;
 
 type Shared = Extension<Arc<BatchStore>>;
-type Answer<T = Json<Value>> = Result<T, ApiError>;
+type ApiResult<T = Json<Value>> = Result<T, ApiError>;
 
 /// Each request must bring the store of whoever sent it, as an extension.
 pub(crate) fn router() -> Router {
@@ -26,7 +26,7 @@ pub(crate) fn router() -> Router {
             "/v1/files",
             get(list_files)
                 .post(upload)
-                .layer(DefaultBodyLimit::max(LARGEST_FILE)),
+                .layer(DefaultBodyLimit::max(MAX_FILE_BYTES)),
         )
         .route("/v1/files/{id}", get(file).delete(delete_file))
         .route("/v1/files/{id}/content", get(content))
@@ -88,7 +88,7 @@ impl Page {
 }
 
 /// An id from a client becomes part of a path only once it has been found among ours.
-fn find_file(store: &BatchStore, id: &str) -> Answer<StoredFile> {
+fn find_file(store: &BatchStore, id: &str) -> ApiResult<StoredFile> {
     store
         .files()
         .map_err(failed)?
@@ -97,7 +97,7 @@ fn find_file(store: &BatchStore, id: &str) -> Answer<StoredFile> {
         .ok_or_else(|| ApiError::not_found(format!("there is no file {id}")))
 }
 
-fn find_batch(store: &BatchStore, id: &str) -> Answer<Batch> {
+fn find_batch(store: &BatchStore, id: &str) -> ApiResult<Batch> {
     store
         .batches()
         .into_iter()
@@ -105,7 +105,7 @@ fn find_batch(store: &BatchStore, id: &str) -> Answer<Batch> {
         .ok_or_else(|| ApiError::not_found(format!("there is no batch {id}")))
 }
 
-async fn upload(Extension(store): Shared, mut form: Multipart) -> Answer {
+async fn upload(Extension(store): Shared, mut form: Multipart) -> ApiResult {
     let id = store.new_id("file-").map_err(failed)?;
     let draft = tempfile::TempPath::try_from_path(store.contents(&id).with_extension("part"))
         .map_err(failed)?;
@@ -143,7 +143,7 @@ async fn upload(Extension(store): Shared, mut form: Multipart) -> Answer {
     )))
 }
 
-async fn list_files(Extension(store): Shared, Query(page): Query<Page>) -> Answer {
+async fn list_files(Extension(store): Shared, Query(page): Query<Page>) -> ApiResult {
     Ok(page.of(store
         .files()
         .map_err(failed)?
@@ -151,11 +151,11 @@ async fn list_files(Extension(store): Shared, Query(page): Query<Page>) -> Answe
         .map(|file| object("file", file))))
 }
 
-async fn file(Extension(store): Shared, Path(id): Path<String>) -> Answer {
+async fn file(Extension(store): Shared, Path(id): Path<String>) -> ApiResult {
     Ok(Json(object("file", &find_file(&store, &id)?)))
 }
 
-async fn content(Extension(store): Shared, Path(id): Path<String>) -> Answer<Body> {
+async fn content(Extension(store): Shared, Path(id): Path<String>) -> ApiResult<Body> {
     let file = tokio::fs::File::open(store.contents(&find_file(&store, &id)?.id))
         .await
         .map_err(failed)?;
@@ -164,7 +164,7 @@ async fn content(Extension(store): Shared, Path(id): Path<String>) -> Answer<Bod
     ))
 }
 
-async fn delete_file(Extension(store): Shared, Path(id): Path<String>) -> Answer {
+async fn delete_file(Extension(store): Shared, Path(id): Path<String>) -> ApiResult {
     let id = find_file(&store, &id)?.id;
     if let Some(batch) = store
         .batches()
@@ -189,7 +189,7 @@ struct Order {
     metadata: Value,
 }
 
-async fn create(Extension(store): Shared, body: Bytes) -> Answer {
+async fn create(Extension(store): Shared, body: Bytes) -> ApiResult {
     let Order {
         input_file_id,
         endpoint,
@@ -218,11 +218,11 @@ async fn list_batches(Extension(store): Shared, Query(page): Query<Page>) -> Jso
     page.of(store.batches().iter().map(|batch| object("batch", batch)))
 }
 
-async fn batch(Extension(store): Shared, Path(id): Path<String>) -> Answer {
+async fn batch(Extension(store): Shared, Path(id): Path<String>) -> ApiResult {
     Ok(Json(object("batch", &find_batch(&store, &id)?)))
 }
 
-async fn cancel(Extension(store): Shared, Path(id): Path<String>) -> Answer {
+async fn cancel(Extension(store): Shared, Path(id): Path<String>) -> ApiResult {
     let is_current = store
         .batches()
         .iter()

@@ -10,9 +10,9 @@ use serde_json::Value;
 
 use super::about::{self, Answerers};
 use super::answers::{Verdict, body_of};
+use super::input_table::InputTable;
 use super::origin::Origin;
 use super::output::Job;
-use super::sheet::Sheet;
 use crate::error::{Context, Error, Hint, Kind, Result};
 use crate::os::draft::Draft;
 use crate::os::files;
@@ -25,7 +25,7 @@ use crate::table::Cell;
 pub(crate) struct Destination(pub PathBuf);
 
 #[derive(Deserialize)]
-struct Line {
+struct StoredResult {
     error: Option<RowError>,
     llmjob: Origin,
 }
@@ -37,7 +37,7 @@ struct RowError {
 
 /// Where a row's result stands in the file of results.
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct ResultPosition {
     offset: u64,
     length: usize,
 }
@@ -85,8 +85,8 @@ impl Destination {
     }
 
     /// Writes the first `count` rows, whole or not at all.
-    pub fn write(&self, job: &Job, sheet: &Sheet, count: u64) -> Result<()> {
-        self.replace(job, sheet, count).map_err(|error| {
+    pub fn write(&self, job: &Job, input_table: &InputTable, count: u64) -> Result<()> {
+        self.replace(job, input_table, count).map_err(|error| {
             error
                 .or_hint("make room, and run the same command again: the answers are kept")
                 .during(format!("cannot write {}", self.0.display()))
@@ -94,16 +94,16 @@ impl Destination {
     }
 
     /// The lock on the results keeps any other batch from these drafts.
-    fn replace(&self, job: &Job, sheet: &Sheet, count: u64) -> Result<()> {
+    fn replace(&self, job: &Job, input_table: &InputTable, count: u64) -> Result<()> {
         let about_path = self.about();
-        let sources = [&sheet.table.path, &self.0, &job.results, &about_path];
+        let sources = [&input_table.table.path, &self.0, &job.results, &about_path];
         let readers = Readers::of(sources.map(PathBuf::as_path));
         let table = Draft::for_target(&self.0, readers).context("cannot create it")?;
-        let answerers = self.write_rows(sheet, count, &table.file);
+        let answerers = self.write_rows(input_table, count, &table.file);
         // That would explain any other error.
         job.watch.check()?;
         let about = about::describe(
-            sheet,
+            input_table,
             count,
             &answerers?,
             job.watch.digest,
@@ -120,29 +120,33 @@ impl Destination {
         table.persist().context("it cannot be put in place")
     }
 
-    fn write_rows(&self, sheet: &Sheet, count: u64, file: &File) -> Result<Answerers> {
+    fn write_rows(&self, input_table: &InputTable, count: u64, file: &File) -> Result<Answerers> {
         let results = File::open(self.results()).context("cannot read the results")?;
         let places = places_of_rows(&results, count).context("cannot read the results")?;
         let file = file.try_clone().context("cannot create it")?;
-        let (mut writer, positions) = sheet.table.writer(sheet.format, file, &sheet.added)?;
-        let mut rows = sheet.table.rows(&positions)?;
-        let mut asked = sheet.rows()?;
-        let guards_formulas = sheet.format.is_delimited() && !sheet.questions.allows_formulas;
+        let (mut writer, positions) =
+            input_table
+                .table
+                .writer(input_table.format, file, &input_table.added)?;
+        let mut rows = input_table.table.rows(&positions)?;
+        let mut asked = input_table.rows()?;
+        let guards_formulas =
+            input_table.format.is_delimited() && !input_table.questions.allows_formulas;
         let mut answerers = Answerers::default();
         let mut json = Vec::new();
-        for (number, Place { offset, length }) in (1..).zip(places) {
+        for (number, ResultPosition { offset, length }) in (1..).zip(places) {
             json.resize(length, 0);
             results
                 .read_exact_at(&mut json, offset)
                 .context("cannot read the results")?;
             let missing = || format!("row {number} has no result");
-            let line: Line = serde_json::from_slice(&json).context(missing())?;
+            let line: StoredResult = serde_json::from_slice(&json).context(missing())?;
             let body = body_of(&json).context(missing())?.get().as_bytes();
 
             let item = asked
                 .next()
                 .transpose()?
-                .map(|cells| sheet.item(number, &cells));
+                .map(|cells| input_table.item(number, &cells));
             let item = item.filter(|item| item.is_answered_by(&line.llmjob));
             let (mut row, item) = rows
                 .next()
@@ -154,14 +158,16 @@ impl Destination {
                 .hint("put the input back as it was, and run the same command again")?;
 
             let added = match (item.refusal, line.error) {
-                (Some(refusal), _) => sheet.cells_of(b"", Some(refusal.into())),
-                (None, Some(error)) => sheet.cells_of(body, Some(error.message)),
+                (Some(refusal), _) => input_table.cells_of(b"", Some(refusal.into())),
+                (None, Some(error)) => input_table.cells_of(body, Some(error.message)),
                 (None, None) => {
-                    match sheet.judge(body, line.llmjob.max_tokens.or(sheet.max_tokens())) {
-                        Verdict::Failed(fault) => sheet.cells_of(body, Some(fault)),
+                    match input_table
+                        .judge(body, line.llmjob.max_tokens.or(input_table.max_tokens()))
+                    {
+                        Verdict::Failed(fault) => input_table.cells_of(body, Some(fault)),
                         Verdict::Whole { .. } | Verdict::Cut => {
                             answerers.count(line.llmjob);
-                            sheet.cells_of(body, None)
+                            input_table.cells_of(body, None)
                         }
                     }
                 }
@@ -181,12 +187,12 @@ impl Destination {
 }
 
 /// By now the file has one result to a line.
-fn places_of_rows(results: &File, count: u64) -> std::io::Result<Vec<Place>> {
+fn places_of_rows(results: &File, count: u64) -> std::io::Result<Vec<ResultPosition>> {
     #[derive(Deserialize)]
     struct Named<'a> {
         custom_id: &'a str,
     }
-    let mut places = vec![Place::default(); count as usize];
+    let mut places = vec![ResultPosition::default(); count as usize];
     let mut offset = 0;
     for line in BufReader::new(results).split(b'\n') {
         let line = line?;
@@ -196,7 +202,7 @@ fn places_of_rows(results: &File, count: u64) -> std::io::Result<Vec<Place>> {
             .next()
             .and_then(|number| number.parse::<usize>().ok()?.checked_sub(1));
         if let Some(place) = position.and_then(|at| places.get_mut(at)) {
-            *place = Place {
+            *place = ResultPosition {
                 offset,
                 length: line.len(),
             };

@@ -19,7 +19,7 @@ use crate::table::records::Records;
 /// The version of the `llmjob` field of each result.
 pub(super) const VERSION: u32 = 1;
 /// Beyond any response that the gateway passes on.
-const LONGEST_RESULT: usize = 1 << 30;
+const MAX_RESULT_LENGTH: usize = 1 << 30;
 /// How every result of ours starts, which tells a torn one from a stranger's.
 const START: &str = "{\"id\":\"batch_req_";
 const ANOTHER_OUTPUT: &str = "name another output file, or remove that one";
@@ -50,7 +50,7 @@ pub(super) fn read_results(
         .context(unreadable())
         .hint(files::SPACE_HINT)?;
     let length = file.metadata().map_or(0, |file| file.len());
-    let mut records = Records::new(BufReader::new(file), LONGEST_RESULT);
+    let mut records = Records::new(BufReader::new(file), MAX_RESULT_LENGTH);
     let mut next = || records.read().context(unreadable()).hint(files::SPACE_HINT);
     let mut count = 0;
     let mut tidy_length = 0;

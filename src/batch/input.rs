@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use super::input_table::InputTable;
 use super::mistakes::{self, FORMAT_HINT};
 use super::origin::Origin;
 use super::providers;
-use super::sheet::Sheet;
 use crate::error::{Context, Error, Hint, Kind, Result};
 use crate::openai::{self, Fields};
 use crate::store::Digest;
@@ -19,7 +19,7 @@ use crate::table::Rows;
 use crate::table::records::Records;
 use std::sync::Arc;
 
-const LONGEST_LINE: usize = 64 << 20;
+const MAX_LINE_LENGTH: usize = 64 << 20;
 pub(super) const CHAT: &str = "/v1/chat/completions";
 pub(super) const EMBEDDINGS: &str = "/v1/embeddings";
 const NUMBERS: [&str; 6] = [
@@ -39,7 +39,7 @@ pub(crate) enum Input {
         /// For the lines that name none.
         model: Option<String>,
     },
-    Table(Arc<Sheet>),
+    Table(Arc<InputTable>),
 }
 
 impl Input {
@@ -54,10 +54,10 @@ impl Input {
         Items::open(self).map(drop)
     }
 
-    pub fn sheet(&self) -> Option<&Sheet> {
+    pub fn input_table(&self) -> Option<&InputTable> {
         match self {
             Self::Lines { .. } => None,
-            Self::Table(sheet) => Some(sheet),
+            Self::Table(input_table) => Some(input_table),
         }
     }
 }
@@ -149,7 +149,7 @@ impl Key {
 pub(super) enum Items {
     Lines(Lines),
     Rows {
-        sheet: Arc<Sheet>,
+        input_table: Arc<InputTable>,
         rows: Rows,
         count: u64,
     },
@@ -159,9 +159,9 @@ impl Items {
     pub fn open(input: &Input) -> Result<Self> {
         Ok(match input {
             Input::Lines { path, model } => Self::Lines(Lines::open(path, model.clone())?),
-            Input::Table(sheet) => Self::Rows {
-                rows: sheet.rows()?,
-                sheet: sheet.clone(),
+            Input::Table(input_table) => Self::Rows {
+                rows: input_table.rows()?,
+                input_table: input_table.clone(),
                 count: 0,
             },
         })
@@ -171,8 +171,10 @@ impl Items {
     fn at_latest(&self, error: Error) -> Error {
         match self {
             Self::Lines(lines) => lines.at_line(error),
-            Self::Rows { sheet, count, .. } => {
-                let path = sheet.table.path.display();
+            Self::Rows {
+                input_table, count, ..
+            } => {
+                let path = input_table.table.path.display();
                 error
                     .of_kind(Kind::Usage)
                     .during(format!("cannot use row {count} of {path}"))
@@ -190,9 +192,13 @@ impl Iterator for Items {
                 .read()
                 .map_err(|error| lines.at_line(error))
                 .transpose(),
-            Self::Rows { sheet, rows, count } => {
+            Self::Rows {
+                input_table,
+                rows,
+                count,
+            } => {
                 *count += 1;
-                Some(rows.next()?.map(|cells| sheet.item(*count, &cells)))
+                Some(rows.next()?.map(|cells| input_table.item(*count, &cells)))
             }
         }
     }
@@ -220,7 +226,7 @@ impl Lines {
         Ok(Self {
             path: path.into(),
             model,
-            records: Records::new(BufReader::new(file), LONGEST_LINE),
+            records: Records::new(BufReader::new(file), MAX_LINE_LENGTH),
             line: 0,
             count: 0,
         })
@@ -254,7 +260,7 @@ impl Lines {
         let json = openai::without_lone_surrogates(&record.bytes).unwrap_or(record.bytes.into());
         let mut item = match Fields::parse(&json) {
             Ok(fields) => item(fields, self.count),
-            Err(_) if json.len() >= LONGEST_LINE => Err(wrong("it has no end within 64 MiB")),
+            Err(_) if json.len() >= MAX_LINE_LENGTH => Err(wrong("it has no end within 64 MiB")),
             Err(error) => Err(mistakes::explain(&json, &error)),
         }?;
         if let Some(model) = &self.model {
@@ -399,7 +405,7 @@ pub(crate) fn validate(input: &Input, mut check: impl FnMut(&Item) -> Result<()>
     let mut count = 0;
     while let Some(item) = items.next().transpose()? {
         // Rows are numbered, and so cannot share an id.
-        if input.sheet().is_none() && !ids.insert(Key::of(&item.custom_id)) {
+        if input.input_table().is_none() && !ids.insert(Key::of(&item.custom_id)) {
             let problem = format!("an earlier line has the custom_id {:?} too", item.custom_id);
             return Err(items.at_latest(
                 Error::new(problem)
@@ -414,8 +420,8 @@ pub(crate) fn validate(input: &Input, mut check: impl FnMut(&Item) -> Result<()>
         Input::Lines { path, .. } => {
             Err(Error::usage(format!("{} has no requests", path.display())).with_hint(FORMAT_HINT))
         }
-        Input::Table(sheet) => {
-            let problem = format!("{} has no rows", sheet.table.path.display());
+        Input::Table(input_table) => {
+            let problem = format!("{} has no rows", input_table.table.path.display());
             Err(Error::usage(problem).with_hint("a table has a header, and rows beneath it"))
         }
     }

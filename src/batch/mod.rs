@@ -6,6 +6,7 @@ pub(crate) mod api;
 pub(crate) mod assemble;
 mod earlier;
 pub(crate) mod input;
+pub(crate) mod input_table;
 mod mistakes;
 mod origin;
 pub(crate) mod output;
@@ -13,7 +14,6 @@ mod packing;
 mod properties;
 mod providers;
 pub(crate) mod questions;
-pub(crate) mod sheet;
 mod store;
 mod template;
 pub(crate) mod watch;
@@ -36,13 +36,13 @@ use crate::translate::INVALID_ANSWER;
 
 /// Beyond the slots, so that the gateway's queue is never empty and can call for more replicas.
 const SPARE_REQUESTS: usize = 16;
-const MOST_REQUESTS: usize = 32_768;
+const MAX_REQUESTS: usize = 32_768;
 /// No more lines are read while those under way hold this many bytes.
-const MOST_BYTES: usize = 32 << 20;
+const MAX_BYTES: usize = 32 << 20;
 /// The pauses after a passing error double, and add up to half a minute.
 const ATTEMPTS: u32 = 7;
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const MAX_PAUSE: Duration = Duration::from_secs(60);
 const REPORT_EVERY: Duration = Duration::from_millis(500);
 /// For the agent to hash a model's file.
 const HASHING_TIMEOUT: Duration = Duration::from_secs(1800);
@@ -147,7 +147,7 @@ pub(crate) trait Server {
 }
 
 /// What came of some items that were asked together.
-struct Outcome {
+struct GroupOutcome {
     /// The size of their requests.
     bytes: usize,
     /// Each one's id and last answer. An item lacks its answer if the endpoint has ended.
@@ -155,7 +155,7 @@ struct Outcome {
 }
 
 /// Several items go in one request. If that is refused, each is asked alone, so that only those at fault fail.
-async fn ask(server: &impl Server, items: Vec<Item>, bytes: usize, model: &Model) -> Outcome {
+async fn ask(server: &impl Server, items: Vec<Item>, bytes: usize, model: &Model) -> GroupOutcome {
     let mut together = None;
     let asked: Vec<_> = items.iter().filter(|item| item.refusal.is_none()).collect();
     if let [first, _, ..] = &asked[..] {
@@ -182,7 +182,7 @@ async fn ask(server: &impl Server, items: Vec<Item>, bytes: usize, model: &Model
         }
         answers.push((item.custom_id, answer));
     }
-    Outcome { bytes, answers }
+    GroupOutcome { bytes, answers }
 }
 
 async fn ask_patiently(server: &impl Server, url: &str, body: Bytes) -> Option<Answer> {
@@ -196,7 +196,7 @@ async fn ask_patiently(server: &impl Server, url: &str, body: Bytes) -> Option<A
         tokio::time::sleep(
             (FIRST_PAUSE * (1 << (attempt - 1)))
                 .max(least)
-                .min(LONGEST_PAUSE)
+                .min(MAX_PAUSE)
                 + jitter,
         )
         .await;
@@ -225,7 +225,10 @@ pub(crate) async fn run(
     report: impl Fn(Counts),
 ) -> Result<bool> {
     let mut items = Items::open(&job.input)?.take(output.counts.total as usize);
-    let embeds_rows = job.input.sheet().is_some_and(|sheet| sheet.embeds());
+    let embeds_rows = job
+        .input
+        .input_table()
+        .is_some_and(|input_table| input_table.embeds());
     let at_once = if embeds_rows {
         packing::TEXTS_AT_ONCE
     } else {
@@ -243,7 +246,7 @@ pub(crate) async fn run(
         while is_served
             && input_state.is_ok()
             && under_way.len() < window
-            && bytes_under_way < MOST_BYTES
+            && bytes_under_way < MAX_BYTES
         {
             let group = next_unanswered(&mut items, output, at_once).await;
             input_state = job.watch.check();
@@ -263,7 +266,7 @@ pub(crate) async fn run(
         }
         tokio::select! {
             outcome = under_way.next() => {
-                let Some(Outcome { bytes, answers }) = outcome else { break };
+                let Some(GroupOutcome { bytes, answers }) = outcome else { break };
                 bytes_under_way -= bytes;
                 for (custom_id, answer) in answers {
                     match answer {
@@ -273,7 +276,7 @@ pub(crate) async fn run(
                 }
             }
             _ = ticks.tick() => {
-                window = (server.slots() * 2 + SPARE_REQUESTS).min(MOST_REQUESTS);
+                window = (server.slots() * 2 + SPARE_REQUESTS).min(MAX_REQUESTS);
                 output.check_undisturbed()?;
                 output.counts.gpu_seconds = (server.gpu_hours() * 3600.0) as u64;
                 report(output.counts);
@@ -333,8 +336,8 @@ async fn file_answer(
         {
             answer.origin.digest = await_digest(server, &name).await;
         }
-        if let Some(sheet) = job.input.sheet() {
-            verdict = sheet.judge(&answer.body, sheet.max_tokens());
+        if let Some(input_table) = job.input.input_table() {
+            verdict = input_table.judge(&answer.body, input_table.max_tokens());
         }
     }
     output.counts.tokens = output.counts.tokens.saturating_add(answer.tokens());

@@ -73,13 +73,13 @@ pub(crate) struct Job {
 impl Job {
     /// A table's answers are judged as they are read, since what counts as a failure is part of its questions.
     fn judge(&self, line: &earlier::Line, json: &[u8]) -> Verdict {
-        match (self.input.sheet(), line.has_failed()) {
+        match (self.input.input_table(), line.has_failed()) {
             (_, true) => Verdict::Failed(String::new()),
             (None, false) => Verdict::Whole { tokens: 0 },
-            (Some(sheet), false) => match body_of(json) {
-                Ok(body) => sheet.judge(
+            (Some(input_table), false) => match body_of(json) {
+                Ok(body) => input_table.judge(
                     body.get().as_bytes(),
-                    line.llmjob.max_tokens.or(sheet.max_tokens()),
+                    line.llmjob.max_tokens.or(input_table.max_tokens()),
                 ),
                 Err(error) => Verdict::Failed(error.to_string()),
             },
@@ -89,7 +89,10 @@ impl Job {
     /// Whether an earlier result is to be dropped, and its line asked again.
     fn retries(&self, line: &earlier::Line, verdict: &Verdict) -> bool {
         let has_new_limit = || {
-            let limit = self.input.sheet().and_then(|sheet| sheet.max_tokens());
+            let limit = self
+                .input
+                .input_table()
+                .and_then(|input_table| input_table.max_tokens());
             line.llmjob
                 .max_tokens
                 .is_some_and(|before| Some(before) != limit)
@@ -325,7 +328,7 @@ fn check_belongs(earlier: &mut Earlier, job: &Job) -> Result<u64> {
             last_answered = number;
         }
         let checked = earlier.check(item, model_of(&job.models, item)?, &job.results);
-        checked.map_err(|error| match job.input.sheet() {
+        checked.map_err(|error| match job.input.input_table() {
             Some(_) => error.rehinted(format!(
                 "after a change to the prompt, the settings, the model or earlier rows, name another output, or remove {} to start again; a higher --max-tokens needs --retry-failed",
                 job.results.display()

@@ -11,7 +11,7 @@ const CHECK_GAP: Duration = Duration::from_millis(200);
 /// One line of stderr. `python/llmjob/_command.py` reads these.
 #[derive(Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-pub(super) enum Message<'a> {
+pub(super) enum PythonMessage<'a> {
     Line {
         label: &'a str,
         text: &'a str,
@@ -33,7 +33,7 @@ pub(super) enum Message<'a> {
     Done,
 }
 
-impl Message<'_> {
+impl PythonMessage<'_> {
     pub fn send(&self) {
         let line = serde_json::to_string(self).unwrap_or_default() + "\n";
         std::io::stderr().write_all(line.as_bytes()).ok();
@@ -41,7 +41,7 @@ impl Message<'_> {
 }
 
 pub(super) fn ask(text: &str, is_secret: bool) -> Option<String> {
-    Message::Question { text, is_secret }.send();
+    PythonMessage::Question { text, is_secret }.send();
     serde_json::from_str(&std::io::stdin().lines().next()?.ok()?).ok()?
 }
 

@@ -51,7 +51,7 @@ pub fn main() -> ExitCode {
     let outcome = run_command(command, verbose, &printer);
     printer.finish();
     if driven_by.is_some() && outcome.is_ok() {
-        driven::Message::Done.send();
+        driven::PythonMessage::Done.send();
     }
     outcome.unwrap_or_else(|error| {
         printer.error(&error);

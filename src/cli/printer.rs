@@ -13,7 +13,7 @@ use llmjob::{Change, Client, Error, Event, State};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use serde::Serialize;
 
-use super::driven::{self, Message};
+use super::driven::{self, PythonMessage};
 
 const LABEL_WIDTH: usize = 10;
 const SMALLEST_SHOWN_TRANSFER: u64 = 1 << 20;
@@ -50,7 +50,7 @@ impl Screen {
 
     fn line(&mut self, label: &str, colour: Color, text: &str) {
         if self.is_driven {
-            return Message::Line {
+            return PythonMessage::Line {
                 label,
                 text: &printable(text),
             }
@@ -92,7 +92,7 @@ impl Screen {
         }
         if self.is_driven && total >= SMALLEST_SHOWN_TRANSFER {
             let text = &format!("{} of {}", Size(done).rounded(), Size(total).rounded());
-            Message::Progress { text }.send();
+            PythonMessage::Progress { text }.send();
         }
         if let Some(bar) = &self.live {
             bar.set_position(done);
@@ -220,7 +220,7 @@ impl Printer {
     pub fn progress(&self, done: u64, total: u64, message: String) {
         let mut screen = self.screen();
         if screen.is_driven {
-            return Message::Progress { text: &message }.send();
+            return PythonMessage::Progress { text: &message }.send();
         }
         if screen
             .live
@@ -240,7 +240,7 @@ impl Printer {
         let mut screen = self.screen();
         if screen.is_driven {
             let hint = error.hint().unwrap_or(LAST_RESORT);
-            return Message::Error {
+            return PythonMessage::Error {
                 text: printable(&format!("{error:#}")),
                 hint,
                 is_usage: error.is_usage(),

@@ -19,7 +19,7 @@ use super::{failed, interruptible};
 const REFRESH: Duration = Duration::from_secs(1);
 const TERMINAL: &str = "cannot use the terminal";
 const WIDEST_COLUMN: usize = 40;
-const MOST_ROWS: usize = 16;
+const MAX_ROWS: usize = 16;
 const CHART_HEIGHT: u16 = 6;
 
 pub(super) async fn top(client: &Client, endpoint: &Named) -> Result<()> {
@@ -150,7 +150,7 @@ fn panel<const N: usize>(title: &str, header: [&'static str; N], rows: Vec<[Stri
     let height = if rows.is_empty() {
         0
     } else {
-        rows.len().min(MOST_ROWS) as u16 + 3
+        rows.len().min(MAX_ROWS) as u16 + 3
     };
     Panel {
         table,

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::desired::{DesiredState, Supervision};
 use super::model::{Model, ModelOptions};
 use crate::engine::EngineOptions;
-use crate::engine::fit::MOST_NODES;
+use crate::engine::fit::MAX_NODES;
 use crate::error::{Error, Result};
 use crate::store::Shape;
 use crate::types::options::{LifetimeOptions, Options, TargetOptions};
@@ -139,8 +139,8 @@ fn check_nodes(options: &ModelOptions, sites: &[TargetOptions]) -> Result<()> {
     let Some(engine) = options.engine.asked_engine().filter(|_| nodes > 1) else {
         return Ok(());
     };
-    if nodes > MOST_NODES {
-        return Err(Error::usage(format!("--nodes is at most {MOST_NODES}"))
+    if nodes > MAX_NODES {
+        return Err(Error::usage(format!("--nodes is at most {MAX_NODES}"))
             .with_hint("for more copies of a model, use --replicas"));
     }
     engine.split(&Shape::default(), None, nodes, 1)?;

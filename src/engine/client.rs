@@ -16,7 +16,7 @@ use crate::os::sockets::Address;
 use crate::os::{lock, owner};
 
 const BROKE: &str = "the engine closed the connection";
-const LARGEST_REPLY: usize = 256 << 20;
+const MAX_REPLY_BYTES: usize = 256 << 20;
 /// Finding a port's owner is slow, and a burst of requests opens many connections.
 const CHECK_LASTS: Duration = Duration::from_secs(1);
 
@@ -39,7 +39,7 @@ impl Reply {
         B: http_body::Body<Error: Into<Box<dyn std::error::Error + Send + Sync>>>,
     {
         let status = response.status();
-        let body = Limited::new(response.into_body(), LARGEST_REPLY)
+        let body = Limited::new(response.into_body(), MAX_REPLY_BYTES)
             .collect()
             .await;
         Ok(Self {

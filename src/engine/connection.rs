@@ -23,7 +23,7 @@ use crate::os::sockets::Stream;
 /// Less than llama.cpp and vLLM keep an idle connection, so that they seldom close one as it is used.
 const KEPT_FOR: Duration = Duration::from_secs(4);
 /// The most that one read brings, and the longest that a head may be.
-const LARGEST_PIECE: usize = 64 << 10;
+const MAX_PIECE_BYTES: usize = 64 << 10;
 
 pub(super) struct Connection {
     stream: Stream,
@@ -46,7 +46,7 @@ impl Connection {
     ) -> io::Result<Response<Answer>> {
         let mut start = framing::request_head(request);
         let body = request.body();
-        let (first, rest) = body.split_at(body.len().min(LARGEST_PIECE));
+        let (first, rest) = body.split_at(body.len().min(MAX_PIECE_BYTES));
         start.extend(first);
         // An engine may refuse a request before it has read it all, so only the lack of an answer is a failure.
         if self.stream.write_all(&start).await.is_ok() {
@@ -70,10 +70,10 @@ impl Connection {
 
     /// Whether more came. The buffer is on the stack, so that a quiet stream holds none.
     fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<io::Result<bool>> {
-        if self.unread.len() > LARGEST_PIECE {
+        if self.unread.len() > MAX_PIECE_BYTES {
             return Poll::Ready(Err(io::Error::other("the engine sent a line without end")));
         }
-        let mut space = [MaybeUninit::uninit(); LARGEST_PIECE];
+        let mut space = [MaybeUninit::uninit(); MAX_PIECE_BYTES];
         let mut buffer = ReadBuf::uninit(&mut space);
         ready!(Pin::new(&mut self.stream).poll_read(context, &mut buffer))?;
         self.unread.extend(buffer.filled());

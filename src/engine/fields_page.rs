@@ -11,18 +11,18 @@ Generated from the engines' tables by `UPDATE_DOCS=1 cargo test --lib fresh`. [R
 |---|---|
 | passed | Obeyed by the engine itself |
 | translated | Changed, or the answer is, so that it takes effect. The numbered note says how, and what is still refused |
-| restated | Put in the terms of a chat, a completion or embeddings, whose table then applies |
+| translated | Put in the terms of a chat, a completion or embeddings, whose table then applies |
 | refused | Answered with 400, unless it is empty or at its default |
 ";
 
 /// Adds a note to `notes` if the cell needs a new one.
 fn cell(table: &Table, api: Api, field: &str, notes: &mut Vec<&'static str>) -> String {
     let own_rules = table.rules(api);
-    let rules = own_rules.unwrap_or(api.restated_rules());
+    let rules = own_rules.unwrap_or(api.rules_for_translating());
     let is_for_field = |rule: &&Rule| rule.fields.contains(&field);
     let mut cell = match rules.iter().find(is_for_field) {
         None => return "refused".into(),
-        Some(_) if own_rules.is_none() => return "restated".into(),
+        Some(_) if own_rules.is_none() => return "translated".into(),
         Some(rule) if rule.translation.is_none() => return "passed".into(),
         Some(_) => "translated".to_owned(),
     };

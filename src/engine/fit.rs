@@ -8,16 +8,16 @@ use crate::types::units::{MIB, Size};
 
 /// What the driver and one engine's runtime take on each GPU.
 pub(crate) const RUNTIME: u64 = 768 * MIB;
-const USUAL_CONTEXT: u32 = 8192;
+const DEFAULT_CONTEXT: u32 = 8192;
 /// An engine that runs out of memory is never given less, unless the user asks for less.
 const SMALLEST_CONTEXT: u32 = 2048;
 /// Spare memory buys each of these in turn: first that many slots, and then that much context for each.
 const STAGES: [(u32, u32); 3] = [(16, 16_384), (64, 32_768), (u32::MAX, 32_768)];
 /// Where memory is unknown, or is the system's.
-const USUAL_SLOTS: u32 = 4;
+const DEFAULT_SLOTS: u32 = 4;
 /// On a node of which nothing is known.
-const MOST_GPUS: u32 = 8;
-pub(crate) const MOST_NODES: u32 = 64;
+const MAX_GPUS: u32 = 8;
+pub(crate) const MAX_NODES: u32 = 64;
 
 /// A model on an engine, and what the user, or else the catalogue, has fixed. All memory is that of one of its nodes.
 #[derive(Clone, Copy, Debug)]
@@ -85,7 +85,7 @@ impl Sizing<'_> {
         let wanted = self
             .fixed_context()
             .or(self.advised_context)
-            .unwrap_or(USUAL_CONTEXT);
+            .unwrap_or(DEFAULT_CONTEXT);
         // Engines cap the context at what the model was trained for.
         wanted.min(self.shape.trained_context.unwrap_or(u32::MAX))
     }
@@ -129,7 +129,7 @@ impl Sizing<'_> {
     pub fn fill(&self, room: Option<u64>) -> Fit {
         let mut context = self.least_context();
         let Some(room) = room else {
-            let modest = self.most_slots().map(|most| most.min(USUAL_SLOTS));
+            let modest = self.most_slots().map(|most| most.min(DEFAULT_SLOTS));
             return self.fit(context, self.fixed_parallel().or(modest));
         };
         let fits = |context, parallel| self.fit(context, parallel).estimate.total() <= room;
@@ -195,7 +195,7 @@ pub(crate) fn gpus_for(
         };
         models.iter().map(needs).fold(0, u64::saturating_add) <= usable(memory, gpus)
     };
-    let most = on_node.filter(|gpus| *gpus > 0).unwrap_or(MOST_GPUS);
+    let most = on_node.filter(|gpus| *gpus > 0).unwrap_or(MAX_GPUS);
     let roomy = || (1..=most).filter(|gpus| fits(*gpus, None, None));
     let splits_evenly = |gpus: &u32| {
         models
@@ -256,7 +256,7 @@ pub(crate) fn nodes_for(
         return None;
     }
     let engine = Engine::FOR_SEVERAL_NODES;
-    (2..=MOST_NODES).find_map(|nodes| {
+    (2..=MAX_NODES).find_map(|nodes| {
         let spread: Vec<_> = models
             .iter()
             .map(|model| Sizing {

@@ -9,7 +9,7 @@ use httparse::Status;
 
 use crate::link::UNFRAMED_HEADER;
 
-const MOST_HEADERS: usize = 100;
+const MAX_HEADERS: usize = 100;
 
 fn invalid(what: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what.to_string())
@@ -40,7 +40,7 @@ pub(super) fn response_head(
     bytes: &mut Vec<u8>,
     method: &Method,
 ) -> io::Result<Option<Response<Framing>>> {
-    let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut head = httparse::Response::new(&mut headers);
     let Status::Complete(length) = head.parse(bytes).map_err(invalid)? else {
         return Ok(None);

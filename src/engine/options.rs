@@ -11,9 +11,9 @@ use crate::os;
 use crate::types::options::{Item, Key, option_group};
 use crate::types::units::{Pair, Span, Tokens};
 
-const USUAL_STALL: Duration = Duration::from_secs(5 * 60);
-const LARGEST_CONTEXT: u32 = 1 << 24;
-const MOST_SLOTS: u32 = 16_384;
+const DEFAULT_STALL: Duration = Duration::from_secs(5 * 60);
+const MAX_CONTEXT: u32 = 1 << 24;
+const MAX_SLOTS: u32 = 16_384;
 
 option_group! {
     /// Which engine serves a model, and how.
@@ -72,14 +72,14 @@ impl EngineOptions {
     }
 
     pub fn stall(&self) -> Duration {
-        self.stall.map_or(USUAL_STALL, |span| span.0)
+        self.stall.map_or(DEFAULT_STALL, |span| span.0)
     }
 
     /// Refuses values and combinations that cannot work on any target.
     pub fn check(&self) -> Result<()> {
         let refuse = |problem: &str, hint: &str| Err(Error::usage(problem).with_hint(hint));
-        if self.context() > Some(LARGEST_CONTEXT) || self.parallel > Some(MOST_SLOTS) {
-            let limits = format!("the limits are {LARGEST_CONTEXT} and {MOST_SLOTS}");
+        if self.context() > Some(MAX_CONTEXT) || self.parallel > Some(MAX_SLOTS) {
+            let limits = format!("the limits are {MAX_CONTEXT} and {MAX_SLOTS}");
             return refuse(
                 "--context or --parallel is beyond what engines accept",
                 &limits,

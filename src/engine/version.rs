@@ -11,7 +11,7 @@ use crate::types::units::serde_as_text;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 /// No project has had this many major versions, so such a number counts builds.
-const LEAST_BUILD_NUMBER: u32 = 1000;
+const MIN_BUILD_NUMBER: u32 = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Version([u32; 3]);
@@ -28,7 +28,7 @@ impl Version {
     }
 
     pub(super) fn build_number(self) -> Option<u32> {
-        Some(self.0[0]).filter(|number| *number >= LEAST_BUILD_NUMBER)
+        Some(self.0[0]).filter(|number| *number >= MIN_BUILD_NUMBER)
     }
 
     /// From the name of an entry such as `PACKAGE-1.2.3.dist-info` or `PACKAGE-1.2.3-BUILD.json` in a folder.

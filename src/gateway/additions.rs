@@ -28,7 +28,7 @@ const BEYOND_PLAIN_TEXT: [&str; 16] = [
 
 /// All that is read of a message, whose content may be large.
 #[derive(serde::Deserialize)]
-struct Message {
+struct MessageRole {
     role: Role,
 }
 
@@ -61,7 +61,7 @@ pub(super) fn can_continue(fields: &Fields, dialect: Dialect, replica: &Replica)
         return false;
     }
     if dialect == Dialect::Chat {
-        let messages: Vec<Message> = fields.get("messages").unwrap_or_default();
+        let messages: Vec<MessageRole> = fields.get("messages").unwrap_or_default();
         return messages
             .last()
             .is_some_and(|last| last.role != Role::Assistant);

@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 
 /// In bytes. Shorter prefixes are quick to evaluate anywhere.
 const BLOCK: usize = 512;
-const MOST_PREFIXES: usize = 256;
+const MAX_PREFIXES: usize = 256;
 const GENERATION: usize = 1 << 15;
 
 /// A prompt up to the end of each of its messages, and of each block within one. The shortest is first.
@@ -63,7 +63,7 @@ impl Prefixes {
                     length: prefixes.length,
                 });
             }
-            if prefixes.hashes.len() == MOST_PREFIXES {
+            if prefixes.hashes.len() == MAX_PREFIXES {
                 break;
             }
         }

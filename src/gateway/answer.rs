@@ -8,7 +8,7 @@ use http::StatusCode;
 use http::header::HeaderMap;
 use http_body_util::{BodyExt, Limited};
 
-use super::call::{Call, LARGEST_RESPONSE, passed_on};
+use super::call::{Call, MAX_RESPONSE_BYTES, passed_on};
 use super::failures::{Failure, broken};
 use super::parse::LARGE;
 use super::queue::Slot;
@@ -18,14 +18,14 @@ use crate::link::UNFRAMED_HEADER;
 use crate::link::delta::Unpacked;
 use crate::openai::last_value;
 use crate::openai::{self, ApiError};
-use crate::translate::Restater;
+use crate::translate::AnswerTranslator;
 
 /// An engine's own 500 may be a passing fault, or may be its answer.
-const MOST_SERVER_ERRORS: u32 = 2;
+const MAX_SERVER_ERRORS: u32 = 2;
 
 pub(super) enum Performed {
-    /// With what restates the response, if it is not in the client's API.
-    Answered(Response, Option<Box<Restater>>),
+    /// With what translates the response, if it is not in the client's API.
+    Answered(Response, Option<Box<AnswerTranslator>>),
     /// The engine that it came to needs a request for each prompt and choice.
     MustBeSplit(Box<Call>),
 }
@@ -75,14 +75,14 @@ pub(super) async fn perform(gateway: Arc<Gateway>, mut call: Call) -> Performed 
         head.version = http::Version::HTTP_11;
         if head.status.is_success() && is_streamed(&call, &head.headers) {
             call.entry.status = Some(head.status);
-            let restater = call.restater.take();
+            let translator = call.translator.take();
             let events = stream::follow(gateway, call, slot, body, is_framed);
-            return Performed::Answered(Response::from_parts(head, events), restater);
+            return Performed::Answered(Response::from_parts(head, events), translator);
         }
         let failure = match read_whole(call.dialect, head.status, body, is_framed).await {
             Ok(_)
                 if head.status == StatusCode::INTERNAL_SERVER_ERROR
-                    && server_errors < MOST_SERVER_ERRORS =>
+                    && server_errors < MAX_SERVER_ERRORS =>
             {
                 server_errors += 1;
                 Failure::ServerError
@@ -101,7 +101,7 @@ pub(super) async fn perform(gateway: Arc<Gateway>, mut call: Call) -> Performed 
                 head.extensions.insert(slot.replica.clone());
                 return Performed::Answered(
                     Response::from_parts(head, bytes.into()),
-                    call.restater.take(),
+                    call.translator.take(),
                 );
             }
             Err(error) => Failure::Broken(error),
@@ -125,7 +125,7 @@ async fn filtered(call: &mut Call, status: StatusCode, answer: Bytes) -> Result<
             .map_err(broken)??
     };
     // An SDK would find no event in it, and take that for an empty answer.
-    if call.wants_stream() && call.dialect != Dialect::Ollama && call.restater.is_none() {
+    if call.wants_stream() && call.dialect != Dialect::Ollama && call.translator.is_none() {
         return Err(broken("the engine did not stream its answer"));
     }
     Ok(answer)
@@ -145,7 +145,7 @@ async fn read_whole(
     body: Unpacked,
     is_framed: bool,
 ) -> Result<Bytes, ApiError> {
-    let collected = Limited::new(body, LARGEST_RESPONSE).collect().await;
+    let collected = Limited::new(body, MAX_RESPONSE_BYTES).collect().await;
     let bytes = collected
         .map_err(|_| broken("the answer broke off"))?
         .to_bytes();

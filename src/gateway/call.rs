@@ -23,10 +23,10 @@ use crate::engine::Engine;
 use crate::link::delta::Unpacked;
 use crate::link::{DECLINED_HEADER, ENGINE_HEADER, ORIGIN, Reading};
 use crate::openai::{ApiError, CACHE_OWNER_HEADER, Fields};
-use crate::translate::{AnswerFilter, Api, Restater};
+use crate::translate::{AnswerFilter, AnswerTranslator, Api};
 use crate::types::Abilities;
 
-pub(super) const LARGEST_RESPONSE: usize = 512 << 20;
+pub(super) const MAX_RESPONSE_BYTES: usize = 512 << 20;
 
 /// Headers that concern one connection, our own key, or what the gateway must be able to read and rewrite.
 static WITHHELD: [HeaderName; 16] = [
@@ -49,7 +49,7 @@ static WITHHELD: [HeaderName; 16] = [
 ];
 
 /// All that decides how a request is translated for a replica. `None` for one that takes requests as they are.
-pub(super) type Target = Option<(Engine, Abilities)>;
+pub(super) type TranslationTarget = Option<(Engine, Abilities)>;
 
 pub(super) struct Call {
     pub method: Method,
@@ -71,10 +71,10 @@ pub(super) struct Call {
     /// The path and the body as the client sent them. The fields above are as the engine gets them.
     original: (String, Bytes),
     /// `None` until it has been given a replica.
-    pub translated_for: Option<Target>,
+    pub translated_for: Option<TranslationTarget>,
     pub filter: Option<Box<AnswerFilter>>,
     /// Set if the client's API is not the one in which the engine is asked.
-    pub restater: Option<Box<Restater>>,
+    pub translator: Option<Box<AnswerTranslator>>,
     /// For its body, and for the copies that continuing its stream takes.
     pub memory: Vec<OwnedSemaphorePermit>,
 }
@@ -125,7 +125,7 @@ impl Call {
             added_usage: false,
             translated_for: None,
             filter: None,
-            restater: None,
+            translator: None,
             memory: Vec::new(),
         }
     }
@@ -165,7 +165,7 @@ impl Call {
         self.dialect = Dialect::of(self.route());
         self.added_usage = false;
         self.filter = None;
-        self.restater = None;
+        self.translator = None;
     }
 
     /// Has engines keep what they cache of it from other people's requests.
@@ -330,7 +330,7 @@ async fn send(
 }
 
 pub(super) async fn json_of(response: Response) -> Result<serde_json::Value, ApiError> {
-    let bytes = axum::body::to_bytes(response.into_body(), LARGEST_RESPONSE).await;
+    let bytes = axum::body::to_bytes(response.into_body(), MAX_RESPONSE_BYTES).await;
     serde_json::from_slice(&bytes.map_err(broken)?).map_err(broken)
 }
 
@@ -340,7 +340,7 @@ pub(super) async fn error_of(response: Response) -> ApiError {
     if let Some(error) = head.extensions.remove::<ApiError>() {
         return error;
     }
-    let body = axum::body::to_bytes(body, LARGEST_RESPONSE).await;
+    let body = axum::body::to_bytes(body, MAX_RESPONSE_BYTES).await;
     ApiError::of_engine(head.status, &body.unwrap_or_default())
 }
 
@@ -364,7 +364,7 @@ pub(super) async fn ask(
     let status = response.status();
     Ok((
         status,
-        Limited::new(response.into_body(), LARGEST_RESPONSE)
+        Limited::new(response.into_body(), MAX_RESPONSE_BYTES)
             .collect()
             .await
             .map_err(broken)?

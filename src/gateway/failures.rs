@@ -12,7 +12,7 @@ use super::queue::Slot;
 use crate::openai::ApiError;
 
 /// For any cause.
-const MOST_BREAKS: u32 = 6;
+const MAX_BREAKS: u32 = 6;
 /// A request is at fault once engines have failed this often with it, and this often with it alone.
 const TELLING_CRASHES: u32 = 3;
 const TELLING_CRASHES_ALONE: u32 = 2;
@@ -87,7 +87,7 @@ impl Failures {
                 ApiError::new(StatusCode::BAD_GATEWAY, "engine_failed", message).for_good(),
             );
         }
-        if self.breaks >= MOST_BREAKS {
+        if self.breaks >= MAX_BREAKS {
             Err(error)
         } else {
             Ok(())

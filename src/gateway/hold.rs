@@ -19,12 +19,12 @@ use super::sse::Dialect;
 use crate::openai;
 
 /// Until then a failure can still have its own status, which tells clients whether to try again.
-const LONGEST_WITHOUT_HEADERS: Duration = Duration::from_secs(240);
+const MAX_WITHOUT_HEADERS: Duration = Duration::from_secs(240);
 const CHECK_GAP: Duration = Duration::from_secs(15);
 
 pub(super) async fn stream(dialect: Dialect, mut answer: BoxFuture<'static, Response>) -> Response {
     let keep_alive = |body| Body::new(KeptAlive::new(body, dialect));
-    match tokio::time::timeout(LONGEST_WITHOUT_HEADERS, &mut answer).await {
+    match tokio::time::timeout(MAX_WITHOUT_HEADERS, &mut answer).await {
         Ok(response) if openai::is_stream(response.headers()) => response.map(keep_alive),
         Ok(response) => response,
         Err(_) => {

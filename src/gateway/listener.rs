@@ -9,7 +9,7 @@ use crate::error::{Context, Error, Hint, Result};
 use crate::os::{owner, sockets};
 use crate::types::units::Port;
 
-const USUAL_PORT: u16 = 11434;
+const DEFAULT_PORT: u16 = 11434;
 const BACKLOG: u32 = 4096;
 pub(crate) struct Listener {
     sockets: Vec<std::net::TcpListener>,
@@ -21,9 +21,9 @@ impl Listener {
     pub fn bind(ip: Option<IpAddr>, port: Option<Port>, siblings: &[u16]) -> Result<Self> {
         let port = match port {
             Some(Port::Fixed(port)) => port,
-            None if !siblings.contains(&USUAL_PORT) => USUAL_PORT,
+            None if !siblings.contains(&DEFAULT_PORT) => DEFAULT_PORT,
             None => {
-                let mut free = (USUAL_PORT..u16::MAX)
+                let mut free = (DEFAULT_PORT..u16::MAX)
                     .filter(|port| !siblings.contains(port))
                     .take(1000);
                 return free

@@ -7,7 +7,7 @@
 //! | [`listener`], [`server`], [`access`], [`permissions`], [`limits`] | Admit it, as from one of the [`people`] |
 //! | [`routes`], [`ollama_api`] | Answer what needs no engine |
 //! | [`receive`] | Reads it ([`parse`]), and keeps its client waiting ([`hold`]) |
-//! | [`restate`], [`split`] | Answer it through another API, or through several requests |
+//! | [`translate`], [`split`] | Answer it through another API, or through several requests |
 //! | [`answer`] | Has every field take effect ([`obey`]), and tries until an engine answers |
 //! | [`stream`] | Sees a streamed answer to its end |
 //! | [`recover`] | Resumes one that broke, and has [`splice`] fit the parts together |
@@ -38,7 +38,6 @@ pub(crate) mod queue;
 mod receive;
 mod recover;
 mod request_log;
-mod restate;
 mod routes;
 pub(crate) mod server;
 mod splice;
@@ -46,6 +45,7 @@ mod split;
 mod sse;
 mod stream;
 pub(crate) mod tls;
+mod translated;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;

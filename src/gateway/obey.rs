@@ -1,7 +1,7 @@
 //! Having the engine obey every field of a request, or else refusing the request in words that say what to do.
 
 use super::Gateway;
-use super::call::{Call, Target};
+use super::call::{Call, TranslationTarget};
 use super::failures::broken;
 use super::queue::Replica;
 use super::sse::Dialect;
@@ -92,10 +92,10 @@ pub(super) fn prepare(
         return Ok(plan);
     }
     call.filter = Some(request.take_filter().into());
-    if request.restater.is_some() {
+    if request.translator.is_some() {
         call.path = request.api.route().into();
         call.dialect = Dialect::of(&call.path);
-        call.restater = request.restater.map(Box::new);
+        call.translator = request.translator.map(Box::new);
     }
     if request.fields.is_changed() {
         call.set_body(&request.fields);
@@ -126,7 +126,11 @@ pub(super) fn prepare_again(
 }
 
 /// `None` for a request in no API that llmjob knows.
-fn translate(gateway: &Gateway, call: &Call, target: Target) -> Result<Option<Request>, ApiError> {
+fn translate(
+    gateway: &Gateway,
+    call: &Call,
+    target: TranslationTarget,
+) -> Result<Option<Request>, ApiError> {
     let api = Api::at(call.route()).filter(|_| call.method == http::Method::POST);
     let fields = call.fields.clone();
     let Some((engine, abilities, table)) =
@@ -335,7 +339,7 @@ mod tests {
                 (
                     call.route(),
                     call.fields.has("options"),
-                    call.restater.is_none()
+                    call.translator.is_none()
                 ),
                 (route, route == path, route == path)
             );

@@ -14,7 +14,7 @@ use super::parse::Parsed;
 use super::people::Person;
 use super::queue::Class;
 use super::request_log::Entry;
-use super::{BACKGROUND_HEADER, Gateway, answer, hold, ollama_api, origin, restate, split};
+use super::{BACKGROUND_HEADER, Gateway, answer, hold, ollama_api, origin, split, translated};
 use crate::openai::ApiError;
 
 /// Answers a client's request.
@@ -114,8 +114,14 @@ async fn respond(gateway: Arc<Gateway>, mut call: Call) -> Response {
         .then(|| (call.model.clone(), call.fields.get::<String>("model")));
     let mut response = match answer::perform(gateway.clone(), call).await {
         Performed::Answered(response, None) => response,
-        Performed::Answered(response, Some(restater)) => {
-            Box::pin(restate::answer(response, *restater, dialect, wants_stream)).await
+        Performed::Answered(response, Some(translator)) => {
+            Box::pin(translated::answer(
+                response,
+                *translator,
+                dialect,
+                wants_stream,
+            ))
+            .await
         }
         Performed::MustBeSplit(call) => Box::pin(split::answer(gateway, *call)).await,
     };

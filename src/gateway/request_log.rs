@@ -18,7 +18,7 @@ use super::queue::ReplicaKey;
 use crate::openai::ApiError;
 use crate::os::log_writer::LogWriter;
 
-const LONGEST_PATH: usize = 100;
+const MAX_PATH_LENGTH: usize = 100;
 /// Monitors and the dashboard ask for these all day, and would crowd out the rest.
 const POLLED: [&str; 3] = ["/health", "/metrics", "/dashboard.json"];
 
@@ -53,7 +53,7 @@ impl Entry {
         let shown = path
             .chars()
             .take_while(|c| *c != '?')
-            .take(LONGEST_PATH)
+            .take(MAX_PATH_LENGTH)
             .filter(char::is_ascii_graphic);
         let mut route = format!("{:.10} ", method.as_str());
         route.extend(shown);

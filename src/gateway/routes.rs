@@ -18,7 +18,7 @@ use crate::types::status::KeyStatus;
 
 type Shared = State<Arc<Gateway>>;
 type Asker = Extension<Arc<Person>>;
-type Answer<T = Response> = Result<T, ApiError>;
+type RouteResult<T = Response> = Result<T, ApiError>;
 
 /// The first parts of the routes under `/v1`.
 const UNDER_V1: [&str; 9] = [
@@ -159,7 +159,7 @@ async fn prometheus(State(gateway): Shared) -> impl IntoResponse {
     )
 }
 
-async fn health(State(gateway): Shared) -> Answer<Json<Value>> {
+async fn health(State(gateway): Shared) -> RouteResult<Json<Value>> {
     for model in gateway.models() {
         gateway.queue.any(model.id)?;
     }
@@ -184,7 +184,7 @@ async fn models(State(gateway): Shared) -> Json<Value> {
     Json(json!({ "object": "list", "data": listed }))
 }
 
-async fn model(State(gateway): Shared, Path(name): Path<String>) -> Answer<Json<Value>> {
+async fn model(State(gateway): Shared, Path(name): Path<String>) -> RouteResult<Json<Value>> {
     let model = gateway.model(Some(&name))?;
     Ok(Json(describe(
         &gateway,

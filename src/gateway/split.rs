@@ -19,7 +19,7 @@ use super::{Gateway, additions, answer, hold, sse};
 use crate::openai::{ApiError, Fields};
 use crate::translate::{items, put, shared};
 
-const MOST_PARTS: usize = 4096;
+const MAX_PARTS: usize = 4096;
 
 struct Whole {
     gateway: Arc<Gateway>,
@@ -47,8 +47,8 @@ pub(super) async fn answer(gateway: Arc<Gateway>, mut call: Call) -> Response {
         .map_or(1, |count| count as usize)
         .max(1);
     let count = choices.saturating_mul(prompts.len().max(1));
-    if count > MOST_PARTS {
-        let message = format!("`n` times the number of prompts may be {MOST_PARTS} at most");
+    if count > MAX_PARTS {
+        let message = format!("`n` times the number of prompts may be {MAX_PARTS} at most");
         return call.conclude(Err(ApiError::invalid(message).of_field("n")));
     }
     let at_once = gateway.queue.slots().max(1);

@@ -20,15 +20,15 @@ use crate::link::delta::{Packer, Unpacked, Unpacker};
 use crate::openai::ApiError;
 use crate::openai::last_value;
 
-const LARGEST_EVENT: usize = 64 << 20;
+const MAX_EVENT_BYTES: usize = 64 << 20;
 /// An answer longer than this is not kept, and so cannot be recovered. It is about 150,000 tokens.
-const LONGEST_KEPT: usize = 32 << 20;
+const MAX_KEPT: usize = 32 << 20;
 
 struct Follower {
     gateway: Arc<Gateway>,
     call: Call,
     /// `None` once the stream is over, well or badly.
-    source: Option<Source>,
+    source: Option<Upstream>,
     /// What the client has been sent, unless there is no recovering it.
     sent: Option<Transcript>,
     sent_any: bool,
@@ -55,7 +55,7 @@ impl Transcript {
     }
 }
 
-struct Source {
+struct Upstream {
     slot: Slot,
     body: Unpacked,
     splitter: Splitter,
@@ -94,7 +94,7 @@ pub(super) fn follow(
 ) -> Body {
     let choices = call.dialect.has_choices();
     let follower = Follower {
-        source: Some(Source {
+        source: Some(Upstream {
             slot,
             body,
             splitter: Splitter::default(),
@@ -203,7 +203,7 @@ impl Follower {
         let mut out = BytesMut::new();
         source.splitter.push(bytes);
         while let Some(event) = source.splitter.next(self.call.dialect) {
-            match self.vet(event, source.splice.as_mut()) {
+            match self.validate(event, source.splice.as_mut()) {
                 Ok(event) => out.unsplit(event),
                 Err(failure) => {
                     self.break_pending = Some(failure);
@@ -211,7 +211,7 @@ impl Follower {
                 }
             }
         }
-        if source.splitter.unfinished().len() > LARGEST_EVENT {
+        if source.splitter.unfinished().len() > MAX_EVENT_BYTES {
             self.break_pending = Some(broken("the engine sent an event without end"));
         }
         self.source = Some(source);
@@ -226,7 +226,7 @@ impl Follower {
         }
         // Clients hang up as soon as they have the last event.
         self.call.entry.is_finished = self.answers_left == 0;
-        self.sent.take_if(|sent| sent.length > LONGEST_KEPT);
+        self.sent.take_if(|sent| sent.length > MAX_KEPT);
         for sent in self.sent.iter_mut() {
             sent.add(&out);
         }
@@ -234,7 +234,7 @@ impl Follower {
     }
 
     /// Looks one event over. It comes back unchanged, unless it is spliced or is not for the client.
-    fn vet(
+    fn validate(
         &mut self,
         mut event: BytesMut,
         splice: Option<&mut Splice>,
@@ -353,7 +353,7 @@ impl Follower {
                 response.status()
             )));
         }
-        self.source = Some(Source {
+        self.source = Some(Upstream {
             slot,
             body: response.into_body(),
             splitter: Splitter::default(),

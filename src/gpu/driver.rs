@@ -27,14 +27,14 @@ pub(crate) enum Driver {
 
 /// One GPU that this process can reach.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Reading {
+pub(crate) struct GpuReading {
     pub uuid: String,
     pub usage: GpuUsage,
     /// The memory of each process that uses it.
     pub processes: Option<Vec<(u32, u64)>>,
 }
 
-impl Reading {
+impl GpuReading {
     /// Tells it from the node's other GPUs. Not every AMD GPU has a UUID.
     pub fn identity(&self) -> String {
         format!("{} {:?}", self.uuid, self.usage.node_index)
@@ -114,26 +114,26 @@ impl Driver {
     }
 
     /// In the order by which an engine numbers them.
-    pub fn read(&self) -> Vec<Reading> {
+    pub fn read(&self) -> Vec<GpuReading> {
         match self {
             Self::Nvml(nvml) => (0..nvml.device_count().unwrap_or(0))
                 .filter_map(|index| from_nvml(&nvml.device_by_index(index).ok()?))
                 .collect(),
             Self::NvidiaSmi => from_nvidia_smi(),
             Self::Amd(root) => from_sysfs(root),
-            Self::Apple => vec![Reading {
+            Self::Apple => vec![GpuReading {
                 usage: GpuUsage {
                     name: "Apple GPU".into(),
                     ..GpuUsage::default()
                 },
-                ..Reading::default()
+                ..GpuReading::default()
             }],
             Self::None => Vec::new(),
         }
     }
 }
 
-fn from_nvml(gpu: &nvml_wrapper::Device) -> Option<Reading> {
+fn from_nvml(gpu: &nvml_wrapper::Device) -> Option<GpuReading> {
     let memory = gpu.memory_info().ok();
     let used = |process: nvml_wrapper::struct_wrappers::device::ProcessInfo| match process
         .used_gpu_memory
@@ -163,7 +163,7 @@ fn from_nvml(gpu: &nvml_wrapper::Device) -> Option<Reading> {
         .running_compute_processes()
         .ok()
         .and_then(|processes| processes.into_iter().map(used).collect());
-    Some(Reading {
+    Some(GpuReading {
         uuid: gpu.uuid().ok()?,
         usage,
         processes,
@@ -183,7 +183,7 @@ fn ask_nvidia_smi(fields: &str) -> String {
     String::from_utf8_lossy(&output.map(|output| output.stdout).unwrap_or_default()).into_owned()
 }
 
-fn from_nvidia_smi() -> Vec<Reading> {
+fn from_nvidia_smi() -> Vec<GpuReading> {
     let listing = ask_nvidia_smi(
         "uuid,memory.total,memory.used,utilization.gpu,power.draw,temperature.gpu,name",
     );
@@ -203,7 +203,7 @@ fn from_nvidia_smi() -> Vec<Reading> {
             temperature: temperature.parse().ok(),
             ..GpuUsage::default()
         };
-        Some(Reading {
+        Some(GpuReading {
             uuid: uuid.into(),
             usage,
             processes: None,
@@ -213,7 +213,7 @@ fn from_nvidia_smi() -> Vec<Reading> {
 }
 
 /// sysfs shows every GPU of the node. ROCm counts only those whose render node it may open, and needs `/dev/kfd`.
-fn from_sysfs(root: &Path) -> Vec<Reading> {
+fn from_sysfs(root: &Path) -> Vec<GpuReading> {
     let text = |path: PathBuf| Some(std::fs::read_to_string(path).ok()?.trim().to_owned());
     let is_amd = |node: &PathBuf| {
         files::name(node).starts_with("renderD")
@@ -248,7 +248,7 @@ fn from_sysfs(root: &Path) -> Vec<Reading> {
                 .map(|millidegrees| millidegrees / 1e3),
             ..GpuUsage::default()
         };
-        Some(Reading {
+        Some(GpuReading {
             uuid: format!("GPU-{}", text(device.join("unique_id")).unwrap_or_default()),
             usage,
             processes: None,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::driver::{Driver, Reading};
+use super::driver::{Driver, GpuReading};
 use super::slurm_job;
 use crate::os;
 use crate::types::status::GpuUsage;
@@ -76,7 +76,7 @@ impl Inventory {
 
     fn among(
         vendor: Option<Vendor>,
-        listed: &[Reading],
+        listed: &[GpuReading],
         named: &[String],
         var: impl Fn(&str) -> Option<String>,
     ) -> Self {
@@ -114,7 +114,7 @@ impl Inventory {
                 id,
                 gpu,
                 free,
-                identity: found.map(Reading::identity),
+                identity: found.map(GpuReading::identity),
             }
         };
         Self {
@@ -138,7 +138,12 @@ impl Inventory {
     }
 
     /// Of fresh `readings`, those of the GPUs at `positions`. `ours` are this job's processes, if the driver knows them.
-    pub fn usage(&self, readings: &[Reading], positions: &[usize], ours: &[u32]) -> Vec<GpuUsage> {
+    pub fn usage(
+        &self,
+        readings: &[GpuReading],
+        positions: &[usize],
+        ours: &[u32],
+    ) -> Vec<GpuUsage> {
         let usage = |position: &usize| {
             let device = self.devices.get(*position)?;
             let index = *position as u32;
@@ -198,7 +203,7 @@ mod tests {
         ids: &str,
         positions: &[usize],
     ) -> (Vec<String>, (String, String)) {
-        let gpu = |n| Reading {
+        let gpu = |n| GpuReading {
             uuid: format!("GPU-{n}f"),
             usage: GpuUsage {
                 name: format!("#{n}"),

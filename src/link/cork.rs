@@ -10,7 +10,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 /// More than this is written at once.
-const MOST_HELD: usize = 64 << 10;
+const MAX_HELD: usize = 64 << 10;
 
 pub(crate) struct Corked<S> {
     stream: S,
@@ -46,7 +46,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Corked<S> {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        if self.held.len() >= MOST_HELD {
+        if self.held.len() >= MAX_HELD {
             ready!(self.poll_drain(context))?;
         }
         self.held.extend_from_slice(bytes);

@@ -16,7 +16,7 @@ use hyper::body::Incoming;
 use crate::error::{Context as _, Error, Result};
 
 /// Longer lines are cut, which bounds what a stream keeps and what a record can grow to.
-const LONGEST_LINE: usize = 2048;
+const MAX_LINE_LENGTH: usize = 2048;
 const DAMAGED: &str = "the job sent a damaged stream";
 
 #[derive(Default)]
@@ -28,7 +28,8 @@ impl Packer {
     pub fn pack(&mut self, mut bytes: &[u8], packed: &mut Vec<u8>) {
         let mut last = &self.last[..];
         while !bytes.is_empty() {
-            let (line, rest) = bytes.split_at(line_length(&bytes[..bytes.len().min(LONGEST_LINE)]));
+            let (line, rest) =
+                bytes.split_at(line_length(&bytes[..bytes.len().min(MAX_LINE_LENGTH)]));
             bytes = rest;
             let start = shared_start(last, line);
             let end = shared_end(&last[start..], &line[start..]);
@@ -105,7 +106,7 @@ impl Unpacker {
         while let Some((lengths, tail)) = rest.split_first_chunk::<6>() {
             let [start, end, length] =
                 [0, 2, 4].map(|at| usize::from(u16::from_le_bytes([lengths[at], lengths[at + 1]])));
-            if start + end > last.len() || start + end + length > LONGEST_LINE {
+            if start + end > last.len() || start + end + length > MAX_LINE_LENGTH {
                 return Err(Error::new(DAMAGED));
             }
             let Some((middle, tail)) = tail.split_at_checked(length) else {

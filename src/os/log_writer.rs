@@ -9,18 +9,18 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
 /// Lines that may wait for the disk. Any more are dropped, and counted.
-const LONGEST_QUEUE: usize = 4096;
+const MAX_QUEUE_LENGTH: usize = 4096;
 /// Lines gather for this long between writes, which spares a busy log a wake-up for each.
 const GATHERING_TIME: Duration = Duration::from_millis(20);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub(crate) struct LogWriter {
-    queue: SyncSender<Message>,
+    queue: SyncSender<LogCommand>,
     dropped: Arc<AtomicU64>,
 }
 
-enum Message {
+enum LogCommand {
     Line(String),
     /// Its sender is dropped once all that came before has been written.
     Flush(mpsc::Sender<()>),
@@ -29,7 +29,7 @@ enum Message {
 impl LogWriter {
     /// `write` is given whole lines. Its thread ends with the last clone of the writer.
     pub fn start(write: impl FnMut(&str) + Send + 'static) -> Self {
-        let (queue, messages) = mpsc::sync_channel(LONGEST_QUEUE);
+        let (queue, messages) = mpsc::sync_channel(MAX_QUEUE_LENGTH);
         let dropped = Arc::<AtomicU64>::default();
         let counted = dropped.clone();
         // Without a thread the lines are lost, and nothing else.
@@ -46,7 +46,7 @@ impl LogWriter {
 
     /// Never blocks.
     pub fn add(&self, line: String) {
-        if self.queue.try_send(Message::Line(line)).is_err() {
+        if self.queue.try_send(LogCommand::Line(line)).is_err() {
             self.dropped.fetch_add(1, Relaxed);
         }
     }
@@ -54,7 +54,7 @@ impl LogWriter {
     /// Waits until the lines so far have been written, unless the disk hangs.
     pub async fn flush(&self) {
         let (written, waiting) = mpsc::channel();
-        if self.queue.try_send(Message::Flush(written)).is_ok() {
+        if self.queue.try_send(LogCommand::Flush(written)).is_ok() {
             tokio::task::spawn_blocking(move || waiting.recv_timeout(FLUSH_TIMEOUT))
                 .await
                 .ok();
@@ -62,14 +62,14 @@ impl LogWriter {
     }
 }
 
-fn drain(messages: &Receiver<Message>, dropped: &AtomicU64, mut write: impl FnMut(&str)) {
+fn drain(messages: &Receiver<LogCommand>, dropped: &AtomicU64, mut write: impl FnMut(&str)) {
     while let Ok(first) = messages.recv() {
         let mut lines = String::new();
         let mut flushes = Vec::new();
-        for message in std::iter::once(first).chain(messages.try_iter().take(LONGEST_QUEUE)) {
+        for message in std::iter::once(first).chain(messages.try_iter().take(MAX_QUEUE_LENGTH)) {
             match message {
-                Message::Line(line) => lines.extend([line.as_str(), "\n"]),
-                Message::Flush(written) => flushes.push(written),
+                LogCommand::Line(line) => lines.extend([line.as_str(), "\n"]),
+                LogCommand::Flush(written) => flushes.push(written),
             }
         }
         let lost = dropped.swap(0, Relaxed);
@@ -93,7 +93,7 @@ pub(crate) struct LogFile {
 }
 
 impl LogFile {
-    const LARGEST_PART: u64 = 4 << 20;
+    const MAX_PART_BYTES: u64 = 4 << 20;
 
     pub fn at(path: impl AsRef<Path>) -> Self {
         Self {
@@ -110,7 +110,7 @@ impl LogFile {
     /// A full disk loses lines, and nothing else.
     pub fn append(&self, lines: &str) {
         let length = fs::metadata(&self.path).map_or(0, |file| file.len());
-        if length + lines.len() as u64 > Self::LARGEST_PART {
+        if length + lines.len() as u64 > Self::MAX_PART_BYTES {
             fs::rename(&self.path, self.older_part()).ok();
         }
         if let Ok(mut file) = File::options().create(true).append(true).open(&self.path) {
@@ -127,7 +127,7 @@ mod tests {
     fn a_disk_that_hangs_costs_lines_and_no_time_and_the_loss_is_told() {
         let (disk, written) = mpsc::sync_channel(0);
         let writer = LogWriter::start(move |lines| drop(disk.send(lines.to_owned())));
-        let count = 4 * LONGEST_QUEUE;
+        let count = 4 * MAX_QUEUE_LENGTH;
         for _ in 0..count {
             writer.add("x".into());
         }

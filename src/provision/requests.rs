@@ -103,7 +103,7 @@ pub(crate) struct Site {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Message {
+pub(super) enum StoreMessage {
     Progress(Progress),
     Answer(Result<serde_json::Value>),
 }
@@ -205,8 +205,8 @@ async fn answer<T: DeserializeOwned>(
     let mut noise = String::new();
     while let Ok(Some(line)) = sockets::read_line(stream).await {
         match serde_json::from_str(&line) {
-            Ok(Message::Progress(progress)) => report(progress),
-            Ok(Message::Answer(answer)) => {
+            Ok(StoreMessage::Progress(progress)) => report(progress),
+            Ok(StoreMessage::Answer(answer)) => {
                 return serde_json::from_value(answer?)
                     .context("cannot understand the target's answer");
             }

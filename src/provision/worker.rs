@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, ReadHalf};
 use tokio::sync::mpsc;
 
-use super::requests::{Message, Site, StoreRequest};
+use super::requests::{Site, StoreMessage, StoreRequest};
 use crate::engine::convert;
 use crate::error::{Context, Error, Result};
 use crate::gpu::{self, Driver, Inventory};
@@ -31,10 +31,13 @@ pub(crate) async fn serve(stream: Stream) {
     let _ = tokio::join!(answer_requests(BufReader::new(input), sender), write);
 }
 
-async fn answer_requests(mut input: Input, sender: mpsc::UnboundedSender<Message>) -> Option<()> {
-    let answer = |answer: Result<Value>| sender.send(Message::Answer(answer)).ok();
+async fn answer_requests(
+    mut input: Input,
+    sender: mpsc::UnboundedSender<StoreMessage>,
+) -> Option<()> {
+    let answer = |answer: Result<Value>| sender.send(StoreMessage::Answer(answer)).ok();
     let report = |progress| {
-        sender.send(Message::Progress(progress)).ok();
+        sender.send(StoreMessage::Progress(progress)).ok();
     };
     let StoreRequest::Survey { settings, gpu_ids } = sockets::receive(&mut input).await.ok()?
     else {

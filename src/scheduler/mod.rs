@@ -4,8 +4,8 @@
 //! field of its [`Features`] or its [`Offer`].
 
 mod definition;
-mod folder;
 mod job;
+mod job_dirs;
 mod kubernetes;
 mod local;
 mod offer;
@@ -28,4 +28,4 @@ pub(crate) const SCHEDULERS: &[&dyn Definition] =
 /// The one for a machine that has no other.
 const NO_SCHEDULER: &dyn Definition = &local::Local;
 /// The one that a host's bare name means.
-const USUAL_SCHEDULER: &dyn Definition = &slurm::Slurm;
+const DEFAULT_SCHEDULER: &dyn Definition = &slurm::Slurm;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::definition::{Connection, Definition};
-use super::{NO_SCHEDULER, SCHEDULERS, USUAL_SCHEDULER};
+use super::{DEFAULT_SCHEDULER, NO_SCHEDULER, SCHEDULERS};
 use crate::error::{Error, Result};
 use crate::transport::Prompter;
 use crate::types::options::Options;
@@ -40,7 +40,7 @@ impl Target {
     /// The same machine, as a cluster's login node.
     pub fn as_login_node(&self) -> Self {
         Self {
-            scheduler: USUAL_SCHEDULER,
+            scheduler: DEFAULT_SCHEDULER,
             address: self.address.clone(),
         }
     }
@@ -111,7 +111,7 @@ impl FromStr for Target {
         }
         let (prefix, address) = text
             .split_once(':')
-            .unwrap_or((USUAL_SCHEDULER.prefix(), text));
+            .unwrap_or((DEFAULT_SCHEDULER.prefix(), text));
         match all.find(|scheduler| scheduler.prefix() == prefix) {
             Some(scheduler)
                 if !address.is_empty() && (is_host(address) || !scheduler.is_reached_by_ssh()) =>

@@ -15,10 +15,10 @@ use crate::os::{self, files, lock};
 use crate::types::units::Span;
 
 const PARALLEL_RANGES: usize = 4;
-/// A large file is asked for in this many ranges, or in ranges of [`MOST_CHUNKS`] if those are more. Servers count
+/// A large file is asked for in this many ranges, or in ranges of [`MAX_CHUNKS`] if those are more. Servers count
 /// requests, not bytes.
 const USUAL_RANGES: usize = 16;
-const MOST_CHUNKS: usize = 64;
+const MAX_CHUNKS: usize = 64;
 const ATTEMPTS: u32 = 4;
 const REPORT_EVERY: Duration = Duration::from_millis(250);
 const BROKE_OFF: &str = "the download broke off";
@@ -250,7 +250,7 @@ impl Transfer<'_> {
 
 /// Groups chunks that follow each other, for one request each.
 fn runs(missing: &[Range<u64>]) -> Vec<&[Range<u64>]> {
-    let length = (missing.len() / USUAL_RANGES).clamp(1, MOST_CHUNKS);
+    let length = (missing.len() / USUAL_RANGES).clamp(1, MAX_CHUNKS);
     let unbroken = missing.chunk_by(|one, next| one.end == next.start);
     unbroken.flat_map(|chunks| chunks.chunks(length)).collect()
 }

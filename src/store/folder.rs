@@ -8,7 +8,7 @@ use crate::error::{Context, Error, Hint, Result};
 use crate::os::files;
 
 const INDEX: &str = "model.safetensors.index.json";
-const MOST_SUGGESTIONS: usize = 5;
+const MAX_SUGGESTIONS: usize = 5;
 
 /// `None` if there is nothing at the path.
 pub(super) fn model_at(path: &Path) -> Result<Option<Vec<File>>> {
@@ -83,7 +83,7 @@ fn no_model_in(folder: &Path, names: &[String]) -> Error {
     let hint = if !inside.is_empty() {
         let paths: Vec<_> = inside
             .iter()
-            .take(MOST_SUGGESTIONS)
+            .take(MAX_SUGGESTIONS)
             .map(|name| folder.join(name).display().to_string())
             .collect();
         format!("name a model in it: {}", paths.join(", "))

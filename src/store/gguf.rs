@@ -9,13 +9,13 @@ use crate::error::{Context, Error, Result};
 use crate::types::Sampling;
 
 /// Real headers, whose bulk is the vocabulary, stay under 20 MiB.
-pub(super) const LONGEST_HEADER: u64 = 128 << 20;
-const MOST_KEYS: u64 = 4096;
-const MOST_TENSORS: u64 = 1 << 17;
+pub(super) const MAX_HEADER_LENGTH: u64 = 128 << 20;
+const MAX_KEYS: u64 = 4096;
+const MAX_TENSORS: u64 = 1 << 17;
 /// Longer strings and lists are skipped, and only their length is kept.
-const LONGEST_KEPT: u64 = 512;
+const MAX_KEPT: u64 = 512;
 
-const LONGEST_TEMPLATE: u64 = 256 << 10;
+const MAX_TEMPLATE_LENGTH: u64 = 256 << 10;
 const ARCHITECTURE: &str = "general.architecture";
 const TEMPLATE: &str = "tokenizer.chat_template";
 const FLOAT: u32 = 6;
@@ -60,7 +60,7 @@ impl Header {
 
     /// Reads the start of a file that is `size` bytes long.
     pub fn read(source: impl Read, size: u64) -> Result<Self> {
-        let mut reader = Reader(BufReader::with_capacity(1 << 16, source).take(LONGEST_HEADER));
+        let mut reader = Reader(BufReader::with_capacity(1 << 16, source).take(MAX_HEADER_LENGTH));
         reader.header(size).map_err(|error| {
             let problem = match error.kind() {
                 io::ErrorKind::UnexpectedEof => {
@@ -192,7 +192,7 @@ impl<R: Read> Reader<R> {
         }
         let tensors = self.integer(8)?;
         let keys = self.integer(8)?;
-        if tensors > MOST_TENSORS || keys > MOST_KEYS {
+        if tensors > MAX_TENSORS || keys > MAX_KEYS {
             return corrupt(format!(
                 "its header claims {tensors} tensors and {keys} keys"
             ));
@@ -204,7 +204,7 @@ impl<R: Read> Reader<R> {
             };
             let kind = self.integer(4)? as u32;
             let value = if key == TEMPLATE && kind == STRING {
-                self.string(LONGEST_TEMPLATE)?
+                self.string(MAX_TEMPLATE_LENGTH)?
             } else {
                 self.value(kind)?
             };
@@ -246,7 +246,7 @@ impl<R: Read> Reader<R> {
     }
 
     fn position(&self) -> u64 {
-        LONGEST_HEADER - self.0.limit()
+        MAX_HEADER_LENGTH - self.0.limit()
     }
 
     fn integer(&mut self, width: usize) -> io::Result<u64> {
@@ -280,12 +280,12 @@ impl<R: Read> Reader<R> {
 
     fn value(&mut self, kind: u32) -> io::Result<Value> {
         match kind {
-            STRING => self.string(LONGEST_KEPT),
+            STRING => self.string(MAX_KEPT),
             ARRAY => match (self.integer(4)? as u32, self.integer(8)?) {
                 (STRING, length) => (0..length)
                     .try_for_each(|_| self.value(STRING).map(drop))
                     .map(|()| Value::Skipped { length }),
-                (kind, length @ ..=LONGEST_KEPT) => (0..length)
+                (kind, length @ ..=MAX_KEPT) => (0..length)
                     .map(|_| self.integer(width(kind)?))
                     .collect::<io::Result<_>>()
                     .map(Value::Numbers),

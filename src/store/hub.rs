@@ -8,7 +8,7 @@ use super::web::{self, Web};
 use super::{FileKind, Remote};
 use crate::error::{Context, Result};
 
-const MOST_PAGES: usize = 50;
+const MAX_PAGES: usize = 50;
 
 #[derive(Deserialize)]
 struct Entry {
@@ -35,7 +35,7 @@ impl Repository {
         let revision = revision.unwrap_or("main").replace('/', "%2F");
         let mut entries: Vec<Entry> = Vec::new();
         let mut query = Some("recursive=true".to_owned());
-        for _ in 0..MOST_PAGES {
+        for _ in 0..MAX_PAGES {
             let Some(page) = query else { break };
             let response = web
                 .get(

@@ -12,7 +12,7 @@ use crate::error::{Context, Error, Kind, Result};
 use crate::os;
 
 /// Each costs a request, so a repository of nothing but accessories is given up after these.
-const MOST_HEADERS: usize = 8;
+const MAX_HEADERS: usize = 8;
 
 /// A file that can be downloaded. The hub publishes no SHA-256 for small ones.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -126,7 +126,7 @@ async fn choose_by_header(
     let mut adapter = None;
     let mut choices = choice::choose(repo, &paths, quant)?
         .into_iter()
-        .take(MOST_HEADERS);
+        .take(MAX_HEADERS);
     while let Some(choice) = choices.next() {
         let chosen = first_path(&choice);
         paths.retain(|path| *path != chosen);
@@ -182,7 +182,7 @@ async fn read_header(web: &Web, files: &[Remote]) -> Result<Option<Header>> {
         return Ok(None);
     };
     let size = file.size;
-    let range = web::range(&(0..size.min(gguf::LONGEST_HEADER)));
+    let range = web::range(&(0..size.min(gguf::MAX_HEADER_LENGTH)));
     let response = web.get(&file.url, &[("range", &range)]).await?;
     let body = tokio_util::io::SyncIoBridge::new(web::reader(response));
     os::blocking(move || Header::read(body, size))

@@ -16,10 +16,10 @@ use crate::types::Origins;
 
 const ATTEMPTS: u32 = 4;
 /// The hub counts requests over five minutes.
-const LONGEST_PAUSE: Duration = Duration::from_secs(310);
+const MAX_PAUSE: Duration = Duration::from_secs(310);
 /// Where Python's tools and curl are told of a site's own authority. The TLS library reads `SSL_CERT_FILE` itself.
 const CA_VARIABLES: [&str; 2] = ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"];
-const MOST_REDIRECTS: usize = 10;
+const MAX_REDIRECTS: usize = 10;
 
 pub(crate) struct Web {
     client: Client,
@@ -110,7 +110,7 @@ impl Web {
             let pause =
                 Duration::from_secs(asked_pause(response.headers()).unwrap_or(attempt.into()));
             let busy = status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error();
-            if !busy || attempt == ATTEMPTS || pause > LONGEST_PAUSE {
+            if !busy || attempt == ATTEMPTS || pause > MAX_PAUSE {
                 return Err(self.refusal(&response));
             }
             if status == StatusCode::TOO_MANY_REQUESTS {
@@ -123,7 +123,7 @@ impl Web {
 
     /// Redirects are followed here, so that each hop gets the token only if it is the hub.
     async fn follow(&self, mut url: Url, headers: &[(&str, &str)]) -> Result<Response> {
-        for _ in 0..MOST_REDIRECTS {
+        for _ in 0..MAX_REDIRECTS {
             let mut request = self.client.get(url.clone());
             if let Some(token) = self.origins.token_for(&url) {
                 request = request.bearer_auth(token);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 
 use super::control::{Channel, Reply, Request};
-use super::folder::Folder;
+use super::endpoint_dir::EndpointDir;
 use super::record::Record;
 
 use crate::config::ChangeSet;
@@ -14,18 +14,18 @@ use crate::os::process::{self, Liveness, Process};
 use crate::types::status::Event;
 
 /// A supervisor that has not taken a request by then hangs. Another machine may see the shared folder late.
-pub(super) const HEARING_TIMEOUT: Duration = Duration::from_secs(15);
-const HEARING_TIMEOUT_ELSEWHERE: Duration = Duration::from_secs(90);
+pub(super) const PICKUP_TIMEOUT: Duration = Duration::from_secs(15);
+const PICKUP_TIMEOUT_ELSEWHERE: Duration = Duration::from_secs(90);
 
-pub(super) fn hearing_timeout(supervisor: Option<&Process>) -> Duration {
+pub(super) fn pickup_timeout(supervisor: Option<&Process>) -> Duration {
     match supervisor.map(Process::liveness) {
-        None | Some(Liveness::Elsewhere) => HEARING_TIMEOUT_ELSEWHERE,
-        Some(Liveness::Alive | Liveness::Gone) => HEARING_TIMEOUT,
+        None | Some(Liveness::Elsewhere) => PICKUP_TIMEOUT_ELSEWHERE,
+        Some(Liveness::Alive | Liveness::Gone) => PICKUP_TIMEOUT,
     }
 }
 
 /// Returns once the change is saved, with what there is to tell of it.
-pub(crate) async fn change(folder: &Folder, changes: ChangeSet) -> Result<Vec<Event>> {
+pub(crate) async fn change(folder: &EndpointDir, changes: ChangeSet) -> Result<Vec<Event>> {
     ask(
         folder,
         &folder.record()?,
@@ -36,7 +36,7 @@ pub(crate) async fn change(folder: &Folder, changes: ChangeSet) -> Result<Vec<Ev
 }
 
 pub(super) async fn ask(
-    folder: &Folder,
+    folder: &EndpointDir,
     record: &Record,
     channel: &Channel,
     request: &impl serde::Serialize,
@@ -60,6 +60,6 @@ pub(super) async fn ask(
     }
     let is_alive = || matches!(folder.read(), Ok(Some(now)) if now.is_supervised() && now.status.pid == record.status.pid);
     channel
-        .ask(request, hearing_timeout(Some(supervisor)), is_alive)
+        .ask(request, pickup_timeout(Some(supervisor)), is_alive)
         .await
 }

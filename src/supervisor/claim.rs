@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::folder::Folder;
+use super::endpoint_dir::EndpointDir;
 use super::lease::Lease;
 use super::pointer::Pointer;
 use super::ports::Ports;
@@ -44,7 +44,7 @@ impl Assignment {
 }
 
 pub(super) struct Claim {
-    pub folder: Folder,
+    pub folder: EndpointDir,
     pub record: Record,
     pub secrets: Secrets,
     pub ports: Vec<server::Port>,
@@ -53,7 +53,7 @@ pub(super) struct Claim {
 }
 
 pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
-    let folder = Folder::of(home, assignment.name())?;
+    let folder = EndpointDir::of(home, assignment.name())?;
     let lock = folder.wait_for_lock()?;
     if let Some(record) = folder.read()?.filter(|record| !record.has_ended()) {
         check_can_adopt(&record, &assignment)?;
@@ -147,7 +147,7 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
 
 /// The ports that this machine keeps for endpoints that have not ended, whether or not they are open now.
 pub(crate) fn ports_of_others(home: &Home, own_name: Option<&str>) -> Vec<u16> {
-    Folder::all(home)
+    EndpointDir::all(home)
         .into_iter()
         .filter(|(_, other)| !other.has_ended() && own_name != Some(&other.desired.name))
         .map(|(_, other)| other.port)
@@ -170,7 +170,7 @@ fn listen(home: &Home, desired: &DesiredState, port: Option<Port>) -> Result<Lis
 }
 
 fn taken_by_sibling(home: &Home, port: Option<Port>) -> Option<Error> {
-    let mut records = Folder::all(home).into_iter().map(|(_, record)| record);
+    let mut records = EndpointDir::all(home).into_iter().map(|(_, record)| record);
     let other =
         records.find(|other| other.is_supervised() && port == Some(Port::Fixed(other.port)))?;
     let name = &other.desired.name;

@@ -104,11 +104,11 @@ impl Channel {
         }
     }
 
-    /// Waits for the reply. A supervisor has `hearing_timeout` to take the request, and then as long as it lives.
+    /// Waits for the reply. A supervisor has `pickup_timeout` to take the request, and then as long as it lives.
     pub async fn ask(
         &self,
         request: &impl Serialize,
-        hearing_timeout: Duration,
+        pickup_timeout: Duration,
         is_alive: impl Fn() -> bool,
     ) -> Reply {
         files::private_folder(&self.requests)?;
@@ -134,7 +134,7 @@ impl Channel {
             if present.iter().any(|path| has_extension(path, TAKEN)) {
                 waiting_since = Instant::now();
             }
-            let is_overdue = waiting_since.elapsed() > hearing_timeout;
+            let is_overdue = waiting_since.elapsed() > pickup_timeout;
             if (is_overdue || !was_alive) && fs::remove_file(&sent.path).is_ok() {
                 return Err(Error::new("its supervisor does not answer, and nothing was changed")
                     .with_hint("`llmjob status` shows whether it runs; one that was suspended must be resumed"));

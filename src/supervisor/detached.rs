@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::connections::Connections;
-use super::folder::Folder;
+use super::endpoint_dir::EndpointDir;
 use super::planner::{Input, Outcome};
 use super::record::{Locator, Record};
 use super::view::View;
@@ -19,7 +19,7 @@ const REFRESH_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Brings a detached endpoint's record up to date with its jobs, if the target can be asked without a prompt.
 /// Nothing is submitted or cancelled.
-pub(crate) async fn refresh(folder: &Folder, record: Record) -> Record {
+pub(crate) async fn refresh(folder: &EndpointDir, record: Record) -> Record {
     if record.status.state != State::Detached {
         return record;
     }
@@ -29,7 +29,7 @@ pub(crate) async fn refresh(folder: &Folder, record: Record) -> Record {
     }
 }
 
-async fn refreshed(folder: &Folder) -> Option<Record> {
+async fn refreshed(folder: &EndpointDir) -> Option<Record> {
     let _lock = folder.lock().ok()??;
     let mut record = folder
         .read()
@@ -71,7 +71,7 @@ async fn refreshed(folder: &Folder) -> Option<Record> {
 
 /// Returns how the endpoint has ended, if it has.
 async fn look_at_jobs(
-    folder: &Folder,
+    folder: &EndpointDir,
     connections: &Connections,
     record: &mut Record,
 ) -> Option<Outcome> {

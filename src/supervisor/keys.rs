@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::changing;
-use super::folder::{Folder, HEARTBEAT};
+use super::endpoint_dir::{EndpointDir, HEARTBEAT};
 use super::lease::Lease;
 use crate::batch::BatchStore;
 use crate::error::{Context, Error, Hint, Kind, Result};
@@ -22,7 +22,7 @@ use crate::types;
 use crate::types::status::{Event, EventSink, KeyStatus, OWNER};
 
 const VERSION: u32 = 1;
-const LONGEST_NAME: usize = 64;
+const MAX_NAME_LENGTH: usize = 64;
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 /// The name stands as it is in a file's name, a log's line and a metric's label.
@@ -31,10 +31,10 @@ fn check_name(person: &str) -> Result<()> {
         && person
             .chars()
             .all(|c| c.is_alphanumeric() || "._-@+".contains(c))
-        && person.len() <= LONGEST_NAME;
+        && person.len() <= MAX_NAME_LENGTH;
     if !is_plain {
         return Err(Error::usage(format!("{person:?} cannot name a key"))
-            .with_hint(format!("use up to {LONGEST_NAME} letters, digits and `._-@+`, and start with a letter or digit")));
+            .with_hint(format!("use up to {MAX_NAME_LENGTH} letters, digits and `._-@+`, and start with a letter or digit")));
     }
     if person.eq_ignore_ascii_case(OWNER) {
         return Err(Error::usage(format!(
@@ -46,7 +46,7 @@ fn check_name(person: &str) -> Result<()> {
 }
 
 /// Case tells nobody apart, since on some file systems it cannot.
-fn path_of(folder: &Folder, person: &str) -> PathBuf {
+fn path_of(folder: &EndpointDir, person: &str) -> PathBuf {
     folder
         .keys()
         .join(format!("{}.json", person.to_lowercase()))
@@ -59,7 +59,7 @@ fn read_one(path: &Path) -> Result<Option<SavedKey>> {
 }
 
 /// One that cannot be read gets a warning. A folder that cannot be listed is an error, and is not taken for empty.
-fn read_all(folder: &Folder, tell: EventSink<'_>) -> Result<Vec<SavedKey>> {
+fn read_all(folder: &EndpointDir, tell: EventSink<'_>) -> Result<Vec<SavedKey>> {
     let failed = format!("cannot list {}", folder.keys().display());
     let entries = match std::fs::read_dir(folder.keys()) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
@@ -85,7 +85,7 @@ fn read_all(folder: &Folder, tell: EventSink<'_>) -> Result<Vec<SavedKey>> {
 
 /// The personal keys that open the endpoint, oldest first, each with the counts that `counted` has of it.
 pub(crate) fn list(
-    folder: &Folder,
+    folder: &EndpointDir,
     counted: &[KeyStatus],
     tell: EventSink<'_>,
 ) -> Result<Vec<KeyStatus>> {
@@ -105,7 +105,7 @@ pub(crate) fn list(
 
 /// Returns the key, once it works.
 pub(crate) async fn add(
-    folder: &Folder,
+    folder: &EndpointDir,
     person: &str,
     max_in_flight: Option<u32>,
     tell: EventSink<'_>,
@@ -149,7 +149,7 @@ pub(crate) async fn add(
 }
 
 /// Returns once nothing is served under the key.
-pub(crate) async fn remove(folder: &Folder, person: &str) -> Result<()> {
+pub(crate) async fn remove(folder: &EndpointDir, person: &str) -> Result<()> {
     check_name(person)?;
     let path = path_of(folder, person);
     match std::fs::remove_file(&path) {
@@ -174,7 +174,7 @@ pub(crate) async fn remove(folder: &Folder, person: &str) -> Result<()> {
 }
 
 /// Has any supervisor read the files again.
-async fn have_read(folder: &Folder) -> Result<()> {
+async fn have_read(folder: &EndpointDir) -> Result<()> {
     let record = folder.record()?;
     if record.is_supervised() {
         changing::ask(folder, &record, &folder.keys_channel(), &()).await?;
@@ -183,34 +183,34 @@ async fn have_read(folder: &Folder) -> Result<()> {
 }
 
 /// The supervisor's side. Dropping it ends the work on everyone's batches.
-pub(super) struct KeyKeeper<T> {
-    folder: Folder,
+pub(super) struct KeyStore<T> {
+    folder: EndpointDir,
     gateway: Arc<Gateway>,
     tell: T,
     batch_workers: JoinSet<()>,
 }
 
-impl<T: Fn(Event) + Send + Sync> KeyKeeper<T> {
+impl<T: Fn(Event) + Send + Sync> KeyStore<T> {
     /// Lets in the keys that there are already.
-    pub fn start(folder: Folder, gateway: Arc<Gateway>, tell: T) -> Self {
+    pub fn start(folder: EndpointDir, gateway: Arc<Gateway>, tell: T) -> Self {
         let mut batch_workers = JoinSet::new();
         batch_workers.spawn(BatchServer::for_owner(gateway.clone()).work());
-        let mut keeper = Self {
+        let mut store = Self {
             folder,
             gateway,
             tell,
             batch_workers,
         };
-        let keys = read_all(&keeper.folder, &keeper.tell);
-        match keys.and_then(|keys| keeper.apply(keys)) {
+        let keys = read_all(&store.folder, &store.tell);
+        match keys.and_then(|keys| store.apply(keys)) {
             Ok(added) if added.is_empty() => {}
-            Ok(added) => (keeper.tell)(Event::Note(format!(
+            Ok(added) => (store.tell)(Event::Note(format!(
                 "these people's keys open it: {}",
                 added.join(", ")
             ))),
-            Err(error) => (keeper.tell)(Event::Warning(format!("not every key works: {error:#}"))),
+            Err(error) => (store.tell)(Event::Warning(format!("not every key works: {error:#}"))),
         }
-        keeper
+        store
     }
 
     /// Reads the files when it is asked to, and now and then in case a command was killed before it could ask.

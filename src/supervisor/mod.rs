@@ -1,6 +1,6 @@
 //! The supervisor: it owns an endpoint's port, its saved state and its jobs, from before the first to after the last.
 //!
-//! `planning` turns a desired state into a `layout`. The `planner` decides which jobs should exist, and the `executor`
+//! `placement` turns a desired state into a layout. The `planner` decides which jobs should exist, and the `executor`
 //! carries that out. `changing`, `stopping` and `detached` act on an endpoint from outside.
 
 pub(crate) mod changing;
@@ -8,13 +8,12 @@ mod claim;
 mod connections;
 mod control;
 pub(crate) mod detached;
+mod endpoint_dir;
 mod executor;
-mod folder;
 pub(crate) mod keys;
-mod layout;
 mod lease;
+mod placement;
 mod planner;
-mod planning;
 mod pointer;
 mod ports;
 mod publisher;
@@ -42,12 +41,12 @@ use self::connections::Connections;
 use self::control::{Request, Urgency};
 use self::executor::Executor;
 
-pub(crate) use self::folder::{Folder, NO_ENDPOINT_HINT};
-use self::keys::KeyKeeper;
-pub(crate) use self::layout::endpoint_of;
+pub(crate) use self::endpoint_dir::{EndpointDir, NO_ENDPOINT_HINT};
+use self::keys::KeyStore;
+use self::placement::Placer;
+pub(crate) use self::placement::dry_run;
+pub(crate) use self::placement::layout::endpoint_of;
 use self::planner::Outcome;
-use self::planning::Planning;
-pub(crate) use self::planning::dry_run;
 pub(crate) use self::pointer::{Forwarder, Pointer, Snapshot};
 pub(crate) use self::ports::Trust;
 use self::publisher::Publisher;
@@ -163,7 +162,7 @@ impl Supervisor {
         let closing = CancellationToken::new();
         let _renewing =
             AbortOnDropHandle::new(tokio::spawn(publisher.lease.clone().keep_renewed()));
-        let keys = KeyKeeper::start(
+        let keys = KeyStore::start(
             publisher.folder.clone(),
             gateway.clone(),
             publisher.event_sink(),
@@ -240,7 +239,7 @@ async fn prepare(
         return Ok(plan.clone());
     }
     let tell = publisher.event_sink();
-    let planning = Planning::new(
+    let planning = Placer::new(
         home,
         &record.desired,
         connections,

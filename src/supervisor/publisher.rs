@@ -8,7 +8,7 @@ use tokio::sync::{broadcast, watch};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::folder::Folder;
+use super::endpoint_dir::EndpointDir;
 use super::lease::Lease;
 use super::record::Record;
 use crate::batch::BatchStore;
@@ -25,7 +25,7 @@ const HISTORY_GAP: Duration = Duration::from_secs(120);
 const EVENTS_KEPT: usize = 1024;
 
 pub(super) struct Publisher {
-    pub folder: Folder,
+    pub folder: EndpointDir,
     pub lease: Arc<Lease>,
     pub record: Record,
     pub gateway: Arc<Gateway>,
@@ -37,7 +37,7 @@ pub(super) struct Publisher {
 }
 
 impl Publisher {
-    pub fn new(folder: Folder, lease: Lease, record: Record, api_key: &str) -> Result<Self> {
+    pub fn new(folder: EndpointDir, lease: Lease, record: Record, api_key: &str) -> Result<Self> {
         let status = watch::Sender::new(record.status.clone());
         let gateway = Gateway::new(
             &record.desired.endpoint(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::layout::{JobRequest, Layout};
+use super::placement::layout::{JobRequest, Layout};
 use super::planner::{Job, Planner};
 use super::saved::{self, v2};
 use crate::config::{DesiredState, PoolSpec};

@@ -4,18 +4,18 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::folder::Folder;
+use super::endpoint_dir::EndpointDir;
 use crate::config::Home;
 use crate::error::{Error, Result};
 use crate::scheduler::{JobState, Observation, Scheduler};
 use crate::types::JobRef;
 
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(90);
-const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
+const MIN_PAUSE: Duration = Duration::from_millis(200);
 
 /// This user's jobs on a target that belong to none of this machine's endpoints.
 pub(crate) async fn orphans(home: &Home, scheduler: &dyn Scheduler) -> Result<Vec<JobRef>> {
-    let live = Folder::all(home)
+    let live = EndpointDir::all(home)
         .into_iter()
         .filter(|(_, record)| !record.has_ended());
     let stems: Vec<_> = live
@@ -38,7 +38,7 @@ pub(crate) async fn release(
 }
 
 /// Removes what a job has left behind, and keeps the end of its output with the endpoint.
-pub(super) async fn clean_up(folder: &Folder, scheduler: &dyn Scheduler, job: &JobRef) {
+pub(super) async fn clean_up(folder: &EndpointDir, scheduler: &dyn Scheduler, job: &JobRef) {
     let output = scheduler.clean_up(job).await.unwrap_or_default();
     let last_lines = crate::text::last_lines(&output, 10);
     if !last_lines.is_empty() {
@@ -62,7 +62,7 @@ pub(super) async fn cancel_and_wait(
         for job in &live {
             trouble = scheduler.cancel(job).await.err().or(trouble);
         }
-        tokio::time::sleep(SHORTEST_PAUSE).await;
+        tokio::time::sleep(MIN_PAUSE).await;
         let is_out_of_time = started.elapsed() > CANCEL_TIMEOUT;
         match scheduler.observe(jobs).await {
             Ok(observations) => {

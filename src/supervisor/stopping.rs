@@ -11,9 +11,9 @@ use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::info;
 
-use super::changing::{HEARING_TIMEOUT, hearing_timeout};
+use super::changing::{PICKUP_TIMEOUT, pickup_timeout};
 use super::connections::Connections;
-use super::folder::Folder;
+use super::endpoint_dir::EndpointDir;
 use super::planner::Input;
 use super::record::JobAddress;
 use super::record::{Locator, Plan, Record};
@@ -37,7 +37,7 @@ const STOPPING_TIMEOUT: Duration = Duration::from_secs(180);
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Stopping {
-    folder: Folder,
+    folder: EndpointDir,
     /// `None` if neither it nor the state can be read.
     locator: Option<Locator>,
     /// Whether a supervisor has been asked to stop, and may be doing so.
@@ -46,7 +46,7 @@ pub(crate) struct Stopping {
 
 impl Stopping {
     /// `None` if the endpoint has ended.
-    pub fn of(folder: Folder) -> Option<Self> {
+    pub fn of(folder: EndpointDir) -> Option<Self> {
         let locator = match folder.read() {
             Ok(None) => return None,
             Ok(Some(record)) if record.has_ended() => return None,
@@ -129,11 +129,11 @@ impl Stopping {
 
     pub async fn wait_for_supervisor(&mut self) {
         let asked_at = Instant::now();
-        let hearing_timeout = hearing_timeout(self.supervisor());
+        let pickup_timeout = pickup_timeout(self.supervisor());
         let stopping_timeout = STOPPING_TIMEOUT + self.poll() * 2;
         while self.was_asked && self.is_supervised() {
             let timeout = if self.folder.channel().has_stop_request() {
-                hearing_timeout
+                pickup_timeout
             } else {
                 stopping_timeout
             };
@@ -279,7 +279,7 @@ impl Stopping {
     /// Unless it `was_seen` in the record, only the record's end shows that it has gone.
     async fn check_supervisor_follows(&self, was_seen: bool) -> Result<()> {
         let started = Instant::now();
-        while started.elapsed() < HEARING_TIMEOUT / 3 {
+        while started.elapsed() < PICKUP_TIMEOUT / 3 {
             if self.has_ended() || (was_seen && !self.is_supervised()) {
                 return Ok(());
             }

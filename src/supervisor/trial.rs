@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{layout, release};
+use super::placement::layout;
+use super::release;
 use crate::engine::EngineOptions;
 use crate::error::{Context, Error, Hint, Result};
 use crate::link::Link;
@@ -14,8 +15,8 @@ use crate::types::units::{GIB, Gpus, Size};
 use crate::types::{Identity, JobRef, Orders, Report, Resources, Update};
 
 const LENGTH: Duration = Duration::from_secs(60);
-const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const MIN_PAUSE: Duration = Duration::from_millis(250);
+const MAX_PAUSE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Trial<'a> {
     connection: &'a Connection,
@@ -83,7 +84,7 @@ impl<'a> Trial<'a> {
     }
 
     async fn wait_for_report(&self, job: &JobRef) -> Result<Report> {
-        let mut pause = SHORTEST_PAUSE;
+        let mut pause = MIN_PAUSE;
         loop {
             let trouble = match self.first_report(job).await {
                 Ok(Some(report)) => return Ok(report),
@@ -114,7 +115,7 @@ impl<'a> Trial<'a> {
                 }
                 _ => tokio::time::sleep(pause).await,
             }
-            pause = (pause * 3 / 2).min(LONGEST_PAUSE);
+            pause = (pause * 3 / 2).min(MAX_PAUSE);
         }
     }
 

@@ -1,6 +1,6 @@
 //! Finding a table's header among its first rows, and with it the delimiter.
 //!
-//! Both are found from the table's shape. The names that the prompt needs can keep a row from being passed over as a
+//! Both are found from the table's shape. The names that the prompt needs can keep a row from being skipped as a
 //! title, but are never searched for: a cell further down may hold the same word.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -11,7 +11,7 @@ use csv::StringRecord;
 
 use crate::error::{Error, Result};
 
-const MOST_NAMES_SHOWN: usize = 40;
+const MAX_NAMES_SHOWN: usize = 40;
 
 /// The first rows, as they read with one delimiter.
 pub(super) struct Sample {
@@ -220,7 +220,7 @@ pub(crate) fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
             .flat_map(char::escape_debug)
             .collect::<String>()
     };
-    Vec::from_iter(names.take(MOST_NAMES_SHOWN).map(spelt_out)).join(", ")
+    Vec::from_iter(names.take(MAX_NAMES_SHOWN).map(spelt_out)).join(", ")
 }
 
 /// A second `text` becomes `text.1`, as in pandas, if the user allows it. Columns without a name need no leave.

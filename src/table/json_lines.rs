@@ -12,14 +12,14 @@ use super::{Cell, Column, ENCODING_HINT, Reading, Rows, Type, UNWRITABLE, Writer
 use crate::error::{Context, Error, Hint, Result};
 use crate::openai::{self, Fields};
 
-const LONGEST_ROW: usize = 64 << 20;
-const MOST_COLUMNS: usize = 16_384;
+const MAX_ROW_LENGTH: usize = 64 << 20;
+const MAX_COLUMNS: usize = 16_384;
 
 fn objects(
     path: &Path,
     reading: &Reading,
 ) -> Result<impl Iterator<Item = Result<Fields>> + Send + use<>> {
-    let mut records = Records::new(BufReader::new(open_text(path, reading)?), LONGEST_ROW);
+    let mut records = Records::new(BufReader::new(open_text(path, reading)?), MAX_ROW_LENGTH);
     let mut next = move || {
         let record = records
             .read()
@@ -87,8 +87,8 @@ pub(super) fn survey(path: &Path, reading: &Reading) -> Result<Vec<Column>> {
                 _ => Some(Type::Text),
             };
         }
-        if names.len() > MOST_COLUMNS {
-            let problem = format!("its rows have over {MOST_COLUMNS} different keys");
+        if names.len() > MAX_COLUMNS {
+            let problem = format!("its rows have over {MAX_COLUMNS} different keys");
             return Err(Error::new(problem).with_hint("give every row the same keys"));
         }
     }

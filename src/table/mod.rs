@@ -112,7 +112,7 @@ impl Type {
     pub fn can_hold(self, cell: &Cell) -> bool {
         /// More than this many digits do not come back from a 64-bit float.
         const FLOAT_DIGITS: usize = 17;
-        const LARGEST_EXACT_FLOAT: u64 = 1 << 53;
+        const MAX_EXACT_FLOAT: u64 = 1 << 53;
         let Cell::Json(number) = cell else {
             return true;
         };
@@ -120,7 +120,7 @@ impl Type {
         let is_exact = match number.parse::<f64>() {
             Ok(_) if is_whole => number
                 .parse::<i64>()
-                .is_ok_and(|whole| whole.unsigned_abs() <= LARGEST_EXACT_FLOAT),
+                .is_ok_and(|whole| whole.unsigned_abs() <= MAX_EXACT_FLOAT),
             Ok(float) => {
                 let digits = number
                     .split(['e', 'E'])
@@ -140,7 +140,7 @@ impl Type {
                     || (is_exact
                         && number
                             .parse::<f64>()
-                            .is_ok_and(|float| float.abs() <= LARGEST_EXACT_FLOAT as f64))
+                            .is_ok_and(|float| float.abs() <= MAX_EXACT_FLOAT as f64))
             }
             Self::Number => is_exact,
             Self::Text | Self::Boolean | Self::Vector => true,
@@ -179,10 +179,10 @@ pub(crate) type Rows = Box<dyn Iterator<Item = Result<Vec<Cell>>> + Send>;
 pub(crate) struct Table {
     pub path: PathBuf,
     pub columns: Vec<Column>,
-    source: Source,
+    source: TableSource,
 }
 
-enum Source {
+enum TableSource {
     Delimited(delimited::Layout),
     JsonLines(Reading),
     Parquet,
@@ -233,11 +233,11 @@ impl Table {
         let opened = match Format::of(path)? {
             format @ (Format::Csv | Format::Tsv) => {
                 delimited::survey(path, format, reading, needed)
-                    .map(|(columns, layout)| (columns, Source::Delimited(layout)))
+                    .map(|(columns, layout)| (columns, TableSource::Delimited(layout)))
             }
             Format::JsonLines => json_lines::survey(path, reading)
-                .map(|columns| (columns, Source::JsonLines(reading.clone()))),
-            Format::Parquet => parquet::survey(path).map(|columns| (columns, Source::Parquet)),
+                .map(|columns| (columns, TableSource::JsonLines(reading.clone()))),
+            Format::Parquet => parquet::survey(path).map(|columns| (columns, TableSource::Parquet)),
             Format::Npy => {
                 Err(Error::new("it holds no text").with_hint("give a table as the input"))
             }
@@ -257,9 +257,9 @@ impl Table {
     /// Refuses columns that would reach a prompt as something other than what they hold.
     pub fn check_has_text(&self, positions: &[usize]) -> Result<()> {
         match self.source {
-            Source::Parquet => parquet::check_has_text(&self.path, positions)
+            TableSource::Parquet => parquet::check_has_text(&self.path, positions)
                 .map_err(|error| unreadable(&self.path, error)),
-            Source::Delimited(_) | Source::JsonLines(_) => Ok(()),
+            TableSource::Delimited(_) | TableSource::JsonLines(_) => Ok(()),
         }
     }
 
@@ -267,7 +267,7 @@ impl Table {
     pub fn check_writable_as(&self, format: Format) -> Result<()> {
         match (&self.source, format) {
             (
-                Source::Delimited(delimited::Layout {
+                TableSource::Delimited(delimited::Layout {
                     first_gap: Some(line),
                     ..
                 }),
@@ -281,7 +281,7 @@ impl Table {
                     "remove the empty rows, or name an output that ends in .parquet or .jsonl",
                 ))
             }
-            (Source::Parquet, Format::Csv | Format::Tsv | Format::JsonLines) => {
+            (TableSource::Parquet, Format::Csv | Format::Tsv | Format::JsonLines) => {
                 let all = Vec::from_iter(0..self.columns.len());
                 self.rows(&all)?.try_for_each(|row| row.map(drop))
             }
@@ -292,24 +292,24 @@ impl Table {
     /// How many rows above its header were taken for a title.
     pub fn title_rows(&self) -> usize {
         match &self.source {
-            Source::Delimited(layout) => layout.title_rows,
-            Source::JsonLines(_) | Source::Parquet => 0,
+            TableSource::Delimited(layout) => layout.title_rows,
+            TableSource::JsonLines(_) | TableSource::Parquet => 0,
         }
     }
 
     /// How many rows beneath it are left out, since they have only empty cells.
     pub fn empty_rows(&self) -> usize {
         match &self.source {
-            Source::Delimited(layout) => layout.empty_rows,
-            Source::JsonLines(_) | Source::Parquet => 0,
+            TableSource::Delimited(layout) => layout.empty_rows,
+            TableSource::JsonLines(_) | TableSource::Parquet => 0,
         }
     }
 
     /// Its line. Some spreadsheets write such rows, but so does a line break in a text that has no quotes.
     pub fn first_short_row(&self) -> Option<u64> {
         match &self.source {
-            Source::Delimited(layout) => layout.first_short_row,
-            Source::JsonLines(_) | Source::Parquet => None,
+            TableSource::Delimited(layout) => layout.first_short_row,
+            TableSource::JsonLines(_) | TableSource::Parquet => None,
         }
     }
 
@@ -325,9 +325,11 @@ impl Table {
     pub fn rows(&self, positions: &[usize]) -> Result<Rows> {
         let names = || Vec::from_iter(positions.iter().map(|at| self.columns[*at].name.clone()));
         let rows = match &self.source {
-            Source::Delimited(layout) => delimited::rows(&self.path, layout, positions.to_vec()),
-            Source::JsonLines(reading) => json_lines::rows(&self.path, reading, names()),
-            Source::Parquet => parquet::rows(&self.path, positions, names()),
+            TableSource::Delimited(layout) => {
+                delimited::rows(&self.path, layout, positions.to_vec())
+            }
+            TableSource::JsonLines(reading) => json_lines::rows(&self.path, reading, names()),
+            TableSource::Parquet => parquet::rows(&self.path, positions, names()),
         };
         let path = self.path.clone();
         let rows = rows.map_err(|error| unreadable(&path, error))?;
@@ -349,7 +351,7 @@ impl Table {
             (Format::Csv | Format::Tsv, _) => (delimited::writer(file, format, &columns)?, all),
             (Format::JsonLines, _) => (json_lines::writer(file, columns), all),
             // It copies them itself, with their types.
-            (Format::Parquet, Source::Parquet) => (
+            (Format::Parquet, TableSource::Parquet) => (
                 parquet::writer(file, Some(&self.path), added.to_vec())?,
                 Vec::new(),
             ),

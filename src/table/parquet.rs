@@ -23,7 +23,7 @@ use crate::openai::Fields;
 
 const ROWS_AT_ONCE: usize = 256;
 /// A row group is held in memory until it is written.
-const LARGEST_ROW_GROUP: usize = 16 << 20;
+const MAX_ROW_GROUP_BYTES: usize = 16 << 20;
 const DAMAGED: &str = "it is not Parquet that llmjob can read";
 const DAMAGED_HINT: &str = "check whether it was cut short, or save it again with Snappy or zstd";
 
@@ -246,7 +246,7 @@ impl TableWriter {
         arrays.extend_from_slice(own.columns());
         let batch = RecordBatch::try_new(self.schema.clone(), arrays).context(UNWRITABLE)?;
         self.writer.write(&batch).context(UNWRITABLE)?;
-        if self.writer.memory_size() > LARGEST_ROW_GROUP {
+        if self.writer.memory_size() > MAX_ROW_GROUP_BYTES {
             self.writer.flush().context(UNWRITABLE)?;
         }
         Ok(())

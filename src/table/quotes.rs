@@ -4,7 +4,7 @@
 use std::io::{self, BufRead};
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum QuoteState {
     CellStart,
     Unquoted,
     Quoted,
@@ -32,7 +32,7 @@ pub(super) fn scan(
 ) -> io::Result<Findings> {
     let mut findings = Findings::default();
     let mut gaps = Gaps::default();
-    let mut place = Place::CellStart;
+    let mut place = QuoteState::CellStart;
     let mut line = 1;
     let mut opened_on = 0;
     let mut previous = 0;
@@ -46,31 +46,31 @@ pub(super) fn scan(
         }
         let is_quote = Some(byte) == quote;
         match byte {
-            _ if is_line_break && place != Place::Quoted => gaps.end_line(line - 1),
+            _ if is_line_break && place != QuoteState::Quoted => gaps.end_line(line - 1),
             _ if is_quote => gaps.has_quote = true,
-            _ if byte == delimiter && place != Place::Quoted => gaps.has_delimiter = true,
+            _ if byte == delimiter && place != QuoteState::Quoted => gaps.has_delimiter = true,
             _ => gaps.has_text |= !byte.is_ascii_whitespace(),
         }
         let ends_cell = [delimiter, b'\n', b'\r'].contains(&byte);
         place = match (place, byte) {
-            (Place::CellStart, _) if is_quote => {
+            (QuoteState::CellStart, _) if is_quote => {
                 opened_on = line;
-                Place::Quoted
+                QuoteState::Quoted
             }
-            (Place::Quoted, _) if is_quote => Place::AfterQuote,
-            (Place::Quoted, _) | (Place::AfterQuote, b'"') => Place::Quoted,
-            _ if ends_cell => Place::CellStart,
-            (Place::AfterQuote | Place::Closed, b' ') => Place::Closed,
-            (Place::AfterQuote | Place::Closed, _) => {
+            (QuoteState::Quoted, _) if is_quote => QuoteState::AfterQuote,
+            (QuoteState::Quoted, _) | (QuoteState::AfterQuote, b'"') => QuoteState::Quoted,
+            _ if ends_cell => QuoteState::CellStart,
+            (QuoteState::AfterQuote | QuoteState::Closed, b' ') => QuoteState::Closed,
+            (QuoteState::AfterQuote | QuoteState::Closed, _) => {
                 findings.stray_quote = Some(opened_on);
                 return Ok(findings);
             }
-            (Place::CellStart | Place::Unquoted, _) => Place::Unquoted,
+            (QuoteState::CellStart | QuoteState::Unquoted, _) => QuoteState::Unquoted,
         };
     }
     gaps.end_line(line);
     findings.first_gap = gaps.first;
-    findings.stray_quote = (place == Place::Quoted).then_some(opened_on);
+    findings.stray_quote = (place == QuoteState::Quoted).then_some(opened_on);
     Ok(findings)
 }
 

@@ -1,4 +1,4 @@
-//! Restating the answer to a chat in the API in which the client asked.
+//! Translating the answer to a chat in the API in which the client asked.
 
 use serde_json::{Value, json};
 
@@ -43,7 +43,7 @@ pub(super) trait Writer: Send + Sync {
     fn end(&mut self, ending: &Ending, events: &mut Vec<Value>) -> Value;
 }
 
-pub(crate) struct Restater {
+pub(crate) struct AnswerTranslator {
     writer: Box<dyn Writer>,
     has_begun: bool,
     calls: ToolCalls,
@@ -67,7 +67,7 @@ fn listed_tokens(logprobs: &Value) -> Vec<Value> {
     tokens
 }
 
-impl Restater {
+impl AnswerTranslator {
     pub(super) fn new(writer: impl Writer + 'static) -> Self {
         Self {
             writer: Box::new(writer),

@@ -143,15 +143,15 @@ struct Completion {
 #[derive(Deserialize)]
 struct Choice {
     index: Option<u64>,
-    message: Option<Message>,
-    delta: Option<Message>,
+    message: Option<ChatMessage>,
+    delta: Option<ChatMessage>,
     text: Option<String>,
     finish_reason: Option<String>,
 }
 
 /// Of OpenAI's chats and of Ollama's.
 #[derive(Default, Deserialize)]
-struct Message {
+struct ChatMessage {
     content: Option<String>,
     refusal: Option<String>,
     reasoning: Option<String>,
@@ -183,7 +183,7 @@ impl Function {
     }
 }
 
-impl Message {
+impl ChatMessage {
     fn content(self, has_whole_calls: bool) -> Content {
         let thoughts = [&self.reasoning, &self.reasoning_content, &self.thinking];
         let has_reasoning = thoughts.into_iter().flatten().any(|text| !text.is_empty());
@@ -239,7 +239,7 @@ impl Completion {
 #[derive(Deserialize)]
 struct OllamaLine {
     error: Option<Value>,
-    message: Option<Message>,
+    message: Option<ChatMessage>,
     response: Option<String>,
     done: Option<bool>,
     done_reason: Option<String>,

@@ -33,7 +33,7 @@ pub(crate) struct AnswerFilter {
     promises: Promises,
     pub repairer: Option<Repairer>,
     /// Whether the events will be translated to another API, and so must all be understood.
-    is_restated: bool,
+    changes_api: bool,
     choices: BTreeMap<u64, Transcript>,
 }
 
@@ -52,13 +52,13 @@ impl AnswerFilter {
         api: Api,
         promises: Promises,
         repairer: Option<Repairer>,
-        is_restated: bool,
+        changes_api: bool,
     ) -> Self {
         Self {
             api,
             promises,
             repairer,
-            is_restated,
+            changes_api,
             choices: BTreeMap::new(),
         }
     }
@@ -76,7 +76,7 @@ impl AnswerFilter {
             let vectors =
                 content::vectors(&answer, self.promises.inputs).map_err(invalid_answer)?;
             return match &self.repairer {
-                None if !self.is_restated => Ok(answer),
+                None if !self.changes_api => Ok(answer),
                 repairer => {
                     let repairs = repairer.as_ref().map(Repairer::repairs).cloned();
                     let repaired = repairs
@@ -92,7 +92,7 @@ impl AnswerFilter {
 
     /// Otherwise a stream needs no more than the gateway's look at its ending.
     pub fn reads_events(&self) -> bool {
-        self.is_restated
+        self.changes_api
             || self.repairer.is_some()
             || self.promises.offers_tools
             || self.promises.text.is_some()
@@ -164,7 +164,7 @@ impl AnswerFilter {
             Finish::Whole if transcript.is_refusal => Ok(()),
             Finish::Whole => self.check(transcript).map_err(misfit),
             // The other APIs would report such an answer as whole.
-            Finish::Other(reason) if self.is_restated => {
+            Finish::Other(reason) if self.changes_api => {
                 Err(invalid_answer(content::ended_early(&reason)))
             }
             // The answer itself says that it is not whole.

@@ -1,7 +1,7 @@
 //! Making each field of a request take effect on an engine, or refusing it. No I/O happens here.
 //!
 //! An engine's [`Table`] has [`Rule`]s for the fields of each API that it speaks. A request in an API that it does not
-//! speak is first restated as a chat, and so is the answer on its way back. Whatever a rule cannot get from the engine,
+//! speak is first translated to a chat, and so is the answer on its way back. Whatever a rule cannot get from the engine,
 //! it leaves as [`Repairs`] to be made on the answer. The [`AnswerFilter`] makes them, and checks the result.
 
 mod answer;
@@ -27,7 +27,7 @@ pub(crate) mod tools;
 
 use serde_json::Value;
 
-pub(crate) use self::answer::Restater;
+pub(crate) use self::answer::AnswerTranslator;
 pub(crate) use self::filter::{AnswerFilter, INVALID_ANSWER};
 use self::known::Field;
 use self::promises::Promises;
@@ -88,8 +88,8 @@ impl Api {
         )
     }
 
-    /// The fields that survive when a request is restated. Those of the chat that it becomes have the engine's rules.
-    pub fn restated_rules(self) -> &'static [Rule] {
+    /// The fields that survive when a request is translated. Those of the chat that it becomes have the engine's rules.
+    pub fn rules_for_translating(self) -> &'static [Rule] {
         match self {
             Self::Chat | Self::Completions | Self::Embeddings => &[],
             Self::Responses => responses::RULES,
@@ -116,7 +116,7 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    /// `None` if a request in this API has to be restated.
+    /// `None` if a request in this API has to be translated.
     pub fn rules(&self, api: Api) -> Option<&'static [Rule]> {
         match api {
             Api::Chat => Some(self.chat),
@@ -183,9 +183,9 @@ pub(crate) struct Request {
     /// What they name has been taken out of `fields`.
     pub refusals: Vec<Refusal>,
     /// Set if the client's API is not the one in which the engine is asked.
-    pub restater: Option<Restater>,
+    pub translator: Option<AnswerTranslator>,
     /// A rule sets this if the engine's own route will not do for this request.
-    pub must_be_restated: bool,
+    pub must_change_api: bool,
 }
 
 impl Request {
@@ -197,8 +197,8 @@ impl Request {
             repairs: Repairs::default(),
             promises: Promises::default(),
             refusals: Vec::new(),
-            restater: None,
-            must_be_restated: false,
+            translator: None,
+            must_change_api: false,
         }
     }
 
@@ -220,15 +220,15 @@ impl Request {
         }
         match table.rules(api) {
             Some(rules) => request.follow(rules),
-            None => request.must_be_restated = true,
+            None => request.must_change_api = true,
         }
-        if request.must_be_restated {
-            request.follow(api.restated_rules());
-            request.restater = match api {
+        if request.must_change_api {
+            request.follow(api.rules_for_translating());
+            request.translator = match api {
                 Api::Chat | Api::Completions | Api::Embeddings => None,
-                Api::Responses => Some(responses::restate(&mut request)),
-                Api::Messages => Some(messages::restate(&mut request)),
-                _ => Some(ollama_api::restate(&mut request)),
+                Api::Responses => Some(responses::translate(&mut request)),
+                Api::Messages => Some(messages::translate(&mut request)),
+                _ => Some(ollama_api::translate(&mut request)),
             };
             request.follow(table.rules(request.api).unwrap_or_default());
         }
@@ -240,7 +240,7 @@ impl Request {
     pub fn take_filter(&mut self) -> AnswerFilter {
         let repairer = Repairer::of(std::mem::take(&mut self.repairs));
         let promises = std::mem::take(&mut self.promises);
-        AnswerFilter::new(self.api, promises, repairer, self.restater.is_some())
+        AnswerFilter::new(self.api, promises, repairer, self.translator.is_some())
     }
 
     fn check_names_and_types(&mut self) {
@@ -292,7 +292,8 @@ impl Request {
                 && field.is_asked_in(&self.fields)
                 && !self.has_its_effect_anyway(field)
             {
-                let is_in_this_api = |name: &&str| self.restater.is_none() && has_rule(rules, name);
+                let is_in_this_api =
+                    |name: &&str| self.translator.is_none() && has_rule(rules, name);
                 self.refuse_outright(field.name, field.equivalent.filter(is_in_this_api));
             }
         }

@@ -108,13 +108,13 @@ fn received(api: Api, is_streamed: bool, sent: &[String]) -> Result<String, ApiE
             filter.whole(json.clone().into())?;
         }
     }
-    let Some(mut restater) = request.restater else {
+    let Some(mut translator) = request.translator else {
         return Ok(sent.concat());
     };
     for json in sent {
-        restater.take(&serde_json::from_str(json).unwrap(), &mut Vec::new());
+        translator.take(&serde_json::from_str(json).unwrap(), &mut Vec::new());
     }
-    Ok(restater.finish(&mut Vec::new()).to_string())
+    Ok(translator.finish(&mut Vec::new()).to_string())
 }
 
 proptest! {

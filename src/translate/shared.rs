@@ -175,7 +175,7 @@ fn refuse_parts(request: &mut Request, kind: &str, reason: &'static str) {
     }
 }
 
-/// An empty text would end every answer at once, and llama.cpp passes over a completion's stop that is no list.
+/// An empty text would end every answer at once, and llama.cpp skips a completion's stop that is no list.
 fn stop(request: &mut Request) {
     let mut stops = match request.fields.value("stop") {
         only @ Value::String(_) => vec![only],

@@ -203,17 +203,17 @@ fn a_stop_sequence_is_found_however_the_text_is_cut() {
     for size in 1..text.len() {
         let request = translated(Api::Messages, &json!({ "stop_sequences": ["end", "éé!"] }));
         let mut repairer = Repairer::of(request.repairs).unwrap();
-        let mut restater = request.restater.unwrap();
+        let mut translator = request.translator.unwrap();
         for piece in text.chunks(size) {
             let mut event =
                 json!({ "choices": [{ "delta": { "content": String::from_iter(piece) } }] });
             repairer.repair(&mut event).unwrap();
-            restater.take(&event, &mut Vec::new());
+            translator.take(&event, &mut Vec::new());
             if repairer.is_over {
                 break;
             }
         }
-        let message = restater.finish(&mut Vec::new());
+        let message = translator.finish(&mut Vec::new());
         assert_eq!(
             (&message["content"][0]["text"], &message["stop_sequence"]),
             (&json!("né éé "), &json!("éé!"))
@@ -279,12 +279,12 @@ fn each_api_becomes_the_same_chat_and_gets_its_thoughts_and_calls_back() {
             (request.fields.value("messages"), refused(&request)),
             (chat.clone(), vec![])
         );
-        let mut restater = request.restater.unwrap();
-        restater.take(
+        let mut translator = request.translator.unwrap();
+        translator.take(
             &json!({ "choices": [{ "message": message }] }),
             &mut Vec::new(),
         );
-        let answer = restater.finish(&mut Vec::new());
+        let answer = translator.finish(&mut Vec::new());
         assert_eq!(
             places.map(|place| answer.pointer(place).unwrap()),
             ["so", "Again", "g"]
@@ -303,9 +303,9 @@ fn requests_and_answers_withstand_damage() {
         |text| {
             let json: Value = serde_json::from_str(text).unwrap_or_default();
             for api in Api::ALL {
-                if let Some(mut restater) = translated(api, &json).restater {
-                    restater.take(&json, &mut Vec::new());
-                    restater.finish(&mut Vec::new());
+                if let Some(mut translator) = translated(api, &json).translator {
+                    translator.take(&json, &mut Vec::new());
+                    translator.finish(&mut Vec::new());
                 }
             }
             translated(Api::Chat, &chat)

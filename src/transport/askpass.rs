@@ -21,7 +21,7 @@ pub(crate) const ASKPASS_SOCKET: &str = "LLMJOB_ASKPASS_SOCKET";
 /// A login that goes quiet for this long may be waiting for the user to act on its last words. A quick one's banner
 /// is never shown.
 const QUIET: Duration = Duration::from_millis(1500);
-const MOST_WORDS: usize = 4096;
+const MAX_WORDS: usize = 4096;
 
 type Answer = dyn Fn(&str) -> Option<String> + Send + Sync;
 type Show = dyn Fn(&str) + Send + Sync;
@@ -129,7 +129,7 @@ impl Dialogue {
     fn note(&mut self, words: &[u8]) {
         self.words.extend(words);
         self.words
-            .drain(..self.words.len().saturating_sub(MOST_WORDS));
+            .drain(..self.words.len().saturating_sub(MAX_WORDS));
         self.unseen = (self.unseen + words.len()).min(self.words.len());
     }
 
@@ -140,7 +140,7 @@ impl Dialogue {
 }
 
 async fn read(stderr: &mut Option<ChildStderr>) -> Option<Vec<u8>> {
-    let mut words = Vec::with_capacity(MOST_WORDS);
+    let mut words = Vec::with_capacity(MAX_WORDS);
     if !matches!(stderr.as_mut()?.read_buf(&mut words).await, Ok(1..)) {
         *stderr = None;
     }

@@ -66,7 +66,7 @@ pub(crate) async fn ensure(
             Ok(agent) => return Ok(Installed { agent, base: first }),
             // An upgrade on this machine alone must not put running jobs out of reach.
             Err(why) if why.contains("llmjob protocol") => {
-                tracing::warn!(path, why, "passing over the profile's agent");
+                tracing::warn!(path, why, "skipping the profile's agent");
             }
             Err(why) => {
                 return Err(Error::new(format!("cannot use {path} as the agent"))

@@ -17,7 +17,7 @@ use crate::os::{self, files};
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(180);
 /// Inside a cluster, silence this long means a firewall.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-const LONGEST_READ: u64 = 256 << 10;
+const MAX_READ_LENGTH: u64 = 256 << 10;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Command {
@@ -214,7 +214,7 @@ async fn connect(address: &Address) -> Result<Stream> {
 fn read(path: &Path) -> Result<Option<String>> {
     // Listing the folder makes NFS forget that the file was missing a moment ago.
     path.parent().map(files::entries);
-    files::tail(path, LONGEST_READ)
+    files::tail(path, MAX_READ_LENGTH)
 }
 
 /// A folder that cannot be read must not pass for one without jobs.

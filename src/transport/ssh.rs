@@ -57,13 +57,13 @@ const OUTAGES: [&str; 4] = [
 ];
 const CLOSED: &str = "the ssh connection is closed";
 /// ssh's own time limit cannot be used behind a jump host, and does not cover a profile that hangs.
-const LONGEST_SILENCE: Duration = Duration::from_secs(300);
+const MAX_SILENCE: Duration = Duration::from_secs(300);
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const MAX_PAUSE: Duration = Duration::from_secs(30);
 
 pub(super) struct Ssh {
     login: Login,
-    state: Mutex<State>,
+    state: Mutex<SessionState>,
     /// Ends a login that is under way, which may be waiting for the user.
     closing: CancellationToken,
 }
@@ -74,7 +74,7 @@ struct Login {
     prompter: Prompter,
 }
 
-enum State {
+enum SessionState {
     Up(Connection),
     /// No new login is tried before `until`, or ever if there is none.
     Down {
@@ -105,7 +105,7 @@ impl Ssh {
         Ok((
             Self {
                 login,
-                state: Mutex::new(State::Up(connection)),
+                state: Mutex::new(SessionState::Up(connection)),
                 closing: CancellationToken::new(),
             },
             installed,
@@ -115,16 +115,16 @@ impl Ssh {
     pub async fn relay(&self) -> Result<Relay> {
         let mut state = self.state.lock().await;
         let pause = match &*state {
-            State::Up(connection) if !connection.relay.is_closed() => {
+            SessionState::Up(connection) if !connection.relay.is_closed() => {
                 return Ok(connection.relay.clone());
             }
-            State::Up(_) => FIRST_PAUSE,
-            State::Down {
+            SessionState::Up(_) => FIRST_PAUSE,
+            SessionState::Down {
                 until: Some(until),
                 pause,
                 ..
-            } if Instant::now() >= *until => (*pause * 2).min(LONGEST_PAUSE),
-            State::Down { error, .. } => return Err(error.clone()),
+            } if Instant::now() >= *until => (*pause * 2).min(MAX_PAUSE),
+            SessionState::Down { error, .. } => return Err(error.clone()),
         };
         match self
             .closing
@@ -134,12 +134,12 @@ impl Ssh {
         {
             Ok((connection, _)) => {
                 let relay = connection.relay.clone();
-                *state = State::Up(connection);
+                *state = SessionState::Up(connection);
                 Ok(relay)
             }
             Err(error) => {
                 let until = (error.kind() != Kind::LoginRefused).then(|| Instant::now() + pause);
-                *state = State::Down {
+                *state = SessionState::Down {
                     error: error.clone(),
                     until,
                     pause,
@@ -151,12 +151,12 @@ impl Ssh {
 
     pub async fn close(&self) {
         self.closing.cancel();
-        let closed = State::Down {
+        let closed = SessionState::Down {
             error: Error::new(CLOSED),
             until: None,
             pause: FIRST_PAUSE,
         };
-        if let State::Up(Connection {
+        if let SessionState::Up(Connection {
             connection_task,
             mut child,
             ..
@@ -204,7 +204,7 @@ impl Login {
         let mut shell = Shell::new(stream)?;
         let logged_in = tokio::select! {
             outcome = shell.log_in() => outcome,
-            stuck = dialogue.attend(&self.prompter, LONGEST_SILENCE) => return Err(self.give_up(stuck)),
+            stuck = dialogue.attend(&self.prompter, MAX_SILENCE) => return Err(self.give_up(stuck)),
         };
         let has_answered = dialogue.has_answered;
         let complaints = tokio::spawn(dialogue.last_words());
@@ -289,7 +289,7 @@ impl Login {
             )),
             Stuck::Silent => self.unreachable(&format!(
                 "the login stood still for {} s",
-                LONGEST_SILENCE.as_secs()
+                MAX_SILENCE.as_secs()
             )),
         }
     }

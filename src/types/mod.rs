@@ -29,4 +29,4 @@ pub(crate) use self::report::{
 pub(crate) use self::resources::{Billing, Cuda, Gpu, Resources, Tariff, Vendor};
 pub(crate) use self::sampling::Sampling;
 pub(crate) use self::store::{Origins, StoreSettings};
-pub(crate) use self::walltime::{LONGEST_REMOVAL, STOPPING_TIME, closing_time, walltime_to_serve};
+pub(crate) use self::walltime::{REMOVAL_TIMEOUT, STOPPING_TIME, closing_time, walltime_to_serve};

@@ -2,14 +2,14 @@
 
 use crate::error::{Error, Result};
 
-const LONGEST_NAME: usize = 40;
+const MAX_NAME_LENGTH: usize = 40;
 
 pub(crate) fn checked_name(name: String) -> Result<String> {
     let suggestion = slug(&name, ".-_");
     if suggestion != name.to_ascii_lowercase() {
         return Err(
             Error::usage(format!("{name:?} cannot be an endpoint's name")).with_hint(format!(
-                "use up to {LONGEST_NAME} letters, digits, `.`, `-` and `_`, such as {suggestion}"
+                "use up to {MAX_NAME_LENGTH} letters, digits, `.`, `-` and `_`, such as {suggestion}"
             )),
         );
     }
@@ -25,7 +25,7 @@ pub(crate) fn slug(text: &str, keep: &str) -> String {
             '-'
         }
     };
-    let slug: String = text.chars().map(plain).take(LONGEST_NAME).collect();
+    let slug: String = text.chars().map(plain).take(MAX_NAME_LENGTH).collect();
     match slug.trim_matches(|c: char| !c.is_ascii_alphanumeric()) {
         "" => "model".into(),
         slug => slug.into(),

@@ -173,7 +173,7 @@ fn the_whole_file_is_checked_before_queueing_and_a_lines_own_error_is_a_result()
 }
 
 #[test]
-fn real_sdk_batches_survive_the_supervisors_restart() {
+fn python_sdk_batches_survive_the_supervisors_restart() {
     let world = World::local();
     let url = world.serve("--parallel 2");
     let id = world.python("tests/sdk/batches.py", &url).arg("start").ok();

@@ -41,7 +41,7 @@ fn tokens_out(url: &str) -> u64 {
 }
 
 #[test]
-fn real_chromium_sees_the_charts_move_chats_and_shows_markup_as_text() {
+fn python_with_chromium_sees_the_charts_move_chats_and_shows_markup_as_text() {
     let world = World::local();
     let _turn = engine_turn();
     let url = world
@@ -56,7 +56,7 @@ fn real_chromium_sees_the_charts_move_chats_and_shows_markup_as_text() {
 }
 
 #[test]
-fn real_chromium_is_told_the_truth_from_the_first_screen_to_the_stop() {
+fn python_with_chromium_is_told_the_truth_from_the_first_screen_to_the_stop() {
     let mut world = with_a_gpu("charge = 360");
     world.set("TZ", "Asia/Kathmandu");
     let _turn = engine_turn();
@@ -66,7 +66,7 @@ fn real_chromium_is_told_the_truth_from_the_first_screen_to_the_stop() {
 }
 
 #[test]
-fn real_chromium_gets_snippets_that_suit_an_embedding_model_and_chat_is_refused() {
+fn python_with_chromium_gets_snippets_that_suit_an_embedding_model_and_chat_is_refused() {
     let world = World::local();
     let _turn = engine_turn();
     world.provide("llamacpp");
@@ -95,7 +95,7 @@ fn real_chromium_gets_snippets_that_suit_an_embedding_model_and_chat_is_refused(
 }
 
 #[test]
-fn real_chromium_shows_three_days_of_history() {
+fn python_with_chromium_shows_three_days_of_history() {
     let mut world = World::local();
     world.set("TZ", "UTC");
     let _turn = engine_turn();

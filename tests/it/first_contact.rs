@@ -203,7 +203,7 @@ fn lenient_answers_all_the_same_and_warns_once_for_each_field() {
 }
 
 #[test]
-fn a_restated_stream_is_recovered_like_any_other() {
+fn a_translated_stream_is_recovered_like_any_other() {
     let world = World::local();
     let url = serve_as_llamacpp(&world, &format!("--env NOTES={}", world.path("notes")));
     let request = json!({ "input": "Hi", "max_output_tokens": 30, "stream": true, "temperature": 0, "hold_after": 15 });

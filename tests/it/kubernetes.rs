@@ -44,7 +44,7 @@ fn real_engines_serve_a_model_that_was_pushed_to_a_claim() {
 
 #[test]
 #[ignore = "scripts/test --full"]
-fn real_sdk_clients_lose_nothing_across_a_walltime_on_a_single_node_claim() {
+fn python_clients_lose_nothing_across_a_walltime_on_a_single_node_claim() {
     let world = World::kubernetes();
     world.claim("ReadWriteOnce");
     let url = world.serve("--time 35s --for 1h --claim models");

@@ -257,14 +257,14 @@ fn a_missing_value_keeps_its_row_and_empty_rows_are_counted() {
             .stderr
     };
     let said = said_of("one.csv", "text\ncat\n\"\"\ndog\n\n");
-    assert!(!said.contains("passing over"), "{said}");
+    assert!(!said.contains("skipping"), "{said}");
     assert_eq!(
         world.read("home/out-one.csv"),
         "text,answer,finish_reason,error\ncat,(cat),stop,\n,,,\"the row's cells for the prompt are empty, so nothing was asked\"\ndog,(dog),stop,\n"
     );
     assert_has(
         &said_of("two.csv", "text,x\ncat,a\n,\ndog,b\n,\n"),
-        &["passing over 2 empty rows of two.csv", "2 answered"],
+        &["skipping 2 empty rows of two.csv", "2 answered"],
     );
 }
 

@@ -64,9 +64,9 @@ impl Peer {
 }
 
 /// The head's ties to its peers, of which a job of one node has none.
-pub(in crate::agent) struct Ties(JoinSet<Option<End>>);
+pub(in crate::agent) struct PeerLinks(JoinSet<Option<End>>);
 
-impl Ties {
+impl PeerLinks {
     pub fn start(agent: &Arc<Agent>, folder: &Path) -> Self {
         let tie = |rank| keep_tie(agent.clone(), folder.into(), rank);
         Self((1..agent.orders.nodes.count).map(tie).collect())
@@ -177,7 +177,7 @@ async fn try_joining(
 /// Returns the peer's reason for leaving, or `None` if it gave none.
 async fn listen(agent: &Agent, channel: &mut Channel<Request, Reply>, rank: u32) -> Option<Ending> {
     let mut heartbeats = interval(HEARTBEAT);
-    let mut heard_at = Instant::now();
+    let mut received_at = Instant::now();
     loop {
         let reply = tokio::select! {
             biased;
@@ -186,9 +186,9 @@ async fn listen(agent: &Agent, channel: &mut Channel<Request, Reply>, rank: u32)
                 channel.send(Request::Heartbeat);
                 continue;
             }
-            () = sleep_until(heard_at + HEARTBEAT_TIMEOUT) => return None,
+            () = sleep_until(received_at + HEARTBEAT_TIMEOUT) => return None,
         };
-        heard_at = Instant::now();
+        received_at = Instant::now();
         match reply {
             Reply::Leaving(ending) => return Some(ending),
             Reply::Usage(usage) => agent.peers.send_modify(|peers| {

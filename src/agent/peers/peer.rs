@@ -10,7 +10,7 @@ use tokio_util::task::TaskTracker;
 
 use super::channel::{Channel, RankOrder, Reply, Request};
 use super::{HEARTBEAT, HEARTBEAT_TIMEOUT, PORT, SIGNAL_DELAY, address_by_name, address_file};
-use crate::agent::setup::{self, Place, Setup};
+use crate::agent::setup::{self, ReplicaPlace, Setup};
 use crate::agent::{Agent, End, on_shared_disk};
 use crate::engine::process::{ListensOn, Running, Wiring};
 use crate::error::{Context, Error, Result};
@@ -96,11 +96,11 @@ async fn follow_head(
     head: &mut Option<FromHead>,
 ) -> End {
     // If the head runs, its own time-out comes first, and tells more.
-    let patience = agent.orders.nodes.join_timeout;
-    let Ok(Some(channel)) = timeout(patience + HEARTBEAT_TIMEOUT, joined.recv()).await else {
+    let join_timeout = agent.orders.nodes.join_timeout;
+    let Ok(Some(channel)) = timeout(join_timeout + HEARTBEAT_TIMEOUT, joined.recv()).await else {
         let problem = format!(
             "the job's first node did not call within {}",
-            Span(patience)
+            Span(join_timeout)
         );
         return Ending::Lost(Error::new(problem).with_hint(
             "the nodes must start together and reach each other by name; the profile's `join-timeout` gives them longer",
@@ -120,19 +120,19 @@ async fn report_to(head: &mut FromHead, agent: &Agent) -> Option<Ending> {
     let node = cluster_node::name();
     head.send(Reply::Joined { node: node.clone() });
     let mut heartbeats = interval(HEARTBEAT);
-    let mut heard_at = Instant::now();
+    let mut received_at = Instant::now();
     loop {
         tokio::select! {
             biased;
             request = head.receive() => match request? {
                 Request::End(ending) => return Some(ending),
-                _ => heard_at = Instant::now(),
+                _ => received_at = Instant::now(),
             },
             _ = heartbeats.tick() => {
                 let usage = agent.usage.borrow().clone().unwrap_or_default();
                 head.send(Reply::Usage(Usage { node: Some(node.clone()), ..usage }.into()));
             }
-            () = sleep_until(heard_at + HEARTBEAT_TIMEOUT) => return None,
+            () = sleep_until(received_at + HEARTBEAT_TIMEOUT) => return None,
         }
     }
 }
@@ -188,7 +188,7 @@ impl Node {
     }
 
     async fn prepare(&self, spec: &ReplicaSpec, neighbours: usize) -> Result<(Setup, Vec<Lease>)> {
-        let place = Place {
+        let place = ReplicaPlace {
             inventory: &self.agent.inventory,
             folder: &self.folder_of(spec),
             neighbours,

@@ -12,7 +12,7 @@ use crate::error::{Context, Error, Result};
 use crate::types::status::Status;
 
 /// A prompt and an answer each take this many tokens at most, or a third of the context.
-const USUAL_TOKENS: u32 = 128;
+const DEFAULT_TOKENS: u32 = 128;
 /// Each is one token in the usual vocabularies.
 const WORDS: [&str; 16] = [
     "river", "stone", "market", "winter", "engine", "garden", "letter", "signal", "forest",
@@ -38,7 +38,7 @@ pub(super) struct Target {
 }
 
 #[derive(Default)]
-pub(super) struct Outcome {
+pub(super) struct StepOutcome {
     pub requests: u64,
     pub errors: u64,
     pub last_error: Option<Error>,
@@ -48,7 +48,7 @@ pub(super) struct Outcome {
 }
 
 #[derive(Default)]
-struct Answer {
+struct TimedAnswer {
     tokens: u64,
     first_token: Option<Duration>,
 }
@@ -66,7 +66,9 @@ impl Target {
             origin: status.origin().into(),
             key: credentials.api_key.clone(),
             model: model.into(),
-            tokens: context.map_or(USUAL_TOKENS, |context| (context / 3).clamp(1, USUAL_TOKENS)),
+            tokens: context.map_or(DEFAULT_TOKENS, |context| {
+                (context / 3).clamp(1, DEFAULT_TOKENS)
+            }),
             route: Route::Chat,
         };
         let Err(refusal) = target.ask().await else {
@@ -91,7 +93,7 @@ impl Target {
     }
 
     /// Each client sends at least one request, and stops at its first error.
-    pub async fn load(&self, clients: u32, time: Duration) -> Outcome {
+    pub async fn load(&self, clients: u32, time: Duration) -> StepOutcome {
         let started = Instant::now();
         let client = async |_| {
             let mut answers = vec![self.ask().await];
@@ -101,9 +103,9 @@ impl Target {
             answers
         };
         let answers = join_all((0..clients).map(client)).await;
-        let mut outcome = Outcome {
+        let mut outcome = StepOutcome {
             took: started.elapsed(),
-            ..Outcome::default()
+            ..StepOutcome::default()
         };
         for answer in answers.into_iter().flatten() {
             match answer {
@@ -149,7 +151,7 @@ impl Target {
         matches!(self.route, Route::Chat | Route::Completion)
     }
 
-    async fn ask(&self) -> Result<Answer> {
+    async fn ask(&self) -> Result<TimedAnswer> {
         let request = self
             .http
             .post(format!("{}{}", self.origin, self.route()))
@@ -172,18 +174,18 @@ impl Target {
             .await
             .context("the answer broke off")?["usage"]
             .clone();
-        Ok(Answer {
+        Ok(TimedAnswer {
             tokens: usage["total_tokens"].as_u64().unwrap_or(0),
             first_token: None,
         })
     }
 }
 
-async fn read_stream(response: reqwest::Response, asked_at: Instant) -> Result<Answer> {
+async fn read_stream(response: reqwest::Response, asked_at: Instant) -> Result<TimedAnswer> {
     let mut lines =
         tokio_util::io::StreamReader::new(response.bytes_stream().map_err(std::io::Error::other))
             .lines();
-    let mut answer = Answer::default();
+    let mut answer = TimedAnswer::default();
     while let Some(line) = lines.next_line().await.context("the answer broke off")? {
         // With many clients, parsing every event would make this process the limit.
         let may_matter = answer.first_token.is_none()

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use self::load::{Outcome, Target};
+use self::load::{StepOutcome, Target};
 use super::client::Client;
 use super::contact::Credentials;
 use super::endpoint::Endpoint;
@@ -15,8 +15,8 @@ use crate::gateway::queue::ASSUMED_SLOTS;
 use crate::os;
 use crate::types::status::{ModelStatus, Status};
 
-const USUAL_STEP_TIME: Duration = Duration::from_secs(10);
-const MOST_CLIENTS: u32 = 4096;
+const DEFAULT_STEP_TIME: Duration = Duration::from_secs(10);
+const MAX_CLIENTS: u32 = 4096;
 
 /// How to measure. The clients double from one, and each sends a new request as soon as its last is answered.
 #[derive(Clone, Debug, Default)]
@@ -101,7 +101,7 @@ impl Bench {
         let most = self
             .most_clients
             .unwrap_or(slots)
-            .min(MOST_CLIENTS)
+            .min(MAX_CLIENTS)
             .min(connections)
             .max(1);
         (0..)
@@ -142,7 +142,7 @@ impl Bench {
         let mut steps = Vec::new();
         for clients in self.steps_for(&model) {
             let outcome = target
-                .load(clients, self.step_time.unwrap_or(USUAL_STEP_TIME))
+                .load(clients, self.step_time.unwrap_or(DEFAULT_STEP_TIME))
                 .await;
             if let Some(error) = outcome.last_error.clone().filter(|_| outcome.requests == 0) {
                 return Err(error.or_hint("`llmjob logs` has the engine's output"));
@@ -176,7 +176,7 @@ fn gpus_held(status: &Status) -> u32 {
 }
 
 impl BenchStep {
-    fn of(clients: u32, mut outcome: Outcome, gpus: u32) -> Self {
+    fn of(clients: u32, mut outcome: StepOutcome, gpus: u32) -> Self {
         outcome.first_tokens.sort();
         let percentile = |rank: usize| {
             let position = (outcome.first_tokens.len() * rank)
@@ -254,11 +254,11 @@ mod tests {
     #[test]
     fn a_steps_figures_follow_from_its_answers() {
         let first_tokens = (1..=20).rev().map(Duration::from_secs).collect();
-        let outcome = Outcome {
+        let outcome = StepOutcome {
             tokens: 1_000_000,
             took: Duration::from_secs(1800),
             first_tokens,
-            ..Outcome::default()
+            ..StepOutcome::default()
         };
         let step = BenchStep::of(4, outcome, 2);
         assert_eq!(

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, BufReader};
 use tokio::sync::mpsc;
 
-use super::protocol::{Reply, Request, Sighting, VERSION, Way, lost};
+use super::protocol::{RemoteObservation, Reply, Request, Route, VERSION, lost};
 use super::runner::BatchFolder;
 use crate::api::background::Task;
 use crate::api::client::Client;
@@ -16,13 +16,13 @@ use crate::api::logs::Log;
 use crate::error::{Error, Result};
 use crate::os::process::Liveness;
 use crate::os::sockets::{self, Address, Stream};
-use crate::supervisor::{Assignment, Folder, Record, detached};
+use crate::supervisor::{Assignment, EndpointDir, Record, detached};
 use crate::types::status::{State, Status};
 
 const WHILE_CHANGING: Duration = Duration::from_millis(250);
 const WHILE_READY: Duration = Duration::from_secs(1);
 /// A site that keeps killing the supervisor means it.
-const MOST_ADOPTIONS: u32 = 3;
+const MAX_ADOPTIONS: u32 = 3;
 const LINES_IN_A_PART: usize = 500;
 
 /// Takes the parts of an answer, in order with its events.
@@ -168,20 +168,20 @@ async fn watch(
     start: Option<Assignment>,
     parts: &Parts,
 ) -> Result<()> {
-    let folder = Folder::of(&client.home, name)?;
+    let folder = EndpointDir::of(&client.home, name)?;
     folder.settle().await;
     let mut told = Status::default();
     if let Some(assignment) = start.filter(|assignment| !is_running(&folder, assignment)) {
         let mut supervisor = Background::launch(Task::Supervise(assignment), Until::Ready).await?;
         supervisor
-            .hear_until_started(client, &client.prompter)
+            .receive_until_started(client, &client.prompter)
             .await?;
         // The other machine must know the URL before any event names it.
-        parts.send(sighting(client, &folder, folder.record()?)?);
+        parts.send(observation(client, &folder, folder.record()?)?);
         // Until it is ready the supervisor has more to tell than its record has, such as of downloads.
         tokio::select! {
-            _ = supervisor.hear_until_done(client, &client.prompter) => {}
-            ended = send_sightings(client, name, parts, |_| {}) => return ended,
+            _ = supervisor.receive_until_done(client, &client.prompter) => {}
+            ended = send_observations(client, name, parts, |_| {}) => return ended,
         }
         told = folder.record()?.status;
     }
@@ -191,17 +191,17 @@ async fn watch(
             told = status.clone();
         }
     };
-    send_sightings(client, name, parts, tell_changes).await
+    send_observations(client, name, parts, tell_changes).await
 }
 
-fn is_running(folder: &Folder, assignment: &Assignment) -> bool {
+fn is_running(folder: &EndpointDir, assignment: &Assignment) -> bool {
     let (Ok(Some(record)), Assignment::Serve { desired, .. }) = (folder.read(), assignment) else {
         return false;
     };
     record.is_supervised() && record.is_meant_by(desired)
 }
 
-async fn send_sightings(
+async fn send_observations(
     client: &Client,
     name: &str,
     parts: &Parts,
@@ -211,7 +211,7 @@ async fn send_sightings(
     let mut sent: Option<Status> = None;
     let mut adoptions = 0;
     loop {
-        let record = if adoptions < MOST_ADOPTIONS {
+        let record = if adoptions < MAX_ADOPTIONS {
             client.current(&folder).await?
         } else {
             detached::refresh(&folder, folder.record()?).await
@@ -219,7 +219,7 @@ async fn send_sightings(
         let status = record.status.clone();
         if sent.as_ref() != Some(&status) {
             adoptions += u32::from(sent.is_some_and(|sent| sent.pid != status.pid));
-            parts.send(sighting(client, &folder, record)?);
+            parts.send(observation(client, &folder, record)?);
             then(&status);
         }
         match status.state {
@@ -244,14 +244,14 @@ async fn send_sightings(
     }
 }
 
-fn sighting(client: &Client, folder: &Folder, record: Record) -> Result<Sighting> {
-    Ok(Sighting {
+fn observation(client: &Client, folder: &EndpointDir, record: Record) -> Result<RemoteObservation> {
+    Ok(RemoteObservation {
         way: way_to(folder, &record),
         snapshot: client.snapshot_of(folder, record),
     })
 }
 
-fn way_to(folder: &Folder, record: &Record) -> Result<Way> {
+fn way_to(folder: &EndpointDir, record: &Record) -> Result<Route> {
     let name = &record.desired.name;
     let Some(supervisor) = record
         .supervisor
@@ -275,7 +275,7 @@ fn way_to(folder: &Folder, record: &Record) -> Result<Way> {
     let is_on_this_node = supervisor.liveness() != Liveness::Elsewhere;
     let Some(port) = record.forwarding_port else {
         if is_on_this_node {
-            return Ok(Way {
+            return Ok(Route {
                 address: Address::loopback(record.port),
                 identity: None,
             });
@@ -296,7 +296,7 @@ fn way_to(folder: &Folder, record: &Record) -> Result<Way> {
             port,
         }
     };
-    Ok(Way {
+    Ok(Route {
         address,
         identity: Some(folder.secrets()?.link.supervisor),
     })

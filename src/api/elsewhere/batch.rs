@@ -41,7 +41,7 @@ pub enum Unattended {
 }
 
 /// One batch's place on the login node.
-struct There {
+struct RemoteBatch {
     client: Client,
     pool: PoolSpec,
     name: String,
@@ -66,7 +66,7 @@ impl OpenBatch {
     ) -> Result<Unattended> {
         let resolved = spec.resolve_unattended_batch(&client.home, &self.batch.output)?;
         let (assignment, pool) = resolved.moved_to_login_node(Supervision::UnattendedBatch)?;
-        let mut there = There {
+        let mut there = RemoteBatch {
             client: client.clone(),
             pool: pool.unwrap_or(PoolSpec {
                 target: Target::LOCAL,
@@ -115,7 +115,7 @@ impl OpenBatch {
 
     async fn send_or_fetch(
         &mut self,
-        there: &There,
+        there: &RemoteBatch,
         assignment: Assignment,
         progress: impl Fn(Counts),
     ) -> Result<Unattended> {
@@ -148,7 +148,7 @@ impl OpenBatch {
     }
 
     /// Keeps the results of a batch that has ended if they still answer the input, as after rows were added to it.
-    async fn salvage(&mut self, there: &There) -> Result<()> {
+    async fn salvage(&mut self, there: &RemoteBatch) -> Result<()> {
         let job = |results: &Path| Job {
             results: results.into(),
             retry_failed: false,
@@ -174,7 +174,12 @@ impl OpenBatch {
         }
     }
 
-    async fn adopt(&mut self, there: &There, results: Draft, retry_failed: bool) -> Result<()> {
+    async fn adopt(
+        &mut self,
+        there: &RemoteBatch,
+        results: Draft,
+        retry_failed: bool,
+    ) -> Result<()> {
         let unwritable = format!("cannot write {}", self.results_path().display());
         results.persist().context(unwritable).hint(FETCH_HINT)?;
         self.reopen(retry_failed)?;
@@ -191,7 +196,7 @@ impl OpenBatch {
     }
 
     /// Waits for the batch to end. It is an error if any line is then left without a result.
-    async fn fetch(&mut self, there: &There, progress: impl Fn(Counts)) -> Result<()> {
+    async fn fetch(&mut self, there: &RemoteBatch, progress: impl Fn(Counts)) -> Result<()> {
         let last = there.follow(progress).await?;
         let readers = self.batch.readers().and(self.results_path());
         let results = there
@@ -212,7 +217,7 @@ impl OpenBatch {
     }
 }
 
-impl There {
+impl RemoteBatch {
     async fn session(&self, request: Request) -> Result<Session> {
         self.client.session_at(&self.pool, &request).await
     }

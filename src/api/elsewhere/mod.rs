@@ -27,7 +27,7 @@ use crate::config::PoolSpec;
 use crate::error::{Context, Error, Result};
 use crate::os::sockets::Address;
 use crate::scheduler::Target;
-use crate::supervisor::{Folder, Pointer, Snapshot, taken};
+use crate::supervisor::{EndpointDir, Pointer, Snapshot, taken};
 use crate::transport::{Host, Prompter};
 use crate::types::options::TargetOptions;
 use crate::types::status::{Event, State, Status};
@@ -197,7 +197,7 @@ impl Client {
     async fn point_at(&self, pool: &PoolSpec, last: Snapshot) -> Result<Pointer> {
         let name = &last.desired.name;
         let first_change = |status: &Status| status.history.first().map(|change| change.at);
-        let own = Folder::of(&self.home, name)?
+        let own = EndpointDir::of(&self.home, name)?
             .read()?
             .filter(|record| !record.has_ended());
         // With a home that both machines share, it is the same endpoint.

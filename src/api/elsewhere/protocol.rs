@@ -33,7 +33,7 @@ pub(in crate::api) enum Request {
     List {
         with_ended: bool,
     },
-    /// Its parts are [`Sighting`]s, until the endpoint has ended.
+    /// Its parts are [`RemoteObservation`]s, until the endpoint has ended.
     Watch {
         name: Option<String>,
         start: Option<Assignment>,
@@ -104,14 +104,14 @@ pub(super) enum Reply {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Sighting {
+pub(super) struct RemoteObservation {
     pub snapshot: Snapshot,
-    pub way: Result<Way>,
+    pub way: Result<Route>,
 }
 
 /// How the node that has been reached gets to the endpoint's port.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Way {
+pub(super) struct Route {
     pub address: Address,
     /// For a port that takes forwarded connections. Without it, every connection counts as the owner's there.
     pub identity: Option<Identity>,

@@ -23,7 +23,7 @@ use crate::error::{Context, Error, Hint, Result};
 use crate::os::process::{Liveness, Process};
 use crate::os::sockets::{self, Stream};
 use crate::os::{self, files};
-use crate::supervisor::{Assignment, Folder, Record, Snapshot, detached};
+use crate::supervisor::{Assignment, EndpointDir, Record, Snapshot, detached};
 use crate::types;
 use crate::types::status::{Event, State, Status};
 
@@ -35,7 +35,7 @@ const CHECK_EVERY: Duration = Duration::from_millis(500);
 /// For a runner to write its last after its endpoint has ended.
 const LAST_WORDS_TIMEOUT: Duration = Duration::from_secs(5);
 /// A site that keeps killing the runner means it.
-const MOST_RESTARTS: u32 = 3;
+const MAX_RESTARTS: u32 = 3;
 
 /// What is to be run. Its files are named from the batch's folder.
 #[derive(Serialize, Deserialize)]
@@ -132,7 +132,7 @@ impl BatchFolder {
     }
 
     async fn endpoint(&self, client: &Client) -> Result<Option<Record>> {
-        let folder = Folder::of(&client.home, &self.name)?;
+        let folder = EndpointDir::of(&client.home, &self.name)?;
         folder.settle().await;
         match folder.read()? {
             Some(record) => Ok(Some(detached::refresh(&folder, record).await)),
@@ -258,7 +258,7 @@ impl BatchFolder {
         let started = async {
             self.launch()
                 .await?
-                .hear_until_done(client, &client.prompter)
+                .receive_until_done(client, &client.prompter)
                 .await
         };
         // A short batch may be over by the time that it is heard of.
@@ -322,7 +322,7 @@ impl BatchFolder {
             }
             if record.status.state == State::Detached {
                 restarts += 1;
-                if restarts > MOST_RESTARTS {
+                if restarts > MAX_RESTARTS {
                     return Err(Error::new(
                         "the batch's process on the login node keeps being killed",
                     )
@@ -332,7 +332,7 @@ impl BatchFolder {
                 }
                 self.launch()
                     .await?
-                    .hear_until_started(client, &client.prompter)
+                    .receive_until_started(client, &client.prompter)
                     .await?;
                 continue;
             }

@@ -43,7 +43,7 @@ pub(crate) enum Lead {
 pub(crate) struct Search {
     /// To be tried in order. Only the last can be present.
     pub leads: Vec<Lead>,
-    /// Why others were passed over.
+    /// Why others were skipped.
     pub obstacles: Vec<String>,
     /// Whether something could have been installed, had that been allowed.
     pub is_install_forbidden: bool,

@@ -9,11 +9,11 @@ use crate::types::units::GIB;
 
 /// The prompt cache would take up to 8 GiB, which is more than a job's spare memory.
 const PROMPT_CACHE_MIB: u32 = 1024;
-const MOST_CHECKPOINTS: u64 = 4;
+const MAX_CHECKPOINTS: u64 = 4;
 /// For all slots together, as long as each can have one.
 const CHECKPOINT_BUDGET: u64 = 16 * GIB;
 /// Each slot's token is sampled on the CPU in turn, so more add little.
-const USUAL_MOST_SLOTS: u32 = 128;
+const DEFAULT_MAX_SLOTS: u32 = 128;
 
 /// How many checkpoints the budget holds.
 fn affordable(shape: &Shape) -> u64 {
@@ -23,18 +23,18 @@ fn affordable(shape: &Shape) -> u64 {
 }
 
 pub(in crate::engine) fn most_slots(shape: &Shape) -> u32 {
-    affordable(shape).clamp(1, USUAL_MOST_SLOTS.into()) as u32
+    affordable(shape).clamp(1, DEFAULT_MAX_SLOTS.into()) as u32
 }
 
 fn checkpoints_each(shape: &Shape, slots: u32) -> u64 {
-    (affordable(shape) / u64::from(slots.max(1))).clamp(1, MOST_CHECKPOINTS)
+    (affordable(shape) / u64::from(slots.max(1))).clamp(1, MAX_CHECKPOINTS)
 }
 
 /// The most that this many slots, or fewer, keep.
 pub(in crate::engine) fn of_checkpoints(shape: &Shape, slots: u32) -> u64 {
     let slots = u64::from(slots);
     affordable(shape)
-        .clamp(slots, slots * MOST_CHECKPOINTS)
+        .clamp(slots, slots * MAX_CHECKPOINTS)
         .saturating_mul(shape.checkpoint())
 }
 

@@ -27,7 +27,7 @@ const CONDA_BUILD: Version = Version::of_build(9222);
 const RELEASE_BUILD: Version = Version::of_build(12_651);
 /// Images are published daily, not for every build.
 const IMAGE_BUILD: Version = Version::of_build(12_464);
-const MOST_SEQUENCES: u32 = 256;
+const MAX_SEQUENCES: u32 = 256;
 
 pub(super) struct LlamaCpp;
 
@@ -85,7 +85,7 @@ impl Definition for LlamaCpp {
     fn concurrency(&self, shape: &Shape) -> Concurrency {
         Concurrency::Slots {
             usual: host_memory::most_slots(shape),
-            limit: MOST_SEQUENCES,
+            limit: MAX_SEQUENCES,
         }
     }
 

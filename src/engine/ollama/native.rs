@@ -47,7 +47,7 @@ pub(super) fn confine(fields: &mut Fields, context: u32) {
 }
 
 /// Returns the request, and its API. `api` is that of chats, completions or embeddings.
-pub(super) fn restate(
+pub(super) fn translate(
     api: Api,
     asked: &Fields,
     settings: &Settings<'_>,

@@ -175,9 +175,9 @@ impl OllamaServer {
                 reasoning: self.reasoning.get().copied().unwrap_or(Reasoning::Never),
             };
             answers = Some(Answers::to(api, &fields, model));
-            let (own_api, restated) = native::restate(api, &fields, &settings)?;
+            let (own_api, translated) = native::translate(api, &fields, &settings)?;
             *request.uri_mut() = Uri::from_static(own_api.route());
-            fields = restated;
+            fields = translated;
         }
         fields.set("model", &accepted(model));
         native::confine(&mut fields, self.load.context);

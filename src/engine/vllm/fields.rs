@@ -28,7 +28,7 @@ const SAMPLING: Rule = Rule::pass(&[
 ]);
 
 /// Below this vLLM takes the likeliest token, and refuses to give several choices.
-const LEAST_TEMPERATURE: f64 = 1e-5;
+const MIN_TEMPERATURE: f64 = 1e-5;
 const CHOICES: Rule = Rule::translate(
     &["n"],
     "With `temperature` 0, each choice is a request of its own",
@@ -36,7 +36,7 @@ const CHOICES: Rule = Rule::translate(
         let is_greedy = request
             .fields
             .get::<f64>("temperature")
-            .is_some_and(|temperature| temperature < LEAST_TEMPERATURE);
+            .is_some_and(|temperature| temperature < MIN_TEMPERATURE);
         request.repairs.is_split = is_greedy && request.fields.get::<u64>("n") > Some(1);
     },
 );
@@ -70,8 +70,8 @@ const STRUCTURED_OUTPUTS: Rule = Rule::translate(
 
 const AS_IN_A_CHAT: Rule = Rule::translate(
     &["tools", "tool_choice", "parallel_tool_calls", "text"],
-    "A request with functions or a schema is restated as a chat",
-    restate_unless_plain,
+    "A request with functions or a schema is translated to a chat",
+    translate_unless_plain,
 );
 
 pub(super) const TABLE: Table = Table {
@@ -148,7 +148,7 @@ pub(super) const TABLE: Table = Table {
         ),
         AS_IN_A_CHAT,
     ]),
-    // Older versions pass over several of its fields, and do not tell of a stop sequence.
+    // Older versions skip several of its fields, and do not tell of a stop sequence.
     messages: None,
     speaks_ollama: false,
     missing_routes: &["/completion", "/infill", "/apply-template"],
@@ -185,12 +185,12 @@ fn structured_outputs(request: &mut Request) {
 
 /// Only in a chat are calls forced and a schema's descriptions shown. But a chat can have no other kind of tool, and is
 /// not kept.
-fn restate_unless_plain(request: &mut Request) {
+fn translate_unless_plain(request: &mut Request) {
     let tools = request.fields.value("tools");
     let are_functions = items(&tools).iter().all(|tool| tool["type"] == "function");
     let needs_own_route = request.abilities.keeps_responses || !are_functions;
     let has_schema = request.fields.value("text")["format"]["type"] == "json_schema";
-    request.must_be_restated = if request.asks_for("tools") {
+    request.must_change_api = if request.asks_for("tools") {
         !(needs_own_route && request.abilities.takes_tools)
     } else {
         has_schema && !needs_own_route

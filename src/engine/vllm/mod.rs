@@ -26,7 +26,7 @@ const LAST_FOR_CUDA_12: Version = Version::new(0, 32, 0);
 const FOR_ROCM: (Version, &str) = (Version::new(0, 34, 0), "rocm100");
 const INDEX: &str = "https://wheels.vllm.ai";
 const TORCH_INDEX: &str = "https://download.pytorch.org/whl";
-const LEAST_CAPABILITY: (u32, u32) = (7, 5);
+const MIN_CAPABILITY: (u32, u32) = (7, 5);
 /// Each of its processes holds PyTorch, and compiles.
 const MEMORY_OF_PROCESS: u64 = 4 * GIB;
 /// The start of an architecture's name, and a version before which it is unknown. For one that is not here, vLLM tries
@@ -215,7 +215,7 @@ impl Definition for Vllm {
         let driver = if version > LAST_FOR_CUDA_12 { 580 } else { 525 };
         hardware
             .cuda
-            .lacks_capability(LEAST_CAPABILITY)
+            .lacks_capability(MIN_CAPABILITY)
             .or_else(|| hardware.cuda.lacks_driver(driver))
     }
 

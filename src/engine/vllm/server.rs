@@ -25,7 +25,7 @@ const HEADROOM: f64 = 0.1;
 /// The values that `--max-lora-rank` takes, from its default on.
 const LORA_RANKS: [u64; 7] = [16, 32, 64, 128, 256, 320, 512];
 const CPU_CACHE_VARIABLE: &str = "VLLM_CPU_KVCACHE_SPACE";
-const LEAST_CPU_CACHE_GIB: u64 = 2;
+const MIN_CPU_CACHE_GIB: u64 = 2;
 const STORE_VARIABLE: &str = "VLLM_ENABLE_RESPONSES_API_STORE";
 const VOCABULARY_VARIABLE: &str = "TIKTOKEN_ENCODINGS_BASE";
 
@@ -114,7 +114,7 @@ impl VllmServer {
                 .cache
                 .div_ceil(GIB);
             let space =
-                os::var(CPU_CACHE_VARIABLE).unwrap_or(needed.max(LEAST_CPU_CACHE_GIB).to_string());
+                os::var(CPU_CACHE_VARIABLE).unwrap_or(needed.max(MIN_CPU_CACHE_GIB).to_string());
             server.env(CPU_CACHE_VARIABLE, space);
             return;
         }

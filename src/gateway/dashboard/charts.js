@@ -204,7 +204,7 @@ class Chart {
     this.point(this.pointer);
   }
 
-  /** Puts in the legend the values nearest the pointer, or else the latest. Gaps are passed over. */
+  /** Puts in the legend the values nearest the pointer, or else the latest. Gaps are skipped. */
   point(pointer) {
     this.pointer = pointer;
     const { times, x } = this;

@@ -18,7 +18,7 @@ use tokio_util::io::ReaderStream;
 use super::BUFFER;
 use crate::openai::ApiError;
 
-const LARGEST_BODY: usize = 64 << 20;
+const MAX_BODY_BYTES: usize = 64 << 20;
 /// The most that all clients' bodies may hold together. With a batch's lines, and the copy of the one body that is
 /// being rewritten, that makes 512 MiB.
 const BODY_MEMORY: usize = 384 << 20;
@@ -111,7 +111,7 @@ impl Bodies {
                 .try_into()
                 .unwrap_or(usize::MAX);
             let length = (bytes.len() + piece.len()).saturating_add(stated);
-            if length > LARGEST_BODY {
+            if length > MAX_BODY_BYTES {
                 break;
             }
             match self.reserve(length.saturating_sub(memory.num_permits())) {
@@ -135,7 +135,7 @@ impl Bodies {
                 .into_data()
                 .unwrap_or_default();
         }
-        let message = format!("a request may hold {} MiB", LARGEST_BODY >> 20);
+        let message = format!("a request may hold {} MiB", MAX_BODY_BYTES >> 20);
         Err(ApiError::new(
             StatusCode::PAYLOAD_TOO_LARGE,
             "too_large",
@@ -145,7 +145,7 @@ impl Bodies {
 
     /// Most clients read no answer until they have sent their whole body, and would miss the refusal.
     async fn discard(&self, body: Body) {
-        let mut body = Limited::new(body, LARGEST_BODY);
+        let mut body = Limited::new(body, MAX_BODY_BYTES);
         while let Ok(Some(Ok(_))) = tokio::time::timeout(self.timeout, body.frame()).await {}
     }
 }

@@ -11,15 +11,15 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::openai::ApiError;
 
 /// Or this many for each slot, if that is more: enough for the requests that are served and those that may wait.
-const MOST_CONNECTIONS: usize = 8192;
+const MAX_CONNECTIONS: usize = 8192;
 const CONNECTIONS_FOR_EACH_SLOT: usize = 4;
 /// Refused connections that are kept open for a moment: closing one with unread bytes would destroy the refusal.
-const MOST_LINGERING: usize = 32;
+const MAX_LINGERING: usize = 32;
 const LINGER: Duration = Duration::from_secs(1);
 
 /// The connections that may be open at once to an endpoint with this many slots.
 pub(crate) fn max_connections(slots: usize, descriptors: usize) -> usize {
-    MOST_CONNECTIONS
+    MAX_CONNECTIONS
         .max(slots * CONNECTIONS_FOR_EACH_SLOT)
         .min(descriptors)
 }
@@ -36,7 +36,7 @@ impl ConnectionLimit {
         Self {
             descriptors,
             free: Semaphore::new(descriptors).into(),
-            lingering: Semaphore::new(MOST_LINGERING).into(),
+            lingering: Semaphore::new(MAX_LINGERING).into(),
         }
     }
 

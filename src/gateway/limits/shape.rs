@@ -5,12 +5,12 @@ use http::{Request, StatusCode};
 use crate::openai::ApiError;
 
 /// Each field of a body takes memory of its own, far beyond the few bytes that can make one.
-const MOST_FIELDS: usize = 256;
+const MAX_FIELDS: usize = 256;
 /// Engines parse JSON by recursion, and a deeper document can crash them.
-const DEEPEST_JSON: usize = 100;
-const LARGEST_HEAD: usize = 32 << 10;
+const MAX_JSON_DEPTH: usize = 100;
+const MAX_HEAD_BYTES: usize = 32 << 10;
 /// For one connection in each direction. A head that overflows it is refused before it can be read.
-pub(crate) const BUFFER: usize = 2 * LARGEST_HEAD;
+pub(crate) const BUFFER: usize = 2 * MAX_HEAD_BYTES;
 
 pub(crate) fn check_head<B>(request: &Request<B>) -> Result<(), ApiError> {
     let headers: usize = request
@@ -23,11 +23,11 @@ pub(crate) fn check_head<B>(request: &Request<B>) -> Result<(), ApiError> {
             .uri()
             .path_and_query()
             .map_or(0, |path| path.as_str().len())
-        > LARGEST_HEAD
+        > MAX_HEAD_BYTES
     {
         let message = format!(
             "a request's URL and headers may hold {} KiB",
-            LARGEST_HEAD >> 10
+            MAX_HEAD_BYTES >> 10
         );
         return Err(ApiError::new(
             StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
@@ -49,16 +49,16 @@ pub(crate) fn check_shape(body: &[u8]) -> Result<(), ApiError> {
     while let Some((byte, rest)) = json.split_first() {
         json = rest;
         match byte {
-            b'[' | b'{' if depth == DEEPEST_JSON => {
+            b'[' | b'{' if depth == MAX_JSON_DEPTH => {
                 return Err(ApiError::invalid(format!(
-                    "a request's JSON may be nested {DEEPEST_JSON} levels deep"
+                    "a request's JSON may be nested {MAX_JSON_DEPTH} levels deep"
                 )));
             }
             b'[' | b'{' => depth += 1,
             b']' | b'}' => depth = depth.saturating_sub(1),
-            b':' if depth == 1 && fields == MOST_FIELDS => {
+            b':' if depth == 1 && fields == MAX_FIELDS => {
                 return Err(ApiError::invalid(format!(
-                    "a request may have {MOST_FIELDS} fields"
+                    "a request may have {MAX_FIELDS} fields"
                 )));
             }
             b':' if depth == 1 => fields += 1,
@@ -97,8 +97,8 @@ mod tests {
     #[test]
     fn only_a_bodys_own_fields_are_counted() {
         let object = |fields: usize| format!("{{{}}}", vec![r#""a":":""#; fields].join(","));
-        assert!(check_shape(object(MOST_FIELDS).as_bytes()).is_ok());
-        assert!(check_shape(object(MOST_FIELDS + 1).as_bytes()).is_err());
+        assert!(check_shape(object(MAX_FIELDS).as_bytes()).is_ok());
+        assert!(check_shape(object(MAX_FIELDS + 1).as_bytes()).is_err());
         assert!(check_shape(format!(r#"{{"logit_bias":{}}}"#, object(10_000)).as_bytes()).is_ok());
     }
 }

@@ -22,7 +22,7 @@ struct LineKey {
 
 /// The least goes first: whoever has the fewest requests in flight, and then whoever was served longest ago.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Standing {
+struct Priority {
     in_flight: usize,
     last_turn: u64,
 }
@@ -31,7 +31,7 @@ struct Standing {
 pub(super) struct Lines {
     /// None of them is empty.
     lines: BTreeMap<LineKey, VecDeque<Waiter>>,
-    standings: BTreeMap<PersonId, Standing>,
+    standings: BTreeMap<PersonId, Priority>,
     turns: u64,
 }
 
@@ -46,7 +46,7 @@ impl LineKey {
 }
 
 impl Lines {
-    fn standing(&self, person: PersonId) -> Standing {
+    fn standing(&self, person: PersonId) -> Priority {
         self.standings.get(&person).copied().unwrap_or_default()
     }
 

@@ -25,7 +25,7 @@ use crate::os::lock;
 use crate::types::{JobId, ModelId};
 
 /// One person's requests that may wait for a model at once, or this many for each slot if that is more.
-const LONGEST_QUEUE: usize = 4096;
+const MAX_QUEUE_LENGTH: usize = 4096;
 const WAITING_FOR_EACH_SLOT: usize = 2;
 
 #[derive(Clone)]
@@ -49,7 +49,7 @@ pub(super) enum Class {
 
 #[derive(Default)]
 pub(crate) struct Queue {
-    state: Mutex<State>,
+    state: Mutex<QueueState>,
     /// Told of the first request since [`Self::traffic`] was last asked.
     pub woken: Notify,
 }
@@ -67,7 +67,7 @@ pub(crate) struct Routes {
 }
 
 #[derive(Default)]
-struct State {
+struct QueueState {
     replicas: Replicas,
     lines: Lines,
     /// The models that have a replica, or will get one.
@@ -111,7 +111,7 @@ fn unavailable(message: String) -> ApiError {
     ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message)
 }
 
-impl State {
+impl QueueState {
     fn start(&mut self, want: &Want) -> Option<Share> {
         let share = self.replicas.choose(want)?;
         self.lines.note_start(want.person.id);
@@ -140,7 +140,7 @@ impl State {
     }
 
     fn check_length(&mut self, want: &Want) -> Result<(), ApiError> {
-        let longest = LONGEST_QUEUE.max(self.replicas.slots() * WAITING_FOR_EACH_SLOT);
+        let longest = MAX_QUEUE_LENGTH.max(self.replicas.slots() * WAITING_FOR_EACH_SLOT);
         if want.class == Class::Batch || self.lines.length(want) < longest {
             return Ok(());
         }
@@ -169,7 +169,7 @@ impl State {
 
 impl Queue {
     /// Changes the state, and then lets in whoever can now be served.
-    fn update(self: &Arc<Self>, change: impl FnOnce(&mut State)) {
+    fn update(self: &Arc<Self>, change: impl FnOnce(&mut QueueState)) {
         let admitted = {
             let mut state = lock(&self.state);
             change(&mut state);

@@ -76,7 +76,7 @@ fn ask_many(queue: &Arc<Queue>, person: &Arc<Person>, count: usize) -> Vec<Reque
 async fn past_the_bound_a_client_is_told_to_retry_until_someone_leaves_and_others_still_get_in() {
     let queue = queue_of(0, 1).await;
     let flooder = Person::for_test(1, None);
-    let mut waiting = ask_many(&queue, &flooder, LONGEST_QUEUE);
+    let mut waiting = ask_many(&queue, &flooder, MAX_QUEUE_LENGTH);
     assert!(served(&mut waiting).is_empty());
     let refusal = ask(&queue, &flooder, Class::Client)
         .await

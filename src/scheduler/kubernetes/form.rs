@@ -18,7 +18,7 @@ use crate::types::units::{GIB, Gpus, Size};
 
 /// Kueue's, newest first.
 const QUEUE_VERSIONS: [&str; 2] = ["v1beta2", "v1beta1"];
-const USUAL_RESOURCE: &str = "nvidia.com/gpu";
+const DEFAULT_RESOURCE: &str = "nvidia.com/gpu";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
@@ -95,13 +95,13 @@ fn gpu_resource(stocks: &[Stock], kind: Option<&str>) -> Option<String> {
     }
     offered.sort_by_key(|name| {
         (
-            *name != USUAL_RESOURCE,
+            *name != DEFAULT_RESOURCE,
             gpu::is_slice(name) || name.contains("/mig-"),
         )
     });
     offered
         .first()
-        .filter(|name| **name != USUAL_RESOURCE)
+        .filter(|name| **name != DEFAULT_RESOURCE)
         .map(ToString::to_string)
 }
 

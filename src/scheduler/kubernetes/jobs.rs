@@ -27,7 +27,7 @@ use crate::scheduler::{
 use crate::transport::pod::CONTAINER;
 use crate::types::{Isolation, JobRef, Vendor};
 
-const USUAL_TIME: Duration = Duration::from_secs(3600);
+const DEFAULT_TIME: Duration = Duration::from_secs(3600);
 
 pub(super) struct Jobs {
     pub cluster: Arc<Cluster>,
@@ -47,7 +47,7 @@ fn task(submission: &Submission) -> Task<'_> {
         form: Form::read(&submission.form),
         resources: &submission.resources,
         image: submission.image.as_deref(),
-        walltime: submission.orders.walltime.unwrap_or(USUAL_TIME),
+        walltime: submission.orders.walltime.unwrap_or(DEFAULT_TIME),
         linger: submission.orders.linger,
         queue_timeout: submission.queue_timeout.unwrap_or(manifest::QUEUE_TIMEOUT),
         serves: true,
@@ -240,7 +240,7 @@ impl Scheduler for Jobs {
                 .filter(|(domain, _)| *domain == "amd.com")
                 .map(|_| Vendor::Amd),
             partition: Some(site.namespace.clone()),
-            usual_time: Some(USUAL_TIME),
+            usual_time: Some(DEFAULT_TIME),
             queue_timeout: Some(manifest::QUEUE_TIMEOUT),
             gpu_name: site.gpu_name(needs.gpu_kind()).or(by_resource),
             node_gpus: site.target.node_gpus.or(is_slice.then_some(1)),

@@ -11,7 +11,7 @@ use crate::engine::Engine;
 use crate::gpu;
 use crate::os::role::Role;
 use crate::scheduler::JOB_PREFIX;
-use crate::scheduler::folder::setup_script;
+use crate::scheduler::job_dirs::setup_script;
 use crate::text::{quote, quote_all};
 use crate::transport::pod::CONTAINER;
 use crate::types::options::TargetOptions;

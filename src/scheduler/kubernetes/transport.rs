@@ -29,7 +29,7 @@ use crate::types::options::{LifetimeOptions, Options};
 use crate::types::units::{GIB, Gpus, Size};
 use crate::types::{JobRef, Resources};
 
-const MOST_FAILED_FORWARDS: u32 = 3;
+const MAX_FAILED_FORWARDS: u32 = 3;
 const STORE_POD_WALLTIME: Duration = Duration::from_secs(12 * 3600);
 
 pub(super) struct PodTransport {
@@ -163,7 +163,7 @@ impl Transport for PodTransport {
         let Some(&pod) = running.first().filter(|_| running.len() >= pods.wanted()) else {
             return Ok(None);
         };
-        if self.failed_forwards.load(Relaxed) < MOST_FAILED_FORWARDS {
+        if self.failed_forwards.load(Relaxed) < MAX_FAILED_FORWARDS {
             let failures = self.failed_forwards.clone();
             let note_end = move |ending| match ending {
                 ForwardEnd::AfterUse => failures.store(0, Relaxed),

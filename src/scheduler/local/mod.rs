@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::folder::Folders;
+use super::job_dirs::JobDirs;
 use super::{
     Connection, Definition, Features, JobState, Needs, NodeLimit, Observation, Offer, ProfileKey,
     Scheduler, StoreAccess, Submission, Submitted, Supply, slurm,
@@ -59,7 +59,7 @@ impl Definition for Local {
     ) -> Result<Connection> {
         let is_on_this_machine = address.is_none();
         let folders = Arc::new(
-            Folders::reach(
+            JobDirs::reach(
                 address,
                 &TargetOptions::from_options(options),
                 false,
@@ -86,7 +86,7 @@ impl Definition for Local {
 }
 
 struct Machine {
-    folders: Arc<Folders>,
+    folders: Arc<JobDirs>,
     is_this_one: bool,
 }
 

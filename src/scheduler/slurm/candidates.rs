@@ -7,18 +7,18 @@ use super::form::{Form, Part};
 use super::hardware::{self, GpuChoice};
 use super::options::SlurmOptions;
 use super::partitions::Partition;
-use super::request::Request;
+use super::request::JobRequest;
 use super::survey::Survey;
 use crate::error::{Error, Kind, Result};
 use crate::scheduler::{CPUS_PER_GPU, Needs};
 use crate::types::units::{GIB, Gpus, Size};
 use crate::types::{self, Resources, Tariff};
 
-const USUAL_TIME: Duration = Duration::from_secs(3600);
+const DEFAULT_TIME: Duration = Duration::from_secs(3600);
 /// For a job whose models are not known.
-const USUAL_MEMORY: Size = Size(8 * GIB);
+const DEFAULT_MEMORY: Size = Size(8 * GIB);
 /// Slurm's trial of a job looks at each partition of a list, which a busy controller feels.
-const LONGEST_LIST: usize = 4;
+const MAX_LIST_LENGTH: usize = 4;
 
 /// What a choice is made from.
 #[derive(Clone, Copy)]
@@ -105,7 +105,7 @@ impl Circumstances<'_> {
         let limit = self
             .longest_time(partition, form)
             .or(partition.longest_time);
-        limit.unwrap_or(USUAL_TIME).min(USUAL_TIME)
+        limit.unwrap_or(DEFAULT_TIME).min(DEFAULT_TIME)
     }
 
     pub fn allows_walltime(&self, partition: &Partition, form: &Form) -> bool {
@@ -114,12 +114,12 @@ impl Circumstances<'_> {
     }
 
     /// What a job like the endpoint's would ask for.
-    pub fn request<'a>(&self, candidate: &'a Candidate, form: &Form) -> Request<'a> {
+    pub fn request<'a>(&self, candidate: &'a Candidate, form: &Form) -> JobRequest<'a> {
         let walltime = self
             .needs
             .walltime
             .unwrap_or(self.usual_time(&candidate.partition, form));
-        Request {
+        JobRequest {
             partition: Some(candidate.partition.name.as_str()).filter(|name| !name.is_empty()),
             resources: &candidate.resources,
             walltime: Some(walltime),
@@ -183,7 +183,7 @@ impl Circumstances<'_> {
                 ..asked
             },
             cpus: needs.cpus.or(Some(usual_cpus)),
-            mem: needs.mem.or(needs.usual_mem).or(Some(USUAL_MEMORY)),
+            mem: needs.mem.or(needs.usual_mem).or(Some(DEFAULT_MEMORY)),
             ..Resources::default()
         };
         // A limit on CPUs does not make a partition the cheaper one.
@@ -384,7 +384,7 @@ impl Circumstances<'_> {
             names.extend(
                 ranked
                     .extract_if(.., may_join)
-                    .take(LONGEST_LIST - 1)
+                    .take(MAX_LIST_LENGTH - 1)
                     .map(|one| one.partition.name),
             );
             first.partition = self.survey.partition(&names.join(","));

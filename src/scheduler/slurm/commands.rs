@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::gpu;
-use crate::scheduler::folder::Folders;
+use crate::scheduler::job_dirs::JobDirs;
 use crate::transport::{Command, Host, Output};
 use crate::types::units::Span;
 use crate::types::{ENDS_VARIABLE, RANK_VARIABLE};
@@ -59,7 +59,7 @@ async fn run(host: &Host, command: Command) -> Result<Output> {
 
 /// Some sites take jobs only from their scratch space, where the jobs' folders then are.
 pub(super) async fn sbatch(
-    folders: &Folders,
+    folders: &JobDirs,
     mode: &str,
     arguments: Vec<String>,
 ) -> Result<Output> {

@@ -6,12 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use super::candidates::{Candidate, Circumstances};
 
-pub(super) const USUAL_GPU_FLAG: &str = "--gres=gpu:{}";
+pub(super) const DEFAULT_GPU_FLAG: &str = "--gres=gpu:{}";
 const OTHER_GPU_FLAGS: [&str; 2] = ["--gpus-per-node={}", "--gpus={}"];
 /// The feature by which some sites want GPU nodes to be asked for.
 const GPU_FEATURE: &str = "gpu";
-const MOST_OTHER_QOS: usize = 2;
-const MOST_PARTITIONS: usize = 4;
+const MAX_OTHER_QOS: usize = 2;
+const MAX_PARTITIONS: usize = 4;
 
 /// How a request differs from the usual one. The user's own options always win over it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -157,7 +157,7 @@ impl Circumstances<'_> {
                 },
             )
         });
-        qualities.truncate(1 + MOST_OTHER_QOS);
+        qualities.truncate(1 + MAX_OTHER_QOS);
         if qualities.is_empty() {
             vec![None]
         } else {
@@ -234,7 +234,7 @@ impl Circumstances<'_> {
                 forms.push((oddness + 1, (0, form.without(Part::Partition))));
             }
         }
-        for (position, candidate) in candidates.iter().take(MOST_PARTITIONS).enumerate() {
+        for (position, candidate) in candidates.iter().take(MAX_PARTITIONS).enumerate() {
             let of_partition = if position == 0 { 0 } else { 2 };
             for (oddness, form) in self.variations(candidate) {
                 forms.push((oddness + of_partition, (position, form)));

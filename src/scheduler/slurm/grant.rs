@@ -10,7 +10,7 @@ use crate::types::Resources;
 use crate::types::units::{Gpus, MIB, Size};
 
 /// A site that does not count memory shows a token amount.
-const LEAST_REAL_MEMORY: u64 = 64 * MIB;
+const MIN_REAL_MEMORY: u64 = 64 * MIB;
 
 /// A job's resources, in `squeue`'s own words.
 #[derive(Clone, Debug, Default)]
@@ -89,7 +89,7 @@ impl Allocation {
         // Whole nodes come with more than was asked for.
         let mem = totals
             .mem
-            .filter(|mem| mem.0 >= LEAST_REAL_MEMORY && (self.has_started || !has_whole_nodes));
+            .filter(|mem| mem.0 >= MIN_REAL_MEMORY && (self.has_started || !has_whole_nodes));
         Grant {
             gpus: Some(gpus).filter(|gpus| *gpus > 0 || declared.is_some()),
             nodes: self.nodes,

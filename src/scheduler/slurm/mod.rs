@@ -28,7 +28,7 @@ use self::options::SlurmOptions;
 use self::sbatch::Sbatch;
 use self::step::Step;
 use self::transport::LoginNode;
-use super::folder::Folders;
+use super::job_dirs::JobDirs;
 use super::{Connection, Definition, Features, ProfileKey, Scheduler, StoreAccess};
 use crate::error::{Error, Result};
 use crate::os::{self, cluster_node};
@@ -124,7 +124,7 @@ impl Definition for Slurm {
     ) -> Result<Connection> {
         let site = TargetOptions::from_options(options);
         let options = SlurmOptions::from_options(options);
-        let folders = Arc::new(Folders::reach(address, &site, true, prompter).await?);
+        let folders = Arc::new(JobDirs::reach(address, &site, true, prompter).await?);
         let allocation = options.jobid.map(|id| id.to_string());
         let scheduler: Arc<dyn Scheduler> = match allocation.clone() {
             Some(allocation) => Arc::new(Step {

@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 use super::candidates::{Candidate, Circumstances};
 use super::form::{Form, Part};
 use super::partitions::Partition;
-use super::request::{self, Answer};
+use super::request::{self, TestAnswer};
 use super::search::{Choice, Findings, Search};
 use super::trials;
 use crate::error::{Context, Hint, Result};
 use crate::gpu;
-use crate::scheduler::folder::Folders;
+use crate::scheduler::job_dirs::JobDirs;
 use crate::scheduler::{Needs, NodeLimit, Offer, Supply};
 use crate::text::counted;
 use crate::types::Isolation;
@@ -24,7 +24,7 @@ pub(super) fn read_form(form: &Value) -> Option<Form> {
     Form::deserialize(form).ok()
 }
 
-async fn findings(folders: &Folders, at: Circumstances<'_>) -> Result<Findings> {
+async fn findings(folders: &JobDirs, at: Circumstances<'_>) -> Result<Findings> {
     let remembered = read_form(&at.needs.form);
     if at.needs.partition.is_some() {
         // The endpoint has had jobs there, and its later ones get the same GPUs in the same way.
@@ -63,7 +63,7 @@ async fn findings(folders: &Folders, at: Circumstances<'_>) -> Result<Findings> 
     Search::new(folders, at).run(remembered.or(stated)).await
 }
 
-pub(super) async fn offer(folders: &Folders, at: Circumstances<'_>) -> Result<Offer> {
+pub(super) async fn offer(folders: &JobDirs, at: Circumstances<'_>) -> Result<Offer> {
     let findings = findings(folders, at).await?;
     let Choice {
         candidate, form, ..
@@ -224,7 +224,7 @@ fn warnings(at: Circumstances<'_>, choice: &Choice) -> Vec<String> {
 }
 
 /// Each type of GPU in each partition, with the site's answer to a job of one such GPU.
-pub(super) async fn supply(folders: &Folders, at: Circumstances<'_>) -> Vec<Supply> {
+pub(super) async fn supply(folders: &JobDirs, at: Circumstances<'_>) -> Vec<Supply> {
     let found = findings(folders, at).await.ok();
     let form = found
         .map(|findings| findings.choice.form)
@@ -270,7 +270,7 @@ pub(super) async fn supply(folders: &Folders, at: Circumstances<'_>) -> Vec<Supp
 
 async fn with_terms(
     supply: Supply,
-    folders: &Folders,
+    folders: &JobDirs,
     at: Circumstances<'_>,
     partition: &Partition,
     form: &Form,
@@ -282,7 +282,7 @@ async fn with_terms(
         trials::ask(folders, &request::arguments(at.options, form, &request)).await
     };
     let mut answer = ask(&form.with(Part::Partition)).await;
-    if matches!(answer, Ok(Answer::Refused(_)))
+    if matches!(answer, Ok(TestAnswer::Refused(_)))
         && !form.sends(Part::Partition)
         && !partition.is_default
     {
@@ -305,9 +305,9 @@ async fn with_terms(
         .collect();
     let mut expected_start = None;
     match answer {
-        Ok(Answer::Accepted { start, .. }) => expected_start = start,
-        Ok(Answer::Refused(words) | Answer::NoNode(words)) => notes.push(words),
-        Ok(Answer::Unclear) => {}
+        Ok(TestAnswer::Accepted { start, .. }) => expected_start = start,
+        Ok(TestAnswer::Refused(words) | TestAnswer::NoNode(words)) => notes.push(words),
+        Ok(TestAnswer::Unclear) => {}
         Err(error) => notes.push(format!("{error:#}")),
     }
     Supply {

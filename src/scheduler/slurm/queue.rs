@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::commands::{query, words};
 use super::grant::Allocation;
 use crate::error::{Error, Result};
-use crate::scheduler::folder::SCRIPT;
+use crate::scheduler::job_dirs::SCRIPT;
 use crate::scheduler::{Cause, JOB_PREFIX, JobState};
 use crate::transport::Host;
 use crate::types::units::Span;
@@ -40,7 +40,7 @@ const FIELDS: [&str; 23] = [
     "Name",
 ];
 const SEPARATOR: &str = "|~";
-const MOST_NODES: usize = 4096;
+const MAX_NODES: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub(super) struct Row {
@@ -81,7 +81,7 @@ pub(super) fn node_names(list: &str) -> Vec<String> {
             let numbers = first.parse().unwrap_or(1u32)..=last.parse().unwrap_or(0);
             names.extend(
                 numbers
-                    .take(MOST_NODES)
+                    .take(MAX_NODES)
                     .map(|number| format!("{start}{number:0width$}{end}")),
             );
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::commands::{one_task_on_each, words};
-use super::form::{Form, Part, USUAL_GPU_FLAG};
+use super::form::{DEFAULT_GPU_FLAG, Form, Part};
 use super::options::SlurmOptions;
 use crate::error::Error;
 use crate::scheduler::Submitted;
@@ -28,7 +28,7 @@ pub(super) const FORM_TO_FILL_IN: &str = "copy what the site's own example of a 
     mem-flag = \"--mem={}\" and sbatch-arg = [\"...\"]";
 
 /// What a job asks for, in whatever form.
-pub(super) struct Request<'a> {
+pub(super) struct JobRequest<'a> {
     pub partition: Option<&'a str>,
     pub resources: &'a Resources,
     pub walltime: Option<Duration>,
@@ -37,7 +37,7 @@ pub(super) struct Request<'a> {
 
 /// What `sbatch --test-only` says.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Answer {
+pub(super) enum TestAnswer {
     Accepted {
         start: Option<Timestamp>,
         partition: Option<String>,
@@ -50,7 +50,7 @@ pub(super) enum Answer {
     Refused(String),
 }
 
-impl Answer {
+impl TestAnswer {
     pub fn is_in(&self, name: &str) -> bool {
         matches!(self, Self::Accepted { partition: Some(own), .. } if own == name)
     }
@@ -62,7 +62,7 @@ pub(super) fn first_of(list: &str) -> &str {
 }
 
 /// The options go on the command line, since `SBATCH_*` variables would override `#SBATCH` lines.
-pub(super) fn arguments(options: &SlurmOptions, form: &Form, request: &Request) -> Vec<String> {
+pub(super) fn arguments(options: &SlurmOptions, form: &Form, request: &JobRequest) -> Vec<String> {
     let Resources {
         nodes,
         cpus,
@@ -136,7 +136,7 @@ fn gpu_arguments(options: &SlurmOptions, form: &Form, resources: &Resources) -> 
         .gpu_flag
         .as_deref()
         .or(form.gpu_flag.as_deref())
-        .unwrap_or(USUAL_GPU_FLAG);
+        .unwrap_or(DEFAULT_GPU_FLAG);
     let mut gpus = resources.gpus.clone();
     if gpus.count == 0 {
         return Vec::new();
@@ -234,22 +234,22 @@ pub(super) fn submitted(output: &Output) -> Submitted {
 }
 
 /// Reads the answer to `sbatch --test-only`.
-pub(super) fn answer(output: &Output) -> Answer {
+pub(super) fn answer(output: &Output) -> TestAnswer {
     let word_after = |mark| output.stderr.split_once(mark)?.1.split_whitespace().next();
     if output.success {
         let start = word_after(" to start at ").and_then(|seconds| seconds.parse().ok());
-        return Answer::Accepted {
+        return TestAnswer::Accepted {
             start: start.and_then(|seconds| Timestamp::from_second(seconds).ok()),
             partition: word_after(" in partition ").map(String::from),
         };
     }
     let says = |words: &str| output.stderr.contains(words);
     if DOUBTS.into_iter().any(says) || says("test-only") {
-        Answer::Unclear
+        TestAnswer::Unclear
     } else if says("node configuration is not available") {
-        Answer::NoNode(words_of(output))
+        TestAnswer::NoNode(words_of(output))
     } else {
-        Answer::Refused(words_of(output))
+        TestAnswer::Refused(words_of(output))
     }
 }
 

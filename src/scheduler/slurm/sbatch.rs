@@ -14,12 +14,12 @@ use super::form::Part;
 use super::offer::{self, read_form};
 use super::options::SlurmOptions;
 use super::queue::{self, Row};
-use super::request::{self, Answer, Request};
+use super::request::{self, JobRequest, TestAnswer};
 use super::survey::Survey;
 use super::trials;
 use crate::error::{Error, Kind, Result};
 use crate::os::lock;
-use crate::scheduler::folder::{Folders, SCRIPT};
+use crate::scheduler::job_dirs::{JobDirs, SCRIPT};
 use crate::scheduler::{
     Cause, JobState, KnownSite, Needs, Observation, Offer, Scheduler, Submission, Submitted, Supply,
 };
@@ -31,7 +31,7 @@ use crate::types::{ENDS_VARIABLE, JobRef, job_files};
 const SURVEY_LASTS: Duration = Duration::from_secs(60);
 
 pub(super) struct Sbatch {
-    folders: Arc<Folders>,
+    folders: Arc<JobDirs>,
     options: SlurmOptions,
     site: TargetOptions,
     survey: tokio::sync::Mutex<Option<(Arc<Survey>, Instant)>>,
@@ -40,7 +40,7 @@ pub(super) struct Sbatch {
 }
 
 impl Sbatch {
-    pub fn new(folders: Arc<Folders>, options: SlurmOptions, site: TargetOptions) -> Self {
+    pub fn new(folders: Arc<JobDirs>, options: SlurmOptions, site: TargetOptions) -> Self {
         Self {
             folders,
             options,
@@ -52,7 +52,7 @@ impl Sbatch {
 
     fn arguments(&self, submission: &Submission) -> Vec<String> {
         let name = &submission.name;
-        let request = Request {
+        let request = JobRequest {
             partition: submission.partition.as_deref(),
             resources: &submission.resources,
             walltime: submission.orders.walltime,
@@ -254,16 +254,16 @@ impl Scheduler for Sbatch {
 
     async fn try_out(&self, submission: &Submission) -> Result<Option<Timestamp>> {
         match trials::ask(&self.folders, &self.arguments(submission)).await? {
-            Answer::Accepted { start, .. } => Ok(start),
-            Answer::Unclear => Ok(None),
-            Answer::NoNode(words) if self.could_ever_run(submission).await? => {
+            TestAnswer::Accepted { start, .. } => Ok(start),
+            TestAnswer::Unclear => Ok(None),
+            TestAnswer::NoNode(words) if self.could_ever_run(submission).await? => {
                 let list = submission.partition.as_deref().unwrap_or_default();
                 Err(Error::new(format!("no node in {list} can take the job now"))
                     .because(words)
                     .with_hint("a job waits for nodes that are drained or down: `sinfo -R` says why they are")
                     .of_kind(Kind::OutOfService))
             }
-            Answer::NoNode(words) | Answer::Refused(words) => Err(request::refusal(&words)),
+            TestAnswer::NoNode(words) | TestAnswer::Refused(words) => Err(request::refusal(&words)),
         }
     }
 
@@ -374,7 +374,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::scheduler::folder::setup_script;
+    use crate::scheduler::job_dirs::setup_script;
     use crate::testing::{hostile, printed_by, seeded};
     use crate::transport::Host;
     use crate::transport::install::Installed;
@@ -399,7 +399,7 @@ mod tests {
                 queue_timeout: None,
                 orders: types::Orders::for_trial(types::Identity::default(), types::Listen::AnyPort, Duration::from_secs(60)),
             };
-            let sbatch = Sbatch::new(Folders::new(host, Vec::new()).into(), options, TargetOptions::default());
+            let sbatch = Sbatch::new(JobDirs::new(host, Vec::new()).into(), options, TargetOptions::default());
             let arguments = sbatch.arguments(&submission);
             prop_assert!(arguments.iter().all(|word| word.starts_with("--")));
             for word in [format!("--account={account}"), format!("--qos={qos}"), format!("--partition={pool}")] {

@@ -9,20 +9,20 @@ use super::candidates::{Candidate, Circumstances};
 use super::commands::{query, words};
 use super::form::{Form, Part};
 use super::partitions::{Partition, fields_of};
-use super::request::{self, Answer, Request};
+use super::request::{self, JobRequest, TestAnswer};
 use super::trials::Trials;
 use crate::error::{Error, Result};
-use crate::scheduler::folder::Folders;
+use crate::scheduler::job_dirs::JobDirs;
 
 /// How many partitions are asked whether they would start sooner than the best.
-const MOST_RIVALS: usize = 4;
-const MOST_MESSAGES: usize = 3;
-const MOST_RESERVATIONS: usize = 3;
+const MAX_RIVALS: usize = 4;
+const MAX_MESSAGES: usize = 3;
+const MAX_RESERVATIONS: usize = 3;
 /// Between a job's end and a reservation. It also leaves the user time to type.
 const RESERVATION_MARGIN: Duration = Duration::from_secs(5 * 60);
 
 pub(super) struct Search<'a> {
-    folders: &'a Folders,
+    folders: &'a JobDirs,
     at: Circumstances<'a>,
     trials: Trials<'a>,
 }
@@ -70,7 +70,7 @@ fn is_moved(candidate: &Candidate, form: &Form, landed_in: &str) -> bool {
 }
 
 impl<'a> Search<'a> {
-    pub fn new(folders: &'a Folders, at: Circumstances<'a>) -> Self {
+    pub fn new(folders: &'a JobDirs, at: Circumstances<'a>) -> Self {
         Self {
             folders,
             at,
@@ -196,7 +196,7 @@ impl<'a> Search<'a> {
             .iter()
             .filter(is_rival)
             .skip(1)
-            .take(MOST_RIVALS)
+            .take(MAX_RIVALS)
             .collect();
         for rival in rivals {
             if choice.minutes() == 0 {
@@ -210,7 +210,7 @@ impl<'a> Search<'a> {
         Ok(choice)
     }
 
-    async fn ask(&mut self, form: &Form, request: &Request<'_>) -> Result<Option<Answer>> {
+    async fn ask(&mut self, form: &Form, request: &JobRequest<'_>) -> Result<Option<TestAnswer>> {
         self.trials
             .ask(request::arguments(self.at.options, form, request))
             .await
@@ -223,7 +223,7 @@ impl<'a> Search<'a> {
             .ask(&choice.form, &self.at.request(candidate, form))
             .await?;
         let landed_in = match answer {
-            Some(Answer::Accepted { start, partition }) => {
+            Some(TestAnswer::Accepted { start, partition }) => {
                 choice.wait = start.map(|start| {
                     start
                         .duration_since(Timestamp::now())
@@ -232,9 +232,9 @@ impl<'a> Search<'a> {
                 });
                 partition
             }
-            Some(Answer::NoNode(_)) if !candidate.is_in_service() => None,
-            Some(Answer::Unclear) => None,
-            Some(Answer::NoNode(_) | Answer::Refused(_)) | None => return Ok(None),
+            Some(TestAnswer::NoNode(_)) if !candidate.is_in_service() => None,
+            Some(TestAnswer::Unclear) => None,
+            Some(TestAnswer::NoNode(_) | TestAnswer::Refused(_)) | None => return Ok(None),
         };
         choice.moved_to = landed_in
             .clone()
@@ -303,9 +303,9 @@ impl<'a> Search<'a> {
         let asked = least.or(request.walltime);
         let helps = |gap: &Duration| !gap.is_zero() && Some(*gap) < asked;
         // A reservation that comes sooner may hold other nodes.
-        for gap in gaps.into_iter().rev().filter(helps).take(MOST_RESERVATIONS) {
+        for gap in gaps.into_iter().rev().filter(helps).take(MAX_RESERVATIONS) {
             request.walltime = Some(gap);
-            if let Some(Answer::Accepted {
+            if let Some(TestAnswer::Accepted {
                 start: Some(start), ..
             }) = self.ask(&choice.form, &request).await?
                 && start.duration_since(Timestamp::now()).as_mins() < 1
@@ -341,7 +341,7 @@ impl<'a> Search<'a> {
             "Slurm did not accept the job, in any of {} forms",
             self.trials.count()
         ))
-        .because(messages[..messages.len().min(MOST_MESSAGES)].join("\n"))
+        .because(messages[..messages.len().min(MAX_MESSAGES)].join("\n"))
         .with_hint(format!(
             "{of_arguments}{of_account}{of_partition}{}",
             request::FORM_TO_FILL_IN

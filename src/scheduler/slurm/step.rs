@@ -9,7 +9,7 @@ use super::partitions;
 use super::queue::{self, Row};
 use crate::error::{Context, Hint, Result};
 use crate::os::process::Liveness;
-use crate::scheduler::folder::Folders;
+use crate::scheduler::job_dirs::JobDirs;
 use crate::scheduler::{
     Cause, JOB_PREFIX, JobState, Needs, NodeLimit, Observation, Offer, Scheduler, Submission,
     Submitted, Supply,
@@ -19,7 +19,7 @@ use crate::types::units::Span;
 use crate::types::{Ending, Isolation, JobRef};
 
 pub(super) struct Step {
-    pub folders: Arc<Folders>,
+    pub folders: Arc<JobDirs>,
     pub allocation: String,
 }
 

@@ -8,13 +8,13 @@ use super::commands::{command, srun_in, words};
 use crate::error::Result;
 use crate::os::role::Role;
 use crate::os::sockets::{Address, Stream};
-use crate::scheduler::folder::Folders;
+use crate::scheduler::job_dirs::JobDirs;
 use crate::text::quote_all;
 use crate::transport::{Host, Transport};
 use crate::types::JobRef;
 
 pub(super) struct LoginNode {
-    pub folders: Arc<Folders>,
+    pub folders: Arc<JobDirs>,
     /// The user's own allocation, if our jobs are steps in it.
     pub allocation: Option<String>,
 }

@@ -6,25 +6,25 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep_until};
 
 use super::commands::{query, sbatch, words};
-use super::request::{self, Answer};
+use super::request::{self, TestAnswer};
 use crate::error::Result;
-use crate::scheduler::folder::Folders;
+use crate::scheduler::job_dirs::JobDirs;
 
 /// The trial of the job at its real size is the 24th.
-const MOST_TRIES: usize = 23;
+const MAX_TRIES: usize = 23;
 /// Between tries, once a site has refused one.
 const PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Trials<'a> {
-    folders: &'a Folders,
-    answers: HashMap<Vec<String>, Answer>,
+    folders: &'a JobDirs,
+    answers: HashMap<Vec<String>, TestAnswer>,
     /// The site's messages, each once, in the order in which they came.
     pub refusals: Vec<String>,
     next_at: Instant,
 }
 
 /// One try, at once.
-pub(super) async fn ask(folders: &Folders, arguments: &[String]) -> Result<Answer> {
+pub(super) async fn ask(folders: &JobDirs, arguments: &[String]) -> Result<TestAnswer> {
     let arguments = [arguments, &words(["--wrap=true"])].concat();
     let output = sbatch(folders, "--test-only", arguments).await?;
     let answer = request::answer(&output);
@@ -36,14 +36,14 @@ pub(super) async fn ask(folders: &Folders, arguments: &[String]) -> Result<Answe
         )
         .await;
         if !queued.is_ok_and(|jobs| jobs.trim().is_empty()) {
-            return Ok(Answer::Unclear);
+            return Ok(TestAnswer::Unclear);
         }
     }
     Ok(answer)
 }
 
 impl<'a> Trials<'a> {
-    pub fn new(folders: &'a Folders) -> Self {
+    pub fn new(folders: &'a JobDirs) -> Self {
         Self {
             folders,
             answers: HashMap::new(),
@@ -57,16 +57,16 @@ impl<'a> Trials<'a> {
     }
 
     /// `None` once the tries are used up. Nothing is asked twice.
-    pub async fn ask(&mut self, arguments: Vec<String>) -> Result<Option<Answer>> {
+    pub async fn ask(&mut self, arguments: Vec<String>) -> Result<Option<TestAnswer>> {
         if let Some(answer) = self.answers.get(&arguments) {
             return Ok(Some(answer.clone()));
         }
-        if self.count() >= MOST_TRIES {
+        if self.count() >= MAX_TRIES {
             return Ok(None);
         }
         self.pause().await;
         let answer = ask(self.folders, &arguments).await?;
-        if let Answer::Refused(words) | Answer::NoNode(words) = &answer {
+        if let TestAnswer::Refused(words) | TestAnswer::NoNode(words) = &answer {
             self.note_refusal(words);
         }
         if !self.refusals.is_empty() {

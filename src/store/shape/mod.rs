@@ -16,7 +16,7 @@ const CACHE_BYTES: u64 = 2;
 const CACHE_PADDING: u64 = 256;
 /// No real model has a dimension near this. Capping them keeps the sums from overflowing.
 const LARGEST: u64 = 1 << 20;
-const MOST_LAYERS: u64 = 1024;
+const MAX_LAYERS: u64 = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]

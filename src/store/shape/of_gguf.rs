@@ -1,6 +1,6 @@
 //! A shape from the keys of a GGUF header.
 
-use super::{CACHE_BYTES, LARGEST, MOST_LAYERS, Recurrence, Shape, is_named_for_chat, positive};
+use super::{CACHE_BYTES, LARGEST, MAX_LAYERS, Recurrence, Shape, is_named_for_chat, positive};
 use crate::store::gguf::Header;
 
 /// The value of `pooling_type` in a reranker.
@@ -94,7 +94,7 @@ impl Shape {
             ollama_only: architecture == "gptoss" || keys.get("vision.block_count").is_some(),
             heads: keys.of_layer("attention.head_count", 0).unwrap_or(0),
             kv_heads: keys.of_layer("attention.head_count_kv", 0).unwrap_or(0),
-            layers: keys.or_zero("block_count").min(MOST_LAYERS),
+            layers: keys.or_zero("block_count").min(MAX_LAYERS),
             vocabulary: vocabulary.unwrap_or(0).min(LARGEST),
             width: keys.or_zero("embedding_length"),
             window: keys.or_zero("attention.sliding_window"),
@@ -107,7 +107,7 @@ impl Shape {
         let layers = keys
             .or_zero("block_count")
             .saturating_sub(keys.or_zero("attention.shared_kv_layers"));
-        for layer in 0..layers.min(MOST_LAYERS) {
+        for layer in 0..layers.min(MAX_LAYERS) {
             let cache = keys.cache_per_token(layer);
             if keys.slides(layer) {
                 shape.sliding_per_token += cache;

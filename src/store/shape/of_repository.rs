@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{CACHE_BYTES, LARGEST, MOST_LAYERS, Recurrence, Shape, positive};
+use super::{CACHE_BYTES, LARGEST, MAX_LAYERS, Recurrence, Shape, positive};
 use crate::store::documents::{
     ADAPTER_CONFIG, CONFIG, Documents, MODULES, SENTENCE_CONFIG, TOKENIZER_CONFIG,
 };
@@ -91,7 +91,7 @@ impl Shape {
 
         let cache = config.cache_per_token(&shape);
         let layers = config.get(&["num_hidden_layers", "n_layer"]).unwrap_or(0);
-        shape.layers = layers.min(MOST_LAYERS);
+        shape.layers = layers.min(MAX_LAYERS);
         for layer in 0..shape.layers as usize {
             match config.0["layer_types"][layer].as_str() {
                 Some("linear_attention") => shape.recurrent_state += config.recurrence().bytes(),

@@ -19,8 +19,8 @@ use crate::config::{ChangeSet, DesiredState};
 use crate::error::{Error, Kind, Result};
 use crate::os::{self, lock};
 use crate::supervisor::control::{Request, Ticket};
+use crate::supervisor::placement::{Candidate, Placer, Revision, Situation};
 use crate::supervisor::planner::{Input, Outcome};
-use crate::supervisor::planning::{Candidate, Planning, Revision, Situation};
 use crate::supervisor::view::warnings;
 use crate::types::ModelId;
 use crate::types::status::{EndReason, Event};
@@ -289,7 +289,7 @@ impl Executor<'_> {
             let desired = desired?;
             let events = Mutex::new(Vec::new());
             let tell = |event| lock(&events).push(event);
-            let revision = Planning::new(&home, &desired, &connections, &identity, &tell)
+            let revision = Placer::new(&home, &desired, &connections, &identity, &tell)
                 .await?
                 .revise(&changes, situation)
                 .await?;
@@ -315,7 +315,7 @@ impl Executor<'_> {
         let identity = self.keys.agent.clone();
         let tell = self.publisher.event_sink();
         let fetch = async move {
-            Planning::new(&home, &desired, &connections, &identity, &tell)
+            Placer::new(&home, &desired, &connections, &identity, &tell)
                 .await?
                 .fetch(candidate)
                 .await

@@ -16,10 +16,10 @@ use crate::transport::Transport;
 use crate::types::{Identity, JobId, JobRef, Update};
 
 /// Dials come quickly at first, and then ever more rarely.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+const MIN_PAUSE: Duration = Duration::from_millis(50);
+const MAX_PAUSE: Duration = Duration::from_secs(3);
 /// Where the scheduler is seldom asked, it is a dial that notices a job's start. Until then that only reads a file.
-const LONGEST_PAUSE_BEFORE_START: Duration = Duration::from_secs(1);
+const MAX_PAUSE_BEFORE_START: Duration = Duration::from_secs(1);
 
 pub(super) struct Follower {
     job: Arc<Mutex<JobRef>>,
@@ -75,9 +75,9 @@ impl Watch {
         let mut waiting_since = Instant::now();
         loop {
             let job_ref = lock(&job).clone();
-            let mut longest_pause = LONGEST_PAUSE;
+            let mut longest_pause = MAX_PAUSE;
             match self.connect(&job_ref).await {
-                Ok(None) if self.minds_queries => longest_pause = LONGEST_PAUSE_BEFORE_START,
+                Ok(None) if self.minds_queries => longest_pause = MAX_PAUSE_BEFORE_START,
                 Ok(None) => {}
                 Ok(Some(link)) => {
                     info!(job = %self.job, "the link is up");
@@ -99,7 +99,7 @@ impl Watch {
                 }
                 Err(error) => self.tell(News::Trouble(error)),
             }
-            tokio::time::sleep((waiting_since.elapsed() / 20).clamp(SHORTEST_PAUSE, longest_pause))
+            tokio::time::sleep((waiting_since.elapsed() / 20).clamp(MIN_PAUSE, longest_pause))
                 .await;
         }
     }

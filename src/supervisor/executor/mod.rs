@@ -25,7 +25,7 @@ use self::monitor::Monitor;
 use self::news::News;
 use super::connections::Connections;
 use super::control::{Channel, Urgency};
-use super::folder::HEARTBEAT;
+use super::endpoint_dir::HEARTBEAT;
 use super::planner::{Action, Input, Outcome};
 use super::publisher::Publisher;
 use super::record::Plan;
@@ -145,7 +145,7 @@ impl<'a> Executor<'a> {
             .ok();
         while let Ok(news) = self.news.try_recv() {
             if matches!(news, News::CleanedUp { .. }) {
-                self.hear(news);
+                self.receive(news);
             }
         }
         if let Some(reserving) = self.reserving.take() {
@@ -210,17 +210,17 @@ impl<'a> Executor<'a> {
         let mut has_news = tokio::select! {
             biased;
             stop = self.channel.stop_within(if is_quiet { QUIET_TICK } else { TICK }, &mut self.stops) => {
-                stop.is_some_and(|urgency| self.hear(News::Input(Input::Stop { force: urgency == Urgency::Forced })))
+                stop.is_some_and(|urgency| self.receive(News::Input(Input::Stop { force: urgency == Urgency::Forced })))
             }
             step = self.changes.next_step() => {
                 self.take_step(step).await;
                 true
             }
-            Some(news) = self.news.recv() => self.hear(news),
+            Some(news) = self.news.recv() => self.receive(news),
             () = self.publisher.gateway.queue.woken.notified(), if is_quiet => false,
         };
         while let Ok(news) = self.news.try_recv() {
-            has_news |= self.hear(news);
+            has_news |= self.receive(news);
         }
         has_news
     }
@@ -282,7 +282,7 @@ impl<'a> Executor<'a> {
     }
 
     /// Returns whether the news may have changed the endpoint's status.
-    fn hear(&mut self, news: News) -> bool {
+    fn receive(&mut self, news: News) -> bool {
         match news {
             News::Input(input) => {
                 let is_all_linked = self.linked.len() == self.followers.len();

@@ -33,8 +33,8 @@ const REPORT_DELAY: Duration = Duration::from_secs(5);
 /// A job that ran, and for this long has been neither linked nor anything but queued, was put back in the queue.
 const BACK_IN_QUEUE: Duration = Duration::from_secs(15);
 /// A submission is tried again soon at first, and then ever more rarely.
-const SHORTEST_RETRY: Duration = Duration::from_secs(2);
-const LONGEST_RETRY: Duration = Duration::from_secs(60);
+const MIN_RETRY: Duration = Duration::from_secs(2);
+const MAX_RETRY: Duration = Duration::from_secs(60);
 
 impl Planner {
     pub fn absorb(&mut self, input: Input, reading: Reading) {
@@ -113,7 +113,7 @@ impl Planner {
             // Such a request was good before, so a refusal now is a passing one: a drained partition, or a limit.
             Submitted::Refused(error) | Submitted::Unsent(error) => {
                 let failing_for = since(*job.unsent_since.get_or_insert(now), now);
-                let pause = (failing_for / 4).clamp(SHORTEST_RETRY, LONGEST_RETRY);
+                let pause = (failing_for / 4).clamp(MIN_RETRY, MAX_RETRY);
                 info!(job = %id, reason = format!("{error:#}"), ?pause, "the submission will be tried again");
                 job.phase = Phase::Unsent {
                     error,

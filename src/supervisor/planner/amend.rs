@@ -12,7 +12,7 @@ use crate::config::End;
 use crate::error::{Error, Result};
 use crate::os::clock::Reading;
 use crate::types::status::EndReason;
-use crate::types::{ChainId, JobId, LONGEST_REMOVAL, ModelId};
+use crate::types::{ChainId, JobId, ModelId, REMOVAL_TIMEOUT};
 
 /// An agent that has not reported its new replicas by then is sent them again.
 const ASSIGN_AGAIN: Duration = Duration::from_secs(5);
@@ -243,7 +243,7 @@ impl Planner {
             .keys()
             .filter(|(_, model)| traffic.waiting.contains_key(model));
         self.amended_at
-            .is_some_and(|at| since(at, now) < LONGEST_REMOVAL)
+            .is_some_and(|at| since(at, now) < REMOVAL_TIMEOUT)
             && traffic
                 .in_flight
                 .keys()
@@ -275,7 +275,7 @@ impl Planner {
             if chain.is_retired {
                 self.release(
                     |job| job.id == id,
-                    LONGEST_REMOVAL,
+                    REMOVAL_TIMEOUT,
                     "its replicas are no longer wanted",
                     now,
                 );

@@ -67,7 +67,7 @@ impl Planner {
     fn is_safe_to_release(&mut self, is_wished: bool, now: Timestamp) -> bool {
         let is_accounted_for = |job: &Job| {
             matches!(job.phase, Phase::Queued { .. } | Phase::Unsent { .. })
-                || job.is_in_good_standing()
+                || job.is_surely_not_cancelled()
         };
         let is_wished = is_wished && self.kept().all(is_accounted_for);
         let was_wished = std::mem::replace(&mut self.wishes_to_release, is_wished);

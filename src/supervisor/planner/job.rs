@@ -222,7 +222,7 @@ impl Job {
     }
 
     /// Whether we can be sure that nobody has cancelled it. Until then nothing may take its place.
-    pub fn is_in_good_standing(&self) -> bool {
+    pub fn is_surely_not_cancelled(&self) -> bool {
         self.ending == Some(Ending::Walltime) || (self.is_linked() && self.ending.is_none())
     }
 

@@ -11,10 +11,10 @@ use crate::scheduler::Cause;
 use crate::types::status::EndReason;
 use crate::types::{ChainId, Ending, JobId};
 
-const MOST_FAILURES: u32 = 3;
+const MAX_FAILURES: u32 = 3;
 /// It doubles with each job in a row that comes to nothing.
 const FIRST_PAUSE: Duration = Duration::from_secs(4);
-const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+const MAX_PAUSE: Duration = Duration::from_secs(300);
 
 impl Planner {
     /// The scheduler has let go of a job. `ran` is for how long it held its GPUs, if anyone can say.
@@ -136,7 +136,7 @@ impl Planner {
         let chain = self.chain_mut(chain);
         let pause = FIRST_PAUSE
             .saturating_mul(2u32.saturating_pow(chain.setbacks))
-            .min(LONGEST_PAUSE);
+            .min(MAX_PAUSE);
         chain.setbacks += 1;
         chain.not_before = Some(after(now, pause));
         info!(job = %id, ?pause, reason = "this one never became ready", "the next job has to wait");
@@ -157,7 +157,7 @@ impl Planner {
             cause,
             Cause::Walltime | Cause::Preempted | Cause::Abandoned | Cause::Lost(_)
         );
-        let may_go_on = renews && chain.failures < MOST_FAILURES && chain.closed.is_none();
+        let may_go_on = renews && chain.failures < MAX_FAILURES && chain.closed.is_none();
         if !is_replaceable {
             // It may have been overtaken, and have served only until another pool's job was ready.
             if was_ready {

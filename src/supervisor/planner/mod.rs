@@ -404,10 +404,10 @@ impl Planner {
             self.begin_stop(Outcome::orderly(EndReason::Walltime, "its time is up"), now);
         }
         // A job that the scheduler is taking down holds nothing that we could still release.
-        let is_patient = self.stop.as_ref().is_none_or(|stop| now < stop.give_up_at);
+        let is_still_waiting = self.stop.as_ref().is_none_or(|stop| now < stop.give_up_at);
         if self
             .jobs()
-            .any(|job| !job.has_ended() && (is_patient || job.phase != Phase::Ending))
+            .any(|job| !job.has_ended() && (is_still_waiting || job.phase != Phase::Ending))
         {
             return None;
         }

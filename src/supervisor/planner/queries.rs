@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use super::{Action, Job, Phase, Planner, since};
 
 /// Queries come quickly just after something has happened, and then ever more rarely.
-const SHORTEST_POLL: Duration = Duration::from_millis(250);
-const LONGEST_POLL: Duration = Duration::from_secs(30);
+const MIN_POLL: Duration = Duration::from_millis(250);
+const MAX_POLL: Duration = Duration::from_secs(30);
 /// For a job that waits where queries are spared: the first gives the reason, and each later gap is thrice as long.
 const FIRST_SPARING_POLL: Duration = Duration::from_secs(1);
 /// While every job's link is up, a query can only tell of a changed end time.
@@ -63,12 +63,12 @@ impl Planner {
         let gap = if is_calm && has_asked && watched.iter().all(|job| job.is_serving()) {
             QUIET_POLL
         } else if is_sparing && has_asked {
-            (since(self.changed_at, self.polled_at) * 3).clamp(FIRST_SPARING_POLL, LONGEST_POLL)
+            (since(self.changed_at, self.polled_at) * 3).clamp(FIRST_SPARING_POLL, MAX_POLL)
         } else if is_sparing {
             since(self.polled_at, self.changed_at) + FIRST_SPARING_POLL
         } else {
             let calm_for = since(self.changed_at.max(cancelled_at.unwrap_or_default()), now);
-            (calm_for / 4).clamp(SHORTEST_POLL, LONGEST_POLL)
+            (calm_for / 4).clamp(MIN_POLL, MAX_POLL)
         };
         gap.max(self.policy.poll_floor)
     }

@@ -42,7 +42,7 @@ impl Planner {
         }
         self.kept()
             .filter(|job| !self.is_leading(job.chain) && job.ready_at.is_some())
-            .all(Job::is_in_good_standing)
+            .all(Job::is_surely_not_cancelled)
     }
 
     /// Whether a chain of another pool than the leader's may have a job now.
@@ -57,7 +57,7 @@ impl Planner {
             && open.all(|(id, _)| is_queueing(id))
             && self
                 .kept()
-                .all(|job| job.started_at.is_none() || job.is_in_good_standing())
+                .all(|job| job.started_at.is_none() || job.is_surely_not_cancelled())
     }
 
     pub(super) fn follow_race(&mut self, now: Timestamp) {
@@ -79,7 +79,7 @@ impl Planner {
                 .leading_chains()
                 .all(|(id, chain)| !chain.is_open() || is_served(id));
         let is_overtaken =
-            |job: &Job| job.pool != leader && job.is_kept() && job.is_in_good_standing();
+            |job: &Job| job.pool != leader && job.is_kept() && job.is_surely_not_cancelled();
         if has_taken_over {
             self.release(
                 is_overtaken,
@@ -101,7 +101,7 @@ impl Planner {
                 && job.ready_at.is_none()
         };
         let is_accounted_for = |job: &Job| {
-            !job.was_sent() || job.is_in_good_standing() || job.confirmed_at >= race.won_at
+            !job.was_sent() || job.is_surely_not_cancelled() || job.confirmed_at >= race.won_at
         };
         self.release(
             |job| has_lost(job) && is_accounted_for(job),

@@ -10,8 +10,8 @@ use crate::types::{ChainId, JobId};
 
 /// How long requests get to finish on a job whose successor has taken over. Streams that outlast it are recovered.
 pub(super) const HANDOVER_DRAIN: Duration = Duration::from_secs(120);
-const SHORTEST_MARGIN: Duration = Duration::from_secs(3);
-const LONGEST_MARGIN: Duration = Duration::from_secs(120);
+const MIN_MARGIN: Duration = Duration::from_secs(3);
+const MAX_MARGIN: Duration = Duration::from_secs(120);
 const FORECAST_AGAIN: Duration = Duration::from_secs(600);
 /// Estimates come from this many of the latest jobs.
 const REMEMBERED: usize = 3;
@@ -26,8 +26,10 @@ impl Planner {
         let may_submit = self.may_submit(chain, now);
         match self.kept_in(chain)[..] {
             [] if may_submit => self.submit(chain, "no job serves", now),
-            [current] if may_submit && current.is_in_good_standing() => self.renew(current.id, now),
-            [old, new] if new.is_serving() && old.is_in_good_standing() => {
+            [current] if may_submit && current.is_surely_not_cancelled() => {
+                self.renew(current.id, now)
+            }
+            [old, new] if new.is_serving() && old.is_surely_not_cancelled() => {
                 let old = old.id;
                 if !self.is_finishing_removed_model(old, traffic, now) {
                     self.release(
@@ -105,7 +107,7 @@ impl Planner {
             return None;
         }
         let wait = self.forecast.max(self.longest_lately(Job::queue_wait));
-        let margin = (length / 50).clamp(SHORTEST_MARGIN, LONGEST_MARGIN);
+        let margin = (length / 50).clamp(MIN_MARGIN, MAX_MARGIN);
         let lead = wait + self.longest_lately(Job::load_time) * 3 / 2 + margin;
         // However long the queue seems, each job serves a while, so that a wrong estimate cannot make jobs churn.
         Some(
@@ -141,7 +143,7 @@ impl Planner {
         // None may follow a job that someone may have cancelled meanwhile.
         if self
             .kept()
-            .any(|job| job.started_at.is_some() && !job.is_in_good_standing())
+            .any(|job| job.started_at.is_some() && !job.is_surely_not_cancelled())
         {
             return actions;
         }

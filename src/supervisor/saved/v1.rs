@@ -17,7 +17,9 @@ use crate::error::{Context, Error, Result};
 use crate::gpu;
 use crate::os::process::Process;
 use crate::scheduler::{Cause, Features, StoreAccess, Target};
-use crate::supervisor::layout::{Group, Instance, JobTemplate, Layout, Member, Pool, SPARE_MEMORY};
+use crate::supervisor::placement::layout::{
+    Group, Instance, JobTemplate, Layout, Member, Pool, SPARE_MEMORY,
+};
 use crate::types::options::{Options, ResourceOptions, TargetOptions};
 use crate::types::status::Status;
 use crate::types::units::{Gpus, Replicas};

@@ -14,7 +14,7 @@ use crate::error::Error;
 use crate::os::clock::Reading;
 use crate::os::process::Process;
 use crate::scheduler::{Cause, Grant};
-use crate::supervisor::layout::Layout;
+use crate::supervisor::placement::layout::Layout;
 use crate::types::status::{EndReason, Status};
 use crate::types::{ChainId, Ending, JobId, ModelId, PoolId, Resources};
 

@@ -10,7 +10,7 @@ use crate::types::status::State;
 use crate::types::{Ending, ModelId, ReplicaState};
 
 /// A dial or two fail while any agent starts.
-const USUAL_START: Duration = Duration::from_secs(10);
+const DEFAULT_START: Duration = Duration::from_secs(10);
 
 fn job_name(job: &Job) -> String {
     job.shown_id()
@@ -169,7 +169,7 @@ impl View<'_> {
             job.nodes.join(",")
         };
         let Some(report) = self.linked.get(&job.id).map(|linked| &linked.report) else {
-            let is_overdue = job.held(self.plan.planner.clock().now()) > USUAL_START;
+            let is_overdue = job.held(self.plan.planner.clock().now()) > DEFAULT_START;
             return format!(
                 "{} has started on {node}{}",
                 job_name(job),

@@ -9,7 +9,7 @@ use crate::supervisor::record::Plan;
 use crate::text::{clock, counted};
 use crate::types::units::Span;
 
-const LONGEST_NOTICE: Duration = Duration::from_secs(300);
+const MAX_NOTICE: Duration = Duration::from_secs(300);
 /// How the warning starts that a later end makes untrue.
 pub(in crate::supervisor) const NEARLY_UP: &str = "the endpoint's time is nearly up";
 
@@ -135,7 +135,7 @@ pub(in crate::supervisor) fn about_budget(endpoint: &str, planner: &Planner) -> 
 pub(in crate::supervisor) fn about_end(endpoint: &str, planner: &Planner) -> Option<String> {
     let end = planner.expected_end()?;
     let start = planner.jobs().next()?.started_at?;
-    let notice = (end.duration_since(start).unsigned_abs() / 3).min(LONGEST_NOTICE);
+    let notice = (end.duration_since(start).unsigned_abs() / 3).min(MAX_NOTICE);
     if planner.is_stopping() || planner.clock().now() < end.checked_sub(notice).ok()? {
         return None;
     }

@@ -1,4 +1,4 @@
-//! Anthropic's Messages API, restated as a chat.
+//! Anthropic's Messages API, translated to a chat.
 
 mod writer;
 
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use self::writer::MessageWriter;
 use super::chat::{self, Conversation};
-use super::{Api, Request, Restater, Rule, items, text};
+use super::{AnswerTranslator, Api, Request, Rule, items, text};
 use crate::types::Reasoning;
 
 pub(super) const RULES: &[Rule] = &[Rule::pass(&[
@@ -24,7 +24,7 @@ pub(super) const RULES: &[Rule] = &[Rule::pass(&[
     "output_format",
 ])];
 
-pub(super) fn restate(request: &mut Request) -> Restater {
+pub(super) fn translate(request: &mut Request) -> AnswerTranslator {
     let writer = MessageWriter::new(request.fields.value("model"));
     request.api = Api::Chat;
     for name in ["metadata", "service_tier"] {
@@ -36,7 +36,7 @@ pub(super) fn restate(request: &mut Request) -> Restater {
         request.fields.set("continue_final_message", &true);
     }
     request.fields.set("messages", &messages);
-    restate_tools(request);
+    translate_tools(request);
 
     let config = request.fields.take("output_config").unwrap_or_default();
     let format = request.fields.take("output_format");
@@ -46,7 +46,7 @@ pub(super) fn restate(request: &mut Request) -> Restater {
             .fields
             .set("response_format", &chat::strict_format(schema));
     }
-    restate_thinking(request, &config["effort"]);
+    translate_thinking(request, &config["effort"]);
 
     // An engine does not say which of them it met, or whether it met any.
     let stops = request.fields.take("stop_sequences").unwrap_or_default();
@@ -62,10 +62,10 @@ pub(super) fn restate(request: &mut Request) -> Restater {
         request.fields.set("stream", &true);
     }
     chat::ask_for_usage(&mut request.fields);
-    Restater::new(writer)
+    AnswerTranslator::new(writer)
 }
 
-fn restate_thinking(request: &mut Request, effort: &Value) {
+fn translate_thinking(request: &mut Request, effort: &Value) {
     let thinking = request.fields.take("thinking").unwrap_or_default();
     match (request.abilities.reasoning, thinking["type"].as_str()) {
         (Reasoning::OnOrOff, Some(mode)) => {
@@ -142,7 +142,7 @@ fn parts(content: &Value, request: &mut Request) -> Vec<Value> {
     parts
 }
 
-fn restate_tools(request: &mut Request) {
+fn translate_tools(request: &mut Request) {
     // Anthropic's own tools have no schema. They stay as they are, and the chat's rules refuse them.
     let as_function = |tool: &Value| {
         if !tool["input_schema"].is_object() {

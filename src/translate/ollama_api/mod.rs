@@ -1,4 +1,4 @@
-//! Ollama's API, restated as a chat, a completion or a request for embeddings.
+//! Ollama's API, translated to a chat, a completion or a request for embeddings.
 
 mod options;
 mod writer;
@@ -12,11 +12,11 @@ pub(super) use self::options::settle_options;
 use self::writer::LineWriter;
 use super::chat::{self, Conversation};
 use super::formats::{self, Grammar};
-use super::{Api, Request, Restater, Rule, items, known, shared, text};
+use super::{AnswerTranslator, Api, Request, Rule, items, known, shared, text};
 use crate::openai::Fields;
 use crate::types::Reasoning;
 
-const RESTATED: Rule = Rule::pass(&[
+const TRANSLATED: Rule = Rule::pass(&[
     "messages",
     "tools",
     "prompt",
@@ -33,7 +33,7 @@ const RESTATED: Rule = Rule::pass(&[
     "dimensions",
 ]);
 
-pub(super) const RULES: &[Rule] = &[RESTATED];
+pub(super) const RULES: &[Rule] = &[TRANSLATED];
 /// For Ollama itself.
 pub(super) const OWN_RULES: &[Rule] = &[
     Rule::translate(
@@ -64,7 +64,7 @@ pub(super) const OWN_RULES: &[Rule] = &[
         "Left out for a model that does not reason",
         think,
     ),
-    RESTATED,
+    TRANSLATED,
     Rule::pass(&["template", "context"]),
 ];
 
@@ -103,7 +103,7 @@ fn think(request: &mut Request) {
     }
 }
 
-pub(super) fn restate(request: &mut Request) -> Restater {
+pub(super) fn translate(request: &mut Request) -> AnswerTranslator {
     let asked = std::mem::take(&mut request.fields);
     let writer = LineWriter::new(request.api, asked.value("model"));
     request.fields.set("model", &asked.value("model"));
@@ -137,7 +137,7 @@ pub(super) fn restate(request: &mut Request) -> Restater {
                 request.fields.set("tools", &tools(&asked.value("tools")));
             }
         }
-        Api::OllamaGenerate => restate_prompt(&asked, request),
+        Api::OllamaGenerate => translate_prompt(&asked, request),
         api => {
             request.api = Api::Embeddings;
             let input = if api == Api::OllamaEmbed {
@@ -149,15 +149,15 @@ pub(super) fn restate(request: &mut Request) -> Restater {
             if let Some(count @ 1..) = asked.get::<u64>("dimensions") {
                 request.fields.set("dimensions", &count);
             }
-            return Restater::new(writer);
+            return AnswerTranslator::new(writer);
         }
     }
     chat::refuse_several_choices(request);
-    restate_settings(&asked, request);
-    Restater::new(writer)
+    translate_settings(&asked, request);
+    AnswerTranslator::new(writer)
 }
 
-fn restate_prompt(asked: &Fields, request: &mut Request) {
+fn translate_prompt(asked: &Fields, request: &mut Request) {
     let suffix: String = asked.get("suffix").unwrap_or_default();
     if asked.has("raw") || !suffix.is_empty() || !request.abilities.chats {
         request.api = Api::Completions;
@@ -182,7 +182,7 @@ fn restate_prompt(asked: &Fields, request: &mut Request) {
     request.fields.set("messages", &messages(&turns));
 }
 
-fn restate_settings(asked: &Fields, request: &mut Request) {
+fn translate_settings(asked: &Fields, request: &mut Request) {
     let fields = &mut request.fields;
     fields.set("stream", &asked.get("stream").unwrap_or(true));
     chat::ask_for_usage(fields);

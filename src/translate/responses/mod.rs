@@ -1,4 +1,4 @@
-//! OpenAI's Responses API, restated as a chat.
+//! OpenAI's Responses API, translated to a chat.
 
 mod writer;
 
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use self::writer::ResponseWriter;
 use super::chat::{self, Conversation};
-use super::{Api, Request, Restater, Rule, items, put, text};
+use super::{AnswerTranslator, Api, Request, Rule, items, put, text};
 
 pub(super) const RULES: &[Rule] = &[Rule::pass(&[
     "input",
@@ -38,7 +38,7 @@ const OWN_FIELDS: [&str; 11] = [
     "truncation",
 ];
 
-pub(super) fn restate(request: &mut Request) -> Restater {
+pub(super) fn translate(request: &mut Request) -> AnswerTranslator {
     let writer = ResponseWriter::new(&request.fields);
     request.api = Api::Chat;
     for name in OWN_FIELDS {
@@ -46,7 +46,7 @@ pub(super) fn restate(request: &mut Request) -> Restater {
     }
     chat::refuse_several_choices(request);
     let messages = messages(request);
-    restate_tools(request);
+    translate_tools(request);
 
     let fields = &mut request.fields;
     fields.set("messages", &messages);
@@ -71,7 +71,7 @@ pub(super) fn restate(request: &mut Request) -> Restater {
         fields.set("logprobs", &true);
     }
     chat::ask_for_usage(fields);
-    Restater::new(writer)
+    AnswerTranslator::new(writer)
 }
 
 fn messages(request: &mut Request) -> Vec<Value> {
@@ -143,7 +143,7 @@ fn nested(tool: &Value) -> Value {
     json!({ "type": "function", "function": function })
 }
 
-fn restate_tools(request: &mut Request) {
+fn translate_tools(request: &mut Request) {
     let fields = &mut request.fields;
     if let Some(tools) = fields.take("tools") {
         fields.set("tools", &Vec::from_iter(items(&tools).iter().map(nested)));

@@ -9,10 +9,10 @@ use super::{Key, items_from_text, option_group};
 use crate::types::resources::Vendor;
 use crate::types::units::{Gpus, Pair, Port, Replicas, Size, Span, serde_as_text};
 
-const USUAL_WAIT: Duration = Duration::from_secs(9 * 60);
-const USUAL_TIME_MIN: Duration = Duration::from_secs(30 * 60);
+const DEFAULT_WAIT: Duration = Duration::from_secs(9 * 60);
+const DEFAULT_TIME_MIN: Duration = Duration::from_secs(30 * 60);
 const LOADS_IN_TIME_MIN: u32 = 4;
-const USUAL_LINGER: Duration = Duration::from_secs(15 * 60);
+const DEFAULT_LINGER: Duration = Duration::from_secs(15 * 60);
 
 option_group! {
     /// What any target has, whatever its scheduler.
@@ -122,7 +122,7 @@ impl EndpointOptions {
     }
 
     pub fn wait(&self) -> Duration {
-        self.wait.map_or(USUAL_WAIT, |span| span.0)
+        self.wait.map_or(DEFAULT_WAIT, |span| span.0)
     }
 }
 
@@ -177,7 +177,7 @@ impl LifetimeOptions {
 
     /// A job that is renewed can fill a gap in the schedule, if it serves for most of that time.
     pub fn time_min(&self, renews: bool, load_time: Duration) -> Option<Duration> {
-        let usual = renews.then(|| USUAL_TIME_MIN.max(load_time * LOADS_IN_TIME_MIN));
+        let usual = renews.then(|| DEFAULT_TIME_MIN.max(load_time * LOADS_IN_TIME_MIN));
         self.time_min
             .map(|span| span.0)
             .or(usual)
@@ -185,7 +185,7 @@ impl LifetimeOptions {
     }
 
     pub fn linger(&self) -> Duration {
-        self.linger.map_or(USUAL_LINGER, |span| span.0)
+        self.linger.map_or(DEFAULT_LINGER, |span| span.0)
     }
 }
 

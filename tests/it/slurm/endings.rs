@@ -110,7 +110,7 @@ fn clients_lose_nothing_across_walltimes(walltimes: usize) {
 }
 
 #[test]
-fn real_sdk_clients_lose_nothing_when_the_engine_the_agent_and_ssh_are_killed() {
+fn python_clients_lose_nothing_when_the_engine_the_agent_and_ssh_are_killed() {
     let world = World::slurm();
     let url = world.serve("--time 10m --for 1h");
     world.under_load(&url, true, || {

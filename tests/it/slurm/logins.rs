@@ -107,10 +107,7 @@ fn a_profiles_agent_of_an_earlier_release_is_passed_over() {
     world.configure("[profiles.old]\non = 'cluster'\nagent = 'old'");
     world.target = "--on old".into();
     http::assert_answers(&world.serve(""));
-    assert_has(
-        &world.supervisor_log(),
-        &["passing over the profile's agent"],
-    );
+    assert_has(&world.supervisor_log(), &["skipping the profile's agent"]);
 }
 
 #[test]

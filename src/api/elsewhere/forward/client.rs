@@ -13,7 +13,7 @@ use crate::types::units::Port;
 
 enum Start {
     Here(Assignment),
-    There(ForwardOrder),
+    RemoteBatch(ForwardOrder),
 }
 
 impl Client {
@@ -97,7 +97,7 @@ impl Client {
     /// If the endpoint cannot be started, or ends first.
     pub async fn start_unattended(&self, spec: &Spec, until: Until) -> Result<String> {
         let task = match self.unattended(spec)? {
-            Start::There(order) => Task::Forward(order),
+            Start::RemoteBatch(order) => Task::Forward(order),
             Start::Here(assignment) => {
                 self.free_name(assignment.name()).await?;
                 Task::Supervise(assignment)
@@ -114,7 +114,7 @@ impl Client {
     /// If the spec is wrong, or the name or port is taken. Later failures come from [`Forward::run`].
     pub async fn forward_unattended(&self, spec: &Spec) -> Result<Option<Forward>> {
         match self.unattended(spec)? {
-            Start::There(order) => Forward::open(self, order, self.prompter_for(spec))
+            Start::RemoteBatch(order) => Forward::open(self, order, self.prompter_for(spec))
                 .await
                 .map(Some),
             Start::Here(_) => Ok(None),
@@ -126,7 +126,7 @@ impl Client {
         let port = resolved.desired.endpoint().port;
         let (assignment, pool) = resolved.moved_to_login_node(Supervision::Unattended)?;
         Ok(match pool {
-            Some(pool) => Start::There(ForwardOrder {
+            Some(pool) => Start::RemoteBatch(ForwardOrder {
                 pool,
                 name: Some(assignment.name().into()),
                 port,

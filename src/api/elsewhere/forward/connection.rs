@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::RETRY_PAUSE;
-use crate::api::elsewhere::protocol::Way;
+use crate::api::elsewhere::protocol::Route;
 use crate::error::{Context, Result};
 use crate::gateway::server;
 use crate::openai::ApiError;
@@ -22,7 +22,7 @@ const CLOSED: &str = "the supervisor has closed the connection";
 
 pub(super) async fn pass_on(
     host: Arc<Host>,
-    way: watch::Receiver<Result<Way>>,
+    way: watch::Receiver<Result<Route>>,
     client: TcpStream,
     is_owners: bool,
 ) {
@@ -48,7 +48,7 @@ pub(super) async fn pass_on(
 }
 
 /// `None` for someone else's connection, if it would count as the owner's there.
-async fn connect(host: &Host, way: Way, is_owners: bool) -> Result<Option<Stream>> {
+async fn connect(host: &Host, way: Route, is_owners: bool) -> Result<Option<Stream>> {
     let Some(identity) = way.identity else {
         if !is_owners {
             return Ok(None);

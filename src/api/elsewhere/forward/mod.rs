@@ -16,7 +16,7 @@ use tokio_util::task::TaskTracker;
 
 use self::watcher::Watcher;
 use super::log_in;
-use super::protocol::{Request, Session, Sighting};
+use super::protocol::{RemoteObservation, Request, Session};
 use crate::api::client::Client;
 use crate::config::{Home, PoolSpec};
 use crate::error::{Context, Result};
@@ -40,7 +40,7 @@ pub struct Forward {
     target: Target,
     listener: Listener,
     session: Session,
-    sighting: Sighting,
+    observation: RemoteObservation,
     /// `None` if its name is taken on this machine, so that only the port leads to it.
     pointer: Option<Pointer>,
     status: Status,
@@ -124,7 +124,7 @@ impl Forward {
         }
         let mut session = session.asking(&Request::Watch { name, start }).await?;
         let first = session
-            .next_part::<Sighting>(|event| client.tell(event))
+            .next_part::<RemoteObservation>(|event| client.tell(event))
             .await;
         if let Some((_, pointer)) = &prepared
             && first.is_err()
@@ -138,23 +138,26 @@ impl Forward {
         } else {
             "cannot find the endpoint there"
         };
-        let sighting = first.context(failed)?.context(failed)?;
+        let observation = first.context(failed)?.context(failed)?;
         let (listener, mut pointer) = match prepared {
             Some((listener, pointer)) => (listener, Some(pointer)),
             None => {
-                sighting.way.clone()?;
-                let pointer = client.point_at(&pool, sighting.snapshot.clone()).await.ok();
+                observation.way.clone()?;
+                let pointer = client
+                    .point_at(&pool, observation.snapshot.clone())
+                    .await
+                    .ok();
                 let pointer = pointer.filter(|pointer| pointer.forwarder().is_none());
                 (listen(&client.home, pointer.as_ref(), port)?, pointer)
             }
         };
         if let Some(pointer) = &mut pointer {
             pointer.port = Some(listener.address.port());
-            pointer.last = sighting.snapshot.clone();
+            pointer.last = observation.snapshot.clone();
             pointer.save()?;
         }
         Ok(Self {
-            status: sighting
+            status: observation
                 .snapshot
                 .status
                 .clone()
@@ -164,7 +167,7 @@ impl Forward {
             target: pool.target,
             listener,
             session,
-            sighting,
+            observation,
             pointer,
             is_its_start,
         })
@@ -213,12 +216,12 @@ impl Forward {
             target,
             listener,
             session,
-            sighting,
+            observation,
             pointer,
             is_its_start,
             ..
         } = self;
-        let way = watch::Sender::new(sighting.way.clone());
+        let way = watch::Sender::new(observation.way.clone());
         let closing = CancellationToken::new();
         let lent = TaskTracker::new();
         let accept = listener.accept(&closing, |stream, is_owners| {
@@ -241,7 +244,7 @@ impl Forward {
             url: &url,
             way: &way,
             pointer,
-            sighting,
+            observation,
         };
         let outcome = tokio::select! {
             () = accept => Ok(Outcome::Left),
@@ -259,7 +262,7 @@ impl Forward {
         if outcome? == Outcome::Left {
             return Ok(None);
         }
-        let Snapshot { status, error, .. } = watcher.sighting.snapshot;
+        let Snapshot { status, error, .. } = watcher.observation.snapshot;
         match error {
             Some(error) if is_its_start => Err(error),
             _ => Ok(Some(status.seen_through(&target, &url))),

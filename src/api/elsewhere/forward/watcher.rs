@@ -5,7 +5,7 @@ use tokio::time::sleep;
 
 use super::RETRY_PAUSE;
 use crate::api::client::Client;
-use crate::api::elsewhere::protocol::{Request, Session, Sighting, Way};
+use crate::api::elsewhere::protocol::{RemoteObservation, Request, Route, Session};
 use crate::api::elsewhere::with_url;
 use crate::error::{Error, Kind, Result};
 use crate::supervisor::Pointer;
@@ -16,9 +16,9 @@ pub(super) struct Watcher<'a> {
     pub client: &'a Client,
     pub host: &'a Host,
     pub url: &'a str,
-    pub way: &'a watch::Sender<Result<Way>>,
+    pub way: &'a watch::Sender<Result<Route>>,
     pub pointer: Option<Pointer>,
-    pub sighting: Sighting,
+    pub observation: RemoteObservation,
 }
 
 impl Watcher<'_> {
@@ -29,13 +29,13 @@ impl Watcher<'_> {
         mut see: impl FnMut(&Status),
     ) -> Result<()> {
         loop {
-            see(&self.sighting.snapshot.status);
-            let remote_url = &self.sighting.snapshot.status.url;
+            see(&self.observation.snapshot.status);
+            let remote_url = &self.observation.snapshot.status.url;
             let next = session
                 .next_part(|event| self.client.tell(with_url(event, remote_url, self.url)))
                 .await;
             match next {
-                Ok(Some(sighting)) => self.take_in(sighting),
+                Ok(Some(observation)) => self.take_in(observation),
                 Ok(None) => return Ok(()),
                 Err(error) if session.is_broken => session = self.reconnect(error).await?,
                 Err(error) => return Err(error),
@@ -43,16 +43,16 @@ impl Watcher<'_> {
         }
     }
 
-    fn take_in(&mut self, sighting: Sighting) {
-        drop(self.way.send_replace(sighting.way.clone()));
+    fn take_in(&mut self, observation: RemoteObservation) {
+        drop(self.way.send_replace(observation.way.clone()));
         if let Some(pointer) = &mut self.pointer {
-            pointer.update(sighting.snapshot.clone());
+            pointer.update(observation.snapshot.clone());
         }
-        self.sighting = sighting;
+        self.observation = observation;
     }
 
     async fn reconnect(&self, mut error: Error) -> Result<Session> {
-        let name = &self.sighting.snapshot.desired.name;
+        let name = &self.observation.snapshot.desired.name;
         let request = Request::Watch {
             name: Some(name.clone()),
             start: None,

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::supervisor::planner::{Amendment, Clock, Planner};
 use crate::types::ChainId;
 
-const MOST_CHAINS: usize = 3;
+const MAX_CHAINS: usize = 3;
 
 /// All that a planner holds, but for the time at which it was last asked.
 fn snapshot(planner: &Planner) -> String {
@@ -87,7 +87,7 @@ impl World {
             2 => self.set(|amendment| amendment.walltime = Some(length)),
             3 => self.set(|amendment| amendment.idle = idle),
             4 => self.set(|amendment| amendment.budget = budget),
-            5 if self.chains.len() < MOST_CHAINS => self.add_chain(is_on_demand),
+            5 if self.chains.len() < MAX_CHAINS => self.add_chain(is_on_demand),
             6 if self.chains.len() > 1 => self.remove_last_chain(),
             7 => self.change_replicas(true),
             _ => self.change_replicas(false),

@@ -8,7 +8,7 @@ use super::{Dice, World};
 use crate::supervisor::planner::Policy;
 
 const FOREVER: u64 = 100_000;
-const LONGEST_STEP: u64 = 25;
+const MAX_STEP: u64 = 25;
 
 fn random_world(seed: u64) -> World {
     let mut dice = Dice(seed);
@@ -53,7 +53,7 @@ fn ten_thousand_random_histories_keep_the_promises() {
     for_each_world(10_000, |world| {
         world.odds = 4 + world.dice.below(30);
         world.change_odds = [0, 15][world.dice.below(2) as usize];
-        let outcome = world.run(FOREVER, LONGEST_STEP).expect("it never ends");
+        let outcome = world.run(FOREVER, MAX_STEP).expect("it never ends");
         endings.insert(outcome.reason.to_string());
     });
     let all = [
@@ -82,7 +82,7 @@ fn pools_that_race_keep_the_promises_and_only_one_keeps_its_job() {
         world.race();
         world.queue_wait = queue_wait;
         world.odds = 4 + world.dice.below(30);
-        while world.run(1, LONGEST_STEP).is_none() {
+        while world.run(1, MAX_STEP).is_none() {
             assert!(world.now < FOREVER, "it never ends");
             let loading = world
                 .planner

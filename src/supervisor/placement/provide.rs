@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use super::Planning;
+use super::Placer;
 use super::pool::PoolTerms;
 use super::resolve::Candidate;
 use crate::engine::install::{Hardware, Lead, Need, Program, Purpose};
 use crate::error::{Context, Error, Hint, Result};
 use crate::provision::{Provisioner, StoreRequest};
-use crate::supervisor::layout::Layout;
+use crate::supervisor::placement::layout::Layout;
 use crate::types::units::{GIB, Size};
 use crate::types::{Cuda, Isolation, PoolId, Vendor};
 
@@ -29,7 +29,7 @@ impl Candidate {
     }
 }
 
-impl Planning<'_> {
+impl Placer<'_> {
     /// Settles each engine that is there already, and checks that the others could be installed.
     pub(super) async fn find_engines(
         &self,

@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 
 use super::pool::PoolTerms;
 use super::resolve::{self, Candidate};
-use super::{Planning, size};
+use super::{Placer, size};
 use crate::engine::fit::{self, Fit, RUNTIME};
 use crate::engine::{Concurrency, Engine};
-use crate::supervisor::layout::{ENGINE_MEMORY, Group, JobTemplate, Layout, Member};
+use crate::supervisor::placement::layout::{ENGINE_MEMORY, Group, JobTemplate, Layout, Member};
 use crate::supervisor::planner::{Job, Planner};
 use crate::types::status::Usage;
 use crate::types::{GroupId, JobId, ModelId};
@@ -102,7 +102,7 @@ impl Jobs<'_> {
     }
 }
 
-impl Planning<'_> {
+impl Placer<'_> {
     /// Puts a model into the first group that has room for it. Returns whether one had.
     pub(super) fn join_group(
         &self,

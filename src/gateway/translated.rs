@@ -15,12 +15,12 @@ use super::events::Events;
 use super::failures::broken;
 use super::sse::Dialect;
 use crate::openai::{self, ApiError};
-use crate::translate::Restater;
+use crate::translate::AnswerTranslator;
 
 /// The engine may have been asked for a stream, though the client was not.
 pub(super) async fn answer(
     response: Response,
-    restater: Restater,
+    translator: AnswerTranslator,
     dialect: Dialect,
     wants_stream: bool,
 ) -> Response {
@@ -28,7 +28,7 @@ pub(super) async fn answer(
         return error_of(response).await.into_response();
     }
     if wants_stream && openai::is_stream(response.headers()) {
-        let body = stream(Events::of(response.into_body()), restater, dialect);
+        let body = stream(Events::of(response.into_body()), translator, dialect);
         return ([(CONTENT_TYPE, dialect.content_type())], body).into_response();
     }
     if wants_stream {
@@ -36,39 +36,42 @@ pub(super) async fn answer(
     }
     // They tell a batch which replica answered.
     let extensions = response.extensions().clone();
-    (extensions, whole(response, restater).await.map(Json)).into_response()
+    (extensions, whole(response, translator).await.map(Json)).into_response()
 }
 
-async fn whole(response: Response, mut restater: Restater) -> Result<Value, ApiError> {
+async fn whole(response: Response, mut translator: AnswerTranslator) -> Result<Value, ApiError> {
     if openai::is_stream(response.headers()) {
         let mut events = Events::of(response.into_body());
         while let Some(event) = events.next().await? {
-            restater.take(&event, &mut Vec::new());
+            translator.take(&event, &mut Vec::new());
         }
     } else {
-        restater.take(&json_of(response).await?, &mut Vec::new());
+        translator.take(&json_of(response).await?, &mut Vec::new());
     }
-    Ok(restater.finish(&mut Vec::new()))
+    Ok(translator.finish(&mut Vec::new()))
 }
 
-fn stream(events: Events, restater: Restater, dialect: Dialect) -> Body {
+fn stream(events: Events, translator: AnswerTranslator, dialect: Dialect) -> Body {
     Body::from_stream(stream::unfold(
-        Some((events, restater)),
+        Some((events, translator)),
         move |state| async move {
-            let (mut events, mut restater) = state?;
-            let mut restated = Vec::new();
+            let (mut events, mut translator) = state?;
+            let mut translated = Vec::new();
             let rest = match events.next().await {
                 Ok(Some(event)) => {
-                    restater.take(&event, &mut restated);
-                    Some((events, restater))
+                    translator.take(&event, &mut translated);
+                    Some((events, translator))
                 }
                 Ok(None) => {
-                    restater.finish(&mut restated);
+                    translator.finish(&mut translated);
                     None
                 }
                 Err(error) => return Some((Ok(dialect.error_event(&error)), None)),
             };
-            let text: String = restated.iter().map(|event| dialect.frame(event)).collect();
+            let text: String = translated
+                .iter()
+                .map(|event| dialect.frame(event))
+                .collect();
             Some((Ok::<_, Infallible>(Bytes::from(text)), rest))
         },
     ))

@@ -12,6 +12,7 @@
 //!
 //! An endpoint with several targets takes each step for each. [`revision`] takes the same steps for an endpoint that runs.
 
+pub(super) mod layout;
 mod pool;
 mod provide;
 mod resolve;
@@ -23,11 +24,11 @@ mod try_out;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use self::layout::{ChainHealth, JobTemplate, Layout};
 use self::pool::PoolTerms;
 pub(super) use self::resolve::Candidate;
 pub(super) use self::revision::{Revision, Situation};
 use super::connections::Connections;
-use super::layout::{self, JobTemplate, Layout, Standing};
 use super::planner::{ChainSpec, Planner, Policy};
 use super::record::{Plan, Secrets};
 use super::store;
@@ -43,7 +44,7 @@ use crate::types::options::TargetOptions;
 use crate::types::status::{Event, EventSink};
 use crate::types::{ChainId, Identity, PoolId};
 
-pub(super) struct Planning<'a> {
+pub(super) struct Placer<'a> {
     home: &'a Home,
     desired: &'a DesiredState,
     pool: PoolId,
@@ -67,7 +68,7 @@ struct Draft<'r> {
     terms: PoolTerms,
 }
 
-impl<'a> Planning<'a> {
+impl<'a> Placer<'a> {
     /// Plans for the endpoint's first pool.
     pub async fn new(
         home: &'a Home,
@@ -197,7 +198,7 @@ impl<'a> Planning<'a> {
             .pools
             .insert(self.pool, self.new_pool(&terms, store.as_ref()));
         self.add_groups(layout, &candidates.iter().collect::<Vec<_>>(), &terms)?;
-        layout::arrange(layout, self.pool, &terms.offer, &Standing::default())?;
+        layout::arrange(layout, self.pool, &terms.offer, &ChainHealth::default())?;
         Ok((
             Draft {
                 store,
@@ -313,9 +314,9 @@ pub(crate) async fn dry_run(
     let describe = async {
         connections.open(&desired.pools, prompter).await?;
         let identity = Secrets::generate()?.link.agent;
-        let planning = Planning {
+        let planning = Placer {
             is_dry_run: true,
-            ..Planning::new(home, desired, &connections, &identity, tell).await?
+            ..Placer::new(home, desired, &connections, &identity, tell).await?
         };
         let mut plan = planning.first_plan().await?;
         plan.planner.plan(&Traffic::default(), Reading::now());

@@ -1,6 +1,6 @@
 //! Models that take several nodes: how each is divided, and the command for one that no single node holds.
 
-use super::Planning;
+use super::Placer;
 use super::pool::PoolTerms;
 use super::resolve::Candidate;
 use crate::engine::fit::{self, Sizing};
@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::text::counted;
 use crate::types::units::Size;
 
-impl Planning<'_> {
+impl Placer<'_> {
     pub(super) fn check_target_has_nodes(&self, nodes: u32, terms: &PoolTerms) -> Result<()> {
         match &terms.offer.node_limit {
             Some(limit) if nodes > limit.count => {

@@ -1,6 +1,6 @@
 //! Finding each model and its size, and the engines that could load it. No more than a header is downloaded.
 
-use super::Planning;
+use super::Placer;
 use crate::config::{Model, ModelOptions};
 use crate::engine::fit::Sizing;
 use crate::engine::install::Need;
@@ -80,7 +80,7 @@ pub(super) fn sizing<'a>(
     }
 }
 
-impl Planning<'_> {
+impl Placer<'_> {
     pub(super) async fn resolve(
         &self,
         models: impl IntoIterator<Item = ModelId>,

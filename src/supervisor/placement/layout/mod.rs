@@ -13,8 +13,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub(super) use self::arrange::{Standing, arrange};
-pub(super) use self::submission::JobRequest;
+pub(in crate::supervisor) use self::arrange::{ChainHealth, arrange};
+pub(in crate::supervisor) use self::submission::JobRequest;
 use crate::engine::{Engine, Version};
 use crate::error::Result;
 use crate::os;
@@ -26,10 +26,10 @@ use crate::types::{
 };
 
 /// What a job asks for beside a model's own memory: for its engine, and the prompt cache.
-pub(super) const SPARE_MEMORY: u64 = 4 * GIB;
+pub(in crate::supervisor) const SPARE_MEMORY: u64 = 4 * GIB;
 
 /// Of that, what an engine cannot do without.
-pub(super) const ENGINE_MEMORY: u64 = GIB;
+pub(in crate::supervisor) const ENGINE_MEMORY: u64 = GIB;
 /// In bytes a second: what a shared disk gives one reader on a busy day.
 const READING_RATE: u64 = 200 << 20;
 

@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{Candidate, Planning};
+use super::{Candidate, Placer};
 use crate::engine::install::Hardware;
 use crate::error::{Context, Error, Kind, Result};
 use crate::gpu::{self, Device};
 use crate::provision::{Provisioner, Site};
 use crate::scheduler::{Needs, Offer, StoreAccess};
 use crate::store::Estimate;
-use crate::supervisor::layout::{Layout, Pool, SPARE_MEMORY};
+use crate::supervisor::placement::layout::{Layout, Pool, SPARE_MEMORY};
 use crate::supervisor::planner::Policy;
 use crate::supervisor::target_cache::TargetCache;
 use crate::types::options::ResourceOptions;
@@ -80,7 +80,7 @@ fn gpu_key(offer: &Offer) -> String {
     )
 }
 
-impl Planning<'_> {
+impl Placer<'_> {
     /// As far as the options tell them.
     fn needs(&self) -> Needs {
         let asked: Vec<_> = self

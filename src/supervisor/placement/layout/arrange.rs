@@ -16,7 +16,7 @@ const SPARE_DISK: u64 = 2 * GIB;
 
 /// How the chains that exist are doing.
 #[derive(Default)]
-pub(in crate::supervisor) struct Standing {
+pub(in crate::supervisor) struct ChainHealth {
     /// Of a surplus, these are the last to go.
     pub serving: BTreeSet<ChainId>,
     /// These get no more jobs, and so cannot grow.
@@ -28,7 +28,7 @@ pub(in crate::supervisor) fn arrange(
     layout: &mut Layout,
     pool: PoolId,
     offer: &Offer,
-    standing: &Standing,
+    standing: &ChainHealth,
 ) -> Result<()> {
     let Some(features) = layout.pools.get(&pool).map(|pool| pool.features.clone()) else {
         return Ok(());
@@ -56,7 +56,7 @@ struct Arranger<'a> {
     pool: PoolId,
     offer: &'a Offer,
     features: Features,
-    standing: &'a Standing,
+    standing: &'a ChainHealth,
     /// The instances that each group has so far.
     counts: BTreeMap<GroupId, u32>,
     /// The chains that have been given another.
@@ -477,7 +477,7 @@ mod tests {
                 &mut self.layout,
                 PoolId(0),
                 &self.offer,
-                &Standing::default(),
+                &ChainHealth::default(),
             )
             .unwrap();
             let describe = |(id, template): (&ChainId, &JobTemplate)| {
@@ -599,7 +599,7 @@ mod tests {
             &mut site.layout,
             PoolId(0),
             &site.offer,
-            &Standing::default(),
+            &ChainHealth::default(),
         )
         .unwrap_err();
         assert_eq!(

@@ -1,20 +1,20 @@
 //! Which models share their GPUs, how many those are, and what part of them each model gets. No I/O happens here.
 
-use super::Planning;
+use super::Placer;
 use super::pool::PoolTerms;
 use super::resolve::Candidate;
 use crate::engine::Concurrency;
 use crate::engine::fit::{self, Fit, Sizing};
 use crate::error::{Error, Result};
 use crate::gpu;
-use crate::supervisor::layout::{Group, Layout, Member};
+use crate::supervisor::placement::layout::{Group, Layout, Member};
 use crate::text::counted;
 use crate::types::units::{Gpus, Replicas, Size};
 
 /// While a model is converted, the disk holds it in three forms.
 const CONVERSION_FACTOR: u64 = 3;
 
-impl Planning<'_> {
+impl Placer<'_> {
     /// Models share a group unless one has resources of its own, or they need different images.
     pub(super) fn add_groups(
         &self,

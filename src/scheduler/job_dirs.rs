@@ -1,5 +1,5 @@
 //! A folder for each job on a shared disk: its script, its log, and the notes that its agent leaves.
-//! A site's support store can read what happened from it.
+//! A site's support desk can read what happened from it.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ const PROCESS: &str = "process.json";
 const KEPT_DAYS: u32 = 14;
 const KEPT_FOLDERS: u32 = 20;
 
-pub(super) struct Folders {
+pub(super) struct JobDirs {
     pub host: Host,
     setup: Vec<String>,
     elsewhere: Option<Elsewhere>,
@@ -40,7 +40,7 @@ struct Elsewhere {
     earlier_jobs: Vec<String>,
 }
 
-impl Folders {
+impl JobDirs {
     pub fn new(host: Host, setup: Vec<String>) -> Self {
         Self {
             host,
@@ -295,7 +295,7 @@ impl Folders {
 
 /// Connects to a job from the host itself.
 #[async_trait]
-impl Transport for Folders {
+impl Transport for JobDirs {
     async fn dial(&self, job: &JobRef) -> Result<Option<Stream>> {
         let Some(address) = self.address(job).await? else {
             return Ok(None);

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::pool::PoolTerms;
 use super::resolve::Candidate;
 use super::room::Jobs;
-use super::{Planning, provide};
+use super::{Placer, provide};
 use crate::config::ChangeSet;
 use crate::error::{Error, Result};
 use crate::os::clock::Reading;
 use crate::scheduler::Offer;
 use crate::store::Progress;
-use crate::supervisor::layout::{self, Layout, Standing};
+use crate::supervisor::placement::layout::{self, ChainHealth, Layout};
 use crate::supervisor::planner::Amendment;
 use crate::supervisor::record::Plan;
 use crate::types::status::Usage;
@@ -34,7 +34,7 @@ pub(in crate::supervisor) struct Revision {
     pub to_fetch: Vec<Candidate>,
 }
 
-impl Planning<'_> {
+impl Placer<'_> {
     /// The desired state is the one that `changes` lead to.
     pub async fn revise(&self, changes: &ChangeSet, mut situation: Situation) -> Result<Revision> {
         let pools = self.for_each_pool().await?;
@@ -132,7 +132,7 @@ impl Planning<'_> {
             situation
                 .fetching
                 .extend(to_fetch.iter().map(|candidate| candidate.id));
-            let quiet = Planning {
+            let quiet = Placer {
                 tell: &drop,
                 site: self.site.clone(),
                 known_site: None,
@@ -201,7 +201,7 @@ impl Planning<'_> {
         let offer = self.offer_within_reach(&mut layout, situation, terms);
         let is_serving = |id: &ChainId| planner.kept_in(*id).iter().any(|job| job.is_serving());
         let chains = layout.chains.keys().copied();
-        let standing = Standing {
+        let standing = ChainHealth {
             serving: chains.clone().filter(is_serving).collect(),
             closed: chains
                 .filter(|id| planner.closure_of(*id).is_some())

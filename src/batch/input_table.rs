@@ -17,7 +17,7 @@ use crate::translate::Schema;
 const PREFIX: &str = "llmjob_";
 const EMPTY_ROW: &str = "the row's cells for the prompt are empty, so nothing was asked";
 
-pub(crate) struct Sheet {
+pub(crate) struct InputTable {
     pub(super) table: Table,
     pub(super) questions: Questions,
     /// Of the output.
@@ -52,7 +52,7 @@ fn compile(schema: &Value) -> Result<Schema> {
         .map_err(|why| refusal(why).with_hint("correct it; it may refer to no other file"))
 }
 
-impl Sheet {
+impl InputTable {
     pub fn open(input: &Path, output: &Path, questions: &Questions) -> Result<Self> {
         let format = Format::of(output)?;
         check_output_format(format, questions)?;
@@ -73,7 +73,7 @@ impl Sheet {
         let positions = find_columns(&table, &Vec::from_iter(needed.into_iter().chain(of_system)))?;
         table.check_has_text(&positions)?;
         table.check_writable_as(format)?;
-        let mut sheet = Self {
+        let mut input_table = Self {
             schema: questions.schema.as_ref().map(compile).transpose()?,
             questions: questions.clone(),
             table,
@@ -85,35 +85,35 @@ impl Sheet {
             added: Vec::new(),
             notes: Vec::new(),
         };
-        if let count @ 1.. = sheet.table.title_rows() {
+        if let count @ 1.. = input_table.table.title_rows() {
             let rows = counted(count as u64, "row");
-            sheet.notes.push(format!(
-                "passing over {rows} above the header of {}",
+            input_table.notes.push(format!(
+                "skipping {rows} above the header of {}",
                 input.display()
             ));
         }
-        if let count @ 1.. = sheet.table.empty_rows() {
+        if let count @ 1.. = input_table.table.empty_rows() {
             let rows = counted(count as u64, "empty row");
-            sheet.notes.push(format!(
-                "passing over {rows} of {}, so the output is that much shorter",
+            input_table.notes.push(format!(
+                "skipping {rows} of {}, so the output is that much shorter",
                 input.display()
             ));
         }
-        if let Some(line) = sheet.table.first_short_row() {
-            sheet.notes.push(format!("line {line} of {} has fewer cells than the header: if a text there has a line break, put it in quotes", input.display()));
+        if let Some(line) = input_table.table.first_short_row() {
+            input_table.notes.push(format!("line {line} of {} has fewer cells than the header: if a text there has a line break, put it in quotes", input.display()));
         }
-        if sheet.embeds() {
-            sheet.add_column("embedding", Type::Vector);
+        if input_table.embeds() {
+            input_table.add_column("embedding", Type::Vector);
         } else {
-            sheet.add_column("answer", Type::Text);
-            sheet.add_column("finish_reason", Type::Text);
+            input_table.add_column("answer", Type::Text);
+            input_table.add_column("finish_reason", Type::Text);
         }
-        sheet.add_column("error", Type::Text);
+        input_table.add_column("error", Type::Text);
         for Column { name, holds } in questions.schema.iter().flat_map(properties::columns) {
-            sheet.add_column(&name, holds);
-            sheet.properties.push(name);
+            input_table.add_column(&name, holds);
+            input_table.properties.push(name);
         }
-        Ok(sheet)
+        Ok(input_table)
     }
 
     pub(super) fn max_tokens(&self) -> Option<u64> {

@@ -33,11 +33,11 @@ const SECRETS: &str = "secrets.json";
 const STATE: &str = "state.json";
 
 #[derive(Clone, Debug)]
-pub(crate) struct Folder {
+pub(crate) struct EndpointDir {
     path: PathBuf,
 }
 
-impl Folder {
+impl EndpointDir {
     pub fn of(home: &Home, name: &str) -> Result<Self> {
         let name = types::checked_name(name.into())?;
         Ok(Self {

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::Planning;
+use super::Placer;
 use crate::error::{Error, Kind, Result};
-use crate::supervisor::layout::JobRequest;
+use crate::supervisor::placement::layout::JobRequest;
 use crate::supervisor::record::Plan;
 use crate::text::{self, counted};
 use crate::types::units::Span;
@@ -15,7 +15,7 @@ use crate::types::{ChainId, JobId};
 /// No real job has it, so its name is free.
 const TRIAL_JOB: JobId = JobId(0);
 
-impl Planning<'_> {
+impl Placer<'_> {
     pub(super) async fn try_out_first_jobs(&self, plan: &Plan) -> Result<()> {
         let Some((&first, template)) = plan.layout.chains_in(self.pool).next() else {
             return Ok(());
