@@ -305,7 +305,7 @@ impl Checkup {
             self.warn(
                 "isolation",
                 "the node allows no private network",
-                "use llama.cpp, which needs none, or whole nodes",
+                "use llama.cpp or vLLM, which can listen on a socket",
             );
         }
     }

@@ -185,3 +185,32 @@ fn a_route_that_only_it_has_is_refused_with_its_name_on_another_engine() {
         assert_has(&refusal.to_string(), &[route, "use --engine vllm"]);
     }
 }
+
+#[test]
+fn a_table_names_the_commit_and_the_digest_of_a_hubs_safetensors() {
+    let mut world = with_vllm();
+    let hub = Hub::serving(&mut world);
+    let files = repository(json!({}), Some("{{ messages }}"));
+    hub.repository(
+        "lab/m",
+        &Vec::from_iter(files.iter().map(|(name, bytes)| (*name, &bytes[..]))),
+    );
+    let commit = "c0ffee".repeat(7)[..40].to_owned();
+    hub.put(
+        "/api/models/lab/m/revision/main",
+        json!({ "sha": commit }).to_string(),
+    );
+    world.write("home/in.csv", "text\nsay a\n");
+    world
+        .llmjob("batch in.csv -o out.csv hf:lab/m --engine vllm --on local --prompt {text}")
+        .ok();
+    let about: Value = serde_json::from_str(&world.read("home/out.csv.about.json")).unwrap();
+    assert_eq!(about["answered_by"][0]["revision"], commit);
+    assert!(
+        about["answered_by"][0]["digest"]
+            .as_str()
+            .unwrap()
+            .starts_with("sha256:"),
+        "{about}"
+    );
+}
