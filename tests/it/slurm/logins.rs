@@ -117,7 +117,7 @@ fn an_agent_that_cannot_run_there_is_found_out_before_queueing() {
     world.configure("[profiles.other]\non = 'cluster'\nagent = 'other'");
     world
         .llmjob("serve m.gguf --on other --port auto")
-        .fails(1, &["does not speak protocol 2", "usage: other"]);
+        .fails(1, &["does not speak protocol 3", "usage: other"]);
     world.wrap("uname", "echo Linux ppc64le");
     world
         .llmjob("serve m.gguf --on cluster --port auto")
