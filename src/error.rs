@@ -115,6 +115,11 @@ impl Error {
         self.kind
     }
 
+    /// Whether the target was out of reach, so that nothing has been learnt about what it was asked.
+    pub(crate) fn is_unanswered(&self) -> bool {
+        matches!(self.kind, Kind::Offline | Kind::Unanswered)
+    }
+
     /// What the user can do about it. The hint nearest the root cause is the most specific.
     pub fn hint(&self) -> Option<&str> {
         self.cause

@@ -45,6 +45,8 @@ mod batch;
 #[doc(hidden)]
 pub mod cli;
 mod config;
+mod control;
+mod daemons;
 mod engine;
 mod error;
 mod gateway;
@@ -54,6 +56,8 @@ mod logging;
 mod openai;
 mod os;
 mod provision;
+mod registry;
+mod rpc;
 mod scheduler;
 mod store;
 mod supervisor;
@@ -66,21 +70,24 @@ mod transport;
 mod types;
 
 pub use api::{
-    Batch, Bench, BenchReport, BenchStep, Changes, Check, Checkup, Client, Endpoint, Forward,
-    Inspection, Log, LogEcho, LogReader, ModelSource, OpenBatch, Place, Program, Setting, Site,
-    Spec, Stopped, StoredModel, Unattended, Until, Verdict, dead_end_variables, init,
+    Bench, BenchReport, BenchStep, Changes, Check, Checkup, Client, Endpoint, Inspection, LogEcho,
+    LogReader, ModelSource, Place, Program, Setting, Site, Spec, StoredModel, Verdict,
+    dead_end_variables, init,
 };
 pub use batch::output::Counts as BatchCounts;
 pub use batch::questions::Questions;
+pub use batch::{Batch, OpenBatch};
 pub use config::CatalogueEntry;
+pub use control::{Log, Stopped, Unattended, Until};
+pub use daemons::Forward;
 pub use error::{Error, Result};
 pub use os::signals::Terminations;
 pub use scheduler::Supply;
 pub use store::upkeep::{Presence, Removed};
 pub use types::history::History;
 pub use types::status::{
-    Change, Counts, EndReason, Event, GpuUsage, JobStatus, KeyStatus, ModelStatus, State, Status,
-    Task, Usage,
+    Change, Counts, EndReason, Event, GpuUsage, JobStage, JobStatus, KeyStatus, ModelStatus, State,
+    Status, Task, Usage,
 };
 pub use types::units;
 

@@ -4,9 +4,12 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use super::client::Client;
 use super::flags::Flags;
 use crate::config::{Catalogue, ChangeSet, Config, DesiredState, End, Home, Model};
+use crate::control::calls::{ChangeEndpoint, ReadRecord};
 use crate::error::{Error, Result};
+use crate::types::status::Status;
 use crate::types::units::{Replicas, Span};
 
 /// What to change of a running endpoint. All of it is accepted, or none.
@@ -112,7 +115,7 @@ impl Changes {
         };
         if !self.add.is_empty() {
             let catalogue = Catalogue::load(home, &Config::load(home)?)?;
-            let options = changes.options_over(desired);
+            let options = changes.settings_over(desired)?;
             for text in &self.add {
                 changes.add.push(Model::parse(text, &catalogue, &options)?);
             }
@@ -123,5 +126,25 @@ impl Changes {
         }
         changes.applied_to(desired)?;
         Ok(changes)
+    }
+}
+
+impl Client {
+    /// Changes a running endpoint. It returns once the supervisor has accepted and saved the change, and
+    /// [`wait`](Self::wait) waits for its effect.
+    ///
+    /// # Errors
+    ///
+    /// If the change cannot be met, which leaves everything as it was.
+    pub async fn set(&self, name: &str, changes: Changes) -> Result<Status> {
+        let control = self.control(name)?;
+        let desired = control.call(ReadRecord(name.into())).await?.desired;
+        let changes = changes.resolve(self.home(), &desired)?;
+        control
+            .call_for_status(ChangeEndpoint {
+                name: name.into(),
+                changes,
+            })
+            .await
     }
 }

@@ -12,9 +12,9 @@ use crate::error::Result;
 use crate::logging;
 use crate::os;
 use crate::provision::{self, Provisioner};
+use crate::registry::TargetCache;
 use crate::scheduler::{Offer, Target};
 use crate::store::Progress;
-use crate::supervisor::TargetCache;
 use crate::supervisor::trial::Trial;
 use crate::text::counted;
 use crate::types::status::Event;
@@ -59,7 +59,7 @@ pub struct Checkup {
     /// `None` if it did not answer.
     pub(super) target: Option<Target>,
     pub(super) offer: Option<Offer>,
-    pub(super) machine: Option<provision::Site>,
+    pub(super) machine: Option<provision::HostFacts>,
     /// Each command that was run, and its answer.
     pub(super) log: String,
 }
@@ -174,7 +174,7 @@ impl Checkup {
         }
         let offer = async {
             let offer = connection.scheduler.offer(&site.needs()?).await?;
-            TargetCache::update(&site.client.home, &site.pool.target, |cache| {
+            TargetCache::update(site.client.home(), &site.pool.target, |cache| {
                 cache.form = offer.form.clone()
             })?;
             Ok(offer)
@@ -188,7 +188,7 @@ impl Checkup {
                 "put a `claim` in the profile",
             );
         } else if let Some(store) = self.step("store", site.open_store(&report).await, |store| {
-            store.target.site.store.display().to_string()
+            store.target.host.store.display().to_string()
         }) {
             self.examine_store(store, connection.features.is_scheduled)
                 .await;
@@ -199,7 +199,7 @@ impl Checkup {
     }
 
     async fn examine_store(&mut self, mut store: Provisioner<'_>, is_scheduled: bool) {
-        let machine = store.target.site.clone();
+        let machine = store.target.host.clone();
         match machine.free_space {
             Some(free) if free >= LITTLE_ROOM => {
                 self.pass(
@@ -352,7 +352,7 @@ fn describe_offer(offer: &Offer) -> String {
 async fn describe_engine(store: &mut Provisioner<'_>, vendor: Option<Vendor>) -> Result<String> {
     let hardware = Hardware {
         vendor,
-        cuda: store.target.site.gpus.cuda(),
+        cuda: store.target.host.gpus.cuda(),
     };
     let need = Need {
         engines: Engine::usual(),

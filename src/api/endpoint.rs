@@ -1,26 +1,14 @@
 //! A running endpoint, as the program that supervises it holds it.
 
-use std::sync::{Mutex, mpsc};
-use std::time::Duration;
-
-use futures_util::{Stream, StreamExt};
-use tokio::sync::{broadcast, oneshot, watch};
+use futures_util::Stream;
 
 use super::changes::Changes;
 use super::client::Client;
-use super::contact::Credentials;
-use super::spec::Spec;
 use crate::config::Home;
-use crate::error::{Context, Result};
-use crate::gateway::BatchServer;
-use crate::os::{self, lock};
-use crate::supervisor::{Assignment, EndpointDir, Handle, Supervisor, detached};
-use crate::transport::Prompter;
+use crate::control::{Credentials, ThisMachine};
+use crate::error::Result;
+use crate::supervisor::{Assignment, Handle};
 use crate::types::status::{EndReason, Event, Status};
-
-/// How long a drop waits for the jobs to be released.
-const DROP_TIMEOUT: Duration = Duration::from_secs(15);
-const SUPERVISOR_GONE: &str = "the supervisor stopped unexpectedly";
 
 /// One localhost URL, and the jobs that serve it.
 ///
@@ -31,80 +19,20 @@ const SUPERVISOR_GONE: &str = "the supervisor stopped unexpectedly";
 /// cannot report a failure.
 pub struct Endpoint {
     home: Home,
-    handle: Handle,
-    url: String,
-    /// Has been subscribed since the start, so that the first listener misses nothing.
-    first_events: Mutex<Option<broadcast::Receiver<Event>>>,
-    outcome: watch::Receiver<Option<Result<EndReason>>>,
-    /// Disconnects when the thread has finished.
-    finished: Mutex<mpsc::Receiver<()>>,
+    pub(super) handle: Handle,
 }
 
 impl Endpoint {
-    /// Takes the port and starts getting a job. Clients can connect at once: their requests are held until it serves.
-    ///
-    /// If an endpoint with the same name and spec has lost its supervisor, it is adopted.
-    ///
-    /// # Errors
-    ///
-    /// If the spec is wrong, or the name or port is taken. Later failures come from [`ready`](Self::ready) and
-    /// [`wait`](Self::wait).
-    pub async fn start(spec: Spec) -> Result<Self> {
-        Client::new()?.start(&spec).await
-    }
-
-    /// Adopts an endpoint that has lost its supervisor, on the port that it had.
-    ///
-    /// # Errors
-    ///
-    /// If there is no such endpoint, it has a supervisor, or its port is taken.
-    pub async fn attach(name: &str) -> Result<Self> {
-        Client::new()?.attach(name, None).await
-    }
-
-    pub(super) async fn launch(
-        home: Home,
-        assignment: Assignment,
-        prompter: Prompter,
-    ) -> Result<Self> {
-        crate::link::tls::install_provider();
-        // A detached endpoint may have ended since it was last looked at, and then its name is free.
-        if let Assignment::Serve { desired, .. } = &assignment {
-            let folder = EndpointDir::of(&home, &desired.name)?;
-            if let Some(record) = folder.read()? {
-                detached::refresh(&folder, record).await;
-            }
-        }
-        let (started, start) = oneshot::channel();
-        let (ended, outcome) = watch::channel(None);
-        let (running, finished) = mpsc::channel();
-        let its_home = home.clone();
-        let thread = move || {
-            let _running = running;
-            ended.send_replace(supervise(its_home, assignment, prompter, started));
-        };
-        std::thread::Builder::new()
-            .name("llmjob".into())
-            .spawn(thread)
-            .context("cannot start the supervisor's thread")?;
-
-        let mut handle: Handle = start.await.context(SUPERVISOR_GONE)??;
-        let url = handle.status.borrow().url.clone();
-        let later_events = handle.events.resubscribe();
-        let first_events = Mutex::new(Some(std::mem::replace(&mut handle.events, later_events)));
+    pub(super) async fn launch(here: ThisMachine, assignment: Assignment) -> Result<Self> {
         Ok(Self {
-            home,
-            handle,
-            url,
-            first_events,
-            outcome,
-            finished: finished.into(),
+            handle: Handle::launch(here.home.clone(), assignment, here.prompter).await?,
+            home: here.home,
         })
     }
 
     /// The base URL for OpenAI clients, such as `http://127.0.0.1:11434/v1`.
     pub fn url(&self) -> &str {
-        &self.url
+        &self.handle.url
     }
 
     /// The key that other users need. On loopback, the owner needs none.
@@ -114,16 +42,13 @@ impl Endpoint {
 
     /// How things stand now.
     pub fn status(&self) -> Status {
-        self.handle.status.borrow().clone()
+        self.handle.status()
     }
 
     /// What happens to the endpoint, until it ends. The first stream starts from the beginning, and later ones from
     /// now. A listener that falls a thousand events behind skips some.
     pub fn events(&self) -> impl Stream<Item = Event> + Send + Unpin + 'static {
-        let events = lock(&self.first_events)
-            .take()
-            .unwrap_or_else(|| self.handle.events.resubscribe());
-        Box::pin(futures_util::stream::unfold(events, next_event).fuse())
+        self.handle.events()
     }
 
     /// Waits until every model has a replica that serves, or the endpoint is idle and would get one on demand. After a
@@ -133,8 +58,7 @@ impl Endpoint {
     ///
     /// If the endpoint ends first.
     pub async fn ready(&self) -> Result<()> {
-        let mut status = self.handle.status.clone();
-        if status.wait_for(Status::is_ready).await.is_ok() {
+        if self.handle.becomes_ready().await {
             return Ok(());
         }
         self.wait().await?;
@@ -159,13 +83,7 @@ impl Endpoint {
     ///
     /// If it failed, was preempted or was abandoned; or if its jobs cannot be confirmed gone.
     pub async fn wait(&self) -> Result<EndReason> {
-        let mut outcome = self.outcome.clone();
-        let outcome = outcome
-            .wait_for(Option::is_some)
-            .await
-            .ok()
-            .and_then(|outcome| outcome.clone());
-        outcome.context(SUPERVISOR_GONE)?
+        self.handle.wait().await
     }
 
     /// Refuses new requests, finishes those in flight, cancels every job, and confirms that they are gone.
@@ -188,10 +106,6 @@ impl Endpoint {
         self.handle.force_stop();
     }
 
-    pub(super) fn batch_server(&self) -> BatchServer {
-        BatchServer::for_owner(self.handle.gateway.clone())
-    }
-
     pub(super) fn credentials(&self) -> Credentials {
         Credentials {
             api_key: self.handle.api_key.clone(),
@@ -200,58 +114,10 @@ impl Endpoint {
     }
 }
 
-/// The supervisor's thread. `None` if it never got as far as running.
-fn supervise(
-    home: Home,
-    assignment: Assignment,
-    prompter: Prompter,
-    started: oneshot::Sender<Result<Handle>>,
-) -> Option<Result<EndReason>> {
-    let claim = || {
-        let runtime = os::runtime()?;
-        let _in_runtime = runtime.enter();
-        let (supervisor, handle) = Supervisor::new(home, assignment, prompter)?;
-        Ok((runtime, supervisor, handle))
-    };
-    let (runtime, supervisor, handle) = match claim() {
-        Ok(claimed) => claimed,
-        Err(error) => {
-            started.send(Err(error)).ok();
-            return None;
-        }
-    };
-    // Nobody waits for an endpoint whose start was abandoned.
-    if let Err(Ok(handle)) = started.send(Ok(handle)) {
-        handle.force_stop();
-    }
-    let outcome = runtime.block_on(supervisor.run());
-    runtime.shutdown_timeout(Duration::from_secs(1));
-    Some(outcome)
-}
-
-async fn next_event(
-    mut events: broadcast::Receiver<Event>,
-) -> Option<(Event, broadcast::Receiver<Event>)> {
-    loop {
-        match events.recv().await {
-            Ok(event) => return Some((event, events)),
-            Err(broadcast::error::RecvError::Lagged(_)) => {}
-            Err(broadcast::error::RecvError::Closed) => return None,
-        }
-    }
-}
-
-impl Drop for Endpoint {
-    fn drop(&mut self) {
-        self.force_stop();
-        lock(&self.finished).recv_timeout(DROP_TIMEOUT).ok();
-    }
-}
-
 impl std::fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Endpoint")
-            .field("url", &self.url)
+            .field("url", &self.handle.url)
             .finish_non_exhaustive()
     }
 }

@@ -1,50 +1,43 @@
 //! The public API. Whatever a command does, a program can do through this.
+//!
+//! It is a facade. Commands on an endpoint are calls of [`crate::control`].
 
-mod background;
 mod batch;
 mod bench;
 mod changes;
 mod client;
-mod contact;
-mod detach;
 mod doctor;
-mod elsewhere;
 mod endpoint;
 mod flags;
+mod forward;
 mod keys;
-mod listing;
-
-mod inspection;
 mod logs;
 mod models;
 mod profile;
 mod program;
-mod remote;
 mod report;
 mod roles;
+mod serve;
 mod site;
 mod spec;
+mod status;
 mod stop;
 mod variables;
 mod weights;
 
-pub use self::batch::{Batch, OpenBatch};
 pub use self::bench::{Bench, BenchReport, BenchStep};
 pub use self::changes::Changes;
 pub use self::client::Client;
-pub use self::detach::Until;
 pub use self::doctor::{Check, Checkup, Verdict};
-pub use self::elsewhere::{Forward, Unattended};
 pub use self::endpoint::Endpoint;
 pub use self::flags::option_groups;
-pub use self::inspection::{Inspection, Setting};
-pub use self::logs::{Log, LogEcho, LogReader};
+pub use self::logs::{LogEcho, LogReader};
 pub use self::models::{ModelSource, StoredModel};
 pub use self::program::Program;
 pub use self::roles::init;
 pub use self::site::{Place, Site};
 pub use self::spec::Spec;
-pub use self::stop::Stopped;
+pub use self::status::{Inspection, Setting};
 pub use self::variables::dead_end_variables;
 
 #[cfg(test)]
@@ -52,9 +45,10 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+    use crate::batch::Batch;
     use crate::config::{DesiredState, Home};
+    use crate::control::Log;
     use crate::scheduler::Target;
-    use crate::types::options::Options;
 
     /// It only has to compile: programs spawn these on runtimes with several threads.
     #[expect(dead_code)]
@@ -85,7 +79,7 @@ mod tests {
             config: "/none".into(),
             state: "/none".into(),
         };
-        let desired = DesiredState::new("m".into(), Target::LOCAL, Vec::new(), &Options::default());
+        let desired = DesiredState::empty("m".into(), Target::LOCAL);
         let error = Changes::new()
             .extend(Duration::MAX)
             .resolve(&home, &desired)

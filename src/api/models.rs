@@ -8,14 +8,13 @@ use serde::Serialize;
 
 use super::client::Client;
 use super::site::Site;
-use crate::config::{Catalogue, CatalogueEntry, Config, Model};
+use crate::config::{Catalogue, CatalogueEntry, Config, Model, Settings};
 use crate::error::{Context, Error, Hint, Result};
-use crate::provision::{Provisioner, StoreRequest};
+use crate::provision::{Provisioner, calls};
+use crate::registry::{Record, endpoints, store};
 use crate::store::upkeep::{Listing, ModelUse, Presence, Removed};
 use crate::store::{BareWord, Progress, Reporter, Stored};
-use crate::supervisor::{EndpointDir, Record, store};
 use crate::types::Reference;
-use crate::types::options::Options;
 
 /// Where a model comes from, once the catalogue has had its say. It is shown as it can be written.
 #[derive(Clone, Debug)]
@@ -60,7 +59,7 @@ pub struct StoredModel {
 
 impl Client {
     fn load_catalogue(&self) -> Result<Catalogue> {
-        Catalogue::load(&self.home, &Config::load(&self.home)?)
+        Catalogue::load(self.home(), &Config::load(self.home())?)
     }
 
     /// The models that are known by name.
@@ -93,7 +92,7 @@ impl Client {
             reference,
             bare_words,
             ..
-        } = Model::parse(model, &self.load_catalogue()?, &Options::default())?;
+        } = Model::parse(model, &self.load_catalogue()?, &Settings::default())?;
         Ok(ModelSource {
             bare_words,
             reference: reference.context(format!("{model} has no weights to store"))?,
@@ -107,7 +106,7 @@ impl Site {
     }
 
     pub(super) async fn open_store<'a>(&self, report: Reporter<'a>) -> Result<Provisioner<'a>> {
-        store::open(&self.client.home, &self.pool, &self.connection, report).await
+        store::open(self.client.home(), &self.pool, &self.connection, report).await
     }
 
     /// The folder in which models are kept.
@@ -116,7 +115,7 @@ impl Site {
     ///
     /// If the store cannot be opened.
     pub async fn store_path(&self) -> Result<PathBuf> {
-        Ok(self.open_store(&self.reporter()).await?.target.site.store)
+        Ok(self.open_store(&self.reporter()).await?.target.host.store)
     }
 
     /// Where a model's weights are.
@@ -127,9 +126,7 @@ impl Site {
     pub async fn model_path(&self, model: &ModelSource) -> Result<PathBuf> {
         let report = self.reporter();
         let mut store = self.open_store(&report).await?;
-        let stored: Option<Stored> = store
-            .ask(StoreRequest::Locate(model.reference.clone()))
-            .await?;
+        let stored: Option<Stored> = store.call(calls::Locate(model.reference.clone())).await?;
         let stored = stored.context(format!("{model} is not on {}", self.target()));
         Ok(stored.hint("get it with `llmjob models pull`")?.path())
     }
@@ -143,7 +140,7 @@ impl Site {
         let catalogue = self.client.load_catalogue()?;
         let report = self.reporter();
         let mut store = self.open_store(&report).await?;
-        let listings: Vec<Listing> = store.ask(StoreRequest::List(self.uses(&store))).await?;
+        let listings: Vec<Listing> = store.call(calls::ListModels(self.uses(&store))).await?;
         let describe = |Listing {
                             reference,
                             state,
@@ -186,7 +183,7 @@ impl Site {
         {
             store.check_names(bare_words).await?;
             let found = store.find(reference).await?;
-            store::remember(&self.client.home, &self.pool.target, &store)?;
+            store::remember(self.client.home(), &self.pool.target, &store)?;
             paths.push(store.obtain(reference, found).await?.path());
         }
         Ok(paths)
@@ -205,7 +202,7 @@ impl Site {
             let if_here = Error::usage("push copies to another machine")
                 .with_hint("add --on TARGET; a file here is served where it is");
             let found = store.find_here(reference, if_here).await?;
-            store::remember(&self.client.home, &self.pool.target, &store)?;
+            store::remember(self.client.home(), &self.pool.target, &store)?;
             paths.push(store.obtain(reference, found).await?.path());
         }
         Ok(paths)
@@ -222,7 +219,7 @@ impl Site {
         let mut all = Removed::default();
         for ModelSource { reference, .. } in models {
             let removed: Removed = store
-                .ask(StoreRequest::Remove(reference.clone(), self.uses(&store)))
+                .call(calls::RemoveModel(reference.clone(), self.uses(&store)))
                 .await?;
             all.models.extend(removed.models);
             all.bytes += removed.bytes;
@@ -238,9 +235,7 @@ impl Site {
     pub async fn prune(&self, unused: Option<Duration>) -> Result<Removed> {
         let report = self.reporter();
         let mut store = self.open_store(&report).await?;
-        store
-            .ask(StoreRequest::Prune(unused, self.uses(&store)))
-            .await
+        store.call(calls::Prune(unused, self.uses(&store))).await
     }
 
     /// The models of this machine's endpoints that may use the store. One target can go by several names.
@@ -253,15 +248,12 @@ impl Site {
             let is_scratch = self.connection.features.store.is_scratch();
             record.desired.is_on(&self.pool.target)
                 || pools.any(|pool| {
-                    pool.store == store.target.site.store
+                    pool.store == store.target.host.store
                         && pool.features.store.is_scratch() == is_scratch
                 })
         };
-        let records = EndpointDir::all(&self.client.home)
-            .into_iter()
-            .map(|(_, record)| record);
-        records
-            .filter(|record| !record.has_ended() && shares_store(record))
+        endpoints::live(self.client.home())
+            .filter(shares_store)
             .flat_map(|record| record.desired.uses())
             .collect()
     }

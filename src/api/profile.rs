@@ -13,7 +13,7 @@ use crate::types::slug;
 impl Client {
     /// The file that holds the profiles.
     pub fn config_path(&self) -> PathBuf {
-        self.home.config.join("config.toml")
+        self.home().config.join("config.toml")
     }
 
     /// Adds a commented profile to the configuration, and returns its name. The first becomes the default.
@@ -29,7 +29,7 @@ impl Client {
         let target = target.hint("its fix is above")?;
         let name = slug(name.unwrap_or(usual_name(target)), "-_");
         let path = self.config_path();
-        if Config::load(&self.home)?.profiles.contains_key(&name) {
+        if Config::load(self.home())?.profiles.contains_key(&name) {
             let error = Error::new(format!("{} has a profile {name} already", path.display()));
             return Err(error.with_hint("edit it, or give another --name"));
         }
@@ -44,7 +44,7 @@ impl Client {
             profile(target, checkup)
         );
         config::parse_toml::<toml::Table>(&text, &path).hint("add the profile by hand")?;
-        files::private_folder(&self.home.config)?;
+        files::private_folder(&self.home().config)?;
         // The file may be a link into the user's dotfiles.
         files::replace(
             &path.canonicalize().unwrap_or(path),

@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use super::client::Client;
 use super::doctor::Checkup;
-use crate::supervisor::EndpointDir;
+use crate::registry::endpoints;
 use crate::text::{last_lines, printable};
 
 const ENDPOINTS_SHOWN: usize = 3;
@@ -32,7 +32,7 @@ impl Client {
         section("checks", &checks.collect::<String>());
         section("what was run, and the answers", &checkup.log);
 
-        let mut endpoints = EndpointDir::all(&self.home);
+        let mut endpoints = endpoints::readable(self.home());
         endpoints.retain(|(_, record)| {
             checkup
                 .target

@@ -4,11 +4,13 @@ use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
+use crate::config::Home;
+use crate::control::{self, ThisMachine};
 use crate::error::{Context, Result};
 use crate::os::role::{self, Role};
 use crate::os::sockets::{self, Address};
 use crate::os::{self, network, process_tree};
-use crate::{agent, provision, transport, types};
+use crate::{agent, daemons, provision, transport, types};
 
 /// Engines that are told to stop must be gone well within a scheduler's own grace, which can be 5 seconds.
 const ENGINE_GRACE: Duration = Duration::from_secs(2);
@@ -53,10 +55,12 @@ fn play(name: &str, arguments: &[String]) -> Result<u8> {
         match role {
             Role::Hello => writeln!(std::io::stdout(), "{}", types::greeting())
                 .context("cannot write to stdout")?,
-            Role::Supervisor => super::background::work().await?,
-            Role::Control => super::elsewhere::answer(sockets::stdio()).await?,
+            Role::Supervisor => daemons::run(sockets::stdio()).await?,
+            Role::Control => control::serve(ThisMachine::new(Home::find()?), sockets::stdio())
+                .await
+                .unwrap_or_default(),
             Role::Relay => transport::relay::serve(sockets::stdio()).await,
-            Role::Store => provision::serve(sockets::stdio()).await,
+            Role::Store => provision::serve(sockets::stdio()).await.unwrap_or_default(),
             Role::Job => {
                 return agent::reaper::run(first.as_ref(), rest.first().map(Path::new)).await;
             }

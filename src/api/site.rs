@@ -1,15 +1,18 @@
 //! A target that has been reached, for work that starts no endpoint.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use super::client::Client;
 use super::flags::Flags;
-use crate::config::{self, Config, Located, PoolSpec};
+use crate::config::{Config, PoolSpec};
 use crate::error::Result;
 use crate::gpu::Device;
 use crate::provision::StoreClient;
+use crate::registry::layout::endpoint_of;
+use crate::registry::{TargetCache, release};
 use crate::scheduler::{Connection, Needs, Supply};
-use crate::supervisor::{TargetCache, endpoint_of, release};
 use crate::types::status::{Event, JobStatus, State, Status};
 use crate::types::units::Size;
 use crate::types::{JobRef, StoreSettings};
@@ -54,27 +57,20 @@ impl Client {
     ///
     /// If the place or the configuration is wrong, or the target does not answer.
     pub async fn reach(&self, place: &Place) -> Result<Site> {
-        self.connect(self.locate(&Config::load(&self.home)?, place)?)
+        self.connect(self.locate(&Config::load(self.home())?, place)?)
             .await
     }
 
     pub(super) fn locate(&self, config: &Config, place: &Place) -> Result<PoolSpec> {
-        let Located {
-            target,
-            options,
-            warnings,
-        } = config::locate(config, place.flags.checked()?)?;
+        let (pool, warnings) = PoolSpec::locate(config, place.flags.checked()?)?;
         for warning in warnings {
             self.tell(Event::Warning(warning));
         }
-        Ok(PoolSpec { target, options })
+        Ok(pool)
     }
 
     pub(super) async fn connect(&self, pool: PoolSpec) -> Result<Site> {
-        let connection = pool
-            .target
-            .connect(&pool.options, self.prompter.clone())
-            .await?;
+        let connection = pool.connect(self.machines.here.prompter.clone()).await?;
         Ok(Site {
             client: self.clone(),
             pool,
@@ -99,9 +95,9 @@ impl Site {
             return Ok(supplies);
         }
         let stream = self.connection.transport.open_store().await?;
-        let machine = StoreClient::begin(stream, &StoreSettings::default(), &[])
+        let machine = StoreClient::open(stream, &StoreSettings::default(), &[])
             .await?
-            .site;
+            .host;
         let supply = |device: &Device| Supply {
             pool: format!("{} GPU {}", machine.hostname, device.id),
             free: device.is_mostly_free().map(u32::from),
@@ -113,6 +109,33 @@ impl Site {
             ..Supply::default()
         };
         Ok(machine.gpus.devices.iter().map(supply).collect())
+    }
+
+    /// Every endpoint on this target: those that this machine supervises, those that its login node does, and the
+    /// [`orphans`](Self::orphans) that belong to neither.
+    ///
+    /// # Errors
+    ///
+    /// If the scheduler does not answer.
+    pub async fn endpoints(&self, with_ended: bool) -> Result<Vec<Status>> {
+        // A job is on record before it is submitted, so in this order no new one is taken for an orphan.
+        let mut orphans = self.orphans().await?;
+        let login_node = self.connection.transport.login_host();
+        let mut statuses = self
+            .client
+            .machines
+            .list_on(&self.pool.target, login_node, with_ended)
+            .await;
+        let live = statuses
+            .iter()
+            .filter(|status| status.state != State::Ended);
+        let known: BTreeSet<_> = live
+            .flat_map(|status| &status.jobs)
+            .map(|job| &job.name)
+            .collect();
+        orphans.retain(|orphan| orphan.jobs.iter().all(|job| !known.contains(&job.name)));
+        statuses.extend(orphans);
+        Ok(statuses)
     }
 
     /// This user's jobs there that belong to none of this machine's endpoints, each as a detached endpoint.
@@ -134,20 +157,19 @@ impl Site {
             jobs: vec![JobStatus {
                 id: job.id,
                 name: job.name,
-                state: "unknown".into(),
                 ..JobStatus::default()
             }],
             ..Status::default()
         };
-        let jobs = release::orphans(&self.client.home, &*self.connection.scheduler).await?;
+        let jobs = release::orphans(self.client.home(), &*self.connection.scheduler).await?;
         Ok(jobs.into_iter().map(describe).collect())
     }
 
     /// Those of a job with this site's options, in the form that it last accepted.
     pub(super) fn needs(&self) -> Result<Needs> {
         Ok(Needs {
-            form: TargetCache::load(&self.client.home, &self.pool.target)?.form,
-            ..Needs::of(&self.pool.options)
+            form: TargetCache::load(self.client.home(), &self.pool.target)?.form,
+            ..Needs::of(&self.pool.options.lifetime, &self.pool.options.resources)
         })
     }
 

@@ -8,13 +8,13 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::flags::Flags;
-use crate::config::{self, Catalogue, Config, DesiredState, Home, Located, PoolSpec, Supervision};
+use crate::config::{self, DefaultPort, DesiredState, Home, PoolSpec, Supervision};
+use crate::control::path_digest;
 use crate::error::Result;
 use crate::os::{self, cluster_node};
-use crate::store::Digest;
-use crate::supervisor::{self, Assignment, EndpointDir, Pointer};
+use crate::registry::endpoints::{is_name_taken, latest_start};
+use crate::supervisor::{self, Assignment};
 use crate::transport::Prompter;
-use crate::types::options::{EndpointOptions, Options};
 use crate::types::slug;
 use crate::types::status::Event;
 use crate::types::units::{Replicas, Size, Span};
@@ -318,37 +318,25 @@ impl Spec {
     /// Applies the configuration, and checks all that can be checked without the target.
     pub(super) fn resolve(&self, home: &Home) -> Result<Resolved> {
         let flags = self.flags.checked()?;
-        let config = Config::load(home)?;
-        let Located {
-            target,
-            mut options,
-            mut warnings,
-        } = config::locate(&config, flags)?;
-        if !matches!(self.audience, Audience::Anyone) {
-            use_any_port(&mut options);
-        }
-        let catalogue = Catalogue::load(home, &config)?;
-        let resolve = |target, options| {
-            DesiredState::resolve(&self.models, target, options, flags, &catalogue)
+        let port = match self.audience {
+            Audience::Anyone => DefaultPort::Usual,
+            Audience::OneProgram | Audience::OneBatch(_) => DefaultPort::Any,
         };
-        let others = config::locate_others(&config, flags, &options)?;
-        let mut desired = resolve(target, &options)?;
-        for other in &others {
-            desired.add_pool_of(resolve(other.target.clone(), &other.options)?)?;
-            warnings.extend(other.warnings.iter().cloned());
-        }
-        if flags.alone().value("name").is_none()
+        let resolution = config::resolve(home, &self.models, flags, port)?;
+        let mut desired = resolution.desired;
+        if !flags.has("name")
             && let Some(suffix) = self.suffix(home, &desired.name)?
         {
             let stem = desired.name.get(..MAX_STEM_LENGTH).unwrap_or(&desired.name);
             desired.name = format!("{}-{suffix}", slug(stem, "._-"));
         }
 
-        let is_named = options.value("name").is_some();
-        let inherits_since = is_named.then(|| latest_start(home, &desired.name));
+        let inherits_since = resolution
+            .is_named
+            .then(|| latest_start(home, &desired.name));
         Ok(Resolved {
             desired,
-            warnings,
+            warnings: resolution.warnings,
             inherits_since,
         })
     }
@@ -356,7 +344,7 @@ impl Spec {
     /// Its name comes from its output alone, so that the same command finds it from anywhere, and another model's too.
     pub(super) fn resolve_unattended_batch(&self, home: &Home, output: &Path) -> Result<Resolved> {
         let mut resolved = self.clone().private().resolve(home)?;
-        if self.flags.checked()?.alone().value("name").is_none() {
+        if !self.flags.checked()?.has("name") {
             resolved.desired.name = format!("batch-{}", fingerprint(output));
         }
         Ok(resolved)
@@ -364,67 +352,17 @@ impl Spec {
 
     /// What sets a private endpoint's name apart from others.
     fn suffix(&self, home: &Home, name: &str) -> Result<Option<String>> {
-        let is_taken = || {
-            let is_here = EndpointDir::of(home, name)?
-                .read()?
-                .is_some_and(|record| !record.has_ended());
-            Ok(is_here || Pointer::read(home, name)?.is_some_and(|pointer| !pointer.has_ended()))
-        };
         match &self.audience {
             Audience::Anyone => Ok(None),
             // The tasks of a job array start at the same moment, on different nodes.
             _ if cluster_node::is_in_job() => os::random_hex(3).map(Some),
             Audience::OneBatch(output) => Ok(Some(fingerprint(output))),
-            Audience::OneProgram if is_taken()? => os::random_hex(3).map(Some),
+            Audience::OneProgram if is_name_taken(home, name)? => os::random_hex(3).map(Some),
             Audience::OneProgram => Ok(None),
         }
     }
 }
 
-/// When the latest endpoint of this name that this machine knows of was started, here or on a login node.
-fn latest_start(home: &Home, name: &str) -> Timestamp {
-    let here = EndpointDir::of(home, name)
-        .and_then(|folder| folder.record())
-        .ok()
-        .map(|record| record.status);
-    let pointers = Pointer::read(home, name)
-        .ok()
-        .flatten()
-        .into_iter()
-        .chain(Pointer::archived(home));
-    let elsewhere = pointers
-        .filter(|pointer| pointer.name() == name)
-        .map(|pointer| pointer.last.status);
-    let starts = here
-        .into_iter()
-        .chain(elsewhere)
-        .filter_map(|status| Some(status.history.first()?.at));
-    starts.max().unwrap_or_default()
-}
-
-fn use_any_port(options: &mut Options) {
-    if let Some(key) = EndpointOptions::GROUP
-        .find("port")
-        .filter(|key| options.value(key.name).is_none())
-    {
-        options.apply(key, "auto".into());
-    }
-}
-
 fn fingerprint(path: &Path) -> String {
     path_digest(path).hex()[..6].into()
-}
-
-/// It is the same before the file exists.
-pub(super) fn path_digest(path: &Path) -> Digest {
-    let in_its_folder = || {
-        let path = std::path::absolute(path).ok()?;
-        Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
-    };
-    let path = path
-        .canonicalize()
-        .ok()
-        .or_else(in_its_folder)
-        .unwrap_or(path.into());
-    Digest::of(path.as_os_str().as_encoded_bytes())
 }

@@ -1,6 +1,8 @@
 //! The environment variables that point clients at an endpoint.
 
-use super::contact::Credentials;
+use super::client::Client;
+use crate::control::Credentials;
+use crate::error::Result;
 use crate::os;
 
 /// Where OpenSSL, Go and httpx, then `requests`, curl and Node look for the certificates that they trust.
@@ -13,6 +15,18 @@ const TRUST_VARIABLES: [&str; 4] = [
 
 /// Only root could listen on this port.
 const DEAD_URL: &str = "http://127.0.0.1:1/v1";
+
+impl Client {
+    /// The variables that point OpenAI clients at an endpoint, its key among them.
+    ///
+    /// # Errors
+    ///
+    /// If nothing answers at its URL.
+    pub fn variables(&self, name: &str) -> Result<Vec<(&'static str, String)>> {
+        let contact = self.control(name)?.contact()?;
+        Ok(for_endpoint(&contact.status.url, &contact.credentials))
+    }
+}
 
 /// The variables for clients whose endpoint cannot be had. Their requests then fail, where they would otherwise go to
 /// a hosted service.

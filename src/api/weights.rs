@@ -1,14 +1,13 @@
 //! Making sure that a batch's earlier results are from the weights that its models have now, without starting a job.
 
-use super::batch::OpenBatch;
 use super::client::Client;
 use super::spec::Spec;
-use crate::batch::Origin;
+use crate::batch::{OpenBatch, Origin};
 use crate::config::{Model, PoolSpec};
 use crate::error::Result;
-use crate::provision::{Provisioner, StoreRequest};
-use crate::store::{Digest, Progress};
-use crate::supervisor::store;
+use crate::provision::{Provisioner, calls};
+use crate::registry::store;
+use crate::store::Progress;
 use crate::types::Reference;
 use crate::types::status::Status;
 
@@ -20,7 +19,7 @@ impl OpenBatch {
     ///
     /// If they have changed, or the target cannot be reached.
     pub async fn check_weights(&mut self, client: &Client, spec: &Spec) -> Result<()> {
-        let desired = spec.resolve(&client.home)?.desired;
+        let desired = spec.resolve(client.home())?.desired;
         let is_path = |reference: &Reference| matches!(reference, Reference::Path(_));
         let is_in_doubt = |model: &&Model| {
             model.references().any(is_path)
@@ -43,15 +42,14 @@ impl OpenBatch {
         models: &[&Model],
     ) -> Result<()> {
         let connection = pool
-            .target
-            .connect(&pool.options, client.prompter_for(spec))
+            .connect(client.machines_for(spec).here.prompter)
             .await?;
         if connection.features.store.is_scratch() {
             return Ok(());
         }
         let report = |progress: Progress| client.tell(progress.into());
         let check = async {
-            let mut store = store::open(&client.home, pool, &connection, &report).await?;
+            let mut store = store::open(client.home(), pool, &connection, &report).await?;
             for model in models {
                 self.check_model(model, &mut store).await?;
             }
@@ -68,7 +66,7 @@ impl OpenBatch {
         if let Some(reference @ Reference::Path(_)) = &model.reference
             && let Some(files) = store.locate(reference).await?
         {
-            base.stamp = Some(store.ask(StoreRequest::Stamp(files.clone())).await?);
+            base.stamp = Some(store.call(calls::StampOf(files.clone())).await?);
             let origin_as = |name: &str| Origin {
                 model: Some(name.into()),
                 ..base.clone()
@@ -80,12 +78,7 @@ impl OpenBatch {
                 (store.report)(Progress::step(format!(
                     "hashing {reference}, to compare it with the earlier answers"
                 )));
-                base.digest = Some(
-                    store
-                        .ask::<Digest>(StoreRequest::Hash(files))
-                        .await?
-                        .to_string(),
-                );
+                base.digest = Some(store.call(calls::HashWeights(files)).await?.to_string());
             }
         }
         if self.output.has_answers_from(&model.name) {
@@ -103,7 +96,7 @@ impl OpenBatch {
                 ..base.clone()
             };
             if let Some(files) = store.locate(&adapter.reference).await? {
-                origin.adapter_stamp = Some(store.ask(StoreRequest::Stamp(files)).await?);
+                origin.adapter_stamp = Some(store.call(calls::StampOf(files)).await?);
             }
             self.output.check_weights(&origin)?;
         }
@@ -112,7 +105,7 @@ impl OpenBatch {
 
     /// The same for an endpoint that runs. Weights that it is still hashing are checked at their first answer.
     pub(super) fn check_served_weights(&mut self, status: &Status) -> Result<()> {
-        let is_complete = self.counts().done() >= self.counts().total;
+        let is_complete = self.missing() == 0;
         for model in &status.models {
             for name in model
                 .names()

@@ -9,10 +9,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::about::{self, Answerers};
-use super::answers::{Verdict, body_of};
 use super::input_table::InputTable;
 use super::origin::Origin;
 use super::output::Job;
+use super::verdict::{Verdict, body_of};
 use crate::error::{Context, Error, Hint, Kind, Result};
 use crate::os::draft::Draft;
 use crate::os::files;

@@ -8,10 +8,10 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::Model;
-use super::answers::Verdict;
-use super::input::{Item, Key};
+use super::item::{Item, Key};
+use super::model::Model;
 use super::origin::Origin;
+use super::verdict::Verdict;
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::files;
 use crate::table::records::Records;

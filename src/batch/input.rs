@@ -1,35 +1,15 @@
-//! A batch's input: JSON objects in OpenAI's batch format, or plain ones with a `prompt`, `messages` or `input`.
+//! A batch's input as a sequence of requests, whatever its source.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::BufReader;
-use std::path::{Path, PathBuf};
-
-use serde_json::{Value, json};
-
-use super::input_table::InputTable;
-use super::mistakes::{self, FORMAT_HINT};
-use super::origin::Origin;
-use super::providers;
-use crate::error::{Context, Error, Hint, Kind, Result};
-use crate::openai::{self, Fields};
-use crate::store::Digest;
-use crate::table::Rows;
-use crate::table::records::Records;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-const MAX_LINE_LENGTH: usize = 64 << 20;
-pub(super) const CHAT: &str = "/v1/chat/completions";
-pub(super) const EMBEDDINGS: &str = "/v1/embeddings";
-const NUMBERS: [&str; 6] = [
-    "max_tokens",
-    "max_completion_tokens",
-    "n",
-    "seed",
-    "temperature",
-    "top_p",
-];
+use super::input_table::InputTable;
+use super::item::{Item, Key};
+use super::lines::Lines;
+use super::mistakes::FORMAT_HINT;
+use crate::error::{Error, Kind, Result};
+use crate::table::Rows;
 
 /// Where a batch's requests come from.
 #[derive(Clone)]
@@ -59,90 +39,6 @@ impl Input {
             Self::Lines { .. } => None,
             Self::Table(input_table) => Some(input_table),
         }
-    }
-}
-
-pub(crate) struct Item {
-    pub custom_id: String,
-    pub url: String,
-    pub body: Fields,
-    pub(super) is_row: bool,
-    /// Why it gets an error without being asked.
-    pub(super) refusal: Option<&'static str>,
-}
-
-impl Item {
-    pub fn model(&self) -> Option<String> {
-        self.body.get("model")
-    }
-
-    pub(super) fn fall_back_on(&mut self, model: &str) {
-        if self.model().is_none() {
-            self.body.set("model", &model);
-        }
-    }
-
-    /// Its fingerprint, as a result records it.
-    pub(super) fn request_id(&self) -> String {
-        format!("{:016x}", self.fingerprint())
-    }
-
-    /// The limit that a table's rows are given.
-    pub(super) fn max_tokens(&self) -> Option<u64> {
-        self.body.get("max_tokens").filter(|_| self.is_row)
-    }
-
-    /// Whether a result is for this request, or for the same with another limit of tokens.
-    pub(super) fn is_answered_by(&self, origin: &Origin) -> bool {
-        let is_recorded = |fingerprint: u64| origin.request == Some(format!("{fingerprint:016x}"));
-        is_recorded(self.fingerprint()) || is_recorded(self.fingerprint_under(origin.max_tokens))
-    }
-
-    pub(super) fn fingerprint_under(&self, max_tokens: Option<u64>) -> u64 {
-        let mut body = self.body.clone();
-        match max_tokens {
-            Some(limit) => body.set("max_tokens", &limit),
-            None => body.remove("max_tokens"),
-        }
-        Self {
-            body,
-            url: self.url.clone(),
-            custom_id: String::new(),
-            ..*self
-        }
-        .fingerprint()
-    }
-
-    /// Stands for what is asked, whatever its spacing or the order of its keys. The model is recorded beside it.
-    pub(super) fn fingerprint(&self) -> u64 {
-        let value = |name: &str| {
-            self.body
-                .get(name)
-                .unwrap_or_else(|| json!(self.body.raw(name)))
-        };
-        let asked = self
-            .body
-            .names()
-            .filter(|name| *name != "model")
-            .map(|name| (name.to_owned(), value(name)));
-        let mut request = json!([self.url, Value::Object(asked.collect())]);
-        request.sort_all_objects();
-        u64::from_str_radix(&Digest::of(request.to_string()).hex()[..16], 16).unwrap_or_default()
-    }
-}
-
-/// Stands for a `custom_id`, so that a million of them take little memory.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Key([u64; 2]);
-
-impl Key {
-    pub fn of(custom_id: &str) -> Self {
-        let half = |salt: u8| {
-            let mut hasher = DefaultHasher::new();
-            (salt, custom_id).hash(&mut hasher);
-            hasher.finish()
-        };
-        Self([half(0), half(1)])
     }
 }
 
@@ -204,200 +100,6 @@ impl Iterator for Items {
     }
 }
 
-pub(super) struct Lines {
-    path: PathBuf,
-    model: Option<String>,
-    records: Records<BufReader<File>>,
-    /// Where the latest item starts.
-    line: u64,
-    count: u64,
-}
-
-impl Lines {
-    fn open(path: &Path, model: Option<String>) -> Result<Self> {
-        let file = File::open(path)
-            .context(format!("cannot read {}", path.display()))
-            .hint("check the input's path")?;
-        if !file.metadata().is_ok_and(|file| file.is_file()) {
-            let problem = format!("{} is not a plain file", path.display());
-            return Err(Error::usage(problem)
-                .with_hint("the input is read twice, so save it to a file first"));
-        }
-        Ok(Self {
-            path: path.into(),
-            model,
-            records: Records::new(BufReader::new(file), MAX_LINE_LENGTH),
-            line: 0,
-            count: 0,
-        })
-    }
-
-    fn at_line(&self, error: Error) -> Error {
-        error.of_kind(Kind::Usage).during(format!(
-            "cannot use line {} of {}",
-            self.line,
-            self.path.display()
-        ))
-    }
-
-    fn read(&mut self) -> Result<Option<Item>> {
-        let record = self
-            .records
-            .read()
-            .context("it cannot be read")
-            .hint("check the disk that it is on")?;
-        self.line = record
-            .as_ref()
-            .map_or(self.records.line(), |record| record.line);
-        let Some(record) = record else {
-            if self.records.is_in_array() {
-                return Err(Error::new("the file's array is never closed")
-                    .with_hint("check whether it was cut short"));
-            }
-            return Ok(None);
-        };
-        self.count += 1;
-        let json = openai::without_lone_surrogates(&record.bytes).unwrap_or(record.bytes.into());
-        let mut item = match Fields::parse(&json) {
-            Ok(fields) => item(fields, self.count),
-            Err(_) if json.len() >= MAX_LINE_LENGTH => Err(wrong("it has no end within 64 MiB")),
-            Err(error) => Err(mistakes::explain(&json, &error)),
-        }?;
-        if let Some(model) = &self.model {
-            item.fall_back_on(model);
-        }
-        Ok(Some(item))
-    }
-}
-
-pub(super) fn wrong(problem: &str) -> Error {
-    Error::new(problem).with_hint(FORMAT_HINT)
-}
-
-/// `position` counts from 1.
-fn item(mut fields: Fields, position: u64) -> Result<Item> {
-    let custom_id = match fields.get::<Value>(providers::id_field(&fields)) {
-        None => format!("request-{position}"),
-        Some(Value::String(id)) if !id.is_empty() => id,
-        Some(Value::Number(id)) => id.to_string(),
-        Some(_) => return Err(wrong("its custom_id is empty, or is not text")),
-    };
-    fields.remove("custom_id");
-    let (url, mut body) = if fields.has("body") {
-        in_batch_format(&fields)?
-    } else if let Some(request) = providers::request(&fields) {
-        request?
-    } else {
-        plain(fields)?
-    };
-    // Engines ignore a value of the wrong type, which would spoil a whole run without a word.
-    for name in NUMBERS {
-        if !body.has(name) {
-            continue;
-        }
-        let number: f64 = body
-            .get(name)
-            .context(format!("its {name} is not a number"))
-            .hint("write it without quotes")?;
-        if number.fract() == 0.0 && body.get::<i128>(name).is_none() {
-            body.set(name, &(number as i64));
-        }
-    }
-    if body.has("stream") {
-        return Err(Error::new("it asks for a stream")
-            .with_hint("a batch holds whole answers: leave `stream` out"));
-    }
-    Ok(Item {
-        custom_id,
-        url,
-        body,
-        is_row: false,
-        refusal: None,
-    })
-}
-
-fn in_batch_format(fields: &Fields) -> Result<(String, Fields)> {
-    let Some(body) = fields.object("body") else {
-        let is_text = fields.get::<String>("body").is_some();
-        return Err(wrong(if is_text {
-            "its body is in quotes, and must be an object"
-        } else {
-            "its body is not an object"
-        }));
-    };
-    if let Some(method) = fields
-        .get::<String>("method")
-        .filter(|method| !method.trim().eq_ignore_ascii_case("POST"))
-    {
-        return Err(
-            Error::new(format!("its method is {method:?}")).with_hint("a batch takes only POST")
-        );
-    }
-    let url = match fields.get::<String>("url") {
-        Some(url) => providers::route(&url)
-            .ok_or_else(|| wrong("its url is no path that starts with /v1/"))?,
-        None => providers::route_for(&body)
-            .ok_or_else(|| wrong("it has no url"))?
-            .into(),
-    };
-    Ok((url, body))
-}
-
-fn plain(mut fields: Fields) -> Result<(String, Fields)> {
-    if let Some(prompt) = fields
-        .get::<String>("prompt")
-        .filter(|_| !fields.has("messages"))
-    {
-        fields.remove("prompt");
-        fields.set("messages", &json!([{ "role": "user", "content": prompt }]));
-    }
-    match fields.raw("messages") {
-        Some([b'[', ..]) if fields.has("prompt") => Err(wrong("it has both a prompt and messages")),
-        Some([b'[', ..]) => {
-            open_with_system(&mut fields)?;
-            Ok((CHAT.into(), fields))
-        }
-        Some(_) => Err(wrong("its messages are not a list")),
-        None if fields.has("input") => Ok((EMBEDDINGS.into(), fields)),
-        None if fields.raw("prompt").is_some() => Err(wrong("its prompt is empty, or is not text")),
-        None => {
-            let names: Vec<_> = fields.names().take(8).collect();
-            let others = if names.is_empty() {
-                String::new()
-            } else {
-                format!(", only {}", names.join(", "))
-            };
-            Err(wrong(&format!(
-                "it has no body, prompt, messages or input{others}"
-            )))
-        }
-    }
-}
-
-fn open_with_system(chat: &mut Fields) -> Result<()> {
-    let system = match chat.value("system") {
-        Value::Null => return Ok(()),
-        Value::String(text) if text.is_empty() => return Ok(()),
-        system @ (Value::String(_) | Value::Array(_)) => system,
-        _ => return Err(wrong("its system is not text")),
-    };
-    let mut messages: Vec<Value> = chat
-        .get("messages")
-        .ok_or_else(|| wrong("its messages cannot be read"))?;
-    messages.insert(0, json!({ "role": "system", "content": system }));
-    chat.remove("system");
-    chat.set("messages", &messages);
-    Ok(())
-}
-
-/// Requests and results are taken under any name.
-pub(crate) fn starts_like_json(path: &Path) -> bool {
-    let mut first = [0];
-    let read =
-        File::open(path).and_then(|mut file| std::io::Read::read_exact(&mut file, &mut first));
-    read.is_ok() && first == *b"{"
-}
-
 /// Reads a whole input, and returns how many items it has. `check` may refuse any of them.
 pub(crate) fn validate(input: &Input, mut check: impl FnMut(&Item) -> Result<()>) -> Result<u64> {
     let mut items = Items::open(input)?;
@@ -429,7 +131,12 @@ pub(crate) fn validate(input: &Input, mut check: impl FnMut(&Item) -> Result<()>
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, json};
+
     use super::*;
+    use crate::batch::item::{CHAT, EMBEDDINGS};
+    use crate::batch::lines::item;
+    use crate::openai::Fields;
 
     fn read(text: &str) -> Result<Vec<(String, String, Value)>> {
         let file = tempfile::NamedTempFile::new().unwrap();

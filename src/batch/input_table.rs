@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::input::{CHAT, EMBEDDINGS, Item};
+use super::item::{CHAT, EMBEDDINGS, Item};
 use super::properties;
 use super::questions::Questions;
 use super::template::{BRACE_HINT, Template};

@@ -102,3 +102,7 @@ fn outside_strings(json: &str) -> String {
         .flat_map(str::split_whitespace)
         .collect()
 }
+
+pub(super) fn wrong(problem: &str) -> Error {
+    Error::new(problem).with_hint(FORMAT_HINT)
+}

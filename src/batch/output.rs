@@ -1,8 +1,5 @@
 //! A batch's results, in OpenAI's format. The file is its own record of progress: a line is done once it is there.
 
-use std::fs::{self, File, TryLockError};
-use std::io::{BufWriter, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use std::sync::Arc;
@@ -10,13 +7,16 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
-
-use super::answers::{Verdict, body_of};
-use super::earlier::{self, Earlier, read_results};
-use super::origin::Origin;
-use super::watch::InputWatch;
-use super::{Answer, Model, input, model_of};
 use sha2::{Digest as _, Sha256};
+
+use super::answer::Answer;
+use super::earlier::{self, Earlier, read_results};
+use super::input;
+use super::model::{Model, model_of};
+use super::origin::Origin;
+use super::sink::Sink;
+use super::verdict::{Verdict, body_of};
+use super::watch::InputWatch;
 
 use crate::error::{Context, Error, Hint, Result};
 use crate::openai;
@@ -173,7 +173,9 @@ impl Output {
             .limit
             .map_or(total, |limit| limit.max(last_answered).min(total));
         for sink in untidy {
-            sink.rewrite(job)?;
+            sink.rewrite(job.readers, |line, json| {
+                job.retries(line, &job.judge(line, json))
+            })?;
         }
         let failed = earlier.failed();
         let counts = Counts {
@@ -343,108 +345,10 @@ fn check_belongs(earlier: &mut Earlier, job: &Job) -> Result<u64> {
     Ok(last_answered)
 }
 
-/// One file of results, which no other batch may write meanwhile.
-struct Sink {
-    path: PathBuf,
-    file: File,
-    length: u64,
-}
-
-impl Sink {
-    fn open(path: &Path, readers: Readers) -> Result<Self> {
-        if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
-            let problem = format!("{} is not a plain file", path.display());
-            return Err(Error::usage(problem)
-                .with_hint("the output must be a plain file, since a batch resumes from it"));
-        }
-        let opened = readers.open(File::options().create(true).append(true), path);
-        let file = opened
-            .context(format!("cannot write {}", path.display()))
-            .hint(files::SPACE_HINT)?;
-        if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-            let problem = format!("another batch is writing {}", path.display());
-            return Err(Error::new(problem).with_hint("wait for it, or stop it"));
-        }
-        let length = file.metadata().map_or(0, |file| file.len());
-        Ok(Self {
-            path: path.into(),
-            file,
-            length,
-        })
-    }
-
-    fn append(&mut self, mut line: Vec<u8>) -> Result<()> {
-        line.push(b'\n');
-        let written = self
-            .file
-            .write_all(&line)
-            .context(format!("cannot write {}", self.path.display()));
-        if written.is_err() {
-            // Part of the line may have fitted, and would look like another program's doing.
-            self.file.set_len(self.length).ok();
-            self.length = self.file.metadata().map_or(self.length, |file| file.len());
-        }
-        written.hint("make room, and run it again: it resumes")?;
-        self.length += line.len() as u64;
-        Ok(())
-    }
-
-    fn is_undisturbed(&self) -> bool {
-        let (Ok(ours), Ok(at_path)) = (self.file.metadata(), fs::metadata(&self.path)) else {
-            return false;
-        };
-        (ours.dev(), ours.ino(), self.length) == (at_path.dev(), at_path.ino(), at_path.len())
-    }
-
-    /// Replaces the file, whole or not at all, by one with a result to a line.
-    fn rewrite(&mut self, job: &Job) -> Result<()> {
-        let unwritable = format!("cannot rewrite {}", self.path.display());
-        let target = self.path.canonicalize().context(&unwritable)?;
-        let draft = tempfile::NamedTempFile::new_in(target.parent().unwrap_or(&target));
-        let draft = draft.context(&unwritable).hint(files::SPACE_HINT)?;
-        let mut writer = BufWriter::new(draft.as_file());
-        read_results(&self.path, |line, json| {
-            if job.retries(&line, &job.judge(&line, json)) {
-                return Ok(());
-            }
-            let mut json: Vec<_> = json
-                .iter()
-                .copied()
-                .filter(|byte| !matches!(byte, b'\n' | b'\r'))
-                .collect();
-            json.push(b'\n');
-            writer
-                .write_all(&json)
-                .context(&unwritable)
-                .hint(files::SPACE_HINT)
-        })?;
-        let flushed = writer
-            .into_inner()
-            .map(drop)
-            .map_err(|error| error.into_error());
-        let replace = || {
-            flushed?;
-            draft
-                .as_file()
-                .set_permissions(self.file.metadata()?.permissions())?;
-            draft.as_file().sync_all()?;
-            draft.persist(&target).map_err(|error| error.error)
-        };
-        replace().context(&unwritable).hint(files::SPACE_HINT)?;
-        *self = Self::open(&self.path, job.readers)?;
-        Ok(())
-    }
-}
-
-/// A child that is being started shares the file for a moment, so closing it would not release the lock at once.
-impl Drop for Sink {
-    fn drop(&mut self) {
-        self.file.unlock().ok();
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use http::StatusCode;
 
     use super::*;

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use serde_json::{Value, json};
 
-use super::Answer;
-use super::input::Item;
+use super::answer::Answer;
+use super::item::Item;
 use crate::translate::items;
 
 pub(super) const TEXTS_AT_ONCE: usize = 64;

@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::input::{CHAT, EMBEDDINGS, wrong};
+use super::item::{CHAT, EMBEDDINGS};
+use super::mistakes::wrong;
 use crate::error::Result;
 use crate::openai::Fields;
 use crate::translate::text;

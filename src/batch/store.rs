@@ -9,9 +9,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
+use super::input;
+use super::model::model_of;
 use super::output::{Counts, Job, Output};
+use super::run::{Server, run};
 use super::watch::{InputWatch, Stamp};
-use super::{Server, input, model_of};
 use crate::error::{Error, Hint, Result};
 use crate::os::readers::Readers;
 use crate::os::{self, files, lock};
@@ -265,7 +267,7 @@ impl BatchStore {
             self.update(&batch.id, |batch| batch.request_counts = counts)
                 .ok();
         };
-        let is_finished = super::run(&job, &mut output, server, report).await?;
+        let is_finished = run(&job, &mut output, server, report).await?;
         os::blocking(move || output.finish()).await?;
         Ok(is_finished)
     }

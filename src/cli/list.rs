@@ -69,7 +69,10 @@ pub(super) async fn list(client: &Client, arguments: &List, printer: &Printer) -
 }
 
 fn row(status: &Status) -> [String; 7] {
-    let live = status.jobs.iter().filter(|job| job.state != "ended");
+    let live = status
+        .jobs
+        .iter()
+        .filter(|job| job.state != llmjob::JobStage::Ended);
     let jobs: Vec<_> = live.filter_map(|job| job.id.as_deref()).collect();
     let url = match (&status.pid, &status.host) {
         (None, _) => "-".into(),

@@ -189,7 +189,10 @@ fn models(status: &Status) -> Panel {
 }
 
 fn live_jobs(status: &Status) -> impl Iterator<Item = &JobStatus> {
-    status.jobs.iter().filter(|job| job.state != "ended")
+    status
+        .jobs
+        .iter()
+        .filter(|job| job.state != llmjob::JobStage::Ended)
 }
 
 fn jobs(status: &Status) -> Panel {
@@ -200,7 +203,7 @@ fn jobs(status: &Status) -> Panel {
         rows.extend(of_job.by_node().iter().map(|usage| {
             [
                 job.id.clone().unwrap_or_default(),
-                job.state.clone(),
+                job.state.to_string(),
                 usage
                     .node
                     .clone()

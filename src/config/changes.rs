@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 use super::desired::DesiredState;
 use super::layer::Layer;
 use super::model::Model;
+use super::settings::Settings;
 use crate::error::{Error, Result};
 use crate::types::ModelId;
-use crate::types::options::{EndpointOptions, Options};
+use crate::types::options::{EndpointOptions, Parsed};
 use crate::types::units::Span;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -89,7 +90,12 @@ impl ChangeSet {
             );
             return Err(Error::usage("an endpoint cannot lose its last model").with_hint(hint));
         }
-        for setting in EndpointOptions::from_options(&self.options.alone()).model_option {
+        for setting in self
+            .options
+            .alone()
+            .parse::<EndpointOptions>()?
+            .model_option
+        {
             if self.add.iter().all(|model| model.name != setting.model) {
                 let problem = format!(
                     "--model-option is for a model that is being added, and {} is not",
@@ -99,15 +105,15 @@ impl ChangeSet {
                     .with_hint("to change a model, --remove it and --add it in one command"));
             }
         }
-        self.options.apply_to(&mut next.options);
+        next.options = self.settings_over(desired)?;
         next.check()?;
         Ok(next)
     }
 
     /// The options that the models which it adds will have.
-    pub fn options_over(&self, desired: &DesiredState) -> Options {
-        let mut options = desired.options.clone();
-        self.options.apply_to(&mut options);
-        options
+    pub fn settings_over(&self, desired: &DesiredState) -> Result<Parsed<Settings>> {
+        let mut settings = desired.options.clone();
+        settings.edit(|options| self.options.apply_to(options))?;
+        Ok(settings)
     }
 }

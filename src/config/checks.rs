@@ -1,14 +1,16 @@
 //! Refusing values and combinations of options that cannot work on any target.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use super::desired::{DesiredState, Supervision};
-use super::model::{Model, ModelOptions};
-use crate::engine::EngineOptions;
+use super::model::Model;
+use super::settings::{ModelOptions, Settings};
 use crate::engine::fit::MAX_NODES;
 use crate::error::{Error, Result};
 use crate::store::Shape;
-use crate::types::options::{LifetimeOptions, Options, TargetOptions};
+use crate::types::options::{LifetimeOptions, TargetOptions};
+use crate::types::units::Span;
 
 fn refuse(problem: &str, hint: &str) -> Result<()> {
     Err(Error::usage(problem).with_hint(hint))
@@ -27,28 +29,35 @@ impl DesiredState {
         let sites: Vec<_> = self
             .pools
             .values()
-            .map(|pool| TargetOptions::from_options(&pool.options))
+            .map(|pool| &pool.options.common)
             .collect();
-        sites.iter().try_for_each(check_charges)?;
+        sites.iter().copied().try_for_each(check_charges)?;
         self.check_names()?;
         for model in self.models.values() {
-            check_model(&self.options_of(model), &sites)?;
+            check_model(self.options_of(model), &sites)?;
         }
         Ok(())
     }
 
     fn check_lifetime(&self) -> Result<()> {
-        check_no_zeroes(
-            &self.options,
-            &["time", "for", "idle", "linger", "queue-timeout"],
-        )?;
         let LifetimeOptions {
             time,
             time_min,
             keep_for,
+            idle,
             budget,
-            ..
-        } = self.lifetime();
+            linger,
+            queue_timeout,
+        } = *self.lifetime();
+        for (key, span) in [
+            ("time", time),
+            ("for", keep_for),
+            ("idle", idle),
+            ("linger", linger),
+            ("queue-timeout", queue_timeout),
+        ] {
+            check_not_zero(key, span, Span(Duration::ZERO))?;
+        }
         if budget.is_some_and(|hours| !(hours > 0.0 && hours < 1e9)) {
             return refuse(
                 "--budget must be a positive number of GPU-hours",
@@ -98,11 +107,12 @@ fn check_charges(site: &TargetOptions) -> Result<()> {
     Ok(())
 }
 
-fn check_model(options: &ModelOptions, sites: &[TargetOptions]) -> Result<()> {
-    check_no_zeroes(
-        &options.all,
-        &["stall", "context", "parallel", "cpus", "nodes"],
-    )?;
+fn check_model(options: &ModelOptions, sites: &[&TargetOptions]) -> Result<()> {
+    check_not_zero("stall", options.engine.stall, Span(Duration::ZERO))?;
+    check_not_zero("context", options.engine.context(), 0)?;
+    check_not_zero("parallel", options.engine.parallel, 0)?;
+    check_not_zero("cpus", options.resources.cpus, 0)?;
+    check_not_zero("nodes", options.resources.nodes, 0)?;
     options.engine.check()?;
     check_nodes(options, sites)?;
     let gpus = options
@@ -110,7 +120,7 @@ fn check_model(options: &ModelOptions, sites: &[TargetOptions]) -> Result<()> {
         .gpus
         .as_ref()
         .map_or(0, |gpus| gpus.count as usize);
-    let has_too_few = |site: &TargetOptions| !site.gpu_ids.is_empty() && gpus > site.gpu_ids.len();
+    let has_too_few = |site: &&TargetOptions| !site.gpu_ids.is_empty() && gpus > site.gpu_ids.len();
     if sites.iter().any(has_too_few) {
         return refuse(
             "--gpus asks for more GPUs than --gpu-ids names",
@@ -120,8 +130,8 @@ fn check_model(options: &ModelOptions, sites: &[TargetOptions]) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn check_adapters(models: &[Model], options: &Options) -> Result<()> {
-    let shared = EngineOptions::from_options(options);
+pub(super) fn check_adapters(models: &[Model], settings: &Settings) -> Result<()> {
+    let shared = &settings.shared.engine;
     if let (Some(adapter), [first, _, ..]) = (shared.lora.first(), models) {
         let error = Error::usage("--lora does not say which of the models it is for");
         return Err(error.with_hint(format!(
@@ -131,10 +141,10 @@ pub(super) fn check_adapters(models: &[Model], options: &Options) -> Result<()> 
     }
     models
         .iter()
-        .try_for_each(|model| ModelOptions::of(&model.name, options).engine.check())
+        .try_for_each(|model| settings.of_model(&model.name).engine.check())
 }
 
-fn check_nodes(options: &ModelOptions, sites: &[TargetOptions]) -> Result<()> {
+fn check_nodes(options: &ModelOptions, sites: &[&TargetOptions]) -> Result<()> {
     let nodes = options.resources.nodes();
     let Some(engine) = options.engine.asked_engine().filter(|_| nodes > 1) else {
         return Ok(());
@@ -155,14 +165,13 @@ fn check_nodes(options: &ModelOptions, sites: &[TargetOptions]) -> Result<()> {
     Ok(())
 }
 
-fn check_no_zeroes(options: &Options, keys: &[&str]) -> Result<()> {
-    match keys.iter().find(|key| {
-        options
-            .value(key)
-            .is_some_and(|value| *value == 0 || value == "0s")
-    }) {
-        Some(key) => Err(Error::usage(format!("--{key} cannot be 0"))
-            .with_hint("leave it out to get the default")),
-        None => Ok(()),
+fn check_not_zero<T: PartialEq>(key: &str, value: Option<T>, zero: T) -> Result<()> {
+    if value == Some(zero) {
+        return refuse(
+            &format!("--{key} cannot be 0"),
+            "leave it out to get the default",
+        );
     }
+
+    Ok(())
 }

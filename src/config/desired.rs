@@ -8,9 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use super::catalogue::Catalogue;
 use super::checks::check_adapters;
-use super::command_line::CommandLine;
+use super::command_line::{CommandLine, without_secrets};
 use super::layer::{self, Layer};
-use super::model::{Model, ModelOptions};
+use super::model::Model;
+use super::pool::PoolSpec;
+use super::settings::{ModelOptions, Settings};
 use crate::batch;
 use crate::engine::Weights;
 use crate::error::{Context, Error, Result};
@@ -18,7 +20,7 @@ use crate::os::files;
 use crate::scheduler::{SCHEDULERS, Target};
 use crate::store::upkeep::ModelUse;
 use crate::types::options::{
-    EndpointOptions, Key, LifetimeOptions, Options, ResourceOptions, TargetOptions,
+    EndpointOptions, Key, LifetimeOptions, Options, Parsed, ResourceOptions, TargetOptions,
 };
 use crate::types::units::Span;
 use crate::types::{self, ModelId, PoolId};
@@ -30,11 +32,11 @@ pub(crate) struct DesiredState {
     /// How many models it has ever had, and so the id of the next.
     pub models_ever: u32,
     pub pools: BTreeMap<PoolId, PoolSpec>,
-    /// Those of the endpoint, its models and its lifetime.
-    pub options: Options,
+    /// The options of the endpoint, its models and its lifetime.
+    pub options: Parsed<Settings>,
     /// For each pool but the first: the options of its models, as its own profile has them.
     #[serde(default)]
-    pub model_options_in: BTreeMap<PoolId, Options>,
+    pub model_options_in: BTreeMap<PoolId, Parsed<Settings>>,
     #[serde(default)]
     pub command_line: CommandLine,
     #[serde(default)]
@@ -62,13 +64,6 @@ pub(crate) enum Supervision {
     UnattendedBatch,
 }
 
-/// A target, and the options that are about it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct PoolSpec {
-    pub target: Target,
-    pub options: Options,
-}
-
 /// What they say is in the endpoint's name and in its models. A model that is added later gets no earlier one's adapter.
 const SPENT_KEYS: [&str; 2] = ["name", "lora"];
 
@@ -80,67 +75,81 @@ fn is_about_target(key: &Key) -> bool {
     groups.any(|group| group.find(key.name).is_some())
 }
 
-impl PoolSpec {
-    /// Only what it takes to reach the target, and to find and price the jobs there. The rest may have gone stale, as
-    /// when a claim has been deleted, and must not stand in the way.
-    pub fn for_reaching(&self) -> Self {
-        Self {
-            target: self.target.clone(),
-            options: self
-                .options
-                .only(layer::keys().filter(|key| key.is_for_reaching)),
-        }
-    }
-}
-
 impl DesiredState {
-    /// Divides the options between the endpoint and its one pool.
-    pub fn new(name: String, target: Target, models: Vec<Model>, options: &Options) -> Self {
-        let pool = PoolSpec {
-            target,
-            options: options.only(layer::keys().filter(|key| is_about_target(key))),
-        };
+    /// Has no models and no options.
+    pub fn empty(name: String, target: Target) -> Self {
         Self {
             name,
-            models_ever: models.len() as u32,
-            models: (0..).map(ModelId).zip(models).collect(),
-            pools: [(PoolId(0), pool)].into(),
+            models: BTreeMap::new(),
+            models_ever: 0,
+            pools: [(
+                PoolId(0),
+                PoolSpec {
+                    target,
+                    options: Parsed::default(),
+                },
+            )]
+            .into(),
+            options: Parsed::default(),
             model_options_in: BTreeMap::new(),
             command_line: CommandLine::default(),
             supervision: Supervision::Attended,
             certificate: None,
-            options: options.only(
-                layer::keys()
-                    .filter(|key| !is_about_target(key) && !SPENT_KEYS.contains(&key.name)),
-            ),
         }
     }
 
-    /// Checks all that can be checked without the target. `options` are `flags` laid over the profile.
-    pub fn resolve(
-        models: &[String],
+    /// Divides the options between the endpoint and its one pool.
+    pub fn new(
+        name: String,
         target: Target,
+        models: Vec<Model>,
         options: &Options,
+    ) -> Result<Self> {
+        let of_target = layer::keys().filter(|key| is_about_target(key));
+        let of_endpoint =
+            layer::keys().filter(|key| !is_about_target(key) && !SPENT_KEYS.contains(&key.name));
+        let pool = PoolSpec {
+            target: target.clone(),
+            options: Parsed::new(options.only(of_target))?,
+        };
+        Ok(Self {
+            models_ever: models.len() as u32,
+            models: (0..).map(ModelId).zip(models).collect(),
+            pools: [(PoolId(0), pool)].into(),
+            options: Parsed::new(options.only(of_endpoint))?,
+            ..Self::empty(name, target)
+        })
+    }
+
+    /// Checks all that can be checked without the target. `pool` has all of `flags`, laid over the profile.
+    pub(super) fn resolve(
+        models: &[String],
+        pool: PoolSpec,
         flags: &Layer,
         catalogue: &Catalogue,
     ) -> Result<Self> {
+        let options = pool.options.map();
+        let settings: Settings = options.parse()?;
         let command_line = CommandLine::of(models, flags);
         let models = models
             .iter()
-            .map(|text| Model::parse(text, catalogue, options))
+            .map(|text| Model::parse(text, catalogue, &settings))
             .collect::<Result<Vec<_>>>()?;
-        check_adapters(&models, options)?;
-        let name = match EndpointOptions::from_options(options).name {
+        check_adapters(&models, &settings)?;
+        let name = match settings.endpoint.name {
             Some(name) => types::checked_name(name)?,
             None => types::slug(models.first().map_or("", |model| &model.name), ".-_"),
         };
         let mut desired = Self {
             command_line,
-            ..Self::new(name, target, models, options)
+            ..Self::new(name, pool.target, models, options)?
         };
-        desired.encrypt_if_public();
+        // The choice is saved, so that an endpoint's URL stays the same for its whole life.
+        if desired.endpoint().is_public() && desired.endpoint().tls.is_none() {
+            desired.options.edit(|options| options.set("tls", true))?;
+        }
         // A profile's tables may be for models that are not served this time.
-        for setting in EndpointOptions::from_options(&flags.alone()).model_option {
+        for setting in flags.alone().parse::<EndpointOptions>()?.model_option {
             desired.model_named(&setting.model).context(format!(
                 "--model-option {}.{} is for no model",
                 setting.model, setting.key
@@ -148,17 +157,6 @@ impl DesiredState {
         }
         desired.check()?;
         Ok(desired)
-    }
-
-    /// The choice is saved, so that an endpoint's URL stays the same for its whole life.
-    fn encrypt_if_public(&mut self) {
-        let endpoint = self.endpoint();
-        if let Some(key) = EndpointOptions::GROUP.find("tls")
-            && endpoint.is_public()
-            && endpoint.tls.is_none()
-        {
-            self.options.apply(key, true.into());
-        }
     }
 
     /// Takes on the pool of the same request as it comes out for another target. Of the options that are the whole
@@ -177,13 +175,15 @@ impl DesiredState {
                     .iter()
                     .any(|group| group.find(key.name).is_some())
         };
-        for key in layer::keys().filter(|key| !is_of_models(key)) {
-            if let (None, Some(value)) =
-                (self.options.value(key.name), other.options.value(key.name))
-            {
-                self.options.apply(key, value.clone());
+        self.options.edit(|options| {
+            for key in layer::keys().filter(|key| !is_of_models(key)) {
+                if let (None, Some(value)) =
+                    (options.value(key.name), other.options.map().value(key.name))
+                {
+                    options.apply(key, value.clone());
+                }
             }
-        }
+        })?;
         for pool in other.pools.into_values() {
             if self.pools.values().any(|known| *known == pool) {
                 return Err(
@@ -237,18 +237,15 @@ impl DesiredState {
             pool.target = pool.target.as_named_there();
         }
         // Only this machine's port matters, unless others are to use the one there.
-        if let Some(port) = EndpointOptions::GROUP
-            .find("port")
-            .filter(|_| !self.endpoint().is_public())
-        {
-            self.options.apply(port, "auto".into());
+        if !self.endpoint().is_public() {
+            self.options.edit(|options| options.set("port", "auto"))?;
         }
         Ok((self, Some(first)))
     }
 
     /// Notes where its certificate's files are on this machine, for a supervisor that starts in another folder.
     pub fn anchor_certificate(&mut self) -> Result<()> {
-        let options = self.endpoint();
+        let options = &self.options.endpoint;
         if let (None, Some(path)) = (&self.certificate, &options.tls_cert) {
             let key = options.tls_key.as_ref().unwrap_or(path);
             self.certificate = Some(CertificateFiles {
@@ -274,35 +271,63 @@ impl DesiredState {
         })
     }
 
-    pub fn endpoint(&self) -> EndpointOptions {
-        EndpointOptions::from_options(&self.options)
+    pub fn name_of(&self, model: ModelId) -> &str {
+        self.models
+            .get(&model)
+            .map_or("a model", |model| &model.name)
     }
 
-    pub fn lifetime(&self) -> LifetimeOptions {
-        LifetimeOptions::from_options(&self.options)
+    pub fn endpoint(&self) -> &EndpointOptions {
+        &self.options.endpoint
     }
 
-    /// Those of a model that has none of its own.
-    pub fn shared_resources(&self) -> ResourceOptions {
-        ResourceOptions::from_options(&self.options)
+    pub fn lifetime(&self) -> &LifetimeOptions {
+        &self.options.lifetime
+    }
+
+    /// The resources of a model that has none of its own.
+    pub fn shared_resources(&self) -> &ResourceOptions {
+        &self.options.shared.resources
     }
 
     /// Notes the length of life that a change has led to.
-    pub fn keep_for(&mut self, length: Duration) {
-        if let Some(key) = LifetimeOptions::GROUP.find("for") {
-            self.options.apply(key, Span(length).to_string().into());
+    pub fn keep_for(&mut self, length: Duration) -> Result<()> {
+        self.options
+            .edit(|options| options.set("for", Span(length).to_string()))
+    }
+
+    pub fn options_of(&self, model: &Model) -> &ModelOptions {
+        self.options.of_model(&model.name)
+    }
+
+    pub fn options_in(&self, pool: PoolId, model: &Model) -> &ModelOptions {
+        self.model_options_in
+            .get(&pool)
+            .unwrap_or(&self.options)
+            .of_model(&model.name)
+    }
+
+    /// Each value of each option that is in force, as it would be typed, but for its secrets.
+    pub fn shown_options(&self) -> Vec<(&'static Key, String)> {
+        let mut shown = Vec::new();
+        for key in layer::keys() {
+            let maps = self
+                .pools
+                .values()
+                .map(|pool| pool.options.map())
+                .chain([self.options.map()]);
+            for value in maps.filter_map(|options| options.value(key.name)) {
+                let values = value
+                    .as_array()
+                    .map_or(std::slice::from_ref(value), Vec::as_slice);
+                shown.extend(
+                    values
+                        .iter()
+                        .map(|value| (key, without_secrets(key, value))),
+                );
+            }
         }
-    }
-
-    pub fn options_of(&self, model: &Model) -> ModelOptions {
-        ModelOptions::of(&model.name, &self.options)
-    }
-
-    pub fn options_in(&self, pool: PoolId, model: &Model) -> ModelOptions {
-        ModelOptions::of(
-            &model.name,
-            self.model_options_in.get(&pool).unwrap_or(&self.options),
-        )
+        shown
     }
 
     /// Its targets, for people to read.
@@ -360,6 +385,7 @@ impl DesiredState {
         let without_port = |state: &Self| {
             state
                 .options
+                .map()
                 .only(layer::keys().filter(|key| key.name != "port"))
         };
         self.name == other.name
@@ -375,7 +401,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::config::{Config, Home, Located, locate};
+    use crate::config::{self, DefaultPort, Home};
 
     fn resolve(
         config: &str,
@@ -392,27 +418,14 @@ mod tests {
         for (key, value) in flags {
             layer.set(key, value)?;
         }
-        let config = Config::load(&home)?;
-        let Located {
-            target,
-            options,
-            warnings,
-        } = locate(&config, &layer)?;
         let models: Vec<_> = models.iter().map(ToString::to_string).collect();
-        Ok((
-            DesiredState::resolve(
-                &models,
-                target,
-                &options,
-                &layer,
-                &Catalogue::load(&home, &config)?,
-            )?,
-            warnings,
-        ))
+        let resolution = config::resolve(&home, &models, &layer, DefaultPort::Usual)?;
+        Ok((resolution.desired, resolution.warnings))
     }
 
-    fn options_of(desired: &DesiredState, name: &str) -> ModelOptions {
-        desired.options_of(&desired.models[&desired.model_named(name).unwrap()])
+    fn sizes_and_variables(options: &ModelOptions) -> Value {
+        let engine = &options.engine;
+        json!({ "context": engine.context(), "parallel": engine.parallel, "env": engine.env, "gpus": options.resources.gpus })
     }
 
     const PROFILE: &str = "\u{feff}default = 'hpc'\n[profiles.hpc]\non = 'slurm:login'\ntime = '2h'\nqos = 'low'\n\
@@ -494,14 +507,14 @@ mod tests {
             ("model-option", json!(["b.gpus=0", "b.parallel=4"])),
         ];
         let (desired, _) = resolve(config, &["a1.5.gguf", "b.gguf"], &flags).unwrap();
-        let a = options_of(&desired, "a1.5");
+        let a = desired.options.of_model("a1.5");
         assert_eq!(
-            json!(a.all),
-            json!({ "context": 200, "parallel": 3, "env": ["A=1", "B=x.y=z"] })
+            sizes_and_variables(a),
+            json!({ "context": 200, "parallel": 3, "env": ["A=1", "B=x.y=z"], "gpus": null })
         );
-        let b = options_of(&desired, "b");
+        let b = desired.options.of_model("b");
         assert_eq!(
-            json!(b.all),
+            sizes_and_variables(b),
             json!({ "context": 100, "parallel": 4, "env": ["A=1"], "gpus": "0" })
         );
         assert!(b.has_own_resources && !a.has_own_resources);
@@ -516,9 +529,10 @@ mod tests {
             ("model-option", json!("b.engine=ollama")),
         ];
         let (desired, _) = resolve("", &["a", "b.gguf"], &flags).unwrap();
+        let own = &desired.options.of_model("b").engine;
         assert_eq!(
-            json!(options_of(&desired, "b").all),
-            json!({ "engine": "ollama" })
+            json!([own.engine, own.command, own.engine_arg]),
+            json!(["ollama", null, []])
         );
         assert_eq!(desired.uses().len(), 1);
     }

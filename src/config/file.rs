@@ -12,7 +12,6 @@ use crate::error::{Context, Error, Kind, Result};
 use crate::os::files;
 use crate::scheduler::Target;
 use crate::types;
-use crate::types::options::TargetOptions;
 
 const VERSION: u32 = 1;
 /// In a profile: a table for each model that has options of its own.
@@ -91,10 +90,7 @@ impl Config {
             .host_lists
             .iter()
             .filter_map(|path| crate::text::read_file(path).ok());
-        let of_profiles = self
-            .profiles
-            .values()
-            .filter_map(|profile| TargetOptions::from_options(&profile.alone()).on);
+        let of_profiles = self.profiles.values().flat_map(Layer::target).flatten();
         let is_separator = |c: char| c.is_whitespace() || ",:\"".contains(c);
         lists
             .chain(of_profiles)

@@ -136,6 +136,15 @@ impl Layer {
             .filter_map(|(name, value)| Some((keys().find(|key| key.name == name)?, value)))
     }
 
+    /// The target or profile that it names.
+    pub fn target(&self) -> Result<Option<String>> {
+        Ok(self.alone().parse::<TargetOptions>()?.on)
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.alone().value(key).is_some()
+    }
+
     pub(super) fn touches(&self, key: &str) -> bool {
         self.edits.iter().any(|(name, _)| name == key)
     }
@@ -148,14 +157,14 @@ impl Layer {
     }
 
     /// A value that this layer gives all models also beats what an earlier layer gave one of them.
-    pub fn lay_over(&self, options: &mut Options) {
+    pub fn lay_over(&self, options: &mut Options) -> Result<()> {
         let is_replaced = |setting: &ModelSetting| {
             let is_list = read_setting(setting).is_ok_and(|(key, _)| key.arity == Arity::Many);
             self.edits
                 .iter()
                 .any(|(name, value)| *name == setting.key && (!is_list || value.is_null()))
         };
-        let mut settings: Vec<ModelSetting> = options.get(MODEL_OPTION);
+        let mut settings: Vec<ModelSetting> = options.get(MODEL_OPTION)?;
         settings.retain(|setting| !is_replaced(setting));
         options.remove(MODEL_OPTION);
         Self {
@@ -163,6 +172,7 @@ impl Layer {
         }
         .apply_to(options);
         self.apply_to(options);
+        Ok(())
     }
 
     pub(super) fn apply_to(&self, options: &mut Options) {

@@ -1,14 +1,13 @@
-//! A model that the user has named, and the options that hold for it.
+//! A model that the user has named.
 
 use serde::{Deserialize, Serialize};
 
 use super::catalogue::Catalogue;
-use super::layer::{OF_MODELS, read_setting};
+use super::settings::Settings;
 use crate::batch;
-use crate::engine::{Engine, EngineOptions, Weights};
+use crate::engine::{Engine, Weights};
 use crate::error::{Error, Result};
 use crate::store::{BareWord, Digest, SAFETENSORS};
-use crate::types::options::{EndpointOptions, Options, ResourceOptions};
 use crate::types::{AdapterSpec, Reference};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -42,74 +41,9 @@ impl PartialEq for Model {
     }
 }
 
-/// The endpoint's options, with one model's own laid over them.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct ModelOptions {
-    pub engine: EngineOptions,
-    pub resources: ResourceOptions,
-    /// Whether any of its `resources` is its own.
-    pub has_own_resources: bool,
-    pub has_own_replicas: bool,
-    pub(super) all: Options,
-}
-
-impl ModelOptions {
-    pub fn of(model: &str, shared: &Options) -> Self {
-        let settings = EndpointOptions::from_options(shared).model_option;
-        let own = settings.iter().filter(|setting| setting.model == model);
-        let own: Vec<_> = own
-            .filter_map(|setting| read_setting(setting).ok())
-            .collect();
-        let mut own_alone = Options::default();
-        for (key, value) in &own {
-            own_alone.apply(key, value.clone());
-        }
-
-        let mut all = shared.only(OF_MODELS.iter().flat_map(|group| group.keys));
-        if let Some(engine) = EngineOptions::from_options(&own_alone).asked_engine() {
-            forget_other_engines(&mut all, engine);
-        }
-        let has_own_resources = own
-            .iter()
-            .any(|(key, _)| ResourceOptions::GROUP.find(key.name).is_some());
-        let has_own_replicas = own.iter().any(|(key, _)| key.name == "replicas");
-        for (key, value) in own {
-            all.apply(key, value);
-        }
-        let resources = ResourceOptions::from_options(&all);
-        let mut engine = EngineOptions::from_options(&all);
-        if resources.nodes() > 1 && engine.asked_engine().is_none() {
-            let by_path = engine.engine_path.as_deref().map(Engine::at_path);
-            engine.engine = by_path.or(Some(Engine::FOR_SEVERAL_NODES));
-        }
-        Self {
-            engine,
-            resources,
-            has_own_resources,
-            has_own_replicas,
-            all,
-        }
-    }
-}
-
-/// Drops the options that were meant for an engine other than this one.
-fn forget_other_engines(options: &mut Options, engine: Engine) {
-    let shared = EngineOptions::from_options(options);
-    let by_path = shared.engine_path.as_deref().map(Engine::at_path);
-    if shared
-        .asked_engine()
-        .or(by_path)
-        .is_some_and(|other| other != engine)
-    {
-        for key in ["engine", "command", "engine-path", "engine-arg"] {
-            options.remove(key);
-        }
-    }
-}
-
 impl Model {
     /// Reads `[ALIAS=]REF`.
-    pub fn parse(text: &str, catalogue: &Catalogue, options: &Options) -> Result<Self> {
+    pub fn parse(text: &str, catalogue: &Catalogue, settings: &Settings) -> Result<Self> {
         let (alias, written) = split_alias(text)?;
         let entry = catalogue.find(written);
         let reference = entry.map_or_else(|| written.parse(), |entry| Ok(entry.source.clone()));
@@ -118,7 +52,7 @@ impl Model {
             (None, Ok(Reference::Path(_))) if entry.is_none() => stem(written),
             (None, _) => written,
         };
-        let own = ModelOptions::of(name, options).engine;
+        let own = &settings.of_model(name).engine;
         let engine = own.asked_engine();
         if engine.is_some_and(|engine| engine.weights() == Weights::ItsOwn) {
             return Ok(Self {
@@ -177,14 +111,16 @@ impl Model {
     }
 
     /// As much as tells it from other models before it is loaded.
-    pub fn for_batches(&self, options: &Options) -> batch::Model {
+    pub fn for_batches(&self, settings: &Settings) -> batch::Model {
         let source = match &self.reference {
             Some(reference) => reference.to_string(),
             // A command may hold a secret, and an output is passed around.
             None => {
-                let line = ModelOptions::of(&self.name, options)
+                let line = settings
+                    .of_model(&self.name)
                     .engine
                     .command
+                    .clone()
                     .unwrap_or_default();
                 format!(
                     "command:{}",

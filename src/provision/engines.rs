@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Provisioner, StoreRequest};
+use super::{Provisioner, calls};
 use crate::engine::install::{Build, Lead, Need, Program, Recipe, Release, Search};
 use crate::engine::{self, Engine, Weights};
 use crate::error::{Error, Kind, Result};
@@ -14,7 +14,7 @@ const PROVIDE: &str =
 impl Provisioner<'_> {
     /// The ways to meet a need, best first. There is at least one.
     pub async fn leads(&mut self, need: &Need) -> Result<Vec<Lead>> {
-        let search: Search = self.ask(StoreRequest::FindEngine(need.clone())).await?;
+        let search: Search = self.call(calls::FindEngine(need.clone())).await?;
         if !search.leads.is_empty() {
             return Ok(search.leads);
         }
@@ -26,7 +26,7 @@ impl Provisioner<'_> {
         };
         let error = Error::new(format!(
             "there is no {suitable}{programs} on {}",
-            self.target.site.hostname
+            self.target.host.hostname
         ));
         let hint = if search.is_install_forbidden {
             format!("leave out --no-install; or {PROVIDE}")
@@ -77,7 +77,7 @@ impl Provisioner<'_> {
     }
 
     async fn install(&mut self, build: &Build, need: &Need) -> Result<Program> {
-        let store = self.target.site.store.display();
+        let store = self.target.host.store.display();
         (self.report)(Progress::step(format!(
             "installing {} from {} into {store}",
             build.label(),
@@ -87,11 +87,9 @@ impl Provisioner<'_> {
             Recipe::Release(release) => self.archives(release).await?,
             Recipe::Conda(_) | Recipe::Wheels(_) => Vec::new(),
         };
-        let program: Program = self
-            .ask(StoreRequest::Install(build.clone(), archives))
-            .await?;
+        let program: Program = self.call(calls::Install(build.clone(), archives)).await?;
         match self
-            .ask::<Option<String>>(StoreRequest::Examine(program.clone(), need.clone()))
+            .call(calls::Examine(program.clone(), need.clone()))
             .await?
         {
             Some(obstacle) => Err(Error::new(obstacle)),
@@ -101,16 +99,14 @@ impl Provisioner<'_> {
 
     /// Puts them in the target's store, through this machine if need be.
     async fn archives(&mut self, release: &Release) -> Result<Vec<Blob>> {
-        let offline = match self.ask(StoreRequest::FetchArchives(release.clone())).await {
+        let offline = match self.call(calls::FetchArchives(release.clone())).await {
             Err(error) if error.kind() == Kind::Offline => error,
             archives => return archives,
         };
         let mut here = self.here(offline).await?;
-        let archives: Vec<Blob> = here
-            .ask(StoreRequest::FetchArchives(release.clone()))
-            .await?;
+        let archives: Vec<Blob> = here.call(calls::FetchArchives(release.clone())).await?;
         for archive in &archives {
-            let path = store::blob_in(Path::new(&here.target.site.store), archive.digest);
+            let path = store::blob_in(Path::new(&here.target.host.store), archive.digest);
             self.target.upload(archive, &path, self.report).await?;
         }
         Ok(archives)

@@ -1,18 +1,21 @@
 //! Getting models and engines onto a target: by its own network, or else through this machine.
 
+pub(crate) mod calls;
+mod client;
 mod engines;
-mod requests;
-mod worker;
+mod server;
+use std::path::Path;
 
-pub(crate) use self::requests::{Site, StoreClient, StoreRequest};
-pub(crate) use self::worker::serve;
-use std::path::{Path, PathBuf};
-
+pub(crate) use self::calls::HostFacts;
+use self::calls::StoreRequest;
+pub(crate) use self::client::StoreClient;
+pub(crate) use self::server::serve;
 use crate::engine::convert;
 use crate::engine::install::Need;
 use crate::error::{Context, Error, Kind, Result};
 use crate::os::role::Role;
 use crate::os::{self, files};
+use crate::rpc::Call;
 use crate::store::{
     self, BareWord, Blob, Digest, Outline, Progress, Provenance, Reporter, Source, Stored,
 };
@@ -65,7 +68,7 @@ impl<'a> Provisioner<'a> {
         let stream = host
             .pipe(Command::new(Role::Store.argv(&host.installed.agent, &[])))
             .await?;
-        let target = StoreClient::begin(stream, settings, &[]).await?;
+        let target = StoreClient::open(stream, settings, &[]).await?;
         Ok(Provisioner {
             target,
             local_settings: None,
@@ -73,27 +76,23 @@ impl<'a> Provisioner<'a> {
         })
     }
 
-    pub async fn ask<T: serde::de::DeserializeOwned>(
-        &mut self,
-        request: StoreRequest,
-    ) -> Result<T> {
-        self.target.ask(request, self.report).await
+    pub async fn call<C: Call + Into<StoreRequest>>(&mut self, call: C) -> Result<C::Reply> {
+        self.target.call(call, self.report).await
     }
 
     /// Refuses a name that is a path on the target too.
     pub async fn check_names(&mut self, words: &[BareWord]) -> Result<()> {
         for word in words {
-            self.ask::<()>(StoreRequest::CheckName(word.clone()))
-                .await?;
+            self.call(calls::CheckName(word.clone())).await?;
         }
         Ok(())
     }
 
     /// A model that is on the target. A copy that was pushed counts only while its original here is the same.
     pub async fn locate(&mut self, reference: &Reference) -> Result<Option<Stored>> {
-        let stored: Option<Stored> = self.ask(StoreRequest::Locate(reference.clone())).await?;
+        let stored: Option<Stored> = self.call(calls::Locate(reference.clone())).await?;
         if let (Reference::Path(path), Some(copy)) = (reference, &stored)
-            && copy.path().starts_with(&self.target.site.store)
+            && copy.path().starts_with(&self.target.host.store)
             && self.local_settings.is_some()
         {
             self.check_pushed_copy(path, copy).await?;
@@ -125,7 +124,7 @@ impl<'a> Provisioner<'a> {
             .here(Error::new("the model is on this machine"))
             .await?;
         let original: Option<Stored> = here
-            .ask(StoreRequest::Locate(Reference::Path(shown.to_string())))
+            .call(calls::Locate(Reference::Path(shown.to_string())))
             .await?;
         if let Some(original) = original
             && Some(original.fingerprint()) != copy.provenance.pushed_from
@@ -133,7 +132,7 @@ impl<'a> Provisioner<'a> {
         {
             let problem = format!(
                 "{shown} differs from the copy that was pushed to {}",
-                self.target.site.hostname
+                self.target.host.hostname
             );
             let hint = format!(
                 "push it again with `llmjob models push` and the same --on; or, to serve the copy, name it {}",
@@ -150,9 +149,7 @@ impl<'a> Provisioner<'a> {
         reference: &Reference,
         original: &Path,
     ) -> Result<()> {
-        let earlier = self
-            .ask::<Option<PathBuf>>(StoreRequest::OriginalOf(reference.clone()))
-            .await?;
+        let earlier = self.call(calls::OriginalOf(reference.clone())).await?;
         match earlier.filter(|earlier| earlier != original) {
             Some(earlier) => {
                 let hint = format!(
@@ -205,7 +202,7 @@ impl<'a> Provisioner<'a> {
         if let Reference::Path(path) = reference {
             let only_here = self.local_settings.is_some()
                 && files::expand(path).is_ok_and(|path| path.exists());
-            let error = store::no_such_file(path, &self.target.site.hostname);
+            let error = store::no_such_file(path, &self.target.host.hostname);
             if !only_here {
                 return Err(error);
             }
@@ -214,7 +211,7 @@ impl<'a> Provisioner<'a> {
             );
             return Err(error.with_hint(hint));
         }
-        match self.ask(StoreRequest::Resolve(reference.clone())).await {
+        match self.call(calls::Resolve(reference.clone())).await {
             Err(error) if error.kind() == Kind::Offline => self.find_here(reference, error).await,
             source => source.map(Found::Network),
         }
@@ -223,10 +220,10 @@ impl<'a> Provisioner<'a> {
     /// Finds a model on this machine or its network, to be uploaded. Fails with `otherwise` if this is the target.
     pub async fn find_here(&mut self, reference: &Reference, otherwise: Error) -> Result<Found> {
         let mut here = self.here(otherwise).await?;
-        match here.ask(StoreRequest::Locate(reference.clone())).await? {
+        match here.call(calls::Locate(reference.clone())).await? {
             Some(stored) => Ok(Found::Here(stored)),
             None => here
-                .ask(StoreRequest::Resolve(reference.clone()))
+                .call(calls::Resolve(reference.clone()))
                 .await
                 .map(Found::NetworkFromHere),
         }
@@ -236,7 +233,7 @@ impl<'a> Provisioner<'a> {
     pub async fn obtain(&mut self, reference: &Reference, found: Found) -> Result<Stored> {
         let on_this_machine = match found {
             Found::Target(stored) => return self.settled(reference, stored).await,
-            Found::Network(source) => match self.ask(StoreRequest::Pull(source.clone())).await {
+            Found::Network(source) => match self.call(calls::Pull(source.clone())).await {
                 // Some sites let the listing through, and not the files.
                 Err(error) if error.kind() == Kind::Offline && self.local_settings.is_some() => {
                     Found::Network(source)
@@ -245,7 +242,7 @@ impl<'a> Provisioner<'a> {
             },
             Found::Here(stored) => Found::Target(stored),
             Found::NetworkFromHere(source) => {
-                match self.ask(StoreRequest::Adopt(source.clone())).await? {
+                match self.call(calls::Adopt(source.clone())).await? {
                     Some(stored) => return self.settled(reference, stored).await,
                     None => Found::Network(source),
                 }
@@ -259,7 +256,7 @@ impl<'a> Provisioner<'a> {
     }
 
     async fn settled(&mut self, reference: &Reference, stored: Stored) -> Result<Stored> {
-        if self.target.site.login_node || !convert::is_awaited(&stored.outline) {
+        if self.target.host.login_node || !convert::is_awaited(&stored.outline) {
             return Ok(stored);
         }
         self.convert(reference, stored, Isolation::Required).await
@@ -272,17 +269,17 @@ impl<'a> Provisioner<'a> {
         stored: Stored,
         isolation: Isolation,
     ) -> Result<Stored> {
-        if let Some(converted) = self.ask(StoreRequest::Converted(reference.clone())).await? {
+        if let Some(converted) = self.call(calls::FindConverted(reference.clone())).await? {
             return Ok(converted);
         }
         let converter = self
             .engine(&Need::converter(self.may_install))
             .await
             .context(format!("cannot convert {reference}"))?;
-        if self.target.site.login_node {
+        if self.target.host.login_node {
             return Ok(stored);
         }
-        self.ask(StoreRequest::Convert {
+        self.call(calls::Convert {
             reference: reference.clone(),
             converter: converter.path,
             isolation,
@@ -334,7 +331,7 @@ impl<'a> Provisioner<'a> {
             ..stored.provenance.clone()
         };
         let pieces = self.pieces_of(stored).await?;
-        self.ask::<()>(StoreRequest::Record {
+        self.call(calls::BeginPush {
             reference: reference.clone(),
             pieces: pieces.clone(),
             provenance,
@@ -346,7 +343,7 @@ impl<'a> Provisioner<'a> {
                 .await
                 .context(format!("cannot upload {reference}"))?;
         }
-        self.ask(StoreRequest::Landed(reference)).await
+        self.call(calls::FinishPush(reference)).await
     }
 }
 

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 
 use super::job::{Observation, Submission, Submitted};
 use super::offer::{Features, Needs, Offer, Supply};
+use super::options::PoolOptions;
 use super::sites::KnownSite;
 use crate::error::Result;
 use crate::transport::{Prompter, Transport};
@@ -36,10 +37,10 @@ pub(crate) trait Definition: Sync {
     }
 
     /// The keys that mean nothing to it, beside other schedulers' own.
-    fn ignored_keys(&self, options: &Options) -> Vec<&'static str>;
+    fn ignored_keys(&self, options: &PoolOptions) -> Vec<&'static str>;
 
     /// Refuses an option of its own that cannot safely be ignored on `other`, a target of another scheduler.
-    fn check_options_elsewhere(&self, _options: &Options, _other: &str) -> Result<()> {
+    fn check_options_elsewhere(&self, _options: &PoolOptions, _other: &str) -> Result<()> {
         Ok(())
     }
 
@@ -54,7 +55,7 @@ pub(crate) trait Definition: Sync {
     async fn connect(
         &self,
         address: Option<&str>,
-        options: &Options,
+        options: &PoolOptions,
         prompter: Prompter,
     ) -> Result<Connection>;
 }

@@ -9,6 +9,7 @@ mod job_dirs;
 mod kubernetes;
 mod local;
 mod offer;
+mod options;
 mod sites;
 mod slurm;
 mod target;
@@ -19,6 +20,7 @@ pub(crate) use self::job::{
 };
 pub use self::offer::Supply;
 pub(crate) use self::offer::{CPUS_PER_GPU, Features, Needs, NodeLimit, Offer, StoreAccess};
+pub(crate) use self::options::PoolOptions;
 pub(crate) use self::sites::KnownSite;
 pub(crate) use self::target::Target;
 

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::types::options::{LifetimeOptions, Options, ResourceOptions};
+use crate::types::options::{LifetimeOptions, ResourceOptions};
 use crate::types::units::{Gpus, Size, Span};
 use crate::types::{Isolation, Listen, Tariff, Vendor};
 
@@ -78,21 +78,13 @@ pub(crate) struct Needs {
 }
 
 impl Needs {
-    pub fn of(options: &Options) -> Self {
-        let lifetime = LifetimeOptions::from_options(options);
-        let ResourceOptions {
-            gpus,
-            nodes,
-            cpus,
-            mem,
-            ..
-        } = ResourceOptions::from_options(options);
+    pub fn of(lifetime: &LifetimeOptions, resources: &ResourceOptions) -> Self {
         let renews = lifetime.keep_for.is_some();
         Self {
-            gpus,
-            nodes,
-            cpus,
-            mem,
+            gpus: resources.gpus.clone(),
+            nodes: resources.nodes,
+            cpus: resources.cpus,
+            mem: resources.mem,
             walltime: lifetime.time.map(|span| span.0),
             time_min: lifetime.time_min(renews, Duration::ZERO),
             is_time_min_asked: lifetime.time_min.is_some(),

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::definition::{Connection, Definition};
-use super::{DEFAULT_SCHEDULER, NO_SCHEDULER, SCHEDULERS};
+use super::{DEFAULT_SCHEDULER, NO_SCHEDULER, PoolOptions, SCHEDULERS};
 use crate::error::{Error, Result};
 use crate::transport::Prompter;
 use crate::types::options::Options;
@@ -59,7 +59,7 @@ impl Target {
             .filter(|_| self.scheduler.is_reached_by_ssh())
     }
 
-    pub async fn connect(&self, options: &Options, prompter: Prompter) -> Result<Connection> {
+    pub async fn connect(&self, options: &PoolOptions, prompter: Prompter) -> Result<Connection> {
         self.scheduler
             .connect(self.address.as_deref(), options, prompter)
             .await
@@ -72,13 +72,13 @@ impl Target {
             .filter(|other| other.word() != self.scheduler.word())
     }
 
-    pub fn check_options(&self, options: &Options) -> Result<()> {
+    pub fn check_options(&self, options: &PoolOptions) -> Result<()> {
         self.others()
             .try_for_each(|other| other.check_options_elsewhere(options, &self.to_string()))
     }
 
     /// Whether an option means nothing here.
-    pub fn ignores(&self, key: &str, options: &Options) -> bool {
+    pub fn ignores(&self, key: &str, options: &PoolOptions) -> bool {
         let is_anothers = self
             .others()
             .filter_map(Definition::options)

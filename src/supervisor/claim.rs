@@ -3,18 +3,15 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::endpoint_dir::EndpointDir;
-use super::lease::Lease;
-use super::pointer::Pointer;
 use super::ports::Ports;
-use super::record::{Record, Secrets};
 use crate::config::{DesiredState, Home, Supervision};
 use crate::error::{Error, Result};
 use crate::gateway::listener::Listener;
 use crate::gateway::server;
-use crate::os::clock::Reading;
 use crate::os::files;
 use crate::os::process::Process;
+use crate::registry::endpoints::{self, name_taken, ports_of_others};
+use crate::registry::{EndpointDir, Lease, Record, Secrets};
 use crate::types::status::State;
 use crate::types::units::Port;
 
@@ -58,7 +55,7 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
     if let Some(record) = folder.read()?.filter(|record| !record.has_ended()) {
         check_can_adopt(&record, &assignment)?;
     }
-    let starting = || taken(assignment.name(), "is just starting");
+    let starting = || name_taken(assignment.name(), "is just starting");
     let _lock = lock.ok_or_else(starting)?;
     let lease = folder.take_lease()?.ok_or_else(starting)?;
     // Only now can nobody else change it.
@@ -75,11 +72,7 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
                 ..
             },
             Some(last),
-        ) => last
-            .status
-            .history
-            .first()
-            .is_some_and(|start| start.at >= *since),
+        ) => last.status.started_at() >= Some(*since),
         _ => false,
     };
     let (mut record, mut warnings) = match (existing, assignment) {
@@ -115,7 +108,7 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
         folder.begin(home, &secrets, inherits)?;
     }
     warnings.extend(ports.warning);
-    folder.channel().clear();
+    folder.clear_requests();
     record.forwarding_port = ports.for_forwarding;
     record.supervisor = Some(Process::of(std::process::id()));
     record.status.url = ports.url;
@@ -132,9 +125,6 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
         .change(state, format!("preparing {}", record.desired.targets()));
     folder.save(&record)?;
     folder.save_locator(&record);
-    if let Some(plan) = &mut record.plan {
-        plan.planner.resume(Reading::now());
-    }
     Ok(Claim {
         folder,
         record,
@@ -143,16 +133,6 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
         lease,
         warnings,
     })
-}
-
-/// The ports that this machine keeps for endpoints that have not ended, whether or not they are open now.
-pub(crate) fn ports_of_others(home: &Home, own_name: Option<&str>) -> Vec<u16> {
-    EndpointDir::all(home)
-        .into_iter()
-        .filter(|(_, other)| !other.has_ended() && own_name != Some(&other.desired.name))
-        .map(|(_, other)| other.port)
-        .chain(Pointer::ports(home))
-        .collect()
 }
 
 fn listen(home: &Home, desired: &DesiredState, port: Option<Port>) -> Result<Listener> {
@@ -170,9 +150,8 @@ fn listen(home: &Home, desired: &DesiredState, port: Option<Port>) -> Result<Lis
 }
 
 fn taken_by_sibling(home: &Home, port: Option<Port>) -> Option<Error> {
-    let mut records = EndpointDir::all(home).into_iter().map(|(_, record)| record);
-    let other =
-        records.find(|other| other.is_supervised() && port == Some(Port::Fixed(other.port)))?;
+    let other = endpoints::live(home)
+        .find(|other| other.is_supervised() && port == Some(Port::Fixed(other.port)))?;
     let name = &other.desired.name;
     let error = Error::new(format!(
         "port {} is taken by your endpoint {name}",
@@ -185,7 +164,10 @@ fn check_is_meant(record: &Record, assignment: &Assignment) -> Result<()> {
     if let Assignment::Serve { desired, .. } = assignment
         && !record.is_meant_by(desired)
     {
-        return Err(taken(&desired.name, "exists, with other models or options"));
+        return Err(name_taken(
+            &desired.name,
+            "exists, with other models or options",
+        ));
     }
     if matches!(assignment, Assignment::Attach { .. })
         && record.desired.supervision == Supervision::UnattendedBatch
@@ -202,18 +184,12 @@ fn check_is_meant(record: &Record, assignment: &Assignment) -> Result<()> {
 fn check_can_adopt(record: &Record, assignment: &Assignment) -> Result<()> {
     check_is_meant(record, assignment)?;
     if record.is_supervised() {
-        return Err(taken(
+        return Err(name_taken(
             &record.desired.name,
             &format!("is running at {}", record.status.url),
         ));
     }
     Ok(())
-}
-
-pub(crate) fn taken(name: &str, how: &str) -> Error {
-    Error::new(format!("an endpoint called {name} {how}")).with_hint(format!(
-        "choose another --name, or end it with `llmjob stop {name}`"
-    ))
 }
 
 /// An adopted endpoint keeps the port that it had, unless another is asked for than before.

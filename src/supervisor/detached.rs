@@ -1,19 +1,18 @@
-//! Learning what has become of an endpoint that has no supervisor.
+//! Running the planner once for an endpoint that has no supervisor: to learn what has become of it, or to stop it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::connections::Connections;
-use super::endpoint_dir::EndpointDir;
+use super::plan::Plan;
 use super::planner::{Input, Outcome};
-use super::record::{Locator, Record};
-use super::view::View;
-use super::{release, reservation};
+use super::status::View;
+use crate::error::Result;
 use crate::os::clock::Reading;
+use crate::registry::{Connections, EndpointDir, Locator, Record, Stopping, release, reservation};
 use crate::scheduler::{JobState, Observation};
 use crate::transport::Prompter;
 use crate::types::JobId;
-use crate::types::status::{EndReason, State};
+use crate::types::status::{EndReason, EventSink, State};
 
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -75,9 +74,7 @@ async fn look_at_jobs(
     connections: &Connections,
     record: &mut Record,
 ) -> Option<Outcome> {
-    let plan = record.plan.as_mut()?;
-    plan.planner.resume(Reading::now());
-    let jobs = plan.live_jobs();
+    let jobs = record.live_jobs();
     let (observations, _) = connections.observe(&jobs).await;
     for address in &jobs {
         if observations
@@ -92,21 +89,46 @@ async fn look_at_jobs(
             .await;
         }
     }
-    take_in(record, observations);
-    let outcome = record.plan.as_mut()?.planner.outcome(Reading::now())?;
+    let outcome = apply_observations(record, observations)?;
     reservation::cancel(connections, record).await;
     Some(outcome)
 }
 
-pub(super) fn take_in(record: &mut Record, observations: BTreeMap<JobId, Observation>) {
-    let Some(plan) = &mut record.plan else { return };
+/// Releases whatever jobs its supervisor has left, and records the end if that can be done.
+pub(crate) async fn stop(
+    endpoint: &Stopping,
+    prompter: &Prompter,
+    tell: EventSink<'_>,
+) -> Result<()> {
+    let Some(mut takeover) = endpoint.take_over().await? else {
+        return Ok(());
+    };
+    // Should this command be interrupted, whoever adopts the endpoint goes on stopping it.
+    takeover.amend_record(|record| {
+        if let Some(mut plan) = record.plan.take().map(Plan::resume) {
+            plan.planner
+                .absorb(Input::Stop { force: false }, Reading::now());
+            record.plan = Some(plan.to_saved());
+        }
+    });
+    let observations = takeover.release_jobs(prompter).await?;
+    if let Some(record) = &mut takeover.record {
+        apply_observations(record, observations);
+    }
+
+    takeover.finish(tell).await
+}
+
+/// Returns how the endpoint has ended, if it has.
+fn apply_observations(
+    record: &mut Record,
+    observations: BTreeMap<JobId, Observation>,
+) -> Option<Outcome> {
+    let mut plan = Plan::resume(record.plan.take()?);
     plan.planner
         .absorb(Input::Observed(observations), Reading::now());
-    let view = View {
-        desired: &record.desired,
-        plan,
-        linked: &BTreeMap::new(),
-        replicas: &[],
-    };
-    view.fill(&mut record.status);
+    View::unlinked(&record.desired, &plan).fill(&mut record.status);
+    let outcome = plan.planner.outcome(Reading::now());
+    record.plan = Some(plan.to_saved());
+    outcome
 }

@@ -1,6 +1,7 @@
 //! Making an endpoint's record known: to the disk, to its gateway, and to whoever listens.
 
 use std::collections::HashSet;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,15 +9,13 @@ use tokio::sync::{broadcast, watch};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::endpoint_dir::EndpointDir;
-use super::lease::Lease;
-use super::record::Record;
 use crate::batch::BatchStore;
 use crate::error::Result;
 use crate::gateway::Gateway;
 use crate::gateway::queue::Routes;
 use crate::os::log_writer::LogWriter;
 use crate::os::{self, lock};
+use crate::registry::{Condition, EndpointDir, Lease, Record};
 use crate::text::wording;
 use crate::types::status::{Event, State, Status};
 
@@ -40,7 +39,7 @@ impl Publisher {
     pub fn new(folder: EndpointDir, lease: Lease, record: Record, api_key: &str) -> Result<Self> {
         let status = watch::Sender::new(record.status.clone());
         let gateway = Gateway::new(
-            &record.desired.endpoint(),
+            record.desired.endpoint(),
             api_key,
             BatchStore::open(folder.batches())?,
             status.subscribe(),
@@ -74,13 +73,15 @@ impl Publisher {
     pub fn offer_models(&self) {
         let desired = &self.record.desired;
         let mut models = Vec::new();
-        for (position, (id, model)) in desired.models.iter().enumerate() {
-            let counts = self
+        for (id, model) in &desired.models {
+            // An adopted endpoint's counts go on from those that were saved.
+            let saved = self
                 .record
                 .status
                 .models
-                .get(position)
-                .map(|status| status.counts.clone());
+                .iter()
+                .find(|status| status.name == model.name);
+            let counts = saved.map(|status| status.counts.clone());
             models.push((
                 *id,
                 model.for_batches(&desired.options),
@@ -117,14 +118,22 @@ impl Publisher {
         is_new
     }
 
-    /// Takes back the warnings that start with these words. They may then be given again.
-    pub fn withdraw_warnings(&mut self, start: &str) {
-        self.record
-            .status
-            .warnings
-            .retain(|warning| !warning.starts_with(start));
-        self.warned
-            .retain(|warning| !warning.starts_with(&wording(start)));
+    /// Warns of a condition, unless that has been done since it was last cleared.
+    pub fn raise(&mut self, condition: Condition, warning: String) {
+        if let Entry::Vacant(entry) = self.record.conditions.entry(condition) {
+            entry.insert(warning.clone());
+            self.record.status.warnings.push(warning.clone());
+            self.tell(Event::Warning(warning));
+        }
+    }
+
+    pub fn clear(&mut self, condition: Condition) {
+        if let Some(warning) = self.record.conditions.remove(&condition) {
+            self.record
+                .status
+                .warnings
+                .retain(|other| *other != warning);
+        }
     }
 
     /// Shows the status to this process. It reaches the disk with the next announcement.

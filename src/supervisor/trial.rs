@@ -2,15 +2,12 @@
 
 use std::time::Duration;
 
-use super::placement::layout;
-use super::release;
-use crate::engine::EngineOptions;
 use crate::error::{Context, Error, Hint, Result};
 use crate::link::Link;
 use crate::link::tls::Keys;
 use crate::os::signals::Terminations;
-use crate::scheduler::{Cause, Connection, JobState, Offer, Submission, Submitted};
-use crate::types::options::{Options, ResourceOptions};
+use crate::registry::{layout, release};
+use crate::scheduler::{Cause, Connection, JobState, Offer, PoolOptions, Submission, Submitted};
 use crate::types::units::{GIB, Gpus, Size};
 use crate::types::{Identity, JobRef, Orders, Report, Resources, Update};
 
@@ -29,13 +26,13 @@ impl<'a> Trial<'a> {
     /// It asks for `gpus`, unless the options say otherwise.
     pub fn new(
         connection: &'a Connection,
-        options: &Options,
+        options: &PoolOptions,
         offer: &Offer,
         gpus: u32,
     ) -> Result<Self> {
         let keys = Keys::generate()?;
         let resources = Resources {
-            gpus: ResourceOptions::from_options(options).gpus.unwrap_or(Gpus {
+            gpus: options.resources.gpus.clone().unwrap_or(Gpus {
                 kind: None,
                 count: gpus,
             }),
@@ -49,7 +46,7 @@ impl<'a> Trial<'a> {
             form: offer.form.clone(),
             resources,
             time_min: None,
-            image: EngineOptions::from_options(options).image,
+            image: options.engine.image.clone(),
             queue_timeout: offer.queue_timeout,
             orders: Orders::for_trial(keys.agent, connection.features.listen, LENGTH),
         };

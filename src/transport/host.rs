@@ -1,12 +1,14 @@
 //! Commands, files and sockets on a machine: this one, or one at the far end of a single ssh connection.
 
-use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::askpass::Prompter;
 use super::install::{self, Installed};
-use super::operation::{self, Command, Operation, Output, Sought};
+use super::operation::{
+    self, Command, Connect, Launch, Launched, ListFolder, Operation, Output, Pipe, ProbeProcess,
+    ReadFile, RunCommand, Terminate, WriteFile,
+};
 use super::shell::Shell;
 use super::ssh::Ssh;
 use crate::error::{Context, Result};
@@ -15,6 +17,7 @@ use crate::os::process::{Liveness, Process};
 use crate::os::role::Role;
 use crate::os::sockets::{Address, Stream};
 use crate::os::var;
+use crate::rpc::Call;
 use crate::types::Origins;
 
 pub(crate) struct Host {
@@ -88,13 +91,13 @@ impl Host {
 
     /// For housekeeping among llmjob's own files.
     pub async fn run_unlogged(&self, command: Command) -> Result<Output> {
-        self.ask(Operation::Run(command)).await
+        self.call(RunCommand(command)).await
     }
 
     /// Starts a command that outlives us, with its output in `log`, and notes it in the file `record`.
     pub async fn launch(&self, command: Command, log: String, record: String) -> Result<Process> {
         info!("launching {}", logging::command_line(&command.argv));
-        self.ask(Operation::Launch {
+        self.call(Launch {
             command,
             log,
             record,
@@ -109,34 +112,33 @@ impl Host {
         record: String,
         arguments: Vec<String>,
     ) -> Result<Option<(Process, Liveness)>> {
-        self.ask(Operation::Probe(Sought { record, arguments }))
+        self.call(ProbeProcess(Launched { record, arguments }))
             .await
     }
 
     /// Signals the process that [`Self::probe`] would find.
     pub async fn terminate(&self, record: String, arguments: Vec<String>) -> Result<()> {
         info!(record, "terminating a process");
-        self.ask(Operation::Terminate(Sought { record, arguments }))
-            .await
+        self.call(Terminate(Launched { record, arguments })).await
     }
 
     /// The end of a text file, or `None` if there is no such file.
     pub async fn read(&self, path: String) -> Result<Option<String>> {
-        self.ask(Operation::Read { path }).await
+        self.call(ReadFile(path)).await
     }
 
     /// Writes a file that only its owner can use, and the folders above it.
     pub async fn write(&self, path: String, text: String) -> Result<()> {
-        self.ask(Operation::Write { path, text }).await
+        self.call(WriteFile { path, text }).await
     }
 
     pub async fn list(&self, folder: String) -> Result<Vec<String>> {
-        self.ask(Operation::List { folder }).await
+        self.call(ListFolder(folder)).await
     }
 
     /// Starts a command, and returns its stdin and stdout.
     pub async fn pipe(&self, command: Command) -> Result<Stream> {
-        self.open(Operation::Pipe(command)).await
+        self.open(Pipe(command)).await
     }
 
     pub fn is_remote(&self) -> bool {
@@ -156,25 +158,26 @@ impl Host {
     }
 
     pub async fn connect(&self, address: Address) -> Result<Stream> {
-        self.open(Operation::Connect(address)).await
+        self.open(Connect(address)).await
     }
 
-    async fn ask<T: DeserializeOwned>(&self, operation: Operation) -> Result<T> {
-        serde_json::from_value(self.perform(operation).await?.0)
-            .context("cannot understand the relay's reply")
+    async fn call<C: Call + Into<Operation>>(&self, call: C) -> Result<C::Reply> {
+        Ok(self.perform(call).await?.0)
     }
 
-    async fn open(&self, operation: Operation) -> Result<Stream> {
-        self.perform(operation)
-            .await?
-            .1
-            .context("the relay opened no stream")
+    async fn open(&self, call: impl Call + Into<Operation>) -> Result<Stream> {
+        self.perform(call).await?.1.context("no stream was opened")
     }
 
-    async fn perform(&self, operation: Operation) -> Result<operation::Outcome> {
-        match &self.ssh {
-            Some(ssh) => ssh.relay().await?.perform(operation).await,
-            None => operation.perform().await,
+    async fn perform<C: Call + Into<Operation>>(
+        &self,
+        call: C,
+    ) -> Result<(C::Reply, Option<Stream>)> {
+        if let Some(ssh) = &self.ssh {
+            let (reply, tunnel) = ssh.relay().await?.call(call).await?;
+            return Ok((reply, Some(tunnel)));
         }
+        let (reply, stream) = call.into().perform().await?;
+        Ok((reply.decode()?, stream))
     }
 }

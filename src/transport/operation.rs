@@ -6,12 +6,12 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use crate::error::{Context, Hint, Result};
-use crate::os::process::{self, Process};
+use crate::os::process::{self, Liveness, Process};
 use crate::os::sockets::{Address, Stream};
 use crate::os::{self, files};
+use crate::rpc::{self, Call, Encoded};
 
 /// A busy Slurm controller can take a minute or two.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(180);
@@ -75,41 +75,32 @@ pub(crate) struct Output {
     pub stderr: String,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Operation {
-    Run(Command),
-    Pipe(Command),
-    Launch {
-        command: Command,
-        log: String,
-        record: String,
-    },
-    Probe(Sought),
-    Terminate(Sought),
-    Read {
-        path: String,
-    },
-    Write {
-        path: String,
-        text: String,
-    },
-    List {
-        folder: String,
-    },
-    Connect(Address),
+rpc::service! {
+    enum Operation reports ();
+
+    RunCommand(Command) -> Output;
+    /// After the reply, the stream is the command's stdin and stdout.
+    Pipe(Command) -> ();
+    Launch { command: Command, log: String, record: String } -> Process;
+    ProbeProcess(Launched) -> Option<(Process, Liveness)>;
+    Terminate(Launched) -> ();
+    ReadFile(String) -> Option<String>;
+    WriteFile { path: String, text: String } -> ();
+    ListFolder(String) -> Vec<String>;
+    /// After the reply, the stream leads to that address.
+    Connect(Address) -> ();
 }
 
 /// A process that was launched.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Sought {
+pub(crate) struct Launched {
     /// The file in which it was noted.
     pub record: String,
     /// What it is known by if that file is lost or damaged.
-    #[serde(default)]
     pub arguments: Vec<String>,
 }
 
-impl Sought {
+impl Launched {
     fn find(&self) -> Option<Process> {
         let noted = files::read_json(self.record.as_ref()).ok().flatten();
         if noted.is_some() || self.arguments.is_empty() {
@@ -119,33 +110,40 @@ impl Sought {
     }
 }
 
-/// An operation's answer, and the stream that it opened.
-pub(super) type Outcome = (Value, Option<Stream>);
-
 impl Operation {
-    pub async fn perform(self) -> Result<Outcome> {
-        let answer = match self {
-            Self::Pipe(command) => return Ok((Value::Null, Some(pipe(&command)?))),
-            Self::Connect(address) => return Ok((Value::Null, Some(connect(&address).await?))),
-            Self::Run(command) => json!(run(&command).await?),
-            Self::Launch {
-                command,
-                log,
-                record,
-            } => json!(launch(&command, log.as_ref(), record.as_ref())?),
-            Self::Probe(sought) => json!(
-                sought
+    /// Returns the reply, and any stream that the operation has opened.
+    pub async fn perform(self) -> Result<(Encoded, Option<Stream>)> {
+        let reply = match self {
+            Self::Pipe(call) => return Ok((call.reply(())?, Some(pipe(&call.0)?))),
+            Self::Connect(call) => return Ok((call.reply(())?, Some(connect(&call.0).await?))),
+            Self::RunCommand(call) => call.reply(run(&call.0).await?),
+            Self::Launch(call) => call.reply(launch(
+                &call.command,
+                call.log.as_ref(),
+                call.record.as_ref(),
+            )?),
+            Self::ProbeProcess(call) => call.reply(
+                call.0
                     .find()
-                    .map(|process| (process.clone(), process.liveness()))
+                    .map(|process| (process.clone(), process.liveness())),
             ),
-            Self::Terminate(sought) => json!(sought.find().as_ref().map(Process::terminate)),
-            Self::Read { path } => json!(os::blocking(move || read(path.as_ref())).await?),
-            Self::Write { path, text } => {
-                json!(os::blocking(move || write(path.as_ref(), &text)).await?)
+            Self::Terminate(call) => {
+                if let Some(process) = call.0.find() {
+                    process.terminate();
+                }
+                call.reply(())
             }
-            Self::List { folder } => json!(list(folder.as_ref())?),
+            Self::ReadFile(call) => {
+                let path = call.0.clone();
+                call.reply(os::blocking(move || read(path.as_ref())).await?)
+            }
+            Self::WriteFile(call) => {
+                let (path, text) = (call.path.clone(), call.text.clone());
+                call.reply(os::blocking(move || write(path.as_ref(), &text)).await?)
+            }
+            Self::ListFolder(call) => call.reply(list(call.0.as_ref())?),
         };
-        Ok((answer, None))
+        Ok((reply?, None))
     }
 }
 

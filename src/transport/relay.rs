@@ -1,7 +1,7 @@
 //! The relay: many operations at once over one byte stream.
 //!
-//! Each operation gets an HTTP/2 tunnel, and so its own flow control. It carries the operation and its answer as a
-//! line of JSON each, and then the bytes of any stream that the operation opened.
+//! Each operation gets an HTTP/2 tunnel, and so its own flow control. It carries the call and its
+//! reply, and then the bytes of any stream that the operation opened.
 
 use std::convert::Infallible;
 
@@ -10,13 +10,13 @@ use http::{Request, Response};
 use http_body_util::Empty;
 use hyper::client::conn::http2::SendRequest;
 use hyper_util::rt::TokioIo;
-use serde_json::Value;
-use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::io::AsyncWriteExt;
 
-use super::operation::{Operation, Outcome};
-use crate::error::{Context, Kind, Result};
+use super::operation::Operation;
+use crate::error::{Context, Error, Kind, Result};
 use crate::link::http2;
 use crate::os::sockets::{self, Stream};
+use crate::rpc::{self, Call};
 
 /// The near end.
 #[derive(Clone)]
@@ -38,25 +38,26 @@ impl Relay {
         self.0.is_closed()
     }
 
-    pub async fn perform(self, operation: Operation) -> Result<Outcome> {
-        let (answer, tunnel) = self
-            .exchange(operation)
+    /// Also returns the call's tunnel.
+    pub async fn call<C: Call + Into<Operation>>(self, call: C) -> Result<(C::Reply, Stream)> {
+        let tunnel = self
+            .open_tunnel()
             .await
             .map_err(|error| error.of_kind(Kind::Offline))?;
-        Ok((answer?, Some(tunnel)))
+        let mut client =
+            rpc::Client::<Operation>::new(tunnel, |_| Error::new(LOST).of_kind(Kind::Offline));
+        let reply = client.call(call, drop).await?;
+        Ok((reply, client.into_stream()))
     }
 
-    async fn exchange(mut self, operation: Operation) -> Result<(Result<Value>, Stream)> {
+    async fn open_tunnel(mut self) -> Result<Stream> {
         let request = Request::connect("relay:0")
             .body(Empty::new())
             .context(LOST)?;
         let response = self.0.send_request(request).await.context(LOST)?;
-        let mut tunnel = BufReader::new(TokioIo::new(
+        Ok(Box::new(TokioIo::new(
             hyper::upgrade::on(response).await.context(LOST)?,
-        ));
-        sockets::send(&mut tunnel, &operation).await.context(LOST)?;
-        let answer: Result<Value> = sockets::receive(&mut tunnel).await.context(LOST)?;
-        Ok((answer, Box::new(tunnel)))
+        )))
     }
 }
 
@@ -72,21 +73,19 @@ pub(crate) async fn serve(stream: Stream) {
         .ok();
 }
 
-async fn answer(request: Request<hyper::body::Incoming>) -> std::io::Result<()> {
-    let mut tunnel = BufReader::new(TokioIo::new(
-        hyper::upgrade::on(request)
-            .await
-            .map_err(std::io::Error::other)?,
-    ));
-    let operation: Operation = sockets::receive(&mut tunnel).await?;
-    let (answer, stream) = match operation.perform().await {
-        Ok((answer, stream)) => (Ok(answer), stream),
+/// An operation runs to its end even if the caller goes: an `sbatch` must not be cut off.
+async fn answer(request: Request<hyper::body::Incoming>) -> Option<()> {
+    let tunnel = TokioIo::new(hyper::upgrade::on(request).await.ok()?);
+    let mut server = rpc::Server::<Operation>::new(Box::new(tunnel));
+    let (outcome, stream) = match server.next_request().await?.perform().await {
+        Ok((reply, stream)) => (Ok(reply), stream),
         Err(error) => (Err(error), None),
     };
-    sockets::send(&mut tunnel, &answer).await?;
+    server.finish(outcome).await?;
     match stream {
-        Some(stream) => sockets::splice(tunnel, stream).await,
-        None => tunnel.shutdown().await?,
+        Some(stream) => sockets::splice(server.stream(), stream).await,
+        None => server.stream().shutdown().await.ok()?,
     }
-    Ok(())
+
+    Some(())
 }

@@ -169,6 +169,11 @@ impl Status {
         matches!(self.state, State::Ready | State::Idle) && !self.changing
     }
 
+    /// When the endpoint was started, which tells it from others of its name.
+    pub(crate) fn started_at(&self) -> Option<Timestamp> {
+        self.history.first().map(|change| change.at)
+    }
+
     /// The error for an endpoint that ended in good order, but too soon.
     pub(crate) fn ended_before(&self, what: &str) -> Error {
         let hint = match self.end_reason {
@@ -300,8 +305,8 @@ pub struct JobStatus {
     pub name: String,
     /// Which of the endpoint's targets it is on.
     pub target: String,
-    /// `queued`, `running`, `ending` or `ended`.
-    pub state: String,
+    /// How far it has come.
+    pub state: JobStage,
     /// Why it waits, or why it ended.
     pub reason: Option<String>,
     /// Where it runs: the first of its `nodes`.
@@ -324,6 +329,30 @@ pub struct JobStatus {
     pub ends_at: Option<Timestamp>,
     /// What it uses now, while its link is up.
     pub usage: Option<Usage>,
+}
+
+/// How far a job has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum JobStage {
+    /// It waits for its GPUs, or to be submitted.
+    Queued,
+    /// It holds its GPUs.
+    Running,
+    /// The scheduler is taking it down.
+    Ending,
+    /// It is gone.
+    Ended,
+    /// No endpoint of this machine has a record of it.
+    #[default]
+    Unknown,
+}
+
+impl fmt::Display for JobStage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
 }
 
 /// What one job uses. What cannot be read is `None`.

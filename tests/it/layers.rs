@@ -7,10 +7,13 @@ use std::path::{Path, PathBuf};
 use crate::support::repository;
 
 /// From the top down. A module may import only from those after it.
-const LAYERS: [&str; 21] = [
+const LAYERS: [&str; 25] = [
     "cli",
     "api",
+    "daemons",
+    "control",
     "supervisor",
+    "registry",
     "config",
     "gateway",
     "batch",
@@ -26,6 +29,7 @@ const LAYERS: [&str; 21] = [
     "translate",
     "openai",
     "types",
+    "rpc",
     "logging",
     "os",
     "text",
@@ -161,29 +165,56 @@ fn an_upward_import_is_found_however_it_is_written() {
     );
 }
 
-#[test]
-fn the_gateways_modules_import_each_other_in_no_circle() {
-    let modules = modules();
-    let mut imports: BTreeMap<&str, BTreeSet<&str>> = BTreeMap::new();
-    for (path, code) in modules
-        .iter()
-        .filter(|(path, _)| path[0] == "gateway" && path.len() > 1)
-    {
-        let others = imports_from(&["gateway"], path, code)
-            .into_iter()
-            .filter(|name| *name != path[1]);
-        imports.entry(&path[1]).or_default().extend(others);
+/// The children of `parent` that are part of a circle of imports, or import one.
+fn in_circles(parent: &[&str]) -> BTreeMap<String, BTreeSet<String>> {
+    let mut imports: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
+    for (path, code) in modules() {
+        if path.len() > parent.len() && path.iter().zip(parent).all(|(own, name)| own == name) {
+            let child = &path[parent.len()];
+            let others = imports_from(parent, &path, &code)
+                .into_iter()
+                .filter(|name| name != child);
+            imports
+                .entry(child.clone())
+                .or_default()
+                .extend(others.map(String::from));
+        }
     }
-    assert!(imports["call"].contains("queue"));
-    let is_leaf = |imports: &BTreeMap<&str, BTreeSet<&str>>, name: &str| {
+    assert!(
+        imports
+            .values()
+            .flatten()
+            .any(|name| imports.contains_key(name)),
+        "no imports were found in {parent:?}"
+    );
+
+    let is_leaf = |imports: &BTreeMap<String, BTreeSet<String>>, name: &str| {
         imports[name]
             .iter()
             .all(|other| !imports.contains_key(other))
     };
-    while let Some(leaf) = imports.keys().copied().find(|name| is_leaf(&imports, name)) {
-        imports.remove(leaf);
+    while let Some(leaf) = imports.keys().find(|name| is_leaf(&imports, name)).cloned() {
+        imports.remove(&leaf);
     }
-    assert!(imports.is_empty(), "{imports:#?}");
+    imports
+}
+
+#[test]
+fn no_modules_children_import_each_other_in_a_circle() {
+    for parent in [
+        "api",
+        "daemons",
+        "control",
+        "supervisor",
+        "registry",
+        "config",
+        "gateway",
+        "batch",
+        "scheduler::kubernetes",
+    ] {
+        let circles = in_circles(&Vec::from_iter(parent.split("::")));
+        assert!(circles.is_empty(), "in {parent}: {circles:#?}");
+    }
 }
 
 #[test]
@@ -194,7 +225,7 @@ fn engines_and_schedulers_are_known_by_name_only_in_their_own_folders() {
     ];
     let mut found = Vec::new();
     // The first release's format is frozen with the names that it had, and a reference's `ollama` is a registry.
-    let exceptions = ["supervisor::saved::v1", "types::reference"];
+    let exceptions = ["registry::saved::v1", "types::reference"];
     for (path, code) in modules()
         .into_iter()
         .filter(|(path, _)| !exceptions.contains(&path.join("::").as_str()))

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 use tokio::io::AsyncBufReadExt;
 
-use crate::api::contact::Credentials;
+use crate::control::Credentials;
 use crate::error::{Context, Error, Result};
 use crate::types::status::Status;
 

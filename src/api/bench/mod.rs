@@ -8,12 +8,12 @@ use serde::Serialize;
 
 use self::load::{StepOutcome, Target};
 use super::client::Client;
-use super::contact::Credentials;
 use super::endpoint::Endpoint;
+use crate::control::Credentials;
 use crate::error::{Context, Error, Result};
 use crate::gateway::queue::ASSUMED_SLOTS;
 use crate::os;
-use crate::types::status::{ModelStatus, Status};
+use crate::types::status::{JobStage, ModelStatus, Status};
 
 const DEFAULT_STEP_TIME: Duration = Duration::from_secs(10);
 const MAX_CLIENTS: u32 = 4096;
@@ -170,7 +170,7 @@ fn gpus_held(status: &Status) -> u32 {
     status
         .jobs
         .iter()
-        .filter(|job| job.state == "running")
+        .filter(|job| job.state == JobStage::Running)
         .map(|job| job.gpus)
         .sum()
 }
@@ -217,9 +217,10 @@ impl Client {
         bench: &Bench,
         progress: impl Fn(&str, &BenchStep),
     ) -> Result<Vec<BenchReport>> {
-        let credentials = self.contact(name)?.credentials;
+        let control = self.control(name)?;
+        let credentials = control.contact()?.credentials;
         bench
-            .run(&credentials, || self.saved_status(name), progress)
+            .run(&credentials, || control.saved_status(), progress)
             .await
     }
 }

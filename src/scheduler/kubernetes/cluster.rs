@@ -10,19 +10,17 @@ use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, PostParams
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use super::login::{Login, log_in};
-use super::manifest::{JOB_LABEL, Site};
-use super::options::KubernetesOptions;
+use super::labels::JOB_LABEL;
+use super::login::{ACCESS_HINT, Login, log_in};
+use super::manifest::Site;
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::{self, lock};
+use crate::scheduler::PoolOptions;
 use crate::store::Digest;
 use crate::types::JobRef;
-use crate::types::options::{Options, TargetOptions};
 
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) const POLL: Duration = Duration::from_millis(250);
-pub(super) const ACCESS_HINT: &str =
-    "check your kubeconfig and --namespace: llmjob needs the `edit` role there";
 
 /// A kind of object in the API.
 pub(super) trait Kind: kube::Resource<DynamicType = ()> {}
@@ -119,13 +117,13 @@ async fn is_for_one_node(client: &Client, namespace: &str, claim: &str) -> Resul
 }
 
 impl Cluster {
-    pub async fn connect(context: Option<&str>, all: &Options) -> Result<Self> {
+    pub async fn connect(context: Option<&str>, all: &PoolOptions) -> Result<Self> {
         let Login {
             client,
             namespace,
             cluster: name,
         } = log_in(context).await?;
-        let options = KubernetesOptions::from_options(all);
+        let options = all.kubernetes.clone();
         let namespace = options.namespace.clone().unwrap_or(namespace);
         let owner = owner(&client).await?;
         let single_node_claim = match &options.claim {
@@ -134,7 +132,7 @@ impl Cluster {
         };
         let site = Site {
             options,
-            target: TargetOptions::from_options(all),
+            target: all.common.clone(),
             namespace,
             owner,
             single_node_claim,

@@ -13,11 +13,13 @@ use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::{DynamicObject, ListParams, LogParams, Patch, PatchParams};
 use serde_json::{Value, json};
 
-use super::cluster::{ACCESS_HINT, Cluster, Kind, POLL, REQUEST_TIMEOUT, ask, selecting};
-use super::form::{self, Form};
-use super::manifest::{self, JOB_LABEL, OWNER_LABEL, Task};
+use super::cluster::{Cluster, Kind, POLL, REQUEST_TIMEOUT, ask, selecting};
+use super::form::Form;
+use super::labels::{JOB_LABEL, OWNER_LABEL};
+use super::login::ACCESS_HINT;
+use super::manifest::{self, Task};
 use super::pods::{Pods, name_of};
-use super::{network, status, supply};
+use super::{network, search, status, supply};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::lock;
 use crate::scheduler::sites::{KnownSite, Signs, Sites};
@@ -277,7 +279,7 @@ impl Scheduler for Jobs {
     /// Quotas and security policies judge pods, not Jobs, so both are tried.
     async fn try_out(&self, submission: &Submission) -> Result<Option<Timestamp>> {
         let job = self.cluster.site.job(&task(submission));
-        let pod = form::pod_of(&job, &submission.name);
+        let pod = search::pod_of(&job, &submission.name);
         ask(
             &format!("create a Job in {}", self.cluster.site.namespace),
             self.cluster.try_creating::<Job>(job),

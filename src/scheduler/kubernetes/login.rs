@@ -5,9 +5,11 @@ use hyper_util::client::proxy::matcher::Matcher;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
-use super::cluster::ACCESS_HINT;
 use crate::error::{Context, Hint, Result};
 use crate::os;
+
+pub(super) const ACCESS_HINT: &str =
+    "check your kubeconfig and --namespace: llmjob needs the `edit` role there";
 
 pub(super) struct Login {
     pub client: Client,

@@ -5,6 +5,9 @@ use std::time::Duration;
 use serde_json::{Map, Value, json};
 
 use super::form::Form;
+use super::labels::{
+    CLAIM_LABEL, JOB_LABEL, MANAGED_BY, NODES_ANNOTATION, OWNER_LABEL, QUEUE_LABEL,
+};
 use super::network;
 use super::options::KubernetesOptions;
 use crate::engine::Engine;
@@ -20,15 +23,6 @@ use crate::types::{self, Resources, STARTED_VARIABLE, Vendor, job_files};
 
 /// The agent's port, on the pod's loopback.
 pub(super) const PORT: u16 = 7117;
-pub(super) const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "llmjob");
-pub(super) const JOB_LABEL: &str = "llmjob/job";
-/// Namespaces can be shared, and each user lists only the jobs that carry their mark.
-pub(super) const OWNER_LABEL: &str = "llmjob/owner";
-/// On each pod of a Job that has several: how many, and which this is. Kubernetes sets the second.
-pub(super) const NODES_ANNOTATION: &str = "llmjob/nodes";
-pub(super) const RANK_ANNOTATION: &str = "batch.kubernetes.io/job-completion-index";
-pub(super) const QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
-const CLAIM_LABEL: &str = "llmjob/claim";
 /// A writable folder, into which the agent is copied.
 pub(super) const FOLDER: &str = "/llmjob";
 /// A link to the agent. The pod waits for it to appear.
@@ -358,10 +352,10 @@ mod tests {
     use super::*;
 
     fn pod(profile: Value, gpus: &str, image: Option<&str>) -> Value {
-        let options = serde_json::from_value(profile).unwrap();
+        let options: crate::types::options::Options = serde_json::from_value(profile).unwrap();
         let site = Site {
-            options: KubernetesOptions::from_options(&options),
-            target: TargetOptions::from_options(&options),
+            options: options.parse().unwrap(),
+            target: options.parse().unwrap(),
             namespace: "n".into(),
             owner: "o".into(),
             single_node_claim: false,

@@ -9,6 +9,8 @@ mod form;
 #[cfg(feature = "kubernetes")]
 mod jobs;
 #[cfg(feature = "kubernetes")]
+mod labels;
+#[cfg(feature = "kubernetes")]
 mod login;
 #[cfg(feature = "kubernetes")]
 mod manifest;
@@ -19,6 +21,10 @@ mod options;
 #[cfg(feature = "kubernetes")]
 mod pods;
 #[cfg(feature = "kubernetes")]
+mod resources;
+#[cfg(feature = "kubernetes")]
+mod search;
+#[cfg(feature = "kubernetes")]
 mod status;
 #[cfg(feature = "kubernetes")]
 mod supply;
@@ -27,11 +33,11 @@ mod transport;
 
 use async_trait::async_trait;
 
-use self::options::KubernetesOptions;
-use super::{Connection, Definition, ProfileKey};
+pub(super) use self::options::KubernetesOptions;
+use super::{Connection, Definition, PoolOptions, ProfileKey};
 use crate::error::Result;
 use crate::transport::Prompter;
-use crate::types::options::{Group, Options};
+use crate::types::options::Group;
 
 pub(super) struct Kubernetes;
 
@@ -49,7 +55,7 @@ impl Definition for Kubernetes {
         Some(KubernetesOptions::GROUP)
     }
 
-    fn ignored_keys(&self, _options: &Options) -> Vec<&'static str> {
+    fn ignored_keys(&self, _options: &PoolOptions) -> Vec<&'static str> {
         vec!["force", "no-isolate", "time-min"]
     }
 
@@ -74,7 +80,7 @@ impl Definition for Kubernetes {
     async fn connect(
         &self,
         context: Option<&str>,
-        options: &Options,
+        options: &PoolOptions,
         _prompter: Prompter,
     ) -> Result<Connection> {
         use std::sync::Arc;
@@ -105,7 +111,7 @@ impl Definition for Kubernetes {
     async fn connect(
         &self,
         _context: Option<&str>,
-        _options: &Options,
+        _options: &PoolOptions,
         _prompter: Prompter,
     ) -> Result<Connection> {
         let error = crate::error::Error::usage("this build of llmjob has no Kubernetes");

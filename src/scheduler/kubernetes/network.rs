@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::manifest::{JOB_LABEL, MANAGED_BY, RANK_ANNOTATION};
+use super::labels::{JOB_LABEL, MANAGED_BY, RANK_ANNOTATION};
 use crate::types::{NODE_NAMES_VARIABLE, RANK_VARIABLE};
 
 fn metadata(job: &str) -> Value {

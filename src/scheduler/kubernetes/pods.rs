@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::manifest::{NODES_ANNOTATION, RANK_ANNOTATION};
+use super::labels::{NODES_ANNOTATION, RANK_ANNOTATION};
 use super::status::{Objects, container_state, is_deleted, is_disrupted};
 use crate::scheduler::{Cause, Grant, JobState};
 

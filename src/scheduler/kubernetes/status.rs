@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::manifest::ABANDONED;
+use super::resources::{is_gpu, quantity};
 use crate::error::Error;
 use crate::scheduler::{Cause, Grant, JobState};
 use crate::transport::pod::CONTAINER;
@@ -78,7 +79,7 @@ impl Objects<'_> {
         let of_gpus = limits
             .filter_map(Value::as_object)
             .flatten()
-            .filter(|(name, _)| super::supply::is_gpu(name));
+            .filter(|(name, _)| is_gpu(name));
         let gpus = of_gpus
             .filter_map(|(_, count)| text(count).parse().ok())
             .reduce(u32::saturating_add);
@@ -303,19 +304,6 @@ pub(super) fn refusal(message: &str) -> Option<Error> {
             "ask for less with --gpus, --cpus, --mem or --disk, or use another --namespace",
         )
     })
-}
-
-/// Reads a Kubernetes quantity such as `500m` or `4Gi`.
-pub(super) fn quantity(text: &str) -> Option<f64> {
-    let (number, unit) = text.split_at(
-        text.find(|c: char| c.is_ascii_alphabetic())
-            .unwrap_or(text.len()),
-    );
-    let base: f64 = if unit.ends_with('i') { 1024.0 } else { 1000.0 };
-    let power = ["m", "", "K", "M", "G", "T", "P"]
-        .iter()
-        .position(|name| *name == unit.trim_end_matches('i').replace('k', "K"))?;
-    Some(number.parse::<f64>().ok()? * base.powi(power as i32 - 1))
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use kube::api::ListParams;
 use serde_json::{Value, json};
 
 use super::cluster::{Cluster, ask};
-use super::status::quantity;
+use super::resources::{is_gpu, quantity};
 use crate::error::Result;
 use crate::scheduler::Supply;
 
@@ -38,15 +38,6 @@ impl From<Stock> for Supply {
             ..Self::default()
         }
     }
-}
-
-/// NVIDIA's domain also has network cards, and shares of a GPU's memory.
-pub(super) fn is_gpu(resource: &str) -> bool {
-    let of_nvidia = resource.strip_prefix("nvidia.com/");
-    resource.ends_with("/gpu")
-        || of_nvidia.is_some_and(|name| {
-            name.starts_with("mig-") || name == "gpu.shared" || crate::gpu::by_name(name).is_some()
-        })
 }
 
 fn count(amount: &Value) -> u32 {

@@ -15,17 +15,16 @@ use super::cluster::{Cluster, POLL, ask, ask_unlogged, selecting};
 use super::jobs::Jobs;
 use super::manifest::{self, AGENT, FOLDER, PORT, Task};
 use super::pods::{Pods, is_running, name_of};
-use crate::engine::EngineOptions;
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::role::Role;
 use crate::os::sockets::Stream;
 use crate::os::{self, lock};
+use crate::scheduler::PoolOptions;
 use crate::scheduler::{JOB_PREFIX, JobState, Scheduler};
 use crate::text::{quote, quote_all};
 use crate::transport::pod::ForwardEnd;
 use crate::transport::shell::Shell;
 use crate::transport::{Transport, install, pod};
-use crate::types::options::{LifetimeOptions, Options};
 use crate::types::units::{GIB, Gpus, Size};
 use crate::types::{JobRef, Resources};
 
@@ -44,12 +43,12 @@ pub(super) struct PodTransport {
 }
 
 impl PodTransport {
-    pub fn new(jobs: Arc<Jobs>, options: &Options) -> Self {
-        let engine = EngineOptions::from_options(options);
+    pub fn new(jobs: Arc<Jobs>, options: &PoolOptions) -> Self {
+        let engine = options.engine.clone();
         Self {
             jobs,
             store_image: engine.image.or_else(|| engine.engine?.image(None)),
-            linger: LifetimeOptions::from_options(options).linger(),
+            linger: options.lifetime.linger(),
             store_jobs: Mutex::default(),
             failed_forwards: Arc::default(),
         }

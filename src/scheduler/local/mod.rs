@@ -6,14 +6,13 @@ use async_trait::async_trait;
 
 use super::job_dirs::JobDirs;
 use super::{
-    Connection, Definition, Features, JobState, Needs, NodeLimit, Observation, Offer, ProfileKey,
-    Scheduler, StoreAccess, Submission, Submitted, Supply, slurm,
+    Connection, Definition, Features, JobState, Needs, NodeLimit, Observation, Offer, PoolOptions,
+    ProfileKey, Scheduler, StoreAccess, Submission, Submitted, Supply, slurm,
 };
 use crate::error::{Error, Result};
 use crate::os::process::Liveness;
 use crate::os::{self, cluster_node};
 use crate::transport::{Command, Prompter};
-use crate::types::options::{Options, TargetOptions};
 use crate::types::{Isolation, JobRef, Listen};
 
 pub(super) struct Local;
@@ -28,12 +27,12 @@ impl Definition for Local {
         "ssh"
     }
 
-    fn ignored_keys(&self, _options: &Options) -> Vec<&'static str> {
+    fn ignored_keys(&self, _options: &PoolOptions) -> Vec<&'static str> {
         vec!["mem", "disk", "queue-timeout", "time-min"]
     }
 
-    fn check_options_elsewhere(&self, options: &Options, other: &str) -> Result<()> {
-        if TargetOptions::from_options(options).gpu_ids.is_empty() {
+    fn check_options_elsewhere(&self, options: &PoolOptions, other: &str) -> Result<()> {
+        if options.common.gpu_ids.is_empty() {
             return Ok(());
         }
         Err(
@@ -54,19 +53,11 @@ impl Definition for Local {
     async fn connect(
         &self,
         address: Option<&str>,
-        options: &Options,
+        options: &PoolOptions,
         prompter: Prompter,
     ) -> Result<Connection> {
         let is_on_this_machine = address.is_none();
-        let folders = Arc::new(
-            JobDirs::reach(
-                address,
-                &TargetOptions::from_options(options),
-                false,
-                prompter,
-            )
-            .await?,
-        );
+        let folders = Arc::new(JobDirs::reach(address, &options.common, false, prompter).await?);
         Ok(Connection {
             features: Features {
                 is_scheduled: false,

@@ -24,17 +24,17 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 pub(super) use self::commands::time_left;
-use self::options::SlurmOptions;
+pub(super) use self::options::SlurmOptions;
 use self::sbatch::Sbatch;
 use self::step::Step;
 use self::transport::LoginNode;
 use super::job_dirs::JobDirs;
-use super::{Connection, Definition, Features, ProfileKey, Scheduler, StoreAccess};
+use super::{Connection, Definition, Features, PoolOptions, ProfileKey, Scheduler, StoreAccess};
 use crate::error::{Error, Result};
 use crate::os::{self, cluster_node};
 use crate::transport::Prompter;
 use crate::types::Listen;
-use crate::types::options::{Group, Options, TargetOptions};
+use crate::types::options::{Group, Options};
 
 pub(super) struct Slurm;
 
@@ -48,8 +48,8 @@ impl Definition for Slurm {
         Some(SlurmOptions::GROUP)
     }
 
-    fn ignored_keys(&self, options: &Options) -> Vec<&'static str> {
-        match SlurmOptions::from_options(options).jobid {
+    fn ignored_keys(&self, options: &PoolOptions) -> Vec<&'static str> {
+        match options.slurm.jobid {
             Some(_) => vec![
                 "force",
                 "partition",
@@ -64,8 +64,8 @@ impl Definition for Slurm {
         }
     }
 
-    fn check_options_elsewhere(&self, options: &Options, other: &str) -> Result<()> {
-        if SlurmOptions::from_options(options).jobid.is_none() {
+    fn check_options_elsewhere(&self, options: &PoolOptions, other: &str) -> Result<()> {
+        if options.slurm.jobid.is_none() {
             return Ok(());
         }
         Err(Error::usage(format!("--jobid means nothing on {other}"))
@@ -74,7 +74,7 @@ impl Definition for Slurm {
 
     /// In `salloc`'s shell that allocation is meant. On a job's own node, the node's GPUs are.
     fn is_ambient(&self, options: &mut Options) -> bool {
-        if SlurmOptions::from_options(options).jobid.is_some() {
+        if options.value(options::JOBID.name).is_some() {
             return true;
         }
         let Some(id) = os::var("SLURM_JOB_ID").and_then(|id| id.parse::<u64>().ok()) else {
@@ -119,11 +119,11 @@ impl Definition for Slurm {
     async fn connect(
         &self,
         address: Option<&str>,
-        options: &Options,
+        options: &PoolOptions,
         prompter: Prompter,
     ) -> Result<Connection> {
-        let site = TargetOptions::from_options(options);
-        let options = SlurmOptions::from_options(options);
+        let site = options.common.clone();
+        let options = options.slurm.clone();
         let folders = Arc::new(JobDirs::reach(address, &site, true, prompter).await?);
         let allocation = options.jobid.map(|id| id.to_string());
         let scheduler: Arc<dyn Scheduler> = match allocation.clone() {

@@ -38,7 +38,7 @@ impl Executor<'_> {
                 }
             }
             Action::Assign(job) => self.assign(job),
-            Action::Finish(_) | Action::GiveUp => {}
+            Action::Finish(_) | Action::GiveUp(_) => {}
         }
     }
 

@@ -4,17 +4,27 @@ use std::sync::Arc;
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use super::Executor;
 use super::follower::{Follower, Watch};
 use super::news::News;
 use crate::engine::Engine;
-use crate::error::Error;
 use crate::gateway::queue::{Replica, ReplicaKey};
 use crate::link::Link;
-use crate::supervisor::planner::{AgentReport, Input, Job};
-use crate::supervisor::target_cache::TargetCache;
-use crate::supervisor::view::Linked;
+use crate::registry::TargetCache;
+use crate::supervisor::planner::{AgentReport, Input, Job, ReplicaOutcome};
+use crate::types::status::Usage;
 use crate::types::{Gpu, JobId, ModelId, ReplicaId, ReplicaState, Report};
+
+/// A job whose link is up.
+pub(super) struct Linked {
+    pub link: Link,
+    pub report: Report,
+    pub usage: Option<Usage>,
+    /// The endpoint's end, as its agent has been told it.
+    announced_end: Option<Timestamp>,
+}
 
 impl Executor<'_> {
     /// Follows each job that may have an agent, and cleans up after each that has ended.
@@ -98,19 +108,11 @@ impl Executor<'_> {
         {
             self.remember_gpu(&job, gpu);
         }
-        for (replica, state) in &report.replicas {
-            match (state, self.model_of(&job, *replica)) {
-                (ReplicaState::Ready(serving), _) => {
-                    for warning in &serving.warnings {
-                        self.publisher.warn_once(warning);
-                    }
+        for state in report.replicas.values() {
+            if let ReplicaState::Ready(serving) = state {
+                for warning in &serving.warnings {
+                    self.publisher.warn_once(warning);
                 }
-                (ReplicaState::Failed(error), Some(model))
-                    if self.instances_before(&job, *replica).is_none() =>
-                {
-                    self.changes.give_up(model, error.clone());
-                }
-                _ => {}
             }
         }
         let states = report.replicas.values();
@@ -121,6 +123,7 @@ impl Executor<'_> {
                 .all(|state| matches!(state, ReplicaState::Ready(_) | ReplicaState::Draining)),
             generation: report.generation,
             is_draining: states.clone().any(|state| *state == ReplicaState::Draining),
+            replicas: self.replica_outcomes(&job, &report),
             elapsed: report.elapsed,
             time_left: report.time_left,
             ending: report.ending.clone(),
@@ -144,38 +147,28 @@ impl Executor<'_> {
         self.trouble = None;
     }
 
-    /// For a further copy of a model that has served: how many of its group's instances come before its own.
-    fn instances_before(&self, job: &Job, replica: ReplicaId) -> Option<u32> {
+    fn replica_outcomes(&self, job: &Job, report: &Report) -> Vec<ReplicaOutcome> {
         let layout = &self.plan.layout;
-        if layout.member(self.model_of(job, replica)?)?.is_on_trial {
-            return None;
-        }
-        let instances = &layout.chains.get(&job.chain)?.instances;
-        let position = instances
-            .iter()
-            .position(|instance| instance.replicas.values().any(|id| *id == replica))?;
-        let earlier = instances[..position]
-            .iter()
-            .filter(|other| other.group == instances[position].group);
-        Some(earlier.count() as u32).filter(|count| *count > 0)
-    }
-
-    /// If a replica that `--replicas` has added could not start: the count that does without it, and why it failed.
-    pub(super) fn replicas_that_can_run(&self) -> Option<(u32, Error)> {
-        let mut failures = Vec::new();
-        for (id, linked) in &self.linked {
-            let Some(job) = self.plan.planner.job(*id) else {
-                continue;
+        let Some(template) = layout.chains.get(&job.chain) else {
+            return Vec::new();
+        };
+        let mut outcomes = Vec::new();
+        for (replica, model) in template.replicas() {
+            let failure = match report.replicas.get(&replica) {
+                Some(ReplicaState::Ready(_)) => None,
+                Some(ReplicaState::Failed(error)) => Some(error.clone()),
+                _ => continue,
             };
-            for (replica, state) in &linked.report.replicas {
-                if let (ReplicaState::Failed(error), Some(count)) =
-                    (state, self.instances_before(job, *replica))
-                {
-                    failures.push((count, error.clone()));
-                }
-            }
+            outcomes.push(ReplicaOutcome {
+                model,
+                is_on_trial: layout
+                    .member(model)
+                    .is_some_and(|member| member.is_on_trial),
+                earlier_copies: template.earlier_copies(replica),
+                failure,
+            });
         }
-        failures.into_iter().min_by_key(|(count, _)| *count)
+        outcomes
     }
 
     /// So that the next endpoint there can be sized for it.
@@ -212,14 +205,15 @@ impl Executor<'_> {
         former.filter(|model| !self.publisher.record.desired.models.contains_key(model))
     }
 
-    /// Those that take requests. When the endpoint stops, the requests that were already queued may still be served.
+    /// The replicas that take requests.
     pub(super) fn replicas(&self) -> Vec<Arc<Replica>> {
         let planner = &self.plan.planner;
-        let takes_requests =
-            |job: &&Job| job.ending.is_none() && (job.is_kept() || planner.is_stopping());
         let mut replicas = Vec::new();
         for (id, Linked { link, report, .. }) in &self.linked {
-            let Some(job) = planner.job(*id).filter(takes_requests) else {
+            let Some(job) = planner
+                .job(*id)
+                .filter(|job| planner.takes_requests(job.id))
+            else {
                 continue;
             };
             for (replica, state) in &report.replicas {

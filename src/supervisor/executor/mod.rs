@@ -7,38 +7,42 @@ mod follower;
 mod job_log;
 mod monitor;
 mod news;
+mod publishing;
+mod requests;
+mod reserver;
+mod revisions;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use jiff::Timestamp;
 use tokio::sync::mpsc;
-use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 
-use self::changes::Changes;
+use self::agents::Linked;
+use self::changes::Motive;
 use self::follower::Follower;
 use self::job_log::JobLog;
 use self::monitor::Monitor;
 use self::news::News;
-use super::connections::Connections;
-use super::control::{Channel, Urgency};
-use super::endpoint_dir::HEARTBEAT;
-use super::planner::{Action, Input, Outcome};
+use self::publishing::Published;
+use self::requests::Requests;
+use self::reserver::Reserver;
+use self::revisions::Revisions;
+use super::plan::Plan;
+use super::planner::{Action, GiveUp, Input, Outcome};
 use super::publisher::Publisher;
-use super::record::Plan;
-use super::reservation;
-use super::view::{Linked, View, warnings};
+use super::status::warnings;
+use super::stop_requests::{StopRequests, Urgency};
 use crate::config::Home;
 use crate::error::{Error, Kind, Result};
-use crate::gateway::Facts;
-use crate::gateway::queue::Routes;
 use crate::link::tls::Keys;
 use crate::os::clock::Reading;
+use crate::registry::{Connections, HEARTBEAT};
 use crate::scheduler::Submitted;
-use crate::store::upkeep::ModelUse;
 use crate::types::status::State;
 use crate::types::{ChainId, JobId, ModelId, ReplicaId, Update};
 
@@ -57,15 +61,16 @@ pub(super) struct Executor<'a> {
     publisher: &'a mut Publisher,
     connections: Connections,
     plan: Plan,
-    channel: Channel,
-    stops: mpsc::UnboundedReceiver<Urgency>,
+    stops: &'a mut StopRequests,
     sender: mpsc::UnboundedSender<News>,
     news: mpsc::UnboundedReceiver<News>,
     followers: BTreeMap<JobId, Follower>,
     linked: BTreeMap<JobId, Linked>,
     /// The model of each replica that has left the layout, which may still owe answers.
     former_replicas: BTreeMap<(ChainId, ReplicaId), ModelId>,
-    changes: Changes,
+    requests: Requests,
+    revisions: Revisions,
+    change_under_way: Option<Motive>,
     job_log: JobLog,
     monitor: Monitor,
     /// The latest fault that is still being retried.
@@ -74,19 +79,9 @@ pub(super) struct Executor<'a> {
     limiting: TaskTracker,
     clean_ups: TaskTracker,
     cleaned_up: BTreeSet<JobId>,
-    saved_at: Instant,
+    published: Published,
     last_reading: Reading,
-    /// What was last reserved in the store, and the task that did so.
-    reserved: Option<Reserved>,
-    reserving: Option<JoinHandle<()>>,
-}
-
-/// A reservation is sent again when any of this changes.
-#[derive(PartialEq)]
-struct Reserved {
-    uses: Vec<ModelUse>,
-    ends_by: Option<Timestamp>,
-    is_idle: bool,
+    reserver: Reserver,
 }
 
 impl<'a> Executor<'a> {
@@ -96,15 +91,16 @@ impl<'a> Executor<'a> {
         publisher: &'a mut Publisher,
         connections: Connections,
         plan: Plan,
-        stops: mpsc::UnboundedReceiver<Urgency>,
+        stops: &'a mut StopRequests,
     ) -> Self {
-        publisher.record.plan = Some(plan.clone());
+        publisher.record.plan = Some(plan.to_saved());
         publisher.folder.save_locator(&publisher.record);
         let (sender, news) = mpsc::unbounded_channel();
         Self {
+            revisions: Revisions::new(home.clone(), connections.clone(), keys.agent.clone()),
             home,
             keys,
-            channel: publisher.folder.channel(),
+            requests: Requests::new(publisher.folder.mailbox()),
             job_log: JobLog::open(publisher.folder.job_log()),
             cleaned_up: plan
                 .planner
@@ -121,22 +117,25 @@ impl<'a> Executor<'a> {
             followers: BTreeMap::new(),
             linked: BTreeMap::new(),
             former_replicas: BTreeMap::new(),
-            changes: Changes::new(),
+            change_under_way: None,
             monitor: Monitor::new(),
             trouble: None,
             limiting: TaskTracker::new(),
             clean_ups: TaskTracker::new(),
-            saved_at: Instant::now(),
+            published: Published {
+                state: State::Queued,
+                is_changing: false,
+                at: Instant::now(),
+            },
             last_reading: Reading::now(),
-            reserved: None,
-            reserving: None,
+            reserver: Reserver::default(),
         }
     }
 
     /// Runs until every job is gone. An error leaves the endpoint detached, with its jobs as they are.
     pub async fn run(mut self) -> Result<Outcome> {
         let outcome = self.follow_plan().await;
-        self.changes.abandon();
+        self.abandon_changes();
         self.followers.clear();
         self.linked.clear();
         self.clean_ups.close();
@@ -148,9 +147,7 @@ impl<'a> Executor<'a> {
                 self.receive(news);
             }
         }
-        if let Some(reserving) = self.reserving.take() {
-            reserving.await.ok();
-        }
+        self.reserver.flush().await;
         self.job_log.flush().await;
         self.publish().await.ok();
         outcome
@@ -166,13 +163,14 @@ impl<'a> Executor<'a> {
             let reading = self.read_clock();
             let actions = self.plan.planner.plan(&traffic, reading);
             has_news |= self.take_up_changes();
-            has_news |= self.publisher.record.status.changing != self.is_changing();
+            has_news |=
+                self.published.is_changing != self.plan.planner.is_unsettled(&self.placements());
             if self.monitor.is_due() {
                 self.sample();
             }
             self.follow_jobs();
             let mut saved = Ok(());
-            if has_news || !actions.is_empty() || self.saved_at.elapsed() > HEARTBEAT {
+            if has_news || !actions.is_empty() || self.published.at.elapsed() > HEARTBEAT {
                 saved = self.publish().await;
             }
 
@@ -180,11 +178,15 @@ impl<'a> Executor<'a> {
                 // Saving may have taken any time.
                 self.publisher.lease.check()?;
             }
-            self.reserve_models();
+            self.reserver.update(
+                &self.connections,
+                &self.plan,
+                self.publisher.record.desired.uses(),
+            );
             for action in actions {
                 match (action, &saved) {
                     (Action::Finish(outcome), _) => return Ok(outcome),
-                    (Action::GiveUp, _) => return Err(self.unconfirmed()),
+                    (Action::GiveUp(reason), _) => return Err(self.explain(reason)),
                     // A job that is not on record could be lost. Everything else is safer done than not.
                     (Action::Submit(job), Err(error)) => {
                         self.absorb(Input::Submitted {
@@ -196,24 +198,25 @@ impl<'a> Executor<'a> {
                 }
             }
             self.announce_end();
-            self.changes.answer_requests(
+            self.requests.answer_accepted(
                 self.plan.planner.may_be_submitting() || !self.limiting.is_empty(),
             );
             has_news = self.wait_for_news(traffic.demand).await;
-            self.check_login()?;
         }
     }
 
     /// Returns at the next tick at the latest, with whether the endpoint's status may have changed.
     async fn wait_for_news(&mut self, has_demand: bool) -> bool {
-        let is_quiet = !has_demand && self.publisher.record.status.is_ready();
+        let is_quiet = !has_demand
+            && !self.published.is_changing
+            && matches!(self.published.state, State::Ready | State::Idle);
         let mut has_news = tokio::select! {
             biased;
-            stop = self.channel.stop_within(if is_quiet { QUIET_TICK } else { TICK }, &mut self.stops) => {
+            stop = self.stops.next_within(if is_quiet { QUIET_TICK } else { TICK }) => {
                 stop.is_some_and(|urgency| self.receive(News::Input(Input::Stop { force: urgency == Urgency::Forced })))
             }
-            step = self.changes.next_step() => {
-                self.take_step(step).await;
+            finished = self.revisions.next_finished() => {
+                self.take_finished(finished).await;
                 true
             }
             Some(news) = self.news.recv() => self.receive(news),
@@ -225,34 +228,30 @@ impl<'a> Executor<'a> {
         has_news
     }
 
-    /// To try a refused login again could lock the account.
-    fn check_login(&mut self) -> Result<()> {
-        let Some(error) = self
-            .trouble
-            .take_if(|error| error.kind() == Kind::LoginRefused)
-        else {
-            return Ok(());
-        };
+    fn explain(&self, reason: GiveUp) -> Error {
         let name = &self.publisher.record.desired.name;
-        Err(Error::new(&error)
-            .because(error.causes().map(ToString::to_string).collect::<String>())
-            .with_hint(format!(
+        match reason {
+            GiveUp::LoginRefused(error) => error.rehinted(format!(
                 "the job waits for --linger: log in again with `llmjob attach {name}`"
-            )))
+            )),
+            GiveUp::StopUnconfirmed => Error::new("cannot confirm that the jobs are gone")
+                .because(
+                    self.trouble
+                        .as_ref()
+                        .map(|error| format!("{error:#}"))
+                        .unwrap_or_default(),
+                )
+                .with_hint(format!(
+                    "run `llmjob stop {name}` again; left alone, they end after --linger"
+                )),
+        }
     }
 
-    fn unconfirmed(&self) -> Error {
-        let name = &self.publisher.record.desired.name;
-        Error::new("cannot confirm that the jobs are gone")
-            .because(
-                self.trouble
-                    .as_ref()
-                    .map(|error| format!("{error:#}"))
-                    .unwrap_or_default(),
-            )
-            .with_hint(format!(
-                "run `llmjob stop {name}` again; left alone, they end after --linger"
-            ))
+    fn note_trouble(&mut self, error: Error) {
+        if error.kind() == Kind::LoginRefused {
+            self.absorb(Input::LoginRefused(error.clone()));
+        }
+        self.trouble = Some(error);
     }
 
     /// The planner must hear of a sleep before anything else. A clock that jumps may have caught up on a sleep.
@@ -293,7 +292,7 @@ impl<'a> Executor<'a> {
                     Input::Submitted {
                         outcome: Submitted::Unsent(error),
                         ..
-                    } => self.trouble = Some(error.clone()),
+                    } => self.note_trouble(error.clone()),
                     _ => {}
                 }
                 self.absorb(input);
@@ -346,7 +345,7 @@ impl<'a> Executor<'a> {
                 if is_new {
                     warn!(error = format!("{error:#}"), "this will be tried again");
                 }
-                self.trouble = Some(error);
+                self.note_trouble(error);
                 is_new
             }
             News::CleanedUp { job, output } => {
@@ -357,131 +356,5 @@ impl<'a> Executor<'a> {
                 false
             }
         }
-    }
-
-    fn reserve_models(&mut self) {
-        let planner = &self.plan.planner;
-        let uses = self.publisher.record.desired.uses();
-        let wanted = Reserved {
-            uses: uses.clone(),
-            ends_by: planner.ends_by(),
-            is_idle: planner.state() == State::Idle,
-        };
-        let has_nothing_to_say = uses.is_empty()
-            && self
-                .reserved
-                .as_ref()
-                .is_none_or(|reserved| reserved.uses.is_empty());
-        if has_nothing_to_say || planner.is_stopping() || self.reserved.as_ref() == Some(&wanted) {
-            return;
-        }
-        self.reserved = Some(wanted);
-        let earlier = self.reserving.take();
-        let connections = self.connections.clone();
-        let plan = self.plan.clone();
-        self.reserving = Some(tokio::spawn(async move {
-            if let Some(earlier) = earlier {
-                earlier.await.ok();
-            }
-            reservation::update(&connections, &plan, &uses).await;
-        }));
-    }
-
-    /// Brings the status up to date but for its state, and returns that with its detail and the routes.
-    fn refresh_status(&mut self) -> (State, String, Routes) {
-        let replicas = self.replicas();
-        let is_changing = self.is_changing();
-        let record = &mut self.publisher.record;
-        let view = View {
-            desired: &record.desired,
-            plan: &self.plan,
-            linked: &self.linked,
-            replicas: &replicas,
-        };
-        view.fill(&mut record.status);
-        let (state, detail) = view.headline(&record.status.url, self.trouble.as_ref());
-        record.status.changing = is_changing;
-        let gateway = &self.publisher.gateway;
-        for (status, model) in record.status.models.iter_mut().zip(gateway.models()) {
-            status.counts = gateway.counts(&model);
-            let member = self.plan.layout.member(model.id);
-            let replica = replicas.iter().find(|replica| replica.model == model.id);
-            let wanted = record.desired.models.get(&model.id);
-            model.learn(Facts {
-                engine: replica.map_or(member.and_then(|member| member.engine), |replica| {
-                    replica.engine
-                }),
-                shape: member.and_then(|member| member.shape.clone()),
-                abilities: replica.and_then(|replica| replica.serving.abilities),
-                task: replica.and_then(|replica| replica.serving.task),
-                is_asked_to_embed: wanted
-                    .is_some_and(|wanted| record.desired.options_of(wanted).engine.embeddings),
-            });
-            status.task = model.task().or(status.task);
-        }
-        record.status.keys = gateway.keys();
-
-        let planner = &self.plan.planner;
-        let lost = planner.lost_models();
-        let is_expected = |model: &ModelId| !planner.is_stopping() && !lost.contains_key(model);
-        let routes = Routes {
-            replicas,
-            expected: record
-                .desired
-                .models
-                .keys()
-                .copied()
-                .filter(is_expected)
-                .collect(),
-            reason: format!("the endpoint is {state}: {detail}"),
-            is_closed: planner.is_stopping(),
-        };
-        (state, detail, routes)
-    }
-
-    /// Brings the live figures up to date. They reach the disk only with the next save.
-    fn sample(&mut self) {
-        let was_changing = self.publisher.record.status.changing;
-        self.refresh_status();
-        let Publisher {
-            record, gateway, ..
-        } = &mut *self.publisher;
-        // That a change has taken effect is made known together with the state that it has led to.
-        record.status.changing = was_changing;
-        let chains: Vec<_> = self.plan.planner.jobs().map(|job| job.chain).collect();
-        let mut warnings = self.monitor.sample(&mut record.status, gateway, &chains);
-
-        warnings.extend(warnings::about_end(
-            &record.desired.name,
-            &self.plan.planner,
-        ));
-        warnings.extend(warnings::about_budget(
-            &record.desired.name,
-            &self.plan.planner,
-        ));
-        warnings.extend(self.publisher.gateway.take_warnings());
-        if !self.monitor.is_long_idle() {
-            self.publisher.withdraw_warnings(monitor::LONG_IDLE_WARNING);
-        }
-        for warning in warnings {
-            self.publisher.warn_once(&warning);
-        }
-        self.publisher.show_status();
-    }
-
-    /// Tells the gateway where to send requests, and everyone else how things stand.
-    async fn publish(&mut self) -> Result<()> {
-        let (state, detail, routes) = self.refresh_status();
-        self.publisher.gateway.queue.set(routes);
-        self.publisher.record.plan = Some(self.plan.clone());
-        self.saved_at = Instant::now();
-        if state != self.publisher.record.status.state {
-            self.job_log.flush().await;
-        }
-        let saved = self.publisher.announce(state, detail).await;
-        if let Err(error) = &saved {
-            self.publisher.warn_once(&format!("{error:#}"));
-        }
-        saved
     }
 }

@@ -5,17 +5,18 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::agents::Linked;
 use crate::gateway::Gateway;
 use crate::os::lock;
-use crate::types::status::{Counts, State, Status, Usage};
+use crate::supervisor::plan::Plan;
+use crate::supervisor::planner::Job;
+use crate::types::status::{Counts, Status, Usage};
 use crate::types::units::{Size, Span};
-use crate::types::{ChainId, ModelId};
+use crate::types::{ChainId, JobId, ModelId};
 
 /// A little under a second, so that each of a job's reports leads to a sample.
 const EVERY: Duration = Duration::from_millis(900);
 const LONG_IDLE: Duration = Duration::from_secs(15 * 60);
-/// How that warning starts.
-pub(super) const LONG_IDLE_WARNING: &str = "the GPUs have had no request";
 const NEAR_LIMIT: f64 = 0.9;
 
 /// Each series' name and its value, if that is known.
@@ -50,38 +51,53 @@ impl Monitor {
         self.had_work |= any;
     }
 
-    pub fn is_long_idle(&self) -> bool {
-        self.worked_at.elapsed() >= LONG_IDLE
+    pub fn idle_warning(&self) -> Option<String> {
+        let remedy = "`llmjob stop` frees them, and --idle does so by itself";
+        (self.worked_at.elapsed() >= LONG_IDLE).then(|| {
+            format!(
+                "the GPUs have had no request for {}: {remedy}",
+                Span(LONG_IDLE)
+            )
+        })
     }
 
     pub fn is_due(&self) -> bool {
         self.sampled_at.elapsed() >= EVERY
     }
 
-    /// Adds a point to the history, and the busy time to the status. `chains` gives each job's chain. Returns warnings.
+    /// Adds a point to the history, and the busy time to the status. Returns warnings.
     pub fn sample(
         &mut self,
         status: &mut Status,
         gateway: &Gateway,
-        chains: &[ChainId],
+        plan: &Plan,
+        linked: &BTreeMap<JobId, Linked>,
+        is_ready: bool,
     ) -> Vec<String> {
         let seconds = std::mem::replace(&mut self.sampled_at, Instant::now())
             .elapsed()
             .as_secs_f64();
         let mut point = self.traffic(gateway, seconds);
-        point.extend(gpus(status, chains));
+        point.extend(gpus(linked, plan));
         point.extend(hosts(status));
         let known = point
             .into_iter()
             .filter_map(|(name, value)| Some((name, value?)));
         lock(&gateway.history).add(jiff::Timestamp::now().as_second(), known);
 
-        let mut warnings: Vec<_> = usages(status)
+        let running = plan.planner.jobs().filter(|job| job.contact().is_some());
+        let gpus: u32 = running.map(|job| job.gpus).sum();
+        let has_worked = std::mem::take(&mut self.had_work);
+        if has_worked {
+            status.busy_gpu_hours += f64::from(gpus) * seconds / 3600.0;
+        }
+        if has_worked || gpus == 0 || !is_ready {
+            self.worked_at = Instant::now();
+        }
+        usages(status)
             .flat_map(Usage::by_node)
             .flat_map(near_limits)
-            .collect();
-        warnings.extend(self.count_busy_time(status, seconds));
-        warnings
+            .collect()
     }
 
     fn traffic(&mut self, gateway: &Gateway, seconds: f64) -> Point {
@@ -103,30 +119,6 @@ impl Monitor {
             self.last_totals.insert(model.id, now);
         }
         point
-    }
-
-    /// Returns a warning if the GPUs have long had nothing to do.
-    fn count_busy_time(&mut self, status: &mut Status, seconds: f64) -> Option<String> {
-        let gpus: u32 = status
-            .jobs
-            .iter()
-            .filter(|job| job.state == "running")
-            .map(|job| job.gpus)
-            .sum();
-        let has_worked = std::mem::take(&mut self.had_work);
-        if has_worked {
-            status.busy_gpu_hours += f64::from(gpus) * seconds / 3600.0;
-        }
-        if has_worked || gpus == 0 || status.state != State::Ready {
-            self.worked_at = Instant::now();
-        }
-        if !self.is_long_idle() {
-            return None;
-        }
-        Some(format!(
-            "{LONG_IDLE_WARNING} for {}: `llmjob stop` frees them, and --idle does so by itself",
-            Span(LONG_IDLE)
-        ))
     }
 }
 
@@ -160,11 +152,15 @@ fn as_figure(bytes: Option<u64>) -> Option<f64> {
     bytes.map(|bytes| bytes as f64)
 }
 
-fn gpus(status: &Status, chains: &[ChainId]) -> Point {
-    let has_several_chains = chains.iter().any(|chain| *chain > ChainId(0));
+fn gpus(linked: &BTreeMap<JobId, Linked>, plan: &Plan) -> Point {
+    let has_several_chains = plan.planner.jobs().any(|job| job.chain > ChainId(0));
     let mut point = Point::new();
-    for (job, chain) in status.jobs.iter().zip(chains) {
-        for gpu in job.usage.iter().flat_map(|usage| &usage.gpus) {
+    for (job, linked) in linked {
+        let (Some(&Job { chain, .. }), Some(usage)) = (plan.planner.job(*job), &linked.usage)
+        else {
+            continue;
+        };
+        for gpu in &usage.gpus {
             // A successor carries on its predecessor's lines, so their number stays bounded.
             let label = if has_several_chains {
                 format!("GPU {chain}.{}", gpu.index)

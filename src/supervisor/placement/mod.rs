@@ -12,7 +12,7 @@
 //!
 //! An endpoint with several targets takes each step for each. [`revision`] takes the same steps for an endpoint that runs.
 
-pub(super) mod layout;
+mod arrange;
 mod pool;
 mod provide;
 mod resolve;
@@ -20,23 +20,25 @@ mod revision;
 mod room;
 mod size;
 mod spread;
+#[cfg(test)]
+mod tests;
 mod try_out;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use self::layout::{ChainHealth, JobTemplate, Layout};
+use self::arrange::{ChainHealth, arrange};
 use self::pool::PoolTerms;
 pub(super) use self::resolve::Candidate;
 pub(super) use self::revision::{Revision, Situation};
-use super::connections::Connections;
+use super::plan::Plan;
 use super::planner::{ChainSpec, Planner, Policy};
-use super::record::{Plan, Secrets};
-use super::store;
 use crate::config::{DesiredState, Home, Model, ModelOptions, PoolSpec, Supervision};
 use crate::error::{Context, Error, Result};
 use crate::gateway::queue::Traffic;
 use crate::os::clock::Reading;
 use crate::provision::Provisioner;
+use crate::registry::layout::{self, JobTemplate, Layout};
+use crate::registry::{Connections, Secrets, store};
 use crate::scheduler::{Connection, KnownSite, Offer};
 use crate::store::{Progress, Reporter};
 use crate::transport::Prompter;
@@ -81,7 +83,7 @@ impl<'a> Placer<'a> {
             .pools
             .first_key_value()
             .context("the endpoint has no target")?;
-        let planning = Self {
+        let placer = Self {
             home,
             desired,
             pool,
@@ -94,7 +96,7 @@ impl<'a> Placer<'a> {
             tell,
             is_dry_run: false,
         };
-        planning.for_pool(pool, pool_spec).await
+        placer.for_pool(pool, pool_spec).await
     }
 
     async fn for_pool(&self, pool: PoolId, pool_spec: &'a PoolSpec) -> Result<Self> {
@@ -104,13 +106,13 @@ impl<'a> Placer<'a> {
             Err(error) if error.is_usage() => return Err(error),
             known_site => known_site.unwrap_or_default(),
         };
-        let own = TargetOptions::from_options(&pool_spec.options);
+        let own = &pool_spec.options.common;
         Ok(Self {
             pool,
             pool_spec,
             site: known_site
                 .as_ref()
-                .map_or(own.clone(), |known| known.under(&own)),
+                .map_or(own.clone(), |known| known.under(own)),
             known_site,
             connection,
             ..*self
@@ -133,7 +135,7 @@ impl<'a> Placer<'a> {
         outcome.context(format!("cannot use {}", self.pool_spec.target))
     }
 
-    fn options_of(&self, model: &Model) -> ModelOptions {
+    fn options_of(&self, model: &Model) -> &'a ModelOptions {
         self.desired.options_in(self.pool, model)
     }
 
@@ -151,15 +153,15 @@ impl<'a> Placer<'a> {
         let mut drafts = Vec::new();
         let mut policies = Vec::new();
         let mut chains = BTreeMap::new();
-        for planning in self.for_each_pool().await? {
+        for placer in self.for_each_pool().await? {
             if self.desired.pools.len() > 1 {
-                self.note(format!("on {}:", planning.pool_spec.target));
+                self.note(format!("on {}:", placer.pool_spec.target));
             }
             let (draft, policy) =
-                planning.on_this_target(planning.draft(&mut layout, &report).await)?;
+                placer.on_this_target(placer.draft(&mut layout, &report).await)?;
             policies.push(policy);
-            chains.extend(planning.chain_specs(&layout, &draft.terms.offer));
-            drafts.push((planning, draft));
+            chains.extend(placer.chain_specs(&layout, &draft.terms.offer));
+            drafts.push((placer, draft));
         }
         let policy = policies
             .into_iter()
@@ -170,11 +172,11 @@ impl<'a> Placer<'a> {
             planner: Planner::new(policy, chains),
             logged: BTreeMap::new(),
         };
-        for (planning, _) in &mut drafts {
-            planning.on_this_target(planning.try_out_first_jobs(&plan).await)?;
+        for (placer, _) in &mut drafts {
+            placer.on_this_target(placer.try_out_first_jobs(&plan).await)?;
         }
-        for (planning, draft) in &mut drafts {
-            planning.on_this_target(planning.provide_all(draft, &mut plan.layout).await)?;
+        for (placer, draft) in &mut drafts {
+            placer.on_this_target(placer.provide_all(draft, &mut plan.layout).await)?;
         }
         Ok(plan)
     }
@@ -190,7 +192,7 @@ impl<'a> Placer<'a> {
             .resolve(self.desired.models.keys().copied(), store.as_mut())
             .await?;
         let offer = self.first_offer(&candidates).await?;
-        let terms = self.terms(offer, store.as_ref().map(|store| &store.target.site))?;
+        let terms = self.terms(offer, store.as_ref().map(|store| &store.target.host))?;
         let policy = self.policy(&terms.offer)?;
         self.find_engines(&mut candidates, &terms, store.as_mut())
             .await?;
@@ -198,7 +200,7 @@ impl<'a> Placer<'a> {
             .pools
             .insert(self.pool, self.new_pool(&terms, store.as_ref()));
         self.add_groups(layout, &candidates.iter().collect::<Vec<_>>(), &terms)?;
-        layout::arrange(layout, self.pool, &terms.offer, &ChainHealth::default())?;
+        arrange(layout, self.pool, &terms.offer, &ChainHealth::default())?;
         Ok((
             Draft {
                 store,
@@ -288,7 +290,7 @@ impl<'a> Placer<'a> {
             return Ok(None);
         }
         let store = store::open(self.home, self.pool_spec, self.connection, report).await?;
-        let machine = &store.target.site;
+        let machine = &store.target.host;
         if !features.is_scheduled && machine.login_node && !self.site.force {
             let cluster = self.pool_spec.target.as_login_node();
             return Err(Error::new(format!(
@@ -314,11 +316,11 @@ pub(crate) async fn dry_run(
     let describe = async {
         connections.open(&desired.pools, prompter).await?;
         let identity = Secrets::generate()?.link.agent;
-        let planning = Placer {
+        let placer = Placer {
             is_dry_run: true,
             ..Placer::new(home, desired, &connections, &identity, tell).await?
         };
-        let mut plan = planning.first_plan().await?;
+        let mut plan = placer.first_plan().await?;
         plan.planner.plan(&Traffic::default(), Reading::now());
         let mut text = String::new();
         for job in plan.planner.jobs() {

@@ -7,12 +7,12 @@ use super::{Candidate, Placer};
 use crate::engine::install::Hardware;
 use crate::error::{Context, Error, Kind, Result};
 use crate::gpu::{self, Device};
-use crate::provision::{Provisioner, Site};
+use crate::provision::{HostFacts, Provisioner};
+use crate::registry::TargetCache;
+use crate::registry::layout::{Layout, Pool, SPARE_MEMORY};
 use crate::scheduler::{Needs, Offer, StoreAccess};
 use crate::store::Estimate;
-use crate::supervisor::placement::layout::{Layout, Pool, SPARE_MEMORY};
 use crate::supervisor::planner::Policy;
-use crate::supervisor::target_cache::TargetCache;
 use crate::types::options::ResourceOptions;
 use crate::types::units::{GIB, Size, Span};
 use crate::types::{Cuda, Tariff, Vendor, closing_time};
@@ -87,7 +87,7 @@ impl Placer<'_> {
             .desired
             .models
             .values()
-            .map(|model| self.options_of(model).resources)
+            .map(|model| &self.options_of(model).resources)
             .collect();
         Needs {
             gpus: asked
@@ -97,7 +97,7 @@ impl Placer<'_> {
             nodes: asked.iter().filter_map(|one| one.nodes).max(),
             cpus: asked.iter().filter_map(|one| one.cpus).max(),
             mem: asked.iter().filter_map(|one| one.mem).max(),
-            ..Needs::of(&self.desired.options)
+            ..Needs::of(self.desired.lifetime(), self.desired.shared_resources())
         }
     }
 
@@ -203,7 +203,7 @@ impl Placer<'_> {
         Ok(())
     }
 
-    pub(super) fn terms(&self, mut offer: Offer, machine: Option<&Site>) -> Result<PoolTerms> {
+    pub(super) fn terms(&self, mut offer: Offer, machine: Option<&HostFacts>) -> Result<PoolTerms> {
         let is_scheduled = self.connection.features.is_scheduled;
         let mut devices = machine
             .filter(|_| !is_scheduled)
@@ -259,7 +259,7 @@ impl Placer<'_> {
         let store = match (&features.store, store) {
             (StoreAccess::InJob { path, .. }, _) => self.site.store.clone().unwrap_or(path.clone()),
             (_, store) => store
-                .map(|store| store.target.site.store.to_string_lossy().into())
+                .map(|store| store.target.host.store.to_string_lossy().into())
                 .unwrap_or_default(),
         };
         Pool {

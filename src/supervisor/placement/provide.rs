@@ -7,8 +7,8 @@ use super::pool::PoolTerms;
 use super::resolve::Candidate;
 use crate::engine::install::{Hardware, Lead, Need, Program, Purpose};
 use crate::error::{Context, Error, Hint, Result};
-use crate::provision::{Provisioner, StoreRequest};
-use crate::supervisor::placement::layout::Layout;
+use crate::provision::{Provisioner, calls};
+use crate::registry::layout::Layout;
 use crate::types::units::{GIB, Size};
 use crate::types::{Cuda, Isolation, PoolId, Vendor};
 
@@ -62,7 +62,7 @@ impl Placer<'_> {
             .filter(is_missing)
             .filter_map(Candidate::shape);
         let bytes = shapes.fold(0, |sum: u64, shape| sum.saturating_add(shape.weights));
-        let site = &store.target.site;
+        let site = &store.target.host;
         if self.connection.features.is_scheduled
             && site.is_store_in_home
             && self.site.store.is_none()
@@ -97,7 +97,7 @@ impl Placer<'_> {
                     self.note(format!(
                         "{} would be installed into {}",
                         build.label(),
-                        store.target.site.store.display()
+                        store.target.host.store.display()
                     ));
                 }
                 let oldest_driver = Hardware {
@@ -148,23 +148,21 @@ async fn find_named_program(
     else {
         return Ok(false);
     };
-    let path: Option<PathBuf> = store.ask(StoreRequest::FindProgram(name.clone())).await?;
+    let path: Option<PathBuf> = store.call(calls::FindProgram(name.clone())).await?;
     let path = path
         .context(format!(
             "there is no program {name} on {}",
-            store.target.site.hostname
+            store.target.host.hostname
         ))
         .hint("give its full path, or `setup` lines in the profile that put it on PATH")?;
-    let version = store
-        .ask(StoreRequest::VersionAt(engine, path.clone()))
-        .await?;
+    let version = store.call(calls::VersionAt(engine, path.clone())).await?;
     let program = Program {
         engine,
         path,
         version,
     };
     if let Some(obstacle) = store
-        .ask::<Option<String>>(StoreRequest::Examine(program.clone(), need.clone()))
+        .call(calls::Examine(program.clone(), need.clone()))
         .await?
     {
         let error = Error::new(format!("cannot serve {}", candidate.model.name)).because(obstacle);

@@ -101,7 +101,7 @@ impl Placer<'_> {
         model: Model,
         mut store: Option<&mut Provisioner<'_>>,
     ) -> Result<Candidate> {
-        let options = self.options_of(&model);
+        let options = self.options_of(&model).clone();
         let asked = options.engine.asked_engine();
         if let Some(store) = &mut store {
             store.check_names(&model.bare_words).await?;

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::arrange::{ChainHealth, arrange};
 use super::pool::PoolTerms;
 use super::resolve::Candidate;
 use super::room::Jobs;
@@ -9,11 +10,11 @@ use super::{Placer, provide};
 use crate::config::ChangeSet;
 use crate::error::{Error, Result};
 use crate::os::clock::Reading;
+use crate::registry::layout::Layout;
 use crate::scheduler::Offer;
 use crate::store::Progress;
-use crate::supervisor::placement::layout::{self, ChainHealth, Layout};
+use crate::supervisor::plan::Plan;
 use crate::supervisor::planner::Amendment;
-use crate::supervisor::record::Plan;
 use crate::types::status::Usage;
 use crate::types::units::{Replicas, Span};
 use crate::types::{ChainId, GroupId, JobId, ModelId};
@@ -39,8 +40,8 @@ impl Placer<'_> {
     pub async fn revise(&self, changes: &ChangeSet, mut situation: Situation) -> Result<Revision> {
         let pools = self.for_each_pool().await?;
         if changes.end.is_some() {
-            for planning in &pools {
-                planning.leave_trials(&mut situation.plan.layout).await?;
+            for placer in &pools {
+                placer.leave_trials(&mut situation.plan.layout).await?;
             }
         }
         let plan = &situation.plan;
@@ -53,13 +54,13 @@ impl Placer<'_> {
         };
         let mut offers = Vec::new();
         let mut walltimes = Vec::new();
-        for planning in &pools {
+        for placer in &pools {
             if changes.touches("time")
-                || (changes.end.is_some() && planning.connection.features.is_elastic)
+                || (changes.end.is_some() && placer.connection.features.is_elastic)
             {
-                let offer = planning.offer_in(&plan.layout).await?;
+                let offer = placer.offer_in(&plan.layout).await?;
                 if changes.touches("time") {
-                    walltimes.extend(planning.walltime(&offer)?);
+                    walltimes.extend(placer.walltime(&offer)?);
                 }
                 offers.push(offer);
             }
@@ -79,8 +80,8 @@ impl Placer<'_> {
             return self.revise_layout(changes, situation, amendment).await;
         }
         let revised = amended(plan, &plan.layout, &amendment)?;
-        for planning in pools.iter().filter(|_| changes.touches("time")) {
-            planning
+        for placer in pools.iter().filter(|_| changes.touches("time")) {
+            placer
                 .try_out(
                     &revised,
                     plan.layout.chains.keys().copied(),
@@ -112,7 +113,7 @@ impl Placer<'_> {
         };
         let new: Vec<_> = self.desired.models.keys().copied().filter(is_new).collect();
         candidates.extend(self.resolve(new, store.as_mut()).await?);
-        let machine = store.as_ref().map(|store| &store.target.site);
+        let machine = store.as_ref().map(|store| &store.target.host);
         let terms = self.terms(self.offer_in(&plan.layout).await?, machine)?;
 
         self.find_engines(&mut candidates, &terms, store.as_mut())
@@ -207,7 +208,7 @@ impl Placer<'_> {
                 .filter(|id| planner.closure_of(*id).is_some())
                 .collect(),
         };
-        match (layout::arrange(&mut layout, self.pool, &offer, &standing), apart.first()) {
+        match (arrange(&mut layout, self.pool, &offer, &standing), apart.first()) {
             (Ok(()), _) => Ok(layout),
             (Err(error), None) => Err(error),
             (Err(error), Some(candidate)) => {

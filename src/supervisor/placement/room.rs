@@ -10,7 +10,7 @@ use super::resolve::{self, Candidate};
 use super::{Placer, size};
 use crate::engine::fit::{self, Fit, RUNTIME};
 use crate::engine::{Concurrency, Engine};
-use crate::supervisor::placement::layout::{ENGINE_MEMORY, Group, JobTemplate, Layout, Member};
+use crate::registry::layout::{ENGINE_MEMORY, Group, JobTemplate, Layout, Member};
 use crate::supervisor::planner::{Job, Planner};
 use crate::types::status::Usage;
 use crate::types::{GroupId, JobId, ModelId};
@@ -218,7 +218,7 @@ impl Placer<'_> {
         }
         let mut sizing = resolve::sizing(
             model,
-            &self.options_of(model),
+            self.options_of(model),
             engine,
             member.shape.as_ref()?,
         );

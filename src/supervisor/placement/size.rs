@@ -7,7 +7,7 @@ use crate::engine::Concurrency;
 use crate::engine::fit::{self, Fit, Sizing};
 use crate::error::{Error, Result};
 use crate::gpu;
-use crate::supervisor::placement::layout::{Group, Layout, Member};
+use crate::registry::layout::{Group, Layout, Member};
 use crate::text::counted;
 use crate::types::units::{Gpus, Replicas, Size};
 

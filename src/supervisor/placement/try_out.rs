@@ -6,8 +6,8 @@ use jiff::Timestamp;
 
 use super::Placer;
 use crate::error::{Error, Kind, Result};
-use crate::supervisor::placement::layout::JobRequest;
-use crate::supervisor::record::Plan;
+use crate::supervisor::plan::Plan;
+use crate::supervisor::submission::JobRequest;
 use crate::text::{self, counted};
 use crate::types::units::Span;
 use crate::types::{ChainId, JobId};

@@ -56,7 +56,8 @@ impl Planner {
                     self.changed_at = now;
                 }
             }
-            Input::Abort(outcome) => self.begin_stop(outcome, now),
+            Input::RepairFailed { models, error } => self.repair_failed(models, error, now),
+            Input::LoginRefused(error) => self.refused_login = Some(error),
             Input::Forecast(start) => self.forecast = since(reading.wall, start),
             Input::Woke => self.woke(now),
             Input::Stop { force } => {
@@ -268,6 +269,7 @@ impl Planner {
 
     fn reported(&mut self, id: JobId, report: AgentReport, now: Timestamp) {
         self.started(id, report.elapsed, now);
+        self.note_replicas(id, report.replicas);
         let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.has_ended()) else {
             return;
         };

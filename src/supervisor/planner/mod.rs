@@ -11,6 +11,8 @@ mod clock;
 mod demand;
 mod job;
 mod losses;
+mod messages;
+mod models;
 mod outcome;
 mod persist;
 mod queries;
@@ -33,14 +35,17 @@ pub(crate) use self::chain::ChainSpec;
 use self::clock::{Clock, after, since};
 pub(crate) use self::job::{Contact, Job, Phase};
 use self::job::{Release, Terms};
+pub(crate) use self::messages::{Action, AgentReport, GiveUp, Input};
+use self::models::ModelHealth;
+pub(crate) use self::models::{Placement, Placements, Repair, ReplicaOutcome};
 pub(crate) use self::outcome::Outcome;
 use self::race::Race;
 use crate::error::Error;
 use crate::gateway::queue::Traffic;
 use crate::os::clock::Reading;
-use crate::scheduler::{Cause, Observation, Submitted};
+use crate::scheduler::Cause;
 use crate::types::status::{EndReason, State};
-use crate::types::{ChainId, Ending, JobId, ModelId};
+use crate::types::{ChainId, JobId, ModelId};
 
 /// How long requests in flight get when the endpoint stops.
 const STOP_DRAIN: Duration = Duration::from_secs(30);
@@ -88,71 +93,6 @@ struct Stop {
     give_up_at: Timestamp,
 }
 
-#[derive(Clone, Debug)]
-pub(crate) enum Input {
-    Submitted {
-        job: JobId,
-        outcome: Submitted,
-    },
-    /// The answer to [`Action::Observe`]. A failed query says nothing about any job.
-    Observed(BTreeMap<JobId, Observation>),
-    Reported {
-        job: JobId,
-        report: AgentReport,
-    },
-    LinkLost(JobId),
-    /// The answer to [`Action::Limit`], if it has failed.
-    LimitRefused(JobId),
-    /// When the scheduler expects that a new job would start.
-    Forecast(Timestamp),
-    /// The supervisor has not run for a while: its machine slept, or its process was suspended.
-    Woke,
-    Stop {
-        force: bool,
-    },
-    /// There is no point in going on.
-    Abort(Outcome),
-}
-
-/// What the planner needs of an agent's report.
-#[derive(Clone, Debug)]
-pub(crate) struct AgentReport {
-    pub node: String,
-    /// Whether all the replicas that it should run serve.
-    pub is_ready: bool,
-    /// That of the replicas which it was last given, and whether earlier ones are still finishing their requests.
-    pub generation: u32,
-    pub is_draining: bool,
-    pub elapsed: Duration,
-    pub time_left: Option<Duration>,
-    pub ending: Option<Ending>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Action {
-    Submit(JobId),
-    Observe(Vec<JobId>),
-    Cancel(JobId),
-    /// Send the job's agent the replicas that its chain has now.
-    Assign(JobId),
-    /// Tell the job's agent that it has only this long.
-    Shorten {
-        job: JobId,
-        time_left: Duration,
-    },
-    /// Have the scheduler lower the job's time limit.
-    Limit {
-        job: JobId,
-        walltime: Duration,
-    },
-    /// Ask when a job like this one would start.
-    Forecast(JobId),
-    /// Every job is gone.
-    Finish(Outcome),
-    /// We were to stop, and cannot confirm that the jobs are gone.
-    GiveUp,
-}
-
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Planner {
     policy: Policy,
@@ -181,6 +121,8 @@ pub(crate) struct Planner {
     /// Nothing is submitted or released on the strength of what was known before this.
     checking_since: Timestamp,
     wishes_to_release: bool,
+    models: ModelHealth,
+    refused_login: Option<Error>,
 }
 
 impl Planner {
@@ -241,6 +183,12 @@ impl Planner {
 
     pub fn has_served(&self) -> bool {
         self.jobs().any(|job| job.ready_at.is_some())
+    }
+
+    /// When the endpoint stops, the requests that were already queued may still be served.
+    pub fn takes_requests(&self, job: JobId) -> bool {
+        self.job(job)
+            .is_some_and(|job| job.ending.is_none() && (job.is_kept() || self.is_stopping()))
     }
 
     fn will_renew(&self) -> bool {
@@ -345,6 +293,10 @@ impl Planner {
     }
 
     pub fn plan(&mut self, traffic: &Traffic, reading: Reading) -> Vec<Action> {
+        // To try a refused login again could lock the account.
+        if let Some(error) = &self.refused_login {
+            return vec![Action::GiveUp(GiveUp::LoginRefused(error.clone()))];
+        }
         if let Some(outcome) = self.outcome(reading) {
             return vec![Action::Finish(outcome)];
         }
@@ -354,7 +306,7 @@ impl Planner {
             .as_ref()
             .is_some_and(|stop| now >= stop.give_up_at)
         {
-            return vec![Action::GiveUp];
+            return vec![Action::GiveUp(GiveUp::StopUnconfirmed)];
         }
         let mut actions = Vec::new();
         if self.stop.is_none() {

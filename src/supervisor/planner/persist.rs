@@ -6,7 +6,7 @@ use super::race::Race;
 use super::{
     Chain, ChainSpec, Clock, Contact, Job, Outcome, Phase, Planner, Policy, Release, Stop,
 };
-use crate::supervisor::saved::v2 as saved;
+use crate::registry::saved;
 
 impl From<&Planner> for saved::Planner {
     fn from(planner: &Planner) -> Self {

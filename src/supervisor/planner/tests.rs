@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::Policy;
 use super::simulation::{GPUS, World};
+use super::{Placement, Policy};
 use crate::config::End;
 use crate::error::Error;
 use crate::scheduler::Cause;
@@ -454,4 +454,44 @@ fn a_change_that_needs_a_successor_is_refused_once_one_has_been_cancelled() {
         .set(|change| change.end = Some(End::Later(Duration::from_secs(60))))
         .unwrap();
     world.change_replicas(true).unwrap();
+}
+
+#[test]
+fn an_added_model_that_cannot_load_is_dropped_and_one_that_can_is_kept() {
+    let mut world = world(policy(HOUR, None));
+    world.run(100, 1);
+    let good = world.add_model(false).unwrap();
+    let broken = world.add_model(true).unwrap();
+    assert!(world.run(200, 1).is_none());
+    assert_eq!(
+        (world.placements.get(&good), world.placements.get(&broken)),
+        (Some(&Placement::Established), None)
+    );
+    assert_eq!(
+        (world.planner.state(), live_jobs(&world)),
+        (State::Ready, 2)
+    );
+}
+
+#[test]
+fn an_added_model_whose_job_fails_is_dropped_even_by_the_next_supervisor() {
+    let mut world = world(policy(HOUR, None));
+    world.run(100, 1);
+    let added = world.add_model(false).unwrap();
+    world.run(25, 1);
+    world.strike(1, Cause::Failed(Error::new("out of memory")));
+    world.restart_after(0);
+    assert!(world.run(100, 1).is_none());
+    assert!(!world.placements.contains_key(&added));
+    assert_eq!(world.planner.state(), State::Ready);
+}
+
+#[test]
+fn a_model_that_the_endpoint_was_asked_for_and_never_serves_ends_it() {
+    let mut world = world(policy(HOUR, None));
+    let second = world.add_model(false).unwrap();
+    world.placements.insert(second, Placement::Established);
+    world.run(25, 1);
+    world.strike(1, Cause::Failed(Error::new("out of memory")));
+    assert_eq!(world.run(100, 1).unwrap().detail, "out of memory");
 }

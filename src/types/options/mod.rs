@@ -3,6 +3,7 @@
 //! Each part of llmjob declares its own group with [`option_group!`], and is given only that.
 
 mod groups;
+mod parsed;
 mod values;
 
 use std::collections::BTreeMap;
@@ -13,8 +14,9 @@ use serde_json::Value;
 
 pub use self::groups::ModelSetting;
 pub(crate) use self::groups::{EndpointOptions, LifetimeOptions, ResourceOptions, TargetOptions};
+pub(crate) use self::parsed::{FromOptions, Parsed};
 pub(crate) use self::values::{Field, Item, items_from_text};
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 
 /// Options that belong together.
 #[derive(Clone, Copy, Debug)]
@@ -172,7 +174,8 @@ impl Key {
     }
 }
 
-/// The options that are in force, by key, each as [`Key::read`] gave it.
+/// Options by their keys, each as [`Key::read`] gave it. This is how layers are merged and saved. Code that acts on
+/// them takes a struct: see [`Parsed`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Options(BTreeMap<String, Value>);
 
@@ -199,12 +202,20 @@ impl Options {
         self.0.get(name)
     }
 
-    /// A value was checked when it was set. One that has since been damaged on disk counts as unset.
-    pub fn get<F: DeserializeOwned + Default>(&self, name: &str) -> F {
-        self.0
-            .get(name)
-            .and_then(|value| F::deserialize(value).ok())
-            .unwrap_or_default()
+    pub fn get<F: DeserializeOwned + Default>(&self, name: &str) -> Result<F> {
+        match self.0.get(name) {
+            Some(value) => F::deserialize(value).context(format!("`{name}` has a wrong value")),
+            None => Ok(F::default()),
+        }
+    }
+
+    pub fn parse<T: FromOptions>(&self) -> Result<T> {
+        T::from_options(self)
+    }
+
+    /// Replaces an option's value by one in the spelling that [`Key::read`] gives.
+    pub fn set(&mut self, name: &str, value: impl Into<Value>) {
+        self.0.insert(name.into(), value.into());
     }
 
     /// Those that have one of these keys.
@@ -232,8 +243,11 @@ macro_rules! option_group {
             pub const GROUP: $crate::types::options::Group =
                 $crate::types::options::Group { heading: $heading, keys: &[$($key.of_field::<$type>($help)),+] };
 
-            pub fn from_options(options: &$crate::types::options::Options) -> Self {
-                Self { $($field: options.get($key.name)),+ }
+            }
+
+        impl $crate::types::options::FromOptions for $name {
+            fn from_options(options: &$crate::types::options::Options) -> $crate::error::Result<Self> {
+                Ok(Self { $($field: options.get($key.name)?),+ })
             }
         }
     };

@@ -360,27 +360,39 @@ fn a_batch_runs_there_with_the_laptop_closed_and_the_same_command_fetches_its_ta
 
 #[test]
 fn a_retry_on_the_command_that_fetches_asks_only_the_failed_rows() {
-    let world = World::slurm();
-    world.write(
-        "home/in.csv",
-        "text\nsay a\n\"{\"\"status\"\":400}\"\nsay c\n",
-    );
-    let line = format!(
-        "batch in.csv -o out.csv --prompt '{{text}}' --unattended {}",
-        world.stand_in("")
-    );
-    world.llmjob(&line).ok();
-    world.wait_for("ended");
+    // The row that fails does so on the login node, or has done so in a trial run before the rest was sent.
+    for has_trial_run in [false, true] {
+        let world = World::slurm();
+        world.write(
+            "home/in.csv",
+            "text\nsay a\n\"{\"\"status\"\":400}\"\nsay c\nsay d\n",
+        );
+        let attended = format!(
+            "batch in.csv -o out.csv --prompt '{{text}}' {}",
+            world.stand_in("")
+        );
+        if has_trial_run {
+            assert_has(
+                &world
+                    .llmjob(&format!("{attended} --limit 2"))
+                    .outcome()
+                    .stderr,
+                &["1 failed"],
+            );
+        }
+        let line = format!("{attended} --unattended");
+        let name = world.llmjob(&line).ok();
+        let status = || world.llmjob(&format!("status {name} --json")).json();
+        wait_until("the batch has ended", || status()["state"] == "ended");
 
-    world.write("notes/mended", "");
-    let retry = format!("{line} --retry-failed");
-    wait_until("every row", || {
-        world
-            .llmjob(&retry)
-            .outcome()
-            .stderr
-            .contains("3 answered and 0 failed")
-    });
-    assert_eq!(world.status()["models"][0]["counts"]["requests"], 1);
-    assert_eq!(world.jobs_ever(), 2);
+        world.write("notes/mended", "");
+        let retry = format!("{line} --retry-failed");
+        world.llmjob(&retry).ok();
+        assert_has(
+            &world.llmjob(&retry).outcome().stderr,
+            &["4 answered and 0 failed"],
+        );
+        assert_eq!(status()["models"][0]["counts"]["requests"], 1);
+        assert_eq!(world.jobs_ever(), 2 + usize::from(has_trial_run));
+    }
 }

@@ -81,7 +81,7 @@ impl World {
         let idle = self.dice.maybe(2, 20..120).map(Duration::from_secs);
         let budget = self.dice.maybe(4, 300..6000);
         let is_on_demand = self.dice.below(3) == 0;
-        let outcome = match self.dice.below(9) {
+        let outcome = match self.dice.below(10) {
             0 => self.set(|amendment| amendment.end = Some(End::Later(length))),
             1 => self.set(|amendment| amendment.end = Some(End::FromNow(length))),
             2 => self.set(|amendment| amendment.walltime = Some(length)),
@@ -90,6 +90,10 @@ impl World {
             5 if self.chains.len() < MAX_CHAINS => self.add_chain(is_on_demand),
             6 if self.chains.len() > 1 => self.remove_last_chain(),
             7 => self.change_replicas(true),
+            8 if self.chains.len() < MAX_CHAINS => {
+                let is_broken = self.dice.below(2) == 0;
+                self.add_model(is_broken).map(drop)
+            }
             _ => self.change_replicas(false),
         };
         outcome.ok();

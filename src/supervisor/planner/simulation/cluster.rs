@@ -55,7 +55,7 @@ impl World {
                 let job = self.real(job).unwrap();
                 job.walltime = job.walltime.min(now - job.start + time_left.as_secs());
             }
-            Action::Forecast(_) | Action::Finish(_) | Action::GiveUp => {}
+            Action::Forecast(_) | Action::Finish(_) | Action::GiveUp(_) => {}
         }
     }
 

@@ -3,9 +3,9 @@
 use super::job::LINGER;
 use super::{Cancellation, World};
 use crate::error::Error;
+use crate::registry::saved;
 use crate::scheduler::Cause;
 use crate::supervisor::planner::Input;
-use crate::supervisor::saved::v2 as saved;
 
 impl World {
     pub(super) fn is_unlucky(&mut self, rarity: u64) -> bool {
@@ -140,7 +140,10 @@ impl World {
             let was_up = std::mem::replace(&mut job.linked, is_up);
             if is_up {
                 job.attended = self.now;
-                let report = job.report(self.now, self.load_time);
+                let mut report = job.report(self.now, self.load_time);
+                if report.is_ready {
+                    report.replicas = self.replica_outcomes(self.jobs[at].chain);
+                }
                 self.tell(Input::Reported { job: id, report });
             } else if was_up {
                 self.tell(Input::LinkLost(id));

@@ -92,6 +92,7 @@ impl Real {
             is_ready: now >= self.start + load_time,
             generation: self.generation,
             is_draining: false,
+            replicas: Vec::new(),
             elapsed: Duration::from_secs(now - self.start),
             time_left: Some(Duration::from_secs(self.start + self.walltime - now)),
             ending: (now >= self.closes()).then_some(Ending::Walltime),

@@ -5,14 +5,15 @@ mod cluster;
 mod faults;
 mod histories;
 mod job;
+mod models;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
 
 use self::job::{NEVER, Real};
-use super::{Action, ChainSpec, Input, Outcome, Planner, Policy, Traffic};
+use super::{Action, ChainSpec, Input, Outcome, Placement, Placements, Planner, Policy, Traffic};
 use crate::os::clock::Reading;
 use crate::types::{ChainId, ModelId, PoolId};
 
@@ -44,6 +45,8 @@ pub(super) struct World {
     pub planner: Planner,
     /// What the user wants now.
     pub chains: BTreeMap<ChainId, ChainSpec>,
+    pub placements: Placements,
+    broken_models: BTreeSet<ModelId>,
     pub jobs: Vec<Real>,
     pub now: u64,
     pub demand: bool,
@@ -106,6 +109,8 @@ impl World {
             saved: planner.clone(),
             planner,
             chains,
+            placements: [(MODEL, Placement::Established)].into(),
+            broken_models: BTreeSet::new(),
             jobs: Vec::new(),
             now: 0,
             demand: true,
@@ -207,6 +212,7 @@ impl World {
         } else if let Some(unserved) = &mut self.unserved {
             *unserved += seconds;
         }
+        self.repair_models();
         self.plan()
     }
 
@@ -251,7 +257,7 @@ impl World {
             match action {
                 Action::Finish(outcome) => return Some(outcome),
                 // The user runs `stop` again.
-                Action::GiveUp => self.crash(),
+                Action::GiveUp(_) => self.crash(),
                 _ if self.is_unlucky(4) => {
                     // The supervisor dies just before the action, or just after it.
                     if self.dice.below(2) == 0 {

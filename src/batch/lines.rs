@@ -1,0 +1,214 @@
+//! A file of requests: JSON objects in OpenAI's batch format, or plain ones with a `prompt`, `messages` or `input`.
+
+use std::fs::File;
+use std::io::BufReader;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::item::{CHAT, EMBEDDINGS, Item};
+use super::mistakes::{self, wrong};
+use super::providers;
+use crate::error::{Context, Error, Hint, Kind, Result};
+use crate::openai::{self, Fields};
+use crate::table::records::Records;
+
+const MAX_LINE_LENGTH: usize = 64 << 20;
+const NUMBERS: [&str; 6] = [
+    "max_tokens",
+    "max_completion_tokens",
+    "n",
+    "seed",
+    "temperature",
+    "top_p",
+];
+
+pub(super) struct Lines {
+    path: PathBuf,
+    model: Option<String>,
+    records: Records<BufReader<File>>,
+    /// Where the latest item starts.
+    line: u64,
+    count: u64,
+}
+
+impl Lines {
+    pub fn open(path: &Path, model: Option<String>) -> Result<Self> {
+        let file = File::open(path)
+            .context(format!("cannot read {}", path.display()))
+            .hint("check the input's path")?;
+        if !file.metadata().is_ok_and(|file| file.is_file()) {
+            let problem = format!("{} is not a plain file", path.display());
+            return Err(Error::usage(problem)
+                .with_hint("the input is read twice, so save it to a file first"));
+        }
+        Ok(Self {
+            path: path.into(),
+            model,
+            records: Records::new(BufReader::new(file), MAX_LINE_LENGTH),
+            line: 0,
+            count: 0,
+        })
+    }
+
+    pub fn at_line(&self, error: Error) -> Error {
+        error.of_kind(Kind::Usage).during(format!(
+            "cannot use line {} of {}",
+            self.line,
+            self.path.display()
+        ))
+    }
+
+    pub fn read(&mut self) -> Result<Option<Item>> {
+        let record = self
+            .records
+            .read()
+            .context("it cannot be read")
+            .hint("check the disk that it is on")?;
+        self.line = record
+            .as_ref()
+            .map_or(self.records.line(), |record| record.line);
+        let Some(record) = record else {
+            if self.records.is_in_array() {
+                return Err(Error::new("the file's array is never closed")
+                    .with_hint("check whether it was cut short"));
+            }
+            return Ok(None);
+        };
+        self.count += 1;
+        let json = openai::without_lone_surrogates(&record.bytes).unwrap_or(record.bytes.into());
+        let mut item = match Fields::parse(&json) {
+            Ok(fields) => item(fields, self.count),
+            Err(_) if json.len() >= MAX_LINE_LENGTH => Err(wrong("it has no end within 64 MiB")),
+            Err(error) => Err(mistakes::explain(&json, &error)),
+        }?;
+        if let Some(model) = &self.model {
+            item.fall_back_on(model);
+        }
+        Ok(Some(item))
+    }
+}
+
+/// `position` counts from 1.
+pub(super) fn item(mut fields: Fields, position: u64) -> Result<Item> {
+    let custom_id = match fields.get::<Value>(providers::id_field(&fields)) {
+        None => format!("request-{position}"),
+        Some(Value::String(id)) if !id.is_empty() => id,
+        Some(Value::Number(id)) => id.to_string(),
+        Some(_) => return Err(wrong("its custom_id is empty, or is not text")),
+    };
+    fields.remove("custom_id");
+    let (url, mut body) = if fields.has("body") {
+        in_batch_format(&fields)?
+    } else if let Some(request) = providers::request(&fields) {
+        request?
+    } else {
+        plain(fields)?
+    };
+    // Engines ignore a value of the wrong type, which would spoil a whole run without a word.
+    for name in NUMBERS {
+        if !body.has(name) {
+            continue;
+        }
+        let number: f64 = body
+            .get(name)
+            .context(format!("its {name} is not a number"))
+            .hint("write it without quotes")?;
+        if number.fract() == 0.0 && body.get::<i128>(name).is_none() {
+            body.set(name, &(number as i64));
+        }
+    }
+    if body.has("stream") {
+        return Err(Error::new("it asks for a stream")
+            .with_hint("a batch holds whole answers: leave `stream` out"));
+    }
+    Ok(Item {
+        custom_id,
+        url,
+        body,
+        is_row: false,
+        refusal: None,
+    })
+}
+
+fn in_batch_format(fields: &Fields) -> Result<(String, Fields)> {
+    let Some(body) = fields.object("body") else {
+        let is_text = fields.get::<String>("body").is_some();
+        return Err(wrong(if is_text {
+            "its body is in quotes, and must be an object"
+        } else {
+            "its body is not an object"
+        }));
+    };
+    if let Some(method) = fields
+        .get::<String>("method")
+        .filter(|method| !method.trim().eq_ignore_ascii_case("POST"))
+    {
+        return Err(
+            Error::new(format!("its method is {method:?}")).with_hint("a batch takes only POST")
+        );
+    }
+    let url = match fields.get::<String>("url") {
+        Some(url) => providers::route(&url)
+            .ok_or_else(|| wrong("its url is no path that starts with /v1/"))?,
+        None => providers::route_for(&body)
+            .ok_or_else(|| wrong("it has no url"))?
+            .into(),
+    };
+    Ok((url, body))
+}
+
+fn plain(mut fields: Fields) -> Result<(String, Fields)> {
+    if let Some(prompt) = fields
+        .get::<String>("prompt")
+        .filter(|_| !fields.has("messages"))
+    {
+        fields.remove("prompt");
+        fields.set("messages", &json!([{ "role": "user", "content": prompt }]));
+    }
+    match fields.raw("messages") {
+        Some([b'[', ..]) if fields.has("prompt") => Err(wrong("it has both a prompt and messages")),
+        Some([b'[', ..]) => {
+            open_with_system(&mut fields)?;
+            Ok((CHAT.into(), fields))
+        }
+        Some(_) => Err(wrong("its messages are not a list")),
+        None if fields.has("input") => Ok((EMBEDDINGS.into(), fields)),
+        None if fields.raw("prompt").is_some() => Err(wrong("its prompt is empty, or is not text")),
+        None => {
+            let names: Vec<_> = fields.names().take(8).collect();
+            let others = if names.is_empty() {
+                String::new()
+            } else {
+                format!(", only {}", names.join(", "))
+            };
+            Err(wrong(&format!(
+                "it has no body, prompt, messages or input{others}"
+            )))
+        }
+    }
+}
+
+fn open_with_system(chat: &mut Fields) -> Result<()> {
+    let system = match chat.value("system") {
+        Value::Null => return Ok(()),
+        Value::String(text) if text.is_empty() => return Ok(()),
+        system @ (Value::String(_) | Value::Array(_)) => system,
+        _ => return Err(wrong("its system is not text")),
+    };
+    let mut messages: Vec<Value> = chat
+        .get("messages")
+        .ok_or_else(|| wrong("its messages cannot be read"))?;
+    messages.insert(0, json!({ "role": "system", "content": system }));
+    chat.remove("system");
+    chat.set("messages", &messages);
+    Ok(())
+}
+
+/// Requests and results are taken under any name.
+pub(crate) fn starts_like_json(path: &Path) -> bool {
+    let mut first = [0];
+    let read =
+        File::open(path).and_then(|mut file| std::io::Read::read_exact(&mut file, &mut first));
+    read.is_ok() && first == *b"{"
+}

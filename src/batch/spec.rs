@@ -1,0 +1,168 @@
+//! What a batch is to do, as a program puts it together.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use super::input::{self, Input};
+use super::input_table::InputTable;
+use super::lines;
+use super::questions::Questions;
+use crate::error::{Context, Error, Hint, Result};
+use crate::os::readers::Readers;
+use crate::table::{Format, Table};
+
+/// A file of requests or a table, and the file that gets the answers. Running it again resumes it.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Batch {
+    pub(crate) input: PathBuf,
+    pub(crate) output: PathBuf,
+    pub(crate) retry_failed: bool,
+    pub(crate) limit: Option<u64>,
+    pub(crate) model: Option<String>,
+    pub(crate) questions: Option<Questions>,
+    pub(crate) other_sources: Vec<PathBuf>,
+}
+
+impl Batch {
+    /// The input's lines are in OpenAI's batch format, or plain ones with `prompt`, `messages` or `input`.
+    pub fn new(input: impl Into<PathBuf>, output: impl Into<PathBuf>) -> Self {
+        Self {
+            input: input.into(),
+            output: output.into(),
+            retry_failed: false,
+            limit: None,
+            model: None,
+            questions: None,
+            other_sources: Vec::new(),
+        }
+    }
+
+    /// Names a file that the questions were read from. The output is no more readable than that, or than the input.
+    pub fn also_made_from(mut self, path: impl Into<PathBuf>) -> Self {
+        self.other_sources.push(path.into());
+        self
+    }
+
+    pub(crate) fn readers(&self) -> Readers {
+        Readers::of(
+            [&self.input, &self.output]
+                .into_iter()
+                .chain(&self.other_sources)
+                .map(PathBuf::as_path),
+        )
+    }
+
+    /// Takes the input for a table, and asks this of each row. The files' names give their formats.
+    pub fn of_table(self, questions: Questions) -> Self {
+        Self {
+            questions: Some(questions),
+            ..self
+        }
+    }
+
+    /// Asks only the first lines or rows. A later run without a limit keeps their answers.
+    pub fn limit(self, count: u64) -> Self {
+        Self {
+            limit: Some(count),
+            ..self
+        }
+    }
+
+    /// The model or adapter to ask for each row, and for each line that names none.
+    pub fn model(self, name: impl Into<String>) -> Self {
+        Self {
+            model: Some(name.into()),
+            ..self
+        }
+    }
+
+    /// The `url` and `body` of the first request, once the whole input has been checked.
+    ///
+    /// # Errors
+    ///
+    /// If the input cannot be read, or lacks a column.
+    pub fn first_request(&self) -> Result<serde_json::Value> {
+        let mut first = None;
+        input::validate(&self.open_input()?, |item| {
+            first.get_or_insert_with(|| {
+                let body: serde_json::Value =
+                    serde_json::from_slice(&item.body.to_bytes()).unwrap_or_default();
+                serde_json::json!({ "url": item.url, "body": body })
+            });
+            Ok(())
+        })?;
+        Ok(first.unwrap_or_default())
+    }
+
+    pub(super) fn open_input(&self) -> Result<Input> {
+        let real_path = |path: &std::path::Path| path.canonicalize().ok();
+        if real_path(&self.output).is_some_and(|output| Some(output) == real_path(&self.input)) {
+            return Err(Error::usage("the output is the input").with_hint("name another output"));
+        }
+        if let Some(mut questions) = self.questions.clone() {
+            if let Some(name) = &self.model {
+                questions = questions.setting("model", name.as_str());
+            }
+            return Ok(Input::Table(
+                InputTable::open(&self.input, &self.output, &questions)?.into(),
+            ));
+        }
+        let is_table = |path| {
+            let is_named_text =
+                std::path::Path::extension(path).is_some_and(|extension| extension == "txt");
+            Format::of(path).is_ok_and(|format| format != Format::JsonLines) && !is_named_text
+        };
+        if is_table(&self.input) && !lines::starts_like_json(&self.input) {
+            let table = Table::open(&self.input, &Default::default(), &[])?;
+            let hint = format!(
+                "give --prompt 'Is this positive? {{COLUMN}}', or --embed COLUMN; its columns are {}",
+                table.listed_columns()
+            );
+            return Err(Error::usage(format!(
+                "{} is a table, and nothing is asked of its rows",
+                self.input.display()
+            ))
+            .with_hint(hint));
+        }
+        if is_table(&self.output) && !lines::starts_like_json(&self.output) {
+            let problem = format!(
+                "{} would be no table, but JSON lines",
+                self.output.display()
+            );
+            return Err(Error::usage(problem)
+                .with_hint("give --prompt to get a table, or name an output that ends in .jsonl"));
+        }
+        let input = Input::Lines {
+            path: self.input.clone(),
+            model: self.model.clone(),
+        };
+        input.check_readable().map(|()| input)
+    }
+
+    /// Whether to ask again each line whose result is an error.
+    pub fn retry_failed(self, retry_failed: bool) -> Self {
+        Self {
+            retry_failed,
+            ..self
+        }
+    }
+
+    /// The models that the input's lines name.
+    ///
+    /// # Errors
+    ///
+    /// If the input cannot be read, or a line names none.
+    pub fn models(&self) -> Result<Vec<String>> {
+        let mut names = BTreeSet::new();
+        input::validate(&self.open_input()?, |item| {
+            names.insert(
+                item.model()
+                    .context("it names no model")
+                    .hint("give a MODEL, or --endpoint NAME")?,
+            );
+            Ok(())
+        })?;
+        Ok(names.into_iter().collect())
+    }
+}

@@ -1,0 +1,176 @@
+//! A supervisor on a thread of its own, as the rest of its process holds it.
+
+use std::sync::{self, Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::{Stream, StreamExt};
+use tokio::sync::{broadcast, mpsc, oneshot, watch};
+
+use super::claim::Assignment;
+use super::detached;
+use super::lifecycle::Supervisor;
+use super::stop_requests::Urgency;
+use crate::batch::{Counts, OpenBatch, RESUME_HINT};
+use crate::config::{Home, Supervision};
+use crate::error::{Context, Result};
+use crate::gateway::{BatchServer, Gateway};
+use crate::os::{self, lock};
+use crate::registry::{EndpointDir, Trust};
+use crate::transport::Prompter;
+use crate::types::status::{EndReason, Event, Status};
+
+/// How long a drop waits for the jobs to be released.
+const DROP_TIMEOUT: Duration = Duration::from_secs(15);
+const SUPERVISOR_GONE: &str = "the supervisor stopped unexpectedly";
+
+/// Dropping it stops the endpoint, and blocks until that is done.
+pub(crate) struct Handle {
+    pub url: String,
+    pub api_key: String,
+    /// Set if it serves HTTPS.
+    pub trust: Option<Trust>,
+    pub supervision: Supervision,
+    gateway: Arc<Gateway>,
+    stops: mpsc::UnboundedSender<Urgency>,
+    /// The receiver for the next listener. The first has been subscribed since the start.
+    first_events: Mutex<Option<broadcast::Receiver<Event>>>,
+    later_events: broadcast::Receiver<Event>,
+    outcome: watch::Receiver<Option<Result<EndReason>>>,
+    /// Disconnects when the thread has finished.
+    finished: Mutex<sync::mpsc::Receiver<()>>,
+}
+
+impl Handle {
+    /// Returns once the supervisor has the endpoint's name and its port.
+    pub async fn launch(home: Home, assignment: Assignment, prompter: Prompter) -> Result<Self> {
+        // A detached endpoint may have ended since it was last looked at, and then its name is free.
+        if let Assignment::Serve { desired, .. } = &assignment {
+            let dir = EndpointDir::of(&home, &desired.name)?;
+            if let Some(record) = dir.read()? {
+                detached::refresh(&dir, record).await;
+            }
+        }
+        let (started, start) = oneshot::channel();
+        std::thread::Builder::new()
+            .name("llmjob".into())
+            .spawn(move || supervise(home, assignment, prompter, started))
+            .context("cannot start the supervisor's thread")?;
+        start.await.context(SUPERVISOR_GONE)?
+    }
+
+    pub fn status(&self) -> Status {
+        self.gateway.status.borrow().clone()
+    }
+
+    /// Returns `false` if the endpoint ends first.
+    pub async fn becomes_ready(&self) -> bool {
+        let mut status = self.gateway.status.clone();
+        status.wait_for(Status::is_ready).await.is_ok()
+    }
+
+    pub fn events(&self) -> impl Stream<Item = Event> + Send + Unpin + use<> {
+        let events = lock(&self.first_events)
+            .take()
+            .unwrap_or_else(|| self.later_events.resubscribe());
+        Box::pin(futures_util::stream::unfold(events, next_event).fuse())
+    }
+
+    pub async fn wait(&self) -> Result<EndReason> {
+        let mut outcome = self.outcome.clone();
+        let outcome = outcome
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|outcome| outcome.clone());
+        outcome.context(SUPERVISOR_GONE)?
+    }
+
+    pub fn stop(&self) {
+        self.stops.send(Urgency::Orderly).ok();
+    }
+
+    /// Does not wait for requests in flight.
+    pub fn force_stop(&self) {
+        self.stops.send(Urgency::Forced).ok();
+    }
+
+    /// Gets a batch's missing results straight from the gateway.
+    pub async fn run_batch(&self, batch: &mut OpenBatch, progress: impl Fn(Counts)) -> Result<()> {
+        let server = BatchServer::for_owner(self.gateway.clone());
+        let is_complete = tokio::select! {
+            biased;
+            is_complete = batch.run(&server, progress) => is_complete?,
+            _ = self.wait() => false,
+        };
+        if is_complete {
+            return Ok(());
+        }
+        self.wait()
+            .await
+            .map_err(|error| error.or_hint(RESUME_HINT))?;
+        Err(batch.unfinished(&self.status().detail))
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.force_stop();
+        lock(&self.finished).recv_timeout(DROP_TIMEOUT).ok();
+    }
+}
+
+/// The supervisor's thread.
+fn supervise(
+    home: Home,
+    assignment: Assignment,
+    prompter: Prompter,
+    started: oneshot::Sender<Result<Handle>>,
+) {
+    let claim = || {
+        let runtime = os::runtime()?;
+        let _in_runtime = runtime.enter();
+        let supervisor = Supervisor::new(home, assignment, prompter)?;
+        Ok((runtime, supervisor))
+    };
+    let (runtime, supervisor) = match claim() {
+        Ok(claimed) => claimed,
+        Err(error) => return drop(started.send(Err(error))),
+    };
+
+    let (ended, outcome) = watch::channel(None);
+    let (running, finished) = sync::mpsc::channel();
+    let publisher = &supervisor.publisher;
+    let handle = Handle {
+        url: publisher.record.status.url.clone(),
+        api_key: supervisor.secrets.api_key.clone(),
+        trust: publisher.folder.trust_for(&publisher.record),
+        supervision: publisher.record.desired.supervision,
+        gateway: publisher.gateway.clone(),
+        stops: supervisor.stop_sender.clone(),
+        first_events: Mutex::new(Some(publisher.events())),
+        later_events: publisher.events(),
+        outcome,
+        finished: finished.into(),
+    };
+    // If the start was abandoned, the handle is dropped on this thread, and must not wait for it.
+    if let Err(abandoned) = started.send(Ok(handle)) {
+        running.send(()).ok();
+        drop(abandoned);
+    }
+
+    let outcome = runtime.block_on(supervisor.run());
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    ended.send_replace(Some(outcome));
+}
+
+async fn next_event(
+    mut events: broadcast::Receiver<Event>,
+) -> Option<(Event, broadcast::Receiver<Event>)> {
+    loop {
+        match events.recv().await {
+            Ok(event) => return Some((event, events)),
+            Err(broadcast::error::RecvError::Lagged(_)) => {}
+            Err(broadcast::error::RecvError::Closed) => return None,
+        }
+    }
+}
