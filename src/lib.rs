@@ -74,7 +74,7 @@ pub use api::{
     LogReader, ModelSource, Place, Program, Setting, Site, Spec, StoredModel, Verdict,
     dead_end_variables, init,
 };
-pub use batch::output::Counts as BatchCounts;
+pub use batch::output::BatchCounts;
 pub use batch::questions::Questions;
 pub use batch::{Batch, OpenBatch};
 pub use config::CatalogueEntry;

@@ -65,7 +65,7 @@ impl ThreadLog {
 fn dispatch_to(writer: LogWriter) -> Dispatch {
     let lines = tracing_subscriber::fmt::layer()
         .with_target(false)
-        .with_writer(move || Events(writer.clone()));
+        .with_writer(move || EventWriter(writer.clone()));
     // Libraries' events can hold headers.
     let only_ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), Level::INFO);
     Dispatch::new(tracing_subscriber::registry().with(lines).with(only_ours))
@@ -85,9 +85,9 @@ pub(crate) async fn captured<T>(work: impl Future<Output = T>) -> (T, String) {
 }
 
 /// Each event comes in one write.
-struct Events(LogWriter);
+struct EventWriter(LogWriter);
 
-impl io::Write for Events {
+impl io::Write for EventWriter {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
         self.0.add(
             String::from_utf8_lossy(event)

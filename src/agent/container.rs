@@ -16,7 +16,7 @@ pub(super) struct Container {
     pub vendor: Option<Vendor>,
     /// Those of the node that the engine must see.
     pub folders: BTreeSet<PathBuf>,
-    /// Where its makers' image has the engine, if that is not on `PATH`.
+    /// Where upstream's image has the engine, if that is not on `PATH`.
     pub program_folder: Option<PathBuf>,
     /// Whether the node's environment is kept out. Its `PYTHONPATH`, for one, would break the image's Python.
     pub has_clean_env: bool,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tokio::task::JoinSet;
 
 use super::Agent;
-use super::replica::Replica;
+use super::replica::LocalReplica;
 use crate::error::{Context, Result};
 use crate::gpu::{Driver, Inventory};
 use crate::os::{self, lock};
@@ -20,7 +20,7 @@ type Tasks = JoinSet<(ReplicaId, Result<()>)>;
 pub(super) struct Fleet {
     tasks: Tasks,
     /// Those that have a task, whether they are still wanted or not.
-    running: BTreeMap<ReplicaId, Arc<Replica>>,
+    running: BTreeMap<ReplicaId, Arc<LocalReplica>>,
 }
 
 impl Fleet {
@@ -113,7 +113,7 @@ impl Fleet {
             let folder = scratch.join(spec.id.to_string());
             // A change that goes wrong must not take down what serves.
             let is_optional = spec.is_optional || is_change;
-            let replica = Arc::new(Replica::new(
+            let replica = Arc::new(LocalReplica::new(
                 ReplicaSpec {
                     is_optional,
                     ..spec.clone()

@@ -11,7 +11,7 @@ use super::counter::Counter;
 use super::ranks::Observer;
 use super::setup::Setup;
 use crate::engine::fit::Shortage;
-use crate::engine::{Client, Placement};
+use crate::engine::{DevicePlacement, EngineClient};
 use crate::error::Error;
 use crate::types::ReplicaSpec;
 use crate::types::units::Span;
@@ -23,7 +23,7 @@ const MAX_PROBE_GAP: Duration = Duration::from_secs(10);
 /// An engine that can take requests.
 pub(super) struct Ready {
     pub setup: Arc<Setup>,
-    pub client: Client,
+    pub client: EngineClient,
     pub in_flight: Counter,
     /// Counts the pieces of responses that have come from it.
     pub pieces: AtomicU64,
@@ -33,16 +33,16 @@ pub(super) struct Ready {
     pub is_in_doubt: AtomicBool,
 }
 
-pub(super) enum Failure {
+pub(super) enum HealthFailure {
     /// Another try may go better.
     Passing(Error),
     Lasting(Error),
     /// Another try may go better with less, and else this stands.
-    TooLarge(Shortage, Box<Failure>),
+    TooLarge(Shortage, Box<HealthFailure>),
 }
 
 impl Ready {
-    pub fn new(setup: Arc<Setup>, client: Client) -> Self {
+    pub fn new(setup: Arc<Setup>, client: EngineClient) -> Self {
         Self {
             setup,
             client,
@@ -56,17 +56,20 @@ impl Ready {
     /// A server can outlive its model by seconds, and fail every request meanwhile. One that is slow to say is alive.
     pub async fn check_alive(&self) -> bool {
         let placement = timeout(MIN_PROBE_GAP, self.setup.server.placement(&self.client)).await;
-        let is_dead = matches!(placement, Ok(Err(_) | Ok(Placement::Unloaded)));
+        let is_dead = matches!(placement, Ok(Err(_) | Ok(DevicePlacement::Unloaded)));
         self.is_in_doubt.store(is_dead, Relaxed);
         !is_dead
     }
 }
 
 /// Refuses a model that is not where it was asked to be, or returns a warning if that is allowed.
-pub(super) fn judge(spec: &ReplicaSpec, placement: Placement) -> Result<Option<String>, Failure> {
-    let (Placement::Cpu(account) | Placement::Spilled(account)) = &placement else {
-        if placement == Placement::Unloaded {
-            return Err(Failure::Passing(Error::new(
+pub(super) fn judge(
+    spec: &ReplicaSpec,
+    placement: DevicePlacement,
+) -> Result<Option<String>, HealthFailure> {
+    let (DevicePlacement::Cpu(reason) | DevicePlacement::Spilled(reason)) = &placement else {
+        if placement == DevicePlacement::Unloaded {
+            return Err(HealthFailure::Passing(Error::new(
                 "the engine has lost the model",
             )));
         }
@@ -76,14 +79,14 @@ pub(super) fn judge(spec: &ReplicaSpec, placement: Placement) -> Result<Option<S
         return Ok(None);
     }
     if spec.allow_cpu {
-        return Ok(Some(format!("serving from the CPU: {account}")));
+        return Ok(Some(format!("serving from the CPU: {reason}")));
     }
-    let error = Error::new("the model did not land wholly on the GPU").because(account);
-    let refusal = Failure::Lasting(error.with_hint(
+    let error = Error::new("the model did not land wholly on the GPU").because(reason);
+    let refusal = HealthFailure::Lasting(error.with_hint(
         "use an engine built for this node's GPUs, more --gpus or less --context; or serve anyway with --allow-cpu",
     ));
-    if matches!(placement, Placement::Spilled(_)) {
-        return Err(Failure::TooLarge(Shortage::Slots, refusal.into()));
+    if matches!(placement, DevicePlacement::Spilled(_)) {
+        return Err(HealthFailure::TooLarge(Shortage::Slots, refusal.into()));
     }
     Err(refusal)
 }
@@ -126,7 +129,7 @@ pub(super) async fn watch(
     spec: &ReplicaSpec,
     ready: &Ready,
     ranks: &Observer,
-) -> Result<Infallible, Failure> {
+) -> Result<Infallible, HealthFailure> {
     let engine = &ready.setup.server;
     let gap = probe_gap(spec);
     let least_effort = if engine.counts_steps() {
@@ -167,7 +170,7 @@ pub(super) async fn watch(
         if alive {
             alive_at = Instant::now();
         } else if alive_at.elapsed() >= spec.stall {
-            return Err(Failure::Passing(stalled(spec)));
+            return Err(HealthFailure::Passing(stalled(spec)));
         }
     }
 }

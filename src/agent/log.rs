@@ -16,13 +16,13 @@ const MAX_OUTPUT_BYTES: u64 = 4 << 20;
 const LAST_LINES: usize = 100;
 
 #[derive(Clone)]
-pub(super) struct Log {
-    lines: Arc<watch::Sender<Lines>>,
+pub(super) struct AgentLog {
+    lines: Arc<watch::Sender<LogLines>>,
     output: LogWriter,
 }
 
 #[derive(Default)]
-pub(super) struct Lines {
+pub(super) struct LogLines {
     recent: VecDeque<String>,
     /// How many there have been.
     count: u64,
@@ -32,7 +32,7 @@ pub(super) struct Lines {
     first_withheld: Option<u64>,
 }
 
-impl Lines {
+impl LogLines {
     /// The lines that are still kept, from number `first` on.
     pub fn since(&self, first: u64) -> impl Iterator<Item = (u64, &String)> {
         let oldest = self.count - self.recent.len() as u64;
@@ -42,7 +42,7 @@ impl Lines {
     }
 }
 
-impl Log {
+impl AgentLog {
     pub fn to_stderr() -> Self {
         // A full disk must not end a job that can still serve.
         let output = LogWriter::start(|lines| {
@@ -92,7 +92,7 @@ impl Log {
         }
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<Lines> {
+    pub fn subscribe(&self) -> watch::Receiver<LogLines> {
         self.lines.subscribe()
     }
 

@@ -1,6 +1,5 @@
 //! The agent: the job's top process. It runs the engines, answers links, and ends the job by its own clock.
 
-mod accounts;
 mod container;
 mod counter;
 mod fleet;
@@ -8,6 +7,7 @@ mod health;
 mod log;
 mod obtain;
 mod peers;
+mod rank_health;
 mod ranks;
 pub(crate) mod reaper;
 mod replica;
@@ -26,9 +26,9 @@ use tokio_util::sync::CancellationToken;
 
 use self::counter::Counter;
 use self::fleet::Fleet;
-use self::log::Log;
+use self::log::AgentLog;
 use self::peers::head::{Peer, PeerLinks, Peers};
-use self::replica::Replica;
+use self::replica::LocalReplica;
 use crate::error::{Context, Error, Hint, Result};
 use crate::gpu::{Driver, Inventory};
 use crate::os::signals::Terminations;
@@ -52,8 +52,8 @@ struct Agent {
     inventory: Inventory,
     /// The replicas that should run, and those that do.
     assignment: watch::Sender<ReplicaSet>,
-    replicas: Mutex<BTreeMap<ReplicaId, Arc<Replica>>>,
-    log: Log,
+    replicas: Mutex<BTreeMap<ReplicaId, Arc<LocalReplica>>>,
+    log: AgentLog,
     started: Instant,
     deadline: watch::Sender<Option<Instant>>,
     /// When the endpoint's time is up. A supervisor ends the job then, so this matters only once there is none.
@@ -74,14 +74,14 @@ struct Agent {
 }
 
 /// How an agent has ended.
-struct End {
+struct AgentEnd {
     ending: Ending,
     /// Whether it was another of the job's nodes that came to this end.
     is_second_hand: bool,
 }
 
-impl End {
-    fn heard(ending: Ending) -> Self {
+impl AgentEnd {
+    fn from_peer(ending: Ending) -> Self {
         Self {
             ending,
             is_second_hand: true,
@@ -89,7 +89,7 @@ impl End {
     }
 }
 
-impl From<Ending> for End {
+impl From<Ending> for AgentEnd {
     fn from(ending: Ending) -> Self {
         Self {
             ending,
@@ -104,9 +104,9 @@ pub(crate) async fn run(arguments: &[String]) -> Result<u8> {
         return Err(Error::new("the agent is started by its reaper"));
     };
     let folder = Path::new(folder);
-    let log = Log::to_stderr();
+    let log = AgentLog::to_stderr();
     let started = start_time();
-    let End {
+    let AgentEnd {
         ending,
         is_second_hand,
     } = serve(folder, orders.as_ref(), scratch.as_ref(), &log, started)
@@ -168,9 +168,9 @@ async fn serve(
     folder: &Path,
     orders_path: &Path,
     scratch: &Path,
-    log: &Log,
+    log: &AgentLog,
     started: Instant,
-) -> Result<End> {
+) -> Result<AgentEnd> {
     let terminations = Terminations::listen()?;
     let read =
         || files::read_json(orders_path)?.context(format!("{} is missing", orders_path.display()));
@@ -200,7 +200,7 @@ async fn lead(
     orders_path: &Path,
     scratch: &Path,
     mut terminations: Terminations,
-) -> Result<End> {
+) -> Result<AgentEnd> {
     let address = server::listen(agent, scratch).await?;
     let path = folder.join(job_files::ADDRESS);
     on_shared_disk(&path, || files::write_json(&path, &address, files::PRIVATE)).await?;
@@ -234,7 +234,12 @@ async fn lead(
 }
 
 impl Agent {
-    async fn new(orders: Orders, driver: &Driver, log: &Log, started: Instant) -> Result<Self> {
+    async fn new(
+        orders: Orders,
+        driver: &Driver,
+        log: &AgentLog,
+        started: Instant,
+    ) -> Result<Self> {
         let inventory = Inventory::take(driver, &orders.gpu_ids);
         let specs = &orders.replicas.specs;
         let report = Report {

@@ -3,11 +3,11 @@
 //! Most of this was done before the job was queued. But a pod starts empty, and scratch space is purged.
 
 use super::Agent;
-use crate::engine::install::{Hardware, Lead, Need, Program, Purpose};
+use crate::engine::install::{EngineProgram, Hardware, Lead, Need, Purpose};
 use crate::engine::{self, Engine, convert};
 use crate::error::{Context, Error, Kind, Result};
 use crate::os;
-use crate::store::upkeep::{Lease, ModelUse};
+use crate::store::upkeep::{ModelLease, ModelUse};
 use crate::store::{Outline, Reporter, Stored};
 use crate::types::{Isolation, Reference, ReplicaSpec};
 
@@ -76,7 +76,7 @@ impl Agent {
         ))
     }
 
-    pub(super) fn lease(&self, reference: &Reference, model: &Stored) -> Option<Lease> {
+    pub(super) fn lease(&self, reference: &Reference, model: &Stored) -> Option<ModelLease> {
         let model_use = ModelUse {
             endpoint: self.orders.endpoint.clone(),
             reference: reference.clone(),
@@ -90,14 +90,14 @@ impl Agent {
         spec: &ReplicaSpec,
         named: Option<Engine>,
         model: &Outline,
-    ) -> Result<Program> {
+    ) -> Result<EngineProgram> {
         let engines = Engine::candidates(named, &spec.model, model)?;
         if let (Some(engine), Some(path)) = (named, &spec.program) {
             let version = spec
                 .engine_version
                 .as_deref()
                 .and_then(|version| version.parse().ok());
-            let program = Program {
+            let program = EngineProgram {
                 engine,
                 path: path.into(),
                 version,
@@ -122,7 +122,7 @@ impl Agent {
     }
 
     /// An engine may have been installed before any job had seen the node's driver. This job's report tells of it.
-    fn check_runs_here(&self, program: &Program) -> Result<()> {
+    fn check_runs_here(&self, program: &EngineProgram) -> Result<()> {
         let hardware = Hardware {
             vendor: self.inventory.vendor,
             cuda: self.inventory.cuda(),
@@ -146,7 +146,7 @@ impl Agent {
         ))
     }
 
-    async fn find(&self, need: Need) -> Result<Program> {
+    async fn find(&self, need: Need) -> Result<EngineProgram> {
         let mut search = need.search(&self.store).await;
         if let Some(Lead::Present(program)) = search.leads.pop() {
             return Ok(program);

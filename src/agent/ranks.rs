@@ -10,13 +10,13 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Agent;
-use super::accounts::{self, Account, Diagnosis, TAIL_LINES};
-use super::log::Log;
-use super::peers::channel::{Channel, RankOrder, Reply, Request};
+use super::log::AgentLog;
+use super::peers::channel::{PeerChannel, PeerReply, PeerRequest, RankOrder};
 use super::peers::head::Peer;
+use super::rank_health::{self, Diagnosis, RankHealth, TAIL_LINES};
 use super::setup::Setup;
 use crate::engine::fit::Shortage;
-use crate::engine::process::{Running, Wiring};
+use crate::engine::process::{EngineProcess, Wiring};
 use crate::engine::{Invocation, Rank};
 use crate::error::{Context, Error, Result};
 use crate::gpu;
@@ -30,7 +30,7 @@ const SETTLING: Duration = Duration::from_secs(1);
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(super) struct Ranks {
-    own: Running,
+    own: EngineProcess,
     others: JoinSet<()>,
     stopping: CancellationToken,
     pub observer: Observer,
@@ -40,9 +40,9 @@ pub(super) struct Ranks {
 #[derive(Clone)]
 pub(super) struct Observer {
     /// By rank.
-    accounts: Arc<watch::Sender<Vec<Account>>>,
+    ranks: Arc<watch::Sender<Vec<RankHealth>>>,
     setup: Arc<Setup>,
-    log: Log,
+    log: AgentLog,
     /// The process above rank 0.
     tree: u32,
 }
@@ -88,17 +88,17 @@ impl Ranks {
     ) -> Result<Self> {
         let nodes =
             std::iter::once(cluster_node::name()).chain(peers.iter().map(|peer| peer.node.clone()));
-        let accounts = (0..)
+        let ranks = (0..)
             .zip(nodes)
-            .map(|(rank, node)| Account::new(rank, node));
+            .map(|(rank, node)| RankHealth::new(rank, node));
         let mut observer = Observer {
-            accounts: watch::Sender::new(accounts.collect()).into(),
+            ranks: watch::Sender::new(ranks.collect()).into(),
             setup: setup.clone(),
             log: agent.log.clone(),
             tree: 0,
         };
         let reader = observer.clone();
-        let own = Running::start(invocation, &gpu::SELECTORS, wiring, move |line| {
+        let own = EngineProcess::start(invocation, &gpu::SELECTORS, wiring, move |line| {
             reader.note_line(0, &line)
         })?;
         observer.tree = own.pid();
@@ -128,27 +128,27 @@ impl Ranks {
                 rendezvous,
             };
             let observer = self.observer.clone();
-            match peer.ask(agent, Request::Run(order.into())).await {
+            match peer.ask(agent, PeerRequest::Run(order.into())).await {
                 Ok(channel) => drop(self.others.spawn(observer.follow(
                     rank,
                     channel,
                     self.stopping.clone(),
                 ))),
-                Err(error) => observer.update(rank, |account| account.note_exit(error)),
+                Err(error) => observer.update(rank, |health| health.note_exit(error)),
             }
         }
     }
 
     /// Waits for any rank to exit by itself.
     pub async fn exited(&mut self) -> Error {
-        let mut accounts = self.observer.accounts.subscribe();
+        let mut ranks = self.observer.ranks.subscribe();
         loop {
-            if let Some(error) = accounts.borrow_and_update().iter().find_map(Account::exit) {
+            if let Some(error) = ranks.borrow_and_update().iter().find_map(RankHealth::exit) {
                 return error.clone();
             }
             tokio::select! {
-                error = self.own.exited() => self.observer.update(0, |account| account.note_exit(error)),
-                _ = accounts.changed() => {}
+                error = self.own.exited() => self.observer.update(0, |health| health.note_exit(error)),
+                _ = ranks.changed() => {}
             }
         }
     }
@@ -163,7 +163,7 @@ impl Ranks {
     /// Stops every rank after `error`, and says where that came from.
     pub async fn stop_after(mut self, error: Error) -> Diagnosis {
         let observer = self.observer.clone();
-        if observer.accounts.borrow().len() == 1 {
+        if observer.ranks.borrow().len() == 1 {
             self.stop().await;
             let output = observer.log.tail(TAIL_LINES);
             return Diagnosis { error, output };
@@ -171,49 +171,49 @@ impl Ranks {
         // To stop them makes more errors, so the verdict comes first.
         let own_exit = async {
             let error = self.own.exited().await;
-            observer.update(0, |account| account.note_exit(error));
+            observer.update(0, |health| health.note_exit(error));
         };
         let _ = tokio::join!(timeout(SETTLING, own_exit), sleep(SETTLING));
-        let verdict = accounts::trace(&observer.accounts.borrow(), error);
+        let verdict = rank_health::trace(&observer.ranks.borrow(), error);
         self.stop().await;
         verdict
     }
 }
 
 impl Observer {
-    fn update(&self, rank: usize, change: impl FnOnce(&mut Account)) {
-        self.accounts
-            .send_modify(|accounts| accounts.get_mut(rank).map_or((), change));
+    fn update(&self, rank: usize, change: impl FnOnce(&mut RankHealth)) {
+        self.ranks
+            .send_modify(|ranks| ranks.get_mut(rank).map_or((), change));
     }
 
     fn note_line(&self, rank: usize, line: &str) {
         if !self.setup.server.note(line) {
             return;
         }
-        self.update(rank, |account| account.note_line(line, self.setup.engine));
-        match &self.accounts.borrow()[..] {
+        self.update(rank, |health| health.note_line(line, self.setup.engine));
+        match &self.ranks.borrow()[..] {
             [_] => self.log.add(line),
             several => self.log.add(&format!("{} {line}", several[rank].label())),
         }
     }
 
     pub fn note_ready(&self) {
-        self.accounts
-            .send_modify(|accounts| accounts.iter_mut().for_each(Account::note_ready));
+        self.ranks
+            .send_modify(|ranks| ranks.iter_mut().for_each(RankHealth::note_ready));
     }
 
     /// What any rank has lately had too much of for its memory.
     pub fn shortage(&self) -> Option<Shortage> {
-        self.accounts.borrow().iter().find_map(Account::shortage)
+        self.ranks.borrow().iter().find_map(RankHealth::shortage)
     }
 
     /// The CPU time of all ranks, in hundredths of a second. `None` where it cannot be read.
     pub fn cpu_ticks(&self) -> Option<u64> {
         let of_others: u64 = self
-            .accounts
+            .ranks
             .borrow()
             .iter()
-            .map(|account| account.cpu_ticks)
+            .map(|health| health.cpu_ticks)
             .sum();
         Some(process::cpu_ticks_below(self.tree)? + of_others)
     }
@@ -222,7 +222,7 @@ impl Observer {
     async fn follow(
         self,
         rank: usize,
-        mut channel: Channel<Request, Reply>,
+        mut channel: PeerChannel<PeerRequest, PeerReply>,
         stopping: CancellationToken,
     ) {
         let mut is_stopping = false;
@@ -231,20 +231,22 @@ impl Observer {
                 reply = channel.receive() => reply,
                 () = stopping.cancelled(), if !is_stopping => {
                     is_stopping = true;
-                    channel.send(Request::Stop);
+                    channel.send(PeerRequest::Stop);
                     continue;
                 }
             };
             match reply {
-                Some(Reply::Output(line)) => self.note_line(rank, &line),
-                Some(Reply::CpuTicks(ticks)) => {
-                    self.update(rank, |account| account.cpu_ticks = ticks)
+                Some(PeerReply::Output(line)) => self.note_line(rank, &line),
+                Some(PeerReply::CpuTicks(ticks)) => {
+                    self.update(rank, |health| health.cpu_ticks = ticks)
                 }
-                Some(Reply::Exited(error)) => self.update(rank, |account| account.note_exit(error)),
+                Some(PeerReply::Exited(error)) => {
+                    self.update(rank, |health| health.note_exit(error))
+                }
                 Some(_) => {}
                 None => {
-                    return self.update(rank, |account| {
-                        account.note_exit(Error::new("its agent has gone"))
+                    return self.update(rank, |health| {
+                        health.note_exit(Error::new("its agent has gone"))
                     });
                 }
             }

@@ -74,7 +74,7 @@ fn status_of_pod(record: &ExitRecord, of_agent: u8) -> u8 {
 }
 
 async fn say(words: &str) {
-    let log = super::log::Log::to_stderr();
+    let log = super::log::AgentLog::to_stderr();
     log.say(words);
     log.close().await;
 }

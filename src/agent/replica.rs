@@ -12,18 +12,18 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Agent;
-use super::accounts::{Diagnosis, TAIL_LINES};
-use super::health::{self, Failure, Ready};
+use super::health::{self, HealthFailure, Ready};
 use super::peers::head::Peer;
+use super::rank_health::{Diagnosis, TAIL_LINES};
 use super::ranks::{Observer, Ranks};
 use super::setup::{self, Setup};
-use crate::engine::Client;
+use crate::engine::EngineClient;
 use crate::engine::fit::Shortage;
 use crate::engine::process::{KILLED, Wiring};
 use crate::error::{Context, Error, Kind, Result};
 use crate::gpu::Inventory;
 use crate::os::{self, lock};
-use crate::store::upkeep::{LEASE_RENEWAL, Lease};
+use crate::store::upkeep::{LEASE_RENEWAL, ModelLease};
 use crate::store::{Digest, Progress};
 use crate::types::units::Size;
 use crate::types::{REMOVAL_TIMEOUT, ReplicaSpec, ReplicaState, Serving};
@@ -35,7 +35,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// A run this long was a success, even if nobody used it.
 const STEADY: Duration = Duration::from_secs(600);
 const LOAD_TIMEOUT: Duration = Duration::from_secs(3600);
-pub(super) struct Replica {
+pub(super) struct LocalReplica {
     pub spec: ReplicaSpec,
     /// The GPUs as they were before it started.
     inventory: Inventory,
@@ -49,9 +49,9 @@ pub(super) struct Replica {
 }
 
 /// How one run of an engine went.
-struct Run {
+struct EngineRun {
     /// `None` if it was no longer wanted.
-    failure: Option<Failure>,
+    failure: Option<HealthFailure>,
     /// The lines that explain that.
     output: String,
     /// Whether a request had reached it.
@@ -64,23 +64,23 @@ fn diagnose(
     complaint: Option<Shortage>,
     was_ready: bool,
     setup: &Setup,
-) -> Failure {
+) -> HealthFailure {
     let error = verdict.error.clone();
     if !setup.is_sized() {
-        return Failure::Passing(error);
+        return HealthFailure::Passing(error);
     }
-    let account = format!("{error:#}");
-    let Some(shortage) = complaint.or_else(|| setup.engine.shortage(&account)) else {
-        if account.ends_with(KILLED) && !was_ready {
+    let failure = format!("{error:#}");
+    let Some(shortage) = complaint.or_else(|| setup.engine.shortage(&failure)) else {
+        if failure.ends_with(KILLED) && !was_ready {
             let error =
                 error.with_hint("if the job has run out of memory, ask for more with --mem");
-            return Failure::TooLarge(Shortage::Slots, Failure::Passing(error).into());
+            return HealthFailure::TooLarge(Shortage::Slots, HealthFailure::Passing(error).into());
         }
-        return Failure::Passing(error);
+        return HealthFailure::Passing(error);
     };
     // It may be one request that it cannot bear.
     if was_ready {
-        return Failure::TooLarge(shortage, Failure::Passing(error).into());
+        return HealthFailure::TooLarge(shortage, HealthFailure::Passing(error).into());
     }
     let error = Error::new(format!(
         "the engine runs out of memory, even with {}",
@@ -88,10 +88,10 @@ fn diagnose(
     ))
     .because(&verdict.output)
     .with_hint("use more --gpus or --mem, less --context or --parallel, or a smaller quantisation");
-    Failure::TooLarge(shortage, Failure::Lasting(error).into())
+    HealthFailure::TooLarge(shortage, HealthFailure::Lasting(error).into())
 }
 
-impl Replica {
+impl LocalReplica {
     pub fn new(
         spec: ReplicaSpec,
         inventory: Inventory,
@@ -151,7 +151,7 @@ impl Replica {
     }
 
     /// Gets its files and its engine on each of its nodes. Returns the peers among those.
-    async fn prepare(&self, agent: &Agent) -> Result<(Setup, Vec<Lease>, Vec<Peer>)> {
+    async fn prepare(&self, agent: &Agent) -> Result<(Setup, Vec<ModelLease>, Vec<Peer>)> {
         if agent.orders.nodes.count > 1 {
             let detail = "waiting for the job's other nodes".into();
             self.announce(agent, ReplicaState::Loading { detail });
@@ -220,12 +220,12 @@ impl Replica {
             }
             self.announce(agent, ReplicaState::Loading { detail });
             let started = Instant::now();
-            let Run {
+            let EngineRun {
                 mut failure,
                 output,
                 was_used,
             } = self.run_once(agent, &setup, peers).await?;
-            if let Some(Failure::TooLarge(shortage, otherwise)) = failure {
+            if let Some(HealthFailure::TooLarge(shortage, otherwise)) = failure {
                 if let Some(smaller) = setup.smaller(&self.spec, shortage)? {
                     detail = format!(
                         "out of memory with {}: trying {}",
@@ -239,9 +239,9 @@ impl Replica {
                 failure = Some(*otherwise);
             }
             let error = match failure {
-                Some(Failure::Passing(error)) => error,
-                Some(Failure::Lasting(error)) => return Err(error),
-                Some(Failure::TooLarge(..)) | None => return Ok(()),
+                Some(HealthFailure::Passing(error)) => error,
+                Some(HealthFailure::Lasting(error)) => return Err(error),
+                Some(HealthFailure::TooLarge(..)) | None => return Ok(()),
             };
             failures = if was_used || started.elapsed() > STEADY {
                 1
@@ -272,7 +272,12 @@ impl Replica {
         }
     }
 
-    async fn run_once(&self, agent: &Agent, setup: &Arc<Setup>, peers: &[Peer]) -> Result<Run> {
+    async fn run_once(
+        &self,
+        agent: &Agent,
+        setup: &Arc<Setup>,
+        peers: &[Peer],
+    ) -> Result<EngineRun> {
         let spec = &self.spec;
         let wiring = Wiring::choose(setup.server.listens(), spec.isolation, &self.folder).await?;
         let rank = agent.first_rank(peers)?;
@@ -295,18 +300,18 @@ impl Replica {
                 .await;
         }
         let observer = ranks.observer.clone();
-        let ready = Arc::new(Ready::new(setup.clone(), Client::new(wiring)));
+        let ready = Arc::new(Ready::new(setup.clone(), EngineClient::new(wiring)));
         let failure = tokio::select! {
             biased;
             () = self.unwanted(agent) => None,
-            error = ranks.exited() => Some(Failure::Passing(error)),
+            error = ranks.exited() => Some(HealthFailure::Passing(error)),
             Err(failure) = self.load_and_watch(agent, &ready, serving, &observer) => Some(failure),
         };
         let was_ready = lock(&self.ready).take().is_some();
         let detail = "the engine has stopped".into();
         self.announce(agent, ReplicaState::Loading { detail });
 
-        let (failure, output) = if let Some(Failure::Passing(error)) = failure {
+        let (failure, output) = if let Some(HealthFailure::Passing(error)) = failure {
             let verdict = ranks.stop_after(error).await;
             let failure = diagnose(&verdict, observer.shortage(), was_ready, setup);
             (Some(failure), verdict.output)
@@ -314,7 +319,7 @@ impl Replica {
             ranks.stop().await;
             (failure, agent.log.tail(TAIL_LINES))
         };
-        Ok(Run {
+        Ok(EngineRun {
             failure,
             output,
             was_used: ready.requests.load(Relaxed) > 0,
@@ -327,7 +332,7 @@ impl Replica {
         ready: &Arc<Ready>,
         mut serving: Serving,
         ranks: &Observer,
-    ) -> Result<Infallible, Failure> {
+    ) -> Result<Infallible, HealthFailure> {
         let engine = &ready.setup.server;
         let client = &ready.client;
         let loaded = tokio::select! {
@@ -337,8 +342,10 @@ impl Replica {
         };
         let proof = match loaded {
             Ok(proof) => proof,
-            Err(error) if error.kind() == Kind::Unsuitable => return Err(Failure::Lasting(error)),
-            Err(error) => return Err(Failure::Passing(error)),
+            Err(error) if error.kind() == Kind::Unsuitable => {
+                return Err(HealthFailure::Lasting(error));
+            }
+            Err(error) => return Err(HealthFailure::Passing(error)),
         };
         serving.continues = proof.continues;
         serving.task = Some(proof.task);
@@ -347,7 +354,10 @@ impl Replica {
         if let Some(abilities) = &mut serving.abilities {
             abilities.takes_prefill |= proof.continues;
         }
-        let placement = engine.placement(client).await.map_err(Failure::Passing)?;
+        let placement = engine
+            .placement(client)
+            .await
+            .map_err(HealthFailure::Passing)?;
         serving
             .warnings
             .extend(health::judge(&self.spec, placement)?);

@@ -7,11 +7,11 @@ use super::Agent;
 use super::container::Container;
 use crate::engine::fit::{self, Fit, Shortage, Sizing};
 use crate::engine::process::Wiring;
-use crate::engine::{self, Adapter, Engine, Invocation, Launch, Load, Rank, Server, Version};
+use crate::engine::{self, Adapter, Engine, EngineServer, Invocation, Launch, Load, Rank, Version};
 use crate::error::{Error, Result};
 use crate::gpu::{Device, Inventory};
 use crate::os::files;
-use crate::store::upkeep::Lease;
+use crate::store::upkeep::ModelLease;
 use crate::store::{FileKind, Reporter, Shape, Stored};
 use crate::text::counted;
 use crate::types::{Reference, ReplicaSpec, Serving};
@@ -22,7 +22,7 @@ const MOSTLY_FREE: f64 = 0.9;
 /// One way to run the engine. After it has run out of memory, another takes its place.
 pub(super) struct Setup {
     pub engine: Engine,
-    pub server: Box<dyn Server>,
+    pub server: Box<dyn EngineServer>,
     pub container: Option<Container>,
     /// As much as is known before the engine runs.
     pub serving: Serving,
@@ -54,7 +54,7 @@ pub(super) async fn prepare(
     spec: &ReplicaSpec,
     place: &ReplicaPlace<'_>,
     report: Reporter<'_>,
-) -> Result<(Setup, Vec<Lease>)> {
+) -> Result<(Setup, Vec<ModelLease>)> {
     files::private_folder(place.folder)?;
     let named_engine = spec
         .engine
@@ -90,7 +90,7 @@ async fn with_model(
     named_engine: Option<Engine>,
     reference: &Reference,
     report: Reporter<'_>,
-) -> Result<(Setup, Vec<Lease>)> {
+) -> Result<(Setup, Vec<ModelLease>)> {
     let mut model = agent.obtain(reference, report).await?;
     engine::check_servable(reference, &model.outline, &spec.args)?;
     let stamp = matches!(reference, Reference::Path(_)).then(|| model.stamp());

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::client::Client;
 use super::endpoint::Endpoint;
 use super::spec::Spec;
-use crate::batch::{Batch, Counts, OpenBatch};
+use crate::batch::{Batch, BatchCounts, OpenBatch};
 use crate::config::{DesiredState, Supervision};
 use crate::control::{self, EndpointClient, Unattended};
 use crate::engine::Engine;
@@ -21,7 +21,7 @@ impl Client {
     /// # Errors
     ///
     /// If any line is left without a result. A line whose result is an error has one.
-    pub async fn batch(&self, name: &str, batch: &Batch) -> Result<Counts> {
+    pub async fn batch(&self, name: &str, batch: &Batch) -> Result<BatchCounts> {
         let mut open = self.open_batch(name, batch)?;
         let ran = open.run_on_named(self, name, |_| {}).await;
         open.finish()?;
@@ -61,11 +61,11 @@ impl Client {
 
     fn open_batch_with(&self, batch: &Batch, desired: &DesiredState) -> Result<OpenBatch> {
         let open = OpenBatch::open(batch, desired.models_for_batches(), &|event| {
-            self.tell(event)
+            self.emit(event)
         })?;
         if open.missing() >= LARGE_BATCH && desired.could_gain_throughput() {
             let engine = Engine::FOR_THROUGHPUT;
-            self.tell(Event::Note(format!(
+            self.emit(Event::Note(format!(
                 "on a GPU, {} works on hundreds of requests at once, and may finish a batch this large much sooner: see --engine {engine}",
                 engine.title()
             )));
@@ -80,7 +80,11 @@ impl OpenBatch {
     /// # Errors
     ///
     /// If the output cannot be written, or the endpoint ends first.
-    pub async fn run_on(&mut self, endpoint: &Endpoint, progress: impl Fn(Counts)) -> Result<()> {
+    pub async fn run_on(
+        &mut self,
+        endpoint: &Endpoint,
+        progress: impl Fn(BatchCounts),
+    ) -> Result<()> {
         endpoint.handle.run_batch(self, progress).await
     }
 
@@ -93,7 +97,7 @@ impl OpenBatch {
         &mut self,
         client: &Client,
         name: &str,
-        progress: impl Fn(Counts),
+        progress: impl Fn(BatchCounts),
     ) -> Result<()> {
         let endpoint = EndpointClient::new(client.control(name)?)?;
         if self.run(&endpoint, progress).await? {
@@ -111,7 +115,7 @@ impl OpenBatch {
         &mut self,
         client: &Client,
         spec: &Spec,
-        progress: impl Fn(Counts),
+        progress: impl Fn(BatchCounts),
     ) -> Result<Unattended> {
         let resolved = spec.resolve_unattended_batch(client.home(), &self.batch.output)?;
         let (assignment, login_node) =

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::client::Client;
-use super::flags::Flags;
+use super::flags::OptionBuilder;
 use crate::config::{Catalogue, ChangeSet, Config, DesiredState, End, Home, Model};
 use crate::control::calls::{ChangeEndpoint, ReadRecord};
 use crate::error::{Error, Result};
@@ -25,7 +25,7 @@ pub struct Changes {
     end: Option<End>,
     add: Vec<String>,
     remove: Vec<String>,
-    flags: Flags,
+    flags: OptionBuilder,
 }
 
 impl Changes {

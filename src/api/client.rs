@@ -74,8 +74,8 @@ impl Client {
         self
     }
 
-    pub(super) fn tell(&self, event: Event) {
-        self.machines.here.tell(event);
+    pub(super) fn emit(&self, event: Event) {
+        self.machines.here.emit(event);
     }
 
     pub(super) fn home(&self) -> &Home {

@@ -180,7 +180,7 @@ impl Checkup {
             Ok(offer)
         };
         self.offer = self.step("scheduler", offer.await, describe_offer);
-        let report = |progress: Progress| site.client.tell(progress.into());
+        let report = |progress: Progress| site.client.emit(progress.into());
         if connection.features.store.is_scratch() {
             self.warn(
                 "store",
@@ -275,7 +275,7 @@ impl Checkup {
             }
         }
         if depth == Depth::WithJob {
-            site.client.tell(Event::Note(
+            site.client.emit(Event::Note(
                 "running a job of a minute or less; it may have to queue".into(),
             ));
             let ran = trial.run(JOB_TIMEOUT).await;

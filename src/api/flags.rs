@@ -13,12 +13,12 @@ pub fn option_groups() -> Vec<Group> {
 
 /// A builder's methods cannot fail, so the first mistake surfaces when what was built is used.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Flags {
+pub(super) struct OptionBuilder {
     layer: Layer,
     mistake: Option<Error>,
 }
 
-impl Flags {
+impl OptionBuilder {
     pub fn set(&mut self, key: &str, value: &Value) {
         let outcome = self.layer.set(key, value);
         self.note(outcome);

@@ -37,7 +37,7 @@ impl Client {
             .await?;
         let mut backlog = Vec::new();
         while let Some(LogPart::Lines(lines)) =
-            reading.next_part(|event| control.tell(event)).await?
+            reading.next_part(|event| control.emit(event)).await?
         {
             backlog.push(lines);
         }
@@ -51,7 +51,7 @@ impl Client {
                     Ok(None) => return,
                     Err(error) => {
                         return control
-                            .tell(Event::Warning(format!("the log is cut short: {error:#}")));
+                            .emit(Event::Warning(format!("the log is cut short: {error:#}")));
                     }
                 }
             }

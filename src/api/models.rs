@@ -102,7 +102,7 @@ impl Client {
 
 impl Site {
     fn reporter(&self) -> impl Fn(Progress) + Send + Sync {
-        |progress: Progress| self.client.tell(progress.into())
+        |progress: Progress| self.client.emit(progress.into())
     }
 
     pub(super) async fn open_store<'a>(&self, report: Reporter<'a>) -> Result<Provisioner<'a>> {

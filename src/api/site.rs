@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::client::Client;
-use super::flags::Flags;
+use super::flags::OptionBuilder;
 use crate::config::{Config, PoolSpec};
 use crate::error::Result;
 use crate::gpu::Device;
@@ -21,7 +21,7 @@ use crate::types::{JobRef, StoreSettings};
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Place {
-    pub(super) flags: Flags,
+    pub(super) flags: OptionBuilder,
 }
 
 impl Place {
@@ -64,7 +64,7 @@ impl Client {
     pub(super) fn locate(&self, config: &Config, place: &Place) -> Result<PoolSpec> {
         let (pool, warnings) = PoolSpec::locate(config, place.flags.checked()?)?;
         for warning in warnings {
-            self.tell(Event::Warning(warning));
+            self.emit(Event::Warning(warning));
         }
         Ok(pool)
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::flags::Flags;
+use super::flags::OptionBuilder;
 use crate::config::{self, DefaultPort, DesiredState, Home, PoolSpec, Supervision};
 use crate::control::path_digest;
 use crate::error::Result;
@@ -38,7 +38,7 @@ const MAX_STEM_LENGTH: usize = 30;
 #[must_use]
 pub struct Spec {
     models: Vec<String>,
-    flags: Flags,
+    flags: OptionBuilder,
     pub(super) prompter: Prompter,
     audience: Audience,
 }
@@ -90,7 +90,7 @@ impl Spec {
     pub fn new(model: impl Into<String>) -> Self {
         Self {
             models: vec![model.into()],
-            flags: Flags::default(),
+            flags: OptionBuilder::default(),
             prompter: Prompter::default(),
             audience: Audience::Anyone,
         }

@@ -57,7 +57,7 @@ impl Client {
         });
         match Config::load(self.home()) {
             Err(error) if is_written_out => {
-                self.tell(Event::Warning(format!("{error:#}")));
+                self.emit(Event::Warning(format!("{error:#}")));
                 Ok(Config::default())
             }
             config => config,

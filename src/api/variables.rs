@@ -13,6 +13,12 @@ const TRUST_VARIABLES: [&str; 4] = [
     "NODE_EXTRA_CA_CERTS",
 ];
 
+/// With one of these on, Claude Code ignores `ANTHROPIC_BASE_URL` and calls that cloud.
+const CLOUD_SWITCHES: [&str; 3] = [
+    "CLAUDE_CODE_USE_BEDROCK",
+    "CLAUDE_CODE_USE_VERTEX",
+    "CLAUDE_CODE_USE_FOUNDRY",
+];
 /// Only root could listen on this port.
 const DEAD_URL: &str = "http://127.0.0.1:1/v1";
 
@@ -56,6 +62,11 @@ pub(super) fn for_endpoint(url: &str, credentials: &Credentials) -> Vec<(&'stati
     if os::var("ANTHROPIC_AUTH_TOKEN").is_some() {
         variables.push(("ANTHROPIC_AUTH_TOKEN", key.into()));
     }
+    let switches = CLOUD_SWITCHES
+        .into_iter()
+        .filter(|name| os::var(name).is_some());
+    variables.extend(switches.map(|name| (name, "0".into())));
+
     if let Some(trust) = &credentials.trust {
         variables.extend(TRUST_VARIABLES.map(|name| (name, trust.bundle().display().to_string())));
     }

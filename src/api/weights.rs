@@ -47,7 +47,7 @@ impl OpenBatch {
         if connection.features.store.is_scratch() {
             return Ok(());
         }
-        let report = |progress: Progress| client.tell(progress.into());
+        let report = |progress: Progress| client.emit(progress.into());
         let check = async {
             let mut store = store::open(client.home(), pool, &connection, &report).await?;
             for model in models {

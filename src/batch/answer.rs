@@ -7,7 +7,7 @@ use http::{HeaderMap, StatusCode};
 
 use super::earlier;
 use super::item::Item;
-use super::model::Model;
+use super::model::BatchModel;
 use super::origin::Origin;
 use crate::openai::{self, SHOULD_RETRY_HEADER};
 use crate::translate::INVALID_ANSWER;
@@ -54,7 +54,7 @@ impl Answer {
         keys.into_iter().find_map(count).unwrap_or(0)
     }
 
-    pub(super) fn tie_to(&mut self, item: &Item, model: &Model) {
+    pub(super) fn tie_to(&mut self, item: &Item, model: &BatchModel) {
         self.origin.version = earlier::VERSION.into();
         self.origin.request = Some(item.request_id());
         self.origin.model = Some(model.name.clone());

@@ -11,12 +11,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 
-use super::store::{Batch, BatchStore, Stage, StoredFile};
+use super::store::{BatchStore, Stage, StoredBatch, StoredFile};
 use crate::openai::ApiError;
 
 const MAX_FILE_BYTES: usize = 2 << 30;
 
-type Shared = Extension<Arc<BatchStore>>;
+type SharedStore = Extension<Arc<BatchStore>>;
 type ApiResult<T = Json<Value>> = Result<T, ApiError>;
 
 /// Each request must bring the store of whoever sent it, as an extension.
@@ -97,7 +97,7 @@ fn find_file(store: &BatchStore, id: &str) -> ApiResult<StoredFile> {
         .ok_or_else(|| ApiError::not_found(format!("there is no file {id}")))
 }
 
-fn find_batch(store: &BatchStore, id: &str) -> ApiResult<Batch> {
+fn find_batch(store: &BatchStore, id: &str) -> ApiResult<StoredBatch> {
     store
         .batches()
         .into_iter()
@@ -105,7 +105,7 @@ fn find_batch(store: &BatchStore, id: &str) -> ApiResult<Batch> {
         .ok_or_else(|| ApiError::not_found(format!("there is no batch {id}")))
 }
 
-async fn upload(Extension(store): Shared, mut form: Multipart) -> ApiResult {
+async fn upload(Extension(store): SharedStore, mut form: Multipart) -> ApiResult {
     let id = store.new_id("file-").map_err(failed)?;
     let draft = tempfile::TempPath::try_from_path(store.contents(&id).with_extension("part"))
         .map_err(failed)?;
@@ -143,7 +143,7 @@ async fn upload(Extension(store): Shared, mut form: Multipart) -> ApiResult {
     )))
 }
 
-async fn list_files(Extension(store): Shared, Query(page): Query<Page>) -> ApiResult {
+async fn list_files(Extension(store): SharedStore, Query(page): Query<Page>) -> ApiResult {
     Ok(page.of(store
         .files()
         .map_err(failed)?
@@ -151,11 +151,11 @@ async fn list_files(Extension(store): Shared, Query(page): Query<Page>) -> ApiRe
         .map(|file| object("file", file))))
 }
 
-async fn file(Extension(store): Shared, Path(id): Path<String>) -> ApiResult {
+async fn file(Extension(store): SharedStore, Path(id): Path<String>) -> ApiResult {
     Ok(Json(object("file", &find_file(&store, &id)?)))
 }
 
-async fn content(Extension(store): Shared, Path(id): Path<String>) -> ApiResult<Body> {
+async fn content(Extension(store): SharedStore, Path(id): Path<String>) -> ApiResult<Body> {
     let file = tokio::fs::File::open(store.contents(&find_file(&store, &id)?.id))
         .await
         .map_err(failed)?;
@@ -164,7 +164,7 @@ async fn content(Extension(store): Shared, Path(id): Path<String>) -> ApiResult<
     ))
 }
 
-async fn delete_file(Extension(store): Shared, Path(id): Path<String>) -> ApiResult {
+async fn delete_file(Extension(store): SharedStore, Path(id): Path<String>) -> ApiResult {
     let id = find_file(&store, &id)?.id;
     if let Some(batch) = store
         .batches()
@@ -189,14 +189,14 @@ struct Order {
     metadata: Value,
 }
 
-async fn create(Extension(store): Shared, body: Bytes) -> ApiResult {
+async fn create(Extension(store): SharedStore, body: Bytes) -> ApiResult {
     let Order {
         input_file_id,
         endpoint,
         completion_window,
         metadata,
     } = serde_json::from_slice(&body).map_err(ApiError::invalid)?;
-    let batch = Batch {
+    let batch = StoredBatch {
         input_file_id: find_file(&store, &input_file_id)?.id,
         id: store.new_id("batch_").map_err(failed)?,
         endpoint,
@@ -214,15 +214,15 @@ async fn create(Extension(store): Shared, body: Bytes) -> ApiResult {
     Ok(Json(object("batch", &batch)))
 }
 
-async fn list_batches(Extension(store): Shared, Query(page): Query<Page>) -> Json<Value> {
+async fn list_batches(Extension(store): SharedStore, Query(page): Query<Page>) -> Json<Value> {
     page.of(store.batches().iter().map(|batch| object("batch", batch)))
 }
 
-async fn batch(Extension(store): Shared, Path(id): Path<String>) -> ApiResult {
+async fn batch(Extension(store): SharedStore, Path(id): Path<String>) -> ApiResult {
     Ok(Json(object("batch", &find_batch(&store, &id)?)))
 }
 
-async fn cancel(Extension(store): Shared, Path(id): Path<String>) -> ApiResult {
+async fn cancel(Extension(store): SharedStore, Path(id): Path<String>) -> ApiResult {
     let is_current = store
         .batches()
         .iter()

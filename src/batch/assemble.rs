@@ -11,8 +11,8 @@ use serde_json::Value;
 use super::about::{self, Answerers};
 use super::input_table::InputTable;
 use super::origin::Origin;
-use super::output::Job;
-use super::verdict::{Verdict, body_of};
+use super::output::BatchJob;
+use super::verdict::{RowVerdict, body_of};
 use crate::error::{Context, Error, Hint, Kind, Result};
 use crate::os::draft::Draft;
 use crate::os::files;
@@ -85,7 +85,7 @@ impl Destination {
     }
 
     /// Writes the first `count` rows, whole or not at all.
-    pub fn write(&self, job: &Job, input_table: &InputTable, count: u64) -> Result<()> {
+    pub fn write(&self, job: &BatchJob, input_table: &InputTable, count: u64) -> Result<()> {
         self.replace(job, input_table, count).map_err(|error| {
             error
                 .or_hint("make room, and run the same command again: the answers are kept")
@@ -94,7 +94,7 @@ impl Destination {
     }
 
     /// The lock on the results keeps any other batch from these drafts.
-    fn replace(&self, job: &Job, input_table: &InputTable, count: u64) -> Result<()> {
+    fn replace(&self, job: &BatchJob, input_table: &InputTable, count: u64) -> Result<()> {
         let about_path = self.about();
         let sources = [&input_table.table.path, &self.0, &job.results, &about_path];
         let readers = Readers::of(sources.map(PathBuf::as_path));
@@ -164,8 +164,8 @@ impl Destination {
                     match input_table
                         .judge(body, line.llmjob.max_tokens.or(input_table.max_tokens()))
                     {
-                        Verdict::Failed(fault) => input_table.cells_of(body, Some(fault)),
-                        Verdict::Whole { .. } | Verdict::Cut => {
+                        RowVerdict::Failed(fault) => input_table.cells_of(body, Some(fault)),
+                        RowVerdict::Whole { .. } | RowVerdict::Cut => {
                             answerers.count(line.llmjob);
                             input_table.cells_of(body, None)
                         }

@@ -8,10 +8,10 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::item::{Item, Key};
-use super::model::Model;
+use super::item::{Item, ItemKey};
+use super::model::BatchModel;
 use super::origin::Origin;
-use super::verdict::Verdict;
+use super::verdict::RowVerdict;
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::files;
 use crate::table::records::Records;
@@ -26,13 +26,13 @@ const ANOTHER_OUTPUT: &str = "name another output file, or remove that one";
 
 /// As much of a result as resuming needs.
 #[derive(Deserialize)]
-pub(super) struct Line {
+pub(super) struct EarlierLine {
     custom_id: String,
     error: Option<serde::de::IgnoredAny>,
     pub llmjob: Origin,
 }
 
-impl Line {
+impl EarlierLine {
     pub fn has_failed(&self) -> bool {
         self.error.is_some()
     }
@@ -43,7 +43,7 @@ impl Line {
 /// Returns whether the file is laid out as we write it, so that more can be added at its end.
 pub(super) fn read_results(
     path: &Path,
-    mut take: impl FnMut(Line, &[u8]) -> Result<()>,
+    mut take: impl FnMut(EarlierLine, &[u8]) -> Result<()>,
 ) -> Result<bool> {
     let unreadable = || format!("cannot read {}", path.display());
     let file = File::open(path)
@@ -56,7 +56,7 @@ pub(super) fn read_results(
     let mut tidy_length = 0;
     let mut is_tidy = true;
     while let Some(record) = next()? {
-        let line: Line = match serde_json::from_slice(&record.bytes) {
+        let line: EarlierLine = match serde_json::from_slice(&record.bytes) {
             Ok(line) => line,
             Err(error) if is_torn(&record.bytes, &error) && next()?.is_none() => return Ok(false),
             Err(_) => {
@@ -90,14 +90,14 @@ fn is_torn(record: &[u8], error: &serde_json::Error) -> bool {
 }
 
 #[derive(Clone, PartialEq)]
-struct Maker {
+struct Answerer {
     name: Option<String>,
     source: Option<String>,
     max_tokens: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Ending {
+enum ResultEnding {
     Whole { tokens: u32 },
     Cut,
     Failed,
@@ -105,14 +105,14 @@ enum Ending {
 
 struct Answered {
     request: Option<NonZeroU64>,
-    /// A position among the makers, of which there are few.
-    maker: u32,
-    ending: Ending,
+    /// A position among the answerers, of which there are few.
+    answerer: u32,
+    ending: ResultEnding,
 }
 
 /// What is known of the weights that have given a model's answers.
 #[derive(Default)]
-struct Weights {
+struct AnsweringWeights {
     digest: Option<String>,
     stamp: Option<String>,
     adapter_stamp: Option<String>,
@@ -120,22 +120,22 @@ struct Weights {
 
 #[derive(Default)]
 pub(super) struct Earlier {
-    answered: BTreeMap<Key, Answered>,
-    makers: Vec<Maker>,
+    answered: BTreeMap<ItemKey, Answered>,
+    answerers: Vec<Answerer>,
     /// By the model's name.
-    weights: HashMap<String, Weights>,
+    weights: HashMap<String, AnsweringWeights>,
 }
 
 impl Earlier {
-    pub fn take_in(&mut self, line: Line, verdict: &Verdict, path: &Path) -> Result<()> {
+    pub fn record(&mut self, line: EarlierLine, verdict: &RowVerdict, path: &Path) -> Result<()> {
         let ending = match verdict {
-            Verdict::Whole { tokens } => Ending::Whole {
+            RowVerdict::Whole { tokens } => ResultEnding::Whole {
                 tokens: u32::try_from(*tokens).unwrap_or(u32::MAX),
             },
-            Verdict::Cut => Ending::Cut,
-            Verdict::Failed(_) => Ending::Failed,
+            RowVerdict::Cut => ResultEnding::Cut,
+            RowVerdict::Failed(_) => ResultEnding::Failed,
         };
-        if ending != Ending::Failed {
+        if ending != ResultEnding::Failed {
             self.check_weights(&line.llmjob, path)?;
         }
         let Origin {
@@ -145,18 +145,18 @@ impl Earlier {
             max_tokens,
             ..
         } = line.llmjob;
-        let maker = Maker {
+        let answerer = Answerer {
             name: model,
             source,
             max_tokens,
         };
-        let maker = self
-            .makers
+        let answerer = self
+            .answerers
             .iter()
-            .position(|known| *known == maker)
+            .position(|known| *known == answerer)
             .unwrap_or_else(|| {
-                self.makers.push(maker);
-                self.makers.len() - 1
+                self.answerers.push(answerer);
+                self.answerers.len() - 1
             }) as u32;
         let request = request.map(|hex| {
             let number = u64::from_str_radix(&hex, 16).ok();
@@ -165,10 +165,10 @@ impl Earlier {
         if self
             .answered
             .insert(
-                Key::of(&line.custom_id),
+                ItemKey::of(&line.custom_id),
                 Answered {
                     request,
-                    maker,
+                    answerer,
                     ending,
                 },
             )
@@ -189,14 +189,14 @@ impl Earlier {
     }
 
     pub fn failed(&self) -> u64 {
-        self.count(Ending::Failed)
+        self.count(ResultEnding::Failed)
     }
 
     pub fn cut(&self) -> u64 {
-        self.count(Ending::Cut)
+        self.count(ResultEnding::Cut)
     }
 
-    fn count(&self, ending: Ending) -> u64 {
+    fn count(&self, ending: ResultEnding) -> u64 {
         self.answered
             .values()
             .filter(|answered| answered.ending == ending)
@@ -212,28 +212,28 @@ impl Earlier {
     }
 
     pub fn has(&self, custom_id: &str) -> bool {
-        self.answered.contains_key(&Key::of(custom_id))
+        self.answered.contains_key(&ItemKey::of(custom_id))
     }
 
     /// Refuses a result under this item's id that answers another request, or is from another model.
-    pub fn check(&mut self, item: &Item, model: &Model, path: &Path) -> Result<()> {
-        let Some(answered) = self.answered.get_mut(&Key::of(&item.custom_id)) else {
+    pub fn check(&mut self, item: &Item, model: &BatchModel, path: &Path) -> Result<()> {
+        let Some(answered) = self.answered.get_mut(&ItemKey::of(&item.custom_id)) else {
             return Ok(());
         };
-        let Maker {
+        let Answerer {
             name,
             source,
             max_tokens,
-        } = &self.makers[answered.maker as usize];
+        } = &self.answerers[answered.answerer as usize];
         if item.refusal.is_some() {
-            answered.ending = Ending::Failed;
+            answered.ending = ResultEnding::Failed;
         }
         // An answer that ended by itself would have been the same under any limit that it fits.
         let fits_new_limit = match answered.ending {
-            Ending::Whole { tokens } => {
+            ResultEnding::Whole { tokens } => {
                 item.is_row && item.max_tokens().is_none_or(|limit| limit >= tokens.into())
             }
-            Ending::Cut | Ending::Failed => false,
+            ResultEnding::Cut | ResultEnding::Failed => false,
         };
         let answers_it = |request: NonZeroU64| {
             request.get() == item.fingerprint().max(1)
@@ -267,7 +267,7 @@ impl Earlier {
         } else {
             return Ok(());
         };
-        let remedy = if answered.ending == Ending::Failed {
+        let remedy = if answered.ending == ResultEnding::Failed {
             "or ask the failed lines again with --retry-failed"
         } else {
             remedy

@@ -5,15 +5,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::input_table::InputTable;
-use super::item::{Item, Key};
-use super::lines::Lines;
+use super::item::{Item, ItemKey};
+use super::lines::RequestLines;
 use super::mistakes::FORMAT_HINT;
 use crate::error::{Error, Kind, Result};
 use crate::table::Rows;
 
 /// Where a batch's requests come from.
 #[derive(Clone)]
-pub(crate) enum Input {
+pub(crate) enum BatchInput {
     Lines {
         path: PathBuf,
         /// For the lines that name none.
@@ -22,7 +22,7 @@ pub(crate) enum Input {
     Table(Arc<InputTable>),
 }
 
-impl Input {
+impl BatchInput {
     pub fn lines(path: impl Into<PathBuf>) -> Self {
         Self::Lines {
             path: path.into(),
@@ -43,7 +43,7 @@ impl Input {
 }
 
 pub(super) enum Items {
-    Lines(Lines),
+    Lines(RequestLines),
     Rows {
         input_table: Arc<InputTable>,
         rows: Rows,
@@ -52,10 +52,12 @@ pub(super) enum Items {
 }
 
 impl Items {
-    pub fn open(input: &Input) -> Result<Self> {
+    pub fn open(input: &BatchInput) -> Result<Self> {
         Ok(match input {
-            Input::Lines { path, model } => Self::Lines(Lines::open(path, model.clone())?),
-            Input::Table(input_table) => Self::Rows {
+            BatchInput::Lines { path, model } => {
+                Self::Lines(RequestLines::open(path, model.clone())?)
+            }
+            BatchInput::Table(input_table) => Self::Rows {
                 rows: input_table.rows()?,
                 input_table: input_table.clone(),
                 count: 0,
@@ -101,13 +103,16 @@ impl Iterator for Items {
 }
 
 /// Reads a whole input, and returns how many items it has. `check` may refuse any of them.
-pub(crate) fn validate(input: &Input, mut check: impl FnMut(&Item) -> Result<()>) -> Result<u64> {
+pub(crate) fn validate(
+    input: &BatchInput,
+    mut check: impl FnMut(&Item) -> Result<()>,
+) -> Result<u64> {
     let mut items = Items::open(input)?;
     let mut ids = BTreeSet::new();
     let mut count = 0;
     while let Some(item) = items.next().transpose()? {
         // Rows are numbered, and so cannot share an id.
-        if input.input_table().is_none() && !ids.insert(Key::of(&item.custom_id)) {
+        if input.input_table().is_none() && !ids.insert(ItemKey::of(&item.custom_id)) {
             let problem = format!("an earlier line has the custom_id {:?} too", item.custom_id);
             return Err(items.at_latest(
                 Error::new(problem)
@@ -119,10 +124,10 @@ pub(crate) fn validate(input: &Input, mut check: impl FnMut(&Item) -> Result<()>
     }
     match input {
         _ if count > 0 => Ok(count),
-        Input::Lines { path, .. } => {
+        BatchInput::Lines { path, .. } => {
             Err(Error::usage(format!("{} has no requests", path.display())).with_hint(FORMAT_HINT))
         }
-        Input::Table(input_table) => {
+        BatchInput::Table(input_table) => {
             let problem = format!("{} has no rows", input_table.table.path.display());
             Err(Error::usage(problem).with_hint("a table has a header, and rows beneath it"))
         }
@@ -142,7 +147,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, text).unwrap();
         let mut items = Vec::new();
-        validate(&Input::lines(file.path()), |item| {
+        validate(&BatchInput::lines(file.path()), |item| {
             items.push((
                 item.custom_id.clone(),
                 item.url.clone(),
@@ -322,7 +327,7 @@ mod tests {
         crate::testing::withstands_damage(&lines, |text| {
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, text).unwrap();
-            validate(&Input::lines(file.path()), |_| Ok(()))
+            validate(&BatchInput::lines(file.path()), |_| Ok(()))
         });
     }
 }

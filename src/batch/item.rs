@@ -82,9 +82,9 @@ impl Item {
 
 /// Stands for a `custom_id`, so that a million of them take little memory.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Key([u64; 2]);
+pub(super) struct ItemKey([u64; 2]);
 
-impl Key {
+impl ItemKey {
     pub fn of(custom_id: &str) -> Self {
         let half = |salt: u8| {
             let mut hasher = DefaultHasher::new();

@@ -23,7 +23,7 @@ const NUMBERS: [&str; 6] = [
     "top_p",
 ];
 
-pub(super) struct Lines {
+pub(super) struct RequestLines {
     path: PathBuf,
     model: Option<String>,
     records: Records<BufReader<File>>,
@@ -32,7 +32,7 @@ pub(super) struct Lines {
     count: u64,
 }
 
-impl Lines {
+impl RequestLines {
     pub fn open(path: &Path, model: Option<String>) -> Result<Self> {
         let file = File::open(path)
             .context(format!("cannot read {}", path.display()))

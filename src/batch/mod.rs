@@ -30,11 +30,11 @@ mod verdict;
 mod watch;
 
 pub(crate) use self::answer::Answer;
-pub(crate) use self::model::Model;
+pub(crate) use self::model::BatchModel;
 pub use self::open::OpenBatch;
 pub(crate) use self::open::RESUME_HINT;
 pub(crate) use self::origin::Origin;
-pub(crate) use self::output::Counts;
-pub(crate) use self::run::Server;
+pub(crate) use self::output::BatchCounts;
+pub(crate) use self::run::AnswerSource;
 pub use self::spec::Batch;
 pub(crate) use self::store::BatchStore;

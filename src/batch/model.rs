@@ -6,15 +6,15 @@ use crate::openai;
 
 /// A model, as far as it can be told from others before it is loaded.
 #[derive(Clone, Debug)]
-pub(crate) struct Model {
+pub(crate) struct BatchModel {
     pub name: String,
     /// Where its weights come from.
     pub source: String,
     /// Itself with each of its adapters, which clients ask for as they do for other models.
-    pub adapters: Vec<Model>,
+    pub adapters: Vec<BatchModel>,
 }
 
-impl Model {
+impl BatchModel {
     /// Itself, and then each of those.
     pub fn with_adapters(mut self) -> impl Iterator<Item = Self> {
         let adapters = std::mem::take(&mut self.adapters);
@@ -23,7 +23,7 @@ impl Model {
 }
 
 /// The model that a line is for.
-pub(crate) fn model_of<'a>(served: &'a [Model], item: &Item) -> Result<&'a Model> {
+pub(crate) fn model_of<'a>(served: &'a [BatchModel], item: &Item) -> Result<&'a BatchModel> {
     let name = item.model();
     let hint = match name {
         Some(_) => "correct the name, or serve a model under it, as ALIAS=MODEL",

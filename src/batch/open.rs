@@ -2,9 +2,9 @@
 
 use super::assemble::Destination;
 use super::input;
-use super::model::{Model, model_of};
-use super::output::{Counts, Job, Output};
-use super::run::{Server, run};
+use super::model::{BatchModel, model_of};
+use super::output::{BatchCounts, BatchJob, BatchOutput};
+use super::run::{AnswerSource, run};
 use super::spec::Batch;
 use super::watch::{InputWatch, Stamp};
 use crate::error::{Error, Result};
@@ -19,20 +19,24 @@ pub struct OpenBatch {
     pub(crate) batch: Batch,
     /// Of the whole input, whatever the limit.
     pub(crate) lines: u64,
-    pub(crate) job: Job,
-    pub(crate) output: Output,
+    pub(crate) job: BatchJob,
+    pub(crate) output: BatchOutput,
     /// For a table.
     destination: Option<Destination>,
 }
 
 impl OpenBatch {
-    pub(crate) fn open(batch: &Batch, models: Vec<Model>, tell: EventSink<'_>) -> Result<Self> {
+    pub(crate) fn open(
+        batch: &Batch,
+        models: Vec<BatchModel>,
+        emit: EventSink<'_>,
+    ) -> Result<Self> {
         let destination = batch
             .questions
             .as_ref()
             .map(|_| Destination(batch.output.clone()));
         let opened = Stamp::of(&batch.input);
-        let job = Job {
+        let job = BatchJob {
             input: batch.open_input()?,
             watch: InputWatch::start(&batch.input, opened)?.into(),
             readers: batch.readers(),
@@ -53,12 +57,12 @@ impl OpenBatch {
             .into_iter()
             .flat_map(|input_table| &input_table.notes)
         {
-            tell(Event::Note(note.clone()));
+            emit(Event::Note(note.clone()));
         }
         let total = input::validate(&job.input, |item| model_of(&job.models, item).map(|_| ()))?;
-        let output = Output::resume(&job, total)?;
+        let output = BatchOutput::resume(&job, total)?;
         if output.unchecked() > 0 {
-            tell(Event::Warning(format!(
+            emit(Event::Warning(format!(
                 "an earlier release wrote {} in {}, which cannot be checked against the input: if its lines have \
                  changed or moved since, name another output file",
                 counted(output.unchecked(), "result"),
@@ -74,7 +78,7 @@ impl OpenBatch {
         })
     }
     /// How far it has come, with what earlier runs did.
-    pub fn counts(&self) -> Counts {
+    pub fn counts(&self) -> BatchCounts {
         self.output.counts
     }
 
@@ -86,8 +90,8 @@ impl OpenBatch {
     /// Gets the missing results. Returns `false` if the endpoint has ended first.
     pub(crate) async fn run(
         &mut self,
-        server: &impl Server,
-        progress: impl Fn(Counts),
+        server: &impl AnswerSource,
+        progress: impl Fn(BatchCounts),
     ) -> Result<bool> {
         run(&self.job, &mut self.output, server, progress).await
     }
@@ -101,7 +105,7 @@ impl OpenBatch {
     pub(crate) fn reopen(&mut self, retry_failed: bool) -> Result<()> {
         self.job.retry_failed = retry_failed;
         self.output.unlock();
-        self.output = Output::resume(&self.job, self.lines)?;
+        self.output = BatchOutput::resume(&self.job, self.lines)?;
         Ok(())
     }
 

@@ -12,10 +12,10 @@ use sha2::{Digest as _, Sha256};
 use super::answer::Answer;
 use super::earlier::{self, Earlier, read_results};
 use super::input;
-use super::model::{Model, model_of};
+use super::model::{BatchModel, model_of};
 use super::origin::Origin;
 use super::sink::Sink;
-use super::verdict::{Verdict, body_of};
+use super::verdict::{RowVerdict, body_of};
 use super::watch::InputWatch;
 
 use crate::error::{Context, Error, Hint, Result};
@@ -28,7 +28,7 @@ use crate::translate::INVALID_ANSWER;
 /// How far a batch has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Counts {
+pub struct BatchCounts {
     /// The lines of its input.
     pub total: u64,
     /// Those that have an answer.
@@ -46,7 +46,7 @@ pub struct Counts {
     pub gpu_seconds: u64,
 }
 
-impl Counts {
+impl BatchCounts {
     /// The lines that have a result of either kind.
     pub fn done(&self) -> u64 {
         self.completed + self.failed
@@ -55,8 +55,8 @@ impl Counts {
 
 /// A batch's files, and the models that are to answer it.
 #[derive(Clone)]
-pub(crate) struct Job {
-    pub input: input::Input,
+pub(crate) struct BatchJob {
+    pub input: input::BatchInput,
     pub watch: Arc<InputWatch>,
     /// Who may read the results.
     pub readers: Readers,
@@ -65,29 +65,29 @@ pub(crate) struct Job {
     pub results: PathBuf,
     /// Where failures go, if not among the results.
     pub errors: Option<PathBuf>,
-    pub models: Vec<Model>,
+    pub models: Vec<BatchModel>,
     /// Whether to drop earlier failures, and ask their lines again.
     pub retry_failed: bool,
 }
 
-impl Job {
+impl BatchJob {
     /// A table's answers are judged as they are read, since what counts as a failure is part of its questions.
-    fn judge(&self, line: &earlier::Line, json: &[u8]) -> Verdict {
+    fn judge(&self, line: &earlier::EarlierLine, json: &[u8]) -> RowVerdict {
         match (self.input.input_table(), line.has_failed()) {
-            (_, true) => Verdict::Failed(String::new()),
-            (None, false) => Verdict::Whole { tokens: 0 },
+            (_, true) => RowVerdict::Failed(String::new()),
+            (None, false) => RowVerdict::Whole { tokens: 0 },
             (Some(input_table), false) => match body_of(json) {
                 Ok(body) => input_table.judge(
                     body.get().as_bytes(),
                     line.llmjob.max_tokens.or(input_table.max_tokens()),
                 ),
-                Err(error) => Verdict::Failed(error.to_string()),
+                Err(error) => RowVerdict::Failed(error.to_string()),
             },
         }
     }
 
     /// Whether an earlier result is to be dropped, and its line asked again.
-    fn retries(&self, line: &earlier::Line, verdict: &Verdict) -> bool {
+    fn retries(&self, line: &earlier::EarlierLine, verdict: &RowVerdict) -> bool {
         let has_new_limit = || {
             let limit = self
                 .input
@@ -98,9 +98,9 @@ impl Job {
                 .is_some_and(|before| Some(before) != limit)
         };
         match verdict {
-            Verdict::Whole { .. } => false,
-            Verdict::Cut => self.retry_failed && has_new_limit(),
-            Verdict::Failed(_) => self.retry_failed,
+            RowVerdict::Whole { .. } => false,
+            RowVerdict::Cut => self.retry_failed && has_new_limit(),
+            RowVerdict::Failed(_) => self.retry_failed,
         }
     }
 
@@ -108,7 +108,7 @@ impl Job {
     pub fn digest_of_answers(&self) -> Result<Digest> {
         let mut hasher = Sha256::new();
         read_results(&self.results, |line, json| {
-            if !matches!(self.judge(&line, json), Verdict::Failed(_)) {
+            if !matches!(self.judge(&line, json), RowVerdict::Failed(_)) {
                 hasher.update(json);
                 hasher.update(b"\n");
             }
@@ -118,34 +118,34 @@ impl Job {
     }
 }
 
-pub(crate) struct Output {
+pub(crate) struct BatchOutput {
     results: Sink,
     errors: Option<Sink>,
     pub(super) earlier: Earlier,
-    pub counts: Counts,
+    pub counts: BatchCounts,
     /// Of those that this run has added.
     pub first_error: Option<String>,
 }
 
 #[derive(Serialize)]
-struct Line<'a> {
+struct ResultLine<'a> {
     id: String,
     custom_id: &'a str,
-    response: Response<'a>,
+    response: ResultResponse<'a>,
     error: Value,
     llmjob: &'a Origin,
 }
 
 #[derive(Serialize)]
-struct Response<'a> {
+struct ResultResponse<'a> {
     status_code: u16,
     request_id: &'a str,
     body: &'a RawValue,
 }
 
-impl Output {
+impl BatchOutput {
     /// Takes over the results of any earlier run, unless they are not this job's. Then the files are left as they are.
-    pub fn resume(job: &Job, total: u64) -> Result<Self> {
+    pub fn resume(job: &BatchJob, total: u64) -> Result<Self> {
         let mut results = Sink::open(&job.results, job.readers)?;
         let mut errors = job
             .errors
@@ -162,7 +162,7 @@ impl Output {
                     drops_any = true;
                     return Ok(());
                 }
-                earlier.take_in(line, &verdict, &sink.path)
+                earlier.record(line, &verdict, &sink.path)
             })?;
             if drops_any || !is_tidy {
                 untidy.push(sink);
@@ -178,12 +178,12 @@ impl Output {
             })?;
         }
         let failed = earlier.failed();
-        let counts = Counts {
+        let counts = BatchCounts {
             total,
             completed: earlier.len() - failed,
             failed,
             cut: earlier.cut(),
-            ..Counts::default()
+            ..BatchCounts::default()
         };
         Ok(Self {
             results,
@@ -217,18 +217,19 @@ impl Output {
         &mut self,
         custom_id: &str,
         answer: &Answer,
-        verdict: &Verdict,
+        verdict: &RowVerdict,
     ) -> Result<()> {
         let repaired = openai::without_lone_surrogates(&answer.body);
         let text = String::from_utf8_lossy(repaired.as_ref().unwrap_or(&answer.body));
         // Outside its strings, JSON may hold newlines, and a line may not.
         let body = RawValue::from_string(text.replace(['\n', '\r'], " ")).ok();
-        let succeeded =
-            answer.status.is_success() && body.is_some() && !matches!(verdict, Verdict::Failed(_));
+        let succeeded = answer.status.is_success()
+            && body.is_some()
+            && !matches!(verdict, RowVerdict::Failed(_));
         let mut error = Value::Null;
         if succeeded {
             self.check_weights(&answer.origin)?;
-        } else if let Verdict::Failed(fault) = verdict {
+        } else if let RowVerdict::Failed(fault) = verdict {
             error = json!({ "code": INVALID_ANSWER, "message": fault });
         } else {
             let told = serde_json::from_str::<Value>(&text).unwrap_or_default();
@@ -239,12 +240,12 @@ impl Output {
         }
         let id = crate::os::random_hex(12)?;
         let body = body.as_deref().unwrap_or(RawValue::NULL);
-        let response = Response {
+        let response = ResultResponse {
             status_code: answer.status.as_u16(),
             request_id: &id,
             body,
         };
-        let line = Line {
+        let line = ResultLine {
             id: format!("batch_req_{id}"),
             custom_id,
             response,
@@ -255,7 +256,7 @@ impl Output {
         if succeeded {
             self.results.append(line)?;
             self.counts.completed += 1;
-            self.counts.cut += u64::from(*verdict == Verdict::Cut);
+            self.counts.cut += u64::from(*verdict == RowVerdict::Cut);
         } else {
             self.errors
                 .as_mut()
@@ -318,7 +319,7 @@ fn disturbed(path: &Path) -> Error {
 }
 
 /// Returns the number of the last item that has a result.
-fn check_belongs(earlier: &mut Earlier, job: &Job) -> Result<u64> {
+fn check_belongs(earlier: &mut Earlier, job: &BatchJob) -> Result<u64> {
     if earlier.len() == 0 {
         return Ok(0);
     }
@@ -354,11 +355,11 @@ mod tests {
     use super::*;
     use crate::batch::watch::Stamp;
 
-    const WHOLE: Verdict = Verdict::Whole { tokens: 0 };
+    const WHOLE: RowVerdict = RowVerdict::Whole { tokens: 0 };
 
     /// A job of the lines `a` and `b`, of which the first has been answered and the second has failed.
-    fn finished(folder: &Path) -> (Job, String) {
-        let model = Model {
+    fn finished(folder: &Path) -> (BatchJob, String) {
+        let model = BatchModel {
             adapters: Vec::new(),
             name: "m".into(),
             source: "m.gguf".into(),
@@ -369,17 +370,17 @@ mod tests {
             r#"{"custom_id":"a","prompt":"x"} {"custom_id":"b","prompt":"y"}"#,
         )
         .unwrap();
-        let job = Job {
+        let job = BatchJob {
             watch: InputWatch::start(&path, Stamp::of(&path)).unwrap().into(),
             readers: Readers::of([path.as_path()]),
-            input: input::Input::lines(path),
+            input: input::BatchInput::lines(path),
             limit: None,
             results: folder.join("out"),
             errors: None,
             models: vec![model.clone()],
             retry_failed: false,
         };
-        let mut output = Output::resume(&job, 2).unwrap();
+        let mut output = BatchOutput::resume(&job, 2).unwrap();
         for (item, status) in input::Items::open(&job.input)
             .unwrap()
             .zip([StatusCode::OK, StatusCode::BAD_REQUEST])
@@ -393,9 +394,9 @@ mod tests {
         (job, text)
     }
 
-    fn resume(job: &Job, text: &str) -> Result<(u64, String)> {
+    fn resume(job: &BatchJob, text: &str) -> Result<(u64, String)> {
         fs::write(&job.results, text).unwrap();
-        let done = Output::resume(job, 2)?.counts.done();
+        let done = BatchOutput::resume(job, 2)?.counts.done();
         Ok((done, fs::read_to_string(&job.results).unwrap()))
     }
 
@@ -472,7 +473,7 @@ mod tests {
             fs::write(&job.results, text).unwrap();
             let mut earlier = Earlier::default();
             read_results(&job.results, |line, _| {
-                earlier.take_in(line, &WHOLE, &job.results)
+                earlier.record(line, &WHOLE, &job.results)
             })
         });
     }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::table::Reading;
+use crate::table::ReadOptions;
 
 /// What a [`Batch`](crate::Batch) asks of each row of a table.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -15,7 +15,7 @@ pub struct Questions {
     pub(super) schema: Option<Value>,
     pub(super) settings: Map<String, Value>,
     #[serde(skip)]
-    pub(super) reading: Reading,
+    pub(super) reading: ReadOptions,
     #[serde(skip)]
     pub(super) allows_formulas: bool,
 }
@@ -32,7 +32,7 @@ struct AllFields {
     system: Option<String>,
     schema: Option<Value>,
     settings: Map<String, Value>,
-    reading: Reading,
+    reading: ReadOptions,
     allows_formulas: bool,
 }
 

@@ -10,10 +10,10 @@ use http::{HeaderMap, StatusCode};
 use super::answer::Answer;
 use super::input::Items;
 use super::item::Item;
-use super::model::{Model, model_of};
-use super::output::{Counts, Job, Output};
+use super::model::{BatchModel, model_of};
+use super::output::{BatchCounts, BatchJob, BatchOutput};
 use super::packing;
-use super::verdict::Verdict;
+use super::verdict::RowVerdict;
 use crate::error::{Error, Result};
 use crate::openai::ApiError;
 
@@ -31,11 +31,11 @@ const REPORT_EVERY: Duration = Duration::from_millis(500);
 const HASHING_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// Where a batch's requests go.
-pub(crate) trait Server {
+pub(crate) trait AnswerSource {
     /// `None` if the endpoint has ended, which leaves the line without a result.
     fn answer(&self, url: &str, body: Bytes) -> impl Future<Output = Option<Answer>> + Send;
 
-    fn served_models(&self) -> Vec<Model>;
+    fn served_models(&self) -> Vec<BatchModel>;
 
     /// How many requests its engines work on at once, as far as is known now.
     fn slots(&self) -> usize;
@@ -56,11 +56,16 @@ struct GroupOutcome {
 }
 
 /// Several items go in one request. If that is refused, each is asked alone, so that only those at fault fail.
-async fn ask(server: &impl Server, items: Vec<Item>, bytes: usize, model: &Model) -> GroupOutcome {
+async fn ask(
+    server: &impl AnswerSource,
+    items: Vec<Item>,
+    bytes: usize,
+    model: &BatchModel,
+) -> GroupOutcome {
     let mut together = None;
     let asked: Vec<_> = items.iter().filter(|item| item.refusal.is_none()).collect();
     if let [first, _, ..] = &asked[..] {
-        let answer = ask_patiently(server, &first.url, packing::pack(&asked)).await;
+        let answer = ask_with_retries(server, &first.url, packing::pack(&asked)).await;
         together = answer.and_then(|answer| packing::unpack(&answer, asked.len()));
     }
     let mut together = together.into_iter().flatten();
@@ -76,7 +81,7 @@ async fn ask(server: &impl Server, items: Vec<Item>, bytes: usize, model: &Model
         } else if let Some(answer) = together.next() {
             Some(answer)
         } else {
-            ask_patiently(server, &item.url, item.body.to_bytes()).await
+            ask_with_retries(server, &item.url, item.body.to_bytes()).await
         };
         if let Some(answer) = &mut answer {
             answer.tie_to(&item, model);
@@ -86,7 +91,7 @@ async fn ask(server: &impl Server, items: Vec<Item>, bytes: usize, model: &Model
     GroupOutcome { bytes, answers }
 }
 
-async fn ask_patiently(server: &impl Server, url: &str, body: Bytes) -> Option<Answer> {
+async fn ask_with_retries(server: &impl AnswerSource, url: &str, body: Bytes) -> Option<Answer> {
     let mut answer = server.answer(url, body.clone()).await;
     for attempt in 1..ATTEMPTS {
         let Some(least) = answer.as_ref().and_then(|answer| answer.retry_after) else {
@@ -107,7 +112,7 @@ async fn ask_patiently(server: &impl Server, url: &str, body: Bytes) -> Option<A
 }
 
 /// The user's own files are hashed only once they serve, so an answer may have to wait for that.
-async fn await_digest(server: &impl Server, model: &str) -> Option<String> {
+async fn await_digest(server: &impl AnswerSource, model: &str) -> Option<String> {
     let started = tokio::time::Instant::now();
     loop {
         let digest = server.digest(model);
@@ -120,10 +125,10 @@ async fn await_digest(server: &impl Server, model: &str) -> Option<String> {
 
 /// Gets a result for each line of the input that has none in `output`. Returns whether every line now has one.
 pub(crate) async fn run(
-    job: &Job,
-    output: &mut Output,
-    server: &impl Server,
-    report: impl Fn(Counts),
+    job: &BatchJob,
+    output: &mut BatchOutput,
+    server: &impl AnswerSource,
+    report: impl Fn(BatchCounts),
 ) -> Result<bool> {
     let mut items = Items::open(&job.input)?.take(output.counts.total as usize);
     let embeds_rows = job
@@ -190,7 +195,7 @@ pub(crate) async fn run(
 
 async fn next_unanswered(
     items: &mut impl Iterator<Item = Result<Item>>,
-    output: &Output,
+    output: &BatchOutput,
     count: usize,
 ) -> Result<Vec<Item>> {
     let mut group = Vec::new();
@@ -208,15 +213,16 @@ async fn next_unanswered(
 }
 
 async fn file_answer(
-    job: &Job,
-    output: &mut Output,
-    server: &impl Server,
+    job: &BatchJob,
+    output: &mut BatchOutput,
+    server: &impl AnswerSource,
     custom_id: &str,
     mut answer: Answer,
 ) -> Result<()> {
     let name = answer.origin.model.clone().unwrap_or_default();
-    let is_expected =
-        |model: &Model| model.name == name && Some(&model.source) == answer.origin.source.as_ref();
+    let is_expected = |model: &BatchModel| {
+        model.name == name && Some(&model.source) == answer.origin.source.as_ref()
+    };
     if !job.models.iter().any(is_expected) {
         let source = answer.origin.source.unwrap_or_default();
         return Err(Error::new(format!(
@@ -226,7 +232,7 @@ async fn file_answer(
             "serve the first model again, and the same command resumes; or name another output",
         ));
     }
-    let mut verdict = Verdict::Whole { tokens: 0 };
+    let mut verdict = RowVerdict::Whole { tokens: 0 };
     if answer.status.is_success() {
         let is_last = output.counts.done() + 1 == output.counts.total;
         let wants_digest = is_last

@@ -5,7 +5,7 @@ use std::io::{BufWriter, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::earlier::{Line, read_results};
+use super::earlier::{EarlierLine, read_results};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::files;
 use crate::os::readers::Readers;
@@ -66,7 +66,7 @@ impl Sink {
     pub fn rewrite(
         &mut self,
         readers: Readers,
-        dropped: impl Fn(&Line, &[u8]) -> bool,
+        dropped: impl Fn(&EarlierLine, &[u8]) -> bool,
     ) -> Result<()> {
         let unwritable = format!("cannot rewrite {}", self.path.display());
         let target = self.path.canonicalize().context(&unwritable)?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use super::input::{self, Input};
+use super::input::{self, BatchInput};
 use super::input_table::InputTable;
 use super::lines;
 use super::questions::Questions;
@@ -95,7 +95,7 @@ impl Batch {
         Ok(first.unwrap_or_default())
     }
 
-    pub(super) fn open_input(&self) -> Result<Input> {
+    pub(super) fn open_input(&self) -> Result<BatchInput> {
         let real_path = |path: &std::path::Path| path.canonicalize().ok();
         if real_path(&self.output).is_some_and(|output| Some(output) == real_path(&self.input)) {
             return Err(Error::usage("the output is the input").with_hint("name another output"));
@@ -104,7 +104,7 @@ impl Batch {
             if let Some(name) = &self.model {
                 questions = questions.setting("model", name.as_str());
             }
-            return Ok(Input::Table(
+            return Ok(BatchInput::Table(
                 InputTable::open(&self.input, &self.output, &questions)?.into(),
             ));
         }
@@ -133,7 +133,7 @@ impl Batch {
             return Err(Error::usage(problem)
                 .with_hint("give --prompt to get a table, or name an output that ends in .jsonl"));
         }
-        let input = Input::Lines {
+        let input = BatchInput::Lines {
             path: self.input.clone(),
             model: self.model.clone(),
         };

@@ -11,8 +11,8 @@ use tokio::sync::watch;
 
 use super::input;
 use super::model::model_of;
-use super::output::{Counts, Job, Output};
-use super::run::{Server, run};
+use super::output::{BatchCounts, BatchJob, BatchOutput};
+use super::run::{AnswerSource, run};
 use super::watch::{InputWatch, Stamp};
 use crate::error::{Error, Hint, Result};
 use crate::os::readers::Readers;
@@ -43,7 +43,7 @@ pub(super) enum Stage {
 
 /// OpenAI's batch object.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Batch {
+pub(super) struct StoredBatch {
     pub id: String,
     pub endpoint: String,
     pub input_file_id: String,
@@ -51,7 +51,7 @@ pub(super) struct Batch {
     pub metadata: Value,
     pub status: Stage,
     pub created_at: i64,
-    pub request_counts: Counts,
+    pub request_counts: BatchCounts,
     pub output_file_id: Option<String>,
     pub error_file_id: Option<String>,
     pub errors: Value,
@@ -60,7 +60,7 @@ pub(super) struct Batch {
     pub times: serde_json::Map<String, Value>,
 }
 
-impl Batch {
+impl StoredBatch {
     pub fn is_open(&self) -> bool {
         matches!(
             self.status,
@@ -86,7 +86,7 @@ struct Saved<T> {
 pub(crate) struct BatchStore {
     folder: PathBuf,
     /// Oldest first.
-    batches: Mutex<Vec<Batch>>,
+    batches: Mutex<Vec<StoredBatch>>,
     changes: watch::Sender<()>,
 }
 
@@ -97,7 +97,7 @@ impl BatchStore {
             batches: Mutex::default(),
             changes: watch::Sender::default(),
         };
-        let mut batches: Vec<Batch> = store
+        let mut batches: Vec<StoredBatch> = store
             .load("batch_")
             .hint("if that file is damaged, remove it")?;
         batches.sort_by(|a, b| a.id.cmp(&b.id));
@@ -169,11 +169,11 @@ impl BatchStore {
         }
     }
 
-    pub(super) fn batches(&self) -> Vec<Batch> {
+    pub(super) fn batches(&self) -> Vec<StoredBatch> {
         lock(&self.batches).clone()
     }
 
-    pub(super) fn add_batch(&self, batch: Batch) -> Result<()> {
+    pub(super) fn add_batch(&self, batch: StoredBatch) -> Result<()> {
         self.save(&batch.id, &batch)?;
         lock(&self.batches).push(batch);
         self.changes.send_replace(());
@@ -184,8 +184,8 @@ impl BatchStore {
     pub(super) fn update(
         &self,
         id: &str,
-        change: impl FnOnce(&mut Batch),
-    ) -> Result<Option<Batch>> {
+        change: impl FnOnce(&mut StoredBatch),
+    ) -> Result<Option<StoredBatch>> {
         let mut batches = lock(&self.batches);
         let Some(batch) = batches.iter_mut().find(|batch| batch.id == id) else {
             return Ok(None);
@@ -200,10 +200,10 @@ impl BatchStore {
     }
 
     /// Works through the batches in order, until the endpoint ends.
-    pub async fn work(self: Arc<Self>, server: impl Server) {
+    pub async fn work(self: Arc<Self>, server: impl AnswerSource) {
         let mut changes = self.changes.subscribe();
         loop {
-            let Some(batch) = self.batches().into_iter().find(Batch::is_open) else {
+            let Some(batch) = self.batches().into_iter().find(StoredBatch::is_open) else {
                 changes.changed().await.ok();
                 continue;
             };
@@ -229,11 +229,11 @@ impl BatchStore {
             .map(|kind| format!("file-{}-{kind}", batch.trim_start_matches("batch_")))
     }
 
-    async fn process(&self, batch: &Batch, server: &impl Server) -> Result<bool> {
+    async fn process(&self, batch: &StoredBatch, server: &impl AnswerSource) -> Result<bool> {
         let [results, errors] = Self::result_ids(&batch.id).map(|id| self.contents(&id));
         let path = self.contents(&batch.input_file_id);
-        let job = Job {
-            input: input::Input::lines(&path),
+        let job = BatchJob {
+            input: input::BatchInput::lines(&path),
             readers: Readers::of([path.as_path()]),
             watch: os::blocking(move || InputWatch::start(&path, Stamp::of(&path)))
                 .await?
@@ -255,7 +255,7 @@ impl BatchStore {
                 }
                 model_of(&checked.models, item).map(drop)
             })?;
-            Output::resume(&checked, total)
+            BatchOutput::resume(&checked, total)
         })
         .await?;
         self.update(&batch.id, |batch| {
@@ -273,7 +273,7 @@ impl BatchStore {
     }
 
     /// Lists whatever results there are, also of a batch that was cancelled or failed.
-    pub(super) fn close(&self, id: &str, outcome: Result<Stage>) -> Result<Option<Batch>> {
+    pub(super) fn close(&self, id: &str, outcome: Result<Stage>) -> Result<Option<StoredBatch>> {
         let [results, errors] = Self::result_ids(id).map(|file| {
             let written =
                 std::fs::metadata(self.contents(&file)).is_ok_and(|contents| contents.len() > 0);

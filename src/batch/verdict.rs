@@ -10,7 +10,7 @@ use crate::translate::Api;
 use crate::translate::content::{self, Content, Finish};
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Verdict {
+pub(super) enum RowVerdict {
     /// It ended by itself, after this many tokens.
     Whole {
         tokens: u64,
@@ -47,16 +47,16 @@ fn only_vector(body: &[u8]) -> Result<Vec<f32>, String> {
 
 impl InputTable {
     /// For an answer that the engine gave as a success, to a request with this `max_tokens`.
-    pub(super) fn judge(&self, body: &[u8], max_tokens: Option<u64>) -> Verdict {
+    pub(super) fn judge(&self, body: &[u8], max_tokens: Option<u64>) -> RowVerdict {
         let verdict = if self.embeds() {
-            only_vector(body).map(|_| Verdict::Whole { tokens: 0 })
+            only_vector(body).map(|_| RowVerdict::Whole { tokens: 0 })
         } else {
             self.judge_text(body, max_tokens)
         };
-        verdict.unwrap_or_else(Verdict::Failed)
+        verdict.unwrap_or_else(RowVerdict::Failed)
     }
 
-    fn judge_text(&self, body: &[u8], max_tokens: Option<u64>) -> Result<Verdict, String> {
+    fn judge_text(&self, body: &[u8], max_tokens: Option<u64>) -> Result<RowVerdict, String> {
         let answer = first_choice(body)?;
         let tokens =
             openai::last_value(body, "\"completion_tokens\"").and_then(|count| count.as_u64());
@@ -72,12 +72,12 @@ impl InputTable {
             Some(Finish::Cut) if self.check_schema(&answer.text).is_err() => {
                 Err("the answer ran out of tokens before it fitted the schema: raise --max-tokens".into())
             }
-            Some(Finish::Cut) => Ok(Verdict::Cut),
+            Some(Finish::Cut) => Ok(RowVerdict::Cut),
             _ if answer.is_refusal => Err(format!("the model refused: {}", answer.text)),
             _ if is_empty && (answer.has_reasoning || answer.calls_tools()) => {
                 Err("the model reasoned or called a tool, and gave no answer".into())
             }
-            _ => self.check_schema(&answer.text).map(|()| Verdict::Whole { tokens: tokens.unwrap_or(0) }),
+            _ => self.check_schema(&answer.text).map(|()| RowVerdict::Whole { tokens: tokens.unwrap_or(0) }),
         }
     }
 
@@ -166,7 +166,7 @@ mod tests {
             let body = json!({ "choices": vec![choice; choices], "error": error }).to_string();
             let body = &body.as_bytes()[..body.len() - lost_bytes];
             let is_answer = content.is_string() && reason == "stop" && error.is_null() && choices > 0 && lost_bytes == 0;
-            prop_assert_eq!(matches!(input_table.judge(body, None), Verdict::Whole { .. }), is_answer);
+            prop_assert_eq!(matches!(input_table.judge(body, None), RowVerdict::Whole { .. }), is_answer);
             if is_answer {
                 prop_assert_eq!(json!(input_table.cells_of(body, None)[0].text()), content);
             }

@@ -15,7 +15,7 @@ use super::set::{NewEnd, OrOff};
 #[command(name = "llmjob", version, max_term_width = 120)]
 pub(super) struct Arguments {
     #[command(subcommand)]
-    pub command: Command,
+    pub command: CliCommand,
     /// Print the supervisor's log to stderr as it is written: each command that is run, and each decision
     #[arg(short, long, global = true)]
     pub verbose: bool,
@@ -26,15 +26,15 @@ pub(super) struct Arguments {
 }
 
 #[derive(Subcommand)]
-pub(super) enum Command {
+pub(super) enum CliCommand {
     /// Serve models until stopped or out of time
     Serve(Serve),
     /// Serve models, run a command against them, release them, and exit as the command did
-    Run(Run),
+    Run(RunArgs),
     /// Get an answer for each row of a table or line of a JSONL file, and resume if run again
-    Batch(Box<Batch>),
+    Batch(Box<BatchArgs>),
     /// Measure tokens a second, time to first token and GPU-hours for a million tokens, at rising concurrency
-    Bench(Bench),
+    Bench(BenchArgs),
     /// Change a running endpoint: its end, its replicas, its models or its limits
     Set(Set),
     /// Wait until an endpoint is ready, and any change to it has taken effect
@@ -42,7 +42,7 @@ pub(super) enum Command {
     /// List endpoints, and jobs that have lost theirs
     Ls(List),
     /// Show an endpoint's state, jobs and history
-    Status(Status),
+    Status(StatusArgs),
     /// Print the output of an endpoint's jobs, or the log of its supervisor or its requests
     Logs(Logs),
     /// Print the variables that point OpenAI clients at an endpoint
@@ -52,11 +52,11 @@ pub(super) enum Command {
     /// Adopt an endpoint that has lost its supervisor, or bring one here from a login node
     Attach(Attach),
     /// End an endpoint, and confirm that its jobs are gone
-    Stop(Stop),
+    Stop(StopArgs),
     /// Give each person who shares an endpoint a key of their own
-    Keys(Keys),
+    Keys(KeysCommand),
     /// Show the GPUs that you can get, how soon, and at what charge
-    Gpus(Gpus),
+    Gpus(GpusArgs),
     /// Manage the models on a target
     Models(Models),
     /// Check a target, and give a fix for each fault
@@ -99,7 +99,7 @@ pub(super) struct Background {
 }
 
 #[derive(Args)]
-pub(super) struct Run {
+pub(super) struct RunArgs {
     #[arg(value_name = "MODEL", required = true, help = MODEL_HELP)]
     pub models: Vec<String>,
     /// The command, which gets the variables that `llmjob env` prints
@@ -112,7 +112,7 @@ pub(super) struct Run {
 }
 
 #[derive(Args)]
-pub(super) struct Batch {
+pub(super) struct BatchArgs {
     /// Lines in OpenAI's batch format, or plain ones; or with --prompt or --embed, a table in CSV, TSV, JSONL or Parquet
     #[arg(value_name = "IN")]
     pub input: PathBuf,
@@ -147,7 +147,7 @@ pub(super) struct Batch {
 }
 
 #[derive(Args)]
-pub(super) struct Bench {
+pub(super) struct BenchArgs {
     #[arg(value_name = "MODEL", help = MODEL_HELP)]
     pub models: Vec<String>,
     /// Measure this running endpoint, and leave it running [default: the only one, if no MODEL is given]
@@ -206,12 +206,12 @@ pub(super) struct Wait {
 }
 
 #[derive(Args)]
-pub(super) struct Gpus {
+pub(super) struct GpusArgs {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
-    pub place: Place,
+    pub place: PlaceArgs,
 }
 
 #[derive(Args)]
@@ -226,7 +226,7 @@ pub(super) struct Doctor {
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
-    pub place: Place,
+    pub place: PlaceArgs,
 }
 
 #[derive(Args)]
@@ -235,7 +235,7 @@ pub(super) struct Init {
     #[arg(long)]
     pub name: Option<String>,
     #[command(flatten)]
-    pub place: Place,
+    pub place: PlaceArgs,
 }
 
 #[derive(Args)]
@@ -246,7 +246,7 @@ pub(super) struct Named {
 
 /// A target, for commands that start no endpoint.
 #[derive(Args)]
-pub(super) struct Place {
+pub(super) struct PlaceArgs {
     /// local, ssh:HOST, slurm, slurm:HOST, k8s, k8s:CONTEXT, or a profile
     #[arg(long, value_name = "TARGET", global = true)]
     pub on: Option<String>,
@@ -267,11 +267,11 @@ pub(super) struct List {
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
-    pub place: Place,
+    pub place: PlaceArgs,
 }
 
 #[derive(Args)]
-pub(super) struct Status {
+pub(super) struct StatusArgs {
     #[command(flatten)]
     pub endpoint: Named,
     /// Print JSON
@@ -330,18 +330,18 @@ pub(super) struct Attach {
 }
 
 #[derive(Args)]
-pub(super) struct Stop {
+pub(super) struct StopArgs {
     #[command(flatten)]
     pub endpoint: Named,
     /// End every endpoint
     #[arg(long, conflicts_with = "name")]
     pub all: bool,
     #[command(flatten)]
-    pub place: Place,
+    pub place: PlaceArgs,
 }
 
 #[derive(Args)]
-pub(super) struct Keys {
+pub(super) struct KeysCommand {
     #[command(subcommand)]
     pub verb: KeysVerb,
     /// The endpoint; may be left out where there is only one
@@ -373,7 +373,7 @@ pub(super) struct Models {
     #[command(subcommand)]
     pub verb: ModelsVerb,
     #[command(flatten)]
-    pub place: Place,
+    pub place: PlaceArgs,
     /// Where models live on the target
     #[arg(long, value_name = "DIR", global = true)]
     pub store: Option<String>,
@@ -458,7 +458,7 @@ impl Named {
     }
 }
 
-impl Place {
+impl PlaceArgs {
     pub fn resolve(&self) -> llmjob::Place {
         with_given(
             llmjob::Place::new(),

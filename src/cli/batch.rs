@@ -18,10 +18,10 @@ const LINE_EVERY: Duration = Duration::from_secs(60);
 
 pub(super) async fn batch(
     client: &Client,
-    arguments: arguments::Batch,
+    arguments: arguments::BatchArgs,
     printer: &Printer,
 ) -> Result<()> {
-    let arguments::Batch {
+    let arguments::BatchArgs {
         input,
         output,
         mut models,

@@ -9,7 +9,7 @@ use super::{Printer, arguments, interruptible};
 
 pub(super) async fn bench(
     client: &Client,
-    arguments: arguments::Bench,
+    arguments: arguments::BenchArgs,
     printer: &Printer,
 ) -> Result<()> {
     let mut bench = Bench::new();

@@ -4,11 +4,11 @@ use jiff::Timestamp;
 use llmjob::text::clock;
 use llmjob::{Client, Result, Supply};
 
-use super::arguments::Gpus;
+use super::arguments::GpusArgs;
 use super::describe::or_dash;
 use super::{Printer, visit};
 
-pub(super) async fn gpus(client: &Client, arguments: &Gpus, printer: &Printer) -> Result<()> {
+pub(super) async fn gpus(client: &Client, arguments: &GpusArgs, printer: &Printer) -> Result<()> {
     let site = client.reach(&arguments.place.resolve()).await?;
     let supplies = visit(&site, site.gpus()).await?;
     if arguments.json {

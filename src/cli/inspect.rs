@@ -10,7 +10,7 @@ const CHANGES_SHOWN: usize = 30;
 
 pub(super) async fn status(
     client: &Client,
-    arguments: &arguments::Status,
+    arguments: &arguments::StatusArgs,
     printer: &Printer,
 ) -> Result<()> {
     let inspection = client.inspect(&arguments.endpoint.resolve(client)?).await?;

@@ -4,12 +4,12 @@ use llmjob::text::clock;
 use llmjob::{Client, KeyStatus, Result};
 
 use super::Printer;
-use super::arguments::{Keys, KeysVerb, Named};
+use super::arguments::{KeysCommand, KeysVerb, Named};
 use super::describe::or_dash;
 
 pub(super) async fn keys(
     client: &Client,
-    Keys { verb, endpoint }: Keys,
+    KeysCommand { verb, endpoint }: KeysCommand,
     printer: &Printer,
 ) -> Result<()> {
     let endpoint = Named { name: endpoint }.resolve_flag(client)?;

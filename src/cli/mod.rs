@@ -34,7 +34,7 @@ use llmjob::{Client, Error, LogEcho, Result, Site, Terminations};
 
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::arguments::{Arguments, Command};
+use self::arguments::{Arguments, CliCommand};
 use self::printer::Printer;
 
 /// Runs the `llmjob` command.
@@ -72,7 +72,7 @@ fn parse_arguments() -> Arguments {
     })
 }
 
-fn run_command(command: Command, is_verbose: bool, printer: &Printer) -> Result<ExitCode> {
+fn run_command(command: CliCommand, is_verbose: bool, printer: &Printer) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build();
@@ -90,35 +90,35 @@ fn run_command(command: Command, is_verbose: bool, printer: &Printer) -> Result<
     outcome
 }
 
-async fn dispatch(command: Command, printer: &Printer) -> Result<ExitCode> {
+async fn dispatch(command: CliCommand, printer: &Printer) -> Result<ExitCode> {
     // If our parent ignored this signal, the kernel would discard our children's exit statuses.
     let _exits = signal(SignalKind::child()).map_err(failed("cannot listen for signals"))?;
     let client = || Client::new().map(|client| printer.attend_to(client));
     match command {
-        Command::Run(arguments) => return run::run(&client()?, arguments, printer).await,
-        Command::Serve(arguments) => serve::serve(&client()?, arguments, printer).await?,
-        Command::Attach(arguments) => serve::attach(&client()?, arguments, printer).await?,
-        Command::Set(arguments) => set::set(&client()?, arguments, printer).await?,
-        Command::Wait(arguments) => set::wait(&client()?, &arguments).await?,
-        Command::Batch(arguments) => batch::batch(&client()?, *arguments, printer).await?,
-        Command::Bench(arguments) => bench::bench(&client()?, arguments, printer).await?,
-        Command::Top(endpoint) => top::top(&client()?, &endpoint).await?,
-        Command::Gpus(arguments) => gpus::gpus(&client()?, &arguments, printer).await?,
-        Command::Doctor(arguments) => doctor::doctor(&client()?, &arguments, printer).await?,
-        Command::Init(arguments) => doctor::init(&client()?, &arguments, printer).await?,
-        Command::Ls(arguments) => list::list(&client()?, &arguments, printer).await?,
-        Command::Status(arguments) => inspect::status(&client()?, &arguments, printer).await?,
-        Command::Logs(arguments) => logs::logs(&client()?, &arguments, printer).await?,
-        Command::Env(arguments) => env::env(&arguments, printer).await?,
-        Command::Keys(arguments) => keys::keys(&client()?, arguments, printer).await?,
-        Command::Stop(arguments) => stop::stop(&client()?, &arguments, printer).await?,
-        Command::Models(arguments) => models::models(&client()?, &arguments, printer).await?,
-        Command::Manual { folder } => {
+        CliCommand::Run(arguments) => return run::run(&client()?, arguments, printer).await,
+        CliCommand::Serve(arguments) => serve::serve(&client()?, arguments, printer).await?,
+        CliCommand::Attach(arguments) => serve::attach(&client()?, arguments, printer).await?,
+        CliCommand::Set(arguments) => set::set(&client()?, arguments, printer).await?,
+        CliCommand::Wait(arguments) => set::wait(&client()?, &arguments).await?,
+        CliCommand::Batch(arguments) => batch::batch(&client()?, *arguments, printer).await?,
+        CliCommand::Bench(arguments) => bench::bench(&client()?, arguments, printer).await?,
+        CliCommand::Top(endpoint) => top::top(&client()?, &endpoint).await?,
+        CliCommand::Gpus(arguments) => gpus::gpus(&client()?, &arguments, printer).await?,
+        CliCommand::Doctor(arguments) => doctor::doctor(&client()?, &arguments, printer).await?,
+        CliCommand::Init(arguments) => doctor::init(&client()?, &arguments, printer).await?,
+        CliCommand::Ls(arguments) => list::list(&client()?, &arguments, printer).await?,
+        CliCommand::Status(arguments) => inspect::status(&client()?, &arguments, printer).await?,
+        CliCommand::Logs(arguments) => logs::logs(&client()?, &arguments, printer).await?,
+        CliCommand::Env(arguments) => env::env(&arguments, printer).await?,
+        CliCommand::Keys(arguments) => keys::keys(&client()?, arguments, printer).await?,
+        CliCommand::Stop(arguments) => stop::stop(&client()?, &arguments, printer).await?,
+        CliCommand::Models(arguments) => models::models(&client()?, &arguments, printer).await?,
+        CliCommand::Manual { folder } => {
             let written = clap_mangen::generate_to(Arguments::command(), &folder);
             let unwritable = failed(format!("cannot write to {}", folder.display()));
             written.map_err(|error| unwritable(error).with_hint("name a folder that exists"))?;
         }
-        Command::Completions { shell } => {
+        CliCommand::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "llmjob", &mut script);
             printer.data(String::from_utf8_lossy(&script).trim_end());

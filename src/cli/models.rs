@@ -10,13 +10,13 @@ use super::arguments::{Models, ModelsVerb};
 use super::describe::or_dash;
 use super::{Printer, visit};
 
-struct Report<'a> {
+struct ModelsReport<'a> {
     printer: &'a Printer,
     is_json: bool,
 }
 
 pub(super) async fn models(client: &Client, arguments: &Models, printer: &Printer) -> Result<()> {
-    let report = Report {
+    let report = ModelsReport {
         printer,
         is_json: arguments.json,
     };
@@ -43,7 +43,7 @@ async fn perform(
     site: &Site,
     verb: &ModelsVerb,
     sources: &[ModelSource],
-    report: &Report<'_>,
+    report: &ModelsReport<'_>,
 ) -> Result<()> {
     match verb {
         ModelsVerb::Ls { .. } => {
@@ -73,7 +73,7 @@ async fn perform(
     Ok(())
 }
 
-impl Report<'_> {
+impl ModelsReport<'_> {
     fn catalogue(&self, entries: &[CatalogueEntry]) {
         if self.is_json {
             return self.printer.json(&entries);

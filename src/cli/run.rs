@@ -6,17 +6,17 @@ use std::process::ExitCode;
 use llmjob::{Client, Program, Result, Terminations};
 
 use super::Printer;
-use super::arguments::Run;
+use super::arguments::RunArgs;
 use super::attended::Attended;
 
 pub(super) async fn run(
     client: &Client,
-    Run {
+    RunArgs {
         models,
         words,
         keep,
         flags,
-    }: Run,
+    }: RunArgs,
     printer: &Printer,
 ) -> Result<ExitCode> {
     let program = keep

@@ -2,10 +2,10 @@
 
 use llmjob::{Client, Error, Result, Stopped};
 
-use super::arguments::Stop;
+use super::arguments::StopArgs;
 use super::{Printer, interruptible};
 
-pub(super) async fn stop(client: &Client, arguments: &Stop, printer: &Printer) -> Result<()> {
+pub(super) async fn stop(client: &Client, arguments: &StopArgs, printer: &Printer) -> Result<()> {
     let stopped = interruptible(stop_those_meant(client, arguments)).await?;
     if let (true, Some(on)) = (stopped.is_empty(), &arguments.place.on) {
         let called = arguments
@@ -32,11 +32,11 @@ pub(super) async fn stop(client: &Client, arguments: &Stop, printer: &Printer) -
 
 async fn stop_those_meant(
     client: &Client,
-    Stop {
+    StopArgs {
         endpoint,
         all,
         place,
-    }: &Stop,
+    }: &StopArgs,
 ) -> Result<Vec<Stopped>> {
     if place.on.is_some() {
         if endpoint.name.is_none() && !all {

@@ -19,14 +19,14 @@ pub(crate) struct Catalogue {
     version: u64,
     /// Later entries win.
     #[serde(rename = "model")]
-    pub entries: Vec<Entry>,
+    pub entries: Vec<CatalogueEntry>,
 }
 
 /// A model that is known by name.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
-pub struct Entry {
+pub struct CatalogueEntry {
     /// What to write for it.
     pub name: String,
     /// Other names for it.
@@ -49,7 +49,7 @@ pub struct Entry {
     pub trained_context: Option<u32>,
 }
 
-impl Entry {
+impl CatalogueEntry {
     /// Where it is downloaded from, as a model can be written.
     pub fn source(&self) -> String {
         self.source.to_string()
@@ -84,7 +84,7 @@ impl Catalogue {
         parse_toml(text, path)
     }
 
-    pub fn find(&self, name: &str) -> Option<&Entry> {
+    pub fn find(&self, name: &str) -> Option<&CatalogueEntry> {
         self.entries
             .iter()
             .rfind(|entry| entry.name == name || entry.aliases.iter().any(|alias| alias == name))

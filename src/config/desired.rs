@@ -354,7 +354,7 @@ impl DesiredState {
             .collect()
     }
 
-    pub fn models_for_batches(&self) -> Vec<batch::Model> {
+    pub fn models_for_batches(&self) -> Vec<batch::BatchModel> {
         self.models
             .values()
             .flat_map(|model| model.for_batches(&self.options).with_adapters())

@@ -30,7 +30,7 @@ pub(crate) struct Config {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Document {
+struct ConfigFile {
     version: u64,
     default: Option<String>,
     catalogues: Vec<String>,
@@ -66,7 +66,7 @@ impl Config {
 
     /// Any word that is no profile is taken for a host. So one that is a slip of the pen for a profile is refused,
     /// unless it is known to be a host.
-    pub(super) fn check_is_no_slip(&self, word: &str) -> Result<()> {
+    pub(super) fn check_not_a_typo(&self, word: &str) -> Result<()> {
         let is_written_out = word
             .parse::<Target>()
             .is_ok_and(|target| target.ssh_host() != Some(word));
@@ -99,7 +99,7 @@ impl Config {
 
     fn parse(text: &str, path: &Path) -> Result<Self> {
         let at = |offset: usize, error: Error| error.during(place(path, text, offset));
-        let document: Document = parse_toml(text, path)?;
+        let document: ConfigFile = parse_toml(text, path)?;
         files::check_version(path, document.version, VERSION)?;
         let keys: BTreeMap<Spanned<String>, toml::Value> = parse_toml(text, path)?;
         if let Some(key) = keys
@@ -250,7 +250,7 @@ mod tests {
         ] {
             assert!(
                 config
-                    .check_is_no_slip(word)
+                    .check_not_a_typo(word)
                     .unwrap_err()
                     .hint()
                     .unwrap()
@@ -265,7 +265,7 @@ mod tests {
             "lab.example.edu",
             "local",
         ] {
-            assert_eq!(config.check_is_no_slip(word), Ok(()));
+            assert_eq!(config.check_not_a_typo(word), Ok(()));
         }
     }
 

@@ -16,7 +16,7 @@ mod resolve;
 mod settings;
 
 pub(crate) use self::catalogue::Catalogue;
-pub use self::catalogue::Entry as CatalogueEntry;
+pub use self::catalogue::CatalogueEntry;
 pub(crate) use self::changes::{ChangeSet, End};
 pub(crate) use self::desired::{DesiredState, Supervision};
 pub(crate) use self::file::{Config, parse_toml};

@@ -111,7 +111,7 @@ impl Model {
     }
 
     /// As much as tells it from other models before it is loaded.
-    pub fn for_batches(&self, settings: &Settings) -> batch::Model {
+    pub fn for_batches(&self, settings: &Settings) -> batch::BatchModel {
         let source = match &self.reference {
             Some(reference) => reference.to_string(),
             // A command may hold a secret, and an output is passed around.
@@ -128,13 +128,13 @@ impl Model {
                 )
             }
         };
-        let adapted = |adapter: &AdapterSpec| batch::Model {
+        let adapted = |adapter: &AdapterSpec| batch::BatchModel {
             name: adapter.name.clone(),
             source: format!("{source} with {}", adapter.reference),
             adapters: Vec::new(),
         };
         let adapters = self.adapters.iter().map(adapted).collect();
-        batch::Model {
+        batch::BatchModel {
             name: self.name.clone(),
             source,
             adapters,

@@ -30,7 +30,7 @@ impl PoolSpec {
         options.remove("on");
         let target = match profile.map(Layer::target).transpose()?.flatten().or(word) {
             Some(word) => {
-                config.check_is_no_slip(&word)?;
+                config.check_not_a_typo(&word)?;
                 word.parse()?
             }
             None => Target::ambient(&mut options),

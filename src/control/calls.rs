@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::batch::{BatchOrder, BatchProgress, Holding};
+use super::batch_order::{BatchOrder, BatchProgress, Holding};
 use crate::config::ChangeSet;
 use crate::error::Result;
 use crate::os::sockets::Address;

@@ -95,7 +95,7 @@ pub(crate) async fn start(
     task: DaemonTask,
     until: Until,
     prompter: &Prompter,
-    tell: EventSink<'_>,
+    emit: EventSink<'_>,
 ) -> Result<String> {
     let mut signals = Terminations::listen()?;
     let mut daemon = Daemon::launch(task, until).await?;
@@ -107,7 +107,7 @@ pub(crate) async fn start(
         }
     };
     tokio::select! {
-        url = daemon.wait_until_done(prompter, tell) => url,
+        url = daemon.wait_until_done(prompter, emit) => url,
         never = pass_signals_on => never,
     }
 }
@@ -148,19 +148,19 @@ impl Daemon {
     pub async fn wait_until_started(
         &mut self,
         prompter: &Prompter,
-        tell: EventSink<'_>,
+        emit: EventSink<'_>,
     ) -> Result<()> {
-        self.next_milestone(prompter, tell).await.map(drop)
+        self.next_milestone(prompter, emit).await.map(drop)
     }
 
     /// Waits until the endpoint has come far enough, and returns its URL.
     pub async fn wait_until_done(
         &mut self,
         prompter: &Prompter,
-        tell: EventSink<'_>,
+        emit: EventSink<'_>,
     ) -> Result<String> {
         loop {
-            if let Milestone::Done { url } = self.next_milestone(prompter, tell).await? {
+            if let Milestone::Done { url } = self.next_milestone(prompter, emit).await? {
                 return Ok(url);
             }
         }
@@ -169,10 +169,10 @@ impl Daemon {
     async fn next_milestone(
         &mut self,
         prompter: &Prompter,
-        tell: EventSink<'_>,
+        emit: EventSink<'_>,
     ) -> Result<Milestone> {
         loop {
-            match self.start.receive(tell).await {
+            match self.start.receive(emit).await {
                 Ok(Received::Part(Startup::Log(lines))) => logging::echo(&lines),
                 Ok(Received::Part(Startup::Notice(words))) => {
                     if let Some(show) = &prompter.show {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::contact::Contact;
 use super::handle::Control;
-use crate::batch::{self, Answer, Server};
+use crate::batch::{self, Answer, AnswerSource};
 use crate::error::{Context, Result};
 use crate::gateway::queue::ASSUMED_SLOTS;
 use crate::gateway::{BACKGROUND_HEADER, max_connections};
@@ -71,7 +71,7 @@ fn was_turned_away(answer: &Answer) -> bool {
         )
 }
 
-impl Server for EndpointClient {
+impl AnswerSource for EndpointClient {
     async fn answer(&self, url: &str, body: Bytes) -> Option<Answer> {
         loop {
             match self.post(url, body.clone()).await {
@@ -83,7 +83,7 @@ impl Server for EndpointClient {
         }
     }
 
-    fn served_models(&self) -> Vec<batch::Model> {
+    fn served_models(&self) -> Vec<batch::BatchModel> {
         self.control
             .contact()
             .as_ref()

@@ -132,7 +132,7 @@ impl Control {
     pub async fn call<C: Call + Into<ControlRequest>>(&self, call: C) -> Result<C::Reply> {
         self.start(call)
             .await?
-            .reply(|event| self.tell(event))
+            .reply(|event| self.emit(event))
             .await
     }
 
@@ -156,8 +156,8 @@ impl Control {
         }
     }
 
-    pub fn tell(&self, event: Event) {
-        self.machines.here.tell(match self.pointer() {
+    pub fn emit(&self, event: Event) {
+        self.machines.here.emit(match self.pointer() {
             Some(pointer) => with_url(event, &pointer.last.status.url, &pointer.status().url),
             None => event,
         });

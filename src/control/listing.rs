@@ -35,7 +35,7 @@ impl ThisMachine {
             Vec::new()
         };
         for (dir, error) in endpoints::unreadable(&self.home) {
-            self.tell(Event::Warning(format!(
+            self.emit(Event::Warning(format!(
                 "{error:#}; `llmjob stop {}` releases its jobs",
                 dir.name()
             )));
@@ -103,7 +103,7 @@ impl Machines {
         if let Some(host) = login_node {
             match self.list_at(host, target, with_ended).await {
                 Ok(statuses) => elsewhere = statuses,
-                Err(error) => self.here.tell(Event::Warning(format!(
+                Err(error) => self.here.emit(Event::Warning(format!(
                     "cannot list the endpoints of the login node: {error:#}"
                 ))),
             }
@@ -148,7 +148,7 @@ impl Machines {
                 }
                 Ok(pointer) => pointer,
                 Err(error) => {
-                    self.here.tell(Event::Warning(format!(
+                    self.here.emit(Event::Warning(format!(
                         "{error:#}; {}",
                         error.hint().unwrap_or_default()
                     )));
@@ -164,7 +164,7 @@ impl Machines {
             };
             let mut status = pointer.status();
             if let Err(error) = refreshed {
-                self.here.tell(Event::Warning(format!(
+                self.here.emit(Event::Warning(format!(
                     "{error:#}; `llmjob status {name}` asks again"
                 )));
                 status.detail = format!("it cannot be asked, and was last {}", status.state);

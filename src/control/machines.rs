@@ -26,10 +26,10 @@ pub(crate) type ControlClient = rpc::Client<ControlRequest>;
 pub(crate) struct Machines {
     pub here: ThisMachine,
     /// They stay open, so that a second factor is asked for once.
-    logins: Arc<tokio::sync::Mutex<Vec<Login>>>,
+    logins: Arc<tokio::sync::Mutex<Vec<OpenLogin>>>,
 }
 
-struct Login {
+struct OpenLogin {
     target: Target,
     host: Host,
 }
@@ -88,7 +88,7 @@ impl Machines {
         };
         // A login that has stopped working is not kept.
         let client = connect_to(&host).await?;
-        logins.push(Login {
+        logins.push(OpenLogin {
             target: pool.target.clone(),
             host,
         });

@@ -7,7 +7,9 @@
 //! From there, a supervisor is read through its saved record, and written to through its directory's mailbox. So it does
 //! not matter which of a cluster's login nodes has been reached.
 
-mod batch;
+mod batch_dir;
+mod batch_order;
+mod batch_transfer;
 pub(crate) mod calls;
 mod contact;
 pub(crate) mod daemon;
@@ -16,20 +18,24 @@ mod handle;
 mod listing;
 mod logs;
 mod machines;
+mod sent_note;
 mod server;
 mod status;
 mod stop;
+mod stop_here;
 mod this_machine;
 mod watch;
 
-pub use self::batch::Unattended;
-pub(crate) use self::batch::{BatchDir, BatchProgress, SentNote, path_digest};
+pub(crate) use self::batch_dir::BatchDir;
+pub(crate) use self::batch_order::BatchProgress;
+pub use self::batch_transfer::Unattended;
 pub use self::calls::Log;
 pub(crate) use self::contact::Credentials;
 pub use self::daemon::Until;
 pub(crate) use self::endpoint_client::EndpointClient;
 pub(crate) use self::handle::{Control, PendingCall, with_url};
 pub(crate) use self::machines::{Machines, connect_to, log_in};
+pub(crate) use self::sent_note::{SentNote, path_digest};
 pub(crate) use self::server::serve;
-pub use self::stop::Stopped;
+pub use self::stop_here::Stopped;
 pub(crate) use self::this_machine::ThisMachine;

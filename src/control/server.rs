@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::io::AsyncReadExt;
 
-use super::batch::BatchDir;
+use super::batch_dir::BatchDir;
 use super::calls::ControlRequest;
 use super::this_machine::ThisMachine;
 use crate::error::{Context, Error, Result};
@@ -62,12 +62,12 @@ async fn perform(
 ) -> Result<Encoded> {
     use ControlRequest::*;
 
-    let tell = |event| machine.tell(event);
+    let emit = |event| machine.emit(event);
     let batch = |name: &str| BatchDir::of(&machine.home, name);
     match request {
         Ping(call) => call.reply(()),
         ReadRecord(call) => call.reply(machine.saved_snapshot(&call.0)?),
-        GetStatus(call) => call.reply(machine.inspect(&call.0, true).await?.snapshot),
+        GetStatus(call) => call.reply(machine.status(&call.0).await?),
         Inspect(call) => call.reply(machine.inspect(&call.name, call.may_ask_target).await?),
         ListEndpoints(call) => call.reply(machine.list(call.with_ended).await),
         WatchEndpoint(call) => call.reply(machine.watch(&call, &caller.parts_of(&*call)).await?),
@@ -80,19 +80,19 @@ async fn perform(
             events
                 .context(format!("cannot change {}", call.name))?
                 .into_iter()
-                .for_each(tell);
+                .for_each(emit);
             call.reply(machine.saved_snapshot(&call.name)?)
         }
         StopEndpoints(call) => call.reply(machine.stop_matching(&call).await),
         ReadLog(call) => call.reply(machine.follow_log(&call, &caller.parts_of(&*call)).await?),
 
         ListKeys(call) => {
-            let counted = machine.inspect(&call.0, true).await?.snapshot.status.keys;
-            call.reply(keys::list(&machine.dir(&call.0)?, &counted, &tell)?)
+            let counted = machine.status(&call.0).await?.status.keys;
+            call.reply(keys::list(&machine.dir(&call.0)?, &counted, &emit)?)
         }
         AddKey(call) => {
             let (dir, _) = machine.current(&call.name).await?;
-            let key = keys::add(&dir, &call.person, call.max_in_flight, &tell).await;
+            let key = keys::add(&dir, &call.person, call.max_in_flight, &emit).await;
             call.reply(key.context(format!("cannot add a key to {}", call.name))?)
         }
         RemoveKey(call) => {

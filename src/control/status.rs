@@ -28,6 +28,15 @@ struct Figures {
 }
 
 impl ThisMachine {
+    /// Reads no log, which may be on a disk that hangs.
+    pub(super) async fn status(&self, name: &str) -> Result<Snapshot> {
+        let (dir, mut record) = self.current(name).await?;
+        if let Some(figures) = live_figures(&dir, &record).await {
+            record.status = figures.status;
+        }
+        Ok(Snapshot::of(&dir, record))
+    }
+
     pub(super) async fn inspect(&self, name: &str, may_ask_target: bool) -> Result<Details> {
         let dir = self.dir(name)?;
         let record = if may_ask_target {
@@ -62,7 +71,7 @@ impl ThisMachine {
         timeout: Option<Duration>,
     ) -> Result<Snapshot> {
         let started = Instant::now();
-        let mut told = Status::default();
+        let mut reported = Status::default();
         loop {
             let (dir, record) = self.current(name).await?;
             if record.has_ended() {
@@ -71,14 +80,14 @@ impl ThisMachine {
                     .unwrap_or_else(|| record.status.ended_before("it was ready")));
             }
             record.check_supervised()?;
-            self.tell_differences(&told, &record.status);
+            self.emit_differences(&reported, &record.status);
             if record.status.is_ready() {
                 return Ok(Snapshot::of(&dir, record));
             }
             if let Some(timeout) = timeout.filter(|timeout| started.elapsed() >= *timeout) {
                 return Err(not_ready(&record.status, timeout));
             }
-            told = record.status;
+            reported = record.status;
             tokio::time::sleep(CHECK_EVERY).await;
         }
     }

@@ -29,20 +29,20 @@ impl ThisMachine {
         }
     }
 
-    pub fn tell(&self, event: Event) {
+    pub fn emit(&self, event: Event) {
         (self.listener)(event);
     }
 
-    pub(super) fn tell_differences(&self, before: &Status, now: &Status) {
+    pub(super) fn emit_differences(&self, before: &Status, now: &Status) {
         for warning in now
             .warnings
             .iter()
             .filter(|warning| !before.warnings.contains(warning))
         {
-            self.tell(Event::Warning(warning.clone()));
+            self.emit(Event::Warning(warning.clone()));
         }
         if before.state != now.state || before.detail != now.detail {
-            self.tell(Event::Changed(Change {
+            self.emit(Event::Changed(Change {
                 at: jiff::Timestamp::now(),
                 state: now.state,
                 detail: now.detail.clone(),
@@ -71,13 +71,13 @@ impl ThisMachine {
             let adopted = self.adopt(name).await;
             record = dir.record()?;
             match adopted {
-                Ok(()) => self.tell(Event::Note(format!(
+                Ok(()) => self.emit(Event::Note(format!(
                     "{name} had lost its supervisor, and has a new one on {}",
                     os::hostname()
                 ))),
                 // Another command has been quicker.
                 Err(_) if record.is_supervised() => {}
-                Err(error) => self.tell(Event::Warning(format!(
+                Err(error) => self.emit(Event::Warning(format!(
                     "cannot give {name} a new supervisor: {error:#}"
                 ))),
             }

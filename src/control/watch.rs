@@ -31,7 +31,7 @@ impl ThisMachine {
         };
         let dir = EndpointDir::of(&self.home, &name)?;
         dir.settle().await;
-        let mut told = Status::default();
+        let mut reported = Status::default();
         if let Some(assignment) = call
             .start
             .clone()
@@ -49,16 +49,16 @@ impl ThisMachine {
                 _ = supervisor.wait_until_done(&self.prompter, &*self.listener) => {}
                 ended = self.send_updates(&name, updates, |_| {}) => return ended,
             }
-            told = dir.record()?.status;
+            reported = dir.record()?.status;
         }
 
-        let tell_changes = |status: &Status| {
+        let emit_changes = |status: &Status| {
             if status.state != State::Ended {
-                self.tell_differences(&told, status);
-                told = status.clone();
+                self.emit_differences(&reported, status);
+                reported = status.clone();
             }
         };
-        self.send_updates(&name, updates, tell_changes).await
+        self.send_updates(&name, updates, emit_changes).await
     }
 
     async fn send_updates(

@@ -69,7 +69,7 @@ async fn attend(
         if !starter.is_waiting() || matches!(state, Some(State::Ended | State::Detached)) {
             continue;
         }
-        here.tell(event);
+        here.emit(event);
         let is_ready = matches!(state, Some(State::Ready | State::Idle));
         if !is_stopping && (is_ready || starter.is_content_with_queue(&supervisor.status())) {
             starter.reply(Ok(supervisor.url.clone()));

@@ -9,7 +9,7 @@ use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use serde_json::Value;
 
-use super::connection::{Answer, Connection, Idle};
+use super::connection::{EngineBody, EngineConnection, Idle};
 use super::process::Wiring;
 use crate::error::{Context, Error, Kind, Result};
 use crate::os::sockets::Address;
@@ -20,7 +20,7 @@ const MAX_REPLY_BYTES: usize = 256 << 20;
 /// Finding a port's owner is slow, and a burst of requests opens many connections.
 const CHECK_LASTS: Duration = Duration::from_secs(1);
 
-pub(crate) struct Client {
+pub(crate) struct EngineClient {
     wiring: Wiring,
     idle: Idle,
     /// When its port was last seen to be ours.
@@ -28,12 +28,12 @@ pub(crate) struct Client {
 }
 
 /// An engine's whole answer to one of our own requests.
-pub(crate) struct Reply {
+pub(crate) struct EngineReply {
     pub status: StatusCode,
     pub body: Bytes,
 }
 
-impl Reply {
+impl EngineReply {
     pub async fn of<B>(response: Response<B>) -> Result<Self>
     where
         B: http_body::Body<Error: Into<Box<dyn std::error::Error + Send + Sync>>>,
@@ -67,7 +67,7 @@ impl Reply {
     }
 }
 
-impl Client {
+impl EngineClient {
     pub fn new(wiring: Wiring) -> Self {
         Self {
             wiring,
@@ -77,7 +77,7 @@ impl Client {
     }
 
     /// An error of the kind [`Kind::Offline`] means that the engine never saw the request.
-    pub async fn send(&self, request: Request<Bytes>) -> Result<Response<Answer>> {
+    pub async fn send(&self, request: Request<Bytes>) -> Result<Response<EngineBody>> {
         let kept = self.idle.take();
         let was_sent = kept.is_some();
         // The engine may have closed an idle connection.
@@ -99,7 +99,7 @@ impl Client {
             })
         })?;
         self.check_port()?;
-        Connection::over(stream)
+        EngineConnection::over(stream)
             .send(&request, &self.idle)
             .await
             .context(BROKE)
@@ -123,11 +123,11 @@ impl Client {
         Ok(())
     }
 
-    pub async fn get(&self, path: &str) -> Result<Reply> {
+    pub async fn get(&self, path: &str) -> Result<EngineReply> {
         self.call(Method::GET, path, Bytes::new()).await
     }
 
-    pub async fn post(&self, path: &str, body: &Value) -> Result<Reply> {
+    pub async fn post(&self, path: &str, body: &Value) -> Result<EngineReply> {
         self.call(Method::POST, path, body.to_string().into()).await
     }
 
@@ -157,7 +157,7 @@ impl Client {
         request.context("cannot build a request")
     }
 
-    async fn call(&self, method: Method, path: &str, body: Bytes) -> Result<Reply> {
-        Reply::of(self.send(Self::request(method, path, body)?).await?).await
+    async fn call(&self, method: Method, path: &str, body: Bytes) -> Result<EngineReply> {
+        EngineReply::of(self.send(Self::request(method, path, body)?).await?).await
     }
 }

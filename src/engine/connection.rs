@@ -25,12 +25,12 @@ const KEPT_FOR: Duration = Duration::from_secs(4);
 /// The most that one read brings, and the longest that a head may be.
 const MAX_PIECE_BYTES: usize = 64 << 10;
 
-pub(super) struct Connection {
+pub(super) struct EngineConnection {
     stream: Stream,
     unread: Vec<u8>,
 }
 
-impl Connection {
+impl EngineConnection {
     pub fn over(stream: Stream) -> Self {
         Self {
             stream,
@@ -43,7 +43,7 @@ impl Connection {
         mut self,
         request: &Request<Bytes>,
         idle: &Idle,
-    ) -> io::Result<Response<Answer>> {
+    ) -> io::Result<Response<EngineBody>> {
         let mut start = framing::request_head(request);
         let body = request.body();
         let (first, rest) = body.split_at(body.len().min(MAX_PIECE_BYTES));
@@ -56,7 +56,7 @@ impl Connection {
             match framing::response_head(&mut self.unread, request.method())? {
                 Some(interim) if interim.status().is_informational() => {}
                 Some(head) => {
-                    return Ok(head.map(|framing| Answer {
+                    return Ok(head.map(|framing| EngineBody {
                         framing,
                         connection: Some(self),
                         idle: idle.clone(),
@@ -83,10 +83,10 @@ impl Connection {
 
 /// Connections that wait for a request, the oldest first.
 #[derive(Clone, Default)]
-pub(super) struct Idle(Arc<Mutex<VecDeque<(Instant, Connection)>>>);
+pub(super) struct Idle(Arc<Mutex<VecDeque<(Instant, EngineConnection)>>>);
 
 impl Idle {
-    pub fn take(&self) -> Option<Connection> {
+    pub fn take(&self) -> Option<EngineConnection> {
         let mut idle = lock(&self.0);
         let now = Instant::now();
         let stale = idle.partition_point(|(since, _)| now - *since > KEPT_FOR);
@@ -102,14 +102,14 @@ impl Idle {
 }
 
 /// A response's body.
-pub(crate) struct Answer {
+pub(crate) struct EngineBody {
     framing: Framing,
     /// `None` once the body has ended.
-    connection: Option<Connection>,
+    connection: Option<EngineConnection>,
     idle: Idle,
 }
 
-impl Body for Answer {
+impl Body for EngineBody {
     type Data = Bytes;
     type Error = io::Error;
 
@@ -154,7 +154,7 @@ mod tests {
         let idle = Idle::default();
         let [mut quiet, mut talkative, closed] = [(); 3].map(|()| {
             let (ours, engines) = tokio::io::duplex(64);
-            lock(&idle.0).push_back((Instant::now(), Connection::over(Box::new(ours))));
+            lock(&idle.0).push_back((Instant::now(), EngineConnection::over(Box::new(ours))));
             engines
         });
         talkative

@@ -6,19 +6,19 @@ use async_trait::async_trait;
 
 use super::fit::Shortage;
 use super::install::{Hardware, Platform, Recipe};
-use super::server::{Launch, Server};
+use super::server::{EngineServer, Launch};
 use super::version::Version;
 use crate::error::{Error, Result};
 use crate::store::{Estimate, Outline, Shape};
-use crate::translate::Table;
+use crate::translate::RuleTable;
 use crate::types::{Gpu, Vendor};
 
 #[async_trait]
-pub(crate) trait Definition: Sync {
+pub(crate) trait EngineDefinition: Sync {
     /// As `--engine` takes it.
     fn name(&self) -> &'static str;
 
-    /// As its makers write it.
+    /// As upstream writes it.
     fn title(&self) -> &'static str;
 
     /// The name of its executable. `None` if the user names one.
@@ -111,12 +111,12 @@ pub(crate) trait Definition: Sync {
         Shortage::in_words(line)
     }
 
-    /// Where else than on `PATH` its makers' image has it.
+    /// Where else than on `PATH` upstream's image has it.
     fn path_in_image(&self) -> Option<PathBuf> {
         None
     }
 
-    /// Its makers' container image, for these GPUs or for none.
+    /// Upstream's container image, for these GPUs or for none.
     fn image(&self, _vendor: Option<Vendor>) -> Option<String> {
         None
     }
@@ -136,7 +136,7 @@ pub(crate) trait Definition: Sync {
     }
 
     /// What it does with each field of a request. `None` if that is not known, and every request passes.
-    fn fields(&self) -> Option<&'static Table> {
+    fn fields(&self) -> Option<&'static RuleTable> {
         None
     }
 
@@ -144,7 +144,7 @@ pub(crate) trait Definition: Sync {
         Quirks::default()
     }
 
-    fn server(&self, launch: Launch) -> Result<Box<dyn Server>>;
+    fn server(&self, launch: Launch) -> Result<Box<dyn EngineServer>>;
 }
 
 /// How a model is divided among GPUs.

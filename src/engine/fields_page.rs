@@ -1,7 +1,7 @@
 //! Generates `docs/fields.md` from the engines' tables. The tests on real engines read that page.
 
 use super::Engine;
-use crate::translate::{Api, Rule, Table, extensions, known};
+use crate::translate::{Api, Rule, RuleTable, extensions, known};
 
 const OPENING: &str = "# Fields
 
@@ -16,7 +16,7 @@ Generated from the engines' tables by `UPDATE_DOCS=1 cargo test --lib fresh`. [R
 ";
 
 /// Adds a note to `notes` if the cell needs a new one.
-fn cell(table: &Table, api: Api, field: &str, notes: &mut Vec<&'static str>) -> String {
+fn cell(table: &RuleTable, api: Api, field: &str, notes: &mut Vec<&'static str>) -> String {
     let own_rules = table.rules(api);
     let rules = own_rules.unwrap_or(api.rules_for_translating());
     let is_for_field = |rule: &&Rule| rule.fields.contains(&field);

@@ -47,7 +47,7 @@ pub(super) fn response_head(
     };
     let status = StatusCode::from_u16(head.code.unwrap_or_default()).map_err(invalid)?;
     let mut response = Response::new(Framing {
-        next: Part::UntilClosed,
+        next: BodyPart::UntilClosed,
         keeps_alive: head.version == Some(1),
     });
     for header in head.headers {
@@ -60,9 +60,9 @@ pub(super) fn response_head(
         };
         match name {
             CONNECTION => framing.keeps_alive &= !lists("close"),
-            TRANSFER_ENCODING if lists("chunked") => framing.next = Part::ChunkSize,
-            CONTENT_LENGTH if framing.next != Part::ChunkSize => {
-                framing.next = Part::Last(text.parse().map_err(invalid)?);
+            TRANSFER_ENCODING if lists("chunked") => framing.next = BodyPart::ChunkSize,
+            CONTENT_LENGTH if framing.next != BodyPart::ChunkSize => {
+                framing.next = BodyPart::Last(text.parse().map_err(invalid)?);
             }
             CONTENT_LENGTH => {}
             name => {
@@ -74,9 +74,9 @@ pub(super) fn response_head(
     bytes.drain(..length);
     if method == Method::HEAD || matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
     {
-        response.body_mut().next = Part::Last(0);
+        response.body_mut().next = BodyPart::Last(0);
     }
-    if response.body().next == Part::UntilClosed {
+    if response.body().next == BodyPart::UntilClosed {
         response
             .headers_mut()
             .insert(UNFRAMED_HEADER, HeaderValue::from_static("1"));
@@ -88,13 +88,13 @@ pub(super) fn response_head(
 /// How far a body has been read.
 #[derive(Debug)]
 pub(super) struct Framing {
-    next: Part,
+    next: BodyPart,
     /// Whether the connection can take another request afterwards.
     pub keeps_alive: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Part {
+enum BodyPart {
     /// This many bytes, and then the end.
     Last(u64),
     UntilClosed,
@@ -106,7 +106,7 @@ enum Part {
 
 impl Framing {
     pub fn has_ended(&self) -> bool {
-        self.next == Part::Last(0)
+        self.next == BodyPart::Last(0)
     }
 
     /// Moves as much of the body as has come from `bytes` to `body`.
@@ -119,28 +119,28 @@ impl Framing {
                 (length as usize, most - length)
             };
             let (used, next) = match self.next {
-                Part::UntilClosed => (content(u64::MAX).0, Part::UntilClosed),
-                Part::Last(left) => {
+                BodyPart::UntilClosed => (content(u64::MAX).0, BodyPart::UntilClosed),
+                BodyPart::Last(left) => {
                     let (used, left) = content(left);
-                    (used, Part::Last(left))
+                    (used, BodyPart::Last(left))
                 }
-                Part::Chunk(left) => match content(left) {
-                    (used, 0) => (used, Part::ChunkEnd),
-                    (used, left) => (used, Part::Chunk(left)),
+                BodyPart::Chunk(left) => match content(left) {
+                    (used, 0) => (used, BodyPart::ChunkEnd),
+                    (used, left) => (used, BodyPart::Chunk(left)),
                 },
-                Part::ChunkSize => match httparse::parse_chunk_size(rest).map_err(invalid)? {
-                    Status::Complete((used, 0)) => (used, Part::Trailer),
-                    Status::Complete((used, size)) => (used, Part::Chunk(size)),
+                BodyPart::ChunkSize => match httparse::parse_chunk_size(rest).map_err(invalid)? {
+                    Status::Complete((used, 0)) => (used, BodyPart::Trailer),
+                    Status::Complete((used, size)) => (used, BodyPart::Chunk(size)),
                     Status::Partial => break,
                 },
-                Part::ChunkEnd => match rest {
-                    [b'\r', b'\n', ..] => (2, Part::ChunkSize),
+                BodyPart::ChunkEnd => match rest {
+                    [b'\r', b'\n', ..] => (2, BodyPart::ChunkSize),
                     [b'\r'] => break,
                     _ => return Err(invalid("a chunk is longer than it says")),
                 },
-                Part::Trailer => match memchr::memmem::find(rest, b"\r\n") {
-                    Some(0) => (2, Part::Last(0)),
-                    Some(length) => (length + 2, Part::Trailer),
+                BodyPart::Trailer => match memchr::memmem::find(rest, b"\r\n") {
+                    Some(0) => (2, BodyPart::Last(0)),
+                    Some(length) => (length + 2, BodyPart::Trailer),
                     None => break,
                 },
             };
@@ -153,11 +153,11 @@ impl Framing {
 
     /// The engine has closed the connection, which is a good end only for a body that has no other.
     pub fn close(&mut self) -> io::Result<()> {
-        if self.next != Part::UntilClosed {
+        if self.next != BodyPart::UntilClosed {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         *self = Self {
-            next: Part::Last(0),
+            next: BodyPart::Last(0),
             keeps_alive: false,
         };
         Ok(())

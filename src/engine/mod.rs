@@ -1,6 +1,6 @@
 //! The inference servers that llmjob can run. Each has a folder, which knows everything that sets it apart.
 //!
-//! A [`Definition`] is what is known of an engine before it runs, and a [`Server`] is one that does.
+//! An [`EngineDefinition`] is what is known of an engine before it runs, and an [`EngineServer`] is one that does.
 
 mod cache_owner;
 mod client;
@@ -27,12 +27,12 @@ use std::ops::Deref;
 use std::str::FromStr;
 
 pub(crate) use self::cache_owner::CacheOwner;
-pub(crate) use self::client::Client;
-pub(crate) use self::definition::{Blame, Concurrency, Definition, Quirks, Split, Weights};
+pub(crate) use self::client::EngineClient;
+pub(crate) use self::definition::{Blame, Concurrency, EngineDefinition, Quirks, Split, Weights};
 pub(crate) use self::ollama::convert;
 pub(crate) use self::options::EngineOptions;
 pub(crate) use self::server::{
-    Adapter, Invocation, Launch, ListensOn, Load, Placement, Rank, Server,
+    Adapter, DevicePlacement, EngineServer, Invocation, Launch, ListensOn, Load, Rank,
 };
 pub(crate) use self::suitability::{check_adapter, check_servable};
 pub(crate) use self::version::Version;
@@ -44,19 +44,19 @@ const ENGINES: &[Engine] = &[
     Engine(&llamacpp::LlamaCpp),
     Engine(&ollama::Ollama),
     Engine(&vllm::Vllm),
-    Engine(&command::Command),
+    Engine(&command::CommandEngine),
 ];
 
 /// One of the engines. It is saved and sent as its name.
 #[derive(Clone, Copy)]
-pub(crate) struct Engine(&'static dyn Definition);
+pub(crate) struct Engine(&'static dyn EngineDefinition);
 
 serde_as_text!(Engine);
 items_from_text!(Engine);
 
 impl Engine {
     /// The one that runs the user's own command.
-    pub const COMMAND: Self = Self(&command::Command);
+    pub const COMMAND: Self = Self(&command::CommandEngine);
     /// The one that [`convert`] needs.
     pub const CONVERTER: Self = Self(&ollama::Ollama);
 
@@ -104,7 +104,7 @@ pub(crate) fn programs(engines: &[Engine]) -> String {
 }
 
 impl Deref for Engine {
-    type Target = dyn Definition;
+    type Target = dyn EngineDefinition;
 
     fn deref(&self) -> &Self::Target {
         self.0

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::Engine;
 use crate::error::{Error, Result};
 use crate::os;
-use crate::types::options::{Item, Key, option_group};
+use crate::types::options::{Key, OptionItem, option_group};
 use crate::types::units::{Pair, Span, Tokens};
 
 const DEFAULT_STALL: Duration = Duration::from_secs(5 * 60);
@@ -113,7 +113,7 @@ impl EngineOptions {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Variable(pub Pair);
 
-impl Item for Variable {
+impl OptionItem for Variable {
     /// The Python package gives a value as `LLMJOB_ENV_NAME`, since `NAME` itself may mean something to llmjob.
     fn read(value: &Value) -> Result<Self, String> {
         let text = String::read(value)?;

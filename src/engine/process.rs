@@ -116,12 +116,12 @@ pub(crate) async fn can_isolate() -> bool {
 pub(crate) const KILLED: &str = "the engine was killed by signal 9";
 
 /// A running engine. Dropping it stops the tree, without waiting.
-pub(crate) struct Running {
+pub(crate) struct EngineProcess {
     tree: Child,
     output: tokio::task::JoinHandle<()>,
 }
 
-impl Running {
+impl EngineProcess {
     /// Starts `invocation` without the variables in `unset`, and hands each line that it prints to `on_line`.
     pub fn start(
         invocation: &Invocation,
@@ -184,7 +184,7 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for EngineProcess {
     fn drop(&mut self) {
         process::signal(self.pid(), Signal::TERM);
     }

@@ -7,8 +7,8 @@ use async_openai::types::chat::{
 use async_openai::types::embeddings::CreateEmbeddingRequest;
 use serde_json::{Value, json};
 
-use super::client::{Client, Reply};
-use super::{CacheOwner, Server};
+use super::client::{EngineClient, EngineReply};
+use super::{CacheOwner, EngineServer};
 use crate::error::{Context, Error, Result};
 use crate::store::Shape;
 use crate::types::status::Task;
@@ -26,13 +26,13 @@ pub(crate) struct Proof {
 /// Asks one model of an engine, in the way in which a client's request goes.
 #[derive(Clone, Copy)]
 pub(super) struct Prober<'a> {
-    server: &'a dyn Server,
-    client: &'a Client,
+    server: &'a dyn EngineServer,
+    client: &'a EngineClient,
     model: &'a str,
 }
 
 impl<'a> Prober<'a> {
-    pub fn new(server: &'a dyn Server, client: &'a Client, model: &'a str) -> Self {
+    pub fn new(server: &'a dyn EngineServer, client: &'a EngineClient, model: &'a str) -> Self {
         Self {
             server,
             client,
@@ -40,9 +40,9 @@ impl<'a> Prober<'a> {
         }
     }
 
-    async fn post(self, path: &str, body: &Value) -> Result<Reply> {
-        let request = Client::request(http::Method::POST, path, body.to_string().into())?;
-        Reply::of(
+    async fn post(self, path: &str, body: &Value) -> Result<EngineReply> {
+        let request = EngineClient::request(http::Method::POST, path, body.to_string().into())?;
+        EngineReply::of(
             self.server
                 .forward(self.client, request, CacheOwner::default())
                 .await?,

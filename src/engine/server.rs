@@ -10,7 +10,7 @@ use bytes::Bytes;
 use http::{Request, Response};
 
 use super::cache_owner::CacheOwner;
-use super::client::Client;
+use super::client::EngineClient;
 use super::proof::Proof;
 use super::version::Version;
 use crate::error::{Context, Error, Result};
@@ -111,9 +111,9 @@ pub(crate) struct Adapter {
 
 /// Where a model's weights landed.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Placement {
+pub(crate) enum DevicePlacement {
     Gpu,
-    /// Not wholly on the GPUs; the engine's own account of it.
+    /// Not wholly on the GPUs; the engine's own explanation.
     Cpu(String),
     /// The same, because the engine found too little room on them.
     Spilled(String),
@@ -124,7 +124,7 @@ pub(crate) enum Placement {
 }
 
 #[async_trait]
-pub(crate) trait Server: Send + Sync {
+pub(crate) trait EngineServer: Send + Sync {
     fn listens(&self) -> ListensOn {
         ListensOn::Port
     }
@@ -151,33 +151,33 @@ pub(crate) trait Server: Send + Sync {
     }
 
     /// Waits until the engine has loaded the model and has produced a token or an embedding from it.
-    async fn load(&self, client: &Client) -> Result<Proof>;
+    async fn load(&self, client: &EngineClient) -> Result<Proof>;
 
-    async fn version(&self, _client: &Client) -> Option<String> {
+    async fn version(&self, _client: &EngineClient) -> Option<String> {
         None
     }
 
     /// Asked once it has loaded, and before it gets any request.
-    async fn abilities(&self, _client: &Client) -> Option<Abilities> {
+    async fn abilities(&self, _client: &EngineClient) -> Option<Abilities> {
         None
     }
 
     /// Also serves as the health probe.
-    async fn placement(&self, client: &Client) -> Result<Placement>;
+    async fn placement(&self, client: &EngineClient) -> Result<DevicePlacement>;
 
     /// Whether the engine counts its own steps. Otherwise its use of the CPU has to show that it works.
     fn counts_steps(&self) -> bool {
         false
     }
 
-    async fn steps(&self, _client: &Client) -> Option<u64> {
+    async fn steps(&self, _client: &EngineClient) -> Option<u64> {
         None
     }
 
     /// Passes on a client's request. It finds nothing in the cache that another owner's has left there.
     async fn forward(
         &self,
-        client: &Client,
+        client: &EngineClient,
         request: Request<Bytes>,
         owner: CacheOwner,
     ) -> Result<Response<Body>>;

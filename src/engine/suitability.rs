@@ -1,4 +1,4 @@
-//! Which engines can serve a model as its makers meant it, and why the others cannot.
+//! Which engines can serve a model as it was trained, and why the others cannot.
 
 use super::version::Version;
 use super::{ENGINES, Engine, EngineOptions, Weights, convert};

@@ -14,8 +14,8 @@ use http_body_util::BodyExt;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::people::{KEY_PREFIX, Person};
-use super::request_log::Entry;
+use super::request_log::LogEntry;
+use super::users::{KEY_PREFIX, User};
 use super::{Gateway, permissions};
 use crate::openai::ApiError;
 use crate::os::lock;
@@ -24,7 +24,7 @@ use crate::types::options::EndpointOptions;
 
 /// Settled once for each connection.
 #[derive(Clone)]
-pub(super) struct Peer {
+pub(super) struct ClientConnection {
     pub is_owner: bool,
     /// Closes the connection, whatever it is doing.
     pub cut: CancellationToken,
@@ -136,7 +136,7 @@ fn key_is_gone() -> ApiError {
 }
 
 /// A personal key stands for its person even on the owner's own connection.
-fn identify(gateway: &Gateway, request: &Request) -> Result<Arc<Person>, ApiError> {
+fn identify(gateway: &Gateway, request: &Request) -> Result<Arc<User>, ApiError> {
     let headers = request.headers();
     let bearer =
         text(headers, header::AUTHORIZATION).and_then(|value| Some(value.split_once(' ')?.1));
@@ -146,14 +146,14 @@ fn identify(gateway: &Gateway, request: &Request) -> Result<Arc<Person>, ApiErro
         .map(str::trim);
     let is_owners = request
         .extensions()
-        .get::<Peer>()
+        .get::<ClientConnection>()
         .is_some_and(|peer| peer.is_owner);
     let is_personal = keys.clone().any(|key| key.starts_with(KEY_PREFIX));
-    let people = lock(&gateway.people);
+    let users = lock(&gateway.users);
     if is_owners && !is_personal {
-        return Ok(people.owner.clone());
+        return Ok(users.owner.clone());
     }
-    match keys.map(Digest::of).find_map(|key| people.with_key(&key)) {
+    match keys.map(Digest::of).find_map(|key| users.with_key(&key)) {
         Some(person) => Ok(person.clone()),
         None if is_personal => Err(key_is_gone()),
         None => Err(unauthorized(
@@ -165,15 +165,15 @@ fn identify(gateway: &Gateway, request: &Request) -> Result<Arc<Person>, ApiErro
 fn refuse(
     gateway: &Gateway,
     request: &Request,
-    person: Option<&Arc<Person>>,
+    person: Option<&Arc<User>>,
     refusal: ApiError,
 ) -> Response {
-    Entry::begin(gateway, request.method(), request.uri().path(), person).fail(&refusal);
+    LogEntry::begin(gateway, request.method(), request.uri().path(), person).fail(&refusal);
     refusal.into_response()
 }
 
 async fn answer_for(
-    person: Arc<Person>,
+    person: Arc<User>,
     gateway: &Gateway,
     mut request: Request,
     next: Next,
@@ -185,7 +185,7 @@ async fn answer_for(
     if person.is_owner() {
         return next.run(request).await;
     }
-    let peer = request.extensions().get::<Peer>().cloned();
+    let peer = request.extensions().get::<ClientConnection>().cloned();
     let Some(response) = person.removal.run_until_cancelled(next.run(request)).await else {
         return key_is_gone().into_response();
     };
@@ -198,7 +198,7 @@ async fn answer_for(
 }
 
 /// It is the connection that is cut, since a client that has stopped reading would otherwise keep its slot.
-fn until_removal(body: Body, person: Arc<Person>, peer: Peer) -> Body {
+fn until_removal(body: Body, person: Arc<User>, peer: ClientConnection) -> Body {
     let watcher = AbortOnDropHandle::new(tokio::spawn(async move {
         person.removal.cancelled().await;
         peer.cut.cancel();

@@ -29,12 +29,12 @@ const BEYOND_PLAIN_TEXT: [&str; 16] = [
 /// All that is read of a message, whose content may be large.
 #[derive(serde::Deserialize)]
 struct MessageRole {
-    role: Role,
+    role: AdditionRole,
 }
 
 #[derive(PartialEq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Role {
+enum AdditionRole {
     Assistant,
     #[serde(other)]
     Other,
@@ -64,7 +64,7 @@ pub(super) fn can_continue(fields: &Fields, dialect: Dialect, replica: &Replica)
         let messages: Vec<MessageRole> = fields.get("messages").unwrap_or_default();
         return messages
             .last()
-            .is_some_and(|last| last.role != Role::Assistant);
+            .is_some_and(|last| last.role != AdditionRole::Assistant);
     }
     fields
         .raw("prompt")

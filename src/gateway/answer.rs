@@ -8,7 +8,7 @@ use http::StatusCode;
 use http::header::HeaderMap;
 use http_body_util::{BodyExt, Limited};
 
-use super::call::{Call, MAX_RESPONSE_BYTES, passed_on};
+use super::call::{EngineCall, MAX_RESPONSE_BYTES, passed_on};
 use super::failures::{Failure, broken};
 use super::parse::LARGE;
 use super::queue::Slot;
@@ -27,11 +27,11 @@ pub(super) enum Performed {
     /// With what translates the response, if it is not in the client's API.
     Answered(Response, Option<Box<AnswerTranslator>>),
     /// The engine that it came to needs a request for each prompt and choice.
-    MustBeSplit(Box<Call>),
+    MustBeSplit(Box<EngineCall>),
 }
 
 /// Waits for a slot, and puts the request in the form that its engine needs. `None` if it must be split.
-async fn take_slot(gateway: &Gateway, call: &mut Call) -> Result<Option<Slot>, ApiError> {
+async fn take_slot(gateway: &Gateway, call: &mut EngineCall) -> Result<Option<Slot>, ApiError> {
     if call.translated_for.is_none() {
         obey::check_task(call)?;
         if gateway.queue.any(call.model.id).is_err() {
@@ -54,7 +54,7 @@ async fn take_slot(gateway: &Gateway, call: &mut Call) -> Result<Option<Slot>, A
     Ok((!plan.is_split).then_some(slot))
 }
 
-pub(super) async fn perform(gateway: Arc<Gateway>, mut call: Call) -> Performed {
+pub(super) async fn perform(gateway: Arc<Gateway>, mut call: EngineCall) -> Performed {
     let mut server_errors = 0;
     let error = loop {
         let slot = match take_slot(&gateway, &mut call).await {
@@ -113,7 +113,11 @@ pub(super) async fn perform(gateway: Arc<Gateway>, mut call: Call) -> Performed 
     Performed::Answered(call.conclude(Err(error)), None)
 }
 
-async fn filtered(call: &mut Call, status: StatusCode, answer: Bytes) -> Result<Bytes, ApiError> {
+async fn filtered(
+    call: &mut EngineCall,
+    status: StatusCode,
+    answer: Bytes,
+) -> Result<Bytes, ApiError> {
     let Some(mut filter) = call.filter.take().filter(|_| status.is_success()) else {
         return Ok(answer);
     };
@@ -132,7 +136,7 @@ async fn filtered(call: &mut Call, status: StatusCode, answer: Bytes) -> Result<
 }
 
 /// A client that asked for a stream reads events, whatever type a careless server gives them.
-fn is_streamed(call: &Call, headers: &HeaderMap) -> bool {
+fn is_streamed(call: &EngineCall, headers: &HeaderMap) -> bool {
     let expects_events = call.wants_stream();
     openai::is_stream(headers)
         || (expects_events && !openai::has_content_type(headers, "application/json"))

@@ -5,23 +5,23 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http_body_util::BodyExt;
 
-use super::people::Person;
+use super::users::User;
 use super::{Gateway, ServedModel, receive};
-use crate::batch::{self, Answer, Server};
+use crate::batch::{self, Answer, AnswerSource};
 
 /// The gateway, as one person's batches use it.
 pub(crate) struct BatchServer {
     gateway: Arc<Gateway>,
-    person: Arc<Person>,
+    person: Arc<User>,
 }
 
 impl BatchServer {
     pub fn for_owner(gateway: Arc<Gateway>) -> Self {
-        let person = crate::os::lock(&gateway.people).owner.clone();
+        let person = crate::os::lock(&gateway.users).owner.clone();
         Self { gateway, person }
     }
 
-    pub fn new(gateway: Arc<Gateway>, person: Arc<Person>) -> Self {
+    pub fn new(gateway: Arc<Gateway>, person: Arc<User>) -> Self {
         Self { gateway, person }
     }
 
@@ -35,7 +35,7 @@ impl BatchServer {
     }
 }
 
-impl Server for BatchServer {
+impl AnswerSource for BatchServer {
     async fn answer(&self, url: &str, body: Bytes) -> Option<Answer> {
         self.gateway.queue.check_open().ok()?;
         let (head, body) = receive::for_batch(self.gateway.clone(), self.person.clone(), url, body)
@@ -48,8 +48,8 @@ impl Server for BatchServer {
         Some(Answer::new(head.status, &head.headers, body))
     }
 
-    fn served_models(&self) -> Vec<batch::Model> {
-        let describe = |model: &Arc<ServedModel>| batch::Model {
+    fn served_models(&self) -> Vec<batch::BatchModel> {
+        let describe = |model: &Arc<ServedModel>| batch::BatchModel {
             name: model.name.clone(),
             source: model.source.clone(),
             adapters: model.adapters.clone(),
@@ -58,7 +58,7 @@ impl Server for BatchServer {
             .models()
             .iter()
             .map(describe)
-            .flat_map(batch::Model::with_adapters)
+            .flat_map(batch::BatchModel::with_adapters)
             .collect()
     }
 

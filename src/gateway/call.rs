@@ -14,14 +14,14 @@ use tokio::time::Instant;
 
 use super::failures::{Failure, Failures, broken};
 use super::meter::{Counters, ServedModel};
-use super::parse::{Parsed, prefixes_of};
+use super::parse::{ParsedRequest, prefixes_of};
 use super::queue::{Class, Replica, Slot, Want};
-use super::request_log::Entry;
+use super::request_log::LogEntry;
 use super::sse::Dialect;
 use super::{Gateway, additions};
 use crate::engine::Engine;
 use crate::link::delta::Unpacked;
-use crate::link::{DECLINED_HEADER, ENGINE_HEADER, ORIGIN, Reading};
+use crate::link::{DECLINED_HEADER, ENGINE_HEADER, ORIGIN, ReadMode};
 use crate::openai::{ApiError, CACHE_OWNER_HEADER, Fields};
 use crate::translate::{AnswerFilter, AnswerTranslator, Api};
 use crate::types::Abilities;
@@ -51,7 +51,7 @@ static WITHHELD: [HeaderName; 16] = [
 /// All that decides how a request is translated for a replica. `None` for one that takes requests as they are.
 pub(super) type TranslationTarget = Option<(Engine, Abilities)>;
 
-pub(super) struct Call {
+pub(super) struct EngineCall {
     pub method: Method,
     /// With its query.
     pub path: String,
@@ -62,7 +62,7 @@ pub(super) struct Call {
     pub dialect: Dialect,
     want: Want,
     pub model: Arc<ServedModel>,
-    pub entry: Entry,
+    pub entry: LogEntry,
     pub failures: Failures,
     /// Counted as they went, one for each event with text. The engine's own figure comes only at the end, if at all.
     tokens_sent: u64,
@@ -92,15 +92,15 @@ pub(super) fn passed_on(mut headers: HeaderMap) -> HeaderMap {
     headers
 }
 
-impl Call {
+impl EngineCall {
     pub fn new(
         method: Method,
         path: &str,
         headers: HeaderMap,
-        parsed: Parsed,
-        mut entry: Entry,
+        parsed: ParsedRequest,
+        mut entry: LogEntry,
     ) -> Self {
-        let Parsed {
+        let ParsedRequest {
             body,
             fields,
             dialect,
@@ -133,7 +133,7 @@ impl Call {
     /// Another call to the same route and model.
     pub fn like(&self, gateway: &Gateway, fields: &Fields) -> Self {
         let body = fields.to_bytes();
-        let parsed = Parsed {
+        let parsed = ParsedRequest {
             fields: Fields::parse(&body).unwrap_or_default(),
             body,
             dialect: self.dialect,
@@ -143,7 +143,7 @@ impl Call {
                 ..self.want.clone()
             },
         };
-        let entry = Entry::begin(gateway, &self.method, &self.path, Some(&self.want.person));
+        let entry = LogEntry::begin(gateway, &self.method, &self.path, Some(&self.want.person));
         let mut call = Self::new(
             self.method.clone(),
             &self.path,
@@ -275,9 +275,9 @@ impl Call {
     ) -> Result<http::Response<Unpacked>, Failure> {
         let may_stream = self.wants_stream() || self.fields.has("stream");
         let reading = if may_stream {
-            Reading::AsItComes
+            ReadMode::AsItComes
         } else {
-            Reading::Whole
+            ReadMode::Whole
         };
         send(
             replica,
@@ -291,7 +291,7 @@ impl Call {
     }
 }
 
-impl Drop for Call {
+impl Drop for EngineCall {
     fn drop(&mut self) {
         let usage = &mut self.entry.usage;
         usage.tokens_out = usage.tokens_out.max(self.tokens_sent);
@@ -310,7 +310,7 @@ async fn send(
     path: &str,
     mut headers: HeaderMap,
     body: Bytes,
-    reading: Reading,
+    reading: ReadMode,
 ) -> Result<http::Response<Unpacked>, Failure> {
     headers.insert(ENGINE_HEADER, replica.key.replica.0.into());
     let request = Request::builder()
@@ -357,7 +357,7 @@ pub(super) async fn ask(
         path,
         HeaderMap::new(),
         body,
-        Reading::Whole,
+        ReadMode::Whole,
     )
     .await
     .map_err(|_| broken("the engine does not answer"))?;

@@ -53,7 +53,7 @@ pub(crate) struct ServedModel {
     pub name: String,
     /// Where its weights come from.
     pub(super) source: String,
-    pub(super) adapters: Vec<batch::Model>,
+    pub(super) adapters: Vec<batch::BatchModel>,
     pub meter: ModelMeter,
     facts: Mutex<Facts>,
 }
@@ -73,11 +73,11 @@ impl ServedModel {
     /// Carries on from `counts`, which an earlier supervisor may have made.
     pub(super) fn new(
         id: ModelId,
-        batch::Model {
+        batch::BatchModel {
             name,
             source,
             adapters,
-        }: batch::Model,
+        }: batch::BatchModel,
         counts: &Counts,
         delays: &Delays,
     ) -> Self {
@@ -211,12 +211,12 @@ impl ModelMeter {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Usage {
+pub(super) struct TokenUsage {
     pub tokens_in: u64,
     pub tokens_out: u64,
 }
 
-impl Usage {
+impl TokenUsage {
     /// Reads any of the ways in which the APIs and engines report it. A stream may tell each half in its own event.
     pub fn note(&mut self, json: &[u8]) {
         let sum = |object: &Value, keys: &[&str]| {
@@ -257,7 +257,7 @@ mod tests {
     #[test]
     fn usage_is_read_in_each_dialect_and_never_from_the_text() {
         let read = |json: &str| {
-            let mut usage = Usage::default();
+            let mut usage = TokenUsage::default();
             usage.note(json.as_bytes());
             (usage.tokens_in, usage.tokens_out)
         };

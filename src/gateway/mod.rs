@@ -4,7 +4,7 @@
 //!
 //! | Layer | Does |
 //! |---|---|
-//! | [`listener`], [`server`], [`access`], [`permissions`], [`limits`] | Admit it, as from one of the [`people`] |
+//! | [`listener`], [`server`], [`access`], [`permissions`], [`limits`] | Admit it, as from one of the [`users`] |
 //! | [`routes`], [`ollama_api`] | Answer what needs no engine |
 //! | [`receive`] | Reads it ([`parse`]), and keeps its client waiting ([`hold`]) |
 //! | [`translate`], [`split`] | Answer it through another API, or through several requests |
@@ -32,7 +32,6 @@ mod obey;
 mod ollama_api;
 mod origin;
 mod parse;
-mod people;
 mod permissions;
 pub(crate) mod queue;
 mod receive;
@@ -46,6 +45,7 @@ mod sse;
 mod stream;
 pub(crate) mod tls;
 mod translated;
+mod users;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -60,9 +60,9 @@ use self::limits::Bodies;
 pub(crate) use self::limits::max_connections;
 use self::meter::Delays;
 pub(crate) use self::meter::{Facts, ServedModel};
-pub(crate) use self::people::{KEY_PREFIX, SavedKey};
-use self::people::{People, Person};
 use self::queue::Queue;
+pub(crate) use self::users::{KEY_PREFIX, SavedKey};
+use self::users::{User, Users};
 use crate::batch::{self, BatchStore};
 use crate::openai::{self, ApiError};
 use crate::os::lock;
@@ -79,7 +79,7 @@ pub(crate) struct Gateway {
     /// Those that clients may ask for now.
     models: Mutex<Vec<Arc<ServedModel>>>,
     access: Access,
-    people: Mutex<People>,
+    users: Mutex<Users>,
     wait: Duration,
     recover: bool,
     is_lenient: bool,
@@ -106,11 +106,11 @@ impl Gateway {
         log: PathBuf,
         request_log: LogWriter,
     ) -> Self {
-        let people = People::new(owners_key, owners_batches, &status.borrow().keys);
+        let users = Users::new(owners_key, owners_batches, &status.borrow().keys);
         Self {
             models: Mutex::default(),
             access: Access::new(options),
-            people: people.into(),
+            users: users.into(),
             wait: options.wait(),
             recover: !options.no_recover,
             is_lenient: options.lenient,
@@ -127,7 +127,10 @@ impl Gateway {
     }
 
     /// Each new model's counts carry on from those that come with it.
-    pub fn set_models(&self, wanted: impl IntoIterator<Item = (ModelId, batch::Model, Counts)>) {
+    pub fn set_models(
+        &self,
+        wanted: impl IntoIterator<Item = (ModelId, batch::BatchModel, Counts)>,
+    ) {
         let mut models = lock(&self.models);
         let wanted: Vec<_> = wanted.into_iter().collect();
         for gone in models
@@ -157,42 +160,42 @@ impl Gateway {
     }
 
     pub fn has_key(&self, key: &SavedKey) -> bool {
-        lock(&self.people).with_key(&key.digest).is_some()
+        lock(&self.users).with_key(&key.digest).is_some()
     }
 
     /// Lets a key in. Returns the server of its person's batches, which is to be put to work.
     pub fn add_key(self: &Arc<Self>, key: SavedKey, batches: Arc<BatchStore>) -> BatchServer {
-        let person = lock(&self.people).add(key, batches);
+        let person = lock(&self.users).add(key, batches);
         self.queue.set_sharing(true);
         BatchServer::new(self.clone(), person)
     }
 
     /// Ends all that any other personal key is doing. Returns the names of those who had one.
     pub fn keep_only_keys(&self, keys: &[SavedKey]) -> Vec<String> {
-        let mut people = lock(&self.people);
-        let removed = people.keep_only(keys);
-        self.queue.set_sharing(people.has_holders());
+        let mut users = lock(&self.users);
+        let removed = users.keep_only(keys);
+        self.queue.set_sharing(users.has_holders());
         removed
     }
 
     /// The owner's first, and last those that have been removed.
     pub fn keys(&self) -> Vec<KeyStatus> {
-        let with_pressure = |person: &Arc<Person>| {
+        let with_pressure = |person: &Arc<User>| {
             let mut status = person.status();
             (status.counts.queued, status.counts.in_flight) = self.queue.pressure_from(person.id);
             status
         };
-        let people = lock(&self.people);
-        people
+        let users = lock(&self.users);
+        users
             .all()
             .map(with_pressure)
-            .chain(people.former())
+            .chain(users.former())
             .collect()
     }
 
     /// Whether engines are to keep each person's cached prompts from the others.
     fn separates_caches(&self) -> bool {
-        !self.shares_cache && lock(&self.people).has_had_holders()
+        !self.shares_cache && lock(&self.users).has_had_holders()
     }
 
     pub fn take_warnings(&self) -> BTreeSet<String> {

@@ -1,7 +1,7 @@
 //! Having the engine obey every field of a request, or else refusing the request in words that say what to do.
 
 use super::Gateway;
-use super::call::{Call, TranslationTarget};
+use super::call::{EngineCall, TranslationTarget};
 use super::failures::broken;
 use super::queue::Replica;
 use super::sse::Dialect;
@@ -14,13 +14,13 @@ use crate::types::status::Task;
 
 /// What remains to be done beside sending the request.
 #[derive(Default)]
-pub(super) struct Plan {
+pub(super) struct RequestPlan {
     pub is_split: bool,
     pub needs_prompt_tokens: bool,
 }
 
 /// Refuses to have a model do what it is not made for. Engines would fail, or answer with nonsense.
-pub(super) fn check_task(call: &Call) -> Result<(), ApiError> {
+pub(super) fn check_task(call: &EngineCall) -> Result<(), ApiError> {
     if Api::at(call.route()).is_some_and(Api::embeds) {
         return check_embeds(call);
     }
@@ -45,7 +45,7 @@ pub(super) fn check_task(call: &Call) -> Result<(), ApiError> {
     .of_field("model"))
 }
 
-fn check_embeds(call: &Call) -> Result<(), ApiError> {
+fn check_embeds(call: &EngineCall) -> Result<(), ApiError> {
     if call.model.embeds() != Some(false) {
         return Ok(());
     }
@@ -58,7 +58,7 @@ fn check_embeds(call: &Call) -> Result<(), ApiError> {
 }
 
 /// Refuses, before it waits for a GPU, what is already known to be in vain.
-pub(super) fn check_early(gateway: &Gateway, call: &Call) -> Result<(), ApiError> {
+pub(super) fn check_early(gateway: &Gateway, call: &EngineCall) -> Result<(), ApiError> {
     let facts = call.model.facts();
     let Some(engine) = facts.engine.filter(|_| !gateway.is_lenient) else {
         return Ok(());
@@ -71,20 +71,20 @@ pub(super) fn check_early(gateway: &Gateway, call: &Call) -> Result<(), ApiError
 /// keeps its bytes.
 pub(super) fn prepare(
     gateway: &Gateway,
-    call: &mut Call,
+    call: &mut EngineCall,
     replica: &Replica,
-) -> Result<Plan, ApiError> {
+) -> Result<RequestPlan, ApiError> {
     let target = replica.engine.zip(replica.serving.abilities);
     if call.translated_for == Some(target) {
-        return Ok(Plan::default());
+        return Ok(RequestPlan::default());
     }
     call.undo_translation();
     check_task(call)?;
     call.translated_for = Some(target);
     let Some(mut request) = translate(gateway, call, target)? else {
-        return Ok(Plan::default());
+        return Ok(RequestPlan::default());
     };
-    let plan = Plan {
+    let plan = RequestPlan {
         is_split: request.repairs.is_split,
         needs_prompt_tokens: !request.repairs.stops.is_empty(),
     };
@@ -106,7 +106,7 @@ pub(super) fn prepare(
 /// For a stream whose client has had the response's head. Its events must go on being read in the same way.
 pub(super) fn prepare_again(
     gateway: &Gateway,
-    call: &mut Call,
+    call: &mut EngineCall,
     replica: &Replica,
 ) -> Result<(), ApiError> {
     let (dialect, filter) = (call.dialect, call.filter.take());
@@ -128,7 +128,7 @@ pub(super) fn prepare_again(
 /// `None` for a request in no API that llmjob knows.
 fn translate(
     gateway: &Gateway,
-    call: &Call,
+    call: &EngineCall,
     target: TranslationTarget,
 ) -> Result<Option<Request>, ApiError> {
     let api = Api::at(call.route()).filter(|_| call.method == http::Method::POST);
@@ -263,9 +263,9 @@ mod tests {
 
     use super::*;
     use crate::batch::BatchStore;
-    use crate::gateway::parse::Parsed;
+    use crate::gateway::parse::ParsedRequest;
     use crate::gateway::queue::{Class, ReplicaKey};
-    use crate::gateway::request_log::Entry;
+    use crate::gateway::request_log::LogEntry;
     use crate::link::Link;
     use crate::os::log_writer::LogWriter;
     use crate::types::{JobId, ModelId, ReplicaId, Serving};
@@ -301,7 +301,7 @@ mod tests {
             Default::default(),
             LogWriter::start(|_| {}),
         );
-        let model = crate::batch::Model {
+        let model = crate::batch::BatchModel {
             name: "m".into(),
             source: "m".into(),
             adapters: Vec::new(),
@@ -310,8 +310,8 @@ mod tests {
 
         let (path, headers) = ("/api/chat", HeaderMap::new());
         let body = json!({ "messages": [{ "role": "user", "content": "Hi" }], "options": { "num_predict": 5 } });
-        let owner = lock(&gateway.people).owner.clone();
-        let parsed = Parsed::of(
+        let owner = lock(&gateway.users).owner.clone();
+        let parsed = ParsedRequest::of(
             &gateway,
             owner,
             &Method::POST,
@@ -320,8 +320,8 @@ mod tests {
             body.to_string().into(),
             Class::Client,
         );
-        let entry = Entry::begin(&gateway, &Method::POST, path, None);
-        let mut call = Call::new(
+        let entry = LogEntry::begin(&gateway, &Method::POST, path, None);
+        let mut call = EngineCall::new(
             Method::POST,
             path,
             headers.clone(),

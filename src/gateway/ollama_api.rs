@@ -10,7 +10,7 @@ use http::{Method, StatusCode};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::call::{self, Call};
+use super::call::{self, EngineCall};
 use super::{Gateway, ServedModel};
 use crate::engine::Weights;
 use crate::openai::ApiError;
@@ -51,7 +51,7 @@ pub(super) async fn with_own_errors(response: Response) -> Response {
 }
 
 /// A request with nothing to say loads or unloads its model.
-pub(super) fn answer_if_only_loading(call: &Call) -> Option<Result<Response, ApiError>> {
+pub(super) fn answer_if_only_loading(call: &EngineCall) -> Option<Result<Response, ApiError>> {
     let (input, output, nothing) = match Api::at(call.route())? {
         Api::OllamaChat => (
             "messages",

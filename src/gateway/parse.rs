@@ -7,9 +7,9 @@ use http::{HeaderMap, Method};
 
 use super::affinity::Prefixes;
 use super::meter::ServedModel;
-use super::people::Person;
 use super::queue::{Class, Want};
 use super::sse::Dialect;
+use super::users::User;
 use super::{Gateway, limits, permissions};
 use crate::openai::{self, ApiError, Fields};
 use crate::types::ModelId;
@@ -28,7 +28,7 @@ const QUESTIONS: [&str; 7] = [
 ];
 
 /// A request's body, and what it asks of the queue.
-pub(super) struct Parsed {
+pub(super) struct ParsedRequest {
     pub body: Bytes,
     pub fields: Fields,
     pub dialect: Dialect,
@@ -36,10 +36,10 @@ pub(super) struct Parsed {
     pub want: Want,
 }
 
-impl Parsed {
+impl ParsedRequest {
     pub async fn of(
         gateway: &Gateway,
-        person: Arc<Person>,
+        person: Arc<User>,
         method: &Method,
         path: &str,
         headers: &HeaderMap,
@@ -93,7 +93,7 @@ impl Parsed {
 pub(super) fn prefixes_of(
     gateway: &Gateway,
     model: ModelId,
-    person: &Person,
+    person: &User,
     fields: &Fields,
 ) -> Prefixes {
     let prompt = ["messages", "prompt", "input"]

@@ -3,7 +3,7 @@
 
 use http::{Method, StatusCode};
 
-use super::people::Person;
+use super::users::User;
 
 use crate::openai::ApiError;
 
@@ -64,7 +64,7 @@ fn is_own_or_public(method: &Method, route: &str) -> bool {
     }
 }
 
-fn refusal(person: &Person, method: &Method, route: &str) -> ApiError {
+fn refusal(person: &User, method: &Method, route: &str) -> ApiError {
     let message = format!(
         "{method} {route:.100} is for the endpoint's owner: the key of {} may ask for answers, and see its own files, batches and /v1/usage",
         person.name
@@ -73,7 +73,7 @@ fn refusal(person: &Person, method: &Method, route: &str) -> ApiError {
 }
 
 /// For a request as it arrives.
-pub(super) fn check(person: &Person, method: &Method, route: &str) -> Result<(), ApiError> {
+pub(super) fn check(person: &User, method: &Method, route: &str) -> Result<(), ApiError> {
     if person.is_owner()
         || (matches!(*method, Method::GET | Method::HEAD) && READABLE.contains(&route))
         || is_own_or_public(method, route)
@@ -85,7 +85,7 @@ pub(super) fn check(person: &Person, method: &Method, route: &str) -> Result<(),
 
 /// For whatever is about to be sent to an engine, a line of a batch too.
 pub(super) fn check_for_engine(
-    person: &Person,
+    person: &User,
     method: &Method,
     route: &str,
 ) -> Result<(), ApiError> {

@@ -9,18 +9,18 @@ use http::header::{self, HeaderMap, HeaderValue};
 use http::{Method, Request};
 
 use super::answer::Performed;
-use super::call::{Call, passed_on};
-use super::parse::Parsed;
-use super::people::Person;
+use super::call::{EngineCall, passed_on};
+use super::parse::ParsedRequest;
 use super::queue::Class;
-use super::request_log::Entry;
+use super::request_log::LogEntry;
+use super::users::User;
 use super::{BACKGROUND_HEADER, Gateway, answer, hold, ollama_api, origin, split, translated};
 use crate::openai::ApiError;
 
 /// Answers a client's request.
 pub(super) async fn for_client(
     gateway: Arc<Gateway>,
-    person: Arc<Person>,
+    person: Arc<User>,
     request: Request<Body>,
 ) -> Response {
     let (mut head, body) = request.into_parts();
@@ -30,12 +30,12 @@ pub(super) async fn for_client(
     } else {
         Class::Client
     };
-    let entry = Entry::begin(&gateway, &head.method, path, Some(&person));
+    let entry = LogEntry::begin(&gateway, &head.method, path, Some(&person));
     let encoding = head.headers.remove(header::CONTENT_ENCODING);
     let read = async {
         gateway.queue.check_open()?;
         let (body, memory) = gateway.bodies.read_encoded(body, encoding).await?;
-        let parsed = Parsed::of(
+        let parsed = ParsedRequest::of(
             &gateway,
             person,
             &head.method,
@@ -51,7 +51,7 @@ pub(super) async fn for_client(
         Ok(read) => read,
         Err(refusal) => return refuse(entry, refusal),
     };
-    let mut call = Call::new(head.method, path, passed_on(head.headers), parsed, entry);
+    let mut call = EngineCall::new(head.method, path, passed_on(head.headers), parsed, entry);
     call.memory.push(memory);
     if call.wants_stream() {
         hold::stream(call.dialect, Box::pin(respond(gateway, call))).await
@@ -63,16 +63,16 @@ pub(super) async fn for_client(
 /// Answers one line of a batch.
 pub(super) async fn for_batch(
     gateway: Arc<Gateway>,
-    person: Arc<Person>,
+    person: Arc<User>,
     path: &str,
     body: Bytes,
 ) -> Response {
-    let entry = Entry::begin(&gateway, &Method::POST, path, Some(&person));
+    let entry = LogEntry::begin(&gateway, &Method::POST, path, Some(&person));
     let headers = HeaderMap::from_iter([(
         header::CONTENT_TYPE,
         HeaderValue::from_static("application/json"),
     )]);
-    match Parsed::of(
+    match ParsedRequest::of(
         &gateway,
         person,
         &Method::POST,
@@ -86,7 +86,7 @@ pub(super) async fn for_batch(
         Ok(parsed) => {
             respond(
                 gateway,
-                Call::new(Method::POST, path, headers, parsed, entry),
+                EngineCall::new(Method::POST, path, headers, parsed, entry),
             )
             .await
         }
@@ -94,12 +94,12 @@ pub(super) async fn for_batch(
     }
 }
 
-fn refuse(mut entry: Entry, refusal: ApiError) -> Response {
+fn refuse(mut entry: LogEntry, refusal: ApiError) -> Response {
     entry.fail(&refusal);
     refusal.into_response()
 }
 
-async fn respond(gateway: Arc<Gateway>, mut call: Call) -> Response {
+async fn respond(gateway: Arc<Gateway>, mut call: EngineCall) -> Response {
     call.count(|counters| &counters.requests, 1);
     if let Some(answer) = ollama_api::answer_if_only_loading(&call) {
         return call.conclude(answer);

@@ -5,9 +5,9 @@ use http_body_util::BodyExt;
 use serde_json::{Value, json};
 
 use super::additions::{asks_for_usage, can_continue};
-use super::call::{Attempt, Call};
+use super::call::{Attempt, EngineCall};
 use super::failures::{Failure, broken};
-use super::meter::Usage;
+use super::meter::TokenUsage;
 use super::queue::Replica;
 use super::splice::Splice;
 use super::sse::Dialect;
@@ -26,7 +26,10 @@ pub(super) enum Resumed {
 }
 
 /// For a stream that broke before its first event.
-pub(super) async fn start_again(gateway: &Gateway, call: &mut Call) -> Result<Attempt, ApiError> {
+pub(super) async fn start_again(
+    gateway: &Gateway,
+    call: &mut EngineCall,
+) -> Result<Attempt, ApiError> {
     loop {
         let slot = call.acquire(gateway).await?;
         obey::prepare_again(gateway, call, &slot.replica)?;
@@ -40,7 +43,7 @@ pub(super) async fn start_again(gateway: &Gateway, call: &mut Call) -> Result<At
 /// `sent` is the events that the client has had.
 pub(super) async fn resume(
     gateway: &Gateway,
-    call: &mut Call,
+    call: &mut EngineCall,
     sent: &[u8],
 ) -> Result<Resumed, ApiError> {
     call.memory.truncate(1);
@@ -95,12 +98,12 @@ struct Continuation {
     /// `None` if the request's limit of tokens has been reached.
     fields: Option<Fields>,
     /// The tokens of the prompt, and of the text so far.
-    before: Usage,
+    before: TokenUsage,
 }
 
 /// The request that carries on from `text`, or `None` if this engine will not have it.
 async fn continuation(
-    call: &Call,
+    call: &EngineCall,
     replica: &Replica,
     text: &str,
 ) -> Result<Option<Continuation>, Failure> {
@@ -108,7 +111,7 @@ async fn continuation(
     if text.is_empty() {
         return Ok(Some(Continuation {
             fields: Some(fields),
-            before: Usage::default(),
+            before: TokenUsage::default(),
         }));
     }
     if call.dialect == Dialect::Chat {
@@ -130,7 +133,7 @@ async fn continuation(
     ) else {
         return Ok(None);
     };
-    let before = Usage {
+    let before = TokenUsage {
         tokens_in: original,
         tokens_out: extended.saturating_sub(original),
     };
@@ -156,7 +159,7 @@ async fn continuation(
 }
 
 pub(super) async fn prompt_tokens(
-    call: &Call,
+    call: &EngineCall,
     replica: &Replica,
     fields: &Fields,
 ) -> Result<Option<u64>, Failure> {
@@ -171,7 +174,7 @@ pub(super) async fn prompt_tokens(
         .into_body()
         .collect()
         .await;
-    let mut usage = Usage::default();
+    let mut usage = TokenUsage::default();
     usage.note(
         &reply
             .map_err(|error| Failure::Broken(broken(error)))?

@@ -12,9 +12,9 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::Gateway;
-use super::meter::Usage;
-use super::people::Person;
+use super::meter::TokenUsage;
 use super::queue::ReplicaKey;
+use super::users::User;
 use crate::openai::ApiError;
 use crate::os::log_writer::LogWriter;
 
@@ -23,16 +23,16 @@ const MAX_PATH_LENGTH: usize = 100;
 const POLLED: [&str; 3] = ["/health", "/metrics", "/dashboard.json"];
 
 /// What is known of one request. It is written when it is dropped, so a client that leaves is logged too.
-pub(super) struct Entry {
+pub(super) struct LogEntry {
     log: LogWriter,
     arrived_at: Instant,
     route: String,
-    person: Option<Arc<Person>>,
+    person: Option<Arc<User>>,
     pub model: Option<String>,
     pub status: Option<StatusCode>,
     /// The code of the gateway's own error. A stream can have one after its status of 200.
     pub error: Option<&'static str>,
-    pub usage: Usage,
+    pub usage: TokenUsage,
     /// In the gateway's queue, over all its tries.
     pub waited: Duration,
     /// The last that it was sent to.
@@ -43,12 +43,12 @@ pub(super) struct Entry {
     pub is_finished: bool,
 }
 
-impl Entry {
+impl LogEntry {
     pub fn begin(
         gateway: &Gateway,
         method: &Method,
         path: &str,
-        person: Option<&Arc<Person>>,
+        person: Option<&Arc<User>>,
     ) -> Self {
         let shown = path
             .chars()
@@ -65,7 +65,7 @@ impl Entry {
             model: None,
             status: None,
             error: None,
-            usage: Usage::default(),
+            usage: TokenUsage::default(),
             waited: Duration::ZERO,
             replica: None,
             retries: 0,
@@ -115,7 +115,7 @@ impl Entry {
         }
         write!(line, " took={}ms", self.arrived_at.elapsed().as_millis())?;
         if self.model.is_some() {
-            let Usage {
+            let TokenUsage {
                 tokens_in,
                 tokens_out,
             } = self.usage;
@@ -141,7 +141,7 @@ impl Entry {
     }
 }
 
-impl Drop for Entry {
+impl Drop for LogEntry {
     fn drop(&mut self) {
         self.log.add(self.line().unwrap_or_default());
     }
@@ -156,7 +156,7 @@ pub(super) async fn note(
     if POLLED.contains(&request.uri().path()) {
         return next.run(request).await;
     }
-    let mut entry = Entry::begin(
+    let mut entry = LogEntry::begin(
         &gateway,
         request.method(),
         request.uri().path(),

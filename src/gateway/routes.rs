@@ -9,15 +9,15 @@ use axum::{Extension, Json, Router};
 use http::Uri;
 use serde_json::{Value, json};
 
-use super::people::Person;
 use super::permissions::BESIDE_V1;
+use super::users::User;
 use super::{Gateway, ServedModel, access, dashboard, metrics, ollama_api, receive, request_log};
 use crate::batch;
 use crate::openai::ApiError;
 use crate::types::status::KeyStatus;
 
-type Shared = State<Arc<Gateway>>;
-type Asker = Extension<Arc<Person>>;
+type SharedGateway = State<Arc<Gateway>>;
+type Asker = Extension<Arc<User>>;
 type RouteResult<T = Response> = Result<T, ApiError>;
 
 /// The first parts of the routes under `/v1`.
@@ -110,17 +110,21 @@ async fn with_own_batches(Extension(person): Asker, mut request: Request) -> Req
     request
 }
 
-async fn pass_on(State(gateway): Shared, Extension(person): Asker, request: Request) -> Response {
+async fn pass_on(
+    State(gateway): SharedGateway,
+    Extension(person): Asker,
+    request: Request,
+) -> Response {
     receive::for_client(gateway, person, request).await
 }
 
-fn keys_seen_by(gateway: &Gateway, person: &Person) -> Vec<KeyStatus> {
+fn keys_seen_by(gateway: &Gateway, person: &User) -> Vec<KeyStatus> {
     let mut keys = gateway.keys();
     keys.retain(|key| person.is_owner() || key.name == person.name);
     keys
 }
 
-async fn usage(State(gateway): Shared, Extension(person): Asker) -> Json<Value> {
+async fn usage(State(gateway): SharedGateway, Extension(person): Asker) -> Json<Value> {
     Json(json!({ "object": "list", "data": keys_seen_by(&gateway, &person) }))
 }
 
@@ -131,7 +135,7 @@ async fn page() -> impl IntoResponse {
     )
 }
 
-async fn page_data(State(gateway): Shared, Extension(person): Asker) -> Json<Value> {
+async fn page_data(State(gateway): SharedGateway, Extension(person): Asker) -> Json<Value> {
     let mut status = gateway.status.borrow().clone();
     status.keys = keys_seen_by(&gateway, &person);
     for model in gateway.models() {
@@ -152,14 +156,14 @@ async fn page_data(State(gateway): Shared, Extension(person): Asker) -> Json<Val
     Json(data)
 }
 
-async fn prometheus(State(gateway): Shared) -> impl IntoResponse {
+async fn prometheus(State(gateway): SharedGateway) -> impl IntoResponse {
     (
         [(http::header::CONTENT_TYPE, metrics::CONTENT_TYPE)],
         metrics::render(&gateway),
     )
 }
 
-async fn health(State(gateway): Shared) -> RouteResult<Json<Value>> {
+async fn health(State(gateway): SharedGateway) -> RouteResult<Json<Value>> {
     for model in gateway.models() {
         gateway.queue.any(model.id)?;
     }
@@ -175,7 +179,7 @@ fn describe(gateway: &Gateway, model: &ServedModel, name: &str) -> Value {
     })
 }
 
-async fn models(State(gateway): Shared) -> Json<Value> {
+async fn models(State(gateway): SharedGateway) -> Json<Value> {
     let models = gateway.models();
     let listed: Vec<_> = models
         .iter()
@@ -184,7 +188,10 @@ async fn models(State(gateway): Shared) -> Json<Value> {
     Json(json!({ "object": "list", "data": listed }))
 }
 
-async fn model(State(gateway): Shared, Path(name): Path<String>) -> RouteResult<Json<Value>> {
+async fn model(
+    State(gateway): SharedGateway,
+    Path(name): Path<String>,
+) -> RouteResult<Json<Value>> {
     let model = gateway.model(Some(&name))?;
     Ok(Json(describe(
         &gateway,

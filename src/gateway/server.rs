@@ -15,7 +15,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::access::Peer;
+use super::access::ClientConnection;
 use super::limits::{self, ConnectionLimit};
 use super::listener::Listener;
 use super::{Gateway, routes};
@@ -30,7 +30,7 @@ const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
 /// The first byte of every TLS connection.
 const TLS_HANDSHAKE: u8 = 0x16;
 
-pub(crate) struct Port {
+pub(crate) struct ServedPort {
     pub listener: Listener,
     pub protocol: Protocol,
 }
@@ -45,20 +45,24 @@ pub(crate) enum Protocol {
 }
 
 #[derive(Clone)]
-struct Server {
+struct HttpServer {
     router: TowerToHyperService<Router>,
     closing: CancellationToken,
 }
 
 /// Returns once `closing` is cancelled and the last answers have gone out.
-pub(crate) async fn serve(gateway: Arc<Gateway>, ports: Vec<Port>, closing: CancellationToken) {
+pub(crate) async fn serve(
+    gateway: Arc<Gateway>,
+    ports: Vec<ServedPort>,
+    closing: CancellationToken,
+) {
     let limit = ConnectionLimit::new(crate::os::spare_descriptors());
     let connections = TaskTracker::new();
-    let server = Server {
+    let server = HttpServer {
         router: TowerToHyperService::new(routes::router(gateway.clone())),
         closing: closing.clone(),
     };
-    let accept = async |Port { listener, protocol }| {
+    let accept = async |ServedPort { listener, protocol }| {
         // Off loopback the owner keeps the last of the limit, but needs the key like anyone.
         let is_private = listener.address.ip().is_loopback();
         let handle = |stream, is_owner| {
@@ -81,7 +85,7 @@ pub(crate) async fn serve(gateway: Arc<Gateway>, ports: Vec<Port>, closing: Canc
     timeout(CLOSING_TIMEOUT, connections.wait()).await.ok();
 }
 
-impl Server {
+impl HttpServer {
     async fn open(self, stream: TcpStream, protocol: Protocol, is_owner: bool) -> io::Result<()> {
         // The others are boxed, or each plain connection would take as much memory as they do.
         match protocol {
@@ -125,7 +129,7 @@ impl Server {
     async fn answer(self, stream: impl Io + 'static, is_owner: bool) {
         let Self { router, closing } = self;
         let cut = CancellationToken::new();
-        let peer = Peer {
+        let peer = ClientConnection {
             is_owner,
             cut: cut.clone(),
         };

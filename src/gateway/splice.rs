@@ -9,21 +9,21 @@ use bytes::Bytes;
 use serde_json::{Map, Value, json};
 
 use super::failures::broken;
-use super::meter::Usage;
+use super::meter::TokenUsage;
 use super::sse::{self, Dialect, Splitter};
 use crate::openai::ApiError;
 
 /// A choice's index, and a path within it.
-type Channel = (u64, String);
+type TextChannel = (u64, String);
 
 #[derive(Debug, Default)]
 pub(super) struct Splice {
     /// What names the answer: its id, time, model and kind.
     identity: Map<String, Value>,
     /// What the client has of each text, and the new stream has yet to repeat.
-    owed: BTreeMap<Channel, String>,
+    owed: BTreeMap<TextChannel, String>,
     /// Choices, and tool calls, whose opening event the client has.
-    opened: BTreeSet<Channel>,
+    opened: BTreeSet<TextChannel>,
     finished: BTreeSet<u64>,
     /// For a continuation: the tokens of the answer that the new request counts as prompt.
     carried: Option<u64>,
@@ -166,7 +166,7 @@ impl Splice {
                 let count = |name: &str| usage[name].as_u64().unwrap_or(0);
                 let tokens_in = count("prompt_tokens").saturating_sub(carried);
                 let tokens_out = count("completion_tokens").saturating_add(carried);
-                *usage = usage_json(Usage {
+                *usage = usage_json(TokenUsage {
                     tokens_in,
                     tokens_out,
                 });
@@ -229,7 +229,7 @@ impl Splice {
     }
 
     /// The end of an answer that has reached its limit of tokens.
-    pub fn closing_events(&self, dialect: Dialect, usage: Option<Usage>) -> Bytes {
+    pub fn closing_events(&self, dialect: Dialect, usage: Option<TokenUsage>) -> Bytes {
         let event = |more: Value| {
             sse::event(
                 &self
@@ -260,10 +260,10 @@ impl Splice {
 }
 
 fn usage_json(
-    Usage {
+    TokenUsage {
         tokens_in,
         tokens_out,
-    }: Usage,
+    }: TokenUsage,
 ) -> Value {
     json!({ "prompt_tokens": tokens_in, "completion_tokens": tokens_out, "total_tokens": tokens_in.saturating_add(tokens_out) })
 }
@@ -402,7 +402,7 @@ mod tests {
             ],
             |text| {
                 let event = text.as_bytes();
-                Usage::default().note(event);
+                TokenUsage::default().note(event);
                 let finishes =
                     [Dialect::Chat, Dialect::Ollama].map(|dialect| dialect.finishes(event));
                 (

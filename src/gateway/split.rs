@@ -13,7 +13,7 @@ use http::header::CONTENT_TYPE;
 use serde_json::{Value, json};
 
 use super::answer::Performed;
-use super::call::{Call, error_of, json_of};
+use super::call::{EngineCall, error_of, json_of};
 use super::events::Events;
 use super::{Gateway, additions, answer, hold, sse};
 use crate::openai::{ApiError, Fields};
@@ -23,7 +23,7 @@ const MAX_PARTS: usize = 4096;
 
 struct Whole {
     gateway: Arc<Gateway>,
-    call: Call,
+    call: EngineCall,
     prompts: Vec<Value>,
     /// For each prompt.
     choices: usize,
@@ -39,7 +39,7 @@ struct Joiner {
     latest: Value,
 }
 
-pub(super) async fn answer(gateway: Arc<Gateway>, mut call: Call) -> Response {
+pub(super) async fn answer(gateway: Arc<Gateway>, mut call: EngineCall) -> Response {
     let prompts = shared::listed_prompts(&call.fields).unwrap_or_default();
     let choices = call
         .fields

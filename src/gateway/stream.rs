@@ -9,7 +9,7 @@ use http_body_util::BodyExt;
 use memchr::memmem;
 use serde::de::IgnoredAny;
 
-use super::call::{Attempt, Call};
+use super::call::{Attempt, EngineCall};
 use super::failures::{Failure, broken};
 use super::queue::Slot;
 use super::recover::{self, Resumed};
@@ -24,13 +24,13 @@ const MAX_EVENT_BYTES: usize = 64 << 20;
 /// An answer longer than this is not kept, and so cannot be recovered. It is about 150,000 tokens.
 const MAX_KEPT: usize = 32 << 20;
 
-struct Follower {
+struct StreamFollower {
     gateway: Arc<Gateway>,
-    call: Call,
+    call: EngineCall,
     /// `None` once the stream is over, well or badly.
     source: Option<Upstream>,
     /// What the client has been sent, unless there is no recovering it.
-    sent: Option<Transcript>,
+    sent: Option<StreamTranscript>,
     sent_any: bool,
     answers_left: usize,
     awaits_usage: bool,
@@ -42,13 +42,13 @@ struct Follower {
 
 /// Packed, it takes about a twentieth of its length.
 #[derive(Default)]
-struct Transcript {
+struct StreamTranscript {
     packer: Packer,
     packed: Vec<u8>,
     length: usize,
 }
 
-impl Transcript {
+impl StreamTranscript {
     fn add(&mut self, events: &[u8]) {
         self.packer.pack(events, &mut self.packed);
         self.length += events.len();
@@ -64,7 +64,7 @@ struct Upstream {
 }
 
 /// How many answers a request asks for. A prompt can be a list of prompts, or one list of tokens.
-fn answers_to(call: &Call) -> usize {
+fn answers_to(call: &EngineCall) -> usize {
     if !call.dialect.has_choices() {
         return 1;
     }
@@ -87,20 +87,20 @@ fn answers_to(call: &Call) -> usize {
 /// The body holds the slot, so a client that leaves frees it, and the engine is told.
 pub(super) fn follow(
     gateway: Arc<Gateway>,
-    call: Call,
+    call: EngineCall,
     slot: Slot,
     body: Unpacked,
     is_framed: bool,
 ) -> Body {
     let choices = call.dialect.has_choices();
-    let follower = Follower {
+    let follower = StreamFollower {
         source: Some(Upstream {
             slot,
             body,
             splitter: Splitter::default(),
             splice: None,
         }),
-        sent: (gateway.recover && choices).then(Transcript::default),
+        sent: (gateway.recover && choices).then(StreamTranscript::default),
         sent_any: false,
         answers_left: answers_to(&call),
         awaits_usage: choices && !call.added_usage && additions::asks_for_usage(&call.fields),
@@ -118,13 +118,13 @@ pub(super) fn follow(
     ))
 }
 
-impl Follower {
+impl StreamFollower {
     async fn next(&mut self) -> Option<Bytes> {
         loop {
             let failure = match self.break_pending.take() {
                 Some(failure) => failure,
                 None => match self.source.as_mut()?.body.frame().await {
-                    Some(Ok(frame)) => match self.take_in(frame.into_data().unwrap_or_default()) {
+                    Some(Ok(frame)) => match self.inspect(frame.into_data().unwrap_or_default()) {
                         bytes if bytes.is_empty() => continue,
                         bytes => return Some(bytes),
                     },
@@ -196,7 +196,7 @@ impl Follower {
     }
 
     /// The whole events that these bytes complete, as the client is to get them.
-    fn take_in(&mut self, bytes: Bytes) -> Bytes {
+    fn inspect(&mut self, bytes: Bytes) -> Bytes {
         let Some(mut source) = self.source.take() else {
             return Bytes::new();
         };

@@ -46,29 +46,29 @@ const LOST: &str = "the link to the job was lost";
 /// reading. An answer that is read whole needs a wide one, or it takes a round trip for each window.
 #[derive(Clone)]
 pub(crate) struct Link {
-    narrow: Connection,
-    wide: Arc<OnceLock<Connection>>,
+    narrow: Http2Connection,
+    wide: Arc<OnceLock<Http2Connection>>,
 }
 
 #[derive(Clone)]
-struct Connection {
+struct Http2Connection {
     sender: SendRequest<Full<Bytes>>,
     _task: Arc<AbortOnDropHandle<hyper::Result<()>>>,
 }
 
 /// How an answer will be read.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Reading {
+pub(crate) enum ReadMode {
     AsItComes,
     Whole,
 }
 
-impl Connection {
-    async fn open(stream: Stream, identity: &Identity, reading: Reading) -> Result<Self> {
+impl Http2Connection {
+    async fn open(stream: Stream, identity: &Identity, reading: ReadMode) -> Result<Self> {
         let secured = tokio::time::timeout(HANDSHAKE_TIMEOUT, identity.connect(stream)).await;
         let secured = secured.context("the agent does not answer")??;
         let mut builder = http2::client();
-        if reading == Reading::AsItComes {
+        if reading == ReadMode::AsItComes {
             builder.initial_stream_window_size(NARROW_WINDOW);
         }
         let (sender, task) = builder
@@ -85,7 +85,7 @@ impl Connection {
 impl Link {
     pub async fn open(stream: Stream, identity: &Identity) -> Result<Self> {
         Ok(Self {
-            narrow: Connection::open(stream, identity, Reading::AsItComes).await?,
+            narrow: Http2Connection::open(stream, identity, ReadMode::AsItComes).await?,
             wide: Arc::default(),
         })
     }
@@ -93,7 +93,7 @@ impl Link {
     /// Adds the connection for whole answers. Without it they go the same way as streams.
     pub async fn widen(&self, stream: Stream, identity: &Identity) -> Result<()> {
         self.wide
-            .set(Connection::open(stream, identity, Reading::Whole).await?)
+            .set(Http2Connection::open(stream, identity, ReadMode::Whole).await?)
             .ok();
         Ok(())
     }
@@ -105,12 +105,12 @@ impl Link {
     pub async fn send(
         &self,
         request: Request<Full<Bytes>>,
-        reading: Reading,
+        reading: ReadMode,
     ) -> Result<Response<Unpacked>> {
         let wide = self
             .wide
             .get()
-            .filter(|wide| reading == Reading::Whole && !wide.sender.is_closed());
+            .filter(|wide| reading == ReadMode::Whole && !wide.sender.is_closed());
         let mut sender = wide.unwrap_or(&self.narrow).sender.clone();
         let mut response = sender.send_request(request).await.context(LOST)?;
         let is_packed = response.headers_mut().remove(PACKED_HEADER).is_some();
@@ -145,7 +145,7 @@ impl Link {
         Ok(())
     }
 
-    /// Tells the agent which replicas to run. Its next report shows that it has heard.
+    /// Tells the agent which replicas to run. Its next report shows that it has them.
     pub async fn assign(&self, replicas: &ReplicaSet) -> Result<()> {
         let body = serde_json::to_vec(replicas).context("cannot encode the replicas")?;
         self.post(ASSIGN_PATH, body.into()).await?;
@@ -156,7 +156,7 @@ impl Link {
         let request = Request::post(format!("{ORIGIN}{path}"))
             .body(Full::new(body))
             .context(LOST)?;
-        let response = self.send(request, Reading::AsItComes).await?;
+        let response = self.send(request, ReadMode::AsItComes).await?;
         if !response.status().is_success() {
             return Err(Error::new(format!(
                 "the agent answered {} to {path}",
@@ -188,7 +188,7 @@ impl Link {
             let _far = far;
             connection.await
         });
-        let narrow = Connection {
+        let narrow = Http2Connection {
             sender,
             _task: Arc::new(AbortOnDropHandle::new(connection_task)),
         };

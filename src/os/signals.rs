@@ -4,7 +4,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::error::{Context, Result};
 
-/// Hears TERM, INT and HUP. From its creation on, none of them ends the process by itself.
+/// Receives TERM, INT and HUP. From its creation on, none of them ends the process by itself.
 #[derive(Debug)]
 pub struct Terminations {
     terminate: Signal,

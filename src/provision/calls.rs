@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::engine::install::{Build, Need, Program, Release, Search};
+use crate::engine::install::{Build, EngineProgram, Need, Search, UpstreamRelease};
 use crate::engine::{Engine, Version};
 use crate::gpu::Inventory;
 use crate::rpc;
@@ -42,12 +42,12 @@ rpc::service! {
     FinishPush(Reference) -> Stored;
     FindEngine(Need) -> Search;
     /// Gives what keeps the program from meeting the need.
-    Examine(Program, Need) -> Option<String>;
+    Examine(EngineProgram, Need) -> Option<String>;
     /// Finds a program by its name or its path.
     FindProgram(String) -> Option<PathBuf>;
     VersionAt(Engine, PathBuf) -> Option<Version>;
-    FetchArchives(Release) -> Vec<Blob>;
-    Install(Build, Vec<Blob>) -> Program;
+    FetchArchives(UpstreamRelease) -> Vec<Blob>;
+    Install(Build, Vec<Blob>) -> EngineProgram;
     ListModels(Vec<ModelUse>) -> Vec<Listing>;
     RemoveModel(Reference, Vec<ModelUse>) -> Removed;
     /// Also removes the models that have been unused for this long.

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{Provisioner, calls};
-use crate::engine::install::{Build, Lead, Need, Program, Recipe, Release, Search};
+use crate::engine::install::{Build, EngineProgram, Lead, Need, Recipe, Search, UpstreamRelease};
 use crate::engine::{self, Engine, Weights};
 use crate::error::{Error, Kind, Result};
 use crate::store::{self, Blob, Progress};
@@ -37,7 +37,7 @@ impl Provisioner<'_> {
     }
 
     /// The best engine that the target has, or that turns out to be installable there.
-    pub async fn engine(&mut self, need: &Need) -> Result<Program> {
+    pub async fn engine(&mut self, need: &Need) -> Result<EngineProgram> {
         let mut failures: Vec<Error> = Vec::new();
         for lead in self.leads(need).await? {
             if let Some(failure) = failures.last() {
@@ -63,7 +63,7 @@ impl Provisioner<'_> {
             .and_then(Error::hint)
             .map(|hint| format!("{hint}; or "))
             .unwrap_or_default();
-        let accounts: Vec<_> = failures
+        let reasons: Vec<_> = failures
             .iter()
             .map(|failure| format!("{failure:#}"))
             .collect();
@@ -72,11 +72,11 @@ impl Provisioner<'_> {
             engine::programs(&need.engines)
         ));
         Err(error
-            .because(accounts.join("\n"))
+            .because(reasons.join("\n"))
             .with_hint(remedy + &other_ways(need)))
     }
 
-    async fn install(&mut self, build: &Build, need: &Need) -> Result<Program> {
+    async fn install(&mut self, build: &Build, need: &Need) -> Result<EngineProgram> {
         let store = self.target.host.store.display();
         (self.report)(Progress::step(format!(
             "installing {} from {} into {store}",
@@ -87,7 +87,7 @@ impl Provisioner<'_> {
             Recipe::Release(release) => self.archives(release).await?,
             Recipe::Conda(_) | Recipe::Wheels(_) => Vec::new(),
         };
-        let program: Program = self.call(calls::Install(build.clone(), archives)).await?;
+        let program: EngineProgram = self.call(calls::Install(build.clone(), archives)).await?;
         match self
             .call(calls::Examine(program.clone(), need.clone()))
             .await?
@@ -98,7 +98,7 @@ impl Provisioner<'_> {
     }
 
     /// Puts them in the target's store, through this machine if need be.
-    async fn archives(&mut self, release: &Release) -> Result<Vec<Blob>> {
+    async fn archives(&mut self, release: &UpstreamRelease) -> Result<Vec<Blob>> {
         let offline = match self.call(calls::FetchArchives(release.clone())).await {
             Err(error) if error.kind() == Kind::Offline => error,
             archives => return archives,

@@ -38,10 +38,8 @@ fn check_name(person: &str) -> Result<()> {
 }
 
 /// Case tells nobody apart, since on some file systems it cannot.
-fn path_of(folder: &EndpointDir, person: &str) -> PathBuf {
-    folder
-        .keys()
-        .join(format!("{}.json", person.to_lowercase()))
+fn path_of(dir: &EndpointDir, person: &str) -> PathBuf {
+    dir.keys().join(format!("{}.json", person.to_lowercase()))
 }
 
 fn read_one(path: &Path) -> Result<Option<SavedKey>> {
@@ -51,9 +49,9 @@ fn read_one(path: &Path) -> Result<Option<SavedKey>> {
 }
 
 /// One that cannot be read gets a warning. A folder that cannot be listed is an error, and is not taken for empty.
-pub(crate) fn read_all(folder: &EndpointDir, tell: EventSink<'_>) -> Result<Vec<SavedKey>> {
-    let failed = format!("cannot list {}", folder.keys().display());
-    let entries = match std::fs::read_dir(folder.keys()) {
+pub(crate) fn read_all(dir: &EndpointDir, emit: EventSink<'_>) -> Result<Vec<SavedKey>> {
+    let failed = format!("cannot list {}", dir.keys().display());
+    let entries = match std::fs::read_dir(dir.keys()) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         entries => entries.context(&failed).hint(files::SPACE_HINT)?,
     };
@@ -66,7 +64,7 @@ pub(crate) fn read_all(folder: &EndpointDir, tell: EventSink<'_>) -> Result<Vec<
         };
         match read_one(&path) {
             Ok(key) => keys.extend(key),
-            Err(error) => tell(Event::Warning(format!(
+            Err(error) => emit(Event::Warning(format!(
                 "the key of {person} does not work: {error:#}; `llmjob keys rm` and `llmjob keys add` replace it"
             ))),
         }
@@ -77,9 +75,9 @@ pub(crate) fn read_all(folder: &EndpointDir, tell: EventSink<'_>) -> Result<Vec<
 
 /// The personal keys that open the endpoint, oldest first, each with the counts that `counted` has of it.
 pub(crate) fn list(
-    folder: &EndpointDir,
+    dir: &EndpointDir,
     counted: &[KeyStatus],
-    tell: EventSink<'_>,
+    emit: EventSink<'_>,
 ) -> Result<Vec<KeyStatus>> {
     let describe = |key: SavedKey| KeyStatus {
         counts: counted
@@ -92,15 +90,15 @@ pub(crate) fn list(
         max_in_flight: key.max_in_flight,
         removed: false,
     };
-    Ok(read_all(folder, tell)?.into_iter().map(describe).collect())
+    Ok(read_all(dir, emit)?.into_iter().map(describe).collect())
 }
 
 /// Returns the key, once it works.
 pub(crate) async fn add(
-    folder: &EndpointDir,
+    dir: &EndpointDir,
     person: &str,
     max_in_flight: Option<u32>,
-    tell: EventSink<'_>,
+    emit: EventSink<'_>,
 ) -> Result<String> {
     check_name(person)?;
     if max_in_flight == Some(0) {
@@ -116,22 +114,22 @@ pub(crate) async fn add(
         created_at: Timestamp::now(),
         max_in_flight,
     };
-    files::private_folder(&folder.keys())?;
-    let path = path_of(folder, person);
+    files::private_folder(&dir.keys())?;
+    let path = path_of(dir, person);
     if !files::create_json(&path, &key)? {
         let hint = format!(
             "it cannot be shown again: to replace it, first run `llmjob keys rm {person} --endpoint {}`",
-            folder.name()
+            dir.name()
         );
         return Err(Error::new(format!("{person} has a key already")).with_hint(hint));
     }
-    if let Err(error) = reload_in_supervisor(folder).await {
+    if let Err(error) = reload_in_supervisor(dir).await {
         std::fs::remove_file(path).ok();
         return Err(error);
     }
-    for model in folder.record()?.status.models {
+    for model in dir.record()?.status.models {
         if model.replicas > 0 && model.parallel.is_none() {
-            tell(Event::Warning(format!(
+            emit(Event::Warning(format!(
                 "llmjob does not know how many requests {} serves at once, so it cannot share them fairly: serve it with --parallel",
                 model.name
             )));
@@ -141,14 +139,14 @@ pub(crate) async fn add(
 }
 
 /// Returns once nothing is served under the key.
-pub(crate) async fn remove(folder: &EndpointDir, person: &str) -> Result<()> {
+pub(crate) async fn remove(dir: &EndpointDir, person: &str) -> Result<()> {
     check_name(person)?;
-    let path = path_of(folder, person);
+    let path = path_of(dir, person);
     match std::fs::remove_file(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             // Someone may have removed the file by hand, and the key must not outlast this command.
-            reload_in_supervisor(folder).await.ok();
-            let keys = read_all(folder, &drop)?;
+            reload_in_supervisor(dir).await.ok();
+            let keys = read_all(dir, &drop)?;
             return Err(
                 types::unknown("key", person, keys.iter().map(|key| key.person.as_str()))
                     .of_kind(Kind::Failed),
@@ -158,16 +156,16 @@ pub(crate) async fn remove(folder: &EndpointDir, person: &str) -> Result<()> {
             .context(format!("cannot remove {}", path.display()))
             .hint(files::SPACE_HINT)?,
     }
-    reload_in_supervisor(folder).await.map_err(|_| {
+    reload_in_supervisor(dir).await.map_err(|_| {
         Error::new("the key is removed, but the supervisor has not confirmed that").with_hint(
             "`llmjob status` shows whether it runs; it drops the key within 30 seconds of running",
         )
     })
 }
 
-async fn reload_in_supervisor(folder: &EndpointDir) -> Result<()> {
-    if folder.record()?.is_supervised() {
-        call_supervisor(folder, ReloadKeys()).await?;
+async fn reload_in_supervisor(dir: &EndpointDir) -> Result<()> {
+    if dir.record()?.is_supervised() {
+        call_supervisor(dir, ReloadKeys()).await?;
     }
     Ok(())
 }

@@ -33,7 +33,7 @@ pub(crate) struct Layout {
     /// Starts the name of each job, and of no other endpoint's.
     pub stem: String,
     pub pools: BTreeMap<PoolId, Pool>,
-    pub groups: BTreeMap<GroupId, Group>,
+    pub groups: BTreeMap<GroupId, ModelGroup>,
     pub chains: BTreeMap<ChainId, JobTemplate>,
     /// How many there have ever been, and so the ids of the next.
     pub groups_ever: u32,
@@ -62,7 +62,7 @@ pub(crate) struct Pool {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Group {
+pub(crate) struct ModelGroup {
     pub pool: PoolId,
     pub members: BTreeMap<ModelId, Member>,
     /// Whether it has the endpoint's resources, so that another model may join it.
@@ -153,7 +153,7 @@ impl Layout {
         format!("{}-{job}", self.stem)
     }
 
-    pub fn add_group(&mut self, group: Group) {
+    pub fn add_group(&mut self, group: ModelGroup) {
         self.groups.insert(GroupId(self.groups_ever), group);
         self.groups_ever += 1;
     }
@@ -166,7 +166,7 @@ impl Layout {
 
     /// For before any job has loaded.
     pub fn likely_load_time(&self) -> Duration {
-        let weights = |group: &Group| {
+        let weights = |group: &ModelGroup| {
             let shapes = group
                 .members
                 .values()
@@ -223,7 +223,7 @@ impl Layout {
     }
 }
 
-impl Group {
+impl ModelGroup {
     /// What one instance asks for on each node.
     pub fn memory(&self) -> Size {
         let needed: u64 = self

@@ -36,11 +36,11 @@ pub(crate) async fn release(
 }
 
 /// Removes what a job has left behind, and keeps the end of its output with the endpoint.
-pub(crate) async fn clean_up(folder: &EndpointDir, scheduler: &dyn Scheduler, job: &JobRef) {
+pub(crate) async fn clean_up(dir: &EndpointDir, scheduler: &dyn Scheduler, job: &JobRef) {
     let output = scheduler.clean_up(job).await.unwrap_or_default();
     let last_lines = crate::text::last_lines(&output, 10);
     if !last_lines.is_empty() {
-        folder.job_log().append(&format!("{last_lines}\n"));
+        dir.job_log().append(&format!("{last_lines}\n"));
     }
 }
 
@@ -56,9 +56,9 @@ pub(crate) async fn cancel_and_wait(
     let started = Instant::now();
     let mut live: Vec<_> = jobs.iter().collect();
     loop {
-        let mut trouble = None;
+        let mut fault = None;
         for job in &live {
-            trouble = scheduler.cancel(job).await.err().or(trouble);
+            fault = scheduler.cancel(job).await.err().or(fault);
         }
         tokio::time::sleep(MIN_PAUSE).await;
         let is_out_of_time = started.elapsed() > CANCEL_TIMEOUT;
@@ -78,15 +78,11 @@ pub(crate) async fn cancel_and_wait(
                     return Ok(observations);
                 }
             }
-            Err(error) => trouble = Some(error),
+            Err(error) => fault = Some(error),
         }
         if is_out_of_time {
             return Err(Error::new("cannot confirm that the jobs are gone")
-                .because(
-                    trouble
-                        .map(|error| format!("{error:#}"))
-                        .unwrap_or_default(),
-                )
+                .because(fault.map(|error| format!("{error:#}")).unwrap_or_default())
                 .with_hint("run `llmjob stop` again; left alone, they end after --linger"));
         }
         tokio::time::sleep((started.elapsed() / 4).max(poll)).await;

@@ -35,7 +35,7 @@ const STOPPING_TIMEOUT: Duration = Duration::from_secs(180);
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Stopping {
-    folder: EndpointDir,
+    dir: EndpointDir,
     /// `None` if neither it nor the state can be read.
     locator: Option<Locator>,
     /// Whether a supervisor has been asked to stop, and may be doing so.
@@ -64,22 +64,22 @@ enum Rival {
 
 impl Stopping {
     /// `None` if the endpoint has ended.
-    pub fn of(folder: EndpointDir) -> Option<Self> {
-        let locator = match folder.read() {
+    pub fn of(dir: EndpointDir) -> Option<Self> {
+        let locator = match dir.read() {
             Ok(None) => return None,
             Ok(Some(record)) if record.has_ended() => return None,
             Ok(Some(record)) => Some(Locator::of(&record)),
-            Err(_) => folder.locator(),
+            Err(_) => dir.locator(),
         };
         Some(Self {
-            folder,
+            dir,
             locator,
             was_asked: false,
         })
     }
 
     pub fn name(&self) -> String {
-        self.folder.name()
+        self.dir.name()
     }
 
     fn pools(&self) -> impl Iterator<Item = &PoolSpec> {
@@ -114,21 +114,21 @@ impl Stopping {
     }
 
     fn is_supervised(&self) -> bool {
-        match self.folder.read() {
+        match self.dir.read() {
             Ok(Some(record)) => record.is_supervised(),
-            _ => self.live_supervisor().is_some() || self.folder.is_leased(),
+            _ => self.live_supervisor().is_some() || self.dir.is_leased(),
         }
     }
 
     fn has_ended(&self) -> bool {
-        matches!(self.folder.read(), Ok(Some(record)) if record.has_ended())
+        matches!(self.dir.read(), Ok(Some(record)) if record.has_ended())
     }
 
     pub fn ask_supervisor(&mut self) {
         if !self.is_supervised() {
             return;
         }
-        self.was_asked = self.folder.request_stop().is_ok();
+        self.was_asked = self.dir.request_stop().is_ok();
         let Some(supervisor) = self.live_supervisor().cloned() else {
             return;
         };
@@ -141,7 +141,7 @@ impl Stopping {
             supervisor.terminate();
             self.was_asked = true;
         }
-        // One that was suspended with Ctrl-Z cannot hear.
+        // One that was suspended with Ctrl-Z could not answer.
         process::signal(supervisor.pid, Signal::CONT);
     }
 
@@ -150,7 +150,7 @@ impl Stopping {
         let pickup_timeout = pickup_timeout(self.supervisor());
         let stopping_timeout = STOPPING_TIMEOUT + self.poll() * 2;
         while self.was_asked && self.is_supervised() {
-            let timeout = if self.folder.has_stop_request() {
+            let timeout = if self.dir.has_stop_request() {
                 pickup_timeout
             } else {
                 stopping_timeout
@@ -168,7 +168,7 @@ impl Stopping {
             sleep(CHECK_EVERY / 5).await;
         }
         // A supervisor writes its state anew as it ends.
-        if let Ok(Some(record)) = self.folder.read() {
+        if let Ok(Some(record)) = self.dir.read() {
             self.locator = Some(Locator::of(&record));
         }
     }
@@ -189,21 +189,21 @@ impl Stopping {
         if self.is_supervised() {
             takeover.rival = Rival::OnRecord;
         } else if !self.has_ended() {
-            takeover._lock = self.folder.wait_for_lock().ok().flatten();
+            takeover._lock = self.dir.wait_for_lock().ok().flatten();
             // A supervisor that only stood still on another node must not go on. A full disk stops nothing.
-            match self.folder.take_lease() {
+            match self.dir.take_lease() {
                 Ok(Some(lease)) => {
                     let renewing = tokio::spawn(Arc::new(lease).keep_renewed());
                     takeover._renewing_lease = Some(AbortOnDropHandle::new(renewing));
                 }
                 Ok(None) => {
                     takeover.rival = Rival::HoldsLease;
-                    self.folder.request_stop().ok();
+                    self.dir.request_stop().ok();
                 }
                 Err(_) => {}
             }
         }
-        takeover.record = self.folder.read().ok().flatten();
+        takeover.record = self.dir.read().ok().flatten();
         if takeover.record.as_ref().is_some_and(Record::has_ended) {
             return Ok(None);
         }
@@ -224,7 +224,7 @@ impl Stopping {
         add_unrecorded(&mut jobs, scheduler, stem).await?;
         let observations = release::cancel_and_wait(scheduler, &jobs, self.poll()).await?;
         for job in &jobs {
-            release::clean_up(&self.folder, scheduler, job).await;
+            release::clean_up(&self.dir, scheduler, job).await;
         }
         Ok(ids.into_iter().zip(observations).collect())
     }
@@ -249,7 +249,7 @@ impl Stopping {
     }
 
     pub fn target_is_lost(&self) -> Error {
-        let damage = self.folder.read().err().map(|error| format!("{error:#}"));
+        let damage = self.dir.read().err().map(|error| format!("{error:#}"));
         Error::new("its files no longer say where its jobs are, and they may still run")
             .because(damage.unwrap_or_default())
             .with_hint(format!(
@@ -259,27 +259,27 @@ impl Stopping {
     }
 
     /// Records the end of an endpoint whose target was lost, now that the user has named it and its jobs are gone.
-    pub fn close_as_on(&self, target: &Target, tell: EventSink<'_>) {
+    pub fn close_as_on(&self, target: &Target, emit: EventSink<'_>) {
         self.close(
             Record::in_place_of_damaged(self.name(), target.clone()),
-            tell,
+            emit,
         );
     }
 
-    fn close(&self, mut record: Record, tell: EventSink<'_>) {
+    fn close(&self, mut record: Record, emit: EventSink<'_>) {
         record.supervisor = None;
         record.status.end_reason = Some(EndReason::Stopped);
         record.status.change(State::Ended, "it was stopped".into());
-        let saved = match self.folder.read() {
+        let saved = match self.dir.read() {
             Err(error) if error.kind() == Kind::TooNew => Err(error),
             Err(_) => self
-                .folder
+                .dir
                 .set_damaged_state_aside()
-                .and_then(|()| self.folder.save(&record)),
-            Ok(_) => self.folder.save(&record),
+                .and_then(|()| self.dir.save(&record)),
+            Ok(_) => self.dir.save(&record),
         };
         if let Err(error) = saved {
-            tell(Event::Warning(format!(
+            emit(Event::Warning(format!(
                 "the jobs are gone, but that cannot be recorded: {error:#}"
             )));
         }
@@ -291,13 +291,13 @@ impl Takeover<'_> {
     pub fn amend_record(&mut self, amend: impl FnOnce(&mut Record)) {
         if let (Rival::None, Some(record)) = (self.rival, &mut self.record) {
             amend(record);
-            self.stopping.folder.save(record).ok();
+            self.stopping.dir.save(record).ok();
         }
     }
 
     /// Returns the last observation of each job that is on record.
     pub async fn release_jobs(&self, prompter: &Prompter) -> Result<BTreeMap<JobId, Observation>> {
-        let log = ThreadLog::open(Some(self.stopping.folder.supervisor_log()));
+        let log = ThreadLog::open(Some(self.stopping.dir.supervisor_log()));
         info!(
             reason = "no supervisor has done so",
             "`llmjob stop` is releasing the jobs"
@@ -347,7 +347,7 @@ impl Takeover<'_> {
     }
 
     /// Records the end if that can be done, or waits for a supervisor to do so.
-    pub async fn finish(self, tell: EventSink<'_>) -> Result<()> {
+    pub async fn finish(self, emit: EventSink<'_>) -> Result<()> {
         if self.rival != Rival::None {
             return self
                 .stopping
@@ -355,8 +355,8 @@ impl Takeover<'_> {
                 .await;
         }
         match (self.record, self.stopping.pools().next()) {
-            (Some(record), _) => self.stopping.close(record, tell),
-            (None, Some(pool)) => self.stopping.close_as_on(&pool.target, tell),
+            (Some(record), _) => self.stopping.close(record, emit),
+            (None, Some(pool)) => self.stopping.close_as_on(&pool.target, emit),
             (None, None) => {}
         }
         Ok(())

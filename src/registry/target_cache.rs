@@ -26,12 +26,12 @@ pub(crate) struct TargetCache {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Document {
+struct TargetsFile {
     version: u32,
     targets: BTreeMap<String, TargetCache>,
 }
 
-fn read(home: &Home) -> Result<Document> {
+fn read(home: &Home) -> Result<TargetsFile> {
     Ok(files::read_versioned(&home.state.join(FILE), VERSION)?.unwrap_or_default())
 }
 
@@ -44,7 +44,7 @@ impl TargetCache {
     }
 
     pub fn update(home: &Home, target: &Target, change: impl FnOnce(&mut Self)) -> Result<()> {
-        let mut document = Document {
+        let mut document = TargetsFile {
             version: VERSION,
             ..read(home)?
         };

@@ -17,7 +17,7 @@ use crate::types::options::{Group, Options};
 
 /// What is known of a scheduler before any target is reached.
 #[async_trait]
-pub(crate) trait Definition: Sync {
+pub(crate) trait SchedulerDefinition: Sync {
     /// What `--on` takes to mean it as this machine has it.
     fn word(&self) -> &'static str;
 

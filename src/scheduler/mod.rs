@@ -14,7 +14,7 @@ mod sites;
 mod slurm;
 mod target;
 
-pub(crate) use self::definition::{Connection, Definition, ProfileKey, Scheduler};
+pub(crate) use self::definition::{Connection, ProfileKey, Scheduler, SchedulerDefinition};
 pub(crate) use self::job::{
     Cause, Grant, JOB_PREFIX, JobState, Observation, Submission, Submitted,
 };
@@ -25,9 +25,9 @@ pub(crate) use self::sites::KnownSite;
 pub(crate) use self::target::Target;
 
 /// Every scheduler.
-pub(crate) const SCHEDULERS: &[&dyn Definition] =
+pub(crate) const SCHEDULERS: &[&dyn SchedulerDefinition] =
     &[&local::Local, &slurm::Slurm, &kubernetes::Kubernetes];
 /// The one for a machine that has no other.
-const NO_SCHEDULER: &dyn Definition = &local::Local;
+const NO_SCHEDULER: &dyn SchedulerDefinition = &local::Local;
 /// The one that a host's bare name means.
-const DEFAULT_SCHEDULER: &dyn Definition = &slurm::Slurm;
+const DEFAULT_SCHEDULER: &dyn SchedulerDefinition = &slurm::Slurm;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::definition::{Connection, Definition};
+use super::definition::{Connection, SchedulerDefinition};
 use super::{DEFAULT_SCHEDULER, NO_SCHEDULER, PoolOptions, SCHEDULERS};
 use crate::error::{Error, Result};
 use crate::transport::Prompter;
@@ -12,7 +12,7 @@ use crate::types::units::serde_as_text;
 
 #[derive(Clone)]
 pub(crate) struct Target {
-    pub scheduler: &'static dyn Definition,
+    pub scheduler: &'static dyn SchedulerDefinition,
     /// `None` for the one that this machine has.
     pub address: Option<String>,
 }
@@ -65,7 +65,7 @@ impl Target {
             .await
     }
 
-    fn others(&self) -> impl Iterator<Item = &'static dyn Definition> {
+    fn others(&self) -> impl Iterator<Item = &'static dyn SchedulerDefinition> {
         SCHEDULERS
             .iter()
             .copied()
@@ -81,7 +81,7 @@ impl Target {
     pub fn ignores(&self, key: &str, options: &PoolOptions) -> bool {
         let is_anothers = self
             .others()
-            .filter_map(Definition::options)
+            .filter_map(SchedulerDefinition::options)
             .any(|group| group.find(key).is_some());
         is_anothers || self.scheduler.ignored_keys(options).contains(&key)
     }

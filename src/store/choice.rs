@@ -19,7 +19,7 @@ const PROJECTOR_MARK: &str = "mmproj";
 const DESCRIPTIONS: [&str; 5] = [".json", ".jinja", ".txt", ".model", ".tiktoken"];
 
 /// The files of one model.
-pub(super) type Choice = Vec<(FileKind, String)>;
+pub(super) type FileChoice = Vec<(FileKind, String)>;
 
 pub(super) fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
@@ -151,7 +151,7 @@ pub(super) fn gguf_models(paths: &[String]) -> Vec<&str> {
 }
 
 /// The models that a name may mean, best first. It means the first whose header shows it to be a model.
-pub(super) fn choose(repo: &str, paths: &[String], quant: Option<&str>) -> Result<Vec<Choice>> {
+pub(super) fn choose(repo: &str, paths: &[String], quant: Option<&str>) -> Result<Vec<FileChoice>> {
     if quant == Some(SAFETENSORS)
         && let Some(choice) = safetensors(paths, FileKind::Safetensors)
     {
@@ -226,7 +226,7 @@ pub(super) fn nothing_to_choose(paths: &[String], quant: Option<&str>) -> Error 
     }
 }
 
-fn with_companions(model: &str, paths: &[String]) -> Choice {
+fn with_companions(model: &str, paths: &[String]) -> FileChoice {
     let projectors = paths
         .iter()
         .filter(|path| path.ends_with(".gguf") && path.contains(PROJECTOR_MARK));
@@ -251,7 +251,7 @@ fn is_weights(path: &str) -> bool {
 }
 
 /// The weights and what describes them, if there are any.
-pub(super) fn safetensors(paths: &[String], kind: FileKind) -> Option<Choice> {
+pub(super) fn safetensors(paths: &[String], kind: FileKind) -> Option<FileChoice> {
     let describes = |path: &str| DESCRIPTIONS.iter().any(|ending| path.ends_with(ending));
     let is_needed = |path: &str| match path.split_once('/') {
         None => (is_weights(path) || describes(path)) && !path.starts_with('.'),
@@ -276,7 +276,7 @@ mod tests {
 
     fn ranked(paths: &str, quant: Option<&str>) -> Result<Vec<Vec<String>>> {
         let paths: Vec<_> = paths.split(' ').map(String::from).collect();
-        let names = |choice: Choice| choice.into_iter().map(|(_, path)| path).collect();
+        let names = |choice: FileChoice| choice.into_iter().map(|(_, path)| path).collect();
         Ok(choose("lab/m-GGUF", &paths, quant)?
             .into_iter()
             .map(names)

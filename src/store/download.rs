@@ -111,7 +111,7 @@ impl Store {
             file.size,
             files::DEFAULT,
         )?;
-        let tell = || {
+        let emit = || {
             report(Progress {
                 what: format!("downloading {}", file.name),
                 bytes: Some(partial.progress()),
@@ -128,7 +128,7 @@ impl Store {
                     )));
                 }
                 was_limited = limit.is_some();
-                tell();
+                emit();
                 tokio::time::sleep(REPORT_EVERY).await;
             }
         };
@@ -142,7 +142,7 @@ impl Store {
             outcome = transfer.run() => outcome?,
             () = keep_telling => {}
         }
-        tell();
+        emit();
         partial.land(self, file.digest).await
     }
 }

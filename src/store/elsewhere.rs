@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::choice::{self, SAFETENSORS};
 use super::documents::{ADAPTER_CONFIG, CONFIG};
 use super::folder::{self, below};
-use super::gguf::Header;
+use super::gguf::GgufHeader;
 use super::registry::Manifest;
 use super::{Digest, File, FileKind, Reference, Remote};
 use crate::os::{self, files};
@@ -188,7 +188,7 @@ fn in_snapshot(snapshot: &Path, repo: &str, quant: Option<&str>) -> Option<Vec<F
     let first = files
         .first()
         .filter(|first| choice::is_certain(repo, &first.name, quant))?;
-    Header::of_file(&first.path)
+    GgufHeader::of_file(&first.path)
         .ok()?
         .accessory()
         .is_none()

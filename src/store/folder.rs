@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::choice::{self, Choice};
+use super::choice::{self, FileChoice};
 use super::{File, FileKind};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::files;
@@ -64,7 +64,7 @@ pub(super) fn safetensors_in(folder: &Path) -> Result<Vec<File>> {
 }
 
 /// `None` if any is missing. In the hub's cache a link leads to a file that is named by its digest.
-pub(super) fn files_of(folder: &Path, choice: Choice) -> Option<Vec<File>> {
+pub(super) fn files_of(folder: &Path, choice: FileChoice) -> Option<Vec<File>> {
     let file = |(role, name): (FileKind, String)| {
         let path = folder.join(&name);
         let digest = std::fs::read_link(&path)

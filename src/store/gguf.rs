@@ -35,7 +35,7 @@ enum Value {
 }
 
 #[derive(Debug)]
-pub(crate) struct Header {
+pub(crate) struct GgufHeader {
     values: BTreeMap<String, Value>,
     /// Where the header's last field ends.
     pub end: u64,
@@ -48,7 +48,7 @@ pub(crate) struct Header {
     first_layer: Option<u64>,
 }
 
-impl Header {
+impl GgufHeader {
     pub fn of_file(path: &Path) -> Result<Self> {
         let unusable = format!("cannot use {}", path.display());
         let file = std::fs::File::open(path)
@@ -180,7 +180,7 @@ fn corrupt<T>(problem: impl Into<String>) -> io::Result<T> {
 }
 
 impl<R: Read> Reader<R> {
-    fn header(&mut self, size: u64) -> io::Result<Header> {
+    fn header(&mut self, size: u64) -> io::Result<GgufHeader> {
         if self.integer(4)? != u64::from(u32::from_le_bytes(*b"GGUF")) {
             return corrupt("it is not a GGUF file");
         }
@@ -223,7 +223,7 @@ impl<R: Read> Reader<R> {
             }
             data_length = self.tensor_end()?.max(data_length);
         }
-        let mut header = Header {
+        let mut header = GgufHeader {
             values,
             has_classifier,
             first_layer,
@@ -391,8 +391,8 @@ pub(super) mod tests {
         bytes
     }
 
-    fn read(bytes: &[u8]) -> Result<Header> {
-        Header::read(bytes, bytes.len() as u64)
+    fn read(bytes: &[u8]) -> Result<GgufHeader> {
+        GgufHeader::read(bytes, bytes.len() as u64)
     }
 
     #[test]

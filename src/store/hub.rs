@@ -3,7 +3,7 @@
 use reqwest::Url;
 use serde::Deserialize;
 
-use super::choice::{Choice, base_name};
+use super::choice::{FileChoice, base_name};
 use super::web::{self, Web};
 use super::{FileKind, Remote};
 use crate::error::{Context, Result};
@@ -11,29 +11,29 @@ use crate::error::{Context, Result};
 const MAX_PAGES: usize = 50;
 
 #[derive(Deserialize)]
-struct Entry {
+struct HubEntry {
     path: String,
     #[serde(default)]
     size: u64,
-    lfs: Option<Pointer>,
+    lfs: Option<LfsPointer>,
 }
 
 #[derive(Deserialize)]
-struct Pointer {
+struct LfsPointer {
     oid: String,
 }
 
 pub(super) struct Repository {
     /// What a file's path follows in its URL.
     base: String,
-    entries: Vec<Entry>,
+    entries: Vec<HubEntry>,
 }
 
 impl Repository {
     pub async fn list(web: &Web, repo: &str, revision: Option<&str>) -> Result<Self> {
         let hub = web.origins.hub();
         let revision = revision.unwrap_or("main").replace('/', "%2F");
-        let mut entries: Vec<Entry> = Vec::new();
+        let mut entries: Vec<HubEntry> = Vec::new();
         let mut query = Some("recursive=true".to_owned());
         for _ in 0..MAX_PAGES {
             let Some(page) = query else { break };
@@ -44,7 +44,7 @@ impl Repository {
                 )
                 .await?;
             query = next_query(web::text(response.headers(), "link"), response.url());
-            entries.extend(web::json::<Vec<Entry>>(response).await?);
+            entries.extend(web::json::<Vec<HubEntry>>(response).await?);
         }
         Ok(Self {
             base: format!("{hub}/{repo}/resolve/{revision}"),
@@ -74,7 +74,7 @@ impl Repository {
             .collect()
     }
 
-    pub fn files(&self, choice: Choice) -> Result<Vec<Remote>> {
+    pub fn files(&self, choice: FileChoice) -> Result<Vec<Remote>> {
         let remote = |(role, path): (FileKind, String)| {
             let entry = self
                 .entries

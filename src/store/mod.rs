@@ -123,7 +123,7 @@ pub(crate) struct Blob {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Record {
+struct ModelRecord {
     reference: Reference,
     pieces: Vec<Blob>,
     #[serde(flatten)]
@@ -218,7 +218,7 @@ impl Store {
     pub(crate) fn recorded(&self, reference: &Reference) -> Option<Vec<File>> {
         // The first release could take a repository's draft head for its model.
         let is_accessory = |file: &File| {
-            gguf::Header::of_file(&file.path).is_ok_and(|header| header.accessory().is_some())
+            gguf::GgufHeader::of_file(&file.path).is_ok_and(|header| header.accessory().is_some())
         };
         let is_wrong = |files: &[File]| {
             matches!(reference, Reference::Hub { .. }) && files.first().is_some_and(is_accessory)
@@ -254,7 +254,7 @@ impl Store {
                 &link_path(&folder, piece),
             )?;
         }
-        let record = Record {
+        let record = ModelRecord {
             reference: reference.clone(),
             pieces,
             provenance,
@@ -284,7 +284,7 @@ pub(crate) fn blob_in(root: &Path, digest: Digest) -> PathBuf {
     root.join("sha256").join(digest.hex())
 }
 
-fn read_record(folder: &Path) -> Option<Record> {
+fn read_record(folder: &Path) -> Option<ModelRecord> {
     files::read_json(&folder.join(RECORD)).ok()?
 }
 

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::documents::{ADAPTER_CONFIG, CONFIG, Documents, MODELFILE_PARAMETERS, TOKENIZER_CONFIG};
-use super::gguf::Header;
+use super::gguf::GgufHeader;
 use super::shape::is_named_for_chat;
 use super::{FileKind, Reference, Shape, modelfile};
 use crate::error::{Context, Error, Hint, Result};
@@ -16,7 +16,7 @@ pub(crate) struct Outline {
     /// The kind and name of each file.
     pub files: Vec<(FileKind, String)>,
     pub shape: Shape,
-    /// Its makers' own, in Jinja.
+    /// The model's own, in Jinja.
     pub chat_template: Option<String>,
     /// The kind of each adapter that is to be served with it: [`FileKind::Weights`] or [`FileKind::Safetensors`].
     pub adapters: Vec<FileKind>,
@@ -26,7 +26,7 @@ impl Outline {
     /// `header` is that of its first GGUF file, if it has any, and `size` counts every file.
     pub(super) fn of(
         files: Vec<(FileKind, String)>,
-        header: Option<&Header>,
+        header: Option<&GgufHeader>,
         documents: &Documents,
         size: u64,
     ) -> Result<Self> {

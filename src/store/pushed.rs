@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::upkeep::records_in;
-use super::{File, Record, Store};
+use super::{File, ModelRecord, Store};
 use crate::error::{Error, Result};
 use crate::os::files;
 use crate::types::Reference;
@@ -24,7 +24,7 @@ impl Store {
         if Reference::Path(name.clone()).once_pushed() != wanted {
             return Ok(self.recorded(&wanted));
         }
-        let has_name = |record: &Record| matches!(&record.reference, Reference::Path(path) if files::name(path.as_ref()) == name);
+        let has_name = |record: &ModelRecord| matches!(&record.reference, Reference::Path(path) if files::name(path.as_ref()) == name);
         let stores = std::iter::once(&self.root).chain(&self.model_dirs);
         let mut records: Vec<_> = stores
             .flat_map(|root| records_in(root))
@@ -32,8 +32,9 @@ impl Store {
             .filter(has_name)
             .collect();
         // Without its source, a record may be of a push from any folder, and a later one may have replaced it.
-        let is_exact =
-            |record: &Record| record.reference == wanted && record.provenance.pushed_from.is_some();
+        let is_exact = |record: &ModelRecord| {
+            record.reference == wanted && record.provenance.pushed_from.is_some()
+        };
         if records.iter().any(is_exact) {
             return Ok(self.recorded(&wanted));
         }

@@ -16,13 +16,13 @@ const LAYER_TYPE: &str = "application/vnd.ollama.image.";
 
 #[derive(Deserialize)]
 pub(super) struct Manifest {
-    config: Layer,
-    layers: Vec<Layer>,
+    config: ManifestLayer,
+    layers: Vec<ManifestLayer>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Layer {
+struct ManifestLayer {
     media_type: String,
     digest: Digest,
     size: u64,
@@ -33,7 +33,7 @@ impl Manifest {
         let unsupported =
             |problem| Err(Error::new(problem).with_hint("name a plain GGUF build of the model"));
         let mut pieces = Vec::new();
-        for Layer {
+        for ManifestLayer {
             media_type,
             digest,
             size,

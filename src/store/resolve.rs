@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::choice::Choice;
+use super::choice::FileChoice;
 use super::documents::{Documents, is_document};
-use super::gguf::{self, Header};
+use super::gguf::{self, GgufHeader};
 use super::hub::Repository;
 use super::web::{self, Web};
 use super::{Digest, FileKind, Outline, Provenance, Reference, Store, choice, registry};
@@ -121,7 +121,7 @@ async fn choose_by_header(
     repo: &str,
     repository: &Repository,
     quant: Option<&str>,
-) -> Result<(Vec<Remote>, Option<Header>)> {
+) -> Result<(Vec<Remote>, Option<GgufHeader>)> {
     let mut paths = repository.paths();
     let mut adapter = None;
     let mut choices = choice::choose(repo, &paths, quant)?
@@ -139,7 +139,7 @@ async fn choose_by_header(
             None if adapter.is_some() => break,
             header => {
                 let is_rival =
-                    |other: &Choice| choice::is_rival(repo, &chosen, &first_path(other), quant);
+                    |other: &FileChoice| choice::is_rival(repo, &chosen, &first_path(other), quant);
                 let rivals = choices.filter(is_rival).collect();
                 check_no_model_among(web, repository, &chosen, rivals).await?;
                 return Ok((files, header));
@@ -149,7 +149,7 @@ async fn choose_by_header(
     adapter.ok_or_else(|| choice::nothing_to_choose(&paths, quant))
 }
 
-fn first_path(choice: &Choice) -> String {
+fn first_path(choice: &FileChoice) -> String {
     choice
         .first()
         .map(|(_, path)| path.clone())
@@ -160,7 +160,7 @@ async fn check_no_model_among(
     web: &Web,
     repository: &Repository,
     chosen: &str,
-    rivals: Vec<Choice>,
+    rivals: Vec<FileChoice>,
 ) -> Result<()> {
     for rival in rivals {
         let other = first_path(&rival);
@@ -177,7 +177,7 @@ async fn check_no_model_among(
 }
 
 /// `None` for safetensors.
-async fn read_header(web: &Web, files: &[Remote]) -> Result<Option<Header>> {
+async fn read_header(web: &Web, files: &[Remote]) -> Result<Option<GgufHeader>> {
     let Some(file) = files.iter().find(|file| file.role == FileKind::Weights) else {
         return Ok(None);
     };
@@ -185,13 +185,13 @@ async fn read_header(web: &Web, files: &[Remote]) -> Result<Option<Header>> {
     let range = web::range(&(0..size.min(gguf::MAX_HEADER_LENGTH)));
     let response = web.get(&file.url, &[("range", &range)]).await?;
     let body = tokio_util::io::SyncIoBridge::new(web::reader(response));
-    os::blocking(move || Header::read(body, size))
+    os::blocking(move || GgufHeader::read(body, size))
         .await
         .context(format!("cannot use {}", file.name))
         .map(Some)
 }
 
-async fn read_outline(web: &Web, files: &[Remote], header: Option<&Header>) -> Result<Outline> {
+async fn read_outline(web: &Web, files: &[Remote], header: Option<&GgufHeader>) -> Result<Outline> {
     let mut documents = Vec::new();
     for file in files
         .iter()

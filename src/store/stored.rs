@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::documents::{self, Documents, is_document};
-use super::gguf::Header;
+use super::gguf::GgufHeader;
 use super::modelfile::Modelfile;
 use super::{Digest, FileKind, Outline, read_record};
 use crate::error::{Context, Hint, Result};
@@ -116,7 +116,7 @@ impl Stored {
     pub(super) fn check(files: Vec<File>) -> Result<Self> {
         let ggufs = files.iter().filter(|file| file.role.is_gguf());
         let headers = ggufs
-            .map(|file| Header::of_file(&file.path))
+            .map(|file| GgufHeader::of_file(&file.path))
             .collect::<Result<Vec<_>>>()?;
         let documents = files
             .iter()
@@ -160,7 +160,7 @@ impl Stored {
         let generation = self.json(GENERATION_CONFIG);
         let mut sampling = Sampling::from_fn(|name| generation[name].as_f64());
         if let Some(weights) = self.file(FileKind::Weights) {
-            sampling = Header::of_file(&weights.path)?.sampling();
+            sampling = GgufHeader::of_file(&weights.path)?.sampling();
         }
         let parameters = Modelfile::of(self)?.parameters;
         Ok(Sampling::from_fn(|name| parameters.get(name)?.as_f64()).or(sampling))

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::stored::path_of;
 use super::{
-    Blob, Digest, File, RECORD, Record, Reference, Store, elsewhere, link_path, partial,
+    Blob, Digest, File, ModelRecord, RECORD, Reference, Store, elsewhere, link_path, partial,
     read_record,
 };
 use crate::error::{Context, Error, Hint, Result};
@@ -50,13 +50,13 @@ struct Held {
 }
 
 /// Keeps a model from being removed, for as long as it is renewed.
-pub(crate) struct Lease {
+pub(crate) struct ModelLease {
     file: PathBuf,
     model: PathBuf,
     model_use: ModelUse,
 }
 
-impl Lease {
+impl ModelLease {
     /// A read-only store takes no lease, and nothing can be removed from it either.
     pub fn renew(&self) {
         files::write_json(&self.file, &self.model_use, files::SHARED).ok();
@@ -64,7 +64,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for ModelLease {
     fn drop(&mut self) {
         fs::remove_file(&self.file).ok();
     }
@@ -103,7 +103,7 @@ pub struct Removed {
     pub bytes: u64,
 }
 
-pub(super) fn records_in(store: &Path) -> Vec<(PathBuf, Record)> {
+pub(super) fn records_in(store: &Path) -> Vec<(PathBuf, ModelRecord)> {
     let folders = files::entries(&store.join("models")).into_iter();
     folders
         .filter_map(|folder| read_record(&folder).map(|record| (folder, record)))
@@ -112,7 +112,7 @@ pub(super) fn records_in(store: &Path) -> Vec<(PathBuf, Record)> {
 
 impl Store {
     /// `None` for a model outside the store, which is never removed anyway.
-    pub fn lease(&self, model_use: ModelUse, model: &Path) -> Option<Lease> {
+    pub fn lease(&self, model_use: ModelUse, model: &Path) -> Option<ModelLease> {
         if !model.starts_with(self.root.join("models")) {
             return None;
         }
@@ -120,7 +120,7 @@ impl Store {
             .folder("leases")
             .ok()?
             .join(format!("{}.json", crate::os::random_hex(8).ok()?));
-        Some(Lease {
+        Some(ModelLease {
             file,
             model: if model.is_dir() {
                 model
@@ -173,7 +173,7 @@ impl Store {
             .collect()
     }
 
-    fn records(&self) -> Vec<(PathBuf, Record)> {
+    fn records(&self) -> Vec<(PathBuf, ModelRecord)> {
         records_in(&self.root)
     }
 
@@ -388,7 +388,7 @@ impl Store {
 
     /// Closes a file that has been pushed again from a private one, unless a download has the same contents.
     pub fn make_private(&self, digest: Digest) {
-        let is_download = |record: &Record| !matches!(record.reference, Reference::Path(_));
+        let is_download = |record: &ModelRecord| !matches!(record.reference, Reference::Path(_));
         let mut records = self.records().into_iter().map(|(_, record)| record);
         let is_public = records.any(|record| {
             is_download(&record) && record.pieces.iter().any(|piece| piece.digest == digest)

@@ -41,31 +41,31 @@ impl Assignment {
 }
 
 pub(super) struct Claim {
-    pub folder: EndpointDir,
+    pub dir: EndpointDir,
     pub record: Record,
     pub secrets: Secrets,
-    pub ports: Vec<server::Port>,
+    pub ports: Vec<server::ServedPort>,
     pub lease: Lease,
     pub warnings: Vec<String>,
 }
 
 pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
-    let folder = EndpointDir::of(home, assignment.name())?;
-    let lock = folder.wait_for_lock()?;
-    if let Some(record) = folder.read()?.filter(|record| !record.has_ended()) {
+    let dir = EndpointDir::of(home, assignment.name())?;
+    let lock = dir.wait_for_lock()?;
+    if let Some(record) = dir.read()?.filter(|record| !record.has_ended()) {
         check_can_adopt(&record, &assignment)?;
     }
     let starting = || name_taken(assignment.name(), "is just starting");
     let _lock = lock.ok_or_else(starting)?;
-    let lease = folder.take_lease()?.ok_or_else(starting)?;
+    let lease = dir.take_lease()?.ok_or_else(starting)?;
     // Only now can nobody else change it.
-    let existing = folder.read()?.filter(|record| !record.has_ended());
+    let existing = dir.read()?.filter(|record| !record.has_ended());
     if let Some(record) = &existing {
         check_is_meant(record, &assignment)?;
     }
     let port = port_for(&assignment, existing.as_ref());
     let is_new = existing.is_none();
-    let inherits = match (&assignment, folder.read()?) {
+    let inherits = match (&assignment, dir.read()?) {
         (
             Assignment::Serve {
                 inherits_since: Some(since),
@@ -95,20 +95,20 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
     let secrets = if is_new {
         Secrets::generate()?
     } else {
-        folder.secrets()?
+        dir.secrets()?
     };
-    let ports = Ports::around(listener, &record.desired, &secrets, &folder.trust())?;
+    let ports = Ports::around(listener, &record.desired, &secrets, &dir.trust())?;
     if is_new {
-        if !inherits && !files::entries(&folder.keys()).is_empty() {
+        if !inherits && !files::entries(&dir.keys()).is_empty() {
             warnings.push(format!(
                 "the personal keys of an earlier {} do not open this one: keys carry over only under --name, on the same machine",
-                folder.name()
+                dir.name()
             ));
         }
-        folder.begin(home, &secrets, inherits)?;
+        dir.begin(home, &secrets, inherits)?;
     }
     warnings.extend(ports.warning);
-    folder.clear_requests();
+    dir.clear_requests();
     record.forwarding_port = ports.for_forwarding;
     record.supervisor = Some(Process::of(std::process::id()));
     record.status.url = ports.url;
@@ -123,10 +123,10 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
     record
         .status
         .change(state, format!("preparing {}", record.desired.targets()));
-    folder.save(&record)?;
-    folder.save_locator(&record);
+    dir.save(&record)?;
+    dir.save_locator(&record);
     Ok(Claim {
-        folder,
+        dir,
         record,
         secrets,
         ports: ports.all,

@@ -18,19 +18,19 @@ const REFRESH_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Brings a detached endpoint's record up to date with its jobs, if the target can be asked without a prompt.
 /// Nothing is submitted or cancelled.
-pub(crate) async fn refresh(folder: &EndpointDir, record: Record) -> Record {
+pub(crate) async fn refresh(dir: &EndpointDir, record: Record) -> Record {
     if record.status.state != State::Detached {
         return record;
     }
-    match tokio::time::timeout(REFRESH_TIMEOUT, refreshed(folder)).await {
+    match tokio::time::timeout(REFRESH_TIMEOUT, refreshed(dir)).await {
         Ok(Some(refreshed)) => refreshed,
         _ => record,
     }
 }
 
-async fn refreshed(folder: &EndpointDir) -> Option<Record> {
-    let _lock = folder.lock().ok()??;
-    let mut record = folder
+async fn refreshed(dir: &EndpointDir) -> Option<Record> {
+    let _lock = dir.lock().ok()??;
+    let mut record = dir
         .read()
         .ok()?
         .filter(|record| record.status.state == State::Detached)?;
@@ -40,7 +40,7 @@ async fn refreshed(folder: &EndpointDir) -> Option<Record> {
             .open(&Locator::of(&record).pools, &Prompter::default())
             .await
             .ok()?;
-        let outcome = look_at_jobs(folder, &connections, &mut record).await;
+        let outcome = look_at_jobs(dir, &connections, &mut record).await;
         connections.close().await;
         outcome
     } else {
@@ -61,16 +61,16 @@ async fn refreshed(folder: &EndpointDir) -> Option<Record> {
         record.status.change(State::Ended, detail);
     }
     // Where locks exclude nobody, a supervisor may have come meanwhile.
-    if folder.is_leased() {
+    if dir.is_leased() {
         return None;
     }
-    folder.save(&record).ok()?;
+    dir.save(&record).ok()?;
     Some(record)
 }
 
 /// Returns how the endpoint has ended, if it has.
 async fn look_at_jobs(
-    folder: &EndpointDir,
+    dir: &EndpointDir,
     connections: &Connections,
     record: &mut Record,
 ) -> Option<Outcome> {
@@ -82,7 +82,7 @@ async fn look_at_jobs(
             .is_some_and(|observation| matches!(observation.state, JobState::Ended { .. }))
         {
             release::clean_up(
-                folder,
+                dir,
                 &*connections.to(address.pool).ok()?.scheduler,
                 &address.job,
             )
@@ -98,7 +98,7 @@ async fn look_at_jobs(
 pub(crate) async fn stop(
     endpoint: &Stopping,
     prompter: &Prompter,
-    tell: EventSink<'_>,
+    emit: EventSink<'_>,
 ) -> Result<()> {
     let Some(mut takeover) = endpoint.take_over().await? else {
         return Ok(());
@@ -116,7 +116,7 @@ pub(crate) async fn stop(
         apply_observations(record, observations);
     }
 
-    takeover.finish(tell).await
+    takeover.finish(emit).await
 }
 
 /// Returns how the endpoint has ended, if it has.

@@ -10,7 +10,7 @@ use super::claim::Assignment;
 use super::detached;
 use super::lifecycle::Supervisor;
 use super::stop_requests::Urgency;
-use crate::batch::{Counts, OpenBatch, RESUME_HINT};
+use crate::batch::{BatchCounts, OpenBatch, RESUME_HINT};
 use crate::config::{Home, Supervision};
 use crate::error::{Context, Result};
 use crate::gateway::{BatchServer, Gateway};
@@ -95,7 +95,11 @@ impl Handle {
     }
 
     /// Gets a batch's missing results straight from the gateway.
-    pub async fn run_batch(&self, batch: &mut OpenBatch, progress: impl Fn(Counts)) -> Result<()> {
+    pub async fn run_batch(
+        &self,
+        batch: &mut OpenBatch,
+        progress: impl Fn(BatchCounts),
+    ) -> Result<()> {
         let server = BatchServer::for_owner(self.gateway.clone());
         let is_complete = tokio::select! {
             biased;
@@ -143,7 +147,7 @@ fn supervise(
     let handle = Handle {
         url: publisher.record.status.url.clone(),
         api_key: supervisor.secrets.api_key.clone(),
-        trust: publisher.folder.trust_for(&publisher.record),
+        trust: publisher.dir.trust_for(&publisher.record),
         supervision: publisher.record.desired.supervision,
         gateway: publisher.gateway.clone(),
         stops: supervisor.stop_sender.clone(),

@@ -19,38 +19,38 @@ const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 /// Dropping it ends the work on everyone's batches.
 pub(super) struct KeyStore<T> {
-    folder: EndpointDir,
+    dir: EndpointDir,
     gateway: Arc<Gateway>,
-    tell: T,
+    emit: T,
     batch_workers: JoinSet<()>,
 }
 
 impl<T: Fn(Event) + Send + Sync> KeyStore<T> {
     /// Lets in the keys that there are already.
-    pub fn start(folder: EndpointDir, gateway: Arc<Gateway>, tell: T) -> Self {
+    pub fn start(dir: EndpointDir, gateway: Arc<Gateway>, emit: T) -> Self {
         let mut batch_workers = JoinSet::new();
         batch_workers.spawn(BatchServer::for_owner(gateway.clone()).work());
         let mut store = Self {
-            folder,
+            dir,
             gateway,
-            tell,
+            emit,
             batch_workers,
         };
-        let keys = read_all(&store.folder, &store.tell);
+        let keys = read_all(&store.dir, &store.emit);
         match keys.and_then(|keys| store.apply(keys)) {
             Ok(added) if added.is_empty() => {}
-            Ok(added) => (store.tell)(Event::Note(format!(
+            Ok(added) => (store.emit)(Event::Note(format!(
                 "these people's keys open it: {}",
                 added.join(", ")
             ))),
-            Err(error) => (store.tell)(Event::Warning(format!("not every key works: {error:#}"))),
+            Err(error) => (store.emit)(Event::Warning(format!("not every key works: {error:#}"))),
         }
         store
     }
 
     /// Reads the files when it is asked to, and now and then in case a command was killed before it could ask.
     pub async fn follow(mut self, lease: Arc<Lease>) {
-        let mailbox = self.folder.mailbox();
+        let mailbox = self.dir.mailbox();
         let mut read_at = Instant::now();
         while lease.check().is_ok() {
             let request = mailbox.take::<ReloadKeys>();
@@ -59,7 +59,7 @@ impl<T: Fn(Event) + Send + Sync> KeyStore<T> {
                 continue;
             }
             read_at = Instant::now();
-            let applied = read_all(&self.folder, &drop).and_then(|keys| self.apply(keys));
+            let applied = read_all(&self.dir, &drop).and_then(|keys| self.apply(keys));
             if let Err(error) = &applied {
                 warn!(error = format!("{error:#}"), "cannot follow the keys");
             }
@@ -78,7 +78,7 @@ impl<T: Fn(Event) + Send + Sync> KeyStore<T> {
         let mut added = Vec::new();
         let mut outcome = Ok(());
         for key in keys.into_iter().filter(|key| !self.gateway.has_key(key)) {
-            match BatchStore::open(self.folder.batches_of(&key.person)) {
+            match BatchStore::open(self.dir.batches_of(&key.person)) {
                 Ok(batches) => {
                     info!(
                         person = key.person,

@@ -18,7 +18,7 @@ use super::stop_requests::{StopRequests, Urgency};
 use crate::config::Home;
 use crate::error::{Error, Result};
 use crate::gateway::queue::Routes;
-use crate::gateway::server::{self, Port};
+use crate::gateway::server::{self, ServedPort};
 use crate::logging::ThreadLog;
 use crate::registry::mailbox::Amend;
 use crate::registry::{Condition, Connections, Secrets, reservation};
@@ -32,7 +32,7 @@ pub(super) struct Supervisor {
     home: Home,
     pub secrets: Secrets,
     prompter: Prompter,
-    ports: Vec<Port>,
+    ports: Vec<ServedPort>,
     pub publisher: Publisher,
     stops: StopRequests,
     pub stop_sender: mpsc::UnboundedSender<Urgency>,
@@ -50,10 +50,10 @@ impl Supervisor {
     /// Takes the endpoint's name and its port. Nothing is asked of the target yet.
     pub fn new(home: Home, assignment: Assignment, prompter: Prompter) -> Result<Self> {
         let claim = claim::claim(&home, assignment)?;
-        let (stop_sender, stops) = StopRequests::new(claim.folder.clone());
+        let (stop_sender, stops) = StopRequests::new(claim.dir.clone());
         Ok(Self {
             publisher: Publisher::new(
-                claim.folder,
+                claim.dir,
                 claim.lease,
                 claim.record,
                 &claim.secrets.api_key,
@@ -71,7 +71,7 @@ impl Supervisor {
     /// Runs to the endpoint's end. By the time that this returns, the port is free and no process of ours is left.
     pub async fn run(mut self) -> Result<EndReason> {
         let publisher = &mut self.publisher;
-        let log = ThreadLog::open(Some(publisher.folder.supervisor_log()));
+        let log = ThreadLog::open(Some(publisher.dir.supervisor_log()));
         let record = &publisher.record;
         info!(
             version = env!("CARGO_PKG_VERSION"),
@@ -90,7 +90,7 @@ impl Supervisor {
         let _renewing =
             AbortOnDropHandle::new(tokio::spawn(publisher.lease.clone().keep_renewed()));
         let keys = KeyStore::start(
-            publisher.folder.clone(),
+            publisher.dir.clone(),
             gateway.clone(),
             publisher.event_sink(),
         );
@@ -172,13 +172,13 @@ impl Supervisor {
             if let Some(saved) = &record.plan {
                 return Ok(Plan::resume(saved.clone()));
             }
-            let tell = self.publisher.event_sink();
+            let emit = self.publisher.event_sink();
             let placer = Placer::new(
                 &self.home,
                 &record.desired,
                 connections,
                 &self.secrets.link.agent,
-                &tell,
+                &emit,
             )
             .await?;
             placer.first_plan().await
@@ -198,7 +198,7 @@ impl Supervisor {
 async fn refuse_changes_until_stopped(publisher: &Publisher, stops: &mut StopRequests) {
     while stops.next_within(CHECK_EVERY).await.is_none() && publisher.lease.check().is_ok() {
         if publisher.record.plan.is_none()
-            && let Some((ticket, _)) = publisher.folder.mailbox().take::<Amend>()
+            && let Some((ticket, _)) = publisher.dir.mailbox().take::<Amend>()
         {
             let error = Error::new("it is still getting its models and its engine");
             ticket.reply(Err(

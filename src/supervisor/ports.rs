@@ -6,13 +6,13 @@ use super::certificate::host_names;
 use crate::config::{DesiredState, Supervision};
 use crate::error::Result;
 use crate::gateway::listener::Listener;
-use crate::gateway::server::{Port, Protocol};
+use crate::gateway::server::{Protocol, ServedPort};
 use crate::registry::{Secrets, Trust};
 use crate::types::options::EndpointOptions;
 use crate::types::units;
 
 pub(super) struct Ports {
-    pub all: Vec<Port>,
+    pub all: Vec<ServedPort>,
     pub url: String,
     /// The one for [`Protocol::Forwarded`], if there is one.
     pub for_forwarding: Option<u16>,
@@ -43,7 +43,7 @@ impl Ports {
                 "{scheme}://{}/v1",
                 authority(&host, listener.address.port())
             ),
-            all: vec![Port { listener, protocol }],
+            all: vec![ServedPort { listener, protocol }],
             for_forwarding: None,
             warning,
         };
@@ -53,7 +53,7 @@ impl Ports {
             let ip = (is_unattended || options.is_public()).then_some(Ipv4Addr::UNSPECIFIED.into());
             let listener = Listener::bind(ip, Some(units::Port::Auto), &[])?;
             ports.for_forwarding = Some(listener.address.port());
-            ports.all.push(Port {
+            ports.all.push(ServedPort {
                 listener,
                 protocol: Protocol::Forwarded(secrets.link.agent.acceptor()?),
             });

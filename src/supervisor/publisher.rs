@@ -24,7 +24,7 @@ const HISTORY_GAP: Duration = Duration::from_secs(120);
 const EVENTS_KEPT: usize = 1024;
 
 pub(super) struct Publisher {
-    pub folder: EndpointDir,
+    pub dir: EndpointDir,
     pub lease: Arc<Lease>,
     pub record: Record,
     pub gateway: Arc<Gateway>,
@@ -36,16 +36,16 @@ pub(super) struct Publisher {
 }
 
 impl Publisher {
-    pub fn new(folder: EndpointDir, lease: Lease, record: Record, api_key: &str) -> Result<Self> {
+    pub fn new(dir: EndpointDir, lease: Lease, record: Record, api_key: &str) -> Result<Self> {
         let status = watch::Sender::new(record.status.clone());
         let gateway = Gateway::new(
             record.desired.endpoint(),
             api_key,
-            BatchStore::open(folder.batches())?,
+            BatchStore::open(dir.batches())?,
             status.subscribe(),
-            folder.history(),
-            folder.job_log().path,
-            LogWriter::to_file(folder.request_log()),
+            dir.history(),
+            dir.job_log().path,
+            LogWriter::to_file(dir.request_log()),
         );
         gateway.queue.set(Routes {
             expected: record.desired.models.keys().copied().collect(),
@@ -56,7 +56,7 @@ impl Publisher {
             ..Routes::default()
         });
         let publisher = Self {
-            folder,
+            dir,
             lease: lease.into(),
             record,
             gateway: gateway.into(),
@@ -104,7 +104,7 @@ impl Publisher {
         }
     }
 
-    pub fn tell(&self, event: Event) {
+    pub fn emit(&self, event: Event) {
         self.event_sink()(event);
     }
 
@@ -113,7 +113,7 @@ impl Publisher {
         let is_new = self.warned.insert(wording(warning));
         if is_new {
             self.record.status.warnings.push(warning.into());
-            self.tell(Event::Warning(warning.into()));
+            self.emit(Event::Warning(warning.into()));
         }
         is_new
     }
@@ -123,7 +123,7 @@ impl Publisher {
         if let Entry::Vacant(entry) = self.record.conditions.entry(condition) {
             entry.insert(warning.clone());
             self.record.status.warnings.push(warning.clone());
-            self.tell(Event::Warning(warning));
+            self.emit(Event::Warning(warning));
         }
     }
 
@@ -141,7 +141,7 @@ impl Publisher {
         self.status.send_replace(self.record.status.clone());
     }
 
-    /// Saves the record, and only then makes the state known, so that whoever hears of it can read it.
+    /// Saves the record, and only then makes the state known, so that whoever is notified can read it.
     pub async fn announce(&mut self, state: State, detail: String) -> Result<()> {
         let change = self.record.status.change(state, detail);
         let mut history = None;
@@ -149,20 +149,20 @@ impl Publisher {
             history = Some(lock(&self.gateway.history).clone());
             self.history_saved_at = Instant::now();
         }
-        let folder = self.folder.clone();
+        let dir = self.dir.clone();
         let record = self.record.clone();
         let lease = self.lease.clone();
         let saved = os::blocking(move || {
             lease.check()?;
             if let Some(history) = history {
-                folder.save_history(&history).ok();
+                dir.save_history(&history).ok();
             }
-            folder.save(&record)
+            dir.save(&record)
         })
         .await;
         self.show_status();
         if let Some(change) = change {
-            self.tell(Event::Changed(change));
+            self.emit(Event::Changed(change));
         }
         saved
     }

@@ -83,7 +83,7 @@ impl<'a> Trial<'a> {
     async fn wait_for_report(&self, job: &JobRef) -> Result<Report> {
         let mut pause = MIN_PAUSE;
         loop {
-            let trouble = match self.first_report(job).await {
+            let fault = match self.first_report(job).await {
                 Ok(Some(report)) => return Ok(report),
                 outcome => outcome.err(),
             };
@@ -104,7 +104,7 @@ impl<'a> Trial<'a> {
                     return Err(error);
                 }
                 Some(JobState::Ended { .. }) => {
-                    let cause = trouble.unwrap_or(Error::new("its address never appeared"));
+                    let cause = fault.unwrap_or(Error::new("its address never appeared"));
                     let hint = "nodes must share a home with the login node, and allow TCP or `srun --overlap` from it";
                     return Err(cause
                         .during("the job ended without being reached")

@@ -8,7 +8,8 @@ use csv::ByteRecord;
 
 use super::header::{self, Sample};
 use super::{
-    Cell, Column, ENCODING_HINT, Format, Reading, Rows, Type, UNWRITABLE, Writer, open_text, quotes,
+    Cell, Column, ENCODING_HINT, Format, ReadOptions, Rows, TableWriter, Type, UNWRITABLE,
+    open_text, quotes,
 };
 use crate::error::{Context, Error, Hint, Result};
 
@@ -19,8 +20,8 @@ const SAMPLE_BYTES: u64 = 4 << 20;
 const QUOTE_HINT: &str = "close it at the end of its cell, and write \"\" for a quote within; or give --no-quotes, if quotes in this file are plain text";
 
 #[derive(Clone)]
-pub(super) struct Layout {
-    reading: Reading,
+pub(super) struct DelimitedLayout {
+    reading: ReadOptions,
     delimiter: u8,
     pub title_rows: usize,
     pub empty_rows: usize,
@@ -31,7 +32,7 @@ pub(super) struct Layout {
     width: usize,
 }
 
-fn reader<R: Read>(text: R, delimiter: u8, reading: &Reading) -> csv::Reader<R> {
+fn reader<R: Read>(text: R, delimiter: u8, reading: &ReadOptions) -> csv::Reader<R> {
     csv::ReaderBuilder::new()
         .delimiter(delimiter)
         .quoting(!reading.ignores_quotes)
@@ -43,9 +44,9 @@ fn reader<R: Read>(text: R, delimiter: u8, reading: &Reading) -> csv::Reader<R> 
 pub(super) fn survey(
     path: &Path,
     format: Format,
-    reading: &Reading,
+    reading: &ReadOptions,
     needed: &[&str],
-) -> Result<(Vec<Column>, Layout)> {
+) -> Result<(Vec<Column>, DelimitedLayout)> {
     let mut start = Vec::new();
     let read = open_text(path, reading)?
         .take(SAMPLE_BYTES)
@@ -95,7 +96,7 @@ pub(super) fn survey(
         let problem = format!("line {line} opens a quote that does not end with its cell");
         return Err(Error::new(problem).with_hint(QUOTE_HINT));
     }
-    let mut layout = Layout {
+    let mut layout = DelimitedLayout {
         reading: reading.clone(),
         delimiter: found.delimiter,
         title_rows: found.position,
@@ -111,7 +112,11 @@ pub(super) fn survey(
 }
 
 /// Completes the layout, and returns the header without the columns at its end that have neither a name nor a cell.
-fn survey_rows(path: &Path, layout: &mut Layout, mut names: Vec<String>) -> Result<Vec<String>> {
+fn survey_rows(
+    path: &Path,
+    layout: &mut DelimitedLayout,
+    mut names: Vec<String>,
+) -> Result<Vec<String>> {
     let named = names
         .iter()
         .rposition(|name| !name.trim().is_empty())
@@ -191,14 +196,14 @@ fn is_empty_row(record: &ByteRecord, width: usize) -> bool {
 /// Those beneath the header.
 fn records(
     path: &Path,
-    layout: &Layout,
+    layout: &DelimitedLayout,
 ) -> Result<impl Iterator<Item = csv::Result<ByteRecord>> + use<>> {
     let text = open_text(path, &layout.reading)?;
     let all = reader(text, layout.delimiter, &layout.reading).into_byte_records();
     Ok(all.skip(layout.title_rows + 1))
 }
 
-pub(super) fn rows(path: &Path, layout: &Layout, positions: Vec<usize>) -> Result<Rows> {
+pub(super) fn rows(path: &Path, layout: &DelimitedLayout, positions: Vec<usize>) -> Result<Rows> {
     let width = layout.width;
     let records = records(path, layout)?
         .filter(move |record| !record.as_ref().is_ok_and(|row| is_empty_row(row, width)));
@@ -234,7 +239,11 @@ fn cells(record: &ByteRecord, width: usize, positions: &[usize]) -> Result<Vec<C
     Ok(positions.iter().map(cell).collect())
 }
 
-pub(super) fn writer(file: File, format: Format, columns: &[Column]) -> Result<Box<dyn Writer>> {
+pub(super) fn writer(
+    file: File,
+    format: Format,
+    columns: &[Column],
+) -> Result<Box<dyn TableWriter>> {
     let delimiter = if format == Format::Tsv { b'\t' } else { b',' };
     let mut writer = csv::WriterBuilder::new()
         .delimiter(delimiter)
@@ -244,7 +253,7 @@ pub(super) fn writer(file: File, format: Format, columns: &[Column]) -> Result<B
     Ok(Box::new(writer))
 }
 
-impl Writer for csv::Writer<File> {
+impl TableWriter for csv::Writer<File> {
     fn write(&mut self, row: &[Cell]) -> Result<()> {
         self.write_record(row.iter().map(Cell::text))
             .context(UNWRITABLE)

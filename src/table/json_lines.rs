@@ -8,7 +8,9 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::records::Records;
-use super::{Cell, Column, ENCODING_HINT, Reading, Rows, Type, UNWRITABLE, Writer, open_text};
+use super::{
+    Cell, Column, ENCODING_HINT, ReadOptions, Rows, TableWriter, Type, UNWRITABLE, open_text,
+};
 use crate::error::{Context, Error, Hint, Result};
 use crate::openai::{self, Fields};
 
@@ -17,7 +19,7 @@ const MAX_COLUMNS: usize = 16_384;
 
 fn objects(
     path: &Path,
-    reading: &Reading,
+    reading: &ReadOptions,
 ) -> Result<impl Iterator<Item = Result<Fields>> + Send + use<>> {
     let mut records = Records::new(BufReader::new(open_text(path, reading)?), MAX_ROW_LENGTH);
     let mut next = move || {
@@ -62,7 +64,7 @@ fn type_of(json: &[u8]) -> Option<Type> {
 
 /// Every key that any row has, in the order in which they first appear. Mixed values make a column of text, and so do
 /// numbers that a float would round.
-pub(super) fn survey(path: &Path, reading: &Reading) -> Result<Vec<Column>> {
+pub(super) fn survey(path: &Path, reading: &ReadOptions) -> Result<Vec<Column>> {
     let mut names = Vec::new();
     let mut beyond_floats = HashSet::new();
     let mut types: HashMap<String, Option<Type>> = HashMap::new();
@@ -105,7 +107,7 @@ pub(super) fn cells(fields: &Fields, names: &[String]) -> Vec<Cell> {
     names.iter().map(cell).collect()
 }
 
-pub(super) fn rows(path: &Path, reading: &Reading, names: Vec<String>) -> Result<Rows> {
+pub(super) fn rows(path: &Path, reading: &ReadOptions, names: Vec<String>) -> Result<Rows> {
     Ok(Box::new(
         objects(path, reading)?.map(move |fields| Ok(cells(&fields?, &names))),
     ))
@@ -122,19 +124,19 @@ pub(super) fn line(columns: &[Column], row: &[Cell]) -> String {
     format!("{{{}}}\n", members.join(","))
 }
 
-struct LineWriter {
+struct JsonLinesWriter {
     file: BufWriter<File>,
     columns: Vec<Column>,
 }
 
-pub(super) fn writer(file: File, columns: Vec<Column>) -> Box<dyn Writer> {
-    Box::new(LineWriter {
+pub(super) fn writer(file: File, columns: Vec<Column>) -> Box<dyn TableWriter> {
+    Box::new(JsonLinesWriter {
         file: BufWriter::new(file),
         columns,
     })
 }
 
-impl Writer for LineWriter {
+impl TableWriter for JsonLinesWriter {
     fn write(&mut self, row: &[Cell]) -> Result<()> {
         self.file
             .write_all(line(&self.columns, row).as_bytes())

@@ -165,7 +165,7 @@ impl Column {
 
 /// What the user has said of a file, where it could be read in more than one way.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Reading {
+pub(crate) struct ReadOptions {
     pub encoding: Option<String>,
     pub delimiter: Option<char>,
     /// The rows above the header, not counting empty lines.
@@ -183,8 +183,8 @@ pub(crate) struct Table {
 }
 
 enum TableSource {
-    Delimited(delimited::Layout),
-    JsonLines(Reading),
+    Delimited(delimited::DelimitedLayout),
+    JsonLines(ReadOptions),
     Parquet,
 }
 
@@ -206,7 +206,7 @@ fn open(path: &Path) -> Result<File> {
 }
 
 /// As UTF-8. A byte order mark wins over the user's word. Without either, the bytes are left for the parser to judge.
-fn open_text(path: &Path, reading: &Reading) -> Result<impl Read + Send + use<>> {
+fn open_text(path: &Path, reading: &ReadOptions) -> Result<impl Read + Send + use<>> {
     let named = |label: &String| {
         let encoding = Encoding::for_label(label.as_bytes());
         encoding
@@ -229,7 +229,7 @@ fn unreadable(path: &Path, error: Error) -> Error {
 
 impl Table {
     /// `needed` are names of columns, which show where a header is and what separates its cells.
-    pub fn open(path: &Path, reading: &Reading, needed: &[&str]) -> Result<Self> {
+    pub fn open(path: &Path, reading: &ReadOptions, needed: &[&str]) -> Result<Self> {
         let opened = match Format::of(path)? {
             format @ (Format::Csv | Format::Tsv) => {
                 delimited::survey(path, format, reading, needed)
@@ -267,7 +267,7 @@ impl Table {
     pub fn check_writable_as(&self, format: Format) -> Result<()> {
         match (&self.source, format) {
             (
-                TableSource::Delimited(delimited::Layout {
+                TableSource::Delimited(delimited::DelimitedLayout {
                     first_gap: Some(line),
                     ..
                 }),
@@ -344,7 +344,7 @@ impl Table {
         format: Format,
         file: File,
         added: &[Column],
-    ) -> Result<(Box<dyn Writer>, Vec<usize>)> {
+    ) -> Result<(Box<dyn TableWriter>, Vec<usize>)> {
         let columns = [&self.columns[..], added].concat();
         let all = Vec::from_iter(0..self.columns.len());
         Ok(match (format, &self.source) {
@@ -361,7 +361,7 @@ impl Table {
     }
 }
 
-pub(crate) trait Writer {
+pub(crate) trait TableWriter {
     fn write(&mut self, row: &[Cell]) -> Result<()>;
 
     fn finish(self: Box<Self>) -> Result<()>;

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::Path;
 
-use super::{Column, Rows, Writer};
+use super::{Column, Rows, TableWriter};
 use crate::error::{Error, Result};
 
 fn missing() -> Error {
@@ -23,6 +23,6 @@ pub(super) fn rows(_: &Path, _: &[usize], _: Vec<String>) -> Result<Rows> {
     Err(missing())
 }
 
-pub(super) fn writer(_: File, _: Option<&Path>, _: Vec<Column>) -> Result<Box<dyn Writer>> {
+pub(super) fn writer(_: File, _: Option<&Path>, _: Vec<Column>) -> Result<Box<dyn TableWriter>> {
     Err(missing())
 }

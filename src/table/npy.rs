@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::os::unix::fs::FileExt;
 
-use super::{Cell, UNWRITABLE, Writer};
+use super::{Cell, TableWriter, UNWRITABLE};
 use crate::error::{Context, Error, Result};
 
 /// A multiple of 64, with room for any shape. The header is written last, when the shape is known.
@@ -17,7 +17,7 @@ struct MatrixWriter {
     width: Option<usize>,
 }
 
-pub(super) fn writer(file: File) -> Box<dyn Writer> {
+pub(super) fn writer(file: File) -> Box<dyn TableWriter> {
     Box::new(MatrixWriter {
         file: BufWriter::new(file),
         rows: 0,
@@ -43,7 +43,7 @@ impl MatrixWriter {
     }
 }
 
-impl Writer for MatrixWriter {
+impl TableWriter for MatrixWriter {
     fn write(&mut self, row: &[Cell]) -> Result<()> {
         match (row.first(), self.width) {
             (Some(Cell::Vector(vector)), None) => {

@@ -17,7 +17,7 @@ use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
 use super::floats::EveryFloat;
-use super::{Cell, Column, Rows, Type, UNWRITABLE, Writer, header, int96, json_lines, open};
+use super::{Cell, Column, Rows, TableWriter, Type, UNWRITABLE, header, int96, json_lines, open};
 use crate::error::{Context, Error, Hint, Result};
 use crate::openai::Fields;
 
@@ -173,7 +173,7 @@ fn rows_of(batch: &RecordBatch, names: &[String]) -> Result<Vec<Vec<Cell>>> {
     lines.map(row).collect()
 }
 
-struct TableWriter {
+struct ParquetWriter {
     writer: ArrowWriter<File>,
     schema: SchemaRef,
     /// Of the table whose columns come first.
@@ -198,7 +198,7 @@ pub(super) fn writer(
     file: File,
     source: Option<&Path>,
     columns: Vec<Column>,
-) -> Result<Box<dyn Writer>> {
+) -> Result<Box<dyn TableWriter>> {
     let own = Arc::new(Schema::new(Vec::from_iter(columns.iter().map(field))));
     let mut schema = own.clone();
     let mut batches = None;
@@ -219,7 +219,7 @@ pub(super) fn writer(
         .set_compression(Compression::SNAPPY)
         .set_coerce_types(has_date64);
     let decoder = arrow_json::ReaderBuilder::new(own).with_batch_size(ROWS_AT_ONCE);
-    Ok(Box::new(TableWriter {
+    Ok(Box::new(ParquetWriter {
         writer: ArrowWriter::try_new(file, schema.clone(), Some(properties.build()))
             .context(UNWRITABLE)?,
         schema,
@@ -229,7 +229,7 @@ pub(super) fn writer(
     }))
 }
 
-impl TableWriter {
+impl ParquetWriter {
     fn write_batch(&mut self) -> Result<()> {
         let Some(own) = self.decoder.flush().context(UNWRITABLE)? else {
             return Ok(());
@@ -253,7 +253,7 @@ impl TableWriter {
     }
 }
 
-impl Writer for TableWriter {
+impl TableWriter for ParquetWriter {
     fn write(&mut self, row: &[Cell]) -> Result<()> {
         let typed = |(cell, column): (&Cell, &Column)| match cell {
             Cell::Json(json) if column.holds == Type::Text => Cell::Text(json.clone()),

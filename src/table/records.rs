@@ -4,7 +4,7 @@
 
 use std::io::{self, BufRead, Read};
 
-pub(crate) struct Record {
+pub(crate) struct JsonRecord {
     /// An object; or whatever else stands where one should, to the end of its line.
     pub bytes: Vec<u8>,
     /// The line that it starts on.
@@ -67,7 +67,7 @@ impl<R: BufRead> Records<R> {
         self.is_in_array
     }
 
-    pub fn read(&mut self) -> io::Result<Option<Record>> {
+    pub fn read(&mut self) -> io::Result<Option<JsonRecord>> {
         let Some(first) = self.skip_separators()? else {
             return Ok(None);
         };
@@ -82,7 +82,7 @@ impl<R: BufRead> Records<R> {
         }
         let line = self.line;
         self.line += memchr::memchr_iter(b'\n', &bytes).count() as u64;
-        Ok(Some(Record { bytes, line }))
+        Ok(Some(JsonRecord { bytes, line }))
     }
 
     /// Returns the first byte of the next record.

@@ -6,21 +6,21 @@ use super::calls::{ToolCall, ToolCalls};
 use super::{items, text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum PieceKind {
     Reasoning,
     Text,
 }
 
 /// Some more of an answer.
 pub(super) struct Piece<'a> {
-    pub kind: Kind,
+    pub kind: PieceKind,
     pub text: &'a str,
     pub logprobs: &'a [Value],
 }
 
 /// What is known only once an answer is over.
 #[derive(Default)]
-pub(super) struct Ending {
+pub(super) struct AnswerEnding {
     pub calls: Vec<ToolCall>,
     /// Whether it ran out of tokens.
     pub is_cut: bool,
@@ -34,20 +34,20 @@ pub(super) struct Ending {
 }
 
 /// Writes one API's events, and builds up the whole answer as it goes.
-pub(super) trait Writer: Send + Sync {
+pub(super) trait AnswerWriter: Send + Sync {
     fn begin(&mut self, _events: &mut Vec<Value>) {}
 
     fn write(&mut self, piece: Piece<'_>, events: &mut Vec<Value>);
 
     /// Returns the whole answer.
-    fn end(&mut self, ending: &Ending, events: &mut Vec<Value>) -> Value;
+    fn end(&mut self, ending: &AnswerEnding, events: &mut Vec<Value>) -> Value;
 }
 
 pub(crate) struct AnswerTranslator {
-    writer: Box<dyn Writer>,
+    writer: Box<dyn AnswerWriter>,
     has_begun: bool,
     calls: ToolCalls,
-    ending: Ending,
+    ending: AnswerEnding,
 }
 
 /// A choice's `logprobs` as a chat lists them, also if they are a completion's.
@@ -68,12 +68,12 @@ fn listed_tokens(logprobs: &Value) -> Vec<Value> {
 }
 
 impl AnswerTranslator {
-    pub(super) fn new(writer: impl Writer + 'static) -> Self {
+    pub(super) fn new(writer: impl AnswerWriter + 'static) -> Self {
         Self {
             writer: Box::new(writer),
             has_begun: false,
             calls: ToolCalls::default(),
-            ending: Ending::default(),
+            ending: AnswerEnding::default(),
         }
     }
 
@@ -92,8 +92,8 @@ impl AnswerTranslator {
             .map(text)
             .concat();
         let logprobs = &listed_tokens(&choice["logprobs"])[..];
-        for (kind, text) in [(Kind::Reasoning, thought), (Kind::Text, &said)] {
-            let is_last = kind == Kind::Text || said.is_empty();
+        for (kind, text) in [(PieceKind::Reasoning, thought), (PieceKind::Text, &said)] {
+            let is_last = kind == PieceKind::Text || said.is_empty();
             let logprobs = if is_last { logprobs } else { &[] };
             if !text.is_empty() {
                 self.writer.write(

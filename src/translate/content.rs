@@ -82,7 +82,7 @@ pub(crate) fn of_event(api: Api, json: &[u8]) -> Result<Vec<Content>, String> {
 
 fn read(api: Api, json: &[u8], is_whole: bool) -> Result<Vec<Content>, String> {
     match api {
-        Api::Responses if is_whole => parse::<Response>(json)?.content(json),
+        Api::Responses if is_whole => parse::<ContentResponse>(json)?.content(json),
         Api::Responses => parse::<ResponseEvent>(json)?.content(json),
         Api::Messages if is_whole => parse::<AnthropicMessage>(json)?.content(json),
         Api::Messages => parse::<AnthropicEvent>(json)?.content(),
@@ -136,12 +136,12 @@ fn arguments_text(arguments: Option<Value>) -> String {
 #[derive(Deserialize)]
 struct Completion {
     error: Option<Value>,
-    choices: Option<Vec<Choice>>,
+    choices: Option<Vec<ContentChoice>>,
     usage: Option<serde::de::IgnoredAny>,
 }
 
 #[derive(Deserialize)]
-struct Choice {
+struct ContentChoice {
     index: Option<u64>,
     message: Option<ChatMessage>,
     delta: Option<ChatMessage>,
@@ -157,12 +157,12 @@ struct ChatMessage {
     reasoning: Option<String>,
     reasoning_content: Option<String>,
     thinking: Option<String>,
-    tool_calls: Option<Vec<Call>>,
+    tool_calls: Option<Vec<ContentCall>>,
     function_call: Option<Function>,
 }
 
 #[derive(Deserialize)]
-struct Call {
+struct ContentCall {
     index: Option<u64>,
     function: Option<Function>,
 }
@@ -187,12 +187,12 @@ impl ChatMessage {
     fn content(self, has_whole_calls: bool) -> Content {
         let thoughts = [&self.reasoning, &self.reasoning_content, &self.thinking];
         let has_reasoning = thoughts.into_iter().flatten().any(|text| !text.is_empty());
-        let older_call = self.function_call.map(|function| Call {
+        let older_call = self.function_call.map(|function| ContentCall {
             index: None,
             function: Some(function),
         });
         let calls = self.tool_calls.into_iter().flatten().chain(older_call);
-        let piece = |(position, call): (u64, Call)| {
+        let piece = |(position, call): (u64, ContentCall)| {
             let index = (!has_whole_calls).then(|| call.index.unwrap_or(position));
             call.function.unwrap_or_default().piece(index)
         };
@@ -269,7 +269,7 @@ impl OllamaLine {
 }
 
 #[derive(Deserialize)]
-struct Response {
+struct ContentResponse {
     error: Option<Value>,
     status: Option<String>,
     output: Option<Vec<Block>>,
@@ -322,7 +322,7 @@ fn content_of_blocks(blocks: Vec<Block>, reason: Option<String>) -> Vec<Content>
     vec![content]
 }
 
-impl Response {
+impl ContentResponse {
     fn content(self, json: &[u8]) -> Result<Vec<Content>, String> {
         check_no_error(self.error)?;
         let output = self
@@ -340,7 +340,7 @@ struct ResponseEvent {
     #[serde(rename = "type", default)]
     kind: String,
     error: Option<Value>,
-    response: Option<Response>,
+    response: Option<ContentResponse>,
 }
 
 impl ResponseEvent {

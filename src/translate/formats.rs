@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::promises::Format;
+use super::promises::AnswerFormat;
 use super::schema::{self, grammar};
 use super::tools::append;
 use super::{Api, Request, Schema, items, put, text};
@@ -24,7 +24,7 @@ pub(crate) enum Grammar {
 ///
 /// Returns the schema to give the engine, which is empty if any JSON will do. `None` if no JSON is asked for.
 pub(crate) fn prepare(request: &mut Request, grammar: Grammar) -> Option<Value> {
-    let Some(format) = Format::of(request.api, &request.fields) else {
+    let Some(format) = AnswerFormat::of(request.api, &request.fields) else {
         check_is_plain_text(request, grammar);
         return None;
     };
@@ -96,7 +96,7 @@ pub(crate) fn response_format(request: &mut Request, grammar: Grammar) {
 }
 
 /// A grammar only limits the tokens. To follow a description, the model has to read it, as OpenAI's do.
-fn describe(request: &mut Request, format: &Format) {
+fn describe(request: &mut Request, format: &AnswerFormat) {
     if format.description.is_none() && !schema::has_keyword(&format.schema, "description") {
         return;
     }

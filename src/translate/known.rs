@@ -9,7 +9,7 @@ use crate::openai::Fields;
 #[derive(Clone, Copy)]
 pub(crate) struct Field {
     pub name: &'static str,
-    kind: Kind,
+    kind: ValueKind,
     /// Values that ask for nothing, as JSON. So do null, and an empty string, list or object.
     neutral: &'static [&'static str],
     is_false_neutral: bool,
@@ -19,7 +19,7 @@ pub(crate) struct Field {
 
 /// Engines take a value of another type for a missing one.
 #[derive(Clone, Copy)]
-enum Kind {
+enum ValueKind {
     Any,
     Whole,
     Number,
@@ -32,7 +32,7 @@ enum Kind {
 pub(super) const fn field(name: &'static str) -> Field {
     Field {
         name,
-        kind: Kind::Any,
+        kind: ValueKind::Any,
         neutral: &[],
         is_false_neutral: true,
         equivalent: None,
@@ -41,42 +41,42 @@ pub(super) const fn field(name: &'static str) -> Field {
 
 const fn whole(name: &'static str) -> Field {
     Field {
-        kind: Kind::Whole,
+        kind: ValueKind::Whole,
         ..field(name)
     }
 }
 
 const fn number(name: &'static str) -> Field {
     Field {
-        kind: Kind::Number,
+        kind: ValueKind::Number,
         ..field(name)
     }
 }
 
 const fn switch(name: &'static str) -> Field {
     Field {
-        kind: Kind::Switch,
+        kind: ValueKind::Switch,
         ..field(name)
     }
 }
 
 const fn string(name: &'static str) -> Field {
     Field {
-        kind: Kind::String,
+        kind: ValueKind::String,
         ..field(name)
     }
 }
 
 const fn list(name: &'static str) -> Field {
     Field {
-        kind: Kind::List,
+        kind: ValueKind::List,
         ..field(name)
     }
 }
 
 const fn object(name: &'static str) -> Field {
     Field {
-        kind: Kind::Object,
+        kind: ValueKind::Object,
         ..field(name)
     }
 }
@@ -311,9 +311,11 @@ impl Field {
             return Ok(());
         };
         match (self.kind, raw) {
-            (Kind::Any, _) | (_, b"null") => Ok(()),
-            (Kind::Whole, _) if raw.iter().all(|byte| matches!(byte, b'-' | b'0'..=b'9')) => Ok(()),
-            (Kind::Whole, _) => {
+            (ValueKind::Any, _) | (_, b"null") => Ok(()),
+            (ValueKind::Whole, _) if raw.iter().all(|byte| matches!(byte, b'-' | b'0'..=b'9')) => {
+                Ok(())
+            }
+            (ValueKind::Whole, _) => {
                 let number = fields
                     .get::<f64>(self.name)
                     .filter(|number| number.fract() == 0.0);
@@ -323,18 +325,18 @@ impl Field {
                 );
                 Ok(())
             }
-            (Kind::Number, [b'-' | b'0'..=b'9', ..])
-            | (Kind::Switch, b"true" | b"false")
-            | (Kind::String, [b'"', ..])
-            | (Kind::List, [b'[', ..])
-            | (Kind::Object, [b'{', ..]) => Ok(()),
-            (Kind::Number, _) => Err("it must be a number"),
-            (Kind::Switch, _) => Err("it must be true or false"),
+            (ValueKind::Number, [b'-' | b'0'..=b'9', ..])
+            | (ValueKind::Switch, b"true" | b"false")
+            | (ValueKind::String, [b'"', ..])
+            | (ValueKind::List, [b'[', ..])
+            | (ValueKind::Object, [b'{', ..]) => Ok(()),
+            (ValueKind::Number, _) => Err("it must be a number"),
+            (ValueKind::Switch, _) => Err("it must be true or false"),
             // PHP and Lua write an empty object as an empty list.
             _ if !self.is_asked_in(fields) => Ok(()),
-            (Kind::String, _) => Err("it must be a string"),
-            (Kind::List, _) => Err("it must be a list"),
-            (Kind::Object, _) => Err("it must be an object"),
+            (ValueKind::String, _) => Err("it must be a string"),
+            (ValueKind::List, _) => Err("it must be a list"),
+            (ValueKind::Object, _) => Err("it must be an object"),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Making each field of a request take effect on an engine, or refusing it. No I/O happens here.
 //!
-//! An engine's [`Table`] has [`Rule`]s for the fields of each API that it speaks. A request in an API that it does not
+//! An engine's [`RuleTable`] has [`Rule`]s for the fields of each API that it speaks. A request in an API that it does not
 //! speak is first translated to a chat, and so is the answer on its way back. Whatever a rule cannot get from the engine,
 //! it leaves as [`Repairs`] to be made on the answer. The [`AnswerFilter`] makes them, and checks the result.
 
@@ -100,7 +100,7 @@ impl Api {
 }
 
 /// What an engine does with each field. A [known](known::of) field that has no rule is refused.
-pub(crate) struct Table {
+pub(crate) struct RuleTable {
     pub chat: &'static [Rule],
     pub completions: &'static [Rule],
     pub embeddings: &'static [Rule],
@@ -115,7 +115,7 @@ pub(crate) struct Table {
     pub missing_routes: &'static [&'static str],
 }
 
-impl Table {
+impl RuleTable {
     /// `None` if a request in this API has to be translated.
     pub fn rules(&self, api: Api) -> Option<&'static [Rule]> {
         match api {
@@ -212,7 +212,7 @@ impl Request {
         request
     }
 
-    pub fn translated(api: Api, fields: Fields, abilities: Abilities, table: &Table) -> Self {
+    pub fn translated(api: Api, fields: Fields, abilities: Abilities, table: &RuleTable) -> Self {
         let mut request = Self::new(api, fields, abilities);
         request.check_names_and_types();
         if matches!(api, Api::OllamaChat | Api::OllamaGenerate) {
@@ -277,7 +277,7 @@ impl Request {
     }
 
     /// Refuses what belongs to another engine or another API, and would be ignored.
-    fn refuse_foreign_fields(&mut self, table: &Table) {
+    fn refuse_foreign_fields(&mut self, table: &RuleTable) {
         let rules = table.rules(self.api).unwrap_or_default();
         let has_extensions = matches!(self.api, Api::Chat | Api::Completions | Api::Embeddings);
         // One list of rules serves all of Ollama's routes.

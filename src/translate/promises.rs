@@ -22,7 +22,7 @@ pub(crate) struct Promises {
 }
 
 /// The JSON that a request asks for.
-pub(super) struct Format {
+pub(super) struct AnswerFormat {
     pub field: &'static str,
     /// It is empty if any JSON will do.
     pub schema: Value,
@@ -32,7 +32,7 @@ pub(super) struct Format {
     lacks_schema: bool,
 }
 
-impl Format {
+impl AnswerFormat {
     pub fn of(api: Api, fields: &Fields) -> Option<Self> {
         let (field, mut format) = match api {
             Api::Chat | Api::Completions => ("response_format", fields.value("response_format")),
@@ -81,7 +81,7 @@ impl Request {
             inputs: count_inputs(&self.fields),
             ..Promises::default()
         };
-        match Format::of(self.api, &self.fields) {
+        match AnswerFormat::of(self.api, &self.fields) {
             Some(format) if format.lacks_schema => self.refuse(
                 format.field,
                 "its JSON schema must be an object, under `schema`",

@@ -33,7 +33,7 @@ pub(crate) struct Repairs {
 
 pub(crate) struct Repairer {
     repairs: Repairs,
-    choices: BTreeMap<u64, Progress>,
+    choices: BTreeMap<u64, RepairProgress>,
     /// For the usage of an answer that a stop sequence ends, which the engine never gets to tell.
     pub prompt_tokens: u64,
     /// Whether the rest of the engine's answer is unwanted.
@@ -42,7 +42,7 @@ pub(crate) struct Repairer {
 
 /// What has come of one choice so far.
 #[derive(Default)]
-struct Progress {
+struct RepairProgress {
     text: String,
     calls: ToolCalls,
     /// Text that may be the start of a stop sequence.
@@ -155,7 +155,7 @@ impl Repairs {
         }
     }
 
-    fn repair_completion(&self, choice: &mut Value, progress: &mut Progress) {
+    fn repair_completion(&self, choice: &mut Value, progress: &mut RepairProgress) {
         if choice["logprobs"]["content"].is_array() {
             let columns = progress.in_columns(items(&choice["logprobs"]["content"]));
             put(choice, "logprobs", columns);
@@ -167,7 +167,11 @@ impl Repairs {
     }
 
     /// Calls are held back until the answer ends, since only then can they be checked.
-    fn repair_message(&self, choice: &mut Value, progress: &mut Progress) -> Result<(), String> {
+    fn repair_message(
+        &self,
+        choice: &mut Value,
+        progress: &mut RepairProgress,
+    ) -> Result<(), String> {
         let finish_reason = text(&choice["finish_reason"]).to_owned();
         let is_streamed = choice["message"].is_null();
         let part = if is_streamed { "delta" } else { "message" };
@@ -213,7 +217,7 @@ impl Repairs {
     }
 }
 
-impl Progress {
+impl RepairProgress {
     /// A chat lists its tokens, and a completion has a list for each of their properties.
     fn in_columns(&mut self, tokens: &[Value]) -> Value {
         let column = |name: &str| Vec::from_iter(tokens.iter().map(|token| token[name].clone()));

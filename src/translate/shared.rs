@@ -151,7 +151,7 @@ fn check_media(request: &mut Request) {
     if !request.abilities.sees {
         refuse_parts(request, "image_url", CANNOT_SEE);
     }
-    if !request.abilities.hears {
+    if !request.abilities.takes_audio {
         refuse_parts(request, "input_audio", "this model cannot hear audio");
     }
 }

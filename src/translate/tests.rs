@@ -3,11 +3,11 @@
 use serde_json::{Value, json};
 
 use super::formats::{self, Grammar};
-use super::{Api, Repairer, Request, Rule, Schema, Table, extensions, shared, tools};
+use super::{Api, Repairer, Request, Rule, RuleTable, Schema, extensions, shared, tools};
 use crate::openai::{ApiError, Fields};
 use crate::types::{Abilities, Reasoning};
 
-const TABLE: Table = Table {
+const TABLE: RuleTable = RuleTable {
     chat: &[
         Rule::pass(&[
             "messages",

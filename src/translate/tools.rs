@@ -39,14 +39,14 @@ pub(crate) const BY_SCHEMA: Rule = Rule::translate(
 const NOT_IN_TEMPLATE: &str = "this model's chat template has no tools, so it can only be made to call one, with `tool_choice`";
 
 #[derive(Default)]
-struct Choice {
+struct ToolChoice {
     is_forced: bool,
     /// The only tools that may be called.
     names: Option<Vec<Value>>,
     is_one_call: bool,
 }
 
-impl Choice {
+impl ToolChoice {
     fn read(choice: &Value) -> Self {
         let name = |tool: &Value| tool["function"]["name"].clone();
         match text(&choice["type"]) {
@@ -93,7 +93,7 @@ pub(crate) fn choose(request: &mut Request, can_require: bool, why_not: &'static
             "it must be auto, required, none, or an object with a `type`",
         );
     }
-    let choice = Choice::read(&given);
+    let choice = ToolChoice::read(&given);
     let mut tools: Vec<Value> = request.fields.get("tools").unwrap_or_default();
     let count = tools.len();
     tools.retain(|tool| tool["function"].is_object());

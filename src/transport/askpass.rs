@@ -23,16 +23,16 @@ pub(crate) const ASKPASS_SOCKET: &str = "LLMJOB_ASKPASS_SOCKET";
 const QUIET: Duration = Duration::from_millis(1500);
 const MAX_WORDS: usize = 4096;
 
-type Answer = dyn Fn(&str) -> Option<String> + Send + Sync;
-type Show = dyn Fn(&str) + Send + Sync;
+type AnswerFn = dyn Fn(&str) -> Option<String> + Send + Sync;
+type ShowFn = dyn Fn(&str) + Send + Sync;
 
 /// The user, as far as a login can reach them.
 #[derive(Clone, Default)]
 pub(crate) struct Prompter {
     /// Answers a question, or refuses to.
-    pub answer: Option<Arc<Answer>>,
+    pub answer: Option<Arc<AnswerFn>>,
     /// Shows words that need no answer, such as a request to touch a key.
-    pub show: Option<Arc<Show>>,
+    pub show: Option<Arc<ShowFn>>,
 }
 
 impl fmt::Debug for Prompter {

@@ -62,20 +62,20 @@ const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const MAX_PAUSE: Duration = Duration::from_secs(30);
 
 pub(super) struct Ssh {
-    login: Login,
+    login: SshLogin,
     state: Mutex<SessionState>,
     /// Ends a login that is under way, which may be waiting for the user.
     closing: CancellationToken,
 }
 
-struct Login {
+struct SshLogin {
     host: String,
     agent: Option<String>,
     prompter: Prompter,
 }
 
 enum SessionState {
-    Up(Connection),
+    Up(SshConnection),
     /// No new login is tried before `until`, or ever if there is none.
     Down {
         error: Error,
@@ -84,7 +84,7 @@ enum SessionState {
     },
 }
 
-struct Connection {
+struct SshConnection {
     relay: Relay,
     connection_task: AbortOnDropHandle<()>,
     child: Child,
@@ -96,7 +96,7 @@ impl Ssh {
         agent: Option<&str>,
         prompter: Prompter,
     ) -> Result<(Self, Installed)> {
-        let login = Login {
+        let login = SshLogin {
             host: host.into(),
             agent: agent.map(Into::into),
             prompter,
@@ -156,7 +156,7 @@ impl Ssh {
             until: None,
             pause: FIRST_PAUSE,
         };
-        if let SessionState::Up(Connection {
+        if let SessionState::Up(SshConnection {
             connection_task,
             mut child,
             ..
@@ -169,8 +169,8 @@ impl Ssh {
     }
 }
 
-impl Login {
-    async fn perform(&self) -> Result<(Connection, Installed)> {
+impl SshLogin {
+    async fn perform(&self) -> Result<(SshConnection, Installed)> {
         let started = Instant::now();
         let outcome = self.log_in().await;
         let took = started.elapsed();
@@ -183,7 +183,7 @@ impl Login {
         outcome
     }
 
-    async fn log_in(&self) -> Result<(Connection, Installed)> {
+    async fn log_in(&self) -> Result<(SshConnection, Installed)> {
         let folder = files::socket_folder()?;
         let socket = folder.path().join("askpass");
         let questions = UnixListener::bind(&socket).context("cannot listen for ssh's questions")?;
@@ -235,7 +235,7 @@ impl Login {
         let (relay, connection_task) =
             Relay::over(shell.exec(&Role::Relay.argv(&installed.agent, &[])).await?).await?;
         Ok((
-            Connection {
+            SshConnection {
                 relay,
                 connection_task: AbortOnDropHandle::new(tokio::spawn(connection_task)),
                 child,

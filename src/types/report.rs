@@ -83,7 +83,7 @@ pub(crate) struct Abilities {
     pub embeds: bool,
     pub takes_tools: bool,
     pub sees: bool,
-    pub hears: bool,
+    pub takes_audio: bool,
     /// Whether it carries on from an answer's start that ends a chat.
     pub takes_prefill: bool,
     pub reasoning: Reasoning,
@@ -103,7 +103,7 @@ impl Default for Abilities {
             embeds: true,
             takes_tools: true,
             sees: true,
-            hears: true,
+            takes_audio: true,
             takes_prefill: true,
             reasoning: Reasoning::OnOrOff,
             has_penalties: true,

@@ -1,4 +1,4 @@
-//! Which engine is found or installed, against stand-ins for conda-forge and the makers' releases.
+//! Which engine is found or installed, against stand-ins for conda-forge and upstream's releases.
 
 use crate::support::hub::Hub;
 use crate::support::packages::{CUDA_FLAVOUR, Package, stand_in_as};

@@ -11,7 +11,7 @@ fn installed() -> Option<String> {
         .map(|builds| builds + "/archive/llmjob")
 }
 
-/// The README's first command, from an empty home, with no conda client and no route to the makers' archives.
+/// The README's first command, from an empty home, with no conda client and no route to upstream's archives.
 #[test]
 fn one_command_installs_an_engine_downloads_a_model_and_serves_it() {
     let world = World::local().online();

@@ -19,7 +19,7 @@ const BACKLOG: usize = 1024;
 
 /// From the head. A connection starts with one of the first three.
 #[derive(Serialize, Deserialize)]
-pub(in crate::agent) enum Request {
+pub(in crate::agent) enum PeerRequest {
     /// Be part of the job, and report what it uses.
     Join,
     /// Get a replica's files and engine.
@@ -45,7 +45,7 @@ pub(in crate::agent) struct RankOrder {
 
 /// From a peer.
 #[derive(Serialize, Deserialize)]
-pub(in crate::agent) enum Reply {
+pub(in crate::agent) enum PeerReply {
     Joined {
         node: String,
     },
@@ -60,7 +60,7 @@ pub(in crate::agent) enum Reply {
 }
 
 /// One end of a connection. Whatever was sent before it is dropped is still delivered.
-pub(in crate::agent) struct Channel<Out, In> {
+pub(in crate::agent) struct PeerChannel<Out, In> {
     pub outgoing: mpsc::Sender<Out>,
     incoming: mpsc::Receiver<In>,
     /// That of this end, and so of the interface that leads to the other.
@@ -68,7 +68,7 @@ pub(in crate::agent) struct Channel<Out, In> {
     _reader: AbortOnDropHandle<()>,
 }
 
-impl Channel<Request, Reply> {
+impl PeerChannel<PeerRequest, PeerReply> {
     pub async fn open(socket: TcpStream, identity: &Identity) -> Result<Self> {
         let identity = identity.among_its_like();
         Self::secure(socket, async |socket| {
@@ -78,7 +78,7 @@ impl Channel<Request, Reply> {
     }
 }
 
-impl Channel<Reply, Request> {
+impl PeerChannel<PeerReply, PeerRequest> {
     pub async fn accept(socket: TcpStream, identity: &Identity) -> Result<Self> {
         let acceptor = identity.among_its_like().acceptor()?;
         Self::secure(socket, async |socket| {
@@ -89,7 +89,7 @@ impl Channel<Reply, Request> {
     }
 }
 
-impl<Out, In> Channel<Out, In>
+impl<Out, In> PeerChannel<Out, In>
 where
     Out: Serialize + Send + Sync + 'static,
     In: for<'de> Deserialize<'de> + Send + 'static,

@@ -10,9 +10,9 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, interval, sleep, sleep_until, timeout};
 
-use super::channel::{Channel, Reply, Request};
+use super::channel::{PeerChannel, PeerReply, PeerRequest};
 use super::{HEARTBEAT, HEARTBEAT_TIMEOUT, SIGNAL_DELAY, address_by_name, address_file};
-use crate::agent::{Agent, End};
+use crate::agent::{Agent, AgentEnd};
 use crate::error::{Context, Error, Result};
 use crate::os::files;
 use crate::os::sockets::Address;
@@ -22,7 +22,7 @@ use crate::types::{Ending, ReplicaSpec};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
 const DIAL_PAUSE: Duration = Duration::from_millis(250);
-/// For a peer to stop its engines. It is within the reaper's own patience.
+/// For a peer to stop its engines. It is within the reaper's own timeout.
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(3);
 const REPLACED_HINT: &str =
     "`llmjob logs` has the job's output; with --for, a lost job is replaced";
@@ -41,10 +41,14 @@ pub(in crate::agent) struct Peer {
 pub(in crate::agent) type Peers = BTreeMap<u32, Peer>;
 
 impl Peer {
-    pub async fn ask(&self, agent: &Agent, request: Request) -> Result<Channel<Request, Reply>> {
+    pub async fn ask(
+        &self,
+        agent: &Agent,
+        request: PeerRequest,
+    ) -> Result<PeerChannel<PeerRequest, PeerReply>> {
         let open = async {
             let socket = TcpStream::connect(self.address).await;
-            Channel::open(socket.context("cannot connect")?, &agent.orders.identity).await
+            PeerChannel::open(socket.context("cannot connect")?, &agent.orders.identity).await
         };
         let channel = open.await.context(format!("cannot reach {}", self.node))?;
         channel.send(request);
@@ -53,9 +57,9 @@ impl Peer {
 
     /// Returns once the peer has what the replica needs, or has gone, which ends the job by itself.
     pub async fn prepare(&self, agent: &Agent, spec: &ReplicaSpec) -> Result<()> {
-        let request = Request::Prepare(spec.clone().into());
+        let request = PeerRequest::Prepare(spec.clone().into());
         if let Ok(mut channel) = self.ask(agent, request).await
-            && let Some(Reply::Prepared(outcome)) = channel.receive().await
+            && let Some(PeerReply::Prepared(outcome)) = channel.receive().await
         {
             return outcome.context(format!("cannot prepare {}", self.node));
         }
@@ -64,7 +68,7 @@ impl Peer {
 }
 
 /// The head's ties to its peers, of which a job of one node has none.
-pub(in crate::agent) struct PeerLinks(JoinSet<Option<End>>);
+pub(in crate::agent) struct PeerLinks(JoinSet<Option<AgentEnd>>);
 
 impl PeerLinks {
     pub fn start(agent: &Arc<Agent>, folder: &Path) -> Self {
@@ -73,7 +77,7 @@ impl PeerLinks {
     }
 
     /// Returns when any peer has gone, or is too late.
-    pub async fn first_loss(&mut self) -> End {
+    pub async fn first_loss(&mut self) -> AgentEnd {
         while let Some(outcome) = self.0.join_next().await {
             if let Ok(Some(end)) = outcome {
                 return end;
@@ -89,7 +93,7 @@ impl PeerLinks {
 }
 
 /// `None` if the head was the first to end.
-async fn keep_tie(agent: Arc<Agent>, folder: PathBuf, rank: u32) -> Option<End> {
+async fn keep_tie(agent: Arc<Agent>, folder: PathBuf, rank: u32) -> Option<AgentEnd> {
     let joined = agent
         .stopping
         .run_until_cancelled(join(&agent, &folder, rank));
@@ -105,21 +109,25 @@ async fn keep_tie(agent: Arc<Agent>, folder: PathBuf, rank: u32) -> Option<End> 
 
     let listening = listen(&agent, &mut channel, rank);
     match agent.stopping.run_until_cancelled(listening).await {
-        Some(Some(ending)) => Some(End::heard(ending)),
+        Some(Some(ending)) => Some(AgentEnd::from_peer(ending)),
         Some(None) => {
             sleep(SIGNAL_DELAY).await;
             let error = Error::new(format!("the job has lost {node}, its rank {rank}"));
             Some(Ending::Lost(error.with_hint(REPLACED_HINT)).into())
         }
         None => {
-            channel.send(Request::End(agent.report.borrow().ending.clone()?));
+            channel.send(PeerRequest::End(agent.report.borrow().ending.clone()?));
             while channel.receive().await.is_some() {}
             None
         }
     }
 }
 
-async fn join(agent: &Agent, folder: &Path, rank: u32) -> Result<(Channel<Request, Reply>, Peer)> {
+async fn join(
+    agent: &Agent,
+    folder: &Path,
+    rank: u32,
+) -> Result<(PeerChannel<PeerRequest, PeerReply>, Peer)> {
     let nodes = &agent.orders.nodes;
     let give_up_at = Instant::now() + nodes.join_timeout;
     loop {
@@ -145,7 +153,7 @@ async fn try_joining(
     agent: &Agent,
     folder: &Path,
     rank: u32,
-) -> Result<(Channel<Request, Reply>, Peer)> {
+) -> Result<(PeerChannel<PeerRequest, PeerReply>, Peer)> {
     // Listing the folder makes NFS forget that the file was missing a moment ago.
     files::entries(folder);
     let noted = files::read_json(&address_file(folder, rank))?;
@@ -157,9 +165,9 @@ async fn try_joining(
         .await
         .context(&unreachable)?;
     let address = socket.peer_addr().context(&unreachable)?;
-    let mut channel = Channel::open(socket, &agent.orders.identity).await?;
-    channel.send(Request::Join);
-    let Some(Reply::Joined { node }) = channel.receive().await else {
+    let mut channel = PeerChannel::open(socket, &agent.orders.identity).await?;
+    channel.send(PeerRequest::Join);
+    let Some(PeerReply::Joined { node }) = channel.receive().await else {
         return Err(Error::new(unreachable));
     };
     let peer = Peer {
@@ -175,7 +183,11 @@ async fn try_joining(
 }
 
 /// Returns the peer's reason for leaving, or `None` if it gave none.
-async fn listen(agent: &Agent, channel: &mut Channel<Request, Reply>, rank: u32) -> Option<Ending> {
+async fn listen(
+    agent: &Agent,
+    channel: &mut PeerChannel<PeerRequest, PeerReply>,
+    rank: u32,
+) -> Option<Ending> {
     let mut heartbeats = interval(HEARTBEAT);
     let mut received_at = Instant::now();
     loop {
@@ -183,15 +195,15 @@ async fn listen(agent: &Agent, channel: &mut Channel<Request, Reply>, rank: u32)
             biased;
             reply = channel.receive() => reply?,
             _ = heartbeats.tick() => {
-                channel.send(Request::Heartbeat);
+                channel.send(PeerRequest::Heartbeat);
                 continue;
             }
             () = sleep_until(received_at + HEARTBEAT_TIMEOUT) => return None,
         };
         received_at = Instant::now();
         match reply {
-            Reply::Leaving(ending) => return Some(ending),
-            Reply::Usage(usage) => agent.peers.send_modify(|peers| {
+            PeerReply::Leaving(ending) => return Some(ending),
+            PeerReply::Usage(usage) => agent.peers.send_modify(|peers| {
                 peers.entry(rank).and_modify(|peer| peer.usage = *usage);
             }),
             _ => {}

@@ -8,26 +8,26 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, interval, sleep, sleep_until, timeout};
 use tokio_util::task::TaskTracker;
 
-use super::channel::{Channel, RankOrder, Reply, Request};
+use super::channel::{PeerChannel, PeerReply, PeerRequest, RankOrder};
 use super::{HEARTBEAT, HEARTBEAT_TIMEOUT, PORT, SIGNAL_DELAY, address_by_name, address_file};
 use crate::agent::setup::{self, ReplicaPlace, Setup};
-use crate::agent::{Agent, End, on_shared_disk};
-use crate::engine::process::{ListensOn, Running, Wiring};
+use crate::agent::{Agent, AgentEnd, on_shared_disk};
+use crate::engine::process::{EngineProcess, ListensOn, Wiring};
 use crate::error::{Context, Error, Result};
 use crate::os::signals::Terminations;
 use crate::os::sockets::{self, Address};
 use crate::os::{cluster_node, files, process};
-use crate::store::upkeep::Lease;
+use crate::store::upkeep::ModelLease;
 use crate::types::status::Usage;
 use crate::types::units::Span;
 use crate::types::{Ending, ReplicaSet, ReplicaSpec};
 use crate::{gpu, text};
 
-type FromHead = Channel<Reply, Request>;
+type FromHead = PeerChannel<PeerReply, PeerRequest>;
 
 /// A peer's agent, and its place in the job.
 #[derive(Clone)]
-struct Node {
+struct PeerNode {
     agent: Arc<Agent>,
     rank: u32,
     scratch: PathBuf,
@@ -43,10 +43,10 @@ pub(in crate::agent) async fn serve(
     folder: &Path,
     scratch: &Path,
     mut terminations: Terminations,
-) -> Result<End> {
+) -> Result<AgentEnd> {
     let listener = listen(folder, rank).await?;
     let (joins, mut joined) = mpsc::channel(1);
-    let node = Node {
+    let node = PeerNode {
         agent: agent.clone(),
         rank,
         scratch: scratch.into(),
@@ -61,12 +61,12 @@ pub(in crate::agent) async fn serve(
         never = node.accept(listener) => never,
     };
     if let Some(head) = &head {
-        head.send(Reply::Leaving(end.ending.clone()));
+        head.send(PeerReply::Leaving(end.ending.clone()));
     }
     agent.stopping.cancel();
     node.tasks.close();
     node.tasks.wait().await;
-    // The head closes the connection once it has heard.
+    // The head closes the connection once it has the message.
     if let Some(head) = head.as_mut().filter(|_| !end.is_second_hand) {
         let closed = async { while head.receive().await.is_some() {} };
         timeout(SIGNAL_DELAY, closed).await.ok();
@@ -94,7 +94,7 @@ async fn follow_head(
     agent: &Agent,
     joined: &mut mpsc::Receiver<FromHead>,
     head: &mut Option<FromHead>,
-) -> End {
+) -> AgentEnd {
     // If the head runs, its own time-out comes first, and tells more.
     let join_timeout = agent.orders.nodes.join_timeout;
     let Ok(Some(channel)) = timeout(join_timeout + HEARTBEAT_TIMEOUT, joined.recv()).await else {
@@ -108,7 +108,7 @@ async fn follow_head(
         .into();
     };
     if let Some(ending) = report_to(head.insert(channel), agent).await {
-        return End::heard(ending);
+        return AgentEnd::from_peer(ending);
     }
     sleep(SIGNAL_DELAY).await;
     let error = Error::new("the job has lost its first node");
@@ -118,27 +118,27 @@ async fn follow_head(
 /// Returns the head's reason for ending, or `None` if it gave none.
 async fn report_to(head: &mut FromHead, agent: &Agent) -> Option<Ending> {
     let node = cluster_node::name();
-    head.send(Reply::Joined { node: node.clone() });
+    head.send(PeerReply::Joined { node: node.clone() });
     let mut heartbeats = interval(HEARTBEAT);
     let mut received_at = Instant::now();
     loop {
         tokio::select! {
             biased;
             request = head.receive() => match request? {
-                Request::End(ending) => return Some(ending),
+                PeerRequest::End(ending) => return Some(ending),
                 _ => received_at = Instant::now(),
             },
             _ = heartbeats.tick() => {
                 let usage = agent.usage.borrow().clone().unwrap_or_default();
-                head.send(Reply::Usage(Usage { node: Some(node.clone()), ..usage }.into()));
+                head.send(PeerReply::Usage(Usage { node: Some(node.clone()), ..usage }.into()));
             }
             () = sleep_until(received_at + HEARTBEAT_TIMEOUT) => return None,
         }
     }
 }
 
-impl Node {
-    async fn accept(&self, listener: TcpListener) -> End {
+impl PeerNode {
+    async fn accept(&self, listener: TcpListener) -> AgentEnd {
         loop {
             let (socket, _) = sockets::accept(|| listener.accept()).await;
             self.tasks.spawn(self.clone().answer(socket));
@@ -158,20 +158,20 @@ impl Node {
             return;
         };
         match request {
-            Request::Join => drop(self.joins.try_send(head)),
-            Request::Prepare(spec) => {
+            PeerRequest::Join => drop(self.joins.try_send(head)),
+            PeerRequest::Prepare(spec) => {
                 let prepared = tokio::select! {
                     prepared = self.prepare(&spec, 1) => prepared,
                     () = self.unwanted(&mut head) => return,
                 };
-                head.send(Reply::Prepared(prepared.map(drop)));
+                head.send(PeerReply::Prepared(prepared.map(drop)));
             }
-            Request::Run(order) => {
+            PeerRequest::Run(order) => {
                 if let Err(error) = self.run(&order, &mut head).await {
-                    head.outgoing.send(Reply::Exited(error)).await.ok();
+                    head.outgoing.send(PeerReply::Exited(error)).await.ok();
                 }
             }
-            Request::Heartbeat | Request::Stop | Request::End(_) => {}
+            PeerRequest::Heartbeat | PeerRequest::Stop | PeerRequest::End(_) => {}
         }
     }
 
@@ -187,7 +187,11 @@ impl Node {
         self.scratch.join(spec.id.to_string())
     }
 
-    async fn prepare(&self, spec: &ReplicaSpec, neighbours: usize) -> Result<(Setup, Vec<Lease>)> {
+    async fn prepare(
+        &self,
+        spec: &ReplicaSpec,
+        neighbours: usize,
+    ) -> Result<(Setup, Vec<ModelLease>)> {
         let place = ReplicaPlace {
             inventory: &self.agent.inventory,
             folder: &self.folder_of(spec),
@@ -220,20 +224,21 @@ impl Node {
             &wiring,
             Some(&rank),
         )?;
-        head.send(Reply::Output(format!(
+        head.send(PeerReply::Output(format!(
             "starting {}",
             text::quote_all(&invocation.argv)
         )));
         let lines = head.outgoing.clone();
-        let mut running = Running::start(&invocation, &gpu::SELECTORS, &wiring, move |line| {
-            lines.try_send(Reply::Output(line)).ok();
-        })?;
+        let mut running =
+            EngineProcess::start(&invocation, &gpu::SELECTORS, &wiring, move |line| {
+                lines.try_send(PeerReply::Output(line)).ok();
+            })?;
 
         let (tree, replies) = (running.pid(), head.outgoing.clone());
         let report_effort = async {
             loop {
                 let ticks = process::cpu_ticks_below(tree).unwrap_or(0);
-                replies.try_send(Reply::CpuTicks(ticks)).ok();
+                replies.try_send(PeerReply::CpuTicks(ticks)).ok();
                 sleep(HEARTBEAT).await;
             }
         };

@@ -20,7 +20,7 @@ const WORDS: [&str; 16] = [
 ];
 
 #[derive(Clone, Copy, PartialEq)]
-enum Route {
+enum BenchRoute {
     Chat,
     Completion,
     Rerank,
@@ -28,13 +28,13 @@ enum Route {
 }
 
 /// One model of an endpoint.
-pub(super) struct Target {
+pub(super) struct BenchTarget {
     http: reqwest::Client,
     origin: String,
     key: String,
     model: String,
     tokens: u32,
-    route: Route,
+    route: BenchRoute,
 }
 
 #[derive(Default)]
@@ -53,7 +53,7 @@ struct TimedAnswer {
     first_token: Option<Duration>,
 }
 
-impl Target {
+impl BenchTarget {
     /// Takes the first route that the model answers on.
     pub async fn find(status: &Status, credentials: &Credentials, model: &str) -> Result<Self> {
         let context = status
@@ -69,12 +69,16 @@ impl Target {
             tokens: context.map_or(DEFAULT_TOKENS, |context| {
                 (context / 3).clamp(1, DEFAULT_TOKENS)
             }),
-            route: Route::Chat,
+            route: BenchRoute::Chat,
         };
         let Err(refusal) = target.ask().await else {
             return Ok(target);
         };
-        for route in [Route::Completion, Route::Rerank, Route::Embedding] {
+        for route in [
+            BenchRoute::Completion,
+            BenchRoute::Rerank,
+            BenchRoute::Embedding,
+        ] {
             target.route = route;
             if target.ask().await.is_ok() {
                 return Ok(target);
@@ -85,10 +89,10 @@ impl Target {
 
     pub fn route(&self) -> &'static str {
         match self.route {
-            Route::Chat => "/v1/chat/completions",
-            Route::Completion => "/v1/completions",
-            Route::Rerank => "/v1/rerank",
-            Route::Embedding => "/v1/embeddings",
+            BenchRoute::Chat => "/v1/chat/completions",
+            BenchRoute::Completion => "/v1/completions",
+            BenchRoute::Rerank => "/v1/rerank",
+            BenchRoute::Embedding => "/v1/embeddings",
         }
     }
 
@@ -133,10 +137,10 @@ impl Target {
             .collect();
         let text = format!("{}. Write a long story with these words.", words.join(" "));
         let mut request = match self.route {
-            Route::Chat => json!({ "messages": [{ "role": "user", "content": text }] }),
-            Route::Completion => json!({ "prompt": text }),
-            Route::Rerank => json!({ "query": WORDS[0], "documents": [text] }),
-            Route::Embedding => json!({ "input": text }),
+            BenchRoute::Chat => json!({ "messages": [{ "role": "user", "content": text }] }),
+            BenchRoute::Completion => json!({ "prompt": text }),
+            BenchRoute::Rerank => json!({ "query": WORDS[0], "documents": [text] }),
+            BenchRoute::Embedding => json!({ "input": text }),
         };
         request["model"] = self.model.as_str().into();
         if self.writes() {
@@ -148,7 +152,7 @@ impl Target {
     }
 
     fn writes(&self) -> bool {
-        matches!(self.route, Route::Chat | Route::Completion)
+        matches!(self.route, BenchRoute::Chat | BenchRoute::Completion)
     }
 
     async fn ask(&self) -> Result<TimedAnswer> {

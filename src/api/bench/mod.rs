@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use self::load::{StepOutcome, Target};
+use self::load::{BenchTarget, StepOutcome};
 use super::client::Client;
 use super::endpoint::Endpoint;
 use crate::control::Credentials;
@@ -133,7 +133,7 @@ impl Bench {
         progress: &impl Fn(&str, &BenchStep),
     ) -> Result<BenchReport> {
         // Its first request also wakes an endpoint that is idle, which only then has slots to count.
-        let target = Target::find(&status(), credentials, name).await?;
+        let target = BenchTarget::find(&status(), credentials, name).await?;
         let model = status()
             .models
             .into_iter()

@@ -34,7 +34,7 @@ impl Watcher<'_> {
             see(&self.latest.snapshot.status);
             let remote_url = &self.latest.snapshot.status.url;
             match watching
-                .next_part(|event| self.here.tell(with_url(event, remote_url, self.url)))
+                .next_part(|event| self.here.emit(with_url(event, remote_url, self.url)))
                 .await
             {
                 Ok(Some(update)) => self.apply(update),
@@ -58,7 +58,7 @@ impl Watcher<'_> {
         loop {
             // The next login may reach another node, where the same address is something else.
             drop(self.route.send_replace(Err(error.clone())));
-            self.here.tell(Event::Changed(Change {
+            self.here.emit(Event::Changed(Change {
                 at: jiff::Timestamp::now(),
                 state: State::Reconnecting,
                 detail: format!("{error:#}"),

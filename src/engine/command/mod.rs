@@ -2,12 +2,12 @@
 
 mod server;
 
-use super::{Definition, Launch, Server, Weights};
+use super::{EngineDefinition, EngineServer, Launch, Weights};
 use crate::error::Result;
 
-pub(super) struct Command;
+pub(super) struct CommandEngine;
 
-impl Definition for Command {
+impl EngineDefinition for CommandEngine {
     fn name(&self) -> &'static str {
         "command"
     }
@@ -24,7 +24,7 @@ impl Definition for Command {
         Weights::ItsOwn
     }
 
-    fn server(&self, launch: Launch) -> Result<Box<dyn Server>> {
+    fn server(&self, launch: Launch) -> Result<Box<dyn EngineServer>> {
         Ok(Box::new(server::CommandServer {
             name: launch.name,
             line: launch.program,

@@ -9,7 +9,7 @@ use http::StatusCode;
 use http::{Request, Response};
 
 use crate::engine::proof::{self, Prober, Proof};
-use crate::engine::{CacheOwner, Client, Invocation, Placement, Server};
+use crate::engine::{CacheOwner, DevicePlacement, EngineClient, EngineServer, Invocation};
 use crate::error::{Context, Hint, Result};
 use crate::os::sockets::Address;
 
@@ -20,7 +20,7 @@ pub(super) struct CommandServer {
 }
 
 #[async_trait]
-impl Server for CommandServer {
+impl EngineServer for CommandServer {
     fn invocation(&self, listen: &Address) -> Result<Invocation> {
         let port = match listen {
             Address::Tcp { port, .. } => port.to_string(),
@@ -36,7 +36,7 @@ impl Server for CommandServer {
         })
     }
 
-    async fn load(&self, client: &Client) -> Result<Proof> {
+    async fn load(&self, client: &EngineClient) -> Result<Proof> {
         let name = &self.name;
         client.wait_for("/v1/models").await?;
         // Some servers list their models while they are still loading them.
@@ -59,14 +59,17 @@ impl Server for CommandServer {
         ))
     }
 
-    async fn placement(&self, client: &Client) -> Result<Placement> {
-        client.get("/v1/models").await.map(|_| Placement::Unknown)
+    async fn placement(&self, client: &EngineClient) -> Result<DevicePlacement> {
+        client
+            .get("/v1/models")
+            .await
+            .map(|_| DevicePlacement::Unknown)
     }
 
     /// vLLM and SGLang know the salt, and llama.cpp the switch.
     async fn forward(
         &self,
-        client: &Client,
+        client: &EngineClient,
         mut request: Request<Bytes>,
         owner: CacheOwner,
     ) -> Result<Response<Body>> {

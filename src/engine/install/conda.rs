@@ -11,7 +11,7 @@ use rattler_virtual_packages::{Override, VirtualPackageOverrides, VirtualPackage
 use tempfile::TempDir;
 
 use super::CUDA_VERSION;
-use super::condarc::Settings;
+use super::condarc::CondaSettings;
 use crate::error::{Context, Hint, Result};
 use crate::os::{self, files};
 use crate::store::partial::Workspace;
@@ -28,7 +28,7 @@ pub(super) async fn install(packages: &[String], prefix: &Path, store: &Store) -
 }
 
 async fn install_through(cache: &Path, packages: &[String], prefix: &Path) -> Result<()> {
-    let settings = Settings::load()?;
+    let settings = CondaSettings::load()?;
     let client = settings.client()?;
     let subdir = Subdir::current().context("conda-forge has no builds for this machine")?;
     let specs = packages

@@ -45,7 +45,7 @@ struct Condarc {
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Settings {
+pub(super) struct CondaSettings {
     /// The channel's own address, where it is not the usual one.
     mirror: Option<String>,
     proxy: Option<String>,
@@ -73,7 +73,7 @@ impl Condarc {
     }
 }
 
-impl Settings {
+impl CondaSettings {
     pub fn load() -> Result<Self> {
         let beside_client = os::var("CONDA_EXE")
             .and_then(|client| Some(PathBuf::from(client).ancestors().nth(2)?.join(".condarc")));
@@ -141,8 +141,8 @@ impl Settings {
 mod tests {
     use super::*;
 
-    fn read(files: &[&str]) -> Settings {
-        let mut settings = Settings::default();
+    fn read(files: &[&str]) -> CondaSettings {
+        let mut settings = CondaSettings::default();
         for file in files {
             settings.apply(file.as_bytes()).unwrap();
         }
@@ -174,7 +174,7 @@ mod tests {
             "# nothing\n",
             "channels:\nssl_verify: true\nchannel_alias: https://own.example",
         ]);
-        let expected = Settings {
+        let expected = CondaSettings {
             mirror: Some("https://own.example/conda-forge".into()),
             proxy: Some("http://p:1".into()),
             certificates: Some("/etc/site.pem".into()),

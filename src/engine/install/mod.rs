@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::release::Release;
-pub(crate) use self::search::{Lead, Need, Program, Purpose, Search};
+pub(crate) use self::release::UpstreamRelease;
+pub(crate) use self::search::{EngineProgram, Lead, Need, Purpose, Search};
 pub(crate) use self::wheels::Wheels;
 use super::{Engine, Version};
 use crate::error::{Context, Error, Kind, Result};
@@ -59,7 +59,7 @@ impl Platform {
 pub(crate) enum Recipe {
     /// A package of conda-forge, as conda takes its name, version and build.
     Conda(String),
-    Release(Release),
+    Release(UpstreamRelease),
     Wheels(Wheels),
 }
 
@@ -101,8 +101,8 @@ impl Build {
     pub fn origin(&self) -> &'static str {
         match self.recipe {
             Recipe::Conda(_) => "conda-forge",
-            Recipe::Release(_) => "its makers' release",
-            Recipe::Wheels(_) => "its makers' wheels",
+            Recipe::Release(_) => "upstream's release",
+            Recipe::Wheels(_) => "upstream's wheels",
         }
     }
 
@@ -112,7 +112,7 @@ impl Build {
         store: &Store,
         archives: &[Blob],
         report: Reporter<'_>,
-    ) -> Result<Program> {
+    ) -> Result<EngineProgram> {
         // A conda prefix cannot be moved, so each install gets a folder of its own and is published by a link.
         let prefix = Unpublished(store.folder(FOLDER)?.join(format!(
             "{}.{}",
@@ -146,7 +146,7 @@ impl Build {
         std::mem::forget(prefix);
         let path =
             program_in(self.engine, &link).ok_or_else(|| Error::new("the install has vanished"))?;
-        Ok(Program {
+        Ok(EngineProgram {
             engine: self.engine,
             path,
             version: Some(self.version),

@@ -1,4 +1,4 @@
-//! An engine from the archives that its makers publish.
+//! An engine from the archives that upstream publishes.
 
 use std::fs;
 use std::io;
@@ -17,7 +17,7 @@ const DRIVER_LIBRARY: &str = "libcuda.so";
 
 /// Archives among a project's releases on GitHub, which unpack over each other.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Release {
+pub(crate) struct UpstreamRelease {
     pub repository: String,
     pub tag: String,
     pub archives: Vec<String>,
@@ -31,7 +31,7 @@ pub(crate) struct Release {
     pub gpu_library: Option<String>,
 }
 
-impl Release {
+impl UpstreamRelease {
     /// Downloads the archives, which may be for another machine.
     pub async fn fetch(&self, store: &Store, report: Reporter<'_>) -> Result<Vec<Blob>> {
         let web = store.web()?;
@@ -94,7 +94,7 @@ impl Release {
         Ok(())
     }
 
-    /// The makers build on a new system, against libraries that a site's may lack.
+    /// Upstream builds on a new system, against libraries that a site's may lack.
     pub(super) async fn check_loads(&self, program: &Path) -> Result<()> {
         let problem = format!("it does not load on {}", os::hostname());
         let version = self

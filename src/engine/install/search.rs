@@ -27,7 +27,7 @@ pub(crate) enum Purpose {
 
 /// An engine that is on this machine.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Program {
+pub(crate) struct EngineProgram {
     pub engine: Engine,
     pub path: PathBuf,
     pub version: Option<Version>,
@@ -35,7 +35,7 @@ pub(crate) struct Program {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Lead {
-    Present(Program),
+    Present(EngineProgram),
     Installable(Build),
 }
 
@@ -49,7 +49,7 @@ pub(crate) struct Search {
     pub is_install_forbidden: bool,
 }
 
-impl Program {
+impl EngineProgram {
     /// Whether llmjob installed it, as a build for some GPUs.
     pub fn is_installed_for_gpus(&self, store: &Store) -> bool {
         let label = self
@@ -86,7 +86,7 @@ impl Need {
                 let version = engine.version_at(&path).await;
                 if self
                     .consider(
-                        Program {
+                        EngineProgram {
                             engine,
                             path,
                             version,
@@ -112,7 +112,7 @@ impl Need {
     }
 
     /// Returns whether it will do, which ends the search.
-    async fn consider(&self, program: Program, search: &mut Search) -> bool {
+    async fn consider(&self, program: EngineProgram, search: &mut Search) -> bool {
         match self.obstacle_to(&program).await {
             Some(obstacle) => search.obstacles.push(obstacle),
             None => search.leads.push(Lead::Present(program)),
@@ -121,8 +121,8 @@ impl Need {
     }
 
     /// With the program's name.
-    pub async fn obstacle_to(&self, program: &Program) -> Option<String> {
-        let Program {
+    pub async fn obstacle_to(&self, program: &EngineProgram) -> Option<String> {
+        let EngineProgram {
             engine,
             path,
             version,
@@ -149,7 +149,7 @@ impl Need {
     }
 
     /// What llmjob has installed for this hardware, newest first.
-    fn stored(&self, engine: Engine, store: &Store) -> Vec<Program> {
+    fn stored(&self, engine: Engine, store: &Store) -> Vec<EngineProgram> {
         let program = |link: PathBuf| {
             let name = files::name(&link);
             let (version, built_for) = name
@@ -165,7 +165,7 @@ impl Need {
                 }
             };
             let path = program_in(engine, &link).filter(|_| suits)?;
-            Some(Program {
+            Some(EngineProgram {
                 engine,
                 path,
                 version: Some(version),
@@ -179,7 +179,13 @@ impl Need {
         programs
     }
 
-    fn add_builds(&self, engine: Engine, stored: &[Program], store: &Store, search: &mut Search) {
+    fn add_builds(
+        &self,
+        engine: Engine,
+        stored: &[EngineProgram],
+        store: &Store,
+        search: &mut Search,
+    ) {
         let vendor = self.hardware.vendor;
         let mut recipes = engine.recipes(vendor, &Platform::here());
         if recipes.is_empty() {
@@ -194,7 +200,7 @@ impl Need {
             ));
         }
         if matches!(self.purpose, Purpose::Convert) {
-            // The makers' archive holds every GPU's libraries, and is many times the size.
+            // Upstream's archive holds every GPU's libraries, and is many times the size.
             recipes.sort_by_key(|(_, recipe)| !matches!(recipe, Recipe::Conda(_)));
         }
         recipes.retain(|(version, _)| {

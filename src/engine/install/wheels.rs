@@ -1,4 +1,4 @@
-//! An engine from its makers' wheels, in a Python of its own.
+//! An engine from upstream's wheels, in a Python of its own.
 //!
 //! pip installs them, since a site that mirrors packages has told pip of it.
 

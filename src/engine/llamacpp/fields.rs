@@ -4,7 +4,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::translate::formats::{self, Grammar};
-use crate::translate::{Api, Request, Rule, Table, extensions, items, shared, text, tools};
+use crate::translate::{Api, Request, Rule, RuleTable, extensions, items, shared, text, tools};
 
 const SAMPLING: Rule = Rule::pass(&[
     "temperature",
@@ -34,7 +34,7 @@ const RESPONSE_FORMAT: Rule = Rule::translate(
 );
 
 /// Its own routes for responses and messages drop fields, and misreport why an answer ended.
-pub(super) const TABLE: Table = Table {
+pub(super) const TABLE: RuleTable = RuleTable {
     chat: &[
         SAMPLING,
         shared::STOP,

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::engine::Client;
+use crate::engine::EngineClient;
 use crate::error::Result;
 use crate::openai::{ApiError, Fields};
 use crate::translate::{formats, text};
@@ -21,7 +21,7 @@ pub(super) fn rewrite_schema(fields: &mut Fields) -> Result<(), ApiError> {
 }
 
 /// Asks for one token under the same rules, with a root that forces a mark.
-pub(super) async fn parses(grammar: &str, client: &Client) -> Result<bool> {
+pub(super) async fn parses(grammar: &str, client: &EngineClient) -> Result<bool> {
     let marked = format!(
         "{}\nroot ::= \"{MARK}\" rootx\n",
         grammar.replace("root", "rootx")

@@ -1,6 +1,6 @@
 //! What `llama-server` prints: where the model landed, and which lines belong in the job's log.
 
-use crate::engine::Placement;
+use crate::engine::DevicePlacement;
 
 /// Warnings and errors with these words go on to quote a request or an answer. The client gets the same words.
 const QUOTING: [&str; 10] = [
@@ -18,7 +18,7 @@ const QUOTING: [&str; 10] = [
 
 /// What the log of the present run has shown.
 #[derive(Default)]
-pub(super) struct Log {
+pub(super) struct LoadLog {
     /// Layers offloaded, and in all.
     layers: Option<(u32, u32)>,
     gpu_buffer: bool,
@@ -27,7 +27,7 @@ pub(super) struct Log {
     is_in_quotation: bool,
 }
 
-impl Log {
+impl LoadLog {
     /// Returns whether the line is to be kept. Once loaded, it prints twenty for each request.
     pub fn note(&mut self, line: &str) -> bool {
         if !self.is_loaded {
@@ -74,13 +74,13 @@ impl Log {
     }
 
     /// A GPU build counts layers as offloaded even when it has found no device, so a GPU's buffer must show too.
-    pub fn placement(&self) -> Placement {
+    pub fn placement(&self) -> DevicePlacement {
         match self.layers.filter(|_| self.gpu_buffer) {
-            Some((done, all)) if done == all => Placement::Gpu,
+            Some((done, all)) if done == all => DevicePlacement::Gpu,
             Some((done, all)) => {
-                Placement::Cpu(format!("llama.cpp put {done} of {all} layers on the GPU"))
+                DevicePlacement::Cpu(format!("llama.cpp put {done} of {all} layers on the GPU"))
             }
-            None => Placement::Cpu("llama.cpp found no GPU that it can use".into()),
+            None => DevicePlacement::Cpu("llama.cpp found no GPU that it can use".into()),
         }
     }
 }
@@ -89,8 +89,8 @@ impl Log {
 mod tests {
     use super::*;
 
-    fn placement(lines: &[&str]) -> Placement {
-        let mut log = Log::default();
+    fn placement(lines: &[&str]) -> DevicePlacement {
+        let mut log = LoadLog::default();
         for line in lines.iter() {
             log.note(&format!("0.00.726.935 I load_tensors: {line}"));
         }
@@ -103,14 +103,14 @@ mod tests {
         let gpu = "       CUDA0 model buffer size =  4403.49 MiB";
         assert_eq!(
             placement(&["offloaded 33/33 layers to GPU", cpu, gpu]),
-            Placement::Gpu
+            DevicePlacement::Gpu
         );
-        let partly = Placement::Cpu("llama.cpp put 20 of 33 layers on the GPU".into());
+        let partly = DevicePlacement::Cpu("llama.cpp put 20 of 33 layers on the GPU".into());
         assert_eq!(
             placement(&["offloaded 20/33 layers to GPU", cpu, gpu]),
             partly
         );
-        let none = Placement::Cpu("llama.cpp found no GPU that it can use".into());
+        let none = DevicePlacement::Cpu("llama.cpp found no GPU that it can use".into());
         assert_eq!(
             placement(&[
                 "offloaded 33/33 layers to GPU",
@@ -125,9 +125,9 @@ mod tests {
 
     #[test]
     fn a_warning_that_quotes_a_request_is_dropped_with_all_of_its_lines() {
-        let mut log = Log {
+        let mut log = LoadLog {
             is_loaded: true,
-            ..Log::default()
+            ..LoadLog::default()
         };
         let lines = [
             "0.01.000.000 W srv operator(): got exception: Missing 'role' in message: {",

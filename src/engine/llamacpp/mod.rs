@@ -14,11 +14,11 @@ use std::path::{Path, PathBuf};
 use async_trait::async_trait;
 
 use super::fit::Shortage;
-use super::install::{CUDA_VERSION, Platform, Recipe, Release};
-use super::{Concurrency, Definition, Launch, Server, Version, Weights, version};
+use super::install::{CUDA_VERSION, Platform, Recipe, UpstreamRelease};
+use super::{Concurrency, EngineDefinition, EngineServer, Launch, Version, Weights, version};
 use crate::error::Result;
 use crate::store::{Outline, Shape};
-use crate::translate::Table;
+use crate::translate::RuleTable;
 use crate::types::Vendor;
 
 /// The build that the tests run.
@@ -32,7 +32,7 @@ const MAX_SEQUENCES: u32 = 256;
 pub(super) struct LlamaCpp;
 
 #[async_trait]
-impl Definition for LlamaCpp {
+impl EngineDefinition for LlamaCpp {
     fn name(&self) -> &'static str {
         "llamacpp"
     }
@@ -116,7 +116,7 @@ impl Definition for LlamaCpp {
         Some(IMAGE_BUILD)
     }
 
-    /// conda-forge's comes first, since the makers' archives need a new system.
+    /// conda-forge's comes first, since upstream's archives need a new system.
     fn recipes(&self, vendor: Option<Vendor>, platform: &Platform) -> Vec<(Version, Recipe)> {
         let conda = conda_build(vendor).map(|build| {
             (
@@ -129,11 +129,11 @@ impl Definition for LlamaCpp {
         conda.into_iter().chain(release).collect()
     }
 
-    fn fields(&self) -> Option<&'static Table> {
+    fn fields(&self) -> Option<&'static RuleTable> {
         Some(&fields::TABLE)
     }
 
-    fn server(&self, mut launch: Launch) -> Result<Box<dyn Server>> {
+    fn server(&self, mut launch: Launch) -> Result<Box<dyn EngineServer>> {
         let load = launch.take_load()?;
         Ok(Box::new(server::LlamaServer::new(launch, load)?))
     }
@@ -162,7 +162,7 @@ pub(super) fn conda_build(vendor: Option<Vendor>) -> Option<String> {
     }
 }
 
-fn release(vendor: Option<Vendor>, platform: &Platform) -> Option<Release> {
+fn release(vendor: Option<Vendor>, platform: &Platform) -> Option<UpstreamRelease> {
     let (flavour, gpu_library) = match (vendor, platform.is_arm()) {
         (Some(Vendor::Nvidia), false) => ("-cuda-12.8", Some("libggml-cuda.so")),
         (Some(Vendor::Nvidia), true) => ("-cuda-13.5", Some("libggml-cuda.so")),
@@ -174,13 +174,13 @@ fn release(vendor: Option<Vendor>, platform: &Platform) -> Option<Release> {
     let processor = if platform.is_arm() { "arm64" } else { "x64" };
     let archive = format!("llama-b{RELEASE_BUILD}-bin-{system}{flavour}-{processor}.tar.gz");
     let runtime = (vendor == Some(Vendor::Nvidia)).then(|| format!("cudart-{archive}"));
-    Some(Release {
+    Some(UpstreamRelease {
         repository: "ggml-org/llama.cpp".into(),
         tag: format!("b{RELEASE_BUILD}"),
         archives: std::iter::once(archive).chain(runtime).collect(),
         is_wrapped: true,
         gpu_library: gpu_library.map(String::from),
-        ..Release::default()
+        ..UpstreamRelease::default()
     })
 }
 

@@ -11,13 +11,14 @@ use http_body_util::BodyExt;
 use serde_json::{Value, json};
 
 use super::grammar;
-use super::log::Log;
+use super::log::LoadLog;
 use super::slots::{Booking, Slots};
 use super::{host_memory, requests};
-use crate::engine::client::Reply;
+use crate::engine::client::EngineReply;
 use crate::engine::proof::{self, Prober, Proof};
 use crate::engine::{
-    CacheOwner, Client, EngineOptions, Invocation, Launch, ListensOn, Load, Placement, Server,
+    CacheOwner, DevicePlacement, EngineClient, EngineOptions, EngineServer, Invocation, Launch,
+    ListensOn, Load,
 };
 use crate::error::Result;
 use crate::openai::{ApiError, Fields};
@@ -31,7 +32,7 @@ pub(super) struct LlamaServer {
     modelfile: Modelfile,
     launch: Launch,
     load: Load,
-    log: Mutex<Log>,
+    log: Mutex<LoadLog>,
     slots: Slots,
     /// The last grammar that was seen to parse.
     sound_grammar: Mutex<String>,
@@ -79,7 +80,7 @@ impl LlamaServer {
     }
 
     /// Builds differ in whether a request can ask for this.
-    async fn takes_prefill(&self, client: &Client) -> bool {
+    async fn takes_prefill(&self, client: &EngineClient) -> bool {
         const START: &str = "Monday, Tuesday";
         let messages =
             json!([{ "role": "user", "content": "Hi" }, { "role": "assistant", "content": START }]);
@@ -109,7 +110,7 @@ impl LlamaServer {
     async fn check_constraints(
         &self,
         request: &mut Request<Bytes>,
-        client: &Client,
+        client: &EngineClient,
     ) -> Result<Option<ApiError>> {
         let is_own_route = !request.uri().path().starts_with("/v1/");
         if !is_own_route && memchr::memmem::find(request.body(), b"\"grammar\"").is_none() {
@@ -238,13 +239,13 @@ impl LlamaServer {
 }
 
 #[async_trait]
-impl Server for LlamaServer {
+impl EngineServer for LlamaServer {
     fn listens(&self) -> ListensOn {
         ListensOn::Socket
     }
 
     fn invocation(&self, listen: &Address) -> Result<Invocation> {
-        *lock(&self.log) = Log::default();
+        *lock(&self.log) = LoadLog::default();
         let Launch {
             name,
             program,
@@ -286,7 +287,7 @@ impl Server for LlamaServer {
         server.env("LLAMA_ARG_PREFILL_ASSISTANT", 0);
         // A backtrace would push the reason for an abort out of the lines that an error quotes.
         server.env("GGML_NO_BACKTRACE", 1);
-        // The makers' image and archives keep the libraries beside the program.
+        // Upstream's image and archives keep the libraries beside the program.
         if let Some(folder) = std::path::Path::new(program)
             .parent()
             .filter(|folder| folder.join("libllama.so").exists())
@@ -318,7 +319,7 @@ impl Server for LlamaServer {
         lock(&self.log).note(line)
     }
 
-    async fn load(&self, client: &Client) -> Result<Proof> {
+    async fn load(&self, client: &EngineClient) -> Result<Proof> {
         client.wait_for("/health").await?;
         let proof = proof::of(
             Prober::new(self, client, &self.launch.name),
@@ -331,7 +332,7 @@ impl Server for LlamaServer {
     }
 
     /// conda-forge's build calls itself `b1`.
-    async fn version(&self, client: &Client) -> Option<String> {
+    async fn version(&self, client: &EngineClient) -> Option<String> {
         let told = client.get("/props").await.ok()?.json();
         let told = told["build_info"].as_str()?;
         Some(match (told.split_once('-'), self.launch.version) {
@@ -341,7 +342,7 @@ impl Server for LlamaServer {
     }
 
     /// What an older build does not tell is taken to be there.
-    async fn abilities(&self, client: &Client) -> Option<Abilities> {
+    async fn abilities(&self, client: &EngineClient) -> Option<Abilities> {
         let told = client.get("/props").await.map(|reply| reply.json());
         let told = told.unwrap_or_default();
         let own_template = self.load.model.outline.chat_template.as_deref();
@@ -351,7 +352,7 @@ impl Server for LlamaServer {
             embeds: self.embeds(),
             takes_tools: told["chat_template_caps"]["supports_tools"] != false,
             sees: told["modalities"]["vision"] != false,
-            hears: told["modalities"]["audio"] != false,
+            takes_audio: told["modalities"]["audio"] != false,
             takes_prefill: self.takes_prefill(client).await,
             reasoning: Reasoning::of_template(template.unwrap_or_default()),
             has_penalties: true,
@@ -360,7 +361,7 @@ impl Server for LlamaServer {
         })
     }
 
-    async fn placement(&self, client: &Client) -> Result<Placement> {
+    async fn placement(&self, client: &EngineClient) -> Result<DevicePlacement> {
         client.get("/health").await?.success()?;
         Ok(lock(&self.log).placement())
     }
@@ -369,7 +370,7 @@ impl Server for LlamaServer {
         true
     }
 
-    async fn steps(&self, client: &Client) -> Option<u64> {
+    async fn steps(&self, client: &EngineClient) -> Option<u64> {
         let metrics = client.get("/metrics").await.ok()?;
         let count = metrics.text().lines().find_map(|line| {
             line.strip_prefix("llamacpp:n_decode_total ")?
@@ -382,7 +383,7 @@ impl Server for LlamaServer {
     /// An input that is too long to embed is the client's mistake, which llama.cpp reports as its own.
     async fn forward(
         &self,
-        client: &Client,
+        client: &EngineClient,
         mut request: Request<Bytes>,
         owner: CacheOwner,
     ) -> Result<Response<Body>> {
@@ -407,7 +408,7 @@ impl Server for LlamaServer {
             return Ok(response.map(Body::new));
         }
         let headers = response.headers().clone();
-        let reply = Reply::of(response).await?;
+        let reply = EngineReply::of(response).await?;
         if reply.text().contains("too large to process") {
             return Ok(ApiError::too_long(self.load.context).into_response());
         }

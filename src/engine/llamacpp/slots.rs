@@ -13,10 +13,10 @@ use crate::openai::Fields;
 use crate::os::lock;
 
 #[derive(Clone)]
-pub(super) struct Slots(Arc<Mutex<Table>>);
+pub(super) struct Slots(Arc<Mutex<SlotTable>>);
 
-struct Table {
-    slots: Vec<Slot>,
+struct SlotTable {
+    slots: Vec<CacheSlot>,
     /// Requests in flight that llama.cpp may put in any slot.
     unplaced: usize,
     /// Counts requests. It tells which slot was used longest ago.
@@ -26,7 +26,7 @@ struct Table {
 }
 
 #[derive(Clone, Default)]
-struct Slot {
+struct CacheSlot {
     is_busy: bool,
     used_at: u64,
     /// `None` unless it is certain whose prompt the slot holds.
@@ -49,8 +49,8 @@ fn shared_length(one: &[u8], other: &[u8]) -> usize {
 
 impl Slots {
     pub fn new(count: u32) -> Self {
-        let slots = vec![Slot::default(); count as usize];
-        Self(Arc::new(Mutex::new(Table {
+        let slots = vec![CacheSlot::default(); count as usize];
+        Self(Arc::new(Mutex::new(SlotTable {
             slots,
             unplaced: 0,
             clock: 0,
@@ -89,14 +89,14 @@ impl Slots {
 
     fn booking(
         &self,
-        table: &mut Table,
+        table: &mut SlotTable,
         position: Option<usize>,
         contents: (CacheOwner, Bytes),
     ) -> Booking {
         table.clock += 1;
         match position {
             Some(at) => {
-                table.slots[at] = Slot {
+                table.slots[at] = CacheSlot {
                     is_busy: true,
                     used_at: table.clock,
                     holds: None,
@@ -119,7 +119,7 @@ impl Slots {
     }
 }
 
-impl Table {
+impl SlotTable {
     /// The owner's slot that holds most of the prompt, unless that would lose most of what it holds; else the one that
     /// has been idle longest.
     fn choose(&self, owner: CacheOwner, prompt: &[u8]) -> Option<usize> {
@@ -129,7 +129,7 @@ impl Table {
                 .enumerate()
                 .filter(|(_, slot)| !slot.is_busy)
         };
-        let reuse = |(at, slot): (usize, &Slot)| {
+        let reuse = |(at, slot): (usize, &CacheSlot)| {
             let (_, held) = slot.holds.as_ref().filter(|(holder, _)| *holder == owner)?;
             let shared = shared_length(held, prompt);
             (shared * 2 >= held.len()).then_some((shared, at))

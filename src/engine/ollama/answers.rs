@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::io::AsyncBufReadExt;
 use tokio_util::io::StreamReader;
 
-use crate::engine::connection::Answer;
+use crate::engine::connection::EngineBody;
 use crate::openai::Fields;
 use crate::translate::{Api, content, items, new_id, text};
 
@@ -75,7 +75,7 @@ impl Answers {
         self.head
     }
 
-    pub fn stream(self, body: Answer) -> Body {
+    pub fn stream(self, body: EngineBody) -> Body {
         let lines = StreamReader::new(BodyDataStream::new(body).map_err(io::Error::other)).lines();
         Body::from_stream(stream::try_unfold(
             (self, lines),

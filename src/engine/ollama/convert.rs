@@ -11,7 +11,7 @@ use crate::engine::Version;
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::{self, files};
 use crate::store::documents::{CONFIG, MODELFILE_PARAMETERS, TOKENIZER_CONFIG};
-use crate::store::gguf::Header;
+use crate::store::gguf::GgufHeader;
 use crate::store::partial::Workspace;
 use crate::store::{
     Blob, Digest, File, FileKind, Outline, Progress, Reporter, Store, Stored, registry,
@@ -229,21 +229,21 @@ async fn convert_in(
     let label = pre_tokenizer(model);
     let had_template = model.outline.chat_template.is_some()
         && is_among(PORTABLE, &model.outline.shape.architecture);
-    let mended = folder.join("mended.gguf");
+    let repaired = folder.join("mended.gguf");
     let mode = if model.files.iter().any(File::is_private) {
         files::PRIVATE
     } else {
         files::SHARED
     };
     os::blocking(move || {
-        let header = Header::of_file(&gguf)?;
+        let header = GgufHeader::of_file(&gguf)?;
         if had_template && header.chat_template().is_none() {
             return Err(Error::new("the result has lost the chat template"));
         }
         if let (Some(label), Some(("default", place))) = (label, header.text(PRE_TOKENIZER)) {
-            relabel(&gguf, &header, place, label, &mended)
-                .context(format!("cannot write {}", mended.display()))?;
-            gguf = mended;
+            relabel(&gguf, &header, place, label, &repaired)
+                .context(format!("cannot write {}", repaired.display()))?;
+            gguf = repaired;
         }
         let size = fs::metadata(&gguf)
             .context("the converted file vanished")?
@@ -280,7 +280,7 @@ fn pre_tokenizer(model: &Stored) -> Option<&'static str> {
 /// Copies a GGUF file with the string at `place` replaced, and the tensors aligned again.
 fn relabel(
     source: &Path,
-    header: &Header,
+    header: &GgufHeader,
     place: std::ops::Range<u64>,
     label: &str,
     copy: &Path,

@@ -2,7 +2,7 @@
 
 use crate::translate::formats::{self, Grammar};
 use crate::translate::shared::PENALTY_FIELDS;
-use crate::translate::{Request, Rule, Table, shared, tools};
+use crate::translate::{Request, Rule, RuleTable, shared, tools};
 
 const SAMPLING: Rule = Rule::pass(&[
     "temperature",
@@ -22,7 +22,7 @@ const RESPONSE_FORMAT: Rule =
         formats::response_format(request, Grammar::LlamaCpp);
     });
 
-pub(super) const TABLE: Table = Table {
+pub(super) const TABLE: RuleTable = RuleTable {
     chat: &[
         SAMPLING,
         shared::STOP,

@@ -9,10 +9,10 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::engine::Client;
+use crate::engine::EngineClient;
 use crate::error::{Context, Result};
 use crate::os::files;
-use crate::store::gguf::Header;
+use crate::store::gguf::GgufHeader;
 use crate::store::{Digest, File, FileKind, registry};
 
 /// The name of the bare weights, from which the model is created.
@@ -20,7 +20,7 @@ const SOURCE: &str = "llmjob--source";
 
 /// `request` has all but the files. Only with `must_find_template` does Ollama look for one that is like the weights'.
 pub(super) async fn import(
-    client: &Client,
+    client: &EngineClient,
     root: &Path,
     ggufs: &[File],
     mut request: Value,
@@ -62,7 +62,7 @@ pub(super) async fn import(
 }
 
 fn copy_header(model: &Path, copy: &Path) -> Result<()> {
-    let length = Header::of_file(model)?.data_start;
+    let length = GgufHeader::of_file(model)?.data_start;
     copy.parent().map(files::private_folder).transpose()?;
     let write = || {
         // After an earlier import this is the link to the real file, which must not be written through.

@@ -14,12 +14,14 @@ use std::path::Path;
 
 use async_trait::async_trait;
 
-use super::install::{Hardware, Platform, Recipe, Release};
+use super::install::{Hardware, Platform, Recipe, UpstreamRelease};
 use super::llamacpp::{self, architectures, host_memory};
-use super::{Concurrency, Definition, Launch, Quirks, Server, Version, Weights, version};
+use super::{
+    Concurrency, EngineDefinition, EngineServer, Launch, Quirks, Version, Weights, version,
+};
 use crate::error::Result;
 use crate::store::{Estimate, FileKind, Outline, Shape};
-use crate::translate::Table;
+use crate::translate::RuleTable;
 use crate::types::Vendor;
 
 /// Late enough to read Jinja, and early enough to convert.
@@ -54,7 +56,7 @@ fn lacks_jinja(version: Option<Version>) -> bool {
 }
 
 #[async_trait]
-impl Definition for Ollama {
+impl EngineDefinition for Ollama {
     fn name(&self) -> &'static str {
         "ollama"
     }
@@ -163,7 +165,7 @@ impl Definition for Ollama {
             .lacks_driver(if version < FIRST_WITH_JINJA { 531 } else { 550 })
     }
 
-    fn fields(&self) -> Option<&'static Table> {
+    fn fields(&self) -> Option<&'static RuleTable> {
         Some(&fields::TABLE)
     }
 
@@ -173,7 +175,7 @@ impl Definition for Ollama {
         }
     }
 
-    fn server(&self, mut launch: Launch) -> Result<Box<dyn Server>> {
+    fn server(&self, mut launch: Launch) -> Result<Box<dyn EngineServer>> {
         let load = launch.take_load()?;
         Ok(Box::new(server::OllamaServer::new(launch, load)?))
     }
@@ -211,7 +213,7 @@ fn obstacle_in(version: Version, model: &Outline) -> Option<String> {
         .then(|| format!("it has an adapter, which that version cannot apply to {architecture}"))
 }
 
-fn release(vendor: Option<Vendor>, platform: &Platform) -> Release {
+fn release(vendor: Option<Vendor>, platform: &Platform) -> UpstreamRelease {
     let stem = format!(
         "ollama-linux-{}",
         if platform.is_arm() { "arm64" } else { "amd64" }
@@ -223,12 +225,12 @@ fn release(vendor: Option<Vendor>, platform: &Platform) -> Release {
     } else {
         vec![format!("{stem}.tar.zst")]
     };
-    Release {
+    UpstreamRelease {
         repository: "ollama/ollama".into(),
         tag: format!("v{RELEASE}"),
         archives,
         checksums: Some("sha256sum.txt".into()),
         quiet_env: vec![(NO_SERVER.0.into(), NO_SERVER.1.into())],
-        ..Release::default()
+        ..UpstreamRelease::default()
     }
 }

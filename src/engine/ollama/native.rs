@@ -20,7 +20,7 @@ const LOAD_OPTIONS: [&str; 7] = [
 ];
 
 /// What the requests to one model have in common.
-pub(super) struct Settings<'a> {
+pub(super) struct NativeSettings<'a> {
     pub context: u32,
     /// The model's own.
     pub parameters: &'a Map<String, Value>,
@@ -50,7 +50,7 @@ pub(super) fn confine(fields: &mut Fields, context: u32) {
 pub(super) fn translate(
     api: Api,
     asked: &Fields,
-    settings: &Settings<'_>,
+    settings: &NativeSettings<'_>,
 ) -> Result<(Api, Fields), ApiError> {
     let mut native = Fields::default();
     let missing = |name| ApiError::invalid(format!("the request has no {name}"));
@@ -105,7 +105,7 @@ pub(super) fn translate(
     Ok((Api::OllamaChat, native))
 }
 
-fn options(asked: &Fields, settings: &Settings<'_>) -> Map<String, Value> {
+fn options(asked: &Fields, settings: &NativeSettings<'_>) -> Map<String, Value> {
     let mut options = Sampling::OPENAI.to_map();
     options.retain(|name, _| !settings.parameters.contains_key(name));
     for name in OLLAMA_OPTIONS.iter().map(|option| option.name) {

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::engine::process::{Running, Wiring};
-use crate::engine::{Client, Invocation, ListensOn};
+use crate::engine::process::{EngineProcess, Wiring};
+use crate::engine::{EngineClient, Invocation, ListensOn};
 use crate::error::Result;
 use crate::gpu;
 use crate::os::files;
@@ -31,7 +31,7 @@ pub(super) async fn briefly<T, Work: Future<Output = Result<T>>>(
     program: &Path,
     folder: &Path,
     isolation: Isolation,
-    work: impl FnOnce(Client) -> Work,
+    work: impl FnOnce(EngineClient) -> Work,
 ) -> Result<T> {
     let sockets = files::socket_folder()?;
     let wiring = Wiring::choose(ListensOn::Port, isolation, sockets.path()).await?;
@@ -39,8 +39,8 @@ pub(super) async fn briefly<T, Work: Future<Output = Result<T>>>(
     invocation
         .env("TMPDIR", folder.display())
         .env("CUDA_VISIBLE_DEVICES", -1);
-    let mut server = Running::start(&invocation, &gpu::SELECTORS, &wiring, drop)?;
-    let client = Client::new(wiring);
+    let mut server = EngineProcess::start(&invocation, &gpu::SELECTORS, &wiring, drop)?;
+    let client = EngineClient::new(wiring);
     let work = async {
         client.wait_for("/").await?;
         work(client).await

@@ -19,10 +19,12 @@ use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 use super::answers::Answers;
 use super::import::import;
 use super::{lacks_jinja, native, private, template, turn};
-use crate::engine::client::Reply;
+use crate::engine::client::EngineReply;
 use crate::engine::llamacpp::host_memory;
 use crate::engine::proof::{self, Prober, Proof};
-use crate::engine::{CacheOwner, Client, Invocation, Launch, Load, Placement, Server};
+use crate::engine::{
+    CacheOwner, DevicePlacement, EngineClient, EngineServer, Invocation, Launch, Load,
+};
 use crate::error::{Error, Kind, Result};
 use crate::openai::{self, ApiError, Fields};
 use crate::os::sockets::Address;
@@ -80,7 +82,7 @@ impl OllamaServer {
     /// Creates the model, alone or with an adapter, and makes it work.
     async fn create(
         &self,
-        client: &Client,
+        client: &EngineClient,
         served_name: &str,
         adapter: Option<&File>,
     ) -> Result<Proof> {
@@ -169,7 +171,7 @@ impl OllamaServer {
             if api == Api::Chat && !outline.can_chat() && !outline.shape.embeds {
                 return Err(ApiError::cannot_chat(&self.launch.name));
             }
-            let settings = native::Settings {
+            let settings = native::NativeSettings {
                 context: self.load.context,
                 parameters: &self.modelfile.parameters,
                 reasoning: self.reasoning.get().copied().unwrap_or(Reasoning::Never),
@@ -186,7 +188,7 @@ impl OllamaServer {
     }
 
     /// It reports some of a client's mistakes as its own.
-    fn explain(&self, failure: &Reply) -> ApiError {
+    fn explain(&self, failure: &EngineReply) -> ApiError {
         let error = ApiError::of_engine(failure.status, &failure.body);
         let says = |words| error.message().contains(words);
         if says("context length") || says("context size") {
@@ -210,7 +212,7 @@ impl OllamaServer {
     /// Ollama cannot keep caches apart, nor empty one. So owners take turns, and the model is unloaded between them.
     async fn take_turn(
         &self,
-        client: &Client,
+        client: &EngineClient,
         owner: CacheOwner,
     ) -> Result<OwnedRwLockReadGuard<CacheOwner>> {
         let current = self.cache_owner.clone().read_owned().await;
@@ -226,7 +228,7 @@ impl OllamaServer {
         Ok(current.downgrade())
     }
 
-    async fn unload(&self, client: &Client) -> Result<()> {
+    async fn unload(&self, client: &EngineClient) -> Result<()> {
         let started = Instant::now();
         while let Some(name) =
             client.get("/api/ps").await?.success()?.json()["models"][0]["name"].as_str()
@@ -253,7 +255,7 @@ fn wants_new_turn(request: &Request<Bytes>) -> bool {
 }
 
 #[async_trait]
-impl Server for OllamaServer {
+impl EngineServer for OllamaServer {
     fn invocation(&self, listen: &Address) -> Result<Invocation> {
         let mut server = private::invocation(&self.launch.program, &self.launch.folder, listen);
         server
@@ -279,7 +281,7 @@ impl Server for OllamaServer {
         !(line.starts_with("[GIN]") && line.contains("| 200 |"))
     }
 
-    async fn load(&self, client: &Client) -> Result<Proof> {
+    async fn load(&self, client: &EngineClient) -> Result<Proof> {
         client.wait_for("/").await?;
         for adapter in &self.load.adapters {
             self.create(client, &adapter.name, adapter.files.file(FileKind::Weights))
@@ -288,7 +290,7 @@ impl Server for OllamaServer {
         self.create(client, &self.launch.name, None).await
     }
 
-    async fn version(&self, client: &Client) -> Option<String> {
+    async fn version(&self, client: &EngineClient) -> Option<String> {
         Some(
             client.get("/api/version").await.ok()?.json()["version"]
                 .as_str()?
@@ -297,7 +299,7 @@ impl Server for OllamaServer {
     }
 
     /// What an older version does not tell is taken to be there.
-    async fn abilities(&self, client: &Client) -> Option<Abilities> {
+    async fn abilities(&self, client: &EngineClient) -> Option<Abilities> {
         let question = json!({ "model": accepted(&self.launch.name) });
         let shown = client.post("/api/show", &question).await;
         let shown = shown.map(|reply| reply.json()).unwrap_or_default();
@@ -316,7 +318,7 @@ impl Server for OllamaServer {
             embeds: self.load.embeds,
             takes_tools: has("tools"),
             sees: has("vision"),
-            hears: has("audio"),
+            takes_audio: has("audio"),
             takes_prefill: false,
             reasoning: *self.reasoning.get_or_init(|| reasoning),
             has_penalties: !self.has_own_runner.load(Relaxed),
@@ -325,16 +327,16 @@ impl Server for OllamaServer {
         })
     }
 
-    async fn placement(&self, client: &Client) -> Result<Placement> {
+    async fn placement(&self, client: &EngineClient) -> Result<DevicePlacement> {
         let was_changing = self.may_be_reloading();
         let running = client.get("/api/ps").await?.success()?.json();
         let bytes = |field: &str| running["models"][0][field].as_u64();
         Ok(match (bytes("size"), bytes("size_vram").unwrap_or(0)) {
-            (None, _) if was_changing || self.may_be_reloading() => Placement::Unknown,
-            (None, _) => Placement::Unloaded,
-            (Some(_), 0) => Placement::Cpu("Ollama put none of the model on the GPU".into()),
-            (Some(size), on_gpu) if on_gpu >= size => Placement::Gpu,
-            (Some(size), on_gpu) => Placement::Spilled(format!(
+            (None, _) if was_changing || self.may_be_reloading() => DevicePlacement::Unknown,
+            (None, _) => DevicePlacement::Unloaded,
+            (Some(_), 0) => DevicePlacement::Cpu("Ollama put none of the model on the GPU".into()),
+            (Some(size), on_gpu) if on_gpu >= size => DevicePlacement::Gpu,
+            (Some(size), on_gpu) => DevicePlacement::Spilled(format!(
                 "Ollama put {}% of the model on the GPU",
                 on_gpu.saturating_mul(100) / size
             )),
@@ -343,7 +345,7 @@ impl Server for OllamaServer {
 
     async fn forward(
         &self,
-        client: &Client,
+        client: &EngineClient,
         mut request: Request<Bytes>,
         owner: CacheOwner,
     ) -> Result<Response<Body>> {
@@ -375,7 +377,7 @@ impl Server for OllamaServer {
         };
         let response = client.send(request).await?;
         if !response.status().is_success() {
-            let reply = Reply::of(response).await?;
+            let reply = EngineReply::of(response).await?;
             // Ollama itself lives on, and starts another runner for the next request.
             let is_death = |words: &&str| reply.text().contains(words);
             if reply.status == StatusCode::INTERNAL_SERVER_ERROR
@@ -392,7 +394,7 @@ impl Server for OllamaServer {
             let events = keeping_turn(answers.stream(response.into_body()));
             return Ok(([(CONTENT_TYPE, "text/event-stream")], events).into_response());
         }
-        let whole = answers.whole(&Reply::of(response).await?.body);
+        let whole = answers.whole(&EngineReply::of(response).await?.body);
         Ok(axum::Json(whole).into_response())
     }
 }

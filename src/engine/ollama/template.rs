@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::private;
-use crate::engine::Client;
+use crate::engine::EngineClient;
 use crate::error::{Context, Result};
 use crate::os::files;
 use crate::store::modelfile::BARE_PROMPT;
@@ -32,7 +32,7 @@ pub(super) fn to_match(model: &Outline) -> Option<&str> {
 }
 
 /// Whether a model that has been created got no template.
-pub(super) async fn is_lost(client: &Client, name: &str) -> Result<bool> {
+pub(super) async fn is_lost(client: &EngineClient, name: &str) -> Result<bool> {
     let shown = client
         .post("/api/show", &json!({ "model": name }))
         .await?

@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use crate::engine::Client;
+use crate::engine::EngineClient;
 use crate::error::Result;
 use crate::openai::{ApiError, Fields};
 use crate::translate::{put, text};
@@ -16,7 +16,7 @@ async fn after(
     mark: &str,
     turns: &[&str],
     chat: &Fields,
-    client: &Client,
+    client: &EngineClient,
 ) -> Result<Option<String>> {
     let message = |(content, role)| json!({ "role": role, "content": content });
     let messages: Vec<_> = turns
@@ -34,7 +34,10 @@ async fn after(
 }
 
 /// `chat` is in Ollama's own API. Returns the client's error, if no new turn can be had.
-pub(super) async fn close_last(chat: &mut Fields, client: &Client) -> Result<Option<ApiError>> {
+pub(super) async fn close_last(
+    chat: &mut Fields,
+    client: &EngineClient,
+) -> Result<Option<ApiError>> {
     let after_answer = after(ANSWER, &[QUESTION, ANSWER], chat, client).await?;
     if after_answer.is_none_or(|rest| !rest.trim().is_empty()) {
         return Ok(None);

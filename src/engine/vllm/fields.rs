@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::translate::formats::{self, Grammar};
-use crate::translate::{Request, Rule, Table, extensions, items, shared, tools};
+use crate::translate::{Request, Rule, RuleTable, extensions, items, shared, tools};
 
 const NO_PARSER: &str = "llmjob knows no parser for this model's tool calls: serve it with \
     --engine-arg=--tool-call-parser=NAME, where NAME is one of vLLM's, such as hermes";
@@ -74,7 +74,7 @@ const AS_IN_A_CHAT: Rule = Rule::translate(
     translate_unless_plain,
 );
 
-pub(super) const TABLE: Table = Table {
+pub(super) const TABLE: RuleTable = RuleTable {
     chat: &[
         SAMPLING,
         shared::STOP,

@@ -12,11 +12,11 @@ use async_trait::async_trait;
 
 use super::fit::Shortage;
 use super::install::{Hardware, Platform, Recipe, Wheels};
-use super::{Blame, Definition, Launch, Quirks, Server, Split, Version, Weights};
+use super::{Blame, EngineDefinition, EngineServer, Launch, Quirks, Split, Version, Weights};
 use crate::error::{Error, Result};
 use crate::os::files;
 use crate::store::{Outline, Shape};
-use crate::translate::Table;
+use crate::translate::RuleTable;
 use crate::types::units::GIB;
 use crate::types::{Gpu, Vendor};
 
@@ -44,7 +44,7 @@ const FIRST_VERSIONS: [(&str, Version); 7] = [
 pub(super) struct Vllm;
 
 #[async_trait]
-impl Definition for Vllm {
+impl EngineDefinition for Vllm {
     fn name(&self) -> &'static str {
         "vllm"
     }
@@ -219,7 +219,7 @@ impl Definition for Vllm {
             .or_else(|| hardware.cuda.lacks_driver(driver))
     }
 
-    fn fields(&self) -> Option<&'static Table> {
+    fn fields(&self) -> Option<&'static RuleTable> {
         Some(&fields::TABLE)
     }
 
@@ -229,7 +229,7 @@ impl Definition for Vllm {
         }
     }
 
-    fn server(&self, mut launch: Launch) -> Result<Box<dyn Server>> {
+    fn server(&self, mut launch: Launch) -> Result<Box<dyn EngineServer>> {
         let load = launch.take_load()?;
         Ok(Box::new(server::VllmServer::new(launch, load)))
     }

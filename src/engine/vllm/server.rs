@@ -11,7 +11,8 @@ use super::parsers::Parsers;
 use super::{ranks, staging, value_of};
 use crate::engine::proof::{self, Prober, Proof};
 use crate::engine::{
-    CacheOwner, Client, EngineOptions, Invocation, Launch, ListensOn, Load, Placement, Rank, Server,
+    CacheOwner, DevicePlacement, EngineClient, EngineOptions, EngineServer, Invocation, Launch,
+    ListensOn, Load, Rank,
 };
 use crate::error::Result;
 use crate::os;
@@ -255,7 +256,7 @@ impl VllmServer {
 }
 
 #[async_trait]
-impl Server for VllmServer {
+impl EngineServer for VllmServer {
     /// Across nodes it cannot have a private network, so only a socket keeps others from its API.
     fn listens(&self) -> ListensOn {
         if self.launch.nodes > 1 {
@@ -294,7 +295,7 @@ impl Server for VllmServer {
         !line.ends_with("\" 200 OK")
     }
 
-    async fn load(&self, client: &Client) -> Result<Proof> {
+    async fn load(&self, client: &EngineClient) -> Result<Proof> {
         client.wait_for("/health").await?;
         for adapter in &self.load.adapters {
             proof::of(
@@ -312,7 +313,7 @@ impl Server for VllmServer {
         .await
     }
 
-    async fn version(&self, client: &Client) -> Option<String> {
+    async fn version(&self, client: &EngineClient) -> Option<String> {
         Some(
             client.get("/version").await.ok()?.json()["version"]
                 .as_str()?
@@ -321,21 +322,21 @@ impl Server for VllmServer {
     }
 
     /// A GPU build of vLLM does not start unless the model fits, and a CPU build says so in its version.
-    async fn placement(&self, client: &Client) -> Result<Placement> {
+    async fn placement(&self, client: &EngineClient) -> Result<DevicePlacement> {
         client.get("/health").await?.success()?;
         let is_cpu_build = self
             .version(client)
             .await
             .is_some_and(|version| version.contains("cpu"));
         Ok(if is_cpu_build {
-            Placement::Cpu("this vLLM is built for the CPU".into())
+            DevicePlacement::Cpu("this vLLM is built for the CPU".into())
         } else {
-            Placement::Gpu
+            DevicePlacement::Gpu
         })
     }
 
     /// Without a parser, it refuses tools on some routes and returns their calls as plain text on others.
-    async fn abilities(&self, _client: &Client) -> Option<Abilities> {
+    async fn abilities(&self, _client: &EngineClient) -> Option<Abilities> {
         let parser = self.parsers.tools.or(self.users("--tool-call-parser"));
         let template = self.load.model.outline.chat_template.as_deref();
         let reasoning = if EngineOptions::gives_template(&self.launch.arguments) {
@@ -348,7 +349,7 @@ impl Server for VllmServer {
             embeds: self.load.shape().embeds,
             takes_tools: parser.or(self.users("--config")).is_some(),
             sees: self.load.model.json(CONFIG)["vision_config"].is_object(),
-            hears: true,
+            takes_audio: true,
             takes_prefill: true,
             reasoning,
             has_penalties: true,
@@ -359,7 +360,7 @@ impl Server for VllmServer {
 
     async fn forward(
         &self,
-        client: &Client,
+        client: &EngineClient,
         mut request: Request<Bytes>,
         owner: CacheOwner,
     ) -> Result<Response<Body>> {

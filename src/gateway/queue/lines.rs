@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use tokio::sync::oneshot;
 
 use super::{Class, Slot, Want};
-use crate::gateway::people::{Person, PersonId};
+use crate::gateway::users::{User, UserId};
 use crate::types::ModelId;
 
 pub(super) struct Waiter {
@@ -16,7 +16,7 @@ pub(super) struct Waiter {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct LineKey {
     model: ModelId,
-    person: PersonId,
+    person: UserId,
     class: Class,
 }
 
@@ -28,10 +28,10 @@ struct Priority {
 }
 
 #[derive(Default)]
-pub(super) struct Lines {
+pub(super) struct WaitingLines {
     /// None of them is empty.
     lines: BTreeMap<LineKey, VecDeque<Waiter>>,
-    standings: BTreeMap<PersonId, Priority>,
+    priorities: BTreeMap<UserId, Priority>,
     turns: u64,
 }
 
@@ -45,33 +45,33 @@ impl LineKey {
     }
 }
 
-impl Lines {
-    fn standing(&self, person: PersonId) -> Priority {
-        self.standings.get(&person).copied().unwrap_or_default()
+impl WaitingLines {
+    fn priority(&self, person: UserId) -> Priority {
+        self.priorities.get(&person).copied().unwrap_or_default()
     }
 
-    pub fn in_flight(&self, person: PersonId) -> usize {
-        self.standing(person).in_flight
+    pub fn in_flight(&self, person: UserId) -> usize {
+        self.priority(person).in_flight
     }
 
     /// How many more requests their key allows them in flight.
-    fn allowance(&self, person: &Person) -> usize {
+    fn allowance(&self, person: &User) -> usize {
         person.max_in_flight.map_or(usize::MAX, |most| {
             (most as usize).saturating_sub(self.in_flight(person.id))
         })
     }
 
-    pub fn note_start(&mut self, person: PersonId) {
+    pub fn note_start(&mut self, person: UserId) {
         self.turns += 1;
-        let standing = self.standings.entry(person).or_default();
-        standing.in_flight += 1;
-        standing.last_turn = self.turns;
+        let priority = self.priorities.entry(person).or_default();
+        priority.in_flight += 1;
+        priority.last_turn = self.turns;
     }
 
-    pub fn note_end(&mut self, person: PersonId) {
-        self.standings
+    pub fn note_end(&mut self, person: UserId) {
+        self.priorities
             .entry(person)
-            .and_modify(|standing| standing.in_flight -= 1);
+            .and_modify(|priority| priority.in_flight -= 1);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -115,7 +115,7 @@ impl Lines {
                 .filter(may_start);
             let key = firsts
                 .map(|waiter| LineKey::of(&waiter.want))
-                .min_by_key(|key| (self.standing(key.person), key.class))?;
+                .min_by_key(|key| (self.priority(key.person), key.class))?;
             let line = self.lines.get_mut(&key)?;
             let waiter = line.pop_front()?;
             if line.is_empty() {

@@ -15,11 +15,11 @@ use std::time::Duration;
 use http::StatusCode;
 use tokio::sync::{Notify, oneshot};
 
-use self::lines::{Lines, Waiter};
+use self::lines::{Waiter, WaitingLines};
 pub(crate) use self::replicas::{ASSUMED_SLOTS, Replica, ReplicaKey};
-use self::replicas::{Replicas, Share};
+use self::replicas::{ReplicaPool, Share};
 use super::affinity::Prefixes;
-use super::people::{Person, PersonId};
+use super::users::{User, UserId};
 use crate::openai::ApiError;
 use crate::os::lock;
 use crate::types::{JobId, ModelId};
@@ -31,7 +31,7 @@ const WAITING_FOR_EACH_SLOT: usize = 2;
 #[derive(Clone)]
 pub(super) struct Want {
     pub model: ModelId,
-    pub person: Arc<Person>,
+    pub person: Arc<User>,
     pub prefixes: Prefixes,
     pub class: Class,
     /// Above 0 for a request that may be what keeps crashing engines.
@@ -68,8 +68,8 @@ pub(crate) struct Routes {
 
 #[derive(Default)]
 struct QueueState {
-    replicas: Replicas,
-    lines: Lines,
+    replicas: ReplicaPool,
+    lines: WaitingLines,
     /// The models that have a replica, or will get one.
     served: BTreeSet<ModelId>,
     expects_any: bool,
@@ -82,12 +82,12 @@ struct QueueState {
 pub(super) struct Slot {
     pub replica: Arc<Replica>,
     /// `None` for a question, which is not counted.
-    claim: Option<Claim>,
+    claim: Option<SlotClaim>,
 }
 
-struct Claim {
+struct SlotClaim {
     queue: Arc<Queue>,
-    person: PersonId,
+    person: UserId,
     company: Option<usize>,
 }
 
@@ -184,7 +184,7 @@ impl Queue {
     fn slot(self: &Arc<Self>, want: &Want, share: Share) -> Slot {
         Slot {
             replica: share.replica,
-            claim: Some(Claim {
+            claim: Some(SlotClaim {
                 queue: self.clone(),
                 person: want.person.id,
                 company: share.company,
@@ -235,7 +235,7 @@ impl Queue {
     }
 
     /// A person's requests that wait, and that are in flight.
-    pub(super) fn pressure_from(&self, person: PersonId) -> (usize, usize) {
+    pub(super) fn pressure_from(&self, person: UserId) -> (usize, usize) {
         let lines = &lock(&self.state).lines;
         (
             lines.count(|want| want.person.id == person),

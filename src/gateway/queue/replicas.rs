@@ -36,7 +36,7 @@ pub(crate) struct Replica {
 
 /// The requests in flight on one replica.
 #[derive(Default)]
-struct Load {
+struct ReplicaLoad {
     model: ModelId,
     count: usize,
     /// How many it has been given since it last had none.
@@ -52,11 +52,11 @@ pub(super) struct Share {
 }
 
 #[derive(Default)]
-pub(super) struct Replicas {
+pub(super) struct ReplicaPool {
     all: Vec<Arc<Replica>>,
     slots: usize,
     /// Also of replicas that take no more.
-    loads: BTreeMap<ReplicaKey, Load>,
+    loads: BTreeMap<ReplicaKey, ReplicaLoad>,
     affinity: Affinity<ReplicaKey>,
     /// For each of `all`: the bytes of prompts that it has been sent and did not have. They are what fills its cache.
     read: Vec<usize>,
@@ -86,7 +86,7 @@ impl Replica {
     }
 }
 
-impl Replicas {
+impl ReplicaPool {
     pub fn set(&mut self, replicas: Vec<Arc<Replica>>) {
         self.slots = replicas.iter().map(|replica| replica.slots()).sum();
         let read_by = |key| {

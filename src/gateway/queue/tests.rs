@@ -10,7 +10,7 @@ use crate::types::{ReplicaId, Serving};
 
 const MODEL: ModelId = ModelId(0);
 
-type Request = Pin<Box<dyn Future<Output = Result<Slot, ApiError>>>>;
+type QueuedRequest = Pin<Box<dyn Future<Output = Result<Slot, ApiError>>>>;
 
 async fn queue_of(replicas: u32, slots: u32) -> Arc<Queue> {
     let link = Link::to_nobody().await;
@@ -40,7 +40,7 @@ async fn queue_of(replicas: u32, slots: u32) -> Arc<Queue> {
     queue
 }
 
-fn ask(queue: &Arc<Queue>, person: &Arc<Person>, class: Class) -> Request {
+fn ask(queue: &Arc<Queue>, person: &Arc<User>, class: Class) -> QueuedRequest {
     let queue = queue.clone();
     let want = Want {
         model: MODEL,
@@ -55,7 +55,7 @@ fn ask(queue: &Arc<Queue>, person: &Arc<Person>, class: Class) -> Request {
 }
 
 /// The slots that these requests have got by now. The others stay.
-fn served(requests: &mut Vec<Request>) -> Vec<Slot> {
+fn served(requests: &mut Vec<QueuedRequest>) -> Vec<Slot> {
     let mut slots = Vec::new();
     requests.retain_mut(|request| {
         let slot = request.now_or_never().map(Result::unwrap);
@@ -66,7 +66,7 @@ fn served(requests: &mut Vec<Request>) -> Vec<Slot> {
     slots
 }
 
-fn ask_many(queue: &Arc<Queue>, person: &Arc<Person>, count: usize) -> Vec<Request> {
+fn ask_many(queue: &Arc<Queue>, person: &Arc<User>, count: usize) -> Vec<QueuedRequest> {
     (0..count)
         .map(|_| ask(queue, person, Class::Client))
         .collect()
@@ -75,7 +75,7 @@ fn ask_many(queue: &Arc<Queue>, person: &Arc<Person>, count: usize) -> Vec<Reque
 #[tokio::test]
 async fn past_the_bound_a_client_is_told_to_retry_until_someone_leaves_and_others_still_get_in() {
     let queue = queue_of(0, 1).await;
-    let flooder = Person::for_test(1, None);
+    let flooder = User::for_test(1, None);
     let mut waiting = ask_many(&queue, &flooder, MAX_QUEUE_LENGTH);
     assert!(served(&mut waiting).is_empty());
     let refusal = ask(&queue, &flooder, Class::Client)
@@ -86,7 +86,7 @@ async fn past_the_bound_a_client_is_told_to_retry_until_someone_leaves_and_other
     assert_eq!(refusal.status(), StatusCode::TOO_MANY_REQUESTS);
     assert!(refusal.headers().contains_key("retry-after"));
     assert!(
-        ask(&queue, &Person::for_test(2, None), Class::Client)
+        ask(&queue, &User::for_test(2, None), Class::Client)
             .now_or_never()
             .is_none()
     );
@@ -102,10 +102,10 @@ async fn past_the_bound_a_client_is_told_to_retry_until_someone_leaves_and_other
 async fn behind_a_thousand_requests_anothers_gets_the_first_free_slot() {
     for (slots, class) in [(1, Class::Client), (1, Class::Batch), (16, Class::Client)] {
         let queue = queue_of(1, slots).await;
-        let mut flood = ask_many(&queue, &Person::for_test(1, None), 1000);
+        let mut flood = ask_many(&queue, &User::for_test(1, None), 1000);
         let mut held = served(&mut flood);
         assert_eq!(held.len(), slots as usize);
-        let other = Person::for_test(2, None);
+        let other = User::for_test(2, None);
         for _ in 0..3 {
             let mut single = vec![ask(&queue, &other, class)];
             assert!(served(&mut single).is_empty());
@@ -120,9 +120,9 @@ async fn behind_a_thousand_requests_anothers_gets_the_first_free_slot() {
 #[tokio::test]
 async fn two_floods_come_to_share_the_slots_evenly() {
     let queue = queue_of(2, 4).await;
-    let mut first = ask_many(&queue, &Person::for_test(1, None), 100);
+    let mut first = ask_many(&queue, &User::for_test(1, None), 100);
     let held = served(&mut first);
-    let mut second = ask_many(&queue, &Person::for_test(2, None), 100);
+    let mut second = ask_many(&queue, &User::for_test(2, None), 100);
     assert!(served(&mut second).is_empty());
     drop(held);
     let shares = [served(&mut first), served(&mut second)];
@@ -132,12 +132,12 @@ async fn two_floods_come_to_share_the_slots_evenly() {
 #[tokio::test]
 async fn a_key_with_a_limit_leaves_slots_free_and_calls_for_no_more_replicas() {
     let queue = queue_of(1, 8).await;
-    let mut requests = ask_many(&queue, &Person::for_test(1, Some(2)), 10);
+    let mut requests = ask_many(&queue, &User::for_test(1, Some(2)), 10);
     let mut held = served(&mut requests);
     assert_eq!(held.len(), 2);
     assert!(queue.traffic().waiting.is_empty());
     assert_eq!(
-        served(&mut ask_many(&queue, &Person::for_test(2, None), 6)).len(),
+        served(&mut ask_many(&queue, &User::for_test(2, None), 6)).len(),
         6
     );
     held.pop();
@@ -147,7 +147,7 @@ async fn a_key_with_a_limit_leaves_slots_free_and_calls_for_no_more_replicas() {
 #[tokio::test]
 async fn a_persons_batch_lets_their_other_requests_go_first() {
     let queue = queue_of(1, 1).await;
-    let person = Person::for_test(1, None);
+    let person = User::for_test(1, None);
     let mut batch: Vec<_> = (0..3).map(|_| ask(&queue, &person, Class::Batch)).collect();
     let held = served(&mut batch);
     let mut single = ask_many(&queue, &person, 1);
@@ -162,7 +162,7 @@ async fn many_replicas_are_all_filled_and_the_bound_grows_with_their_slots() {
     let slots = 64 * 256;
     let mut requests = ask_many(
         &queue,
-        &Person::for_test(1, None),
+        &User::for_test(1, None),
         slots * (1 + WAITING_FOR_EACH_SLOT),
     );
     let held = served(&mut requests);
@@ -186,7 +186,7 @@ async fn conversations_that_share_a_system_prompt_spread_out_and_each_stays_wher
         let prefixes = Prefixes::of(MODEL, json!(messages).to_string().as_bytes());
         let want = Want {
             model: MODEL,
-            person: Person::for_test(1, None),
+            person: User::for_test(1, None),
             prefixes,
             class: Class::Client,
             suspicion: 0,

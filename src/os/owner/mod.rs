@@ -26,51 +26,39 @@ pub(crate) fn is_ours(local: SocketAddr, remote: Option<SocketAddr>) -> bool {
 /// Looks one connection up by `sock_diag`. The tables in `/proc` are slow on a busy node, and skip rows as they change.
 #[cfg(target_os = "linux")]
 fn ask_kernel(local: SocketAddr, remote: SocketAddr) -> std::io::Result<Option<u32>> {
-    use std::net::IpAddr;
-
+    use netlink_packet_core::{NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+    use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, SocketId, StateFlags};
+    use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
     use rustix::net::{
         self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink,
     };
 
-    const SOCK_DIAG_BY_FAMILY: u16 = 20;
-    let padded = |address: SocketAddr| match address.ip().to_canonical() {
-        IpAddr::V4(ip) => [&ip.octets()[..], &[0; 12]].concat(),
-        IpAddr::V6(ip) => ip.octets().into(),
+    const ANY_COOKIE: [u8; 8] = [0xff; 8];
+
+    let socket_id = SocketId {
+        source_address: local.ip().to_canonical(),
+        source_port: local.port(),
+        destination_address: remote.ip().to_canonical(),
+        destination_port: remote.port(),
+        interface_id: 0,
+        cookie: ANY_COOKIE,
     };
-    let family = if local.ip().to_canonical().is_ipv4() {
-        libc::AF_INET
-    } else {
-        libc::AF_INET6
-    };
-    // `struct nlmsghdr`, then `struct inet_diag_req_v2` for any state, any interface and no cookie.
-    let ports = [local.port().to_be_bytes(), remote.port().to_be_bytes()].concat();
-    let header = [
-        &72u32.to_ne_bytes()[..],
-        &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
-        &1u16.to_ne_bytes(),
-        &[0; 8],
-    ]
-    .concat();
-    let wanted = [
-        family as u8,
-        libc::IPPROTO_TCP as u8,
-        0,
-        0,
-        0xff,
-        0xff,
-        0xff,
-        0xff,
-    ];
-    let request = [
-        &header[..],
-        &wanted,
-        &ports,
-        &padded(local),
-        &padded(remote),
-        &[0; 4],
-        &[0xff; 8],
-    ]
-    .concat();
+    let mut message = NetlinkMessage::from(SockDiagMessage::InetRequest(InetRequest {
+        family: if socket_id.source_address.is_ipv4() {
+            AF_INET
+        } else {
+            AF_INET6
+        },
+        protocol: IPPROTO_TCP,
+        extensions: ExtensionFlags::empty(),
+        states: StateFlags::all(),
+        socket_id,
+    }));
+    message.header.flags = NLM_F_REQUEST;
+    message.finalize();
+    let mut request = vec![0; message.buffer_len()];
+    message.serialize(&mut request);
+
     let socket = net::socket_with(
         AddressFamily::NETLINK,
         SocketType::DGRAM,
@@ -78,15 +66,16 @@ fn ask_kernel(local: SocketAddr, remote: SocketAddr) -> std::io::Result<Option<u
         Some(netlink::SOCK_DIAG),
     )?;
     net::send(&socket, &request, SendFlags::empty())?;
-    let mut reply = [0; 256];
-    net::recv(&socket, &mut reply, RecvFlags::DONTWAIT)?;
-    // The reply is a `struct inet_diag_msg`. Failing a connection, the kernel offers a listener on that port.
-    let word =
-        |at: usize| u32::from_ne_bytes([reply[at], reply[at + 1], reply[at + 2], reply[at + 3]]);
-    let found = reply[4..6] == SOCK_DIAG_BY_FAMILY.to_ne_bytes() && reply[20..24] == ports[..];
-    let uid = word(80);
-    let inode = word(84);
-    Ok((found && inode != 0).then_some(uid))
+    let mut reply = [0; 1024];
+    let (length, _) = net::recv(&socket, &mut reply, RecvFlags::DONTWAIT)?;
+    let reply = NetlinkMessage::<SockDiagMessage>::deserialize(&reply[..length])
+        .map_err(std::io::Error::other)?;
+    let NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(found)) = reply.payload else {
+        return Ok(None);
+    };
+    // Failing a connection, the kernel offers a listener on that port. A closed socket has no inode.
+    let is_it = found.header.socket_id.destination_port == remote.port() && found.header.inode != 0;
+    Ok(is_it.then_some(found.header.uid))
 }
 
 fn owner_in(table: &str, local: SocketAddr, remote: Option<SocketAddr>) -> Option<u32> {

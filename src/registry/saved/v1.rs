@@ -16,7 +16,9 @@ use crate::engine::Engine;
 use crate::error::{Context, Error, Result};
 use crate::gpu;
 use crate::os::process::Process;
-use crate::registry::layout::{Group, Instance, JobTemplate, Layout, Member, Pool, SPARE_MEMORY};
+use crate::registry::layout::{
+    Instance, JobTemplate, Layout, Member, ModelGroup, Pool, SPARE_MEMORY,
+};
 use crate::scheduler::{Cause, Features, PoolOptions, StoreAccess, Target};
 use crate::types::options::Options;
 use crate::types::status::Status;
@@ -327,7 +329,7 @@ impl LaneLayout {
         pool: &Pool,
         desired: &DesiredState,
         options: &PoolOptions,
-    ) -> Group {
+    ) -> ModelGroup {
         let orders = &self.work.engines;
         // The models' sizes were not saved, but what the job asked for tells their sum.
         let memory_each = self.resources.mem.map_or(0, |mem| mem.0) / orders.len().max(1) as u64;
@@ -364,14 +366,14 @@ impl LaneLayout {
             .gpu_vendor
             .or_else(by_name)
             .unwrap_or(Vendor::Nvidia);
-        let makers_image = || {
+        let upstream_image = || {
             orders
                 .first()?
                 .engine?
                 .image((gpus.count > 0).then_some(vendor))
         };
         let asked = &options.resources;
-        Group {
+        ModelGroup {
             pool: POOL,
             members: (0..)
                 .map(ModelId)
@@ -384,7 +386,7 @@ impl LaneLayout {
                 .engine
                 .image
                 .clone()
-                .or_else(makers_image)
+                .or_else(upstream_image)
                 .filter(|_| pool.features.runs_images),
             gpus,
             cpus: asked.cpus,

@@ -11,8 +11,8 @@ use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::labels::JOB_LABEL;
-use super::login::{ACCESS_HINT, Login, log_in};
-use super::manifest::Site;
+use super::login::{ACCESS_HINT, ClusterLogin, log_in};
+use super::manifest::ClusterSettings;
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::{self, lock};
 use crate::scheduler::PoolOptions;
@@ -23,15 +23,15 @@ pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) const POLL: Duration = Duration::from_millis(250);
 
 /// A kind of object in the API.
-pub(super) trait Kind: kube::Resource<DynamicType = ()> {}
-impl<K: kube::Resource<DynamicType = ()>> Kind for K {}
+pub(super) trait ObjectKind: kube::Resource<DynamicType = ()> {}
+impl<K: kube::Resource<DynamicType = ()>> ObjectKind for K {}
 
 pub(super) struct Cluster {
     client: Mutex<Client>,
     context: Option<String>,
     /// As the kubeconfig has it.
     pub name: Option<String>,
-    pub site: Site,
+    pub site: ClusterSettings,
     /// For each pod that has been given an agent, how that went.
     pub agent_installs: Mutex<HashMap<String, Result<()>>>,
 }
@@ -118,7 +118,7 @@ async fn is_for_one_node(client: &Client, namespace: &str, claim: &str) -> Resul
 
 impl Cluster {
     pub async fn connect(context: Option<&str>, all: &PoolOptions) -> Result<Self> {
-        let Login {
+        let ClusterLogin {
             client,
             namespace,
             cluster: name,
@@ -130,7 +130,7 @@ impl Cluster {
             Some(claim) => is_for_one_node(&client, &namespace, claim).await?,
             None => false,
         };
-        let site = Site {
+        let site = ClusterSettings {
             options,
             target: all.common.clone(),
             namespace,
@@ -161,7 +161,7 @@ impl Cluster {
     }
 
     /// Objects stay plain JSON, so that a patch may use fields newer than our types.
-    pub fn api<K: Kind>(&self) -> Api<DynamicObject> {
+    pub fn api<K: ObjectKind>(&self) -> Api<DynamicObject> {
         self.api_of(&ApiResource::erase::<K>(&()))
     }
 
@@ -174,7 +174,7 @@ impl Cluster {
     }
 
     /// Whatever else fails is tried again after one of these, so this is where credentials are renewed.
-    pub async fn find<K: Kind>(&self, params: ListParams) -> Result<Vec<Value>> {
+    pub async fn find<K: ObjectKind>(&self, params: ListParams) -> Result<Vec<Value>> {
         if self
             .client()
             .valid_until()
@@ -197,7 +197,7 @@ impl Cluster {
         Ok(found.items.iter().map(|object| json!(object)).collect())
     }
 
-    pub async fn create<K: Kind>(&self, object: Value) -> kube::Result<DynamicObject> {
+    pub async fn create<K: ObjectKind>(&self, object: Value) -> kube::Result<DynamicObject> {
         let object = serde_json::from_value(object).map_err(kube::Error::SerdeError)?;
         self.api::<K>()
             .create(&PostParams::default(), &object)
@@ -205,7 +205,7 @@ impl Cluster {
     }
 
     /// Has the cluster judge an object, and create nothing.
-    pub async fn try_creating<K: Kind>(&self, object: Value) -> kube::Result<DynamicObject> {
+    pub async fn try_creating<K: ObjectKind>(&self, object: Value) -> kube::Result<DynamicObject> {
         let object = serde_json::from_value(object).map_err(kube::Error::SerdeError)?;
         self.api::<K>()
             .create(
@@ -219,7 +219,7 @@ impl Cluster {
     }
 
     /// An object that is not there counts as deleted.
-    pub async fn delete<K: Kind>(&self, name: &str) -> Result<()> {
+    pub async fn delete<K: ObjectKind>(&self, name: &str) -> Result<()> {
         let delete = async {
             match self
                 .api::<K>()

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
-pub(super) struct Form {
+pub(super) struct JobForm {
     /// Whether the cluster is left to choose the pod's user and group, as OpenShift must be.
     pub omits_user: bool,
     /// Whether it is left to name the Job.
@@ -16,7 +16,7 @@ pub(super) struct Form {
     pub gpu_resource: Option<String>,
 }
 
-impl Form {
+impl JobForm {
     pub fn read(form: &Value) -> Self {
         Self::deserialize(form).unwrap_or_default()
     }

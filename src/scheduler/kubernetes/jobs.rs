@@ -13,11 +13,11 @@ use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::{DynamicObject, ListParams, LogParams, Patch, PatchParams};
 use serde_json::{Value, json};
 
-use super::cluster::{Cluster, Kind, POLL, REQUEST_TIMEOUT, ask, selecting};
-use super::form::Form;
+use super::cluster::{Cluster, ObjectKind, POLL, REQUEST_TIMEOUT, ask, selecting};
+use super::form::JobForm;
 use super::labels::{JOB_LABEL, OWNER_LABEL};
 use super::login::ACCESS_HINT;
-use super::manifest::{self, Task};
+use super::manifest::{self, PodTask};
 use super::pods::{Pods, name_of};
 use super::{network, search, status, supply};
 use crate::error::{Context, Error, Hint, Result};
@@ -43,10 +43,10 @@ enum NotCreated {
     Unconfirmed(Error),
 }
 
-fn task(submission: &Submission) -> Task<'_> {
-    Task {
+fn task(submission: &Submission) -> PodTask<'_> {
+    PodTask {
         name: &submission.name,
-        form: Form::read(&submission.form),
+        form: JobForm::read(&submission.form),
         resources: &submission.resources,
         image: submission.image.as_deref(),
         walltime: submission.orders.walltime.unwrap_or(DEFAULT_TIME),
@@ -97,7 +97,7 @@ impl Jobs {
         }
     }
 
-    async fn create<K: Kind>(&self, object: Value) -> Result<DynamicObject, NotCreated> {
+    async fn create<K: ObjectKind>(&self, object: Value) -> Result<DynamicObject, NotCreated> {
         let kind = K::kind(&());
         tracing::info!(
             "creating the {kind} {} in {}",
@@ -219,7 +219,7 @@ impl Scheduler for Jobs {
     async fn offer(&self, needs: &Needs) -> Result<Offer> {
         let site = &self.cluster.site;
         let form = match needs.partition {
-            Some(_) => Form::read(&needs.form),
+            Some(_) => JobForm::read(&needs.form),
             None => self.cluster.find_form(needs.gpus.as_ref()).await,
         };
         let changes = Some(form.changes().join(", ")).filter(|changes| !changes.is_empty());

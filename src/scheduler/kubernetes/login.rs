@@ -11,7 +11,7 @@ use crate::os;
 pub(super) const ACCESS_HINT: &str =
     "check your kubeconfig and --namespace: llmjob needs the `edit` role there";
 
-pub(super) struct Login {
+pub(super) struct ClusterLogin {
     pub client: Client,
     pub namespace: String,
     /// As the kubeconfig calls it.
@@ -19,7 +19,7 @@ pub(super) struct Login {
 }
 
 /// This runs any credential plugin anew.
-pub(super) async fn log_in(context: Option<&str>) -> Result<Login> {
+pub(super) async fn log_in(context: Option<&str>) -> Result<ClusterLogin> {
     crate::link::tls::install_provider();
     let unusable = "cannot find a Kubernetes cluster";
     let config = match context {
@@ -52,7 +52,7 @@ pub(super) async fn log_in(context: Option<&str>) -> Result<Login> {
         Some(stated) => stated.parse().ok(),
         None => proxy_for(&config.cluster_url),
     };
-    Ok(Login {
+    Ok(ClusterLogin {
         namespace: config.default_namespace.clone(),
         client: Client::try_from(config)
             .context("cannot use the kubeconfig's credentials")

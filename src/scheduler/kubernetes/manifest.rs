@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 
-use super::form::Form;
+use super::form::JobForm;
 use super::labels::{
     CLAIM_LABEL, JOB_LABEL, MANAGED_BY, NODES_ANNOTATION, OWNER_LABEL, QUEUE_LABEL,
 };
@@ -37,7 +37,7 @@ pub(super) const ABANDONED: i64 = 75;
 const USER: u32 = 1000;
 
 /// What all of one target's manifests share.
-pub(super) struct Site {
+pub(super) struct ClusterSettings {
     pub options: KubernetesOptions,
     pub target: TargetOptions,
     pub namespace: String,
@@ -46,9 +46,9 @@ pub(super) struct Site {
     pub single_node_claim: bool,
 }
 
-pub(super) struct Task<'a> {
+pub(super) struct PodTask<'a> {
     pub name: &'a str,
-    pub form: Form,
+    pub form: JobForm,
     pub resources: &'a Resources,
     /// `None` where any engine's will do.
     pub image: Option<&'a str>,
@@ -66,7 +66,7 @@ fn table(pairs: &[Pair]) -> Map<String, Value> {
         .collect()
 }
 
-impl Site {
+impl ClusterSettings {
     /// The name of the GPU that is asked for, by its `kind` or by a node selector.
     pub fn gpu_name(&self, kind: Option<&str>) -> Option<String> {
         let is_about_gpus =
@@ -85,7 +85,7 @@ impl Site {
     }
 
     /// Uses the image's own llmjob if it has one, and else waits for the supervisor to copy one in.
-    fn script(&self, task: &Task) -> String {
+    fn script(&self, task: &PodTask) -> String {
         let own = self.target.agent.as_deref().unwrap_or("llmjob");
         let hello = quote_all(&Role::Hello.argv(own, &[]));
         let own = quote(own);
@@ -120,7 +120,7 @@ impl Site {
         script.replace('$', "$$")
     }
 
-    pub fn pod(&self, task: &Task) -> Value {
+    pub fn pod(&self, task: &PodTask) -> Value {
         let options = &self.options;
         let Resources {
             nodes,
@@ -274,7 +274,7 @@ impl Site {
         pod
     }
 
-    pub fn job(&self, task: &Task) -> Value {
+    pub fn job(&self, task: &PodTask) -> Value {
         let pod = self.pod(task);
         let mut job = json!({
             "apiVersion": "batch/v1",
@@ -353,7 +353,7 @@ mod tests {
 
     fn pod(profile: Value, gpus: &str, image: Option<&str>) -> Value {
         let options: crate::types::options::Options = serde_json::from_value(profile).unwrap();
-        let site = Site {
+        let site = ClusterSettings {
             options: options.parse().unwrap(),
             target: options.parse().unwrap(),
             namespace: "n".into(),
@@ -365,8 +365,8 @@ mod tests {
             ..Resources::default()
         };
         let minute = Duration::from_secs(60);
-        let task = Task {
-            form: Form::default(),
+        let task = PodTask {
+            form: JobForm::default(),
             name: "j",
             resources,
             image,

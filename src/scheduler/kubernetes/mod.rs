@@ -34,7 +34,7 @@ mod transport;
 use async_trait::async_trait;
 
 pub(super) use self::options::KubernetesOptions;
-use super::{Connection, Definition, PoolOptions, ProfileKey};
+use super::{Connection, PoolOptions, ProfileKey, SchedulerDefinition};
 use crate::error::Result;
 use crate::transport::Prompter;
 use crate::types::options::Group;
@@ -42,7 +42,7 @@ use crate::types::options::Group;
 pub(super) struct Kubernetes;
 
 #[async_trait]
-impl Definition for Kubernetes {
+impl SchedulerDefinition for Kubernetes {
     fn word(&self) -> &'static str {
         "k8s"
     }

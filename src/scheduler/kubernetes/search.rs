@@ -8,9 +8,9 @@ use kube::api::{ApiResource, GroupVersionKind, ListParams};
 use serde_json::{Value, json};
 
 use super::cluster::{Cluster, ask};
-use super::form::Form;
+use super::form::JobForm;
 use super::labels::QUEUE_LABEL;
-use super::manifest::Task;
+use super::manifest::PodTask;
 use super::supply::{self, Stock};
 use crate::gpu;
 use crate::scheduler::JOB_PREFIX;
@@ -71,24 +71,24 @@ fn gpu_resource(stocks: &[Stock], kind: Option<&str>) -> Option<String> {
 
 impl Cluster {
     /// Whatever cannot be found out stays as usual. The trial of the real Job then gives the cluster's own words.
-    pub(super) async fn find_form(&self, gpus: Option<&Gpus>) -> Form {
-        let mut form = Form {
+    pub(super) async fn find_form(&self, gpus: Option<&Gpus>) -> JobForm {
+        let mut form = JobForm {
             queue: self.sole_queue().await,
             gpu_resource: self.site.options.gpu_resource.clone(),
-            ..Form::default()
+            ..JobForm::default()
         };
         if form.gpu_resource.is_none() && gpus.is_none_or(|gpus| gpus.count > 0) {
             let stocks = supply::stocks(self).await.unwrap_or_default();
             form.gpu_resource = gpu_resource(&stocks, gpus.and_then(|gpus| gpus.kind.as_deref()));
         }
-        let with_generated_name = Form {
+        let with_generated_name = JobForm {
             generates_name: true,
             ..form.clone()
         };
         if !self.takes_job(&form).await && self.takes_job(&with_generated_name).await {
             form = with_generated_name;
         }
-        let without_user = Form {
+        let without_user = JobForm {
             omits_user: true,
             ..form.clone()
         };
@@ -96,13 +96,13 @@ impl Cluster {
             form = without_user;
         }
         if !self.takes_job(&form).await {
-            let with_both = Form {
+            let with_both = JobForm {
                 generates_name: true,
                 omits_user: true,
                 ..form.clone()
             };
             for other in [
-                Form {
+                JobForm {
                     omits_user: true,
                     ..form.clone()
                 },
@@ -148,8 +148,8 @@ impl Cluster {
         None
     }
 
-    fn sample(&self, form: &Form) -> Value {
-        self.site.job(&Task {
+    fn sample(&self, form: &JobForm) -> Value {
+        self.site.job(&PodTask {
             name: &format!("{JOB_PREFIX}trial-000000-0"),
             form: form.clone(),
             resources: &Resources {
@@ -165,14 +165,14 @@ impl Cluster {
         })
     }
 
-    async fn takes_job(&self, form: &Form) -> bool {
+    async fn takes_job(&self, form: &JobForm) -> bool {
         ask("try a Job", self.try_creating::<Job>(self.sample(form)))
             .await
             .is_ok()
     }
 
     /// Quotas are judged last, so a pod that they refuse has passed every policy.
-    async fn takes_pod(&self, form: &Form) -> bool {
+    async fn takes_pod(&self, form: &JobForm) -> bool {
         let pod = pod_of(&self.sample(form), &format!("{JOB_PREFIX}trial"));
         match ask("try a pod", self.try_creating::<Pod>(pod)).await {
             Ok(_) => true,

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::cluster::{Cluster, POLL, ask, ask_unlogged, selecting};
 use super::jobs::Jobs;
-use super::manifest::{self, AGENT, FOLDER, PORT, Task};
+use super::manifest::{self, AGENT, FOLDER, PORT, PodTask};
 use super::pods::{Pods, is_running, name_of};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::role::Role;
@@ -107,7 +107,7 @@ impl PodTransport {
         stream.context("the command has no stdio")
     }
 
-    /// Gives the pod an agent, unless its image brings one. The inner error is one that no retry would mend.
+    /// Gives the pod an agent, unless its image brings one. The inner error is one that no retry would fix.
     async fn install_agent(&self, pod: &str) -> Result<Result<()>> {
         let mut shell = match pod::exec(&self.cluster().pods(), pod, vec!["sh".into()]).await {
             // Without the right to exec, only an image with its own llmjob can work.
@@ -197,7 +197,7 @@ impl Transport for PodTransport {
             name: format!("{JOB_PREFIX}models-{}-0", os::random_hex(3)?),
             id: None,
         };
-        let task = Task {
+        let task = PodTask {
             name: &job.name,
             form: self.cluster().find_form(Some(&Gpus::default())).await,
             resources: &Resources {

@@ -6,8 +6,8 @@ use async_trait::async_trait;
 
 use super::job_dirs::JobDirs;
 use super::{
-    Connection, Definition, Features, JobState, Needs, NodeLimit, Observation, Offer, PoolOptions,
-    ProfileKey, Scheduler, StoreAccess, Submission, Submitted, Supply, slurm,
+    Connection, Features, JobState, Needs, NodeLimit, Observation, Offer, PoolOptions, ProfileKey,
+    Scheduler, SchedulerDefinition, StoreAccess, Submission, Submitted, Supply, slurm,
 };
 use crate::error::{Error, Result};
 use crate::os::process::Liveness;
@@ -18,7 +18,7 @@ use crate::types::{Isolation, JobRef, Listen};
 pub(super) struct Local;
 
 #[async_trait]
-impl Definition for Local {
+impl SchedulerDefinition for Local {
     fn word(&self) -> &'static str {
         "local"
     }

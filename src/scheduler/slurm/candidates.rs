@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use super::accounts::Qos;
-use super::form::{Form, Part};
+use super::form::{FormPart, SbatchForm};
 use super::hardware::{self, GpuChoice};
 use super::options::SlurmOptions;
 use super::partitions::Partition;
-use super::request::JobRequest;
+use super::request::SbatchRequest;
 use super::survey::Survey;
 use crate::error::{Error, Kind, Result};
 use crate::scheduler::{CPUS_PER_GPU, Needs};
@@ -29,7 +29,7 @@ pub(super) struct Circumstances<'a> {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Candidate {
+pub(super) struct PartitionCandidate {
     pub partition: Partition,
     pub gpus: GpuChoice,
     /// As near as can be said before the models are sized for these GPUs.
@@ -42,7 +42,7 @@ pub(super) struct Candidate {
     pub has_room: bool,
 }
 
-impl Candidate {
+impl PartitionCandidate {
     pub fn is_in_service(&self) -> bool {
         let has_gpus =
             |node: &&super::partitions::Node| !node.gpus.is_empty() || self.gpus.on_node.is_none();
@@ -96,30 +96,34 @@ impl Circumstances<'_> {
             .or(by_site)
     }
 
-    pub fn longest_time(&self, partition: &Partition, form: &Form) -> Option<Duration> {
+    pub fn longest_time(&self, partition: &Partition, form: &SbatchForm) -> Option<Duration> {
         let qos = self.asked_qos().or(form.qos.as_deref());
         self.survey.longest_time(partition, self.account(), qos)
     }
 
-    pub fn usual_time(&self, partition: &Partition, form: &Form) -> Duration {
+    pub fn usual_time(&self, partition: &Partition, form: &SbatchForm) -> Duration {
         let limit = self
             .longest_time(partition, form)
             .or(partition.longest_time);
         limit.unwrap_or(DEFAULT_TIME).min(DEFAULT_TIME)
     }
 
-    pub fn allows_walltime(&self, partition: &Partition, form: &Form) -> bool {
+    pub fn allows_walltime(&self, partition: &Partition, form: &SbatchForm) -> bool {
         let both = self.needs.walltime.zip(self.longest_time(partition, form));
         both.is_none_or(|(asked, limit)| asked <= limit)
     }
 
     /// What a job like the endpoint's would ask for.
-    pub fn request<'a>(&self, candidate: &'a Candidate, form: &Form) -> JobRequest<'a> {
+    pub fn request<'a>(
+        &self,
+        candidate: &'a PartitionCandidate,
+        form: &SbatchForm,
+    ) -> SbatchRequest<'a> {
         let walltime = self
             .needs
             .walltime
             .unwrap_or(self.usual_time(&candidate.partition, form));
-        JobRequest {
+        SbatchRequest {
             partition: Some(candidate.partition.name.as_str()).filter(|name| !name.is_empty()),
             resources: &candidate.resources,
             walltime: Some(walltime),
@@ -150,7 +154,7 @@ impl Circumstances<'_> {
         partition.node_cpus(kind).into_iter().chain(limit).min()
     }
 
-    pub fn candidate(&self, partition: Partition) -> Candidate {
+    pub fn candidate(&self, partition: Partition) -> PartitionCandidate {
         let Self { survey, needs, .. } = self;
         let asked = needs.gpus.clone().unwrap_or(Gpus {
             kind: None,
@@ -203,7 +207,7 @@ impl Circumstances<'_> {
             ..Tariff::default()
         };
 
-        Candidate {
+        PartitionCandidate {
             has_room: partition.nodes.is_empty()
                 || (has_gpus && self.has_nodes_for(&partition, &resources)),
             is_preemptible: survey.is_preemptible(&partition, self.job_qos()),
@@ -234,7 +238,7 @@ impl Circumstances<'_> {
     }
 
     /// Whether some QOS that may be used allows the walltime there.
-    fn can_last(&self, candidate: &Candidate) -> bool {
+    fn can_last(&self, candidate: &PartitionCandidate) -> bool {
         let others = self.survey.accounts.other_qos(self.account());
         let names = others
             .iter()
@@ -243,15 +247,15 @@ impl Circumstances<'_> {
         names.into_iter().any(|qos| {
             self.allows_walltime(
                 &candidate.partition,
-                &Form {
+                &SbatchForm {
                     qos,
-                    ..Form::default()
+                    ..SbatchForm::default()
                 },
             )
         })
     }
 
-    pub fn can_serve(&self, candidate: &Candidate) -> bool {
+    pub fn can_serve(&self, candidate: &PartitionCandidate) -> bool {
         candidate.has_room && self.can_last(candidate)
     }
 
@@ -278,7 +282,7 @@ impl Circumstances<'_> {
     }
 
     /// Never empty. If no partition can serve, it holds the one whose refusal says most.
-    pub fn candidates(&self) -> Result<Vec<Candidate>> {
+    pub fn candidates(&self) -> Result<Vec<PartitionCandidate>> {
         if let Some(list) = self.named_partition().filter(|name| *name != "auto") {
             self.check_exists(list)?;
             return Ok(vec![self.candidate(self.survey.partition(list))]);
@@ -299,7 +303,9 @@ impl Circumstances<'_> {
         if !able.is_empty() {
             return Ok(self.listed_together(able));
         }
-        if let Some(Candidate { partition, .. }) = barred.iter().find(|one| self.can_serve(one)) {
+        if let Some(PartitionCandidate { partition, .. }) =
+            barred.iter().find(|one| self.can_serve(one))
+        {
             let name = &partition.name;
             return Err(
                 Error::new(format!("only the partition {name} can take this job"))
@@ -336,8 +342,8 @@ impl Circumstances<'_> {
         }
     }
 
-    fn rank(&self, candidates: &mut [Candidate]) {
-        let key = |one: &Candidate| {
+    fn rank(&self, candidates: &mut [PartitionCandidate]) {
+        let key = |one: &PartitionCandidate| {
             let is_usual = one.partition.is_default && self.named_partition().is_none();
             let drawbacks = [
                 !one.gpus.fits,
@@ -357,11 +363,11 @@ impl Circumstances<'_> {
     }
 
     /// Each list is followed by its later partitions, of which a site may accept just one. Its first is tried alone anyway.
-    pub fn also_singly(&self, candidates: &[Candidate]) -> Vec<Candidate> {
+    pub fn also_singly(&self, candidates: &[PartitionCandidate]) -> Vec<PartitionCandidate> {
         let mut all = Vec::new();
         for candidate in candidates {
             all.push(candidate.clone());
-            if self.may_omit(Part::PartitionList) {
+            if self.may_omit(FormPart::PartitionList) {
                 let later = candidate.partition.name.split(',').skip(1);
                 all.extend(later.map(|name| self.candidate(self.survey.partition(name))));
             }
@@ -370,12 +376,13 @@ impl Circumstances<'_> {
     }
 
     /// Partitions that give the same GPUs on the same terms become one list, in which a job starts sooner.
-    fn listed_together(&self, mut ranked: Vec<Candidate>) -> Vec<Candidate> {
+    fn listed_together(&self, mut ranked: Vec<PartitionCandidate>) -> Vec<PartitionCandidate> {
         let mut lists = Vec::new();
         while !ranked.is_empty() {
             let mut first = ranked.remove(0);
-            let lasts = |one: &Candidate| self.usual_time(&one.partition, &Form::default());
-            let may_join = |other: &mut Candidate| {
+            let lasts =
+                |one: &PartitionCandidate| self.usual_time(&one.partition, &SbatchForm::default());
+            let may_join = |other: &mut PartitionCandidate| {
                 other.is_like(&first)
                     && self.is_open_to_user(&other.partition)
                     && (self.needs.walltime.is_some() || lasts(other) >= lasts(&first))

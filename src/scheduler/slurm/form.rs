@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::candidates::{Candidate, Circumstances};
+use super::candidates::{Circumstances, PartitionCandidate};
 
 pub(super) const DEFAULT_GPU_FLAG: &str = "--gres=gpu:{}";
 const OTHER_GPU_FLAGS: [&str; 2] = ["--gpus-per-node={}", "--gpus={}"];
@@ -16,7 +16,7 @@ const MAX_PARTITIONS: usize = 4;
 /// How a request differs from the usual one. The user's own options always win over it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "kebab-case", deny_unknown_fields)]
-pub(super) struct Form {
+pub(super) struct SbatchForm {
     /// With `{}` for the value, or empty for none.
     pub gpu_flag: Option<String>,
     /// Whether the type of GPU is named even where there is no other.
@@ -24,7 +24,7 @@ pub(super) struct Form {
     pub constraint: Option<String>,
     pub account: Option<String>,
     pub qos: Option<String>,
-    pub omits: BTreeSet<Part>,
+    pub omits: BTreeSet<FormPart>,
     /// These two single out the GPUs that suit one endpoint, and are chosen anew for the next.
     pub gpu_type: Option<String>,
     pub gpu_feature: Option<String>,
@@ -33,7 +33,7 @@ pub(super) struct Form {
 /// A part of the usual request that a site may refuse. They are in the order of their worth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum Part {
+pub(super) enum FormPart {
     Mem,
     Cpus,
     TimeMin,
@@ -44,22 +44,22 @@ pub(super) enum Part {
 }
 
 /// A form, and the position of the candidate to try it on.
-pub(super) type Attempt = (usize, Form);
+pub(super) type FormAttempt = (usize, SbatchForm);
 
-impl Form {
-    pub fn without(&self, part: Part) -> Self {
+impl SbatchForm {
+    pub fn without(&self, part: FormPart) -> Self {
         let mut form = self.clone();
         form.omits.insert(part);
         form
     }
 
-    pub fn with(&self, part: Part) -> Self {
+    pub fn with(&self, part: FormPart) -> Self {
         let mut form = self.clone();
         form.omits.remove(&part);
         form
     }
 
-    pub fn sends(&self, part: Part) -> bool {
+    pub fn sends(&self, part: FormPart) -> bool {
         !self.omits.contains(&part)
     }
 
@@ -74,7 +74,7 @@ impl Form {
     }
 
     /// Such that the job gets the candidate's GPUs.
-    pub fn aimed_at(&self, candidate: &Candidate) -> Self {
+    pub fn aimed_at(&self, candidate: &PartitionCandidate) -> Self {
         let gpus = &candidate.gpus;
         Self {
             gpu_type: gpus
@@ -104,12 +104,12 @@ impl Form {
         }
         changes.extend(self.omits.iter().map(|part| {
             match part {
-                Part::Mem => "no --mem",
-                Part::Cpus => "no --cpus-per-task",
-                Part::TimeMin => "no --time-min",
-                Part::Export => "no --export",
-                Part::PartitionList => "one partition",
-                Part::Partition => "no --partition",
+                FormPart::Mem => "no --mem",
+                FormPart::Cpus => "no --cpus-per-task",
+                FormPart::TimeMin => "no --time-min",
+                FormPart::Export => "no --export",
+                FormPart::PartitionList => "one partition",
+                FormPart::Partition => "no --partition",
             }
             .into()
         }));
@@ -119,20 +119,20 @@ impl Form {
 
 impl Circumstances<'_> {
     /// What the user has asked for is never left out.
-    pub fn may_omit(&self, part: Part) -> bool {
+    pub fn may_omit(&self, part: FormPart) -> bool {
         let Self { needs, options, .. } = self;
         match part {
-            Part::Mem => needs.mem.is_none() && options.mem_flag.is_none(),
-            Part::Cpus => needs.cpus.is_none() && options.cpus_flag.is_none(),
-            Part::TimeMin => !needs.is_time_min_asked,
-            Part::Export => true,
-            Part::PartitionList => self.named_partition().is_none_or(|name| name == "auto"),
-            Part::Partition => self.named_partition().is_none(),
+            FormPart::Mem => needs.mem.is_none() && options.mem_flag.is_none(),
+            FormPart::Cpus => needs.cpus.is_none() && options.cpus_flag.is_none(),
+            FormPart::TimeMin => !needs.is_time_min_asked,
+            FormPart::Export => true,
+            FormPart::PartitionList => self.named_partition().is_none_or(|name| name == "auto"),
+            FormPart::Partition => self.named_partition().is_none(),
         }
     }
 
     /// `None` stands for the user's own, or else the default. That comes first if it will do.
-    fn qualities(&self, candidate: &Candidate) -> Vec<Option<String>> {
+    fn qualities(&self, candidate: &PartitionCandidate) -> Vec<Option<String>> {
         if self.asked_qos().is_some() {
             return vec![None];
         }
@@ -151,9 +151,9 @@ impl Circumstances<'_> {
         qualities.retain(|qos| {
             self.allows_walltime(
                 &candidate.partition,
-                &Form {
+                &SbatchForm {
                     qos: qos.clone(),
-                    ..Form::default()
+                    ..SbatchForm::default()
                 },
             )
         });
@@ -165,15 +165,15 @@ impl Circumstances<'_> {
         }
     }
 
-    pub fn usual_form(&self, candidate: &Candidate) -> Form {
-        Form {
+    pub fn usual_form(&self, candidate: &PartitionCandidate) -> SbatchForm {
+        SbatchForm {
             qos: self.qualities(candidate).swap_remove(0),
-            ..Form::default()
+            ..SbatchForm::default()
         }
     }
 
     /// As much of a form from another day as may hold for this job.
-    pub fn adapted(&self, mut form: Form, candidate: &Candidate) -> Form {
+    pub fn adapted(&self, mut form: SbatchForm, candidate: &PartitionCandidate) -> SbatchForm {
         form.omits.retain(|part| self.may_omit(*part));
         if !self.qualities(candidate).contains(&form.qos) {
             form.qos = self.usual_form(candidate).qos;
@@ -190,7 +190,7 @@ impl Circumstances<'_> {
         form
     }
 
-    fn gpu_flags(&self, candidate: &Candidate) -> Vec<Option<String>> {
+    fn gpu_flags(&self, candidate: &PartitionCandidate) -> Vec<Option<String>> {
         let mut flags = vec![None];
         if self.options.gpu_flag.is_some() || candidate.gpus.count == 0 {
             return flags;
@@ -205,7 +205,7 @@ impl Circumstances<'_> {
     }
 
     /// With all that a site may demand and that changes nothing about the job.
-    fn with_additions(&self, form: Form, candidate: &Candidate) -> Form {
+    fn with_additions(&self, form: SbatchForm, candidate: &PartitionCandidate) -> SbatchForm {
         let nodes = candidate.partition.nodes_with(None).map(|(node, _)| node);
         let mut features = nodes.flat_map(|node| &node.features);
         let sole_account = self
@@ -213,7 +213,7 @@ impl Circumstances<'_> {
             .accounts
             .sole()
             .filter(|_| self.account().is_none());
-        Form {
+        SbatchForm {
             names_gpu_type: candidate.gpus.kind.is_some() && self.needs.gpu_kind().is_none(),
             constraint: features
                 .find(|feature| *feature == GPU_FEATURE)
@@ -227,11 +227,11 @@ impl Circumstances<'_> {
     /// A site may refuse for several reasons at once, and in any words. So the first of these leave out all that it
     /// could object to and add all that it could demand, and only what cannot be settled so is varied. Those that are
     /// least unusual come first.
-    pub fn other_forms(&self, candidates: &[Candidate]) -> Vec<Attempt> {
+    pub fn other_forms(&self, candidates: &[PartitionCandidate]) -> Vec<FormAttempt> {
         let mut forms = Vec::new();
-        if self.may_omit(Part::Partition) {
+        if self.may_omit(FormPart::Partition) {
             for (oddness, form) in self.variations(&candidates[0]) {
-                forms.push((oddness + 1, (0, form.without(Part::Partition))));
+                forms.push((oddness + 1, (0, form.without(FormPart::Partition))));
             }
         }
         for (position, candidate) in candidates.iter().take(MAX_PARTITIONS).enumerate() {
@@ -245,23 +245,23 @@ impl Circumstances<'_> {
     }
 
     /// Each with how unusual it is.
-    fn variations(&self, candidate: &Candidate) -> Vec<(usize, Form)> {
-        let omitting = |parts: &[Part]| Form {
+    fn variations(&self, candidate: &PartitionCandidate) -> Vec<(usize, SbatchForm)> {
+        let omitting = |parts: &[FormPart]| SbatchForm {
             omits: parts
                 .iter()
                 .copied()
                 .filter(|part| self.may_omit(*part))
                 .collect(),
-            ..Form::default()
+            ..SbatchForm::default()
         };
         let bare = omitting(&[
-            Part::Mem,
-            Part::Cpus,
-            Part::TimeMin,
-            Part::Export,
-            Part::PartitionList,
+            FormPart::Mem,
+            FormPart::Cpus,
+            FormPart::TimeMin,
+            FormPart::Export,
+            FormPart::PartitionList,
         ]);
-        let sized = omitting(&[Part::TimeMin, Part::Export, Part::PartitionList]);
+        let sized = omitting(&[FormPart::TimeMin, FormPart::Export, FormPart::PartitionList]);
         let bodies = [
             (0, self.with_additions(bare.clone(), candidate)),
             (2, self.with_additions(sized.clone(), candidate)),
@@ -274,7 +274,7 @@ impl Circumstances<'_> {
                     let oddness = of_body + at + at.min(1) + usize::from(gpu_flag.is_some());
                     forms.push((
                         oddness,
-                        Form {
+                        SbatchForm {
                             gpu_flag,
                             qos: qos.clone(),
                             ..body.clone()
@@ -284,11 +284,11 @@ impl Circumstances<'_> {
             }
         }
         // A site may refuse one of these two, and demand the other.
-        for part in [Part::Mem, Part::Cpus]
+        for part in [FormPart::Mem, FormPart::Cpus]
             .into_iter()
             .filter(|part| self.may_omit(*part))
         {
-            let body = Form {
+            let body = SbatchForm {
                 omits: sized.without(part).omits,
                 ..self.usual_form(candidate)
             };

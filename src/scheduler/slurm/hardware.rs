@@ -26,7 +26,7 @@ pub(super) struct GpuChoice {
 }
 
 /// Like GPUs, on any number of nodes.
-struct Class {
+struct NodeClass {
     choice: GpuChoice,
     memory: Option<u64>,
     free: u32,
@@ -48,7 +48,7 @@ fn telling_features(node: &Node) -> Vec<&str> {
         .collect()
 }
 
-fn class_of(node: &Node, gpus: &Gpus, needs: &Needs, stated_memory: Option<u64>) -> Class {
+fn class_of(node: &Node, gpus: &Gpus, needs: &Needs, stated_memory: Option<u64>) -> NodeClass {
     let is_slice = gpus.kind.as_deref().is_some_and(gpu::is_slice);
     // A node's features cannot tell its own GPUs apart.
     let features = if node.gpus.len() == 1 {
@@ -94,7 +94,7 @@ fn class_of(node: &Node, gpus: &Gpus, needs: &Needs, stated_memory: Option<u64>)
         fits: count <= on_node && holds(&count),
         is_slice,
     };
-    Class {
+    NodeClass {
         choice,
         memory,
         free: node.free(gpus),
@@ -112,7 +112,7 @@ pub(super) fn choose(
         .map(|(node, gpus)| class_of(node, gpus, needs, stated_memory))
         .collect();
     classes.sort_by_key(
-        |Class {
+        |NodeClass {
              choice,
              memory,
              free,
@@ -137,8 +137,8 @@ pub(super) fn choose(
     );
     let best = &classes.first()?.choice;
     let vendor = |choice: &GpuChoice| Some(gpu::by_name(choice.name.as_deref()?)?.vendor);
-    let is_same = |other: &Class| other.choice.name == best.name;
-    let does_as_well = |other: &Class| {
+    let is_same = |other: &NodeClass| other.choice.name == best.name;
+    let does_as_well = |other: &NodeClass| {
         let other = &other.choice;
         other.fits && !other.is_slice && other.count == best.count && vendor(other) == vendor(best)
     };

@@ -29,7 +29,9 @@ use self::sbatch::Sbatch;
 use self::step::Step;
 use self::transport::LoginNode;
 use super::job_dirs::JobDirs;
-use super::{Connection, Definition, Features, PoolOptions, ProfileKey, Scheduler, StoreAccess};
+use super::{
+    Connection, Features, PoolOptions, ProfileKey, Scheduler, SchedulerDefinition, StoreAccess,
+};
 use crate::error::{Error, Result};
 use crate::os::{self, cluster_node};
 use crate::transport::Prompter;
@@ -39,7 +41,7 @@ use crate::types::options::{Group, Options};
 pub(super) struct Slurm;
 
 #[async_trait]
-impl Definition for Slurm {
+impl SchedulerDefinition for Slurm {
     fn word(&self) -> &'static str {
         "slurm"
     }

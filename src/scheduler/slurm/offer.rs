@@ -5,11 +5,11 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::candidates::{Candidate, Circumstances};
-use super::form::{Form, Part};
+use super::candidates::{Circumstances, PartitionCandidate};
+use super::form::{FormPart, SbatchForm};
 use super::partitions::Partition;
 use super::request::{self, TestAnswer};
-use super::search::{Choice, Findings, Search};
+use super::search::{ChosenForm, FormSearch, SearchFindings};
 use super::trials;
 use crate::error::{Context, Hint, Result};
 use crate::gpu;
@@ -20,11 +20,11 @@ use crate::types::Isolation;
 use crate::types::units::{Gpus, Span};
 
 /// One that another release has left, and that cannot be read, is found anew.
-pub(super) fn read_form(form: &Value) -> Option<Form> {
-    Form::deserialize(form).ok()
+pub(super) fn read_form(form: &Value) -> Option<SbatchForm> {
+    SbatchForm::deserialize(form).ok()
 }
 
-async fn findings(folders: &JobDirs, at: Circumstances<'_>) -> Result<Findings> {
+async fn findings(folders: &JobDirs, at: Circumstances<'_>) -> Result<SearchFindings> {
     let remembered = read_form(&at.needs.form);
     if at.needs.partition.is_some() {
         // The endpoint has had jobs there, and its later ones get the same GPUs in the same way.
@@ -39,13 +39,13 @@ async fn findings(folders: &JobDirs, at: Circumstances<'_>) -> Result<Findings> 
                     .into_iter()
                     .all(|feature| node.features.iter().any(|own| own == feature))
         });
-        let choice = Choice {
+        let choice = ChosenForm {
             candidate: at.candidate(partition),
             form,
             wait: None,
             moved_to: None,
         };
-        return Ok(Findings {
+        return Ok(SearchFindings {
             choice,
             was_refused: false,
             slower_partition: None,
@@ -55,20 +55,22 @@ async fn findings(folders: &JobDirs, at: Circumstances<'_>) -> Result<Findings> 
     let known = at.survey.known.as_ref();
     let stated = known
         .and_then(|known| known.request.as_ref())
-        .map(Form::deserialize)
+        .map(SbatchForm::deserialize)
         .transpose();
     let stated = stated
         .context("cannot read the `request` of this site's entry")
         .hint("correct it in its sites.toml")?;
-    Search::new(folders, at).run(remembered.or(stated)).await
+    FormSearch::new(folders, at)
+        .run(remembered.or(stated))
+        .await
 }
 
 pub(super) async fn offer(folders: &JobDirs, at: Circumstances<'_>) -> Result<Offer> {
     let findings = findings(folders, at).await?;
-    let Choice {
+    let ChosenForm {
         candidate, form, ..
     } = &findings.choice;
-    let Candidate {
+    let PartitionCandidate {
         partition, gpus, ..
     } = candidate;
     let kind = at.needs.gpu_kind().or(form.gpu_type.as_deref());
@@ -79,7 +81,7 @@ pub(super) async fn offer(folders: &JobDirs, at: Circumstances<'_>) -> Result<Of
             .iter()
             .any(|word| word == "--exclusive");
     // Such a site may pick another partition for another walltime.
-    let is_routed = !form.sends(Part::Partition) && !partition.is_default;
+    let is_routed = !form.sends(FormPart::Partition) && !partition.is_default;
     let name_of_nodes = || {
         let features = partition.nodes.iter().flat_map(|node| &node.features);
         features
@@ -131,20 +133,20 @@ fn node_limit(partition: &Partition) -> Option<NodeLimit> {
 
 fn notes(
     at: Circumstances<'_>,
-    Findings {
+    SearchFindings {
         choice,
         was_refused,
         slower_partition,
         ..
-    }: &Findings,
+    }: &SearchFindings,
 ) -> Vec<String> {
-    let Choice {
+    let ChosenForm {
         candidate, form, ..
     } = choice;
     let partition = &candidate.partition;
     let name = &partition.name;
     let mut notes = Vec::new();
-    if !form.sends(Part::Partition) && !partition.is_default {
+    if !form.sends(FormPart::Partition) && !partition.is_default {
         notes.push(format!("the site puts the job in {name}"));
     } else if at.named_partition() == Some("auto") {
         notes.push(format!(
@@ -172,7 +174,7 @@ fn notes(
             "a job in {name} can be preempted, and is then replaced"
         ));
     }
-    if at.may_omit(Part::PartitionList) && name.contains(',') {
+    if at.may_omit(FormPart::PartitionList) && name.contains(',') {
         notes.push(format!(
             "the job waits in all of {name}, which cost the same"
         ));
@@ -180,7 +182,7 @@ fn notes(
     let changes = if *was_refused {
         form.changes()
     } else {
-        form.with(Part::Partition).changes()
+        form.with(FormPart::Partition).changes()
     };
     if !changes.is_empty() {
         notes.push(format!(
@@ -201,7 +203,7 @@ fn notes(
     notes
 }
 
-fn warnings(at: Circumstances<'_>, choice: &Choice) -> Vec<String> {
+fn warnings(at: Circumstances<'_>, choice: &ChosenForm) -> Vec<String> {
     let candidate = &choice.candidate;
     let name = &candidate.partition.name;
     let mut warnings = Vec::new();
@@ -273,17 +275,17 @@ async fn with_terms(
     folders: &JobDirs,
     at: Circumstances<'_>,
     partition: &Partition,
-    form: &Form,
+    form: &SbatchForm,
 ) -> Supply {
     let candidate = at.candidate(partition.clone());
     let form = form.aimed_at(&candidate);
     let request = at.request(&candidate, &form);
-    let ask = async |form: &Form| {
+    let ask = async |form: &SbatchForm| {
         trials::ask(folders, &request::arguments(at.options, form, &request)).await
     };
-    let mut answer = ask(&form.with(Part::Partition)).await;
+    let mut answer = ask(&form.with(FormPart::Partition)).await;
     if matches!(answer, Ok(TestAnswer::Refused(_)))
-        && !form.sends(Part::Partition)
+        && !form.sends(FormPart::Partition)
         && !partition.is_default
     {
         // The site may pick it by itself.

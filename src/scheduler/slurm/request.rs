@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::commands::{one_task_on_each, words};
-use super::form::{DEFAULT_GPU_FLAG, Form, Part};
+use super::form::{DEFAULT_GPU_FLAG, FormPart, SbatchForm};
 use super::options::SlurmOptions;
 use crate::error::Error;
 use crate::scheduler::Submitted;
@@ -28,7 +28,7 @@ pub(super) const FORM_TO_FILL_IN: &str = "copy what the site's own example of a 
     mem-flag = \"--mem={}\" and sbatch-arg = [\"...\"]";
 
 /// What a job asks for, in whatever form.
-pub(super) struct JobRequest<'a> {
+pub(super) struct SbatchRequest<'a> {
     pub partition: Option<&'a str>,
     pub resources: &'a Resources,
     pub walltime: Option<Duration>,
@@ -62,7 +62,11 @@ pub(super) fn first_of(list: &str) -> &str {
 }
 
 /// The options go on the command line, since `SBATCH_*` variables would override `#SBATCH` lines.
-pub(super) fn arguments(options: &SlurmOptions, form: &Form, request: &JobRequest) -> Vec<String> {
+pub(super) fn arguments(
+    options: &SlurmOptions,
+    form: &SbatchForm,
+    request: &SbatchRequest,
+) -> Vec<String> {
     let Resources {
         nodes,
         cpus,
@@ -73,22 +77,22 @@ pub(super) fn arguments(options: &SlurmOptions, form: &Form, request: &JobReques
     let minutes = |time: Duration| time.as_secs().div_ceil(60);
     let mut argv = words(["--no-requeue"]);
     argv.extend(one_task_on_each(*nodes));
-    argv.extend(form.sends(Part::Export).then(|| "--export=ALL".into()));
+    argv.extend(form.sends(FormPart::Export).then(|| "--export=ALL".into()));
     argv.extend(
         request
             .walltime
             .map(|time| format!("--time={}", minutes(time))),
     );
-    let time_min = request.time_min.filter(|_| form.sends(Part::TimeMin));
+    let time_min = request.time_min.filter(|_| form.sends(FormPart::TimeMin));
     argv.extend(time_min.map(|time| format!("--time-min={}", minutes(time))));
     argv.extend(gpu_arguments(options, form, request.resources));
-    if let Some(cpus) = cpus.filter(|_| form.sends(Part::Cpus)) {
+    if let Some(cpus) = cpus.filter(|_| form.sends(FormPart::Cpus)) {
         argv.extend(spelled(
             options.cpus_flag.as_deref().unwrap_or("--cpus-per-task={}"),
             &cpus.to_string(),
         ));
     }
-    if let Some(mem) = mem.filter(|_| form.sends(Part::Mem)) {
+    if let Some(mem) = mem.filter(|_| form.sends(FormPart::Mem)) {
         argv.extend(spelled(
             options.mem_flag.as_deref().unwrap_or("--mem={}"),
             &format!("{}M", mem.mebibytes()),
@@ -96,8 +100,10 @@ pub(super) fn arguments(options: &SlurmOptions, form: &Form, request: &JobReques
     }
     argv.extend(disk.map(|disk| format!("--tmp={}M", disk.mebibytes())));
 
-    let mut partition = request.partition.filter(|_| form.sends(Part::Partition));
-    if !form.sends(Part::PartitionList) {
+    let mut partition = request
+        .partition
+        .filter(|_| form.sends(FormPart::Partition));
+    if !form.sends(FormPart::PartitionList) {
         partition = partition.map(first_of);
     }
     let features: Vec<_> = form
@@ -131,7 +137,7 @@ fn spelled(spelling: &str, value: &str) -> Vec<String> {
         .collect()
 }
 
-fn gpu_arguments(options: &SlurmOptions, form: &Form, resources: &Resources) -> Vec<String> {
+fn gpu_arguments(options: &SlurmOptions, form: &SbatchForm, resources: &Resources) -> Vec<String> {
     let spelling = options
         .gpu_flag
         .as_deref()

@@ -10,11 +10,11 @@ use tokio::time::Instant;
 
 use super::candidates::Circumstances;
 use super::commands::{self, for_agents, one_task_on_each, query, rank_line, split_id, words};
-use super::form::Part;
+use super::form::FormPart;
 use super::offer::{self, read_form};
 use super::options::SlurmOptions;
 use super::queue::{self, Row};
-use super::request::{self, JobRequest, TestAnswer};
+use super::request::{self, SbatchRequest, TestAnswer};
 use super::survey::Survey;
 use super::trials;
 use crate::error::{Error, Kind, Result};
@@ -52,7 +52,7 @@ impl Sbatch {
 
     fn arguments(&self, submission: &Submission) -> Vec<String> {
         let name = &submission.name;
-        let request = JobRequest {
+        let request = SbatchRequest {
             partition: submission.partition.as_deref(),
             resources: &submission.resources,
             walltime: submission.orders.walltime,
@@ -87,7 +87,7 @@ impl Sbatch {
 
     /// For a job that Slurm may start with less time than it asks for. Before 23.02, only `squeue` tells how much.
     fn learning_the_end(&self, submission: &Submission) -> Option<String> {
-        let is_sent = read_form(&submission.form).is_none_or(|form| form.sends(Part::TimeMin));
+        let is_sent = read_form(&submission.form).is_none_or(|form| form.sends(FormPart::TimeMin));
         let has_own = self.options.given(None, "--time-min").is_some();
         ((submission.time_min.is_some() && is_sent) || has_own).then(|| {
             let ask = "SLURM_TIME_FORMAT=%s squeue --noheader --states=all --jobs=\"$SLURM_JOB_ID\" --format=%e";
@@ -121,8 +121,8 @@ impl Sbatch {
         let needs = Needs {
             gpus: Some(resources.gpus.clone()),
             nodes: Some(resources.nodes),
-            cpus: resources.cpus.filter(|_| form.sends(Part::Cpus)),
-            mem: resources.mem.filter(|_| form.sends(Part::Mem)),
+            cpus: resources.cpus.filter(|_| form.sends(FormPart::Cpus)),
+            mem: resources.mem.filter(|_| form.sends(FormPart::Mem)),
             ..Needs::default()
         };
         let survey = self.survey(SURVEY_LASTS).await?;

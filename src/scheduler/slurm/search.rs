@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::candidates::{Candidate, Circumstances};
+use super::candidates::{Circumstances, PartitionCandidate};
 use super::commands::{query, words};
-use super::form::{Form, Part};
+use super::form::{FormPart, SbatchForm};
 use super::partitions::{Partition, fields_of};
-use super::request::{self, JobRequest, TestAnswer};
+use super::request::{self, SbatchRequest, TestAnswer};
 use super::trials::Trials;
 use crate::error::{Error, Result};
 use crate::scheduler::job_dirs::JobDirs;
@@ -21,24 +21,24 @@ const MAX_RESERVATIONS: usize = 3;
 /// Between a job's end and a reservation. It also leaves the user time to type.
 const RESERVATION_MARGIN: Duration = Duration::from_secs(5 * 60);
 
-pub(super) struct Search<'a> {
+pub(super) struct FormSearch<'a> {
     folders: &'a JobDirs,
     at: Circumstances<'a>,
     trials: Trials<'a>,
 }
 
 #[derive(Clone)]
-pub(super) struct Choice {
-    pub candidate: Candidate,
-    pub form: Form,
+pub(super) struct ChosenForm {
+    pub candidate: PartitionCandidate,
+    pub form: SbatchForm,
     /// How long the job would wait, if that was told.
     pub wait: Option<Duration>,
     /// The partition that the site puts it in, if that is none of those that it names.
     pub moved_to: Option<String>,
 }
 
-pub(super) struct Findings {
-    pub choice: Choice,
+pub(super) struct SearchFindings {
+    pub choice: ChosenForm,
     /// Whether the site refused a plainer request on the way.
     pub was_refused: bool,
     /// The partition that ranked first, if the job would start later there.
@@ -47,8 +47,8 @@ pub(super) struct Findings {
     pub quicker_time: Option<Duration>,
 }
 
-impl Choice {
-    pub fn untried(candidate: Candidate, form: &Form) -> Self {
+impl ChosenForm {
+    pub fn untried(candidate: PartitionCandidate, form: &SbatchForm) -> Self {
         Self {
             form: form.aimed_at(&candidate),
             candidate,
@@ -63,13 +63,13 @@ impl Choice {
 }
 
 /// Whether a job that names partitions has landed in none of them, as a site's plugin can make it.
-fn is_moved(candidate: &Candidate, form: &Form, landed_in: &str) -> bool {
+fn is_moved(candidate: &PartitionCandidate, form: &SbatchForm, landed_in: &str) -> bool {
     let asked = &candidate.partition.name;
     let is_asked = |name| asked.split(',').any(|one| one == name);
-    form.sends(Part::Partition) && !asked.is_empty() && !landed_in.split(',').any(is_asked)
+    form.sends(FormPart::Partition) && !asked.is_empty() && !landed_in.split(',').any(is_asked)
 }
 
-impl<'a> Search<'a> {
+impl<'a> FormSearch<'a> {
     pub fn new(folders: &'a JobDirs, at: Circumstances<'a>) -> Self {
         Self {
             folders,
@@ -79,22 +79,23 @@ impl<'a> Search<'a> {
     }
 
     /// `earlier` is the form that the site is known or said to accept.
-    pub async fn run(mut self, earlier: Option<Form>) -> Result<Findings> {
+    pub async fn run(mut self, earlier: Option<SbatchForm>) -> Result<SearchFindings> {
         let mut candidates = self.at.candidates()?;
         let best = candidates[0].clone();
         let earlier = earlier.map(|form| self.at.adapted(form, &best));
         if !self.at.can_serve(&best) {
             // No form can help. The trial of the job itself gives the site's own words.
-            return Ok(Findings {
-                choice: Choice::untried(best, &earlier.unwrap_or_default()),
+            return Ok(SearchFindings {
+                choice: ChosenForm::untried(best, &earlier.unwrap_or_default()),
                 was_refused: false,
                 slower_partition: None,
                 quicker_time: None,
             });
         }
         let is_default = best.partition.is_default && self.at.named_partition().is_none();
-        let is_dearer =
-            |other: &mut Candidate| other.rate > best.rate && self.at.named_partition().is_none();
+        let is_dearer = |other: &mut PartitionCandidate| {
+            other.rate > best.rate && self.at.named_partition().is_none()
+        };
         let dearer: Vec<_> = candidates.extract_if(.., is_dearer).collect();
 
         let mut choice = match self.try_usual_forms(&best, earlier).await? {
@@ -107,12 +108,12 @@ impl<'a> Search<'a> {
             }
         };
         let first = choice.candidate.partition.name.clone();
-        if !is_default && choice.form.sends(Part::Partition) {
+        if !is_default && choice.form.sends(FormPart::Partition) {
             choice = self.soonest(choice, &candidates).await?;
         }
         let quicker_time = self.quicker_time(&choice).await?;
         self.trials.pause().await;
-        Ok(Findings {
+        Ok(SearchFindings {
             slower_partition: Some(first).filter(|name| *name != choice.candidate.partition.name),
             choice,
             was_refused: !self.trials.refusals.is_empty(),
@@ -122,29 +123,31 @@ impl<'a> Search<'a> {
 
     async fn try_usual_forms(
         &mut self,
-        best: &Candidate,
-        earlier: Option<Form>,
-    ) -> Result<Option<Choice>> {
+        best: &PartitionCandidate,
+        earlier: Option<SbatchForm>,
+    ) -> Result<Option<ChosenForm>> {
         let usual = self.at.usual_form(best);
         // A site that picks the partition itself knows best. One that merely takes its default has shown nothing.
-        let unrouted = usual.without(Part::Partition);
-        let first = earlier.or(self.at.may_omit(Part::Partition).then_some(unrouted));
+        let unrouted = usual.without(FormPart::Partition);
+        let first = earlier.or(self.at.may_omit(FormPart::Partition).then_some(unrouted));
         let accepted = match &first {
             Some(form) => self.attempt(best, form).await?,
             None => None,
         };
         if let Some(choice) = accepted {
             let is_routed = !choice.candidate.partition.is_default;
-            if choice.form.sends(Part::Partition) || is_routed || !best.partition.name.contains(',')
+            if choice.form.sends(FormPart::Partition)
+                || is_routed
+                || !best.partition.name.contains(',')
             {
                 return Ok(Some(choice));
             }
             let listed = self
-                .attempt(best, &choice.form.with(Part::Partition))
+                .attempt(best, &choice.form.with(FormPart::Partition))
                 .await?;
             return Ok(listed.or(Some(choice)));
         }
-        let named = first.map(|form| form.with(Part::Partition));
+        let named = first.map(|form| form.with(FormPart::Partition));
         for form in named.into_iter().chain([usual.clone()]) {
             if let Some(choice) = self.attempt(best, &form).await? {
                 return Ok(Some(choice));
@@ -153,7 +156,10 @@ impl<'a> Search<'a> {
         Ok(None)
     }
 
-    async fn try_other_forms(&mut self, candidates: &[Candidate]) -> Result<Option<Choice>> {
+    async fn try_other_forms(
+        &mut self,
+        candidates: &[PartitionCandidate],
+    ) -> Result<Option<ChosenForm>> {
         for (position, form) in self.at.other_forms(candidates) {
             let candidate = &candidates[position];
             if let Some(choice) = self.attempt(candidate, &form).await? {
@@ -164,9 +170,13 @@ impl<'a> Search<'a> {
     }
 
     /// Takes back whatever the site did not mind after all.
-    async fn plainest(&mut self, candidate: &Candidate, mut choice: Choice) -> Result<Choice> {
+    async fn plainest(
+        &mut self,
+        candidate: &PartitionCandidate,
+        mut choice: ChosenForm,
+    ) -> Result<ChosenForm> {
         let mut optional = choice.form.omits.clone();
-        optional.remove(&Part::Partition);
+        optional.remove(&FormPart::Partition);
         let whole = optional
             .iter()
             .fold(choice.form.clone(), |form, part| form.with(*part));
@@ -184,10 +194,14 @@ impl<'a> Search<'a> {
     }
 
     /// Of the partitions that cost no more, the one where the job starts first.
-    async fn soonest(&mut self, mut choice: Choice, candidates: &[Candidate]) -> Result<Choice> {
+    async fn soonest(
+        &mut self,
+        mut choice: ChosenForm,
+        candidates: &[PartitionCandidate],
+    ) -> Result<ChosenForm> {
         let own = choice.candidate.clone();
         let is_auto = self.at.named_partition().is_some();
-        let is_rival = |other: &&Candidate| {
+        let is_rival = |other: &&PartitionCandidate| {
             other.gpus.fits
                 && (is_auto || other.rate <= own.rate)
                 && (!other.is_preemptible || own.is_preemptible || self.at.needs.renews)
@@ -210,15 +224,23 @@ impl<'a> Search<'a> {
         Ok(choice)
     }
 
-    async fn ask(&mut self, form: &Form, request: &JobRequest<'_>) -> Result<Option<TestAnswer>> {
+    async fn ask(
+        &mut self,
+        form: &SbatchForm,
+        request: &SbatchRequest<'_>,
+    ) -> Result<Option<TestAnswer>> {
         self.trials
             .ask(request::arguments(self.at.options, form, request))
             .await
     }
 
     /// `None` if the site refuses it, or would put it where it must not go.
-    async fn attempt(&mut self, candidate: &Candidate, form: &Form) -> Result<Option<Choice>> {
-        let mut choice = Choice::untried(candidate.clone(), form);
+    async fn attempt(
+        &mut self,
+        candidate: &PartitionCandidate,
+        form: &SbatchForm,
+    ) -> Result<Option<ChosenForm>> {
+        let mut choice = ChosenForm::untried(candidate.clone(), form);
         let answer = self
             .ask(&choice.form, &self.at.request(candidate, form))
             .await?;
@@ -247,10 +269,10 @@ impl<'a> Search<'a> {
             return Ok(None);
         }
         let name = match landed_in {
-            _ if form.sends(Part::Partition) && form.sends(Part::PartitionList) => {
+            _ if form.sends(FormPart::Partition) && form.sends(FormPart::PartitionList) => {
                 return Ok(Some(choice));
             }
-            _ if form.sends(Part::Partition) => {
+            _ if form.sends(FormPart::Partition) => {
                 request::first_of(&candidate.partition.name).to_owned()
             }
             Some(name) => name,
@@ -263,7 +285,7 @@ impl<'a> Search<'a> {
             !choice.candidate.has_room || (candidate.gpus.fits && !choice.candidate.gpus.fits);
         let is_too_short = partition.is_default && !self.at.allows_walltime(partition, form);
         Ok(
-            (form.sends(Part::Partition) || !(is_barred || is_unfit || is_too_short))
+            (form.sends(FormPart::Partition) || !(is_barred || is_unfit || is_too_short))
                 .then_some(choice),
         )
     }
@@ -272,7 +294,7 @@ impl<'a> Search<'a> {
         self.at.needs.renews && self.at.survey.is_for_trials(partition)
     }
 
-    async fn quicker_time(&mut self, choice: &Choice) -> Result<Option<Duration>> {
+    async fn quicker_time(&mut self, choice: &ChosenForm) -> Result<Option<Duration>> {
         let mut request = self.at.request(&choice.candidate, &choice.form);
         if choice.wait.is_none_or(|wait| wait < RESERVATION_MARGIN) {
             return Ok(None);
@@ -299,7 +321,7 @@ impl<'a> Search<'a> {
         let least = request
             .time_min
             .take()
-            .filter(|_| choice.form.sends(Part::TimeMin));
+            .filter(|_| choice.form.sends(FormPart::TimeMin));
         let asked = least.or(request.walltime);
         let helps = |gap: &Duration| !gap.is_zero() && Some(*gap) < asked;
         // A reservation that comes sooner may hold other nodes.
@@ -316,7 +338,7 @@ impl<'a> Search<'a> {
         Ok(None)
     }
 
-    fn refusal(&self, dearer: Option<&Candidate>) -> Error {
+    fn refusal(&self, dearer: Option<&PartitionCandidate>) -> Error {
         let of_partition = dearer.map_or(String::new(), |dearer| {
             format!(
                 "name --partition {}, which costs more; or ",

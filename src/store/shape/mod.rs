@@ -147,7 +147,7 @@ impl Recurrence {
     }
 }
 
-/// Whether a name has one of the words by which makers mark a model that was tuned to chat.
+/// Whether a name has one of the words by which authors mark a model that was tuned to chat.
 pub(super) fn is_named_for_chat(name: &str) -> bool {
     let mut words = name.split(|c: char| !c.is_ascii_alphanumeric());
     words.any(|word| ["instruct", "chat", "it"].contains(&word.to_ascii_lowercase().as_str()))
@@ -161,7 +161,7 @@ fn positive(number: Option<u64>) -> Option<u32> {
 pub(crate) mod tests {
     use super::*;
     use crate::store::documents::Documents;
-    use crate::store::gguf::Header;
+    use crate::store::gguf::GgufHeader;
     use crate::store::gguf::tests::file;
     use crate::types::units::MIB;
 
@@ -179,7 +179,10 @@ pub(crate) mod tests {
             architecture,
             &[&keys[..], &[("attention.head_count_kv", kv_heads)], more].concat(),
         );
-        Shape::of_gguf(&Header::read(&bytes[..], bytes.len() as u64).unwrap(), 0)
+        Shape::of_gguf(
+            &GgufHeader::read(&bytes[..], bytes.len() as u64).unwrap(),
+            0,
+        )
     }
 
     /// The shapes and cache sizes are those in llama.cpp logs that users have published.

@@ -1,15 +1,15 @@
 //! A shape from the keys of a GGUF header.
 
 use super::{CACHE_BYTES, LARGEST, MAX_LAYERS, Recurrence, Shape, is_named_for_chat, positive};
-use crate::store::gguf::Header;
+use crate::store::gguf::GgufHeader;
 
 /// The value of `pooling_type` in a reranker.
 const RANK_POOLING: u64 = 4;
 
 /// The keys that start with the architecture's name.
-struct Keys<'a>(&'a Header);
+struct MetadataKeys<'a>(&'a GgufHeader);
 
-impl Keys<'_> {
+impl MetadataKeys<'_> {
     fn full_name(&self, name: &str) -> String {
         format!("{}.{name}", self.0.architecture())
     }
@@ -71,8 +71,8 @@ impl Keys<'_> {
 
 impl Shape {
     /// `size` counts every file of the model.
-    pub fn of_gguf(header: &Header, size: u64) -> Self {
-        let keys = Keys(header);
+    pub fn of_gguf(header: &GgufHeader, size: u64) -> Self {
+        let keys = MetadataKeys(header);
         let architecture = header.architecture();
         let is_bidirectional = keys.get("attention.causal") == Some(0);
         let pooling = keys.or_zero("pooling_type");

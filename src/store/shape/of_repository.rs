@@ -8,9 +8,9 @@ use crate::store::documents::{
 };
 
 /// The part of `config.json` that is about the language model.
-struct Config<'a>(&'a Value);
+struct ModelConfig<'a>(&'a Value);
 
-impl Config<'_> {
+impl ModelConfig<'_> {
     /// Older families have other names for the same thing.
     fn first_of(&self, names: &[&str]) -> Option<u64> {
         let number = names
@@ -51,7 +51,7 @@ impl Config<'_> {
 impl Shape {
     pub(in crate::store) fn of_repository(documents: &Documents, weights: u64) -> Self {
         let whole = documents.json(CONFIG);
-        let config = Config(whole.get("text_config").unwrap_or(&whole));
+        let config = ModelConfig(whole.get("text_config").unwrap_or(&whole));
         let architecture = whole["architectures"][0].as_str().unwrap_or_default();
         let ranks = architecture.ends_with("ForSequenceClassification");
         let is_encoder = whole["model_type"]

@@ -74,7 +74,7 @@ impl Executor<'_> {
             .any(|other| other.chain == job.chain && other.id < id);
         if is_successor && job.unsent_since.is_none() {
             self.publisher
-                .tell(Event::Note("submitting the next job".into()));
+                .emit(Event::Note("submitting the next job".into()));
         }
         self.spawn(job_span(id), async move {
             let outcome = scheduler.submit(&submission).await;
@@ -100,9 +100,9 @@ impl Executor<'_> {
         let connections = self.connections.clone();
         self.spawn(Span::none(), async move {
             // The planner waits for an answer, even an empty one.
-            let (observations, trouble) = connections.observe(&addresses).await;
+            let (observations, fault) = connections.observe(&addresses).await;
             let mut news = vec![News::Input(Input::Observed(observations))];
-            news.extend(trouble.map(News::Trouble));
+            news.extend(fault.map(News::Fault));
             news
         });
     }
@@ -125,7 +125,7 @@ impl Executor<'_> {
     /// For work whose effect a later query or report shows.
     fn command(&self, job: JobId, work: impl Future<Output = Result<()>> + Send + 'static) {
         self.spawn(job_span(job), async move {
-            work.await.err().map(News::Trouble).into_iter().collect()
+            work.await.err().map(News::Fault).into_iter().collect()
         });
     }
 

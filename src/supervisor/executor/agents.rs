@@ -93,7 +93,7 @@ impl Executor<'_> {
         }
     }
 
-    pub(super) fn take_in_report(&mut self, id: JobId, link: Link, report: Report) {
+    pub(super) fn apply_report(&mut self, id: JobId, link: Link, report: Report) {
         let Some(job) = self
             .plan
             .planner
@@ -144,7 +144,7 @@ impl Executor<'_> {
                 announced_end,
             },
         );
-        self.trouble = None;
+        self.fault = None;
     }
 
     fn replica_outcomes(&self, job: &Job, report: &Report) -> Vec<ReplicaOutcome> {

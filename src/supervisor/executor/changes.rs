@@ -177,7 +177,7 @@ impl Executor<'_> {
             "a change has not gone through"
         );
         if models.is_empty() || error.is_unanswered() {
-            self.note_trouble(error.clone());
+            self.note_fault(error.clone());
         }
         self.absorb(Input::RepairFailed { models, error });
     }
@@ -207,7 +207,7 @@ impl Executor<'_> {
         let before = std::mem::replace(&mut record.desired, desired);
         record.first_desired.get_or_insert(before);
         record.plan = Some(plan.to_saved());
-        let dir = self.publisher.folder.clone();
+        let dir = self.publisher.dir.clone();
         self.publisher.record = os::blocking(move || dir.save(&record).map(|()| record)).await?;
 
         for (chain, template) in &self.plan.layout.chains {
@@ -233,7 +233,7 @@ impl Executor<'_> {
                 .start_fetching(desired.clone(), candidate, self.publisher.event_sink());
         }
         for event in &events {
-            self.publisher.tell(event.clone());
+            self.publisher.emit(event.clone());
         }
         Ok(events)
     }

@@ -94,17 +94,17 @@ impl Watch {
                         .err()
                         .map(|error| format!("{error:#}"));
                     info!(job = %self.job, error, "the link is down");
-                    self.tell(News::Unlinked(self.job));
+                    self.emit(News::Unlinked(self.job));
                     waiting_since = Instant::now();
                 }
-                Err(error) => self.tell(News::Trouble(error)),
+                Err(error) => self.emit(News::Fault(error)),
             }
             tokio::time::sleep((waiting_since.elapsed() / 20).clamp(MIN_PAUSE, longest_pause))
                 .await;
         }
     }
 
-    fn tell(&self, news: News) {
+    fn emit(&self, news: News) {
         self.news.send(news).ok();
     }
 
@@ -123,7 +123,7 @@ impl Watch {
             if let Update::Log(number, _) = update {
                 self.next_line = number + 1;
             }
-            self.tell(News::Update {
+            self.emit(News::Update {
                 job: self.job,
                 link: link.clone(),
                 update,

@@ -74,7 +74,7 @@ pub(super) struct Executor<'a> {
     job_log: JobLog,
     monitor: Monitor,
     /// The latest fault that is still being retried.
-    trouble: Option<Error>,
+    fault: Option<Error>,
     /// Time limits that are on their way to a scheduler or an agent.
     limiting: TaskTracker,
     clean_ups: TaskTracker,
@@ -94,14 +94,14 @@ impl<'a> Executor<'a> {
         stops: &'a mut StopRequests,
     ) -> Self {
         publisher.record.plan = Some(plan.to_saved());
-        publisher.folder.save_locator(&publisher.record);
+        publisher.dir.save_locator(&publisher.record);
         let (sender, news) = mpsc::unbounded_channel();
         Self {
             revisions: Revisions::new(home.clone(), connections.clone(), keys.agent.clone()),
             home,
             keys,
-            requests: Requests::new(publisher.folder.mailbox()),
-            job_log: JobLog::open(publisher.folder.job_log()),
+            requests: Requests::new(publisher.dir.mailbox()),
+            job_log: JobLog::open(publisher.dir.job_log()),
             cleaned_up: plan
                 .planner
                 .jobs()
@@ -119,7 +119,7 @@ impl<'a> Executor<'a> {
             former_replicas: BTreeMap::new(),
             change_under_way: None,
             monitor: Monitor::new(),
-            trouble: None,
+            fault: None,
             limiting: TaskTracker::new(),
             clean_ups: TaskTracker::new(),
             published: Published {
@@ -236,7 +236,7 @@ impl<'a> Executor<'a> {
             )),
             GiveUp::StopUnconfirmed => Error::new("cannot confirm that the jobs are gone")
                 .because(
-                    self.trouble
+                    self.fault
                         .as_ref()
                         .map(|error| format!("{error:#}"))
                         .unwrap_or_default(),
@@ -247,14 +247,14 @@ impl<'a> Executor<'a> {
         }
     }
 
-    fn note_trouble(&mut self, error: Error) {
+    fn note_fault(&mut self, error: Error) {
         if error.kind() == Kind::LoginRefused {
             self.absorb(Input::LoginRefused(error.clone()));
         }
-        self.trouble = Some(error);
+        self.fault = Some(error);
     }
 
-    /// The planner must hear of a sleep before anything else. A clock that jumps may have caught up on a sleep.
+    /// The planner must learn of a sleep before anything else. A clock that jumps may have caught up on a sleep.
     fn read_clock(&mut self) -> Reading {
         let reading = Reading::now();
         let earlier = std::mem::replace(&mut self.last_reading, reading);
@@ -287,12 +287,12 @@ impl<'a> Executor<'a> {
                 let is_all_linked = self.linked.len() == self.followers.len();
                 match &input {
                     Input::Observed(observations) if !observations.is_empty() && is_all_linked => {
-                        self.trouble = None;
+                        self.fault = None;
                     }
                     Input::Submitted {
                         outcome: Submitted::Unsent(error),
                         ..
-                    } => self.note_trouble(error.clone()),
+                    } => self.note_fault(error.clone()),
                     _ => {}
                 }
                 self.absorb(input);
@@ -303,7 +303,7 @@ impl<'a> Executor<'a> {
                 link,
                 update: Update::Report(report),
             } => {
-                self.take_in_report(job, link, report);
+                self.apply_report(job, link, report);
                 true
             }
             News::Update {
@@ -340,12 +340,12 @@ impl<'a> Executor<'a> {
                 self.absorb(Input::LimitRefused(job));
                 true
             }
-            News::Trouble(error) => {
-                let is_new = self.trouble.as_ref() != Some(&error);
+            News::Fault(error) => {
+                let is_new = self.fault.as_ref() != Some(&error);
                 if is_new {
                     warn!(error = format!("{error:#}"), "this will be tried again");
                 }
-                self.note_trouble(error);
+                self.note_fault(error);
                 is_new
             }
             News::CleanedUp { job, output } => {

@@ -18,7 +18,7 @@ pub(super) enum News {
         error: Error,
     },
     /// A query or a dial failed. It will be tried again.
-    Trouble(Error),
+    Fault(Error),
     /// A job has ended, and this is the end of its output.
     CleanedUp {
         job: JobId,

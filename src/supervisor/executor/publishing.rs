@@ -49,7 +49,7 @@ impl Executor<'_> {
                 .collect(),
         };
         view.fill(&mut record.status);
-        let (state, detail) = view.headline(&record.status.url, self.trouble.as_ref());
+        let (state, detail) = view.headline(&record.status.url, self.fault.as_ref());
 
         let gateway = &self.publisher.gateway;
         for model in gateway.models() {

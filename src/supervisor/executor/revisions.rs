@@ -80,8 +80,8 @@ impl Revisions {
         let plan = async move {
             let desired = desired?;
             let events = Mutex::new(Vec::new());
-            let tell = |event| lock(&events).push(event);
-            let placer = Placer::new(&home, &desired, &connections, &identity, &tell).await?;
+            let emit = |event| lock(&events).push(event);
+            let placer = Placer::new(&home, &desired, &connections, &identity, &emit).await?;
             let revision = placer.revise(&changes, situation).await?;
             let events = std::mem::take(&mut *lock(&events));
             Ok(Proposal {
@@ -100,7 +100,7 @@ impl Revisions {
         &mut self,
         desired: DesiredState,
         candidate: Candidate,
-        tell: impl Fn(Event) + Send + Sync + 'static,
+        emit: impl Fn(Event) + Send + Sync + 'static,
     ) {
         let model = candidate.id;
         let (home, connections, identity) = (
@@ -109,7 +109,7 @@ impl Revisions {
             self.identity.clone(),
         );
         let fetch = async move {
-            let placer = Placer::new(&home, &desired, &connections, &identity, &tell).await?;
+            let placer = Placer::new(&home, &desired, &connections, &identity, &emit).await?;
             placer.fetch(candidate).await
         };
         let fetch = fetch.map(move |outcome| Finished::Fetching {

@@ -15,7 +15,7 @@ use crate::supervisor::publisher::Publisher;
 use crate::supervisor::stop_requests::{StopRequests, Urgency};
 use crate::types::status::{EndReason, JobStage};
 
-struct Running<'a> {
+struct Harness<'a> {
     site: &'a MockSite,
     dir: EndpointDir,
     stops: UnboundedSender<Urgency>,
@@ -25,7 +25,7 @@ struct Running<'a> {
 async fn execute(
     site: &MockSite,
     options: &[(&str, &str)],
-    script: impl AsyncFnOnce(Running<'_>),
+    script: impl AsyncFnOnce(Harness<'_>),
 ) -> Result<Outcome> {
     let desired = site.desired(&["m"], options);
     let plan = site.plan(&desired).await.unwrap();
@@ -35,8 +35,8 @@ async fn execute(
         inherits_since: None,
     };
     let claim = claim::claim(&site.home, assignment).unwrap();
-    let dir = claim.folder.clone();
-    let mut publisher = Publisher::new(claim.folder, claim.lease, claim.record, "key").unwrap();
+    let dir = claim.dir.clone();
+    let mut publisher = Publisher::new(claim.dir, claim.lease, claim.record, "key").unwrap();
     let (stops, mut requests) = StopRequests::new(dir.clone());
     let executor = Executor::new(
         site.home.clone(),
@@ -46,7 +46,7 @@ async fn execute(
         plan,
         &mut requests,
     );
-    let both = async { tokio::join!(biased; script(Running { site, dir, stops }), executor.run()) };
+    let both = async { tokio::join!(biased; script(Harness { site, dir, stops }), executor.run()) };
     tokio::time::timeout(Duration::from_secs(60), both)
         .await
         .unwrap()
@@ -59,7 +59,7 @@ async fn until(condition: impl Fn() -> bool) {
     }
 }
 
-impl Running<'_> {
+impl Harness<'_> {
     fn record(&self) -> Record {
         self.dir.record().unwrap()
     }

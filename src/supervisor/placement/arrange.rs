@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::error::{Error, Result};
-use crate::registry::layout::{Group, Instance, JobTemplate, Layout};
+use crate::registry::layout::{Instance, JobTemplate, Layout, ModelGroup};
 use crate::scheduler::{CPUS_PER_GPU, Features, Offer};
 use crate::text::counted;
 use crate::types::units::{GIB, Gpus, Replicas, Size};
@@ -28,7 +28,7 @@ pub(in crate::supervisor) fn arrange(
     layout: &mut Layout,
     pool: PoolId,
     offer: &Offer,
-    standing: &ChainHealth,
+    health: &ChainHealth,
 ) -> Result<()> {
     let Some(features) = layout.pools.get(&pool).map(|pool| pool.features.clone()) else {
         return Ok(());
@@ -40,7 +40,7 @@ pub(in crate::supervisor) fn arrange(
         pool,
         offer,
         features,
-        standing,
+        health,
         counts: BTreeMap::new(),
         grown: BTreeSet::new(),
     };
@@ -56,7 +56,7 @@ struct Arranger<'a> {
     pool: PoolId,
     offer: &'a Offer,
     features: Features,
-    standing: &'a ChainHealth,
+    health: &'a ChainHealth,
     /// The instances that each group has so far.
     counts: BTreeMap<GroupId, u32>,
     /// The chains that have been given another.
@@ -96,7 +96,7 @@ impl Arranger<'_> {
         ids.sort_by_key(|id| {
             (
                 self.before[id].is_on_demand,
-                !self.standing.serving.contains(id),
+                !self.health.serving.contains(id),
             )
         });
         for id in ids {
@@ -168,7 +168,7 @@ impl Arranger<'_> {
     }
 
     /// The group of each of a template's instances.
-    fn groups_in(&self, template: &JobTemplate) -> Vec<&Group> {
+    fn groups_in(&self, template: &JobTemplate) -> Vec<&ModelGroup> {
         template
             .instances
             .iter()
@@ -176,7 +176,13 @@ impl Arranger<'_> {
             .collect()
     }
 
-    fn can_take(&self, id: ChainId, group_id: GroupId, group: &Group, is_on_demand: bool) -> bool {
+    fn can_take(
+        &self,
+        id: ChainId,
+        group_id: GroupId,
+        group: &ModelGroup,
+        is_on_demand: bool,
+    ) -> bool {
         let template = &self.layout.chains[&id];
         if self.features.is_elastic {
             return true;
@@ -188,18 +194,18 @@ impl Arranger<'_> {
             !self.before.contains_key(&id) && !is_on_demand && !template.is_on_demand
         };
         let mut groups = self.groups_in(template);
-        let is_compatible = |other: &&Group| {
+        let is_compatible = |other: &&ModelGroup| {
             other.image == group.image
                 && other.nodes == group.nodes
                 && (other.gpus.kind == group.gpus.kind
                     || other.gpus.count.min(group.gpus.count) == 0)
         };
-        if !may_grow || self.standing.closed.contains(&id) || !groups.iter().all(is_compatible) {
+        if !may_grow || self.health.closed.contains(&id) || !groups.iter().all(is_compatible) {
             return false;
         }
         groups.push(group);
         let gpus: u32 = groups.iter().map(|group| group.gpus.count).sum();
-        let least_cpus = |group: &&Group| {
+        let least_cpus = |group: &&ModelGroup| {
             group.cpus.unwrap_or(if group.gpus.count == 0 {
                 CPUS_PER_GPU
             } else {
@@ -451,7 +457,7 @@ mod tests {
         }
 
         fn with(mut self, replicas: &str, gpus: &str, cpus: Option<u32>) -> Self {
-            self.layout.add_group(Group {
+            self.layout.add_group(ModelGroup {
                 nodes: 1,
                 pool: PoolId(0),
                 members: [(ModelId(self.layout.groups_ever), Member::default())].into(),
@@ -466,7 +472,7 @@ mod tests {
             self
         }
 
-        fn first_group(&mut self) -> &mut Group {
+        fn first_group(&mut self) -> &mut ModelGroup {
             self.layout.groups.values_mut().next().unwrap()
         }
 

@@ -58,13 +58,13 @@ pub(super) struct Placer<'a> {
     connection: &'a Connection,
     /// The agent's.
     identity: &'a Identity,
-    tell: EventSink<'a>,
+    emit: EventSink<'a>,
     /// Download, install and remember nothing.
     is_dry_run: bool,
 }
 
 /// A pool whose jobs have been laid out, and which has yet to get their files.
-struct Draft<'r> {
+struct PoolDraft<'r> {
     store: Option<Provisioner<'r>>,
     candidates: Vec<Candidate>,
     terms: PoolTerms,
@@ -77,7 +77,7 @@ impl<'a> Placer<'a> {
         desired: &'a DesiredState,
         connections: &'a Connections,
         identity: &'a Identity,
-        tell: EventSink<'a>,
+        emit: EventSink<'a>,
     ) -> Result<Self> {
         let (&pool, pool_spec) = desired
             .pools
@@ -93,7 +93,7 @@ impl<'a> Placer<'a> {
             connections,
             connection: connections.to(pool)?,
             identity,
-            tell,
+            emit,
             is_dry_run: false,
         };
         placer.for_pool(pool, pool_spec).await
@@ -140,15 +140,15 @@ impl<'a> Placer<'a> {
     }
 
     fn note(&self, note: impl Into<String>) {
-        (self.tell)(Event::Note(note.into()));
+        (self.emit)(Event::Note(note.into()));
     }
 
     fn warn(&self, warning: impl Into<String>) {
-        (self.tell)(Event::Warning(warning.into()));
+        (self.emit)(Event::Warning(warning.into()));
     }
 
     pub async fn first_plan(&self) -> Result<Plan> {
-        let report = |progress: Progress| (self.tell)(progress.into());
+        let report = |progress: Progress| (self.emit)(progress.into());
         let mut layout = Layout::new(layout::new_stem(&self.desired.name)?);
         let mut drafts = Vec::new();
         let mut policies = Vec::new();
@@ -185,8 +185,8 @@ impl<'a> Placer<'a> {
         &self,
         layout: &mut Layout,
         report: Reporter<'r>,
-    ) -> Result<(Draft<'r>, Policy)> {
-        self.tell_of_site();
+    ) -> Result<(PoolDraft<'r>, Policy)> {
+        self.note_known_site();
         let mut store = self.open_store(report).await?;
         let mut candidates = self
             .resolve(self.desired.models.keys().copied(), store.as_mut())
@@ -202,7 +202,7 @@ impl<'a> Placer<'a> {
         self.add_groups(layout, &candidates.iter().collect::<Vec<_>>(), &terms)?;
         arrange(layout, self.pool, &terms.offer, &ChainHealth::default())?;
         Ok((
-            Draft {
+            PoolDraft {
                 store,
                 candidates,
                 terms,
@@ -211,7 +211,7 @@ impl<'a> Placer<'a> {
         ))
     }
 
-    async fn provide_all(&self, draft: &mut Draft<'_>, layout: &mut Layout) -> Result<()> {
+    async fn provide_all(&self, draft: &mut PoolDraft<'_>, layout: &mut Layout) -> Result<()> {
         if let Some(store) = &mut draft.store {
             self.warn_of_filling_home(&draft.candidates, store);
             if !self.is_dry_run {
@@ -226,7 +226,7 @@ impl<'a> Placer<'a> {
         Ok(())
     }
 
-    fn tell_of_site(&self) {
+    fn note_known_site(&self) {
         let Some(site) = &self.known_site else { return };
         let doubt = if site.was_run {
             ""
@@ -276,7 +276,7 @@ impl<'a> Placer<'a> {
 
     /// Gets a model that was added, and its engine, onto the target.
     pub async fn fetch(&self, mut candidate: Candidate) -> Result<Candidate> {
-        let report = |progress: Progress| (self.tell)(progress.into());
+        let report = |progress: Progress| (self.emit)(progress.into());
         if let Some(mut store) = self.open_store(&report).await? {
             provide::provide(&mut candidate, &mut store).await?;
         }
@@ -305,12 +305,12 @@ impl<'a> Placer<'a> {
     }
 }
 
-/// What would be submitted. The reasons for each choice go to `tell`.
+/// What would be submitted. The reasons for each choice go to `emit`.
 pub(crate) async fn dry_run(
     home: &Home,
     desired: &DesiredState,
     prompter: &Prompter,
-    tell: EventSink<'_>,
+    emit: EventSink<'_>,
 ) -> Result<String> {
     let mut connections = Connections::default();
     let describe = async {
@@ -318,7 +318,7 @@ pub(crate) async fn dry_run(
         let identity = Secrets::generate()?.link.agent;
         let placer = Placer {
             is_dry_run: true,
-            ..Placer::new(home, desired, &connections, &identity, tell).await?
+            ..Placer::new(home, desired, &connections, &identity, emit).await?
         };
         let mut plan = placer.first_plan().await?;
         plan.planner.plan(&Traffic::default(), Reading::now());

@@ -120,11 +120,11 @@ impl Placer<'_> {
         if !self.is_dry_run {
             TargetCache::update(self.home, target, |cache| cache.form = offer.form.clone())?;
         }
-        self.tell_of_offer(&offer);
+        self.note_offer(&offer);
         Ok(offer)
     }
 
-    fn tell_of_offer(&self, offer: &Offer) {
+    fn note_offer(&self, offer: &Offer) {
         for note in &offer.notes {
             self.note(note);
         }
@@ -193,7 +193,7 @@ impl Placer<'_> {
             )
             .with_hint("stop it, and serve it again with --for"));
         }
-        self.tell_of_offer(&offer);
+        self.note_offer(&offer);
         pool.gpu_key = gpu_key(&offer);
         pool.partition = offer.partition;
         pool.form = offer.form;

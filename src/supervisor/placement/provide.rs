@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::Placer;
 use super::pool::PoolTerms;
 use super::resolve::Candidate;
-use crate::engine::install::{Hardware, Lead, Need, Program, Purpose};
+use crate::engine::install::{EngineProgram, Hardware, Lead, Need, Purpose};
 use crate::error::{Context, Error, Hint, Result};
 use crate::provision::{Provisioner, calls};
 use crate::registry::layout::Layout;
@@ -13,7 +13,7 @@ use crate::types::units::{GIB, Size};
 use crate::types::{Cuda, Isolation, PoolId, Vendor};
 
 impl Candidate {
-    fn settle(&mut self, program: Program) {
+    fn settle(&mut self, program: EngineProgram) {
         self.engine = Some(program.engine);
         self.program = Some(program.path.to_string_lossy().into());
         self.version = program.version;
@@ -156,7 +156,7 @@ async fn find_named_program(
         ))
         .hint("give its full path, or `setup` lines in the profile that put it on PATH")?;
     let version = store.call(calls::VersionAt(engine, path.clone())).await?;
-    let program = Program {
+    let program = EngineProgram {
         engine,
         path,
         version,

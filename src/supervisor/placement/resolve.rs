@@ -230,7 +230,7 @@ impl Placer<'_> {
             // The agent is in the user's image too, and looks for itself.
             (true, true) => {}
             (true, false) => {
-                let engine = engine_of_makers_image(candidate)?;
+                let engine = engine_of_upstream_image(candidate)?;
                 candidate.engine = Some(engine);
                 candidate.version = engine.version_in_image();
             }
@@ -250,7 +250,7 @@ impl Placer<'_> {
 }
 
 /// Such an image holds one engine, which must do any converting as well.
-fn engine_of_makers_image(candidate: &Candidate) -> Result<Engine> {
+fn engine_of_upstream_image(candidate: &Candidate) -> Result<Engine> {
     let has_no_gpus = candidate
         .options
         .resources

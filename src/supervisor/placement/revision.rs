@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::arrange::{ChainHealth, arrange};
 use super::pool::PoolTerms;
 use super::resolve::Candidate;
-use super::room::Jobs;
+use super::room::RunningJobs;
 use super::{Placer, provide};
 use crate::config::ChangeSet;
 use crate::error::{Error, Result};
@@ -102,7 +102,7 @@ impl Placer<'_> {
         mut situation: Situation,
         mut amendment: Amendment,
     ) -> Result<Revision> {
-        let report = |progress: Progress| (self.tell)(progress.into());
+        let report = |progress: Progress| (self.emit)(progress.into());
         let mut store = self.open_store(&report).await?;
         let mut candidates = std::mem::take(&mut situation.fetched);
         let plan = &situation.plan;
@@ -134,7 +134,7 @@ impl Placer<'_> {
                 .fetching
                 .extend(to_fetch.iter().map(|candidate| candidate.id));
             let quiet = Placer {
-                tell: &drop,
+                emit: &drop,
                 site: self.site.clone(),
                 known_site: None,
                 ..*self
@@ -173,7 +173,7 @@ impl Placer<'_> {
         }
         // The readings count what a model that is leaving still holds.
         let no_usage = BTreeMap::new();
-        let jobs = Jobs {
+        let jobs = RunningJobs {
             planner,
             usage: if has_lost_members {
                 &no_usage
@@ -202,13 +202,13 @@ impl Placer<'_> {
         let offer = self.offer_within_reach(&mut layout, situation, terms);
         let is_serving = |id: &ChainId| planner.kept_in(*id).iter().any(|job| job.is_serving());
         let chains = layout.chains.keys().copied();
-        let standing = ChainHealth {
+        let health = ChainHealth {
             serving: chains.clone().filter(is_serving).collect(),
             closed: chains
                 .filter(|id| planner.closure_of(*id).is_some())
                 .collect(),
         };
-        match (arrange(&mut layout, self.pool, &offer, &standing), apart.first()) {
+        match (arrange(&mut layout, self.pool, &offer, &health), apart.first()) {
             (Ok(()), _) => Ok(layout),
             (Err(error), None) => Err(error),
             (Err(error), Some(candidate)) => {

@@ -10,19 +10,19 @@ use super::resolve::{self, Candidate};
 use super::{Placer, size};
 use crate::engine::fit::{self, Fit, RUNTIME};
 use crate::engine::{Concurrency, Engine};
-use crate::registry::layout::{ENGINE_MEMORY, Group, JobTemplate, Layout, Member};
+use crate::registry::layout::{ENGINE_MEMORY, JobTemplate, Layout, Member, ModelGroup};
 use crate::supervisor::planner::{Job, Planner};
 use crate::types::status::Usage;
 use crate::types::{GroupId, JobId, ModelId};
 
 /// The jobs that a model might be loaded in.
-pub(super) struct Jobs<'a> {
+pub(super) struct RunningJobs<'a> {
     pub planner: &'a Planner,
     /// Of those whose readings still tell what will be free.
     pub usage: &'a BTreeMap<JobId, Usage>,
 }
 
-impl Jobs<'_> {
+impl RunningJobs<'_> {
     fn of_group<'a>(
         &'a self,
         layout: &'a Layout,
@@ -108,7 +108,7 @@ impl Placer<'_> {
         &self,
         layout: &mut Layout,
         candidate: &Candidate,
-        jobs: &Jobs,
+        jobs: &RunningJobs,
         terms: &PoolTerms,
     ) -> bool {
         if candidate.options.has_own_resources {
@@ -146,11 +146,11 @@ impl Placer<'_> {
     /// The group with the model in it, if its GPUs have the room.
     fn with_member(
         &self,
-        mut group: Group,
+        mut group: ModelGroup,
         candidate: &Candidate,
         measured: Option<f64>,
         terms: &PoolTerms,
-    ) -> Option<(Group, Option<Fit>)> {
+    ) -> Option<(ModelGroup, Option<Fit>)> {
         let gpus = group.gpus.count;
         let room = terms
             .gpu_memory

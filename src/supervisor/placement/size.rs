@@ -7,7 +7,7 @@ use crate::engine::Concurrency;
 use crate::engine::fit::{self, Fit, Sizing};
 use crate::error::{Error, Result};
 use crate::gpu;
-use crate::registry::layout::{Group, Layout, Member};
+use crate::registry::layout::{Layout, Member, ModelGroup};
 use crate::text::counted;
 use crate::types::units::{Gpus, Replicas, Size};
 
@@ -43,7 +43,7 @@ impl Placer<'_> {
         Ok(())
     }
 
-    /// Where each job runs in an image: the user's, else that of the engine's makers.
+    /// Where each job runs in an image: the user's, else upstream's.
     pub(super) fn image_for(
         &self,
         candidate: &Candidate,
@@ -67,7 +67,7 @@ impl Placer<'_> {
         set: &[&Candidate],
         is_only_group: bool,
         terms: &PoolTerms,
-    ) -> Result<Group> {
+    ) -> Result<ModelGroup> {
         let asked = &set[0].options.resources;
         let nodes = asked.nodes();
         self.check_target_has_nodes(nodes, terms)?;
@@ -88,7 +88,7 @@ impl Placer<'_> {
             .iter()
             .map(|candidate| Some(candidate.sizing()?.least().total()))
             .collect();
-        let mut group = Group {
+        let mut group = ModelGroup {
             pool: self.pool,
             members: Default::default(),
             is_shared: !set[0].options.has_own_resources,
@@ -194,7 +194,7 @@ impl Placer<'_> {
         }
     }
 
-    fn fill_whole_node(&self, group: &mut Group, terms: &PoolTerms) {
+    fn fill_whole_node(&self, group: &mut ModelGroup, terms: &PoolTerms) {
         let offer = &terms.offer;
         let per_node = offer
             .node_gpus

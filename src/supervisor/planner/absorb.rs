@@ -6,9 +6,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tracing::info;
 
-use super::job::Running;
+use super::job::RunningReplicas;
 use super::{
-    AgentReport, Contact, FORCED_TIMEOUT, Input, Outcome, Phase, Planner, STOP_TIMEOUT, after,
+    AgentContact, AgentReport, FORCED_TIMEOUT, Input, Outcome, Phase, Planner, STOP_TIMEOUT, after,
     since,
 };
 use crate::error::Error;
@@ -52,7 +52,7 @@ impl Planner {
                 if let Some(Phase::Running { contact, .. }) =
                     self.jobs.get_mut(&job).map(|job| &mut job.phase)
                 {
-                    *contact = Contact::Lost;
+                    *contact = AgentContact::Lost;
                     self.changed_at = now;
                 }
             }
@@ -85,7 +85,7 @@ impl Planner {
             return;
         };
         self.changed_at = now;
-        // The agent can be heard from before a slow `sbatch` returns.
+        // The agent can report before a slow `sbatch` returns.
         let is_waiting = job.phase == Phase::Submitting;
         match outcome {
             Submitted::Accepted { id: scheduler_id } => {
@@ -140,7 +140,7 @@ impl Planner {
                 if let Some(grant) = observation.grant {
                     self.count_grant(id, grant, now);
                 }
-                self.take_in_state(id, observation.state, asked_at, now);
+                self.apply_state(id, observation.state, asked_at, now);
             } else if job.watched_until.is_some() && observation.state.is_live() {
                 info!(job = %id, "a job that was withdrawn has turned up after all");
                 job.scheduler_id = observation.id;
@@ -153,7 +153,7 @@ impl Planner {
         }
     }
 
-    fn take_in_state(&mut self, id: JobId, state: JobState, asked_at: Timestamp, now: Timestamp) {
+    fn apply_state(&mut self, id: JobId, state: JobState, asked_at: Timestamp, now: Timestamp) {
         let Some(job) = self.jobs.get_mut(&id) else {
             return;
         };
@@ -276,7 +276,7 @@ impl Planner {
         job.confirmed_at = job
             .confirmed_at
             .max(now.checked_sub(REPORT_DELAY).unwrap_or(now));
-        job.running = Some(Running {
+        job.running = Some(RunningReplicas {
             generation: report.generation,
             is_draining: report.is_draining,
         });
@@ -289,9 +289,9 @@ impl Planner {
         } = &mut job.phase
         {
             *contact = if report.is_ready {
-                Contact::Ready
+                AgentContact::Ready
             } else {
-                Contact::Loading
+                AgentContact::Loading
             };
             // Each report moves the end by the link's delay, which is not news.
             let reported = report.time_left.map(|left| after(now, left));
@@ -337,7 +337,7 @@ impl Planner {
         // What it really waited says more than a forecast from before.
         self.forecast = Duration::ZERO;
         job.phase = Phase::Running {
-            contact: Contact::Awaited,
+            contact: AgentContact::Awaited,
             ends_at,
             due_at: None,
         };

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tracing::info;
 
-use super::job::Running;
+use super::job::RunningReplicas;
 use super::{Action, Chain, ChainSpec, Job, Planner, Traffic, after, since};
 use crate::config::End;
 use crate::error::{Error, Result};
@@ -302,7 +302,7 @@ impl Planner {
                         .is_some_and(|chain| chain.is_retired))
         };
         let is_served = |(id, chain): (&ChainId, &Chain)| {
-            let wanted = Running {
+            let wanted = RunningReplicas {
                 generation: chain.spec.generation,
                 is_draining: false,
             };
@@ -310,9 +310,9 @@ impl Planner {
                 .first()
                 .is_some_and(|job| job.is_serving() && job.running == Some(wanted))
         };
-        let mut standing = self
+        let mut always_on = self
             .leading_chains()
             .filter(|(_, chain)| chain.is_open() && !chain.spec.is_on_demand);
-        !self.jobs().any(is_leaving) && (self.is_asleep || standing.all(is_served))
+        !self.jobs().any(is_leaving) && (self.is_asleep || always_on.all(is_served))
     }
 }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use tracing::info;
 
 use super::renewal::HANDOVER_DRAIN;
-use super::{Chain, Contact, Job, Phase, Planner, STOP_DRAIN, Traffic, since};
+use super::{AgentContact, Chain, Job, Phase, Planner, STOP_DRAIN, Traffic, since};
 use crate::types::{ChainId, JobId, ModelId};
 
 /// A queue must last this long to be worth another job.
@@ -83,7 +83,7 @@ impl Planner {
         let is_loading_change = self.is_changing()
             && self
                 .kept()
-                .any(|job| job.contact() == Some(Contact::Loading));
+                .any(|job| job.contact() == Some(AgentContact::Loading));
         if traffic.demand || is_loading_change || !self.kept().any(Job::is_serving) {
             self.active_at = now;
         }

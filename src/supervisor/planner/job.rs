@@ -32,7 +32,7 @@ pub(crate) struct Job {
     pub resources: Resources,
     pub generation: u32,
     /// What its agent last said of its replicas.
-    pub running: Option<Running>,
+    pub running: Option<RunningReplicas>,
     /// When it was last sent others.
     pub assigned_at: Option<Timestamp>,
     pub walltime: Option<Duration>,
@@ -74,7 +74,7 @@ pub(crate) struct Job {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Running {
+pub(crate) struct RunningReplicas {
     pub generation: u32,
     /// Whether replicas of an earlier generation are still finishing their requests.
     pub is_draining: bool,
@@ -97,7 +97,7 @@ pub(crate) enum Phase {
         expected: Option<Timestamp>,
     },
     Running {
-        contact: Contact,
+        contact: AgentContact,
         ends_at: Option<Timestamp>,
         due_at: Option<Timestamp>,
     },
@@ -112,7 +112,7 @@ pub(crate) enum Phase {
 
 /// How things stand with a running job's agent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Contact {
+pub(crate) enum AgentContact {
     Awaited,
     Loading,
     Ready,
@@ -206,7 +206,7 @@ impl Job {
         !self.has_ended() && self.release.is_none()
     }
 
-    pub fn contact(&self) -> Option<Contact> {
+    pub fn contact(&self) -> Option<AgentContact> {
         match self.phase {
             Phase::Running { contact, .. } => Some(contact),
             _ => None,
@@ -214,11 +214,14 @@ impl Job {
     }
 
     pub fn is_linked(&self) -> bool {
-        matches!(self.contact(), Some(Contact::Loading | Contact::Ready))
+        matches!(
+            self.contact(),
+            Some(AgentContact::Loading | AgentContact::Ready)
+        )
     }
 
     pub fn is_serving(&self) -> bool {
-        self.contact() == Some(Contact::Ready) && self.ending.is_none()
+        self.contact() == Some(AgentContact::Ready) && self.ending.is_none()
     }
 
     /// Whether we can be sure that nobody has cancelled it. Until then nothing may take its place.

@@ -33,7 +33,7 @@ pub(crate) use self::amend::Amendment;
 use self::chain::Chain;
 pub(crate) use self::chain::ChainSpec;
 use self::clock::{Clock, after, since};
-pub(crate) use self::job::{Contact, Job, Phase};
+pub(crate) use self::job::{AgentContact, Job, Phase};
 use self::job::{Release, Terms};
 pub(crate) use self::messages::{Action, AgentReport, GiveUp, Input};
 use self::models::ModelHealth;
@@ -251,13 +251,13 @@ impl Planner {
             && (self.jobs.is_empty() || self.will_renew() || self.is_changing());
         if self.stop.is_some() {
             State::Draining
-        } else if in_contact(Contact::Ready) {
+        } else if in_contact(AgentContact::Ready) {
             State::Ready
         } else if self.is_asleep {
             State::Idle
-        } else if in_contact(Contact::Loading) || in_contact(Contact::Awaited) {
+        } else if in_contact(AgentContact::Loading) || in_contact(AgentContact::Awaited) {
             State::Loading
-        } else if in_contact(Contact::Lost) {
+        } else if in_contact(AgentContact::Lost) {
             State::Reconnecting
         } else if is_coming || will_come {
             State::Queued
@@ -280,8 +280,8 @@ impl Planner {
                         misses: 0,
                     };
                 }
-                Phase::Running { contact, .. } if *contact != Contact::Awaited => {
-                    *contact = Contact::Lost;
+                Phase::Running { contact, .. } if *contact != AgentContact::Awaited => {
+                    *contact = AgentContact::Lost;
                 }
                 _ => {}
             }

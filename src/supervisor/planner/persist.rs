@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::race::Race;
 use super::{
-    Chain, ChainSpec, Clock, Contact, Job, Outcome, Phase, Planner, Policy, Release, Stop,
+    AgentContact, Chain, ChainSpec, Clock, Job, Outcome, Phase, Planner, Policy, Release, Stop,
 };
 use crate::registry::saved;
 
@@ -290,7 +290,7 @@ impl From<Phase> for saved::Phase {
                 ends_at,
                 due_at,
             } => Self::Running {
-                was_reached: contact != Contact::Awaited,
+                was_reached: contact != AgentContact::Awaited,
                 ends_at,
                 due_at,
             },
@@ -322,9 +322,9 @@ impl From<saved::Phase> for Phase {
                 due_at,
             } => Self::Running {
                 contact: if was_reached {
-                    Contact::Lost
+                    AgentContact::Lost
                 } else {
-                    Contact::Awaited
+                    AgentContact::Awaited
                 },
                 ends_at,
                 due_at,

@@ -21,7 +21,7 @@ impl Planner {
         self.changed_at = now;
     }
 
-    /// Whether each job has been heard of since the last call for a check. One that was submitted later needs none.
+    /// Whether each job has been confirmed since the last call for a check. One that was submitted later needs none.
     /// Nor does one that only challenges the leader: a target that is down must not hold up the one that serves.
     pub(super) fn is_informed(&self) -> bool {
         let matters = |job: &&Job| self.is_leading(job.chain) || job.ready_at.is_some();

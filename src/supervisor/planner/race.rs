@@ -91,7 +91,7 @@ impl Planner {
     }
 
     /// To release a job that someone has just cancelled would hide that, and its pool would be in the next race. So
-    /// each has to be heard of first.
+    /// each has to be confirmed first.
     fn release_losers(&mut self, now: Timestamp) {
         let race = self.race;
         let has_lost = |job: &Job| {

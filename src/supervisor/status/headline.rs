@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::View;
 use crate::error::Error;
-use crate::supervisor::planner::{Contact, Job, Phase};
+use crate::supervisor::planner::{AgentContact, Job, Phase};
 use crate::text::{clock, counted};
 use crate::types::status::State;
 use crate::types::{Ending, ModelId, ReplicaState};
@@ -18,9 +18,9 @@ fn job_name(job: &Job) -> String {
 }
 
 impl View<'_> {
-    /// `trouble` is the latest fault that is still being retried.
-    pub fn headline(&self, url: &str, trouble: Option<&Error>) -> (State, String) {
-        let trouble = trouble
+    /// `fault` is the latest fault that is still being retried.
+    pub fn headline(&self, url: &str, fault: Option<&Error>) -> (State, String) {
+        let fault = fault
             .map(|error| format!(" ({error:#})"))
             .unwrap_or_default();
         let planner = &self.plan.planner;
@@ -30,14 +30,12 @@ impl View<'_> {
             (State::Ready | State::Loading, None) if !self.replicas.is_empty() => {
                 (State::Ready, self.ready(url))
             }
-            (State::Ready | State::Loading | State::Queued, _) => {
-                self.on_its_way(awaited, &trouble)
-            }
+            (State::Ready | State::Loading | State::Queued, _) => self.on_its_way(awaited, &fault),
             (State::Idle, _) => (
                 state,
                 "the GPUs are released, and the next request gets new ones".into(),
             ),
-            (State::Reconnecting, _) => (state, self.out_of_reach(&trouble)),
+            (State::Reconnecting, _) => (state, self.out_of_reach(&fault)),
             _ if planner.is_stopping() => {
                 (state, "finishing requests, and releasing the jobs".into())
             }
@@ -81,13 +79,13 @@ impl View<'_> {
     }
 
     /// Tells of the job that is nearest to serving the model.
-    fn on_its_way(&self, model: Option<ModelId>, trouble: &str) -> (State, String) {
+    fn on_its_way(&self, model: Option<ModelId>, fault: &str) -> (State, String) {
         let layout = &self.plan.layout;
         if let Some(unplaced) = model.filter(|model| layout.member(*model).is_none()) {
             return (
                 State::Loading,
                 format!(
-                    "getting {} onto the target{trouble}",
+                    "getting {} onto the target{fault}",
                     self.desired.name_of(unplaced)
                 ),
             );
@@ -102,14 +100,17 @@ impl View<'_> {
         let jobs = self.kept().filter(is_for_it);
         let is_loading = |job: &&Job| {
             job.contact()
-                .is_some_and(|contact| contact != Contact::Lost)
+                .is_some_and(|contact| contact != AgentContact::Lost)
                 && !self.plan.planner.is_outdated(job)
         };
         if let Some(job) = jobs.clone().find(is_loading) {
-            return (State::Loading, self.loading(job, trouble));
+            return (State::Loading, self.loading(job, fault));
         }
-        if jobs.clone().any(|job| job.contact() == Some(Contact::Lost)) {
-            return (State::Reconnecting, self.out_of_reach(trouble));
+        if jobs
+            .clone()
+            .any(|job| job.contact() == Some(AgentContact::Lost))
+        {
+            return (State::Reconnecting, self.out_of_reach(fault));
         }
         let detail = jobs
             .clone()
@@ -118,13 +119,13 @@ impl View<'_> {
         (State::Queued, detail.unwrap_or("submitting a job".into()))
     }
 
-    fn out_of_reach(&self, trouble: &str) -> String {
+    fn out_of_reach(&self, fault: &str) -> String {
         match self.kept().find(|job| job.is_suspended) {
             Some(job) => format!(
                 "the scheduler has suspended {}: requests wait until it is resumed",
                 job_name(job)
             ),
-            None => format!("the link to the job is down{trouble}"),
+            None => format!("the link to the job is down{fault}"),
         }
     }
 
@@ -153,7 +154,7 @@ impl View<'_> {
         }
     }
 
-    fn loading(&self, job: &Job, trouble: &str) -> String {
+    fn loading(&self, job: &Job, fault: &str) -> String {
         let node = if job.nodes.is_empty() {
             "its node".into()
         } else {
@@ -164,7 +165,7 @@ impl View<'_> {
             return format!(
                 "{} has started on {node}{}",
                 job_name(job),
-                if is_overdue { trouble } else { "" }
+                if is_overdue { fault } else { "" }
             );
         };
         let gpus = match (

@@ -1,4 +1,4 @@
-//! What the user should hear of the planner's inputs and its clock.
+//! The warnings that follow from the planner's inputs and its clock.
 
 use std::time::Duration;
 

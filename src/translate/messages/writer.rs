@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::translate::answer::{Ending, Kind, Piece, Writer};
+use crate::translate::answer::{AnswerEnding, AnswerWriter, Piece, PieceKind};
 use crate::translate::new_id;
 
 pub(super) struct MessageWriter {
@@ -10,13 +10,13 @@ pub(super) struct MessageWriter {
     message: Value,
     blocks: Vec<Value>,
     /// The block that text is being added to.
-    open: Option<(Kind, String)>,
+    open: Option<(PieceKind, String)>,
 }
 
-fn block(kind: Kind, text: &str) -> Value {
+fn block(kind: PieceKind, text: &str) -> Value {
     match kind {
-        Kind::Reasoning => json!({ "type": "thinking", "thinking": text, "signature": "" }),
-        Kind::Text => json!({ "type": "text", "text": text }),
+        PieceKind::Reasoning => json!({ "type": "thinking", "thinking": text, "signature": "" }),
+        PieceKind::Text => json!({ "type": "text", "text": text }),
     }
 }
 
@@ -53,7 +53,7 @@ impl MessageWriter {
     }
 }
 
-impl Writer for MessageWriter {
+impl AnswerWriter for MessageWriter {
     fn begin(&mut self, events: &mut Vec<Value>) {
         events.push(json!({ "type": "message_start", "message": self.message }));
     }
@@ -65,12 +65,12 @@ impl Writer for MessageWriter {
         }
         self.open.get_or_insert((kind, String::new())).1 += text;
         events.push(self.delta(&match kind {
-            Kind::Reasoning => json!({ "type": "thinking_delta", "thinking": text }),
-            Kind::Text => json!({ "type": "text_delta", "text": text }),
+            PieceKind::Reasoning => json!({ "type": "thinking_delta", "thinking": text }),
+            PieceKind::Text => json!({ "type": "text_delta", "text": text }),
         }));
     }
 
-    fn end(&mut self, ending: &Ending, events: &mut Vec<Value>) -> Value {
+    fn end(&mut self, ending: &AnswerEnding, events: &mut Vec<Value>) -> Value {
         self.close(events);
         for call in &ending.calls {
             // A call that was cut short is left out: with any input, an agent would run it.
@@ -86,12 +86,12 @@ impl Writer for MessageWriter {
             events.push(self.stop(block));
         }
         let reason = match ending {
-            Ending { is_cut: true, .. } => "max_tokens",
-            Ending {
+            AnswerEnding { is_cut: true, .. } => "max_tokens",
+            AnswerEnding {
                 stop_sequence: Some(_),
                 ..
             } => "stop_sequence",
-            Ending { calls, .. } if !calls.is_empty() => "tool_use",
+            AnswerEnding { calls, .. } if !calls.is_empty() => "tool_use",
             _ => "end_turn",
         };
         // In this API the cached tokens are not part of the input's.

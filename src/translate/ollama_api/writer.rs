@@ -6,30 +6,30 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::translate::Api;
-use crate::translate::answer::{Ending, Kind, Piece, Writer};
+use crate::translate::answer::{AnswerEnding, AnswerWriter, Piece, PieceKind};
 
 pub(super) struct LineWriter {
     api: Api,
     model: Value,
-    whole: Line,
+    whole: OllamaLine,
     asked_at: Instant,
     first_token_at: Option<Instant>,
 }
 
 /// What one line says. A whole answer is one line that says everything.
 #[derive(Default)]
-struct Line {
+struct OllamaLine {
     thinking: String,
     text: String,
     logprobs: Vec<Value>,
     calls: Vec<Value>,
 }
 
-impl Line {
+impl OllamaLine {
     fn add(&mut self, piece: &Piece<'_>) {
         match piece.kind {
-            Kind::Reasoning => self.thinking += piece.text,
-            Kind::Text => self.text += piece.text,
+            PieceKind::Reasoning => self.thinking += piece.text,
+            PieceKind::Text => self.text += piece.text,
         }
         self.logprobs.extend_from_slice(piece.logprobs);
     }
@@ -40,13 +40,13 @@ impl LineWriter {
         Self {
             api,
             model,
-            whole: Line::default(),
+            whole: OllamaLine::default(),
             asked_at: Instant::now(),
             first_token_at: None,
         }
     }
 
-    fn json(&self, line: &Line) -> Value {
+    fn json(&self, line: &OllamaLine) -> Value {
         let mut json = json!({ "model": self.model, "created_at": Timestamp::now() });
         let message = if self.api == Api::OllamaChat {
             json["message"] = json!({ "role": "assistant", "content": line.text });
@@ -69,7 +69,7 @@ impl LineWriter {
     }
 
     /// The durations are in nanoseconds, as the gateway saw them. Only a stream shows when the prompt was done.
-    fn last_json(&self, line: &Line, ending: &Ending, is_streamed: bool) -> Value {
+    fn last_json(&self, line: &OllamaLine, ending: &AnswerEnding, is_streamed: bool) -> Value {
         let total = self.asked_at.elapsed().as_nanos() as u64;
         let mut json = self.json(line);
         json["done"] = json!(true);
@@ -87,16 +87,16 @@ impl LineWriter {
     }
 }
 
-impl Writer for LineWriter {
+impl AnswerWriter for LineWriter {
     fn write(&mut self, piece: Piece<'_>, events: &mut Vec<Value>) {
         self.first_token_at.get_or_insert_with(Instant::now);
         self.whole.add(&piece);
-        let mut line = Line::default();
+        let mut line = OllamaLine::default();
         line.add(&piece);
         events.push(self.json(&line));
     }
 
-    fn end(&mut self, ending: &Ending, events: &mut Vec<Value>) -> Value {
+    fn end(&mut self, ending: &AnswerEnding, events: &mut Vec<Value>) -> Value {
         match self.api {
             Api::OllamaEmbeddings => return json!({ "embedding": ending.embeddings.first() }),
             Api::OllamaEmbed => {
@@ -118,12 +118,12 @@ impl Writer for LineWriter {
             }
         }
         if !self.whole.calls.is_empty() {
-            events.push(self.json(&Line {
+            events.push(self.json(&OllamaLine {
                 calls: self.whole.calls.clone(),
-                ..Line::default()
+                ..OllamaLine::default()
             }));
         }
-        events.push(self.last_json(&Line::default(), ending, true));
+        events.push(self.last_json(&OllamaLine::default(), ending, true));
         self.last_json(&self.whole, ending, false)
     }
 }

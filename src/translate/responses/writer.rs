@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::openai::Fields;
-use crate::translate::answer::{Ending, Kind, Piece, Writer};
+use crate::translate::answer::{AnswerEnding, AnswerWriter, Piece, PieceKind};
 use crate::translate::calls::ToolCall;
 use crate::translate::new_id;
 
@@ -18,7 +18,7 @@ pub(super) struct ResponseWriter {
 
 /// The item that text is being added to.
 struct OpenItem {
-    kind: Kind,
+    kind: PieceKind,
     id: String,
     text: String,
     logprobs: Vec<Value>,
@@ -28,14 +28,14 @@ impl OpenItem {
     /// What its events are named after.
     fn part_type(&self) -> &'static str {
         match self.kind {
-            Kind::Reasoning => "reasoning_text",
-            Kind::Text => "output_text",
+            PieceKind::Reasoning => "reasoning_text",
+            PieceKind::Text => "output_text",
         }
     }
 
     fn part(&self) -> Value {
         let mut part = json!({ "type": self.part_type(), "text": self.text });
-        if self.kind == Kind::Text {
+        if self.kind == PieceKind::Text {
             part["annotations"] = json!([]);
             part["logprobs"] = json!(self.logprobs);
         }
@@ -44,8 +44,8 @@ impl OpenItem {
 
     fn item(&self, status: &str, content: &[Value]) -> Value {
         let mut item = match self.kind {
-            Kind::Reasoning => json!({ "type": "reasoning", "summary": [] }),
-            Kind::Text => json!({ "type": "message", "role": "assistant" }),
+            PieceKind::Reasoning => json!({ "type": "reasoning", "summary": [] }),
+            PieceKind::Text => json!({ "type": "message", "role": "assistant" }),
         };
         item["id"] = json!(self.id);
         item["status"] = json!(status);
@@ -121,11 +121,15 @@ impl ResponseWriter {
         self.output.push(item);
     }
 
-    fn open(&mut self, kind: Kind, events: &mut Vec<Value>) -> OpenItem {
+    fn open(&mut self, kind: PieceKind, events: &mut Vec<Value>) -> OpenItem {
         self.close("completed", events);
         let open = OpenItem {
             kind,
-            id: new_id(if kind == Kind::Text { "msg_" } else { "rs_" }),
+            id: new_id(if kind == PieceKind::Text {
+                "msg_"
+            } else {
+                "rs_"
+            }),
             text: String::new(),
             logprobs: Vec::new(),
         };
@@ -181,7 +185,7 @@ fn status(is_cut: bool) -> &'static str {
     if is_cut { "incomplete" } else { "completed" }
 }
 
-impl Writer for ResponseWriter {
+impl AnswerWriter for ResponseWriter {
     fn begin(&mut self, events: &mut Vec<Value>) {
         for name in ["created", "in_progress"] {
             self.emit(name, json!({ "response": self.response }), events);
@@ -205,7 +209,7 @@ impl Writer for ResponseWriter {
         self.open = Some(open);
     }
 
-    fn end(&mut self, ending: &Ending, events: &mut Vec<Value>) -> Value {
+    fn end(&mut self, ending: &AnswerEnding, events: &mut Vec<Value>) -> Value {
         let status = status(ending.is_cut);
         self.close(status, events);
         for call in &ending.calls {

@@ -15,7 +15,7 @@ use serde_json::Value;
 pub use self::groups::ModelSetting;
 pub(crate) use self::groups::{EndpointOptions, LifetimeOptions, ResourceOptions, TargetOptions};
 pub(crate) use self::parsed::{FromOptions, Parsed};
-pub(crate) use self::values::{Field, Item, items_from_text};
+pub(crate) use self::values::{OptionField, OptionItem, items_from_text};
 use crate::error::{Context, Error, Result};
 
 /// Options that belong together.
@@ -96,7 +96,7 @@ impl Key {
             is_secret: false,
             is_for_reaching: false,
             is_comma_separated: false,
-            read: <bool as Field>::read,
+            read: <bool as OptionField>::read,
         }
     }
 
@@ -142,7 +142,7 @@ impl Key {
         }
     }
 
-    pub(crate) const fn of_field<F: Field>(self, help: &'static str) -> Self {
+    pub(crate) const fn of_field<F: OptionField>(self, help: &'static str) -> Self {
         Self {
             help: help.trim_ascii(),
             arity: F::ARITY,

@@ -10,21 +10,21 @@ use crate::types::resources::Vendor;
 use crate::types::units::{Gpus, Pair, Port, Replicas, Size, Span, Tokens};
 
 /// The type of a field in a group of options.
-pub(crate) trait Field {
+pub(crate) trait OptionField {
     const ARITY: Arity;
 
     fn read(value: &Value) -> Result<Value, String>;
 }
 
 /// One value.
-pub(crate) trait Item: Serialize + Sized {
+pub(crate) trait OptionItem: Serialize + Sized {
     /// Whether a table is one such value. Otherwise it stands for a list of `KEY=VALUE`.
     const IS_TABLE: bool = false;
 
     fn read(value: &Value) -> Result<Self, String>;
 }
 
-impl Field for bool {
+impl OptionField for bool {
     const ARITY: Arity = Arity::Switch;
 
     fn read(value: &Value) -> Result<Value, String> {
@@ -37,15 +37,15 @@ impl Field for bool {
 }
 
 /// A switch whose default depends on other options, so that off is not the same as unset.
-impl Field for Option<bool> {
+impl OptionField for Option<bool> {
     const ARITY: Arity = Arity::Switch;
 
     fn read(value: &Value) -> Result<Value, String> {
-        Ok((<bool as Field>::read(value)? == true).into())
+        Ok((<bool as OptionField>::read(value)? == true).into())
     }
 }
 
-impl<T: Item> Field for Option<T> {
+impl<T: OptionItem> OptionField for Option<T> {
     const ARITY: Arity = Arity::One;
 
     fn read(value: &Value) -> Result<Value, String> {
@@ -53,7 +53,7 @@ impl<T: Item> Field for Option<T> {
     }
 }
 
-impl<T: Item> Field for Vec<T> {
+impl<T: OptionItem> OptionField for Vec<T> {
     const ARITY: Arity = Arity::Many;
 
     fn read(value: &Value) -> Result<Value, String> {
@@ -69,7 +69,7 @@ impl<T: Item> Field for Vec<T> {
     }
 }
 
-impl Item for Value {
+impl OptionItem for Value {
     const IS_TABLE: bool = true;
 
     fn read(value: &Value) -> Result<Self, String> {
@@ -89,9 +89,9 @@ pub(crate) fn text_of(value: &Value) -> Result<String, String> {
 /// Makes an [`Item`] of each type, by its `FromStr`.
 macro_rules! items_from_text {
     ($($type:ty),+) => {$(
-        impl $crate::types::options::Item for $type {
+        impl $crate::types::options::OptionItem for $type {
             fn read(value: &serde_json::Value) -> Result<Self, String> {
-                <String as $crate::types::options::Item>::read(value)?.parse::<Self>().map_err(|error| error.to_string())
+                <String as $crate::types::options::OptionItem>::read(value)?.parse::<Self>().map_err(|error| error.to_string())
             }
         }
     )+};
@@ -102,14 +102,14 @@ items_from_text!(
     u32, u64, IpAddr, Span, Size, Gpus, Replicas, Port, Pair, Tokens, Vendor
 );
 
-impl Item for String {
+impl OptionItem for String {
     fn read(value: &Value) -> Result<Self, String> {
         text_of(value)
     }
 }
 
 /// JSON has no NaN or infinity, which would become `null` and turn the option off.
-impl Item for f64 {
+impl OptionItem for f64 {
     fn read(value: &Value) -> Result<Self, String> {
         let text = text_of(value)?;
         let number = text.parse().ok().filter(|number: &f64| number.is_finite());

@@ -127,7 +127,7 @@ fn real_ollama_serves_from_an_apptainer_image() {
     let world = World::slurm();
     let _turn = engine_turn();
     build_image(&world, "ollama", &["bin/ollama", "lib/ollama"]);
-    // As the makers' image sets it.
+    // As upstream's image sets it.
     world.write(
         "cluster/work/alice/ollama/.singularity.d/env/10-docker2singularity.sh",
         "export OLLAMA_HOST=0.0.0.0:11434\n",

@@ -1,4 +1,4 @@
-//! A local stand-in for Hugging Face, Ollama's registry and the makers' releases, with faults on demand.
+//! A local stand-in for Hugging Face, Ollama's registry and upstream's releases, with faults on demand.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard};

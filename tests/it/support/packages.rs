@@ -122,5 +122,5 @@ impl Hub {
     }
 }
 
-/// The makers' build for NVIDIA GPUs.
+/// Upstream's build for NVIDIA GPUs.
 pub const CUDA_FLAVOUR: &str = if IS_ARM { "-cuda-13.5" } else { "-cuda-12.8" };

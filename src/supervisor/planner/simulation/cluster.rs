@@ -16,7 +16,7 @@ impl World {
             let arrival = self.now + 1 + self.dice.below(60);
             self.replies.push((arrival, input));
         } else {
-            self.tell(input);
+            self.emit(input);
         }
     }
 

@@ -42,7 +42,7 @@ impl World {
             });
         }
         if self.is_unlucky(30) {
-            self.tell(Input::Stop { force: false });
+            self.emit(Input::Stop { force: false });
         }
     }
 
@@ -109,7 +109,7 @@ impl World {
     }
 
     /// The supervisor sleeps while `meanwhile` happens. It wakes to links that still seem to be up, and to reports and
-    /// replies from before, and plans on those before it hears anything newer.
+    /// replies from before, and plans on those before it learns anything newer.
     pub fn sleep(&mut self, seconds: u64, meanwhile: impl FnOnce(&mut Self)) {
         let mut stale = Vec::new();
         for job in self
@@ -124,10 +124,10 @@ impl World {
         }
         meanwhile(self);
         self.pass(seconds);
-        self.tell(Input::Woke);
+        self.emit(Input::Woke);
         stale.extend(self.replies.drain(..).map(|(_, reply)| reply));
         for input in stale {
-            self.tell(input);
+            self.emit(input);
         }
         self.plan();
     }
@@ -144,9 +144,9 @@ impl World {
                 if report.is_ready {
                     report.replicas = self.replica_outcomes(self.jobs[at].chain);
                 }
-                self.tell(Input::Reported { job: id, report });
+                self.emit(Input::Reported { job: id, report });
             } else if was_up {
-                self.tell(Input::LinkLost(id));
+                self.emit(Input::LinkLost(id));
             }
         }
     }

@@ -98,10 +98,10 @@ fn chain_spec(is_on_demand: bool) -> ChainSpec {
 }
 
 impl World {
-    /// The first `standing` chains always have a job, and the rest only on demand.
-    pub fn new(policy: Policy, chains_ever: u32, standing: u32, seed: u64) -> Self {
+    /// The first `always_on` chains always have a job, and the rest only on demand.
+    pub fn new(policy: Policy, chains_ever: u32, always_on: u32, seed: u64) -> Self {
         let chains: BTreeMap<_, _> = (0..chains_ever)
-            .map(|id| (ChainId(id), chain_spec(id >= standing)))
+            .map(|id| (ChainId(id), chain_spec(id >= always_on)))
             .collect();
         let highest_budget = policy.budget.unwrap_or(u64::MAX);
         let planner = Planner::new(policy, chains.clone());
@@ -154,7 +154,7 @@ impl World {
         }
     }
 
-    fn tell(&mut self, input: Input) {
+    fn emit(&mut self, input: Input) {
         self.has_news = true;
         self.planner.absorb(input, self.clock());
     }
@@ -205,7 +205,7 @@ impl World {
             .extract_if(.., |(arrival, _)| *arrival <= now)
             .collect();
         for (_, reply) in arrived {
-            self.tell(reply);
+            self.emit(reply);
         }
         if !self.traffic().slots.is_empty() || self.planner.is_stopping() {
             self.unserved.get_or_insert(0);

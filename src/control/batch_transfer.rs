@@ -5,16 +5,16 @@ use std::path::Path;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 
-use super::order::{BatchOrder, Holding};
-use super::sent::SentNote;
-use crate::batch::output::{Job, Output};
-use crate::batch::questions::Portable;
-use crate::batch::{Batch, Counts, OpenBatch, RESUME_HINT};
-use crate::control::calls::{
+use super::batch_order::{BatchOrder, Holding};
+use super::calls::{
     FindBatch, FollowBatch, GetBatchFile, GetStatus, PutBatchFile, RemoveBatch, SetBatchAside,
     StartBatch,
 };
-use crate::control::handle::{Control, Route};
+use super::handle::{Control, Route};
+use super::sent_note::SentNote;
+use crate::batch::output::{BatchJob, BatchOutput};
+use crate::batch::questions::Portable;
+use crate::batch::{Batch, BatchCounts, OpenBatch, RESUME_HINT};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::draft::Draft;
 use crate::os::files;
@@ -41,7 +41,7 @@ pub enum Unattended {
     Fetched,
 }
 
-struct Transfer<'a> {
+struct BatchTransfer<'a> {
     control: &'a Control,
     open: &'a mut OpenBatch,
     assignment: Assignment,
@@ -54,10 +54,10 @@ impl Control {
         &self,
         open: &mut OpenBatch,
         assignment: Assignment,
-        progress: impl Fn(Counts),
+        progress: impl Fn(BatchCounts),
     ) -> Result<Unattended> {
         let note = SentNote::for_output(&self.machines.here.home, &open.batch.output);
-        let outcome = Transfer {
+        let outcome = BatchTransfer {
             control: self,
             open,
             assignment,
@@ -78,7 +78,7 @@ fn named_there(folder: &str, path: &Path) -> String {
     format!("{folder}/{}", files::name(path))
 }
 
-impl Transfer<'_> {
+impl BatchTransfer<'_> {
     fn name(&self) -> String {
         self.control.name.clone()
     }
@@ -118,7 +118,7 @@ impl Transfer<'_> {
         })
     }
 
-    async fn run(mut self, progress: impl Fn(Counts)) -> Result<Unattended> {
+    async fn run(mut self, progress: impl Fn(BatchCounts)) -> Result<Unattended> {
         match self.control.call(FindBatch(self.order()?)).await? {
             Holding::Nothing => {}
             Holding::Other => self.salvage().await?,
@@ -149,12 +149,12 @@ impl Transfer<'_> {
     async fn salvage(&mut self) -> Result<()> {
         let open = &*self.open;
         let has_more = |draft: &Draft| {
-            let job = Job {
+            let job = BatchJob {
                 results: draft.path().into(),
                 retry_failed: false,
                 ..open.job.clone()
             };
-            Output::resume(&job, open.lines)
+            BatchOutput::resume(&job, open.lines)
                 .is_ok_and(|theirs| theirs.counts.done() >= open.counts().done())
         };
         match self
@@ -172,10 +172,10 @@ impl Transfer<'_> {
     }
 
     /// It is an error if the batch ends with any line left without a result.
-    async fn wait_and_fetch(&mut self, progress: impl Fn(Counts)) -> Result<()> {
+    async fn wait_and_fetch(&mut self, progress: impl Fn(BatchCounts)) -> Result<()> {
         let mut following = self.control.start(FollowBatch(self.name())).await?;
         let (last, endpoint) = loop {
-            match following.receive(|event| self.control.tell(event)).await? {
+            match following.receive(|event| self.control.emit(event)).await? {
                 Received::Part(part) if part.counts().total > 0 => progress(part.counts()),
                 Received::Part(_) => {}
                 Received::Reply(end) => break end,
@@ -209,7 +209,7 @@ impl Transfer<'_> {
         self.open.reopen(retry_failed)?;
         self.note.remove();
         if let Err(error) = self.control.call(RemoveBatch(self.name())).await {
-            self.control.tell(Event::Warning(format!("{error:#}")));
+            self.control.emit(Event::Warning(format!("{error:#}")));
         }
         Ok(())
     }
@@ -279,7 +279,7 @@ impl Transfer<'_> {
                 .save()?;
         }
         let mut starting = self.control.start(StartBatch(order)).await?;
-        let error = match starting.reply(|event| self.control.tell(event)).await {
+        let error = match starting.reply(|event| self.control.emit(event)).await {
             Ok(snapshot) => {
                 self.update_pointer(snapshot);
                 return Ok(());

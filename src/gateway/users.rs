@@ -28,12 +28,12 @@ pub(crate) struct SavedKey {
 
 /// A person who is given a new key gets a new id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct PersonId(u32);
+pub(super) struct UserId(u32);
 
-const OWNERS_ID: PersonId = PersonId(0);
+const OWNERS_ID: UserId = UserId(0);
 
-pub(crate) struct Person {
-    pub(super) id: PersonId,
+pub(crate) struct User {
+    pub(super) id: UserId,
     pub name: String,
     /// Comparing digests takes the same time wherever a guess goes wrong.
     key: Digest,
@@ -47,9 +47,9 @@ pub(crate) struct Person {
     pub(super) removal: CancellationToken,
 }
 
-pub(super) struct People {
-    pub owner: Arc<Person>,
-    holders: Vec<Arc<Person>>,
+pub(super) struct Users {
+    pub owner: Arc<User>,
+    holders: Vec<Arc<User>>,
     /// Of everyone but the owner who has ever had a key. They go on if that person gets another.
     counters: BTreeMap<String, Counters>,
     keys_ever: u32,
@@ -61,7 +61,7 @@ fn cache_owner(key: Digest) -> HeaderValue {
     u64::from_str_radix(digits, 16).unwrap_or_default().into()
 }
 
-impl Person {
+impl User {
     pub(super) fn is_owner(&self) -> bool {
         self.id == OWNERS_ID
     }
@@ -78,14 +78,14 @@ impl Person {
     }
 }
 
-impl People {
+impl Users {
     /// The counts carry on from `earlier`, which another supervisor may have made.
     pub fn new(owners_key: &str, owners_batches: Arc<BatchStore>, earlier: &[KeyStatus]) -> Self {
         let mut counters: BTreeMap<_, _> = earlier
             .iter()
             .map(|key| (key.name.clone(), Counters::starting_at(&key.counts)))
             .collect();
-        let owner = Person {
+        let owner = User {
             id: OWNERS_ID,
             name: OWNER.into(),
             key: Digest::of(owners_key),
@@ -105,7 +105,7 @@ impl People {
     }
 
     /// The owner, and then the others.
-    pub fn all(&self) -> impl Iterator<Item = &Arc<Person>> {
+    pub fn all(&self) -> impl Iterator<Item = &Arc<User>> {
         std::iter::once(&self.owner).chain(&self.holders)
     }
 
@@ -118,14 +118,14 @@ impl People {
         !self.holders.is_empty()
     }
 
-    pub fn with_key(&self, key: &Digest) -> Option<&Arc<Person>> {
+    pub fn with_key(&self, key: &Digest) -> Option<&Arc<User>> {
         self.all().find(|person| person.key == *key)
     }
 
-    pub fn add(&mut self, key: SavedKey, batches: Arc<BatchStore>) -> Arc<Person> {
+    pub fn add(&mut self, key: SavedKey, batches: Arc<BatchStore>) -> Arc<User> {
         self.keys_ever += 1;
-        let person = Arc::new(Person {
-            id: PersonId(self.keys_ever),
+        let person = Arc::new(User {
+            id: UserId(self.keys_ever),
             counters: self.counters.entry(key.person.clone()).or_default().clone(),
             name: key.person,
             key: key.digest,
@@ -168,10 +168,10 @@ impl People {
 }
 
 #[cfg(test)]
-impl Person {
+impl User {
     pub(super) fn for_test(id: u32, max_in_flight: Option<u32>) -> Arc<Self> {
         Arc::new(Self {
-            id: PersonId(id),
+            id: UserId(id),
             name: id.to_string(),
             key: Digest::of(""),
             cache_owner: id.into(),

@@ -13,7 +13,7 @@ pub(super) const TAIL_LINES: usize = 12;
 /// A rank that lives this long after it has printed an error has got over it.
 const COMPLAINT_LASTS: Duration = Duration::from_secs(120);
 
-pub(super) struct Account {
+pub(super) struct RankHealth {
     rank: u32,
     node: String,
     tail: VecDeque<String>,
@@ -38,7 +38,7 @@ pub(super) struct Diagnosis {
     pub output: String,
 }
 
-impl Account {
+impl RankHealth {
     pub fn new(rank: u32, node: String) -> Self {
         Self {
             rank,
@@ -115,13 +115,10 @@ impl Account {
 }
 
 /// Traces a failure of the whole to one rank. The first to exit is often another, which has merely lost that one.
-pub(super) fn trace(accounts: &[Account], error: Error) -> Diagnosis {
-    let mut suspects: Vec<_> = accounts
-        .iter()
-        .filter(|one| !one.blames_another())
-        .collect();
+pub(super) fn trace(ranks: &[RankHealth], error: Error) -> Diagnosis {
+    let mut suspects: Vec<_> = ranks.iter().filter(|one| !one.blames_another()).collect();
     if suspects.is_empty() {
-        suspects.extend(accounts);
+        suspects.extend(ranks);
     }
     let failed = suspects.iter().filter(|one| one.failed_at().is_some());
     if let Some(first) = failed.min_by_key(|one| one.failed_at()) {
@@ -158,15 +155,15 @@ mod tests {
 
     /// Each event is a rank and a line that it prints, or `exit`.
     fn verdict(events: &[(usize, &str)]) -> (String, String) {
-        let mut accounts = [0, 1, 2].map(|rank| Account::new(rank, format!("n{rank}")));
+        let mut ranks = [0, 1, 2].map(|rank| RankHealth::new(rank, format!("n{rank}")));
         for (rank, event) in events {
             std::thread::sleep(Duration::from_millis(1));
             match *event {
-                "exit" => accounts[*rank].note_exit(Error::new("it exited")),
-                line => accounts[*rank].note_line(line, Engine::FOR_SEVERAL_NODES),
+                "exit" => ranks[*rank].note_exit(Error::new("it exited")),
+                line => ranks[*rank].note_line(line, Engine::FOR_SEVERAL_NODES),
             }
         }
-        let Diagnosis { error, output } = trace(&accounts, Error::new("it hangs"));
+        let Diagnosis { error, output } = trace(&ranks, Error::new("it hangs"));
         (error.to_string(), output)
     }
 

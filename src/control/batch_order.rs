@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::batch::Counts;
+use crate::batch::BatchCounts;
 use crate::batch::questions::Portable;
 use crate::error::Result;
 use crate::supervisor::Assignment;
@@ -24,7 +24,7 @@ pub(crate) struct BatchOrder {
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct BatchProgress {
-    counts: Counts,
+    counts: BatchCounts,
     tokens: u64,
     gpu_seconds: u64,
     /// Set once the runner has finished.
@@ -43,7 +43,7 @@ pub(crate) enum Holding {
 }
 
 impl BatchProgress {
-    pub fn new(counts: Counts, outcome: Option<Result<()>>) -> Self {
+    pub fn new(counts: BatchCounts, outcome: Option<Result<()>>) -> Self {
         Self {
             counts,
             tokens: counts.tokens,
@@ -52,8 +52,8 @@ impl BatchProgress {
         }
     }
 
-    pub fn counts(&self) -> Counts {
-        Counts {
+    pub fn counts(&self) -> BatchCounts {
+        BatchCounts {
             tokens: self.tokens,
             gpu_seconds: self.gpu_seconds,
             ..self.counts

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncBufRead, AsyncReadExt, AsyncWriteExt, BufReader};
 
-use super::order::{BatchOrder, BatchProgress, Holding};
+use super::batch_order::{BatchOrder, BatchProgress, Holding};
+use super::daemon::{Daemon, DaemonTask, Until};
+use super::this_machine::ThisMachine;
 use crate::config::Home;
-use crate::control::daemon::{Daemon, DaemonTask, Until};
-use crate::control::this_machine::ThisMachine;
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::process::{Liveness, Process};
 use crate::os::{self, files};
@@ -102,7 +102,7 @@ impl BatchDir {
         fs::rename(&self.path, &aside)
             .context(format!("cannot move {}", self.path.display()))
             .hint(files::SPACE_HINT)?;
-        machine.tell(Event::Warning(format!(
+        machine.emit(Event::Warning(format!(
             "the input, output or options have changed since a batch for this output was sent: its results stay in {} on {}",
             aside.display(),
             os::hostname())));
@@ -209,7 +209,7 @@ impl BatchDir {
         machine: &ThisMachine,
         parts: &Parts<BatchProgress>,
     ) -> Result<BatchProgress> {
-        let mut told = Status::default();
+        let mut reported = Status::default();
         let mut restarts = 0;
         while self.is_starting().await? {
             tokio::time::sleep(CHECK_EVERY).await;
@@ -240,8 +240,8 @@ impl BatchDir {
                     .await?;
                 continue;
             }
-            machine.tell_differences(&told, &record.status);
-            told = record.status;
+            machine.emit_differences(&reported, &record.status);
+            reported = record.status;
             parts.send(self.progress());
             tokio::time::sleep(CHECK_EVERY).await;
         }

@@ -1,15 +1,13 @@
 //! Stopping endpoints. It depends on nothing but reaching the scheduler: any of our files may be damaged, and the disk
 //! full.
 
-mod here;
-
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub use self::here::Stopped;
 use super::calls::{StopEndpoints, StopReport};
 use super::machines::{Machines, connect_to};
+use super::stop_here::Stopped;
 use crate::config::PoolSpec;
 use crate::error::{Context, Error, Result};
 use crate::registry::layout::endpoint_of;

@@ -1,7 +1,7 @@
 //! Stopping the endpoints whose files are on this machine.
 
-use crate::control::calls::{StopEndpoints, StopReport};
-use crate::control::this_machine::ThisMachine;
+use super::calls::{StopEndpoints, StopReport};
+use super::this_machine::ThisMachine;
 use crate::error::{Context, Result};
 use crate::registry::{EndpointDir, Stopping};
 use crate::supervisor::detached;
@@ -26,7 +26,7 @@ impl Stopped {
 }
 
 impl ThisMachine {
-    pub(in crate::control) async fn stop_matching(&self, call: &StopEndpoints) -> Vec<StopReport> {
+    pub(super) async fn stop_matching(&self, call: &StopEndpoints) -> Vec<StopReport> {
         let is_meant = |dir: &EndpointDir| {
             let is_on_target = |endpoint: Stopping| {
                 call.target
@@ -54,7 +54,7 @@ impl ThisMachine {
     }
 
     /// An endpoint that has ended already is left out of the result.
-    pub(in crate::control) async fn stop(&self, dirs: Vec<EndpointDir>) -> Vec<Stopped> {
+    pub(super) async fn stop(&self, dirs: Vec<EndpointDir>) -> Vec<Stopped> {
         let (mut stopped, without_target) = self
             .stop_together(dirs.into_iter().filter_map(Stopping::of).collect())
             .await;
