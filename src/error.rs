@@ -32,6 +32,8 @@ pub(crate) enum Kind {
     Offline,
     /// The target or its scheduler did not answer, which says nothing about what it was asked.
     Unanswered,
+    /// The site has said, several times, that it allows no connection to a job.
+    Unreachable,
     /// ssh was denied. Trying again could lock the account.
     LoginRefused,
     /// No node can take a job now, but one may wait in the queue.

@@ -34,16 +34,9 @@
     )
 )]
 
-// The command line names this crate as any other program would.
-#[cfg(feature = "cli")]
-extern crate self as llmjob;
-
 mod agent;
 mod api;
 mod batch;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
 mod config;
 mod control;
 mod daemons;

@@ -10,6 +10,10 @@ use crate::types::Vendor;
 /// Runs `"$@"`, from the folder `$0` with its libraries if it is not on `PATH`.
 const WITH_FALLBACK_FOLDER: &str = r#"command -v "$1" >/dev/null || export PATH="$PATH:$0" LD_LIBRARY_PATH="$0${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"; exec "$@""#;
 
+/// Apptainer passes variables in right after an image's `99-base.sh`, and so not at all if the image lacks that script.
+/// An engine would then listen on the wrong port, or without its key.
+const CHECK_VARIABLES: &str = r#"[ -n "$LLMJOB_IN_IMAGE" ] || { echo "error: the image has no /.singularity.d/env/99-base.sh, so it gets no variables; make it with 'apptainer build'"; exit 1; }; exec "$@""#;
+
 #[derive(Clone)]
 pub(super) struct Container {
     pub image: String,
@@ -60,6 +64,10 @@ impl Container {
             Ok(path) if !self.image.contains("://") => path.display().to_string(),
             _ => self.image.clone(),
         });
+        if self.has_clean_env {
+            env.push((format!("{prefix}ENV_LLMJOB_IN_IMAGE"), "1".into()));
+            argv.extend(["/bin/sh", "-c", CHECK_VARIABLES, "sh"].map(String::from));
+        }
         if let Some(folder) = &self.program_folder {
             argv.extend([
                 "/bin/sh".into(),

@@ -10,6 +10,7 @@ use crate::config::{DesiredState, Supervision};
 use crate::control::{self, EndpointClient, Unattended};
 use crate::engine::Engine;
 use crate::error::Result;
+use crate::os::machine::StayAwake;
 use crate::types::status::Event;
 
 /// In lines.
@@ -85,6 +86,7 @@ impl OpenBatch {
         endpoint: &Endpoint,
         progress: impl Fn(BatchCounts),
     ) -> Result<()> {
+        let _awake = StayAwake::start();
         endpoint.handle.run_batch(self, progress).await
     }
 
@@ -99,6 +101,7 @@ impl OpenBatch {
         name: &str,
         progress: impl Fn(BatchCounts),
     ) -> Result<()> {
+        let _awake = StayAwake::start();
         let endpoint = EndpointClient::new(client.control(name)?)?;
         if self.run(&endpoint, progress).await? {
             return Ok(());

@@ -9,6 +9,7 @@ use tokio::process::Command;
 use super::endpoint::Endpoint;
 use super::variables;
 use crate::error::{Context, Hint, Result};
+use crate::os::machine::StayAwake;
 use crate::os::role::Role;
 use crate::os::{self, process};
 
@@ -68,6 +69,7 @@ impl Endpoint {
     ///
     /// If the endpoint ends first. The program is then ended too.
     pub async fn run(&self, program: &Program) -> Result<ExitStatus> {
+        let _awake = StayAwake::start();
         self.ready().await?;
         let mut variables = self.variables();
         variables.retain(|(name, _)| program.kept_variables.iter().all(|kept| kept != name));

@@ -59,7 +59,10 @@ fn play(name: &str, arguments: &[String]) -> Result<u8> {
             Role::Control => control::serve(ThisMachine::new(Home::find()?), sockets::stdio())
                 .await
                 .unwrap_or_default(),
-            Role::Relay => transport::relay::serve(sockets::stdio()).await,
+            Role::Relay => {
+                tokio::spawn(transport::install::keep_in_use(role::executable()?));
+                transport::relay::serve(sockets::stdio()).await;
+            }
             Role::Store => provision::serve(sockets::stdio()).await.unwrap_or_default(),
             Role::Job => {
                 return agent::reaper::run(first.as_ref(), rest.first().map(Path::new)).await;

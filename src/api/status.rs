@@ -101,7 +101,8 @@ impl Client {
     ///
     /// # Errors
     ///
-    /// If it ends or loses its supervisor first, or the time is up.
+    /// If it ends or loses its supervisor first, or the time is up; or if a model or a replica that the last change added
+    /// has had to be dropped.
     pub async fn wait(&self, name: &str, timeout: Option<Duration>) -> Result<Status> {
         self.control(name)?
             .call_for_status(WaitUntilReady {

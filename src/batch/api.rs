@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use axum::body::{Body, Bytes};
-use axum::extract::{DefaultBodyLimit, Multipart, Path, Query};
+use axum::extract::{DefaultBodyLimit, Multipart, Path, Query, Request};
+use axum::middleware::{self, Next};
+use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use http::StatusCode;
@@ -33,6 +35,15 @@ pub(crate) fn router() -> Router {
         .route("/v1/batches", get(list_batches).post(create))
         .route("/v1/batches/{id}", get(batch))
         .route("/v1/batches/{id}/cancel", post(cancel))
+        .route_layer(middleware::from_fn(on_own_thread))
+}
+
+/// These routes work on files, which must not hold up the gateway's thread.
+async fn on_own_thread(request: Request, next: Next) -> ApiResult<Response> {
+    let runtime = tokio::runtime::Handle::current();
+    tokio::task::spawn_blocking(move || runtime.block_on(next.run(request)))
+        .await
+        .map_err(failed)
 }
 
 fn failed(error: impl std::fmt::Display) -> ApiError {

@@ -40,7 +40,10 @@ fn in_syntax(record: &str, error: &serde_json::Error) -> Option<Mistake> {
         return Some(("it is a comment, and JSON has none", "remove it"));
     }
     if record.starts_with("```") {
-        return Some(("it is a Markdown code fence", "remove it, and the one that closes it"));
+        return Some((
+            "it is a Markdown code fence",
+            "remove it, and the one that closes it",
+        ));
     }
 
     if record.starts_with('[') {

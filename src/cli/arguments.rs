@@ -331,10 +331,11 @@ pub(super) struct Attach {
 
 #[derive(Args)]
 pub(super) struct StopArgs {
-    #[command(flatten)]
-    pub endpoint: Named,
+    /// The endpoints; may be left out where there is only one
+    #[arg(value_name = "NAME")]
+    pub names: Vec<String>,
     /// End every endpoint
-    #[arg(long, conflicts_with = "name")]
+    #[arg(long, conflicts_with = "names")]
     pub all: bool,
     #[command(flatten)]
     pub place: PlaceArgs,

@@ -21,7 +21,10 @@ pub(super) async fn status(
         printer.json(&inspection.status);
         return Ok(());
     }
-    for (label, text) in fields(&inspection) {
+    for (label, text) in fields(
+        &inspection,
+        key_for_browser(client, &inspection.status.name),
+    ) {
         printer.data(format!(
             "{label:9} {}",
             printable(&text).replace('\n', "\n          ")
@@ -40,6 +43,15 @@ pub(super) async fn status(
     Ok(())
 }
 
+/// Under WSL the browser runs on Windows, and its connections are not the owner's.
+fn key_for_browser(client: &Client, name: &str) -> Option<String> {
+    std::env::var_os("WSL_DISTRO_NAME")?;
+    let mut variables = client.variables(name).ok()?.into_iter();
+    variables
+        .find(|(name, _)| *name == "OPENAI_API_KEY")
+        .map(|(_, key)| key)
+}
+
 fn last<T>(items: &[T], count: usize) -> &[T] {
     &items[items.len().saturating_sub(count)..]
 }
@@ -51,6 +63,7 @@ fn fields(
         settings,
         ..
     }: &Inspection,
+    browser_key: Option<String>,
 ) -> Vec<(&'static str, String)> {
     let detail = error
         .as_ref()
@@ -76,7 +89,10 @@ fn fields(
             ));
         } else {
             fields.push(("url", status.url.clone()));
-            fields.push(("dashboard", format!("{}/", status.origin())));
+            let fragment = browser_key
+                .map(|key| format!("#key={key}"))
+                .unwrap_or_default();
+            fields.push(("dashboard", format!("{}/{fragment}", status.origin())));
         }
         if let (Some(host), Some(url)) = (&status.host, &status.remote_url) {
             fields.push((

@@ -1,6 +1,6 @@
 //! `stop`.
 
-use llmjob::{Client, Error, Result, Stopped};
+use llmjob::{Client, Error, Place, Result, Stopped};
 
 use super::arguments::StopArgs;
 use super::{Printer, interruptible};
@@ -8,15 +8,9 @@ use super::{Printer, interruptible};
 pub(super) async fn stop(client: &Client, arguments: &StopArgs, printer: &Printer) -> Result<()> {
     let stopped = interruptible(stop_those_meant(client, arguments)).await?;
     if let (true, Some(on)) = (stopped.is_empty(), &arguments.place.on) {
-        let called = arguments
-            .endpoint
-            .name
-            .as_ref()
-            .map(|name| format!(" as {name}"))
-            .unwrap_or_default();
         printer.note(
             "note",
-            format!("nothing was running there{called}; `llmjob ls --on {on}` lists what is"),
+            format!("nothing was running there; `llmjob ls --on {on}` lists what is"),
         );
     } else if stopped.is_empty() {
         printer.note(
@@ -30,24 +24,45 @@ pub(super) async fn stop(client: &Client, arguments: &StopArgs, printer: &Printe
     stopped.into_iter().try_for_each(|one| one.outcome)
 }
 
-async fn stop_those_meant(
+async fn stop_those_meant(client: &Client, arguments: &StopArgs) -> Result<Vec<Stopped>> {
+    let names: Vec<_> = arguments.names.iter().map(String::as_str).collect();
+    match (&arguments.place.on, arguments.all) {
+        (Some(_), true) => client.stop_on(&arguments.place.resolve(), None).await,
+        (Some(on), false) => stop_named_on(client, on, &arguments.place.resolve(), &names).await,
+        (None, true) => Ok(client.stop_all().await),
+        (None, false) if names.is_empty() => client.stop_each(&[&client.default_name()?]).await,
+        (None, false) => client.stop_each(&names).await,
+    }
+}
+
+async fn stop_named_on(
     client: &Client,
-    StopArgs {
-        endpoint,
-        all,
-        place,
-    }: &StopArgs,
+    on: &str,
+    place: &Place,
+    names: &[&str],
 ) -> Result<Vec<Stopped>> {
-    if place.on.is_some() {
-        if endpoint.name.is_none() && !all {
-            return Err(Error::usage("which endpoint?").with_hint("give its name, or --all"));
+    if names.is_empty() {
+        return Err(Error::usage("which endpoint?").with_hint("give its name, or --all"));
+    }
+
+    let mut stopped = Vec::new();
+    let mut unknown = Vec::new();
+    for name in names {
+        let of_name = client.stop_on(place, Some(name)).await?;
+        // A mistyped name must not pass for one whose GPUs are now free.
+        if of_name.is_empty() && client.glance(name).await.is_err() {
+            unknown.push(*name);
         }
-        return client
-            .stop_on(&place.resolve(), endpoint.name.as_deref())
-            .await;
+        stopped.extend(of_name);
     }
-    if *all {
-        return Ok(client.stop_all().await);
+
+    if unknown.is_empty() {
+        return Ok(stopped);
     }
-    client.stop_each(&[&endpoint.resolve(client)?]).await
+
+    let error = Error::new(format!(
+        "nothing called {} is running on {on}",
+        unknown.join(" or ")
+    ));
+    Err(error.with_hint(format!("`llmjob ls --on {on}` lists what is")))
 }

@@ -11,9 +11,9 @@ use tokio::process::Child;
 use crate::config::PoolSpec;
 use crate::error::{Context, Error, Result};
 use crate::logging;
-use crate::os::process;
 use crate::os::role::Role;
 use crate::os::signals::Terminations;
+use crate::os::{machine, process};
 use crate::registry::Pointer;
 use crate::rpc::{self, Pending, Received};
 use crate::supervisor::Assignment;
@@ -114,7 +114,13 @@ pub(crate) async fn start(
 
 impl Daemon {
     pub async fn launch(task: DaemonTask, until: Until) -> Result<Self> {
-        let mut command = Role::Supervisor.command()?;
+        if let DaemonTask::Supervise(Assignment::Serve { desired, .. }) = &task {
+            for pool in desired.pools.values() {
+                pool.target.log_in_before_detaching().await?;
+            }
+        }
+
+        let mut command = machine::outlasting_logout(Role::Supervisor.command()?).await;
         process::in_own_session(&mut command)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

@@ -11,7 +11,7 @@ use super::this_machine::ThisMachine;
 use crate::error::{Error, Result};
 use crate::gateway::dashboard::LogTail;
 use crate::os::process::Liveness;
-use crate::registry::{EndpointDir, Record, Snapshot};
+use crate::registry::{Condition, EndpointDir, Record, Snapshot};
 use crate::types::history::History;
 use crate::types::status::Status;
 use crate::types::units::Span;
@@ -82,6 +82,13 @@ impl ThisMachine {
             record.check_supervised()?;
             self.emit_differences(&reported, &record.status);
             if record.status.is_ready() {
+                if let Some(undone) = record.conditions.get(&Condition::ChangeUndone) {
+                    let error = Error::new(format!(
+                        "the last change to {name} has not taken its full effect"
+                    ))
+                    .because(undone);
+                    return Err(error.with_hint("the endpoint goes on serving without it; `llmjob logs` has the engine's output"));
+                }
                 return Ok(Snapshot::of(&dir, record));
             }
             if let Some(timeout) = timeout.filter(|timeout| started.elapsed() >= *timeout) {

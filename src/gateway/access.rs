@@ -33,8 +33,6 @@ pub(super) struct ClientConnection {
 pub(super) struct Access {
     hosts: Vec<String>,
     origins: Vec<String>,
-    /// Off loopback the dashboard's empty page is open, so that a browser can give the key for its data.
-    is_public: bool,
 }
 
 fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
@@ -71,11 +69,7 @@ impl Access {
             .iter()
             .map(|origin| origin.trim_end_matches('/').into())
             .collect();
-        Self {
-            hosts,
-            origins,
-            is_public,
-        }
+        Self { hosts, origins }
     }
 
     /// A name that an attacker's DNS points at us is what this stops, so a literal address is always fine.
@@ -107,8 +101,11 @@ impl Access {
         };
         let site = text(headers, HeaderName::from_static("sec-fetch-site"));
         let host = text(headers, header::HOST).unwrap_or("localhost");
+        if !self.knows_host(host) {
+            return forbidden("host", host, "--allow-host");
+        }
+
         match text(headers, header::ORIGIN) {
-            _ if !self.knows_host(host) => forbidden("host", host, "--allow-host"),
             // An image on another site's page sends no origin, and could wake an idle endpoint. A link may be followed.
             None if matches!(site, Some("cross-site" | "same-site")) && !is_page => {
                 forbidden("origin", "of that page", "--allow-origin")
@@ -248,7 +245,8 @@ async fn check(gateway: Arc<Gateway>, request: Request, next: Next) -> Response 
     } else {
         match identify(&gateway, &request) {
             Ok(person) => answer_for(person, &gateway, request, next).await,
-            Err(_) if is_page && access.is_public => next.run(request).await,
+            // The page itself is empty. A browser needs it to give the key for the data.
+            Err(_) if is_page => next.run(request).await,
             Err(refusal) => refuse(&gateway, &request, None, refusal),
         }
     };

@@ -150,7 +150,10 @@ async fn page_data(State(gateway): SharedGateway, Extension(person): Asker) -> J
     if !person.is_owner() {
         return Json(dashboard::data_for_key(status, &person.name));
     }
-    let log = dashboard::LogTail::of(&gateway.log);
+    let path = gateway.log.clone();
+    let log = crate::os::blocking(move || Ok(dashboard::LogTail::of(&path)))
+        .await
+        .unwrap_or_default();
     let mut data = dashboard::data(&status, &crate::os::lock(&gateway.history), &log.text);
     data["log_offsets"] = log.offsets.into();
     Json(data)

@@ -6,6 +6,7 @@ pub(crate) mod draft;
 pub(crate) mod files;
 pub(crate) mod interface;
 pub(crate) mod log_writer;
+pub(crate) mod machine;
 pub(crate) mod network;
 pub(crate) mod owner;
 pub(crate) mod process;

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
+use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind};
 
 /// Names one process for good: a pid alone is reused, and means nothing on another login node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,6 +13,9 @@ pub(crate) struct Process {
     pub host: String,
     pub pid: u32,
     born: String,
+    /// It tells that a process is this machine's after the machine's name has changed, as a laptop's does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    machine: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,11 +32,26 @@ impl Process {
             host: super::hostname(),
             pid,
             born: born(pid).unwrap_or_default(),
+            machine: super::machine::id().map(String::from),
         }
     }
 
+    #[cfg(test)]
+    pub fn on_another_machine(host: &str) -> Self {
+        Self {
+            host: host.into(),
+            machine: None,
+            ..Self::of(1)
+        }
+    }
+
+    fn is_on_this_machine(&self) -> bool {
+        self.host == super::hostname()
+            || (self.machine.is_some() && self.machine.as_deref() == super::machine::id())
+    }
+
     pub fn liveness(&self) -> Liveness {
-        if self.host != super::hostname() {
+        if !self.is_on_this_machine() {
             Liveness::Elsewhere
         } else if born(self.pid).is_some_and(|born| born == self.born) {
             Liveness::Alive
@@ -150,15 +168,13 @@ fn born(pid: u32) -> Option<String> {
             .filter(|stat| !stat.zombie)
             .map(|stat| stat.started.to_string());
     }
-    let output = Command::new("ps")
-        .args(["-o", "state=,lstart=", "-p", &pid.to_string()])
-        .output()
-        .ok()?;
-    let line = String::from_utf8_lossy(&output.stdout);
-    line.trim()
-        .split_once(' ')
-        .filter(|(state, _)| !state.starts_with('Z'))
-        .map(|(_, at)| at.trim().to_owned())
+    // In seconds since 1970, which no time zone or locale changes.
+    let pid = sysinfo::Pid::from_u32(pid);
+    let processes = command_lines(ProcessesToUpdate::Some(&[pid]));
+    let process = processes
+        .process(pid)
+        .filter(|process| process.status() != ProcessStatus::Zombie)?;
+    Some(process.start_time().to_string())
 }
 
 fn tree_below(root: u32) -> Vec<Stat> {
@@ -224,5 +240,19 @@ mod tests {
             std::thread::yield_now();
         }
         assert!(!child.wait().unwrap().success());
+    }
+
+    #[test]
+    fn a_process_stays_alive_when_its_machine_is_renamed() {
+        let renamed = Process {
+            host: "its-former-name".into(),
+            ..Process::of(std::process::id())
+        };
+        assert_eq!(renamed.liveness(), Liveness::Alive);
+        let foreign = Process {
+            machine: Some("another".into()),
+            ..renamed
+        };
+        assert_eq!(foreign.liveness(), Liveness::Elsewhere);
     }
 }

@@ -164,8 +164,7 @@ mod tests {
     use super::*;
 
     fn held_elsewhere(folder: &Path, age: Duration) -> File {
-        let mut holder = Process::of(1);
-        holder.host = "another-node".into();
+        let holder = Process::on_another_machine("another-node");
         assert!(files::create_json(&folder.join("7"), &holder).unwrap());
         let file = File::options().write(true).open(folder.join("7")).unwrap();
         file.set_modified(SystemTime::now() - age).unwrap();

@@ -319,7 +319,10 @@ impl Takeover<'_> {
             return Ok(observations);
         };
         // A target that is out of reach must not keep the others' jobs running.
-        let mut outcome = connections.open(&self.locator.pools, prompter).await;
+        let mut outcome = connections
+            .open_for(&self.locator.pools, self.record.as_ref(), prompter)
+            .await
+            .map(drop);
         let recorded = self
             .record
             .as_ref()

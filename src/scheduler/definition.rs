@@ -52,6 +52,11 @@ pub(crate) trait SchedulerDefinition: Sync {
     /// The keys that a first profile should show.
     fn profile_keys(&self) -> &'static [ProfileKey];
 
+    /// Does any part of a login that needs the user's terminal, which a background process does not have.
+    async fn log_in_before_detaching(&self, _address: Option<&str>) -> Result<()> {
+        Ok(())
+    }
+
     async fn connect(
         &self,
         address: Option<&str>,

@@ -280,7 +280,24 @@ impl JobDirs {
              ls -t {JOB_PREFIX}*/{closed} 2>/dev/null | sed 1,{KEPT_FOLDERS}d | while read -r mark; do \
                rm -rf \"${{mark%/*}}\"; done"
         );
-        self.run_in(".", &script).await
+        self.run_in(".", &script).await?;
+        self.prune_agents().await
+    }
+
+    /// Removes other builds' copies of the agent, unless the script of a job that may still run names them.
+    async fn prune_agents(&self) -> Result<()> {
+        let (root, usual_root) = (quote(&self.root()), quote(&self.usual_root()));
+        let (closed, exit_record) = (job_files::CLOSED, job_files::EXIT_RECORD);
+        let script = format!(
+            "is_needed() {{ for job in {root}/{JOB_PREFIX}* {usual_root}/{JOB_PREFIX}*; do \
+             [ -e \"$job/{closed}\" ] || [ -e \"$job/{exit_record}\" ] || ! grep -qsF \"${{1##*/}}\" \"$job/{SCRIPT}\" || return 0; \
+             done; return 1; }}; {}",
+            self.host.installed.prune_script()
+        );
+        self.host
+            .run_unlogged(Command::new(["sh", "-c", &script]))
+            .await
+            .map(drop)
     }
 
     /// Does some housekeeping in a job's folder, which may be gone or read-only.

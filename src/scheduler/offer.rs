@@ -124,6 +124,8 @@ pub(crate) struct Offer {
     pub gpu_vendor: Option<Vendor>,
     pub node_gpus: Option<u32>,
     pub node_cpus: Option<u32>,
+    /// The most memory that one job may have on a node.
+    pub node_mem: Option<Size>,
     /// `None` where only a submission can tell.
     pub node_limit: Option<NodeLimit>,
     /// Whether a job gets, and is charged for, a whole node.
@@ -159,6 +161,7 @@ impl Offer {
             gpu_vendor: None,
             node_gpus: None,
             node_cpus: None,
+            node_mem: None,
             node_limit: None,
             whole_node: false,
             isolation,

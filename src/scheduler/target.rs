@@ -65,6 +65,12 @@ impl Target {
             .await
     }
 
+    pub async fn log_in_before_detaching(&self) -> Result<()> {
+        self.scheduler
+            .log_in_before_detaching(self.address.as_deref())
+            .await
+    }
+
     fn others(&self) -> impl Iterator<Item = &'static dyn SchedulerDefinition> {
         SCHEDULERS
             .iter()

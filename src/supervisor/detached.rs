@@ -37,7 +37,11 @@ async fn refreshed(dir: &EndpointDir) -> Option<Record> {
     let outcome = if record.plan.is_some() {
         let mut connections = Connections::default();
         connections
-            .open(&Locator::of(&record).pools, &Prompter::default())
+            .open_for(
+                &Locator::of(&record).pools,
+                Some(&record),
+                &Prompter::default(),
+            )
             .await
             .ok()?;
         let outcome = look_at_jobs(dir, &connections, &mut record).await;

@@ -4,7 +4,10 @@ use std::sync::{self, Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt};
+use tokio::runtime::Runtime;
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
+use tokio::task::LocalSet;
+use tokio_util::sync::CancellationToken;
 
 use super::claim::Assignment;
 use super::detached;
@@ -14,6 +17,7 @@ use crate::batch::{BatchCounts, OpenBatch, RESUME_HINT};
 use crate::config::{Home, Supervision};
 use crate::error::{Context, Result};
 use crate::gateway::{BatchServer, Gateway};
+use crate::logging::ThreadLog;
 use crate::os::{self, lock};
 use crate::registry::{EndpointDir, Trust};
 use crate::transport::Prompter;
@@ -162,9 +166,30 @@ fn supervise(
         drop(abandoned);
     }
 
-    let outcome = runtime.block_on(supervisor.run());
+    let outcome = run_beside_gateway(supervisor, &runtime);
     runtime.shutdown_timeout(Duration::from_secs(1));
     ended.send_replace(Some(outcome));
+}
+
+/// The supervisor works on files in the user's home, which may be on a shared disk that stalls. So it keeps this thread,
+/// and the tasks that it spawns get another. Those carry the requests: the gateway, the links and ssh.
+fn run_beside_gateway(supervisor: Supervisor, runtime: &Runtime) -> Result<EndReason> {
+    let log = ThreadLog::open(Some(supervisor.publisher.dir.supervisor_log()));
+    let dispatch = tracing::dispatcher::get_default(Clone::clone);
+    let finished = CancellationToken::new();
+    let run_tasks =
+        || tracing::dispatcher::with_default(&dispatch, || runtime.block_on(finished.cancelled()));
+
+    std::thread::scope(|scope| {
+        let _finishing = finished.drop_guard_ref();
+        std::thread::Builder::new()
+            .name("llmjob-gateway".into())
+            .spawn_scoped(scope, run_tasks)
+            .context("cannot start the gateway's thread")?;
+        runtime
+            .handle()
+            .block_on(async { LocalSet::new().run_until(supervisor.run(&log)).await })
+    })
 }
 
 async fn next_event(

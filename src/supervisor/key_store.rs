@@ -29,7 +29,7 @@ impl<T: Fn(Event) + Send + Sync> KeyStore<T> {
     /// Lets in the keys that there are already.
     pub fn start(dir: EndpointDir, gateway: Arc<Gateway>, emit: T) -> Self {
         let mut batch_workers = JoinSet::new();
-        batch_workers.spawn(BatchServer::for_owner(gateway.clone()).work());
+        batch_workers.spawn_local(BatchServer::for_owner(gateway.clone()).work());
         let mut store = Self {
             dir,
             gateway,
@@ -87,7 +87,7 @@ impl<T: Fn(Event) + Send + Sync> KeyStore<T> {
                     );
                     added.push(key.person.clone());
                     self.batch_workers
-                        .spawn(self.gateway.add_key(key, batches).work());
+                        .spawn_local(self.gateway.add_key(key, batches).work());
                 }
                 Err(error) => outcome = Err(error),
             }

@@ -23,7 +23,7 @@ use crate::logging::ThreadLog;
 use crate::registry::mailbox::Amend;
 use crate::registry::{Condition, Connections, Secrets, reservation};
 use crate::transport::Prompter;
-use crate::types::status::{EndReason, State};
+use crate::types::status::{EndReason, Event, State};
 
 /// How often requests from other processes are looked for, before the executor does so.
 const CHECK_EVERY: Duration = Duration::from_millis(250);
@@ -69,9 +69,8 @@ impl Supervisor {
     }
 
     /// Runs to the endpoint's end. By the time that this returns, the port is free and no process of ours is left.
-    pub async fn run(mut self) -> Result<EndReason> {
+    pub async fn run(mut self, log: &ThreadLog) -> Result<EndReason> {
         let publisher = &mut self.publisher;
-        let log = ThreadLog::open(Some(publisher.dir.supervisor_log()));
         let record = &publisher.record;
         info!(
             version = env!("CARGO_PKG_VERSION"),
@@ -94,8 +93,9 @@ impl Supervisor {
             gateway.clone(),
             publisher.event_sink(),
         );
-        let _following_keys =
-            AbortOnDropHandle::new(tokio::spawn(keys.follow(publisher.lease.clone())));
+        let _following_keys = AbortOnDropHandle::new(tokio::task::spawn_local(
+            keys.follow(publisher.lease.clone()),
+        ));
         let ports = std::mem::take(&mut self.ports);
         let serving = tokio::spawn(server::serve(gateway.clone(), ports, closing.clone()));
 
@@ -166,9 +166,14 @@ impl Supervisor {
     async fn prepare(&mut self, connections: &mut Connections) -> Preparation {
         let record = &self.publisher.record;
         let make_plan = async {
-            connections
-                .open(&record.desired.pools, &self.prompter)
+            let unreached = connections
+                .open_for(&record.desired.pools, Some(record), &self.prompter)
                 .await?;
+            for error in unreached {
+                self.publisher.emit(Event::Warning(format!(
+                    "going on without a target that holds no job: {error:#}"
+                )));
+            }
             if let Some(saved) = &record.plan {
                 return Ok(Plan::resume(saved.clone()));
             }

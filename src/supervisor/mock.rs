@@ -80,11 +80,20 @@ impl MockSite {
             },
             listen: Listen::AnyPort,
         };
-        Connections::only(Connection {
-            features,
-            scheduler: self.scheduler.clone(),
-            transport: self.scheduler.clone(),
-        })
+        let spec = self
+            .desired(&["m"], &[])
+            .pools
+            .into_values()
+            .next()
+            .unwrap();
+        Connections::only(
+            spec,
+            Connection {
+                features,
+                scheduler: self.scheduler.clone(),
+                transport: self.scheduler.clone(),
+            },
+        )
     }
 
     /// Its models are served by a command, and so need no files.

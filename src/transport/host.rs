@@ -1,6 +1,7 @@
 //! Commands, files and sockets on a machine: this one, or one at the far end of a single ssh connection.
 
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
 use super::askpass::Prompter;
@@ -24,6 +25,8 @@ pub(crate) struct Host {
     ssh: Option<Ssh>,
     /// Where the agent's binary and the jobs' folders are on this host.
     pub installed: Installed,
+    /// Over ssh, it is the relay that keeps the agent's copy from being pruned.
+    _keeping_agent: Option<AbortOnDropHandle<()>>,
 }
 
 impl Host {
@@ -31,11 +34,15 @@ impl Host {
     pub async fn here(agent: Option<&str>, shared_with_nodes: bool) -> Result<Self> {
         let installed = if shared_with_nodes || agent.is_some() {
             let shell = operation::pipe(&Command::new(["sh", "-s"]))?;
-            install::ensure(&mut Shell::new(shell)?, agent, install::HOME_FOLDERS).await?
+            install::ensure(&mut Shell::local(shell)?, agent, install::HOME_FOLDERS).await?
         } else {
             Installed::in_place()?
         };
-        Ok(Self::with(installed))
+        let keeping = tokio::spawn(install::keep_in_use(installed.agent.clone().into()));
+        Ok(Self {
+            _keeping_agent: Some(AbortOnDropHandle::new(keeping)),
+            ..Self::with(installed)
+        })
     }
 
     /// This machine, with llmjob's files where they are said to be.
@@ -43,6 +50,7 @@ impl Host {
         Self {
             ssh: None,
             installed,
+            _keeping_agent: None,
         }
     }
 
@@ -50,7 +58,7 @@ impl Host {
         let (ssh, installed) = Ssh::connect(name, agent, prompter).await?;
         Ok(Self {
             ssh: Some(ssh),
-            installed,
+            ..Self::with(installed)
         })
     }
 

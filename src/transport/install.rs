@@ -1,10 +1,11 @@
 //! Getting a binary that can be relay and agent onto a host.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use etcetera::BaseStrategy;
 
-use super::shell::Shell;
+use super::shell::{ScriptResult, Shell};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::role::{self, Role};
 use crate::text::{quote, quote_path};
@@ -13,6 +14,19 @@ use crate::{os, store};
 
 /// Where llmjob may keep its own files, best first, as shell words. Home can be full, read-only or `noexec`.
 pub(crate) const HOME_FOLDERS: &str = r#""${XDG_DATA_HOME:-$HOME/.local/share}/llmjob" ${WORK:+"$WORK/.llmjob"} ${SCRATCH:+"$SCRATCH/.llmjob"}"#;
+
+/// While a process relies on an uploaded copy, it rewrites a mark beside it. To touch the copy itself would make NFS
+/// drop its pages on every node that runs it.
+const IN_USE_SUFFIX: &str = ".in-use";
+const MARK_EVERY: Duration = Duration::from_secs(120);
+/// This leaves room for the clocks of a file server and a login node to differ.
+const UNUSED_AFTER_MINUTES: u32 = 15;
+
+/// What running a candidate for the agent has shown.
+enum AgentProbe {
+    Runs { path: String },
+    Unusable { why: String },
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Installed {
@@ -37,6 +51,33 @@ impl Installed {
             base: base.to_string_lossy().into(),
         })
     }
+
+    /// A script that removes the uploaded copies which no process has marked lately. It keeps those for which the shell
+    /// function `is_needed` succeeds.
+    pub fn prune_script(&self) -> String {
+        format!(
+            "for copy in {}/bin/llmjob-*; do case $copy in *{IN_USE_SUFFIX}|{}) continue;; esac; \
+             [ -n \"$(find \"$copy\" \"$copy{IN_USE_SUFFIX}\" -mmin -{UNUSED_AFTER_MINUTES} 2>/dev/null)\" ] || \
+             is_needed \"$copy\" || rm -f \"$copy\" \"$copy{IN_USE_SUFFIX}\"; done",
+            quote(&self.base),
+            quote(&self.agent),
+        )
+    }
+}
+
+/// Keeps an uploaded copy from being pruned, until this is dropped. A binary that was installed otherwise has no mark.
+pub(crate) async fn keep_in_use(agent: PathBuf) {
+    let mut mark = agent.into_os_string();
+    mark.push(IN_USE_SUFFIX);
+    loop {
+        tokio::time::sleep(MARK_EVERY).await;
+        tokio::fs::File::options()
+            .write(true)
+            .truncate(true)
+            .open(&mark)
+            .await
+            .ok();
+    }
 }
 
 /// Finds or uploads the agent, and proves that it runs there before anything is queued.
@@ -50,7 +91,7 @@ pub(crate) async fn ensure(
         "uname -sm; for d in {folders}; do (umask 077; mkdir -p \"$d/bin\") 2>/dev/null && [ -w \"$d/bin\" ] && echo \"$d\"; done; \
          for d in {folders}; do [ -d \"$d/bin\" ] && ! [ -w \"$d/bin\" ] && echo \"$d\"; done"
     );
-    let (Ok(listing) | Err(listing)) = shell.run(&script).await?;
+    let listing = shell.run(&script).await?.output;
     let mut lines = listing.lines();
     let platform = lines.next().unwrap_or_default();
     let bases: Vec<_> = lines.filter(|line| line.starts_with('/')).collect();
@@ -63,12 +104,17 @@ pub(crate) async fn ensure(
 
     if let Some(path) = configured {
         match greet(shell, &quote_path(path)).await? {
-            Ok(agent) => return Ok(Installed { agent, base: first }),
+            AgentProbe::Runs { path } => {
+                return Ok(Installed {
+                    agent: path,
+                    base: first,
+                });
+            }
             // An upgrade on this machine alone must not put running jobs out of reach.
-            Err(why) if why.contains("llmjob protocol") => {
+            AgentProbe::Unusable { why } if why.contains("llmjob protocol") => {
                 tracing::warn!(path, why, "skipping the profile's agent");
             }
-            Err(why) => {
+            AgentProbe::Unusable { why } => {
                 return Err(Error::new(format!("cannot use {path} as the agent"))
                     .because(why)
                     .with_hint(
@@ -85,71 +131,72 @@ pub(crate) async fn ensure(
         let name = format!("llmjob-{}", fingerprint(&file).await?);
         for base in &bases {
             match place(shell, &file, &format!("{base}/bin"), &name).await? {
-                Ok(agent) => {
+                AgentProbe::Runs { path } => {
                     return Ok(Installed {
-                        agent,
+                        agent: path,
                         base: base.to_string(),
                     });
                 }
-                Err(problem) => why = problem,
+                AgentProbe::Unusable { why: problem } => why = problem,
             }
         }
     }
     match greet(shell, "llmjob").await? {
-        Ok(agent) => Ok(Installed { agent, base: first }),
-        Err(_) => Err(Error::new("no llmjob binary runs on the target").because(why).with_hint(format!(
-            "use a release archive, which runs on old clusters; or put a build that runs there beside this executable \
-             as llmjob-{}; or run `cargo install --path .` in a checkout there",
-            triple(platform)
-        ))),
+        AgentProbe::Runs { path } => Ok(Installed {
+            agent: path,
+            base: first,
+        }),
+        AgentProbe::Unusable { .. } => Err(Error::new("no llmjob binary runs on the target")
+            .because(why)
+            .with_hint(format!(
+                "build one for it: in llmjob's source, run `LLMJOB_AGENTS={} pip install .`",
+                triple(platform)
+            ))),
     }
 }
 
 /// Uses the copy that is already in `folder`, or else uploads one.
-async fn place(
-    shell: &mut Shell,
-    file: &Path,
-    folder: &str,
-    name: &str,
-) -> Result<Result<String, String>> {
+async fn place(shell: &mut Shell, file: &Path, folder: &str, name: &str) -> Result<AgentProbe> {
     let path = format!("{folder}/{name}");
-    // A build that nobody has used for 60 days has outlived any job that could need it.
-    let tidy = format!(
-        "touch -c {}; find {} -name 'llmjob-*' -mtime +60 -exec rm -f {{}} +",
-        quote(&path),
-        quote(folder)
-    );
-    shell.run(&tidy).await?.ok();
-    if let Ok(agent) = greet(shell, &quote(&path)).await? {
-        return Ok(Ok(agent));
+    let mark = quote(&format!("{path}{IN_USE_SUFFIX}"));
+    shell.run(&format!("touch {mark}")).await?;
+    if let runs @ AgentProbe::Runs { .. } = greet(shell, &quote(&path)).await? {
+        return Ok(runs);
     }
-    if let Err(why) = shell.upload(file, &path).await? {
-        return Ok(Err(why));
+
+    let upload = shell.upload(file, &path).await?;
+    let probe = if upload.success {
+        greet(shell, &quote(&path)).await?
+    } else {
+        AgentProbe::Unusable { why: upload.output }
+    };
+    if matches!(probe, AgentProbe::Unusable { .. }) {
+        shell.run(&format!("rm -f {} {mark}", quote(&path))).await?;
     }
-    let greeting = greet(shell, &quote(&path)).await?;
-    if greeting.is_err() {
-        shell.run(&format!("rm -f {}", quote(&path))).await?.ok();
-    }
-    Ok(greeting)
+    Ok(probe)
 }
 
-/// Runs a candidate, and returns its full path if it speaks our protocol.
-async fn greet(shell: &mut Shell, word: &str) -> Result<Result<String, String>> {
-    let reply = shell
-        .run(&format!(
-            "{word} {} && command -v {word}",
-            Role::Hello.arguments().join(" ")
-        ))
+/// Runs a candidate, and finds its full path if it speaks our protocol.
+async fn greet(shell: &mut Shell, word: &str) -> Result<AgentProbe> {
+    let hello = Role::Hello.arguments().join(" ");
+    let ScriptResult { success, output } = shell
+        .run(&format!("{word} {hello} && command -v {word}"))
         .await?;
-    Ok(
-        reply.and_then(|reply| match reply.lines().rev().collect::<Vec<_>>()[..] {
-            [path, greeting, ..] if greeting == types::greeting() => Ok(path.to_owned()),
-            _ => Err(format!(
+    if !success {
+        return Ok(AgentProbe::Unusable { why: output });
+    }
+
+    Ok(match output.lines().rev().collect::<Vec<_>>()[..] {
+        [path, greeting, ..] if greeting == types::greeting() => {
+            AgentProbe::Runs { path: path.into() }
+        }
+        _ => AgentProbe::Unusable {
+            why: format!(
                 "it does not speak protocol {PROTOCOL}: {}",
-                reply.lines().next().unwrap_or_default()
-            )),
-        }),
-    )
+                output.lines().next().unwrap_or_default()
+            ),
+        },
+    })
 }
 
 /// The files on this machine that may run on `platform`, as `uname -sm` prints it.

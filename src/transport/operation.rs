@@ -101,12 +101,14 @@ pub(crate) struct Launched {
 }
 
 impl Launched {
-    fn find(&self) -> Option<Process> {
-        let noted = files::read_json(self.record.as_ref()).ok().flatten();
+    async fn find(&self) -> Result<Option<Process>> {
+        let record = self.record.clone();
+        let noted =
+            os::blocking(move || Ok(files::read_json(record.as_ref()).ok().flatten())).await?;
         if noted.is_some() || self.arguments.is_empty() {
-            return noted;
+            return Ok(noted);
         }
-        Process::with_arguments(&self.arguments)
+        Ok(Process::with_arguments(&self.arguments))
     }
 }
 
@@ -117,18 +119,21 @@ impl Operation {
             Self::Pipe(call) => return Ok((call.reply(())?, Some(pipe(&call.0)?))),
             Self::Connect(call) => return Ok((call.reply(())?, Some(connect(&call.0).await?))),
             Self::RunCommand(call) => call.reply(run(&call.0).await?),
-            Self::Launch(call) => call.reply(launch(
-                &call.command,
-                call.log.as_ref(),
-                call.record.as_ref(),
-            )?),
+            Self::Launch(call) => {
+                let (command, log, record) =
+                    (call.command.clone(), call.log.clone(), call.record.clone());
+                call.reply(
+                    os::blocking(move || launch(&command, log.as_ref(), record.as_ref())).await?,
+                )
+            }
             Self::ProbeProcess(call) => call.reply(
                 call.0
                     .find()
+                    .await?
                     .map(|process| (process.clone(), process.liveness())),
             ),
             Self::Terminate(call) => {
-                if let Some(process) = call.0.find() {
+                if let Some(process) = call.0.find().await? {
                     process.terminate();
                 }
                 call.reply(())
@@ -141,7 +146,10 @@ impl Operation {
                 let (path, text) = (call.path.clone(), call.text.clone());
                 call.reply(os::blocking(move || write(path.as_ref(), &text)).await?)
             }
-            Self::ListFolder(call) => call.reply(list(call.0.as_ref())?),
+            Self::ListFolder(call) => {
+                let folder = call.0.clone();
+                call.reply(os::blocking(move || list(folder.as_ref())).await?)
+            }
         };
         Ok((reply?, None))
     }

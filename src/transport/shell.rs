@@ -3,9 +3,12 @@
 //! Each step waits for a random marker before the next is sent. So whatever a profile prints is skipped, and a shell
 //! that reads ahead never swallows bytes meant for another program.
 
+use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
+use flate2::Compression;
+use flate2::read::GzEncoder;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -37,6 +40,14 @@ pub(super) enum NoShell {
 pub(crate) struct Shell {
     stream: BufReader<Stream>,
     marker: String,
+    is_remote: bool,
+}
+
+/// How a script has ended.
+pub(crate) struct ScriptResult {
+    pub success: bool,
+    /// Its stdout and stderr together.
+    pub output: String,
 }
 
 impl Shell {
@@ -44,6 +55,15 @@ impl Shell {
         Ok(Self {
             stream: BufReader::new(stream),
             marker: format!("llmjob-{}", os::random_hex(8)?),
+            is_remote: true,
+        })
+    }
+
+    /// For a shell on this machine, to which nothing is worth compressing.
+    pub(super) fn local(stream: Stream) -> Result<Self> {
+        Ok(Self {
+            is_remote: false,
+            ..Self::new(stream)?
         })
     }
 
@@ -112,8 +132,7 @@ impl Shell {
         }
     }
 
-    /// Runs a script. The inner result holds its output, as `Ok` if it succeeded.
-    pub async fn run(&mut self, script: &str) -> Result<Result<String, String>> {
+    pub async fn run(&mut self, script: &str) -> Result<ScriptResult> {
         self.send(&format!(
             "( {script}\n) </dev/null 2>&1; printf '\\n%s %s\\n' {} $?",
             self.marker
@@ -123,26 +142,28 @@ impl Shell {
     }
 
     /// Copies an executable to `path`, where it appears whole or not at all.
-    pub async fn upload(&mut self, file: &Path, path: &str) -> Result<Result<String, String>> {
-        let unreadable = format!("cannot read {}", file.display());
-        let mut file = tokio::fs::File::open(file).await.context(&unreadable)?;
-        let size = file.metadata().await.context(&unreadable)?.len();
+    pub async fn upload(&mut self, file: &Path, path: &str) -> Result<ScriptResult> {
+        let is_compressed = self.is_remote && self.run("command -v gzip").await?.success;
+        let file = file.to_owned();
+        let (size, bytes) = os::blocking(move || {
+            read_for_upload(&file, is_compressed).context(format!("cannot read {}", file.display()))
+        })
+        .await?;
+        tracing::info!(path, size, sent = bytes.len(), "uploading the agent");
+
         let marker = &self.marker;
         let path = text::quote(path);
+        let sent = bytes.len();
+        let unpack = if is_compressed { "gzip -dc" } else { "cat" };
         // If the disk fills, the rest of the bytes must still be read, or the shell would run them.
         self.send(&format!(
-            "echo {marker} 0; ( t={path}.{marker}; head -c {size} | {{ cat >\"$t\" || {{ cat >/dev/null; false; }}; }} \
+        "echo {marker} 0; ( t={path}.{marker}; head -c {sent} | {{ {unpack} >\"$t\" || {{ cat >/dev/null; false; }}; }} \
              && [ $(wc -c <\"$t\") -eq {size} ] && chmod 700 \"$t\" && mv -f \"$t\" {path} || {{ rm -f \"$t\"; false; }} \
              ) 2>&1; echo {marker} $?"
-        ))
-        .await?;
-        self.reply().await?.ok();
-        tokio::io::copy_buf(
-            &mut BufReader::with_capacity(256 << 10, &mut file),
-            &mut self.stream,
-        )
-        .await
-        .context(CLOSED)?;
+    )).await?;
+        self.reply().await?;
+        self.stream.write_all(&bytes).await.context(CLOSED)?;
+        self.stream.flush().await.context(CLOSED)?;
         self.reply().await
     }
 
@@ -154,7 +175,7 @@ impl Shell {
             text::quote_all(argv)
         ))
         .await?;
-        self.reply().await?.ok();
+        self.reply().await?;
         Ok(Box::new(self.stream))
     }
 
@@ -166,15 +187,32 @@ impl Shell {
         self.stream.flush().await.context(CLOSED)
     }
 
-    async fn reply(&mut self) -> Result<Result<String, String>> {
+    async fn reply(&mut self) -> Result<ScriptResult> {
         let mut output = String::new();
         while let Some(line) = sockets::read_line(&mut self.stream).await.context(CLOSED)? {
             match line.strip_prefix(&self.marker).map(str::trim) {
-                Some("0") => return Ok(Ok(output.trim().into())),
-                Some(_) => return Ok(Err(output.trim().into())),
+                Some(status) => {
+                    return Ok(ScriptResult {
+                        success: status == "0",
+                        output: output.trim().into(),
+                    });
+                }
                 None => output = text::last_lines(&format!("{output}\n{line}"), 100),
             }
         }
         Err(Error::new(CLOSED).because(text::last_lines(&output, 5)))
     }
+}
+
+/// Returns the file's size, and the bytes to send.
+fn read_for_upload(path: &Path, is_compressed: bool) -> std::io::Result<(u64, Vec<u8>)> {
+    let mut file = std::fs::File::open(path)?;
+    let size = file.metadata()?.len();
+    let mut bytes = Vec::new();
+    if is_compressed {
+        GzEncoder::new(file, Compression::new(3)).read_to_end(&mut bytes)?;
+    } else {
+        file.read_to_end(&mut bytes)?;
+    }
+    Ok((size, bytes))
 }

@@ -30,6 +30,7 @@ const OPTIONS: [&str; 6] = [
     // A second factor can take minutes. After the login, the relay's own heartbeat notices a loss sooner.
     "ServerAliveCountMax=12",
 ];
+const MASTER_TIMEOUT: Duration = Duration::from_secs(10);
 /// These are fatal to an OpenSSH that does not know them.
 const NEWER_OPTIONS: [(&str, &str); 4] = [
     ("remotecommand", "none"),
@@ -246,7 +247,17 @@ impl SshLogin {
 
     async fn command(&self, askpass_socket: &std::path::Path) -> Result<tokio::process::Command> {
         let config = operation::run(&Command::new(["ssh", "-G", "--", &self.host])).await;
-        let options = options(&config.map(|output| output.stdout).unwrap_or_default());
+        let config = config.map(|output| output.stdout).unwrap_or_default();
+        let mut options = options(&config);
+        if config.lines().any(|line| line.starts_with("controlpath "))
+            && self.is_master_stale().await
+        {
+            tracing::info!(
+                reason = "it does not answer",
+                "going round ssh's control master"
+            );
+            options.push("ControlPath=none".into());
+        }
         let mut command = std::process::Command::new("ssh");
         process::in_own_session(&mut command)
             .arg("-T")
@@ -279,6 +290,30 @@ impl SshLogin {
         let mut command = tokio::process::Command::from(command);
         command.kill_on_drop(true);
         Ok(command)
+    }
+
+    /// A master whose connection died in a sleep still takes sessions, and none of ssh's own timeouts applies to them.
+    async fn is_master_stale(&self) -> bool {
+        let run = async |words: &[&str]| {
+            let command = Command::new(["ssh"].iter().chain(words).copied());
+            timeout(MASTER_TIMEOUT, operation::run(&command)).await
+        };
+        match run(&["-O", "check", "--", &self.host]).await {
+            Err(_) => true,
+            Ok(Ok(check)) if check.success => run(&[
+                "-T",
+                "-o",
+                "BatchMode=yes",
+                "-o",
+                "ClearAllForwardings=yes",
+                "--",
+                &self.host,
+                "true",
+            ])
+            .await
+            .is_err(),
+            Ok(_) => false,
+        }
     }
 
     fn give_up(&self, stuck: Stuck) -> Error {

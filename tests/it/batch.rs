@@ -335,3 +335,19 @@ fn an_input_is_accepted_if_it_is_unambiguous_and_else_its_fault_is_named() {
         batch(&world, "").fails(2, &["line 1", cause]);
     }
 }
+
+#[test]
+fn a_code_fence_around_the_requests_is_named() {
+    let world = World::local();
+    write_input(&world, 2, 0);
+    world.write(
+        "home/in.jsonl",
+        format!("```json\n{}```\n", world.read("home/in.jsonl")),
+    );
+    world
+        .llmjob(&format!(
+            "batch in.jsonl -o out.jsonl {}",
+            world.stand_in("")
+        ))
+        .fails(1, &["Markdown code fence"]);
+}

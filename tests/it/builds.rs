@@ -40,6 +40,31 @@ fn each_install_by_pip_gives_the_command_and_a_package_that_serves_from_slurm() 
 
 #[test]
 #[ignore = "scripts/test --full"]
+fn what_pip_builds_needs_only_glibc_2_17_and_so_does_an_agent_that_it_is_asked_for() {
+    let libraries = testbed("glibc/x86_64-conda-linux-gnu/sysroot/lib64");
+    for program in [
+        "pip-git/bin/llmjob",
+        "pip-checkout/bin/llmjob",
+        "pip-checkout/bin/llmjob-x86_64-unknown-linux-gnu",
+    ] {
+        let mut loader = World::local().command(format!("{libraries}/ld-linux-x86-64.so.2"));
+        loader.args([
+            "--inhibit-cache",
+            "--library-path",
+            &libraries,
+            &built(program),
+            "--llmjob-role",
+            "hello",
+        ]);
+        assert_has(
+            &loader.env("LD_BIND_NOW", "1").current_dir("/").ok(),
+            &["llmjob protocol"],
+        );
+    }
+}
+
+#[test]
+#[ignore = "scripts/test --full"]
 fn the_archive_has_completions_and_a_manual() {
     let read = |path: &str| fs::read_to_string(built(&format!("archive/{path}"))).unwrap();
     for script in ["llmjob.bash", "_llmjob", "llmjob.fish"] {

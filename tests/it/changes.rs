@@ -244,8 +244,9 @@ fn an_added_model_that_cannot_start_is_dropped_and_the_rest_go_on() {
             .ok();
         let (status, reply) = http::chat(&url, json!({ "model": "n" }));
         assert!(status >= 400, "{reply}");
-        let waited = world.llmjob("wait").outcome();
-        assert_has(&waited.stderr, &["n cannot be served", "told to crash"]);
+        world
+            .llmjob("wait")
+            .fails(1, &["n cannot be served", "told to crash"]);
     });
     assert_eq!(offered_models(&url), ["m"]);
 }
@@ -260,7 +261,9 @@ fn a_replica_that_cannot_start_is_dropped_and_the_rest_go_on() {
     let line = "serve m --command 'picky --port {port}' --on local --gpu-ids 0,1 --gpus 1 --port auto --detach";
     let url = world.llmjob(line).ok();
     world.under_load(&url, true, || {
-        let status = set(&world, "--replicas 2");
+        world.llmjob("set m --replicas 2").ok();
+        world.llmjob("wait").fails(1, &["--replicas is now 1"]);
+        let status = world.status();
         assert_has(
             &status["warnings"].to_string(),
             &["--replicas is now 1", "told to crash"],

@@ -95,6 +95,33 @@ fn python_with_chromium_gets_snippets_that_suit_an_embedding_model_and_chat_is_r
 }
 
 #[test]
+fn python_with_chromium_as_another_unix_user_sees_nothing_without_a_key_and_chats_with_one() {
+    let world = World::local();
+    let _turn = engine_turn();
+    let url = world.serve("");
+    let key = world.llmjob("keys add bob").ok();
+    let script = world.path("notes/dashboard.py");
+    std::fs::copy(repository("tests/sdk/dashboard.py"), &script).unwrap();
+    for (check, fragment) in [
+        ("stranger", String::new()),
+        ("key_holder", format!("#key={key}")),
+    ] {
+        let page = format!("{}{fragment}", url.trim_end_matches("v1"));
+        let mut command = world.command("setpriv");
+        command.args([
+            "--reuid=65534",
+            "--regid=65534",
+            "--clear-groups",
+            &testbed("python/bin/python"),
+            &script,
+            check,
+            &page,
+        ]);
+        command.env("HOME", world.path("notes")).ok();
+    }
+}
+
+#[test]
 fn python_with_chromium_shows_three_days_of_history() {
     let mut world = World::local();
     world.set("TZ", "UTC");

@@ -143,13 +143,8 @@ fn what_cannot_clear_fails_and_what_can_says_why() {
     world.llmjob("stop --all").ok();
 }
 
-#[test]
-fn a_pod_suits_a_strict_cluster_and_outlasts_aborted_streams_and_a_sidecar() {
+fn with_a_sidecar() -> World {
     let world = World::kubernetes();
-    world
-        .cluster
-        .user("create service clusterip vllm --tcp=80")
-        .ok();
     let secure =
         "securityContext = { allowPrivilegeEscalation = false, capabilities.drop = ['ALL'] }";
     let patch = format!(
@@ -158,6 +153,34 @@ fn a_pod_suits_a_strict_cluster_and_outlasts_aborted_streams_and_a_sidecar() {
          [profiles.k.pod-patch.spec.securityContext]\nrunAsUser = 54321\n"
     );
     world.configure(&(fs::read_to_string(world.path("state/config.toml")).unwrap() + &patch));
+    world
+}
+
+#[test]
+fn a_sidecar_does_not_keep_the_pod_of_an_agent_that_nobody_returns_to() {
+    let world = with_a_sidecar();
+    world.serve("--linger 5s --time 1h");
+    world.kill_supervisor();
+    let holding = "get pods --field-selector status.phase=Running -o name";
+    // The kubelet measures a volume once in one to two minutes.
+    wait_until("the agent to leave", || {
+        world.cluster.user("get pods").ok().contains("1/2")
+    });
+    wait_within(
+        std::time::Duration::from_secs(240),
+        "the pod to end",
+        || world.cluster.user(holding).ok().is_empty().then_some(()),
+    );
+    world.assert_ended("abandoned");
+}
+
+#[test]
+fn a_pod_suits_a_strict_cluster_and_outlasts_aborted_streams_and_a_sidecar() {
+    let world = with_a_sidecar();
+    world
+        .cluster
+        .user("create service clusterip vllm --tcp=80")
+        .ok();
     let url = world.serve("--gpus 1 --node-selector gpu.nvidia.com/class=A100_NVLINK_80GB");
     for _ in 0..5 {
         http::stream(&url, json!({ "max_tokens": 100_000 }))

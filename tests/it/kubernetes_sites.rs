@@ -2,8 +2,8 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use crate::support::cluster::Cluster;
 use crate::support::*;
@@ -39,29 +39,166 @@ fn admit_only(world: &World, resource: &str, rule: &str, message: &str) {
     });
 }
 
-#[test]
-fn eidf_gets_its_queues_label_and_a_generated_name_and_an_eviction_is_a_preemption() {
-    let world = World::kubernetes();
-    let version = json!({ "name": "v1beta1", "served": true, "storage": true, "schema": { "openAPIV3Schema": { "type": "object" } } });
-    world.cluster.apply(json!({
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": { "name": "localqueues.kueue.x-k8s.io", "annotations": { "api-approved.kubernetes.io": "unapproved" } },
-        "spec": { "group": "kueue.x-k8s.io", "scope": "Namespaced", "names": { "plural": "localqueues", "kind": "LocalQueue" }, "versions": [version] },
-    }));
+/// Writes a kubeconfig for the namespace's own service account, and returns its path. `user` gets the account's token,
+/// and gives the user's entry in YAML.
+fn as_service_account(world: &World, user: impl FnOnce(&str) -> String) -> String {
+    let Cluster::Kubernetes(namespace) = &world.cluster else {
+        panic!()
+    };
     world
         .cluster
-        .admin("wait --for condition=Established crd/localqueues.kueue.x-k8s.io")
+        .admin(&format!(
+            "create rolebinding own --clusterrole edit --serviceaccount {namespace}:default"
+        ))
         .ok();
-    world.cluster.apply(json!({ "apiVersion": "kueue.x-k8s.io/v1beta1", "kind": "LocalQueue", "metadata": { "name": "ours" } }));
+    let user = user(&world.cluster.admin("create token default").ok());
+    let config =
+        std::fs::read_to_string(format!("{}/user.kubeconfig", cluster::kube_folder())).unwrap();
+    let clusters = config.split("users:").next().unwrap();
+    world.write(
+        "kubeconfig",
+        format!("{clusters}users: [{{name: test, user: {{{user}}}}}]"),
+    );
+    world.path("kubeconfig")
+}
+
+/// Defines Kueue's kinds, lets the user list them, and makes the LocalQueue `ours` with this status.
+fn stage_kueue(world: &World, status: Value) {
+    let schema = json!({ "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } });
+    for (plural, kind) in [("localqueues", "LocalQueue"), ("workloads", "Workload")] {
+        let name = format!("{plural}.kueue.x-k8s.io");
+        let version =
+            json!({ "name": "v1beta1", "served": true, "storage": true, "schema": schema });
+        // The definitions are the whole cluster's, and two tests must not both create one.
+        static DEFINING: Mutex<()> = Mutex::new(());
+        let _turn = DEFINING.lock();
+        world.cluster.apply(json!({
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": { "name": name, "annotations": { "api-approved.kubernetes.io": "unapproved" } },
+            "spec": { "group": "kueue.x-k8s.io", "scope": "Namespaced", "names": { "plural": plural, "kind": kind }, "versions": [version] },
+        }));
+        world
+            .cluster
+            .admin(&format!("wait --for condition=Established crd/{name}"))
+            .ok();
+    }
+    world.cluster.apply(json!({ "apiVersion": "kueue.x-k8s.io/v1beta1", "kind": "LocalQueue", "metadata": { "name": "ours" }, "status": status }));
     world
         .cluster
-        .admin("create role queues --verb=list --resource=localqueues")
+        .admin("create role queues --verb=list --resource=localqueues,workloads")
         .ok();
     world
         .cluster
         .admin("create rolebinding queues --role queues --user user")
         .ok();
+}
+
+#[test]
+fn kueue_refuses_a_pod_whose_owner_does_not_exist_and_its_queue_has_no_quota_for_a_disk() {
+    let world = World::kubernetes();
+    let resources =
+        ["cpu", "memory", "nvidia.com/gpu"].map(|name| json!({ "name": name, "total": "0" }));
+    stage_kueue(
+        &world,
+        json!({ "flavorsReservation": [{ "name": "default-flavor", "resources": resources }] }),
+    );
+    world.configure(
+        &world
+            .read("state/config.toml")
+            .replace(", ephemeral-storage = '1Mi'", ""),
+    );
+    // The webhook looks the owner up. Only the Job controller's pods have one that exists.
+    let rule = "object.metadata.name != 'probe' && (!has(object.metadata.ownerReferences) || request.userInfo.username != 'user')";
+    admit_only(
+        &world,
+        "pods",
+        rule,
+        "admission webhook \"mpod.kb.io\" denied the request: workload owner not found",
+    );
+
+    http::assert_answers(&world.serve(""));
+    let job = world.cluster.user("get jobs -o json").ok();
+    assert!(
+        job.contains("\"kueue.x-k8s.io/queue-name\": \"ours\"")
+            && !job.contains("ephemeral-storage"),
+        "{job}"
+    );
+    world.llmjob("stop").ok();
+    world.assert_ended("stopped");
+}
+
+#[test]
+fn kueues_reason_for_holding_a_job_is_shown_and_one_that_it_can_never_admit_is_released() {
+    let world = World::kubernetes();
+    stage_kueue(&world, json!({}));
+    // No pod comes of this Job, and suspending it is left to the test.
+    admit_only(
+        &world,
+        "pods",
+        "object.metadata.name != 'probe' && request.userInfo.username == 'user'",
+        "exceeded quota",
+    );
+    world.serve("--no-wait");
+    let job = world.cluster.user("get jobs -o json").json()["items"][0]["metadata"].take();
+    world
+        .cluster
+        .admin(&format!(
+            r#"patch job {} -p '{{"spec":{{"suspend":true}}}}'"#,
+            job["name"]
+        ))
+        .ok();
+    let hold = |reason: &str| {
+        let message = format!("couldn't assign flavors to pod set main: {reason}");
+        world.cluster.apply(json!({
+            "apiVersion": "kueue.x-k8s.io/v1beta1",
+            "kind": "Workload",
+            "metadata": { "name": "job-ours", "labels": { "kueue.x-k8s.io/job-uid": job["uid"] } },
+            "status": { "conditions": [{ "type": "QuotaReserved", "status": "False", "reason": "Pending", "message": message }] },
+        }));
+    };
+
+    hold("insufficient unused quota for cpu in flavor default-flavor, 2 more needed");
+    wait_until("the reason", || {
+        world.status()["detail"]
+            .to_string()
+            .contains("insufficient unused quota for cpu")
+    });
+    hold("resource memory unavailable in ClusterQueue");
+    world.assert_ended("failed");
+    assert_has(
+        &world.llmjob("status").ok(),
+        &["can never admit", "resource memory unavailable"],
+    );
+}
+
+#[test]
+fn a_slow_credential_plugin_holds_up_no_request() {
+    let mut world = World::kubernetes();
+    let kubeconfig = as_service_account(&world, |token| {
+        let version = "client.authentication.k8s.io/v1";
+        let credential = json!({ "apiVersion": version, "kind": "ExecCredential", "status": { "token": token } });
+        let notes = world.path("notes");
+        let plugin = format!(
+            "echo >>{notes}/asked; until [ -e {notes}/logged-in ]; do sleep 0.1; done; echo '{credential}'"
+        );
+        write_script(world.path("bin/plugin"), &plugin);
+        format!("exec: {{apiVersion: {version}, command: plugin}}")
+    });
+    world.set("KUBECONFIG", &kubeconfig);
+
+    let _serving = world.spawn(&format!("serve {}", world.stand_in("")));
+    wait_until("the plugin", || !world.notes("asked").is_empty());
+    let url = world.status()["url"].as_str().unwrap().to_owned();
+    assert_eq!(http::get(&url, "/v1/models").0, 200);
+    world.write("notes/logged-in", "");
+    http::assert_answers(&url);
+}
+
+#[test]
+fn eidf_gets_its_queues_label_and_a_generated_name_and_an_eviction_is_a_preemption() {
+    let world = World::kubernetes();
+    stage_kueue(&world, json!({}));
     let rule = "has(object.metadata.generateName) && object.metadata.labels['kueue.x-k8s.io/queue-name'] == 'ours'";
     admit_only(&world, "jobs", rule, "see the guide");
 
@@ -219,4 +356,31 @@ fn a_token_that_was_replaced_in_the_kubeconfig_is_read_again() {
     });
     world.cluster.cancel(&world.status()["jobs"][0]["id"]);
     world.assert_ended("cancelled");
+}
+
+#[test]
+fn gpus_that_only_a_resource_claim_gives_are_refused_with_the_reason() {
+    let world = World::kubernetes();
+    let Cluster::Kubernetes(namespace) = &world.cluster else {
+        panic!()
+    };
+    // Only this world's service account may see the class, which is the whole cluster's.
+    world.cluster.apply(json!({ "apiVersion": "resource.k8s.io/v1", "kind": "DeviceClass", "metadata": { "name": "gpu.nvidia.com" }, "spec": {} }));
+    world
+        .cluster
+        .admin(&format!(
+            "create clusterrole {namespace} --verb=list --resource=deviceclasses"
+        ))
+        .ok();
+    world.cluster.admin(&format!("create clusterrolebinding {namespace} --clusterrole {namespace} --serviceaccount {namespace}:default")).ok();
+    let kubeconfig = as_service_account(&world, |token| format!("token: {token}"));
+    for command in [
+        format!("serve {}", world.stand_in("--gpus 1")),
+        "gpus".into(),
+    ] {
+        world.llmjob(&command).env("KUBECONFIG", &kubeconfig).fails(
+            1,
+            &["resource claims", "gpu.nvidia.com", "extendedResourceName"],
+        );
+    }
 }

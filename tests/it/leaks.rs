@@ -262,3 +262,14 @@ fn a_variable_that_is_only_named_reaches_the_engine_and_no_command_line() {
     let shown = format!("{:?} {}", world.processes(), world.llmjob("status").ok());
     assert!(!shown.contains("s3c"), "{shown}");
 }
+
+#[test]
+fn run_turns_off_the_switches_that_send_claude_code_to_a_cloud() {
+    let world = World::local();
+    let print =
+        "echo $CLAUDE_CODE_USE_BEDROCK $CLAUDE_CODE_USE_VERTEX ${CLAUDE_CODE_USE_FOUNDRY-unset}";
+    let mut run = world.llmjob(&format!("run {} -- sh -c '{print}'", world.stand_in("")));
+    run.env("CLAUDE_CODE_USE_BEDROCK", "1")
+        .env("CLAUDE_CODE_USE_VERTEX", "true");
+    assert_eq!(run.ok(), "0 0 unset");
+}

@@ -21,6 +21,7 @@ mod leaks;
 mod lifecycle;
 mod local;
 mod logs;
+mod machines;
 mod memory;
 mod models;
 mod monitoring;

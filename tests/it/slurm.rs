@@ -1,10 +1,12 @@
 //! A real Slurm cluster and sshd, as alice.
 
+mod agents;
 mod endings;
 mod forms;
 mod grants;
 mod known_sites;
 mod logins;
+mod newest;
 mod nodes;
 mod outages;
 mod sites;

@@ -120,3 +120,16 @@ fn a_local_job_is_found_without_its_own_notes() {
     world.llmjob("stop").ok();
     world.assert_released();
 }
+
+#[test]
+fn several_are_stopped_at_once_and_a_mistyped_name_is_an_error() {
+    let world = World::local();
+    for name in ["a", "b", "c"] {
+        world.serve(&format!("--name {name}"));
+    }
+    let state_of =
+        |name: &str| world.llmjob(&format!("status {name} --json")).json()["state"].take();
+    world.llmjob("stop typo --on local").fails(1, &["typo"]);
+    world.llmjob("stop a b").ok();
+    assert_eq!(["a", "b", "c"].map(state_of), ["ended", "ended", "ready"]);
+}

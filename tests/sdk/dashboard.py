@@ -211,6 +211,20 @@ def check_embedder(page):
     screenshot(page, "key")
 
 
+def check_stranger(page):
+    """Another user of the machine, who has no key."""
+    expect(page.locator("#offline")).to_contain_text("key")
+    expect(page.locator("#models tbody tr")).to_have_count(0)
+
+
+def check_key_holder(page):
+    """Another user of the machine, with the key of bob in the page's address."""
+    assert_chats(page)
+    expect(page.locator("#keys tbody tr")).to_have_count(1)
+    expect(page.locator("#keys")).to_contain_text("bob")
+    expect(page.locator("#log")).to_be_hidden()
+
+
 def check_days(page):
     """The report of 36 jobs from March 2 to 5, at noon in UTC."""
     expect(chart(page, "Output tokens").locator("text").last).to_contain_text("Mar 5")

@@ -47,6 +47,19 @@ pub struct Forward {
     is_its_start: bool,
 }
 
+enum Opened {
+    New(Box<Forward>),
+    /// Another process keeps a port here for the endpoint. A second would be one that nothing lists or stops.
+    Already {
+        name: String,
+        url: String,
+    },
+}
+
+fn already_forwarded(name: &str, url: &str) -> Error {
+    Error::new(format!("{name} already has a port on this machine")).with_hint(format!("use {url}"))
+}
+
 #[derive(PartialEq)]
 enum Parting {
     /// The endpoint carries on.
@@ -64,9 +77,16 @@ pub(super) async fn run(
     let interrupted = Error::new("interrupted").with_hint(
         "whatever was started there carries on: `llmjob ls` shows it, and `llmjob stop` ends it",
     );
-    let forward = tokio::select! {
-        opened = Forward::open(&machines, order) => opened?,
+    let opened = tokio::select! {
+        opened = Forward::open_unless_forwarded(&machines, order) => opened?,
         _ = signals.next() => return Ok(interrupted),
+    };
+    let forward = match opened {
+        Opened::New(forward) => forward,
+        Opened::Already { name, url } => {
+            starter.reply(Ok(url.clone()));
+            return Ok(already_forwarded(&name, &url));
+        }
     };
     let url = forward.url();
     let reply_when_far_enough = |status: &Status| {
@@ -87,6 +107,13 @@ pub(super) async fn run(
 
 impl Forward {
     pub(crate) async fn open(machines: &Machines, order: ForwardOrder) -> Result<Self> {
+        match Self::open_unless_forwarded(machines, order).await? {
+            Opened::New(forward) => Ok(*forward),
+            Opened::Already { name, url } => Err(already_forwarded(&name, &url)),
+        }
+    }
+
+    async fn open_unless_forwarded(machines: &Machines, order: ForwardOrder) -> Result<Opened> {
         let mut prepared = None;
         if let Some(Assignment::Serve { desired, .. }) = order.start.as_ref() {
             let mut pointer = machines
@@ -104,7 +131,7 @@ impl Forward {
         }
         let host = Arc::new(log_in(&order.pool, machines.here.prompter.clone()).await?);
         let opened = Self::open_at(machines, host.clone(), order, prepared).await;
-        if opened.is_err() {
+        if !matches!(opened, Ok(Opened::New(_))) {
             host.close().await;
         }
         opened
@@ -115,7 +142,7 @@ impl Forward {
         host: Arc<Host>,
         order: ForwardOrder,
         prepared: Option<(Listener, Pointer)>,
-    ) -> Result<Self> {
+    ) -> Result<Opened> {
         let ForwardOrder {
             pool,
             name,
@@ -148,7 +175,12 @@ impl Forward {
             None => {
                 latest.route.clone()?;
                 let pointer = machines.point_at(&pool, latest.snapshot.clone()).await.ok();
-                let pointer = pointer.filter(|pointer| pointer.forwarder().is_none());
+                if let Some(Forwarder { url, .. }) = pointer.as_ref().and_then(Pointer::forwarder) {
+                    return Ok(Opened::Already {
+                        name: latest.snapshot.status.name,
+                        url,
+                    });
+                }
                 (
                     listen(&machines.here.home, pointer.as_ref(), port)?,
                     pointer,
@@ -160,7 +192,7 @@ impl Forward {
             pointer.last = latest.snapshot.clone();
             pointer.save()?;
         }
-        Ok(Self {
+        Ok(Opened::New(Box::new(Self {
             status: latest
                 .snapshot
                 .status
@@ -174,7 +206,7 @@ impl Forward {
             latest,
             pointer,
             is_its_start,
-        })
+        })))
     }
 
     /// The base URL on this machine.

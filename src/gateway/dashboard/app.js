@@ -20,9 +20,9 @@ function authorization() {
   const key = location.hash.match(/^#key=(.+)/)?.[1];
   if (!key) return {};
   try {
-    return { Authorization: `Bearer ${decodeURIComponent(key)}` };
+    return { "x-api-key": decodeURIComponent(key) };
   } catch {
-    return { Authorization: `Bearer ${key}` };
+    return { "x-api-key": key };
   }
 }
 
@@ -304,7 +304,7 @@ const chosenTask = () => view.data?.status.models.find(({ name }) => name === $(
 function showSnippet() {
   const example = EXAMPLES[chosenTask()] ?? EXAMPLES.chat;
   const body = { model: $("model").value, ...example.fields };
-  const keyed = "Authorization" in authorization();
+  const keyed = "x-api-key" in authorization();
   setText($("snippet"), SNIPPETS[view.language](baseUrl(), example, body, keyed).join("\n"));
 }
 
@@ -356,7 +356,7 @@ async function poll() {
   let wantsKey = false;
   try {
     const signal = AbortSignal.timeout(TIMEOUT_MS);
-    const response = await fetch("/dashboard.json", { headers: authorization(), cache: "no-store", signal });
+    const response = await fetch("dashboard.json", { headers: authorization(), cache: "no-store", signal });
     if (response.ok) data = await response.json();
     wantsKey = response.status === 401;
   } catch {
@@ -398,7 +398,7 @@ async function* events(response) {
 }
 
 async function complete(messages, signal, onDelta) {
-  const response = await fetch("/v1/chat/completions", {
+  const response = await fetch("v1/chat/completions", {
     method: "POST",
     headers: { "Content-Type": "application/json", ...authorization() },
     body: JSON.stringify({ model: $("model").value, messages, stream: true }),

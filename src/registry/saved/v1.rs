@@ -437,7 +437,7 @@ impl Planner {
                 budget,
                 time_step,
                 poll_floor,
-                spares_queries: false,
+                ..v2::Policy::default()
             },
             chains: layout.chains.iter().zip(self.lanes).map(chain).collect(),
             jobs: self

@@ -1,7 +1,8 @@
 //! Version 2 of `state.json`.
 //!
-//! The planner's part has types of its own, so that the planner can change freely. The rest is plain data that is saved
-//! as it is: a test reads a file of this version, and fails if any of it would be lost or spelt otherwise.
+//! The planner's jobs and chains have types of their own here, since it knows more of them than is saved. The rest is
+//! plain data that is saved as it is: a test reads a file of this version, and fails if any of it would be lost or spelt
+//! otherwise.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -48,6 +49,9 @@ pub(crate) enum Condition {
     TimeNearlyUp,
     BudgetTooSmall,
     LongIdle,
+    NoNextJob,
+    /// The owner's latest change was accepted, and then had to be taken back in part.
+    ChangeUndone,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -76,23 +80,33 @@ pub(crate) struct Planner {
     pub clock: Clock,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+/// What the user asked for, and the target's terms.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Policy {
     pub walltime: Option<Duration>,
+    /// Whether a job that runs out or is lost gets a successor.
     pub renews: bool,
+    /// The endpoint's life, from when it is first ready.
     pub keep_for: Option<Duration>,
     pub idle: Option<Duration>,
     pub queue_timeout: Option<Duration>,
+    /// In GPU-seconds.
     pub budget: Option<u64>,
     pub time_step: Duration,
     pub poll_floor: Duration,
+    /// Whether a job that waits is seldom asked about, since its start is noticed in another way.
     pub spares_queries: bool,
+    /// The pools whose jobs are plain processes, known by their process ids.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub unscheduled_pools: BTreeSet<PoolId>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Clock {
     pub latest: Timestamp,
+    /// The machine's clocks at that time.
     pub reading: Option<Reading>,
+    /// In state that was saved without a reading: how far the planner's time was ahead of the wall clock.
     pub setback: Duration,
 }
 
@@ -172,22 +186,25 @@ pub(crate) enum Phase {
     },
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Release {
+    /// Requests in flight may finish until then.
     pub drain_until: Timestamp,
     pub cancelled_at: Option<Timestamp>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Stop {
     pub outcome: Outcome,
     pub give_up_at: Timestamp,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+/// How an endpoint, or one of its chains, has ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Outcome {
     pub reason: EndReason,
     pub detail: String,
+    /// Set unless the end was orderly.
     pub error: Option<Error>,
 }
 

@@ -14,6 +14,10 @@ pub(super) struct JobForm {
     pub queue: Option<String>,
     /// The resource that GPUs are asked for by, if not their vendor's usual one.
     pub gpu_resource: Option<String>,
+    /// The values of the nodes' product label that the type of GPU means, if any node is known to have it.
+    pub gpu_products: Vec<String>,
+    /// Whether the queue has no quota for a node's disk, and so would never admit a pod that asks for some.
+    pub omits_disk: bool,
 }
 
 impl JobForm {
@@ -35,6 +39,7 @@ impl JobForm {
                 .map(|queue| format!("the queue {queue}")),
         );
         changes.extend(self.generates_name.then(|| "a generated name".into()));
+        changes.extend(self.omits_disk.then(|| "no ephemeral storage".into()));
         changes.extend(self.omits_user.then(|| "no user id".into()));
         changes
     }

@@ -19,7 +19,7 @@ use super::labels::{JOB_LABEL, OWNER_LABEL};
 use super::login::ACCESS_HINT;
 use super::manifest::{self, PodTask};
 use super::pods::{Pods, name_of};
-use super::{network, search, status, supply};
+use super::{network, status, supply};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::lock;
 use crate::scheduler::sites::{KnownSite, Signs, Sites};
@@ -157,6 +157,15 @@ impl Jobs {
             (JobState::Queued { .. } | JobState::Running { .. }, Some(error)) => {
                 JobState::Stuck(error)
             }
+            (queued @ JobState::Queued { .. }, None) if object["spec"]["suspend"] == true => {
+                let uid = object["metadata"]["uid"].as_str().unwrap_or_default();
+                let of_job = ListParams::default().labels(&format!("kueue.x-k8s.io/job-uid={uid}"));
+                let workloads = self.cluster.kueue_objects("Workload", &of_job).await;
+                workloads
+                    .iter()
+                    .find_map(status::of_workload)
+                    .unwrap_or(queued)
+            }
             (JobState::Queued { .. }, None) => {
                 let subject = pods.deciding()["metadata"]["name"].as_str();
                 let event = self.telling_event(subject.unwrap_or(name_of(object))).await;
@@ -220,7 +229,7 @@ impl Scheduler for Jobs {
         let site = &self.cluster.site;
         let form = match needs.partition {
             Some(_) => JobForm::read(&needs.form),
-            None => self.cluster.find_form(needs.gpus.as_ref()).await,
+            None => self.cluster.find_form(needs.gpus.as_ref()).await?,
         };
         let changes = Some(form.changes().join(", ")).filter(|changes| !changes.is_empty());
         let resource = form
@@ -257,6 +266,7 @@ impl Scheduler for Jobs {
 
     async fn supply(&self, _needs: &Needs) -> Result<Option<Vec<Supply>>> {
         let stocks = supply::stocks(&self.cluster).await?;
+        supply::check_not_only_by_claim(&self.cluster, &stocks).await?;
         Ok(Some(stocks.into_iter().map(Supply::from).collect()))
     }
 
@@ -279,10 +289,9 @@ impl Scheduler for Jobs {
     /// Quotas and security policies judge pods, not Jobs, so both are tried.
     async fn try_out(&self, submission: &Submission) -> Result<Option<Timestamp>> {
         let job = self.cluster.site.job(&task(submission));
-        let pod = search::pod_of(&job, &submission.name);
         ask(
             &format!("create a Job in {}", self.cluster.site.namespace),
-            self.cluster.try_creating::<Job>(job),
+            self.cluster.try_creating::<Job>(job.clone()),
         )
         .await?;
         if submission.resources.nodes > 1 {
@@ -295,19 +304,10 @@ impl Scheduler for Jobs {
             )
             .await?;
         }
-        match self.cluster.try_creating::<Pod>(pod).await {
-            Err(kube::Error::Api(status)) if status::is_about_bare_pods(&status.message) => {
-                tracing::warn!(
-                    reason = status.message,
-                    "a pod cannot be tried by itself, so the Job's events will tell"
-                );
-                Ok(None)
-            }
-            Err(kube::Error::Api(status)) if !status.message.contains("cannot create resource") => {
-                status::refusal(&status.message).map_or(Ok(None), Err)
-            }
-            _ => Ok(None),
-        }
+        let objection = self.cluster.objection_to_pod(&job, &submission.name).await;
+        objection
+            .and_then(|words| status::refusal(&words))
+            .map_or(Ok(None), Err)
     }
 
     /// The Secret comes first. Should we die in between, it costs nothing, where a Job without it would hold its GPUs.

@@ -9,3 +9,6 @@ pub(super) const NODES_ANNOTATION: &str = "llmjob/nodes";
 pub(super) const RANK_ANNOTATION: &str = "batch.kubernetes.io/job-completion-index";
 pub(super) const QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
 pub(super) const CLAIM_LABEL: &str = "llmjob/claim";
+
+/// NVIDIA's feature discovery puts a GPU's type in this label of its node, as in `NVIDIA-A100-SXM4-80GB`.
+pub(super) const PRODUCT_LABEL: &str = "nvidia.com/gpu.product";

@@ -1,8 +1,10 @@
 //! Reading the user's kubeconfig, and making a client from it.
 
+use std::io::IsTerminal;
+
 use http::Uri;
 use hyper_util::client::proxy::matcher::Matcher;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::{ExecInteractiveMode, KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
 use crate::error::{Context, Hint, Result};
@@ -52,13 +54,27 @@ pub(super) async fn log_in(context: Option<&str>) -> Result<ClusterLogin> {
         Some(stated) => stated.parse().ok(),
         None => proxy_for(&config.cluster_url),
     };
-    Ok(ClusterLogin {
-        namespace: config.default_namespace.clone(),
-        client: Client::try_from(config)
+    // Our stdin is then another program's pipe, which the plugin must not read. Its complaints go into the error.
+    if let Some(plugin) = config.auth_info.exec.as_mut().filter(|_| !has_terminal()) {
+        plugin.interactive_mode = Some(ExecInteractiveMode::Never);
+    }
+
+    let namespace = config.default_namespace.clone();
+    // `kube` waits for a credential plugin, which may take as long as a person takes to log in.
+    let client = os::blocking(|| {
+        Client::try_from(config)
             .context("cannot use the kubeconfig's credentials")
-            .hint(ACCESS_HINT)?,
+            .hint(ACCESS_HINT)
+    });
+    Ok(ClusterLogin {
+        client: client.await?,
+        namespace,
         cluster,
     })
+}
+
+pub(super) fn has_terminal() -> bool {
+    std::io::stderr().is_terminal()
 }
 
 /// `kube` tests `NO_PROXY` on the proxy's address, where it is meant for the server's.

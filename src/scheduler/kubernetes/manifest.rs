@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::form::JobForm;
 use super::labels::{
-    CLAIM_LABEL, JOB_LABEL, MANAGED_BY, NODES_ANNOTATION, OWNER_LABEL, QUEUE_LABEL,
+    CLAIM_LABEL, JOB_LABEL, MANAGED_BY, NODES_ANNOTATION, OWNER_LABEL, PRODUCT_LABEL, QUEUE_LABEL,
 };
 use super::network;
 use super::options::KubernetesOptions;
@@ -29,6 +29,11 @@ pub(super) const FOLDER: &str = "/llmjob";
 pub(super) const AGENT: &str = "/llmjob/agent";
 pub(super) const STORE: &str = "/models";
 const SECRETS: &str = "/run/llmjob";
+/// A pod keeps its GPUs until all its containers end, and one that was injected may never do so. So ours overfills this
+/// volume as it exits, and the kubelet then evicts whatever is left of the pod.
+pub(super) const END_VOLUME: &str = "llmjob-end";
+const END_FOLDER: &str = "/run/llmjob-end";
+const END_VOLUME_BYTES: u32 = 1 << 20;
 pub(super) const QUEUE_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 /// For the agent's binary to arrive, once it is on its way.
 pub(super) const UPLOAD_TIMEOUT: Duration = Duration::from_secs(300);
@@ -66,6 +71,21 @@ fn table(pairs: &[Pair]) -> Map<String, Value> {
         .collect()
 }
 
+/// The part of a pod's `spec` that asks for its type of GPU.
+fn on_nodes_of_type(task: &PodTask) -> Value {
+    let products = &task.form.gpu_products;
+    match &task.resources.gpus.kind {
+        Some(_) if task.form.gpu_resource.is_some() => json!({}),
+        Some(_) if !products.is_empty() => {
+            let terms = json!([{ "matchExpressions": [{ "key": PRODUCT_LABEL, "operator": "In", "values": products }] }]);
+            let required = json!({ "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": terms } });
+            json!({ "affinity": { "nodeAffinity": required } })
+        }
+        Some(kind) => json!({ "nodeSelector": { PRODUCT_LABEL: kind } }),
+        None => json!({}),
+    }
+}
+
 impl ClusterSettings {
     /// The name of the GPU that is asked for, by its `kind` or by a node selector.
     pub fn gpu_name(&self, kind: Option<&str>) -> Option<String> {
@@ -97,16 +117,21 @@ impl ClusterSettings {
                 AGENT,
                 &[FOLDER, &format!("{SECRETS}/{}", job_files::ORDERS)],
             );
+            // A signal ends the first wait early.
             format!(
-                "{}exec {}",
+                "{}{} &\n\
+                 trap 'kill $!; wait $!; exit $?' TERM\n\
+                 wait $!",
                 setup_script(&self.target.setup),
                 quote_all(&agent)
             )
         } else {
             format!("until [ -e {FOLDER}/done ]; do sleep 1; done")
         };
+        let overfill = 2 * END_VOLUME_BYTES;
         let script = format!(
             "trap 'exit 143' TERM\n\
+             trap 'head -c {overfill} /dev/zero >{END_FOLDER}/full' EXIT\n\
              export {STARTED_VARIABLE}=$(date +%s)\n\
              [ \"$({hello} 2>/dev/null)\" != {greeting} ] || ln -s \"$(command -v {own})\" {AGENT}\n\
              until [ -e {AGENT} ]; do\n  \
@@ -149,7 +174,10 @@ impl ClusterSettings {
         let amounts = [
             ("cpu", cpus.map(|cpus| cpus.to_string())),
             ("memory", mem.as_ref().map(amount)),
-            ("ephemeral-storage", disk.as_ref().map(amount)),
+            (
+                "ephemeral-storage",
+                disk.as_ref().filter(|_| !task.form.omits_disk).map(amount),
+            ),
         ];
         let amounts = amounts
             .into_iter()
@@ -191,6 +219,11 @@ impl ClusterSettings {
                 json!({ "emptyDir": { "medium": "Memory" } }),
             ),
             ("store", STORE, store),
+            (
+                END_VOLUME,
+                END_FOLDER,
+                json!({ "emptyDir": { "sizeLimit": END_VOLUME_BYTES.to_string() } }),
+            ),
         ];
         let mut sources = Vec::new();
         let mut mounts = Vec::new();
@@ -201,8 +234,18 @@ impl ClusterSettings {
         }
         let gpu_taint = gpu_resource
             .map(|key| json!({ "key": key, "operator": "Exists", "effect": "NoSchedule" }));
+        // A mesh's sidecar would outlive the agent, and keep the pod's GPUs. Karpenter would move a pod that it may.
+        labels.insert("sidecar.istio.io/inject".into(), "false".into());
+        let annotations = json!({
+            "sidecar.istio.io/inject": "false",
+            "linkerd.io/inject": "disabled",
+            "karpenter.sh/do-not-disrupt": "true",
+        });
+        // PyTorch looks its user up if it is given no name, and most images have none for our user id.
+        let env =
+            json!([{ "name": "HOME", "value": FOLDER }, { "name": "USER", "value": "llmjob" }]);
         let mut pod = json!({
-            "metadata": { "labels": labels },
+            "metadata": { "labels": labels, "annotations": annotations },
             "spec": {
                 "restartPolicy": "Never",
                 "activeDeadlineSeconds": task.walltime.as_secs(),
@@ -219,7 +262,7 @@ impl ClusterSettings {
                     "image": task.image.map(String::from).or_else(any_image),
                     "command": ["sh", "-c", self.script(task)],
                     "terminationMessagePolicy": "FallbackToLogsOnError",
-                    "env": [{ "name": "HOME", "value": FOLDER }],
+                    "env": env,
                     "resources": { "requests": amounts, "limits": amounts },
                     "securityContext": { "allowPrivilegeEscalation": false, "capabilities": { "drop": ["ALL"] } },
                     "volumeMounts": mounts,
@@ -234,17 +277,11 @@ impl ClusterSettings {
             merge(&mut pod["spec"]["securityContext"], &unset);
         }
         if task.serves {
-            // NVIDIA's feature discovery puts a GPU's type in this label.
-            let by_type = gpus
-                .kind
-                .as_ref()
-                .filter(|_| task.form.gpu_resource.is_none())
-                .map(|kind| json!({ "nvidia.com/gpu.product": kind }))
-                .unwrap_or(json!({}));
             merge(
                 &mut pod,
-                &json!({ "spec": { "nodeSelector": by_type, "runtimeClassName": options.runtime_class } }),
+                &json!({ "spec": { "runtimeClassName": options.runtime_class } }),
             );
+            merge(&mut pod, &json!({ "spec": on_nodes_of_type(task) }));
             merge(
                 &mut pod,
                 &json!({ "spec": { "nodeSelector": table(&options.node_selector) } }),

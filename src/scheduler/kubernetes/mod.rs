@@ -76,6 +76,15 @@ impl SchedulerDefinition for Kubernetes {
         ]
     }
 
+    /// A credential plugin that asks for a login keeps its token for the next process.
+    #[cfg(feature = "kubernetes")]
+    async fn log_in_before_detaching(&self, context: Option<&str>) -> Result<()> {
+        if login::has_terminal() {
+            login::log_in(context).await?;
+        }
+        Ok(())
+    }
+
     #[cfg(feature = "kubernetes")]
     async fn connect(
         &self,

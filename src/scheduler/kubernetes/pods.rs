@@ -130,7 +130,10 @@ impl<'a> Pods<'a> {
             JobState::Ended { cause, ran } => {
                 // Only the Job remembers the eviction of a pod that has gone.
                 let by_job = objects.cause_in_job();
-                let is_settled = by_job.is_some() || self.job.is_null() || is_deleted(self.job);
+                let are_all_there =
+                    self.pods.len() >= wanted && !self.pods.iter().any(|pod| is_deleted(pod));
+                let is_settled =
+                    by_job.is_some() || are_all_there || self.job.is_null() || is_deleted(self.job);
                 if running > 0 || !is_settled {
                     return JobState::Ending;
                 }

@@ -9,9 +9,11 @@ use serde_json::{Value, json};
 
 use super::cluster::{Cluster, ask};
 use super::form::JobForm;
-use super::labels::QUEUE_LABEL;
+use super::labels::{PRODUCT_LABEL, QUEUE_LABEL};
 use super::manifest::PodTask;
+use super::status::is_about_ownership;
 use super::supply::{self, Stock};
+use crate::error::Result;
 use crate::gpu;
 use crate::scheduler::JOB_PREFIX;
 use crate::types::Resources;
@@ -21,20 +23,41 @@ use crate::types::units::{GIB, Gpus, Size};
 const QUEUE_VERSIONS: [&str; 2] = ["v1beta2", "v1beta1"];
 const DEFAULT_RESOURCE: &str = "nvidia.com/gpu";
 
-/// The pod that a Job's controller would create. Policies that forbid bare pods go by its owner.
-pub(super) fn pod_of(job: &Value, name: &str) -> Value {
-    let mut pod = job["spec"]["template"].clone();
-    pod["apiVersion"] = "v1".into();
-    pod["kind"] = "Pod".into();
-    pod["metadata"]["name"] = name.into();
-    pod["metadata"]["ownerReferences"] = json!([{
-        "apiVersion": "batch/v1",
-        "kind": "Job",
-        "name": name,
-        "uid": "00000000-0000-0000-0000-000000000000",
-        "controller": true,
-    }]);
-    pod
+/// The values of the nodes' product label that have each word of a type, so that `a10` does not mean an A100.
+fn gpu_products(stocks: &[Stock], kind: &str) -> Vec<String> {
+    let words = |name: &str| -> Vec<_> {
+        name.split(['-', '_', ' '])
+            .map(str::to_ascii_lowercase)
+            .collect()
+    };
+    let wanted = words(kind);
+    let is_meant = |product: &&str| {
+        let own = words(product);
+        let is_part_of_one = ["mig", "shared"].iter().any(|part| {
+            own.iter().any(|word| word == part) && !wanted.iter().any(|word| word == part)
+        });
+        wanted.iter().all(|word| own.contains(word)) && !is_part_of_one
+    };
+    let products = stocks
+        .iter()
+        .filter_map(|stock| stock.place.strip_prefix(PRODUCT_LABEL)?.strip_prefix('='));
+    products.filter(is_meant).map(String::from).collect()
+}
+
+/// Whether a LocalQueue's status lists the resources that it has quota for, and a node's disk is not among them.
+fn lacks_disk_quota(queue: &Value) -> bool {
+    let flavors = queue["status"]["flavorsReservation"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    let resources: Vec<_> = flavors
+        .filter_map(|flavor| flavor["resources"].as_array())
+        .flatten()
+        .collect();
+    !resources.is_empty()
+        && resources
+            .iter()
+            .all(|resource| resource["name"] != "ephemeral-storage")
 }
 
 /// `None` where the usual one will do. Some clusters have a resource for each type of GPU.
@@ -71,15 +94,22 @@ fn gpu_resource(stocks: &[Stock], kind: Option<&str>) -> Option<String> {
 
 impl Cluster {
     /// Whatever cannot be found out stays as usual. The trial of the real Job then gives the cluster's own words.
-    pub(super) async fn find_form(&self, gpus: Option<&Gpus>) -> JobForm {
+    pub(super) async fn find_form(&self, gpus: Option<&Gpus>) -> Result<JobForm> {
+        let (queue, omits_disk) = self.queue().await;
         let mut form = JobForm {
-            queue: self.sole_queue().await,
+            queue,
+            omits_disk,
             gpu_resource: self.site.options.gpu_resource.clone(),
             ..JobForm::default()
         };
         if form.gpu_resource.is_none() && gpus.is_none_or(|gpus| gpus.count > 0) {
             let stocks = supply::stocks(self).await.unwrap_or_default();
-            form.gpu_resource = gpu_resource(&stocks, gpus.and_then(|gpus| gpus.kind.as_deref()));
+            supply::check_not_only_by_claim(self, &stocks).await?;
+            let kind = gpus.and_then(|gpus| gpus.kind.as_deref());
+            form.gpu_resource = gpu_resource(&stocks, kind);
+            form.gpu_products = kind
+                .map(|kind| gpu_products(&stocks, kind))
+                .unwrap_or_default();
         }
         let with_generated_name = JobForm {
             generates_name: true,
@@ -109,43 +139,93 @@ impl Cluster {
                 with_both,
             ] {
                 if self.takes_job(&other).await {
-                    return other;
+                    return Ok(other);
                 }
             }
         }
-        form
+        Ok(form)
     }
 
-    /// The profile's own label wins. Of several queues, none is picked.
-    async fn sole_queue(&self) -> Option<String> {
-        if self
-            .site
-            .options
-            .labels
-            .iter()
-            .any(|label| label.key == QUEUE_LABEL)
-        {
-            return None;
+    /// Returns the queue to add to the Job, and whether its queue has no quota for a node's disk. The profile's own label
+    /// wins. Of several queues, none is picked.
+    async fn queue(&self) -> (Option<String>, bool) {
+        let queues = self
+            .kueue_objects("LocalQueue", &ListParams::default())
+            .await;
+        match (
+            self.site
+                .options
+                .labels
+                .iter()
+                .rfind(|label| label.key == QUEUE_LABEL),
+            &queues[..],
+        ) {
+            (Some(label), _) => (
+                None,
+                queues.iter().any(|queue| {
+                    queue["metadata"]["name"] == label.value && lacks_disk_quota(queue)
+                }),
+            ),
+            (None, [queue]) => (
+                queue["metadata"]["name"].as_str().map(String::from),
+                lacks_disk_quota(queue),
+            ),
+            // Kueue puts a Job without a label in the queue of this name.
+            (None, _) => (
+                None,
+                queues
+                    .iter()
+                    .any(|queue| queue["metadata"]["name"] == "default" && lacks_disk_quota(queue)),
+            ),
         }
+    }
+
+    /// Is empty where there is no Kueue, or the user may not look.
+    pub(super) async fn kueue_objects(&self, kind: &str, which: &ListParams) -> Vec<Value> {
         for version in QUEUE_VERSIONS {
-            let kind = ApiResource::from_gvk(&GroupVersionKind::gvk(
-                "kueue.x-k8s.io",
-                version,
-                "LocalQueue",
-            ));
-            if let Ok(queues) = ask(
-                "list Kueue's queues",
-                self.api_of(&kind).list(&ListParams::default()),
+            let resource =
+                ApiResource::from_gvk(&GroupVersionKind::gvk("kueue.x-k8s.io", version, kind));
+            if let Ok(found) = ask(
+                &format!("list Kueue's {kind}s"),
+                self.api_of(&resource).list(which),
             )
             .await
             {
-                let [queue] = &queues.items[..] else {
-                    return None;
-                };
-                return queue.metadata.name.clone();
+                return found.items.iter().map(|object| json!(object)).collect();
             }
         }
-        None
+        Vec::new()
+    }
+
+    /// Tries the pod that a Job's controller would create. Returns the cluster's objection, if it has one that the real
+    /// pod would meet too.
+    pub(super) async fn objection_to_pod(&self, job: &Value, name: &str) -> Option<String> {
+        let objection = async |pod: Value| match self.try_creating::<Pod>(pod).await {
+            Err(kube::Error::Api(status)) if !status.message.contains("cannot create resource") => {
+                Some(status.message)
+            }
+            _ => None,
+        };
+        let mut pod = job["spec"]["template"].clone();
+        pod["apiVersion"] = "v1".into();
+        pod["kind"] = "Pod".into();
+        pod["metadata"]["name"] = name.into();
+        let to_bare_pod = objection(pod.clone()).await?;
+
+        // Policies that forbid bare pods go by a pod's owner. Kueue looks the owner up, and refuses one that is invented.
+        pod["metadata"]["ownerReferences"] = json!([{
+            "apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": "00000000-0000-0000-0000-000000000000", "controller": true,
+        }]);
+        let to_owned_pod = objection(pod).await?;
+        let objection = [to_owned_pod, to_bare_pod]
+            .into_iter()
+            .find(|words| !is_about_ownership(words));
+        if objection.is_none() {
+            tracing::warn!(
+                "a pod cannot be tried by itself, so the Job's events will show any objection"
+            );
+        }
+        objection
     }
 
     fn sample(&self, form: &JobForm) -> Value {
@@ -173,11 +253,10 @@ impl Cluster {
 
     /// Quotas are judged last, so a pod that they refuse has passed every policy.
     async fn takes_pod(&self, form: &JobForm) -> bool {
-        let pod = pod_of(&self.sample(form), &format!("{JOB_PREFIX}trial"));
-        match ask("try a pod", self.try_creating::<Pod>(pod)).await {
-            Ok(_) => true,
-            Err(error) => format!("{error:#}").contains("exceeded quota"),
-        }
+        let objection = self
+            .objection_to_pod(&self.sample(form), &format!("{JOB_PREFIX}trial"))
+            .await;
+        objection.is_none_or(|words| words.contains("exceeded quota"))
     }
 }
 
@@ -209,5 +288,23 @@ mod tests {
             .unwrap(),
             "nvidia.com/h100"
         );
+    }
+
+    #[test]
+    fn a_type_means_the_whole_gpus_whose_label_has_its_words() {
+        let labels = [
+            "NVIDIA-A100-SXM4-80GB",
+            "NVIDIA-A100-PCIE-40GB",
+            "NVIDIA-A10",
+            "NVIDIA-A100-SXM4-80GB-MIG-1g.10gb",
+        ];
+        let stocks = labels.map(|label| Stock {
+            place: format!("{PRODUCT_LABEL}={label}"),
+            ..Stock::default()
+        });
+        assert_eq!(gpu_products(&stocks, "a100"), labels[..2]);
+        assert_eq!(gpu_products(&stocks, "a100-80gb"), labels[..1]);
+        assert_eq!(gpu_products(&stocks, "A10"), labels[2..3]);
+        assert_eq!(gpu_products(&stocks, labels[3]), labels[3..]);
     }
 }

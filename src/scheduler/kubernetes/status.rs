@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::manifest::ABANDONED;
+use super::manifest::{ABANDONED, END_VOLUME};
 use super::resources::{is_gpu, quantity};
 use crate::error::Error;
 use crate::scheduler::{Cause, Grant, JobState};
@@ -158,14 +158,14 @@ impl Objects<'_> {
         let exit_record = serde_json::from_str::<ExitRecord>(text(&container["message"])).ok();
         match (reason, text(&container["reason"]), exit_record) {
             ("DeadlineExceeded", ..) => Cause::Walltime,
-            ("Evicted", ..) if !disrupted => failed(
+            ("Evicted", ..) if !disrupted && !message.contains(END_VOLUME) => failed(
                 "the pod was evicted",
                 message,
                 "ask for more --disk, or use a --claim",
             ),
             _ if disrupted => Cause::Preempted,
             (_, "OOMKilled", _) => failed("the pod ran out of memory", "", "ask for more --mem"),
-            _ if deleted => self.cause_in_job().unwrap_or(Cause::Cancelled),
+            _ if deleted => self.cause_in_job().unwrap_or(self.cause_of_deletion()),
             (_, "StartError" | "ContainerCannotRun", _) => failed(
                 "the container cannot start",
                 text(&container["message"]),
@@ -194,8 +194,24 @@ impl Objects<'_> {
         Some(match text(&failure["reason"]) {
             "PodFailurePolicy" => Cause::Preempted,
             "DeadlineExceeded" => Cause::Walltime,
-            _ => Cause::Cancelled,
+            _ => self.cause_of_deletion(),
         })
+    }
+
+    /// For a pod that was deleted from under its Job. KAI and Run:ai preempt in that way, and leave no mark on it.
+    fn cause_of_deletion(&self) -> Cause {
+        let schedulers = [
+            &self.pod["spec"]["schedulerName"],
+            &self.job["spec"]["template"]["spec"]["schedulerName"],
+        ];
+        if schedulers
+            .into_iter()
+            .map(text)
+            .all(|name| ["", "default-scheduler"].contains(&name))
+        {
+            return Cause::Cancelled;
+        }
+        Cause::Preempted
     }
 
     /// Since the first of the errors, unless the kubelet is at work on another try, which may take long and succeed.
@@ -264,14 +280,31 @@ fn without_a_node(message: &str) -> String {
     reason
 }
 
-/// Whether a policy has refused a pod for being the user's own, and not a controller's.
-pub(super) fn is_about_bare_pods(message: &str) -> bool {
+/// Why Kueue holds a Job, if its Workload says. A queue that has no quota at all for a resource never admits it.
+pub(super) fn of_workload(workload: &Value) -> Option<JobState> {
+    let message = text(&condition(workload, "QuotaReserved", "False")?["message"]);
+    if message.contains("unavailable in ClusterQueue") {
+        let error = Error::new("the cluster's queue can never admit the Job").because(message);
+        return Some(JobState::Stuck(error.with_hint(
+            "use a queue that has that resource, or remove it from the requests and limits by the profile's `pod-patch`",
+        )));
+    }
+
+    Some(JobState::Queued {
+        reason: format!("held by the cluster's queue: {message}"),
+        expected: None,
+    })
+}
+
+/// Whether a policy has refused a pod for having no owner, or one that does not exist.
+pub(super) fn is_about_ownership(message: &str) -> bool {
     let message = message.to_ascii_lowercase();
     [
         "bare pod",
         "bare-pod",
         "naked pod",
         "ownerreference",
+        "owner not found",
         "controller",
     ]
     .iter()
@@ -378,5 +411,21 @@ mod tests {
             &["exceeded quota: q, requested: cpu=500m,memory=4Gi, limited: cpu=8,memory=1k"],
             refusal,
         );
+    }
+
+    #[test]
+    fn a_pod_that_another_scheduler_deletes_from_under_its_job_was_preempted() {
+        let failed = json!({ "conditions": [{ "type": "Failed", "status": "True", "reason": "BackoffLimitExceeded" }] });
+        let cause_under = |scheduler: &str| {
+            let job = json!({ "spec": { "template": { "spec": { "schedulerName": scheduler } } }, "status": failed });
+            Objects {
+                job: &job,
+                pod: &Value::Null,
+                event: &Value::Null,
+            }
+            .cause_in_job()
+        };
+        assert_eq!(cause_under("default-scheduler"), Some(Cause::Cancelled));
+        assert_eq!(cause_under("kai-scheduler"), Some(Cause::Preempted));
     }
 }

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Node, ResourceQuota};
 use kube::Api;
-use kube::api::ListParams;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use serde_json::{Value, json};
 
 use super::cluster::{Cluster, ask};
 use super::resources::{is_gpu, quantity};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::scheduler::Supply;
 
 const CLASS_LABELS: [&str; 4] = [
@@ -71,6 +71,47 @@ pub(super) async fn stocks(cluster: &Cluster) -> Result<Vec<Stock>> {
         ));
     }
     Ok(stocks)
+}
+
+/// Refuses a cluster that gives GPUs only through Dynamic Resource Allocation, where a pod that asks for them as a
+/// resource would wait for ever. `stocks` are the cluster's.
+pub(super) async fn check_not_only_by_claim(cluster: &Cluster, stocks: &[Stock]) -> Result<()> {
+    if !stocks.is_empty() || cluster.site.options.gpu_resource.is_some() {
+        return Ok(());
+    }
+
+    for version in ["v1", "v1beta1"] {
+        let kind = GroupVersionKind::gvk("resource.k8s.io", version, "DeviceClass");
+        let classes = Api::<DynamicObject>::all_with(
+            cluster.client(),
+            &ApiResource::from_gvk_with_plural(&kind, "deviceclasses"),
+        );
+        let Ok(classes) = ask(
+            "list the device classes",
+            classes.list(&ListParams::default()),
+        )
+        .await
+        else {
+            continue;
+        };
+        // Such a class serves the pods that ask for a resource, too.
+        if classes
+            .iter()
+            .any(|class| class.data["spec"]["extendedResourceName"].is_string())
+        {
+            return Ok(());
+        }
+        if let Some(name) = classes
+            .iter()
+            .filter_map(|class| class.metadata.name.as_ref())
+            .find(|name| name.starts_with("gpu."))
+        {
+            return Err(Error::new("this cluster gives GPUs only through resource claims (DRA), which llmjob does not make")
+                .because(format!("it has the DeviceClass {name}, and no node or quota is seen to have a resource for GPUs"))
+                .with_hint("ask its administrator to give that class an extendedResourceName; if there is a resource for GPUs, name it in the profile's `gpu-resource`"));
+        }
+    }
+    Ok(())
 }
 
 fn in_quotas(quotas: &[Value]) -> Vec<Stock> {

@@ -120,7 +120,7 @@ impl PodTransport {
                     .context("the shell has no stdio")?,
             )?,
         };
-        if shell.run(&format!("[ -e {AGENT} ]")).await?.is_ok() {
+        if shell.run(&format!("[ -e {AGENT} ]")).await?.success {
             return Ok(Ok(()));
         }
         match install::ensure(
@@ -199,7 +199,7 @@ impl Transport for PodTransport {
         };
         let task = PodTask {
             name: &job.name,
-            form: self.cluster().find_form(Some(&Gpus::default())).await,
+            form: self.cluster().find_form(Some(&Gpus::default())).await?,
             resources: &Resources {
                 cpus: Some(1),
                 mem: Some(Size(2 * GIB)),

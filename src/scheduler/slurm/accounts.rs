@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::types::units::Span;
+use crate::types::units::{Size, Span};
 
 pub(super) const ASSOCIATION_FORMAT: &str = "format=Cluster,Account,QOS,DefaultQOS,MaxWall";
 pub(super) const QOS_FORMAT: &str =
@@ -40,6 +40,7 @@ pub(super) struct Qos {
     /// For one job. `sbatch --test-only` accepts a job that asks for more, which then never starts.
     pub most_cpus: Option<u32>,
     pub most_gpus: Option<u32>,
+    pub most_mem: Option<Size>,
 }
 
 fn list(text: &str) -> Vec<String> {
@@ -134,6 +135,7 @@ impl Accounts {
                 longest_time: length(wall),
                 allows_one_job: jobs == "1",
                 most_cpus: amount_of("cpu", limits).and_then(|count| count.parse().ok()),
+                most_mem: amount_of("mem", limits).and_then(|size| size.parse().ok()),
                 most_gpus: amount_of("gres/gpu", limits).and_then(|count| count.parse().ok()),
             })
         };

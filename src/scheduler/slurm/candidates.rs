@@ -11,7 +11,7 @@ use super::request::SbatchRequest;
 use super::survey::Survey;
 use crate::error::{Error, Kind, Result};
 use crate::scheduler::{CPUS_PER_GPU, Needs};
-use crate::types::units::{GIB, Gpus, Size};
+use crate::types::units::{GIB, Gpus, MIB, Size};
 use crate::types::{self, Resources, Tariff};
 
 const DEFAULT_TIME: Duration = Duration::from_secs(3600);
@@ -154,6 +154,18 @@ impl Circumstances<'_> {
         partition.node_cpus(kind).into_iter().chain(limit).min()
     }
 
+    /// The memory that one job may have on a node.
+    pub fn node_mem(&self, partition: &Partition) -> Option<Size> {
+        let in_mebibytes =
+            |setting: Option<&str>| Some(Size(setting?.parse::<u64>().ok()?.checked_mul(MIB)?));
+        let by_partition = in_mebibytes(partition.detail("MaxMemPerNode"))
+            .or(in_mebibytes(self.survey.setting("MaxMemPerNode")));
+        let by_qos = [self.partition_qos(partition), self.job_qos()]
+            .into_iter()
+            .find_map(|qos| qos?.most_mem);
+        [by_partition, by_qos].into_iter().flatten().min()
+    }
+
     pub fn candidate(&self, partition: Partition) -> PartitionCandidate {
         let Self { survey, needs, .. } = self;
         let asked = needs.gpus.clone().unwrap_or(Gpus {
@@ -180,6 +192,10 @@ impl Circumstances<'_> {
         let usual_cpus = CPUS_PER_GPU
             .saturating_mul(gpus.count.max(1))
             .min(node_cpus.unwrap_or(u32::MAX));
+        let usual_mem = needs.usual_mem.unwrap_or(DEFAULT_MEMORY);
+        let usual_mem = self
+            .node_mem(&partition)
+            .map_or(usual_mem, |limit| limit.min(usual_mem));
         let mut resources = Resources {
             nodes: needs.nodes.unwrap_or(1),
             gpus: Gpus {
@@ -187,7 +203,7 @@ impl Circumstances<'_> {
                 ..asked
             },
             cpus: needs.cpus.or(Some(usual_cpus)),
-            mem: needs.mem.or(needs.usual_mem).or(Some(DEFAULT_MEMORY)),
+            mem: needs.mem.or(Some(usual_mem)),
             ..Resources::default()
         };
         // A limit on CPUs does not make a partition the cheaper one.

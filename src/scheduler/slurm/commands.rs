@@ -23,7 +23,8 @@ const SCRUBBED: [&str; 10] = [
     "SCONTROL_",
 ];
 /// Those by which a site says how to reach it, and whom to charge.
-const KEPT: [&str; 10] = [
+const KEPT: [&str; 11] = [
+    "SLURM_SACK_SOCKET",
     "SLURM_CONF",
     "SLURM_CONF_SERVER",
     "SLURM_JWT",
@@ -86,6 +87,20 @@ pub(super) async fn query(host: &Host, argv: Vec<String>) -> Result<String> {
         return Err(error.with_hint("try again when Slurm answers"));
     }
     Ok(output.stdout)
+}
+
+pub(super) fn unexpected_output(program: &str, output: &str) -> Error {
+    Error::new(format!("{program} did not print what it was asked for"))
+        .because(crate::text::last_lines(output, 5))
+        .with_hint(format!("try again; if the site wraps {program}, put Slurm's own first on PATH in your login profile"))
+}
+
+/// The clusters that the user's environment sends `sbatch` to. Slurm's other commands do not read that variable.
+pub(super) async fn default_clusters(host: &Host) -> Result<Option<String>> {
+    let output = host
+        .run_unlogged(Command::new(["sh", "-c", r#"echo "$SBATCH_CLUSTERS""#]))
+        .await?;
+    Ok(Some(output.stdout.trim().to_owned()).filter(|clusters| !clusters.is_empty()))
 }
 
 pub(super) fn words<const N: usize>(words: [&str; N]) -> Vec<String> {

@@ -117,6 +117,11 @@ impl SbatchForm {
     }
 }
 
+/// Any QOS but the first is more unusual than another flag for GPUs.
+fn qos_penalty(index: usize) -> usize {
+    if index == 0 { 0 } else { index + 1 }
+}
+
 impl Circumstances<'_> {
     /// What the user has asked for is never left out.
     pub fn may_omit(&self, part: FormPart) -> bool {
@@ -197,7 +202,8 @@ impl Circumstances<'_> {
         }
         flags.extend(OTHER_GPU_FLAGS.map(|flag| Some(flag.into())));
         // Elsewhere a job that asks for no GPU gets none.
-        let gets_them_anyway = candidate.partition.whole_node || !self.survey.declares_gpus();
+        let gets_them_anyway =
+            candidate.partition.whole_node || self.survey.is_known_to_declare_no_gpus();
         if gets_them_anyway && !candidate.gpus.has_others && self.needs.gpu_kind().is_none() {
             flags.push(Some(String::new()));
         }
@@ -230,21 +236,21 @@ impl Circumstances<'_> {
     pub fn other_forms(&self, candidates: &[PartitionCandidate]) -> Vec<FormAttempt> {
         let mut forms = Vec::new();
         if self.may_omit(FormPart::Partition) {
-            for (oddness, form) in self.variations(&candidates[0]) {
-                forms.push((oddness + 1, (0, form.without(FormPart::Partition))));
+            for (rank, form) in self.variations(&candidates[0]) {
+                forms.push((rank + 1, (0, form.without(FormPart::Partition))));
             }
         }
         for (position, candidate) in candidates.iter().take(MAX_PARTITIONS).enumerate() {
-            let of_partition = if position == 0 { 0 } else { 2 };
-            for (oddness, form) in self.variations(candidate) {
-                forms.push((oddness + of_partition, (position, form)));
+            let partition_penalty = if position == 0 { 0 } else { 2 };
+            for (rank, form) in self.variations(candidate) {
+                forms.push((rank + partition_penalty, (position, form)));
             }
         }
-        forms.sort_by_key(|(oddness, _)| *oddness);
+        forms.sort_by_key(|(rank, _)| *rank);
         forms.into_iter().map(|(_, attempt)| attempt).collect()
     }
 
-    /// Each with how unusual it is.
+    /// Each with its rank, which is higher the more unusual it is.
     fn variations(&self, candidate: &PartitionCandidate) -> Vec<(usize, SbatchForm)> {
         let omitting = |parts: &[FormPart]| SbatchForm {
             omits: parts
@@ -268,12 +274,12 @@ impl Circumstances<'_> {
             (3, bare),
         ];
         let mut forms = Vec::new();
-        for (of_body, body) in bodies {
-            for (at, qos) in self.qualities(candidate).into_iter().enumerate() {
+        for (body_penalty, body) in bodies {
+            for (index, qos) in self.qualities(candidate).into_iter().enumerate() {
                 for gpu_flag in self.gpu_flags(candidate) {
-                    let oddness = of_body + at + at.min(1) + usize::from(gpu_flag.is_some());
+                    let rank = body_penalty + qos_penalty(index) + usize::from(gpu_flag.is_some());
                     forms.push((
-                        oddness,
+                        rank,
                         SbatchForm {
                             gpu_flag,
                             qos: qos.clone(),

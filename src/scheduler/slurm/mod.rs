@@ -125,7 +125,7 @@ impl SchedulerDefinition for Slurm {
         prompter: Prompter,
     ) -> Result<Connection> {
         let site = options.common.clone();
-        let options = options.slurm.clone();
+        let mut options = options.slurm.clone();
         let folders = Arc::new(JobDirs::reach(address, &site, true, prompter).await?);
         let allocation = options.jobid.map(|id| id.to_string());
         let scheduler: Arc<dyn Scheduler> = match allocation.clone() {
@@ -133,7 +133,14 @@ impl SchedulerDefinition for Slurm {
                 folders: folders.clone(),
                 allocation,
             }),
-            None => Arc::new(Sbatch::new(folders.clone(), options, site)),
+            None => {
+                if options.given(Some("-M"), "--clusters").is_none()
+                    && let Some(clusters) = commands::default_clusters(&folders.host).await?
+                {
+                    options.sbatch_arg.push(format!("--clusters={clusters}"));
+                }
+                Arc::new(Sbatch::new(folders.clone(), options, site))
+            }
         };
         let features = Features {
             is_scheduled: true,
@@ -148,10 +155,7 @@ impl SchedulerDefinition for Slurm {
         Ok(Connection {
             features,
             scheduler,
-            transport: Arc::new(LoginNode {
-                folders,
-                allocation,
-            }),
+            transport: Arc::new(LoginNode::new(folders, allocation)),
         })
     }
 }

@@ -66,6 +66,9 @@ async fn findings(folders: &JobDirs, at: Circumstances<'_>) -> Result<SearchFind
 }
 
 pub(super) async fn offer(folders: &JobDirs, at: Circumstances<'_>) -> Result<Offer> {
+    if at.needs.partition.is_none() && at.needs.gpus.as_ref().is_none_or(|gpus| gpus.count > 0) {
+        at.survey.check_gpus_are_not_elsewhere()?;
+    }
     let findings = findings(folders, at).await?;
     let ChosenForm {
         candidate, form, ..
@@ -110,6 +113,7 @@ pub(super) async fn offer(folders: &JobDirs, at: Circumstances<'_>) -> Result<Of
         node_gpus: node_gpus.or(gpus.on_node).or(partition.node_gpus(kind)),
         gpu_vendor: None,
         node_cpus: at.node_cpus(partition, kind),
+        node_mem: at.node_mem(partition),
         node_limit: node_limit(partition),
         whole_node,
         tariff: candidate.tariff,

@@ -79,9 +79,7 @@ pub(super) fn parse(listing: &str, described: &str) -> Vec<Partition> {
                 is_default: marked != name,
                 longest_time: Span::from_slurm(time).map(|span| span.0),
                 whole_node: sharing == "EXCLUSIVE",
-                has_preempt_mode: ["REQUEUE", "CANCEL", "SUSPEND"]
-                    .iter()
-                    .any(|mode| preemption.contains(mode)),
+                has_preempt_mode: can_preempt(preemption),
                 nodes: vec![node],
                 details: BTreeMap::new(),
             }),
@@ -101,6 +99,50 @@ pub(super) fn parse(listing: &str, described: &str) -> Vec<Partition> {
         }
     }
     partitions
+}
+
+/// The partitions without their nodes, for a site that hides those.
+pub(super) fn parse_without_nodes(described: &str) -> Vec<Partition> {
+    let partition = |details: BTreeMap<String, String>| {
+        let detail = |key| details.get(key).map_or("", String::as_str);
+        Some(Partition {
+            name: details.get("PartitionName")?.clone(),
+            is_default: detail("Default") == "YES",
+            longest_time: Span::from_slurm(detail("MaxTime")).map(|span| span.0),
+            whole_node: detail("OverSubscribe") == "EXCLUSIVE"
+                || matches!(detail("Exclusive"), "NODE" | "TOPO"),
+            has_preempt_mode: can_preempt(detail("PreemptMode")),
+            nodes: Vec::new(),
+            details,
+        })
+    };
+    described
+        .lines()
+        .map(fields_of)
+        .filter_map(partition)
+        .collect()
+}
+
+fn can_preempt(preempt_mode: &str) -> bool {
+    ["REQUEUE", "CANCEL", "SUSPEND"]
+        .iter()
+        .any(|mode| preempt_mode.contains(mode))
+}
+
+/// The clusters that have GPUs, from `sinfo --clusters=all --Format=Gres`.
+pub(super) fn clusters_with_gpus(listing: &str) -> Vec<String> {
+    let name_if_it_has_gpus = |section: &str| {
+        let (name, nodes) = section.split_once('\n')?;
+        nodes
+            .lines()
+            .any(|gres| !gpus_in(gres.trim()).is_empty())
+            .then(|| name.trim().to_owned())
+    };
+    listing
+        .split("CLUSTER: ")
+        .skip(1)
+        .filter_map(name_if_it_has_gpus)
+        .collect()
 }
 
 /// Those of a line of `scontrol --oneliner`.

@@ -1,10 +1,11 @@
 //! Reading `squeue`, and the causes of a job's end.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::commands::{query, words};
+use super::commands::{query, unexpected_output, words};
 use super::grant::Allocation;
 use crate::error::{Error, Result};
 use crate::scheduler::job_dirs::SCRIPT;
@@ -14,7 +15,7 @@ use crate::types::units::Span;
 use crate::types::{Ending, ExitRecord};
 
 /// The last three can hold anything, so the separator is unusual.
-const FIELDS: [&str; 23] = [
+const FIELDS: [&str; 24] = [
     "JobID",
     "State",
     "NodeList",
@@ -30,6 +31,7 @@ const FIELDS: [&str; 23] = [
     "NumTasks",
     "Sockets",
     "OverSubscribe",
+    EXCLUSIVE,
     "tres-alloc",
     "tres-per-job",
     "tres-per-node",
@@ -40,6 +42,9 @@ const FIELDS: [&str; 23] = [
     "Name",
 ];
 const SEPARATOR: &str = "|~";
+/// Slurm has this field from 26.05. An older one complains of it, and leaves its column empty.
+const EXCLUSIVE: &str = "Exclusive";
+const REVOKED: &str = "REVOKED";
 const MAX_NODES: usize = 4096;
 
 #[derive(Clone, Debug)]
@@ -93,34 +98,41 @@ pub(super) fn node_names(list: &str) -> Vec<String> {
 pub(super) async fn rows(host: &Host, cluster: Option<String>) -> Result<Vec<Row>> {
     // A size of 0 cuts nothing short.
     let format = format!("--Format={}:0", FIELDS.join(&format!(":0{SEPARATOR},")));
-    let mut argv = words([
-        "squeue",
-        "--noheader",
-        "--all",
-        "--me",
-        "--states=all",
-        &format,
-    ]);
-    argv.extend(cluster);
+    let mut argv = words(["squeue", "--all", "--me", "--states=all", &format]);
+    // A federation may start a job on a sibling cluster. Elsewhere the option changes nothing.
+    argv.push(cluster.unwrap_or("--federation".into()));
     read_rows(&query(host, argv).await?)
 }
 
 /// A site may print a banner, and a user's own job may have any name. But to skip a row of ours would take its job for
-/// gone.
+/// gone. So would taking a wrapper's own text for an empty list, which is why the header must be there.
 fn read_rows(listing: &str) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
+    let mut has_header = false;
     for line in listing.lines() {
         match Row::parse(line) {
+            Some(row) if row.id == "JOBID" => has_header = true,
             Some(row) => rows.push(row),
             None if line.contains(JOB_PREFIX)
                 && line.trim_start().starts_with(|c: char| c.is_ascii_digit()) =>
             {
-                return Err(Error::new("squeue printed a job in a form that was not asked for").because(line)
-                    .with_hint("check whether the site wraps squeue; `setup` in the profile can put Slurm's own on PATH"));
+                return Err(unexpected_output("squeue", line));
             }
             None => {}
         }
     }
+
+    if rows.is_empty() && !has_header {
+        return Err(unexpected_output("squeue", listing));
+    }
+
+    // Each cluster of a federation that did not get a job keeps a revoked copy of it.
+    let real: BTreeSet<_> = rows
+        .iter()
+        .filter(|row| row.state != REVOKED)
+        .map(|row| row.id.clone())
+        .collect();
+    rows.retain(|row| row.state != REVOKED || !real.contains(&row.id));
     Ok(rows)
 }
 
@@ -179,7 +191,11 @@ impl Row {
                 nodes: count("NumNodes"),
                 tasks: count("NumTasks"),
                 sockets_per_node: count("Sockets"),
-                is_exclusive: field("OverSubscribe") == "NO",
+                is_exclusive: match field(EXCLUSIVE) {
+                    "" => field("OverSubscribe") == "NO",
+                    // Since there has been this field, `OverSubscribe` is NO for an ordinary job too.
+                    scope => matches!(scope, "NODE" | "TOPO"),
+                },
                 has_started: !field("NodeList").is_empty(),
                 totals: field("tres-alloc").into(),
                 gpus_per_job: field("tres-per-job").into(),
@@ -217,7 +233,11 @@ impl Row {
     pub fn live(&self) -> Option<JobState> {
         Some(match self.state.as_str() {
             "COMPLETED" | "CANCELLED" | "FAILED" | "TIMEOUT" | "PREEMPTED" | "NODE_FAIL"
-            | "BOOT_FAIL" | "DEADLINE" | "OUT_OF_MEMORY" | "REVOKED" => return None,
+            | "BOOT_FAIL" | "DEADLINE" | "OUT_OF_MEMORY" => return None,
+            REVOKED => JobState::Queued {
+                reason: "another cluster of the federation has taken it".into(),
+                expected: None,
+            },
             "COMPLETING" | "STAGE_OUT" => JobState::Ending,
             "RUNNING" | "SUSPENDED" | "STOPPED" | "SIGNALING" | "RESIZING" => self.running(),
             "PENDING" => match hopeless(&self.reason) {
@@ -300,7 +320,14 @@ pub(super) fn cause(state: Option<&str>, exit_record: Option<ExitRecord>, log: &
         .lines()
         .rfind(|line| line.contains("*** JOB ") && line.contains(" CANCELLED AT "));
     let due_to = |words: &str| notice.is_some_and(|line| line.contains(words));
-    match (state, exit_record.map(|exit_record| exit_record.ending)) {
+    let ending = exit_record.map(|exit_record| exit_record.ending);
+    // One engine that was killed for its memory makes this the job's final state, however long it then went on serving.
+    let has_outlived_it = matches!(
+        ending,
+        Some(Ending::Walltime | Ending::Abandoned | Ending::Signalled)
+    );
+    let state = state.filter(|state| !(*state == "OUT_OF_MEMORY" && has_outlived_it));
+    match (state, ending) {
         (Some("PREEMPTED"), _) => Cause::Preempted,
         _ if due_to("DUE TO PREEMPTION") => Cause::Preempted,
         (Some("TIMEOUT" | "DEADLINE"), _) => Cause::Walltime,
@@ -327,7 +354,7 @@ mod tests {
     use super::*;
 
     const ALLOCATION: &str =
-        "N/A|~N/A|~0|~gpu|~1:00:00|~1|~1|~*|~OK|~cpu=4,mem=5G|~N/A|~gres:gpu:2|~N/A|~N/A";
+        "N/A|~N/A|~0|~gpu|~1:00:00|~1|~1|~*|~OK|~|~cpu=4,mem=5G|~N/A|~gres:gpu:2|~N/A|~N/A";
 
     fn live(state: &str, times: &str, reason: &str) -> Option<JobState> {
         Row::parse(&format!(
@@ -465,12 +492,50 @@ mod tests {
     }
 
     #[test]
-    fn a_banner_is_skipped_and_an_unreadable_row_of_ours_is_an_error() {
+    fn a_banner_is_skipped_and_output_that_is_not_the_list_is_an_error() {
+        let header = FIELDS.join(SEPARATOR).to_uppercase();
         assert!(
-            read_rows("CLUSTER: gpu\n2 nodes are down today\n")
+            read_rows(&format!("CLUSTER: gpu\n2 nodes are down today\n{header}\n"))
                 .unwrap()
                 .is_empty()
         );
-        assert!(read_rows("  17 gpu llmjob-lab-0a1b-1 ada R 0:03 1 n1\n").is_err());
+        assert!(
+            read_rows(&format!(
+                "{header}\n  17 gpu llmjob-lab-0a1b-1 ada R 0:03 1 n1\n"
+            ))
+            .is_err()
+        );
+        for listing in ["", "Please do not run squeue so often.\n"] {
+            assert!(read_rows(listing).is_err(), "{listing}");
+        }
+    }
+
+    #[test]
+    fn a_job_that_a_sibling_cluster_has_taken_has_not_ended() {
+        let row = |state: &str| format!("7|~{state}|~|~0|~5|~N/A|~{ALLOCATION}|~None|~a|~b\n");
+        let lives = |listing: String| -> Vec<_> {
+            read_rows(&listing)
+                .unwrap()
+                .iter()
+                .map(|row| row.live().is_some())
+                .collect()
+        };
+        assert_eq!(lives(row("REVOKED")), [true]);
+        assert_eq!(lives(row("REVOKED") + &row("RUNNING")), [true]);
+        assert_eq!(lives(row("REVOKED") + &row("CANCELLED")), [false]);
+    }
+
+    #[test]
+    fn an_engine_that_once_ran_out_of_memory_does_not_fail_a_job_that_went_on() {
+        let ended_by = |ending| {
+            let record = ExitRecord {
+                is_second_hand: false,
+                ending,
+                ran: Duration::ZERO,
+            };
+            cause(Some("OUT_OF_MEMORY"), Some(record), "")
+        };
+        assert_eq!(ended_by(Ending::Walltime), Cause::Walltime);
+        assert!(matches!(ended_by(Ending::Died), Cause::Failed(_)));
     }
 }

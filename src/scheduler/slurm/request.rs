@@ -13,7 +13,7 @@ use crate::transport::Output;
 use crate::types::Resources;
 
 /// After any of these the controller may or may not have taken the job.
-const DOUBTS: [&str; 7] = [
+pub(super) const DOUBTS: [&str; 7] = [
     "timed out",
     "Unexpected m",
     "Insane message",

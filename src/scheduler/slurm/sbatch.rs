@@ -241,12 +241,22 @@ impl Scheduler for Sbatch {
 
     async fn offer(&self, needs: &Needs) -> Result<Offer> {
         request::check_users_arguments(&self.options)?;
+        // Slurm drops every backslash from `--output`, however it is escaped, and then fails the job without a log.
+        if self.folders.root().contains('\\') {
+            let problem = format!(
+                "Slurm cannot write a job's log under {}, which has a backslash",
+                self.folders.root()
+            );
+            return Err(Error::new(problem)
+                .with_hint("set `job-dir` in the profile to a folder without one"));
+        }
         let survey = self.survey(SURVEY_LASTS).await?;
         offer::offer(&self.folders, self.circumstances(&survey, needs)).await
     }
 
     async fn supply(&self, needs: &Needs) -> Result<Option<Vec<Supply>>> {
         let survey = self.survey(SURVEY_LASTS).await?;
+        survey.check_gpus_are_not_elsewhere()?;
         Ok(Some(
             offer::supply(&self.folders, self.circumstances(&survey, needs)).await,
         ))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::commands::{command, for_agents, query, rank_line, srun_in, words};
+use super::commands::{command, for_agents, query, rank_line, srun_in, unexpected_output, words};
 use super::partitions;
 use super::queue::{self, Row};
 use crate::error::{Context, Hint, Result};
@@ -39,14 +39,14 @@ impl Step {
     }
 
     async fn steps(&self) -> Result<Vec<RunningStep>> {
-        let argv = words([
-            "squeue",
-            "--noheader",
-            "--me",
-            "--steps",
-            "--format=%i|%N|%j",
-        ]);
+        let argv = words(["squeue", "--me", "--steps", "--format=%i|%N|%j"]);
         let listing = query(&self.folders.host, argv).await?;
+        if !listing
+            .lines()
+            .any(|line| line.trim().starts_with("STEPID|"))
+        {
+            return Err(unexpected_output("squeue", &listing));
+        }
         let parse = |line: &str| {
             let mut fields = line.trim().splitn(3, '|');
             Some(RunningStep {

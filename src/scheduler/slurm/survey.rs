@@ -9,7 +9,7 @@ use super::accounts::{
 use super::billing;
 use super::commands::{query, words};
 use super::partitions::{self, Partition};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::scheduler::sites::{KnownSite, Signs, Sites};
 use crate::transport::{Command, Host};
 use crate::types::Tariff;
@@ -23,6 +23,10 @@ const READ_SITE_FILE: &str = r#"cat "${LLMJOB_SITES:-/etc/llmjob/sites.toml}""#;
 #[derive(Default)]
 pub(super) struct Survey {
     pub partitions: Vec<Partition>,
+    /// Whether the site has `PrivateData=nodes`.
+    hides_nodes: bool,
+    /// If this cluster has no GPUs, those of the site's others that do.
+    gpu_clusters: Vec<String>,
     pub accounts: Accounts,
     /// The user's, as the system has them.
     pub groups: Vec<String>,
@@ -35,7 +39,7 @@ pub(super) struct Survey {
 }
 
 impl Survey {
-    /// `cluster` is the option that names another cluster. Only `sinfo` must answer.
+    /// `cluster` is the option that names another cluster. Only `sinfo` must answer, if only to refuse.
     pub async fn take(
         host: &Host,
         cluster: Option<String>,
@@ -80,8 +84,18 @@ impl Survey {
             unlogged("env"),
             unlogged(READ_SITE_FILE),
         );
+        let described = described.unwrap_or_default();
+        let hides_nodes = listing
+            .as_ref()
+            .is_err_and(|error| format!("{error:#}").contains("Access/permission denied"));
+        let partitions = if hides_nodes {
+            partitions::parse_without_nodes(&described)
+        } else {
+            partitions::parse(&listing?, &described)
+        };
         let mut survey = Self {
-            partitions: partitions::parse(&listing?, &described.unwrap_or_default()),
+            partitions,
+            hides_nodes,
             groups: groups.split_whitespace().map(String::from).collect(),
             config: settings(&config.unwrap_or_default()),
             variables: settings(&variables),
@@ -93,7 +107,38 @@ impl Survey {
             .known
             .as_ref()
             .map_or(target.clone(), |known| known.under(target));
+
+        // A site with one cluster, or with no database, refuses this.
+        if cluster.is_none()
+            && survey.is_known_to_declare_no_gpus()
+            && survey.target.node_gpus.is_none()
+        {
+            let everywhere = tokio::time::timeout(
+                ACCOUNTS_TIMEOUT,
+                query(host, words(["sinfo", "--clusters=all", "--Format=Gres:0"])),
+            );
+            survey.gpu_clusters = partitions::clusters_with_gpus(
+                &everywhere
+                    .await
+                    .ok()
+                    .and_then(Result::ok)
+                    .unwrap_or_default(),
+            );
+        }
         Ok(survey)
+    }
+
+    /// Without this, a job would go to a cluster of CPUs as to a site that does not tell Slurm of its GPUs.
+    pub fn check_gpus_are_not_elsewhere(&self) -> Result<()> {
+        let Some(first) = self.gpu_clusters.first() else {
+            return Ok(());
+        };
+        Err(Error::new(format!("the default cluster has no GPUs; they are in {}", self.gpu_clusters.join(", ")))
+        .with_hint(format!("add --sbatch-arg=--clusters={first}, or put `sbatch-arg = [\"--clusters={first}\"]` in the profile")))
+    }
+
+    pub fn is_known_to_declare_no_gpus(&self) -> bool {
+        !self.hides_nodes && !self.declares_gpus()
     }
 
     fn signs(&self) -> Signs {

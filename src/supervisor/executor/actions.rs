@@ -50,20 +50,14 @@ impl Executor<'_> {
         ))
     }
 
-    fn submission(&self, job: JobId) -> Option<(Arc<dyn Scheduler>, Submission)> {
-        let (scheduler, _) = self.at_scheduler(job)?;
+    fn submission(&self, job: JobId) -> Option<Submission> {
         let desired = &self.publisher.record.desired;
-        Some((
-            scheduler,
-            self.plan
-                .submission(desired, &self.keys.agent, self.plan.planner.job(job)?)?,
-        ))
+        self.plan
+            .submission(desired, &self.keys.agent, self.plan.planner.job(job)?)
     }
 
     fn submit(&mut self, id: JobId) {
-        let (Some(job), Some((scheduler, submission))) =
-            (self.plan.planner.job(id), self.submission(id))
-        else {
+        let (Some(job), Some(submission)) = (self.plan.planner.job(id), self.submission(id)) else {
             let outcome = Submitted::Unsent(Error::new("the job is no longer wanted"));
             return self.absorb(Input::Submitted { job: id, outcome });
         };
@@ -76,14 +70,20 @@ impl Executor<'_> {
             self.publisher
                 .emit(Event::Note("submitting the next job".into()));
         }
+        let (connections, pool) = (self.connections.clone(), job.pool);
         self.spawn(job_span(id), async move {
-            let outcome = scheduler.submit(&submission).await;
+            let outcome = match connections.reach(pool).await {
+                Ok(connection) => connection.scheduler.submit(&submission).await,
+                Err(error) => Submitted::Unsent(error),
+            };
             vec![News::Input(Input::Submitted { job: id, outcome })]
         });
     }
 
     fn forecast(&self, job: JobId) {
-        let Some((scheduler, submission)) = self.submission(job) else {
+        let (Some((scheduler, _)), Some(submission)) =
+            (self.at_scheduler(job), self.submission(job))
+        else {
             return;
         };
         self.spawn(info_span!("forecast"), async move {

@@ -158,6 +158,7 @@ impl Executor<'_> {
                     reason = "its owner has asked",
                     "the endpoint has been changed"
                 );
+                self.publisher.clear(Condition::ChangeUndone);
                 self.requests.accept(ticket, events);
             }
             (Motive::Request(ticket), Err(error)) => {
@@ -166,7 +167,19 @@ impl Executor<'_> {
             }
             (Motive::Placing(_), Ok(_)) => {}
             (Motive::Placing(models), Err(error)) => self.repair_failed(models, error),
-            (Motive::Dropping { warning }, Ok(_)) => drop(self.publisher.warn_once(&warning)),
+            (Motive::Dropping { warning }, Ok(_)) => {
+                // Of several, the first is the one that `wait` fails with.
+                if self
+                    .publisher
+                    .record
+                    .conditions
+                    .contains_key(&Condition::ChangeUndone)
+                {
+                    self.publisher.warn_once(&warning);
+                } else {
+                    self.publisher.raise(Condition::ChangeUndone, warning);
+                }
+            }
             (Motive::Dropping { .. }, Err(error)) => self.repair_failed(BTreeSet::new(), error),
         }
     }
@@ -218,9 +231,9 @@ impl Executor<'_> {
             );
         }
         self.plan = plan;
-        self.publisher.offer_models();
-        // Before any client's task runs: the queue turns away a request for a model that it does not expect.
+        // The queue turns away a request for a model that it does not expect, so it hears of a new one before clients do.
         self.update_routes();
+        self.publisher.offer_models();
         if self.plan.planner.expected_end() != former_end {
             self.publisher.clear(Condition::TimeNearlyUp);
         }

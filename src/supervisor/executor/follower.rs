@@ -9,9 +9,10 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::info;
 
 use super::news::News;
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::link::Link;
 use crate::os::lock;
+use crate::supervisor::planner::Input;
 use crate::transport::Transport;
 use crate::types::{Identity, JobId, JobRef, Update};
 
@@ -97,7 +98,15 @@ impl Watch {
                     self.emit(News::Unlinked(self.job));
                     waiting_since = Instant::now();
                 }
-                Err(error) => self.emit(News::Fault(error)),
+                Err(error) => {
+                    if error.kind() == Kind::Unreachable {
+                        self.emit(News::Input(Input::Unreachable {
+                            job: self.job,
+                            error: error.clone(),
+                        }));
+                    }
+                    self.emit(News::Fault(error));
+                }
             }
             tokio::time::sleep((waiting_since.elapsed() / 20).clamp(MIN_PAUSE, longest_pause))
                 .await;

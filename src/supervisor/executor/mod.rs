@@ -41,7 +41,7 @@ use crate::config::Home;
 use crate::error::{Error, Kind, Result};
 use crate::link::tls::Keys;
 use crate::os::clock::Reading;
-use crate::registry::{Connections, HEARTBEAT};
+use crate::registry::{Condition, Connections, HEARTBEAT};
 use crate::scheduler::Submitted;
 use crate::types::status::State;
 use crate::types::{ChainId, JobId, ModelId, ReplicaId, Update};
@@ -273,8 +273,19 @@ impl<'a> Executor<'a> {
     }
 
     fn absorb(&mut self, input: Input) {
-        for warning in warnings::about_input(&input, &self.plan.planner) {
+        for warning in warnings::about_grants(&input, &self.plan.planner) {
             self.publisher.warn_once(&warning);
+        }
+        let is_latest_job_running = self
+            .plan
+            .planner
+            .jobs()
+            .next_back()
+            .is_some_and(|job| job.started_at.is_some());
+        match warnings::about_next_job(&input, &self.plan.planner) {
+            Some(warning) => self.publisher.raise(Condition::NoNextJob, warning),
+            None if is_latest_job_running => self.publisher.clear(Condition::NoNextJob),
+            None => {}
         }
         let reading = self.read_clock();
         self.plan.planner.absorb(input, reading);

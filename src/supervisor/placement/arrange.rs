@@ -324,6 +324,26 @@ impl Arranger<'_> {
 
     fn resources(&self, template: &JobTemplate) -> Resources {
         let groups = self.groups_in(template);
+        let least_mem = Size(
+            groups
+                .iter()
+                .map(|group| group.least_memory().0)
+                .fold(0, u64::saturating_add),
+        );
+        let mut mem = Size(
+            groups
+                .iter()
+                .map(|group| group.memory().0)
+                .fold(0, u64::saturating_add),
+        );
+        // Memory to spare is not worth a refusal.
+        if let Some(limit) = self
+            .offer
+            .node_mem
+            .filter(|_| groups.iter().all(|group| group.mem.is_none()))
+        {
+            mem = mem.min(limit.max(least_mem));
+        }
         let asked_disk = groups
             .iter()
             .filter_map(|group| Some(group.disk?.0))
@@ -339,18 +359,8 @@ impl Arranger<'_> {
                 .iter()
                 .filter_map(|instance| instance.cpus)
                 .reduce(u32::saturating_add),
-            mem: Some(Size(
-                groups
-                    .iter()
-                    .map(|group| group.memory().0)
-                    .fold(0, u64::saturating_add),
-            )),
-            least_mem: Some(Size(
-                groups
-                    .iter()
-                    .map(|group| group.least_memory().0)
-                    .fold(0, u64::saturating_add),
-            )),
+            mem: Some(mem),
+            least_mem: Some(least_mem),
             disk: asked_disk.or_else(|| self.usual_disk(template)).map(Size),
         }
     }

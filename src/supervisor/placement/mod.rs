@@ -91,7 +91,7 @@ impl<'a> Placer<'a> {
             site: TargetOptions::default(),
             known_site: None,
             connections,
-            connection: connections.to(pool)?,
+            connection: connections.reach(pool).await?,
             identity,
             emit,
             is_dry_run: false,
@@ -100,7 +100,7 @@ impl<'a> Placer<'a> {
     }
 
     async fn for_pool(&self, pool: PoolId, pool_spec: &'a PoolSpec) -> Result<Self> {
-        let connection = self.connections.to(pool)?;
+        let connection = self.connections.reach(pool).await?;
         // A scheduler that does not answer now will be missed as soon as it is needed.
         let known_site = match connection.scheduler.known_site().await {
             Err(error) if error.is_usage() => return Err(error),

@@ -335,6 +335,12 @@ impl Placer<'_> {
             time_step: offer.time_step,
             poll_floor: self.site.poll(),
             spares_queries: self.connection.features.minds_queries,
+            unscheduled_pools: self
+                .connections
+                .iter()
+                .filter(|(_, connection)| !connection.features.is_scheduled)
+                .map(|(pool, _)| pool)
+                .collect(),
         })
     }
 

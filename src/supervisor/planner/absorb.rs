@@ -8,8 +8,8 @@ use tracing::info;
 
 use super::job::RunningReplicas;
 use super::{
-    AgentContact, AgentReport, FORCED_TIMEOUT, Input, Outcome, Phase, Planner, STOP_TIMEOUT, after,
-    since,
+    AgentContact, AgentReport, FORCED_TIMEOUT, Input, Job, Outcome, Phase, Planner, STOP_TIMEOUT,
+    after, since,
 };
 use crate::error::Error;
 use crate::os::clock::Reading;
@@ -57,6 +57,12 @@ impl Planner {
                 }
             }
             Input::RepairFailed { models, error } => self.repair_failed(models, error, now),
+            // A job that has been reached before may be reached again.
+            Input::Unreachable { job, error } => {
+                if self.job(job).and_then(Job::contact) == Some(AgentContact::Awaited) {
+                    self.stuck(job, error, now);
+                }
+            }
             Input::LoginRefused(error) => self.refused_login = Some(error),
             Input::Forecast(start) => self.forecast = since(reading.wall, start),
             Input::Woke => self.woke(now),
@@ -116,6 +122,7 @@ impl Planner {
                 let failing_for = since(*job.unsent_since.get_or_insert(now), now);
                 let pause = (failing_for / 4).clamp(MIN_RETRY, MAX_RETRY);
                 info!(job = %id, reason = format!("{error:#}"), ?pause, "the submission will be tried again");
+                job.last_refusal = Some(error.clone());
                 job.phase = Phase::Unsent {
                     error,
                     retry_at: after(now, pause),

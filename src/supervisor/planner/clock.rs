@@ -5,6 +5,7 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::os::clock::Reading;
+pub(super) use crate::registry::saved::Clock;
 
 pub(super) fn after(at: Timestamp, length: Duration) -> Timestamp {
     at.checked_add(length).unwrap_or(Timestamp::MAX)
@@ -12,15 +13,6 @@ pub(super) fn after(at: Timestamp, length: Duration) -> Timestamp {
 
 pub(super) fn since(earlier: Timestamp, later: Timestamp) -> Duration {
     later.duration_since(earlier).try_into().unwrap_or_default()
-}
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Clock {
-    pub(super) latest: Timestamp,
-    /// The machine's clocks at that time.
-    pub(super) reading: Option<Reading>,
-    /// In state that was saved without a reading: how far the planner's time was ahead of the wall clock.
-    pub(super) setback: Duration,
 }
 
 impl Clock {

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use super::chain::ChainSpec;
 use super::clock::{after, since};
 use crate::error::Error;
+pub(super) use crate::registry::saved::Release;
 
 use crate::scheduler::{Cause, Grant};
 use crate::types::status::shown_id;
@@ -65,6 +66,8 @@ pub(crate) struct Job {
     pub is_limit_refused: bool,
     /// Since when its submission has been failing.
     pub unsent_since: Option<Timestamp>,
+    /// Why it last failed. It explains the next try, and is not saved.
+    pub last_refusal: Option<Error>,
     /// Set if the scheduler put it back in the queue: how long it had run.
     pub requeued_after: Option<Duration>,
     /// Set if it was given up without ever being found: until when it is still watched for.
@@ -119,13 +122,6 @@ pub(crate) enum AgentContact {
     Lost,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Release {
-    /// Requests in flight may finish until then.
-    pub drain_until: Timestamp,
-    pub cancelled_at: Option<Timestamp>,
-}
-
 impl Job {
     pub(super) fn new(
         id: JobId,
@@ -162,6 +158,7 @@ impl Job {
             limited_at: None,
             is_limit_refused: false,
             unsent_since: None,
+            last_refusal: None,
             requeued_after: None,
             watched_until: None,
             unseen: Duration::ZERO,

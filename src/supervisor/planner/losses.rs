@@ -147,7 +147,7 @@ impl Planner {
         let chain_id = job.chain;
         let was_ready = job.ready_at.is_some();
         let pool = job.pool;
-        let outcome = Outcome::of(job, cause.clone());
+        let outcome = Outcome::of(job, cause.clone(), &self.policy);
         let renews = self.policy.renews;
         let chain = self.chain_mut(chain_id);
         if !was_ready && cause != Cause::Preempted {

@@ -24,6 +24,11 @@ pub(crate) enum Input {
         report: AgentReport,
     },
     LinkLost(JobId),
+    /// The site refuses every way of connecting to the job.
+    Unreachable {
+        job: JobId,
+        error: Error,
+    },
     /// The answer to [`Action::Limit`], if it has failed.
     LimitRefused(JobId),
     /// When the scheduler expects that a new job would start.

@@ -43,6 +43,8 @@ use self::race::Race;
 use crate::error::Error;
 use crate::gateway::queue::Traffic;
 use crate::os::clock::Reading;
+pub(crate) use crate::registry::saved::Policy;
+use crate::registry::saved::Stop;
 use crate::scheduler::Cause;
 use crate::types::status::{EndReason, State};
 use crate::types::{ChainId, JobId, ModelId};
@@ -54,25 +56,16 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(90);
 const FORCED_TIMEOUT: Duration = Duration::from_secs(10);
 const CANCEL_AGAIN: Duration = Duration::from_secs(5);
 
-/// What the user asked for, and the target's terms.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Policy {
-    pub walltime: Option<Duration>,
-    /// Whether a job that runs out or is lost gets a successor.
-    pub renews: bool,
-    /// The endpoint's life, from when it is first ready.
-    pub keep_for: Option<Duration>,
-    pub idle: Option<Duration>,
-    pub queue_timeout: Option<Duration>,
-    /// In GPU-seconds.
-    pub budget: Option<u64>,
-    pub time_step: Duration,
-    pub poll_floor: Duration,
-    /// Whether a job that waits is seldom asked about, since its start is noticed in another way.
-    pub spares_queries: bool,
-}
-
 impl Policy {
+    /// What messages call a job, once its id is known.
+    pub fn title_of(&self, job: &Job) -> Option<String> {
+        let noun = if self.unscheduled_pools.contains(&job.pool) {
+            "process"
+        } else {
+            "job"
+        };
+        Some(format!("{noun} {}", job.shown_id()?))
+    }
     /// For an endpoint that has the pools of both.
     pub fn for_both(self, other: Self) -> Self {
         let least = |a: Option<Duration>, b| a.into_iter().chain(b).min();
@@ -85,12 +78,6 @@ impl Policy {
             ..self
         }
     }
-}
-
-#[derive(Clone, Debug)]
-struct Stop {
-    outcome: Outcome,
-    give_up_at: Timestamp,
 }
 
 #[derive(Clone, Debug, Default)]

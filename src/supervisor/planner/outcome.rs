@@ -2,16 +2,10 @@
 
 use super::job::Job;
 use crate::error::Error;
+pub(crate) use crate::registry::saved::Outcome;
+use crate::registry::saved::Policy;
 use crate::scheduler::Cause;
 use crate::types::status::EndReason;
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Outcome {
-    pub reason: EndReason,
-    pub detail: String,
-    /// Set unless the end was orderly.
-    pub error: Option<Error>,
-}
 
 impl Outcome {
     pub fn orderly(reason: EndReason, detail: impl Into<String>) -> Self {
@@ -31,10 +25,8 @@ impl Outcome {
     }
 
     /// What it means that a job has ended for this cause, if nothing takes its place.
-    pub fn of(job: &Job, cause: Cause) -> Self {
-        let job_name = job
-            .shown_id()
-            .map_or("the job".into(), |id| format!("job {id}"));
+    pub fn of(job: &Job, cause: Cause, policy: &Policy) -> Self {
+        let job_name = policy.title_of(job).unwrap_or("the job".into());
         let bad = |reason, what: &str, hint| {
             Self::bad(
                 reason,

@@ -3,36 +3,13 @@
 use jiff::Timestamp;
 
 use super::race::Race;
-use super::{
-    AgentContact, Chain, ChainSpec, Clock, Job, Outcome, Phase, Planner, Policy, Release, Stop,
-};
+use super::{AgentContact, Chain, ChainSpec, Job, Phase, Planner};
 use crate::registry::saved;
 
 impl From<&Planner> for saved::Planner {
     fn from(planner: &Planner) -> Self {
-        let Policy {
-            walltime,
-            renews,
-            keep_for,
-            idle,
-            queue_timeout,
-            budget,
-            time_step,
-            poll_floor,
-            spares_queries,
-        } = planner.policy;
         Self {
-            policy: saved::Policy {
-                walltime,
-                renews,
-                keep_for,
-                idle,
-                queue_timeout,
-                budget,
-                time_step,
-                poll_floor,
-                spares_queries,
-            },
+            policy: planner.policy.clone(),
             chains: planner
                 .chains
                 .iter()
@@ -45,46 +22,18 @@ impl From<&Planner> for saved::Planner {
             is_asleep: planner.is_asleep,
             active_at: planner.active_at,
             amended_at: planner.amended_at,
-            stop: planner.stop.as_ref().map(|stop| saved::Stop {
-                outcome: (&stop.outcome).into(),
-                give_up_at: stop.give_up_at,
-            }),
+            stop: planner.stop.clone(),
             forecast: planner.forecast,
             forecast_at: planner.forecast_at,
-            clock: saved::Clock {
-                latest: planner.clock.latest,
-                reading: planner.clock.reading,
-                setback: planner.clock.setback,
-            },
+            clock: planner.clock.clone(),
         }
     }
 }
 
 impl From<saved::Planner> for Planner {
     fn from(saved: saved::Planner) -> Self {
-        let saved::Policy {
-            walltime,
-            renews,
-            keep_for,
-            idle,
-            queue_timeout,
-            budget,
-            time_step,
-            poll_floor,
-            spares_queries,
-        } = saved.policy;
         Self {
-            policy: Policy {
-                walltime,
-                renews,
-                keep_for,
-                idle,
-                queue_timeout,
-                budget,
-                time_step,
-                poll_floor,
-                spares_queries,
-            },
+            policy: saved.policy,
             chains: saved
                 .chains
                 .into_iter()
@@ -104,17 +53,10 @@ impl From<saved::Planner> for Planner {
             is_asleep: saved.is_asleep,
             active_at: saved.active_at,
             amended_at: saved.amended_at,
-            stop: saved.stop.map(|stop| Stop {
-                outcome: stop.outcome.into(),
-                give_up_at: stop.give_up_at,
-            }),
+            stop: saved.stop,
             forecast: saved.forecast,
             forecast_at: saved.forecast_at,
-            clock: Clock {
-                latest: saved.clock.latest,
-                reading: saved.clock.reading,
-                setback: saved.clock.setback,
-            },
+            clock: saved.clock,
             ..Self::default()
         }
     }
@@ -122,28 +64,19 @@ impl From<saved::Planner> for Planner {
 
 impl From<&Chain> for saved::Chain {
     fn from(chain: &Chain) -> Self {
-        let ChainSpec {
-            pool,
-            resources,
-            gpus,
-            models,
-            is_on_demand,
-            is_elastic,
-            generation,
-            resized_at,
-        } = chain.spec.clone();
+        let spec = chain.spec.clone();
         Self {
-            pool,
-            resources,
-            gpus,
-            models,
-            is_on_demand,
-            is_elastic,
-            generation,
-            resized_at,
+            pool: spec.pool,
+            resources: spec.resources,
+            gpus: spec.gpus,
+            models: spec.models,
+            is_on_demand: spec.is_on_demand,
+            is_elastic: spec.is_elastic,
+            generation: spec.generation,
+            resized_at: spec.resized_at,
             is_resting: chain.is_resting,
             is_retired: chain.is_retired,
-            closed: chain.closed.as_ref().map(saved::Outcome::from),
+            closed: chain.closed.clone(),
             failures: chain.failures,
             setbacks: chain.setbacks,
             not_before: chain.not_before,
@@ -153,31 +86,20 @@ impl From<&Chain> for saved::Chain {
 
 impl From<saved::Chain> for Chain {
     fn from(saved: saved::Chain) -> Self {
-        let saved::Chain {
-            pool,
-            resources,
-            gpus,
-            models,
-            is_on_demand,
-            is_elastic,
-            generation,
-            resized_at,
-            ..
-        } = saved;
         Self {
             spec: ChainSpec {
-                pool,
-                resources,
-                gpus,
-                models,
-                is_on_demand,
-                is_elastic,
-                generation,
-                resized_at,
+                pool: saved.pool,
+                resources: saved.resources,
+                gpus: saved.gpus,
+                models: saved.models,
+                is_on_demand: saved.is_on_demand,
+                is_elastic: saved.is_elastic,
+                generation: saved.generation,
+                resized_at: saved.resized_at,
             },
             is_resting: saved.is_resting,
             is_retired: saved.is_retired,
-            closed: saved.closed.map(Outcome::from),
+            closed: saved.closed,
             failures: saved.failures,
             setbacks: saved.setbacks,
             not_before: saved.not_before,
@@ -201,15 +123,7 @@ impl From<&Job> for saved::Job {
             gpus: job.gpus,
             earlier_gpu_seconds: job.earlier_gpu_seconds,
             phase: job.phase.clone().into(),
-            release: job.release.map(
-                |Release {
-                     drain_until,
-                     cancelled_at,
-                 }| saved::Release {
-                    drain_until,
-                    cancelled_at,
-                },
-            ),
+            release: job.release,
             ending: job.ending.clone(),
             nodes: job.nodes.clone(),
             submitted_at: job.submitted_at,
@@ -242,15 +156,7 @@ impl From<saved::Job> for Job {
             gpus: saved.gpus,
             earlier_gpu_seconds: saved.earlier_gpu_seconds,
             phase: saved.phase.into(),
-            release: saved.release.map(
-                |saved::Release {
-                     drain_until,
-                     cancelled_at,
-                 }| Release {
-                    drain_until,
-                    cancelled_at,
-                },
-            ),
+            release: saved.release,
             ending: saved.ending,
             nodes: saved.nodes,
             submitted_at: saved.submitted_at,
@@ -262,6 +168,7 @@ impl From<saved::Job> for Job {
             limited_at: None,
             is_limit_refused: false,
             unsent_since: saved.unsent_since,
+            last_refusal: None,
             requeued_after: saved.requeued_after,
             watched_until: saved.watched_until,
             unseen: saved.unseen,
@@ -331,32 +238,6 @@ impl From<saved::Phase> for Phase {
             },
             saved::Phase::Ending => Self::Ending,
             saved::Phase::Ended { at, cause, ran } => Self::Ended { at, cause, ran },
-        }
-    }
-}
-
-impl From<&Outcome> for saved::Outcome {
-    fn from(outcome: &Outcome) -> Self {
-        Self {
-            reason: outcome.reason,
-            detail: outcome.detail.clone(),
-            error: outcome.error.clone(),
-        }
-    }
-}
-
-impl From<saved::Outcome> for Outcome {
-    fn from(
-        saved::Outcome {
-            reason,
-            detail,
-            error,
-        }: saved::Outcome,
-    ) -> Self {
-        Self {
-            reason,
-            detail,
-            error,
         }
     }
 }

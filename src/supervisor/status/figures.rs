@@ -108,7 +108,11 @@ impl View<'_> {
             } if job.release.is_some() => (JobStage::Ended, Some("released".into())),
             Phase::Ended { cause, .. } => (
                 JobStage::Ended,
-                Some(Outcome::of(job, cause.clone()).reason.to_string()),
+                Some(
+                    Outcome::of(job, cause.clone(), self.plan.planner.policy())
+                        .reason
+                        .to_string(),
+                ),
             ),
         };
         let linked = self.linked.get(&job.id);

@@ -12,9 +12,8 @@ use crate::types::{Ending, ModelId, ReplicaState};
 /// A dial or two fail while any agent starts.
 const DEFAULT_START: Duration = Duration::from_secs(10);
 
-fn job_name(job: &Job) -> String {
-    job.shown_id()
-        .map_or("a job".into(), |id| format!("job {id}"))
+fn waiting_to_submit(error: &Error) -> String {
+    format!("waiting to submit a job ({error:#})")
 }
 
 impl View<'_> {
@@ -46,6 +45,14 @@ impl View<'_> {
         }
     }
 
+    fn job_name(&self, job: &Job) -> String {
+        self.plan
+            .planner
+            .policy()
+            .title_of(job)
+            .unwrap_or("a job".into())
+    }
+
     fn kept(&self) -> impl Iterator<Item = &Job> + Clone {
         self.plan.planner.jobs().filter(|job| job.is_kept())
     }
@@ -73,7 +80,7 @@ impl View<'_> {
             let serving = self
                 .kept()
                 .filter(|job| self.replicas.iter().any(|replica| replica.job == job.id));
-            line.extend(serving.map(|job| format!(", {}", job_name(job))));
+            line.extend(serving.map(|job| format!(", {}", self.job_name(job))));
         }
         line
     }
@@ -123,7 +130,7 @@ impl View<'_> {
         match self.kept().find(|job| job.is_suspended) {
             Some(job) => format!(
                 "the scheduler has suspended {}: requests wait until it is resumed",
-                job_name(job)
+                self.job_name(job)
             ),
             None => format!("the link to the job is down{fault}"),
         }
@@ -144,12 +151,14 @@ impl View<'_> {
                 let expected = expected
                     .map(|start| format!(", expected {}", clock(start)))
                     .unwrap_or_default();
-                Some(format!("{}{place}, {reason}{expected}", job_name(job)))
+                Some(format!("{}{place}, {reason}{expected}", self.job_name(job)))
             }
             Phase::Unconfirmed { error, .. } => Some(format!(
                 "looking for a job that may have been submitted ({error:#})"
             )),
-            Phase::Unsent { error, .. } => Some(format!("waiting to submit a job ({error:#})")),
+            Phase::Unsent { error, .. } => Some(waiting_to_submit(error)),
+            // Each further try would otherwise add two lines to the history.
+            Phase::Submitting => job.last_refusal.as_ref().map(waiting_to_submit),
             _ => None,
         }
     }
@@ -164,7 +173,7 @@ impl View<'_> {
             let is_overdue = job.held(self.plan.planner.clock().now()) > DEFAULT_START;
             return format!(
                 "{} has started on {node}{}",
-                job_name(job),
+                self.job_name(job),
                 if is_overdue { fault } else { "" }
             );
         };
@@ -194,6 +203,6 @@ impl View<'_> {
                 self.desired.name_of(model)
             );
         }
-        format!("{} runs on {node}", job_name(job))
+        format!("{} runs on {node}", self.job_name(job))
     }
 }

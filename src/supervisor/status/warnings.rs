@@ -13,38 +13,48 @@ use crate::types::units::Span;
 
 const MAX_NOTICE: Duration = Duration::from_secs(300);
 
-/// To be asked before the planner takes the input in.
-pub(in crate::supervisor) fn about_input(input: &Input, planner: &Planner) -> Vec<String> {
-    let retrying =
-        |error: &Error| format!("cannot get the next job, and will keep trying: {error:#}");
-    let mut warnings = Vec::new();
-    match input {
+/// Is asked before the planner takes the input in, as is [`about_grants`].
+pub(in crate::supervisor) fn about_next_job(input: &Input, planner: &Planner) -> Option<String> {
+    let error = match input {
         Input::Submitted {
             outcome: Submitted::Refused(error),
             ..
-        } if planner.has_served() => warnings.push(retrying(error)),
-        Input::Observed(observations) => {
-            for (id, observation) in observations {
-                let Some(job) = planner.job(*id).filter(|job| job.is_kept()) else {
-                    continue;
-                };
-                if let JobState::Stuck(error) = &observation.state
-                    && planner.outlasts_faults()
-                {
-                    warnings.push(retrying(error));
-                }
-                if let Some(grant) = observation.grant.filter(|_| job.grant.is_none()) {
-                    warnings.extend(differences(
-                        job,
-                        grant,
-                        planner.policy().time_step,
-                        planner.policy().renews,
-                    ));
-                }
-            }
+        } if planner.has_served() => error,
+        Input::Observed(observations) if planner.outlasts_faults() => {
+            let mut kept = observations
+                .iter()
+                .filter(|(id, _)| planner.job(**id).is_some_and(Job::is_kept));
+            kept.find_map(|(_, observation)| match &observation.state {
+                JobState::Stuck(error) => Some(error),
+                _ => None,
+            })?
         }
-        _ => {}
+        _ => return None,
+    };
+    Some(format!(
+        "cannot get the next job, and will keep trying: {error:#}"
+    ))
+}
+
+pub(in crate::supervisor) fn about_grants(input: &Input, planner: &Planner) -> Vec<String> {
+    let Input::Observed(observations) = input else {
+        return Vec::new();
+    };
+    let mut warnings = Vec::new();
+    for (id, observation) in observations {
+        let job = planner
+            .job(*id)
+            .filter(|job| job.is_kept() && job.grant.is_none());
+        if let (Some(job), Some(grant)) = (job, observation.grant) {
+            warnings.extend(differences(
+                job,
+                grant,
+                planner.policy().time_step,
+                planner.policy().renews,
+            ));
+        }
     }
+
     warnings
 }
 

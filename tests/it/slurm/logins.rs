@@ -119,9 +119,10 @@ fn an_agent_that_cannot_run_there_is_found_out_before_queueing() {
         .llmjob("serve m.gguf --on other --port auto")
         .fails(1, &["does not speak protocol 3", "usage: other"]);
     world.wrap("uname", "echo Linux ppc64le");
-    world
-        .llmjob("serve m.gguf --on cluster --port auto")
-        .fails(1, &["llmjob-ppc64le-unknown-linux-gnu"]);
+    world.llmjob("serve m.gguf --on cluster --port auto").fails(
+        1,
+        &["`LLMJOB_AGENTS=ppc64le-unknown-linux-gnu pip install .`"],
+    );
     assert_eq!(world.jobs_ever(), 0);
 
     // This is how a release archive carries its agents.
@@ -228,4 +229,28 @@ fn an_alias_may_lead_to_another_login_node_and_a_home_may_be_noexec() {
     world.llmjob("stop").ok();
     world.assert_ended("stopped");
     assert_eq!(world.jobs_ever(), 1);
+}
+
+#[test]
+fn a_control_master_that_no_longer_answers_is_gone_round() {
+    let world = World::slurm();
+    append(
+        world.path("cluster/ssh_config"),
+        &format!("Host cluster\nControlPath {}\n", world.path("master")),
+    );
+    let mut master = world
+        .command("ssh")
+        .args(["-M", "-N", "cluster"])
+        .spawn()
+        .unwrap();
+    wait_until("the master", || fs::exists(world.path("master")).unwrap());
+    // As after a sleep, the master runs and its connection leads nowhere.
+    world.kill("-STOP", |line| line.contains("UNIX-CONNECT:ssh-22.sock"));
+
+    http::assert_answers(&world.serve(""));
+    assert_has(
+        &world.supervisor_log(),
+        &["going round ssh's control master"],
+    );
+    master.kill().and_then(|()| master.wait()).unwrap();
 }

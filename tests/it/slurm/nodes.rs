@@ -5,8 +5,7 @@ use std::process::Command;
 
 use crate::support::*;
 
-#[test]
-fn a_firewall_before_the_compute_nodes_is_passed_through_srun() {
+fn behind_a_firewall() -> World {
     let world = World::slurm_with("SrunPortRange=7000-7100");
     // Slurm's own ports stay open. The rule lives in the login host's private network.
     let block = "ip rule add to 10.77.0.0/24 uidrange 42001-42001 ipproto tcp sport 10000-65534 dport 10000-65534 blackhole";
@@ -14,6 +13,29 @@ fn a_firewall_before_the_compute_nodes_is_passed_through_srun() {
         .cluster
         .on("login root", &format!("PATH=$PATH:/usr/sbin; {block}"))
         .ok();
+    world
+}
+
+#[test]
+fn a_job_that_neither_tcp_nor_srun_reaches_is_released_with_the_sites_words() {
+    let world = behind_a_firewall();
+    world.wrap("srun", "echo >>$notes/sruns; echo 'srun: error: steps from login nodes are not allowed' >&2; exit 1");
+    world
+        .llmjob(&format!("serve {}", world.stand_in("")))
+        .fails(
+            1,
+            &[
+                "directly or by srun",
+                "steps from login nodes are not allowed",
+            ],
+        );
+    world.assert_ended("failed");
+    assert_eq!(world.notes("sruns").len(), 4);
+}
+
+#[test]
+fn a_firewall_before_the_compute_nodes_is_passed_through_srun() {
+    let world = behind_a_firewall();
     let url = world.serve("");
     assert_eq!(
         http::whole(&http::stream(&url, json!({ "max_tokens": 500 })).collect::<Vec<_>>()),
@@ -198,4 +220,23 @@ fn real_llamacpp_is_found_where_its_makers_image_has_it() {
     assert!(!http::content(&url, json!({})).is_empty());
     world.llmjob("stop").ok();
     world.assert_ended("stopped");
+}
+
+#[test]
+#[ignore = "scripts/test --full"]
+fn real_ollama_in_an_image_that_takes_no_variables_fails_with_the_reason() {
+    let world = World::slurm();
+    let image = build_image(&world, "ollama", &["bin/ollama"]);
+    fs::remove_file(format!("{image}/.singularity.d/env/99-base.sh")).unwrap();
+    let setup = format!("PATH=$PATH:{}", testbed("apptainer/bin"));
+    world.configure(&format!(
+        "[profiles.p]\non = 'cluster'\nsetup = '{setup}'\nimage = '$WORK/ollama'\nengine = 'ollama'"
+    ));
+    world
+        .llmjob(&format!(
+            "serve {} --on p --gpus 0 --port auto",
+            testbed("models/chat.gguf")
+        ))
+        .fails(1, &["99-base.sh", "apptainer build"]);
+    world.assert_ended("failed");
 }

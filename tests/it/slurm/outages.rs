@@ -126,3 +126,23 @@ fn a_partition_that_is_drained_across_a_renewal_is_tried_until_it_is_back() {
     world.llmjob("stop").ok();
     world.assert_ended("stopped");
 }
+
+#[test]
+fn a_wrapper_that_prints_its_own_text_in_place_of_the_queue_ends_nothing() {
+    let world = World::slurm();
+    let url = world.serve("--for 1h");
+    let id = world.cluster.jobs();
+    world.wrap(
+        "squeue",
+        "[ $USER = alice ] || exec $real \"$@\"; echo 'Please do not poll the scheduler.'",
+    );
+    world.kill_supervisor();
+    assert_eq!(world.llmjob("attach --detach").ok(), url);
+    wait_until("a failed query", || {
+        world
+            .supervisor_log()
+            .contains("squeue did not print what it was asked for")
+    });
+    http::assert_answers(&url);
+    assert_eq!((world.cluster.jobs(), world.jobs_ever()), (id, 1));
+}

@@ -262,3 +262,66 @@ fn a_job_that_has_taken_the_id_of_ours_is_never_cancelled() {
         format!("{},PENDING", id.as_str().unwrap())
     );
 }
+
+#[test]
+fn a_site_that_hides_its_nodes_still_gives_a_gpu() {
+    let world = World::slurm_with("PrivateData=nodes");
+    assert_ne!(
+        world.cluster.on("login alice", "sinfo").outcome().code,
+        Some(0)
+    );
+    http::assert_answers(&world.serve("--time 2h"));
+    let job = world
+        .cluster
+        .on("login root", "squeue -h -O Partition:10,tres-per-node")
+        .ok();
+    assert!(job.starts_with("gpu ") && job.ends_with("gpu:1"), "{job}");
+    world.llmjob("stop").ok();
+    world.assert_ended("stopped");
+}
+
+#[test]
+fn memory_to_spare_is_cut_to_the_partitions_limit() {
+    let world = World::slurm_by(&[(
+        "CLUSTER_PARTITIONS",
+        "PartitionName=gpu Default=YES MaxMemPerNode=1500 DefMemPerCPU=100",
+    )]);
+    http::assert_answers(&world.serve(""));
+    assert_eq!(
+        world.cluster.on("login root", "squeue -h -o %m").ok(),
+        "1500M"
+    );
+}
+
+#[test]
+fn a_default_cluster_without_gpus_is_refused_if_another_has_them() {
+    let world = World::slurm_by(&[("CLUSTER_GRES", "")]);
+    let of_all = "printf 'CLUSTER: test\\nGRES\\n(null)\\n\\nCLUSTER: wice\\nGRES\\n(null)\\ngpu:a100:4(S:0-1)\\n'";
+    world.wrap(
+        "sinfo",
+        &format!("[ \"$1\" = --clusters=all ] || exec $real \"$@\"; {of_all}"),
+    );
+    for command in [
+        format!("serve {}", world.stand_in("")),
+        "gpus --on cluster".into(),
+    ] {
+        world
+            .llmjob(&command)
+            .fails(1, &["they are in wice", "--sbatch-arg=--clusters=wice"]);
+    }
+    assert_eq!(world.jobs_ever(), 0);
+    http::assert_answers(&world.serve("--gpus 0"));
+}
+
+#[test]
+fn a_job_folder_with_a_backslash_is_refused_before_the_queue() {
+    let world = World::slurm();
+    world.configure(&format!(
+        "[profiles.'slurm:cluster']\njob-dir = '{}'",
+        world.path("cluster/work/alice/a\\b")
+    ));
+    world
+        .llmjob(&format!("serve {}", world.stand_in("")))
+        .fails(1, &["backslash", "job-dir"]);
+    assert_eq!(world.jobs_ever(), 0);
+}

@@ -235,3 +235,50 @@ fn if_both_targets_start_one_is_released_and_a_crash_leaks_neither() {
     world.llmjob("stop m").ok();
     world.assert_released();
 }
+
+#[test]
+fn a_target_that_holds_no_job_may_be_down_for_attach_and_is_reached_when_it_is_needed() {
+    let world = two_targets();
+    let blocking = bob_submits(&world, "-p b --exclusive -t 600");
+    wait_for_start(&world, &blocking);
+    let url = world.serve("--time 10m --for 1h");
+    wait_until("the loser to go", || {
+        world.status()["jobs"][1]["state"] == "ended"
+    });
+    world.kill_supervisor();
+
+    let (up, down) = (
+        world.path("cluster/ssh-2222.sock"),
+        world.path("cluster/down.sock"),
+    );
+    std::fs::rename(&up, &down).unwrap();
+    let attached = world.llmjob("attach --detach").outcome();
+    assert_has(
+        &attached.stderr,
+        &[
+            "going on without a target that holds no job",
+            "cluster-noforward",
+        ],
+    );
+    http::assert_answers(&url);
+
+    std::fs::rename(&down, &up).unwrap();
+    world
+        .cluster
+        .on("login bob", &format!("scancel {blocking}"))
+        .ok();
+    let requeue =
+        "id=$(squeue -h -u alice -o %i); scontrol update jobid=$id requeue=1; scontrol requeue $id";
+    world
+        .cluster
+        .on(
+            "login root",
+            &format!("scontrol update PartitionName=a State=DOWN; {requeue}"),
+        )
+        .ok();
+    wait_until("the move", || of_alices(&world, "%P %T") == "b RUNNING");
+    assert_eq!(
+        http::chat(&url, json!({})).1["system_fingerprint"],
+        "gpu02/0,1"
+    );
+}

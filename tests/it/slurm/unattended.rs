@@ -396,3 +396,20 @@ fn a_retry_on_the_command_that_fetches_asks_only_the_failed_rows() {
         assert_eq!(world.jobs_ever(), 2 + usize::from(has_trial_run));
     }
 }
+
+#[test]
+fn a_second_attach_gives_the_port_that_there_is() {
+    let world = World::slurm();
+    let url = world.serve("--unattended --time 10m");
+    assert_eq!(
+        world
+            .llmjob("attach m --on cluster --port auto --detach")
+            .ok(),
+        url
+    );
+    world
+        .llmjob("attach --on cluster --port auto")
+        .fails(1, &["already has a port", &url]);
+    world.llmjob("stop").ok();
+    world.assert_ended("stopped");
+}

@@ -1,9 +1,11 @@
 //! A Slurm cluster for each test that wants one, or a namespace in the shared Kubernetes cluster.
 
 use std::process::Command;
+use std::sync::LazyLock;
 
 use super::{
-    LLMJOB, Run, Value, World, append, json, repository, testbed, wait_until, write_script,
+    LLMJOB, Run, Value, World, append, json, link_or_copy, repository, testbed, wait_until,
+    write_script,
 };
 
 pub enum Cluster {
@@ -28,6 +30,16 @@ impl World {
         Self::slurm_with("")
     }
 
+    /// With the newest Slurm that `tests/testbed/install` could unpack, whose version is printed.
+    pub fn newest_slurm() -> Self {
+        let root = testbed("slurm-newest");
+        println!(
+            "Slurm {}",
+            std::fs::read_to_string(format!("{root}/.complete")).unwrap()
+        );
+        Self::slurm_by(&[("CLUSTER_ROOT", &root)])
+    }
+
     /// `conf` is added to `slurm.conf`.
     pub fn slurm_with(conf: &str) -> Self {
         Self::slurm_by(&[("CLUSTER_CONF", conf)])
@@ -35,6 +47,26 @@ impl World {
 
     /// `variables` are those of `tests/testbed/slurm-cluster`.
     pub fn slurm_by(variables: &[(&str, &str)]) -> Self {
+        static COPY: LazyLock<String> = LazyLock::new(|| {
+            format!(
+                "llmjob-{}",
+                &Command::new("sha256sum").arg(LLMJOB).ok()[..16]
+            )
+        });
+
+        // A debug build takes seconds to upload, so alice has hers already.
+        let world = Self::slurm_at_first_contact(variables);
+        let folder = world.path("cluster/home/alice/.local/share/llmjob/bin");
+        world
+            .cluster
+            .on("login alice", &format!("umask 077; mkdir -p {folder}"))
+            .ok();
+        link_or_copy(LLMJOB.as_ref(), &format!("{folder}/{}", *COPY));
+        world
+    }
+
+    /// A cluster on which llmjob has never been.
+    pub fn slurm_at_first_contact(variables: &[(&str, &str)]) -> Self {
         let mut world = Self::local();
         let folder = world.path("cluster");
         let bin = world.path("bin");

@@ -72,13 +72,18 @@ pub fn engine_turn() -> MutexGuard<'static, ()> {
 }
 
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for<T>(what: &str, check: impl FnMut() -> Option<T>) -> T {
+    wait_within(TIMEOUT, what, check)
+}
+
+#[track_caller]
+pub fn wait_within<T>(timeout: Duration, what: &str, mut check: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
     loop {
         if let Some(found) = check() {
             return found;
         }
-        assert!(started.elapsed() < TIMEOUT, "timed out waiting for {what}");
+        assert!(started.elapsed() < timeout, "timed out waiting for {what}");
         std::thread::sleep(Duration::from_millis(100));
     }
 }
@@ -111,6 +116,12 @@ pub fn write_script(path: impl AsRef<Path>, body: &str) {
         .arg(path.as_ref())
         .arg(script)
         .ok();
+}
+
+fn link_or_copy(program: &Path, path: &str) {
+    if fs::hard_link(program, path).is_err() {
+        Command::new("cp").arg(program).arg(path).ok();
+    }
 }
 
 pub fn append(path: String, text: &str) {
@@ -261,10 +272,7 @@ impl World {
 
     /// Puts a program where every user and host of this world finds it.
     pub fn install(&self, program: &Path, name: &str) {
-        let path = self.path(&format!("bin/{name}"));
-        if fs::hard_link(program, &path).is_err() {
-            Command::new("cp").arg(program).arg(path).ok();
-        }
+        link_or_copy(program, &self.path(&format!("bin/{name}")));
     }
 
     /// Puts a real engine on PATH: `llamacpp` or `ollama`.

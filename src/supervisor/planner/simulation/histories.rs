@@ -23,6 +23,7 @@ fn random_world(seed: u64) -> World {
         time_step: Duration::from_secs(60),
         poll_floor: Duration::ZERO,
         spares_queries: seed.is_multiple_of(2),
+        ..Policy::default()
     };
     let mut world = World::new(
         policy,
