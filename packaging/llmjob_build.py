@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import maturin
+import maturin  # type: ignore[import-untyped]
 from maturin import build_editable, build_sdist, get_requires_for_build_editable, get_requires_for_build_sdist
 
 __all__ = [

@@ -230,6 +230,7 @@ mod tests {
         assert_eq!(
             Process {
                 host: "another".into(),
+                machine: None,
                 ..process.clone()
             }
             .liveness(),

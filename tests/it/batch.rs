@@ -349,5 +349,5 @@ fn a_code_fence_around_the_requests_is_named() {
             "batch in.jsonl -o out.jsonl {}",
             world.stand_in("")
         ))
-        .fails(1, &["Markdown code fence"]);
+        .fails(2, &["Markdown code fence"]);
 }

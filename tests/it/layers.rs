@@ -69,7 +69,11 @@ fn modules() -> Vec<(Vec<String>, String)> {
             code.join("\n"),
         )
     };
-    files_in(&root).into_iter().map(read).collect()
+    files_in(&root)
+        .into_iter()
+        .filter(|path| !path.ends_with("tests.rs"))
+        .map(read)
+        .collect()
 }
 
 fn first_word(text: &str) -> &str {

@@ -210,7 +210,9 @@ fn jobs_are_found_and_stopped_when_the_local_state_is_gone(world: &World) {
         (&listed[0]["name"], &listed[0]["jobs"][0]["id"]),
         (&json!("m"), &id)
     );
-    world.llmjob(&format!("stop other {on}")).ok();
+    world
+        .llmjob(&format!("stop other {on}"))
+        .fails(1, &["nothing called other", "llmjob ls"]);
     assert_eq!(world.llmjob(&format!("ls --json {on}")).json(), listed);
     world.llmjob(&format!("stop m {on}")).ok();
     assert_eq!(

@@ -1,4 +1,4 @@
-//! Every cell of `docs/fields.md`, which the engines' tables generate, against the real engine.
+//! Every cell of `docs/requests.md`, which the engines' tables generate, against the real engine.
 
 use std::collections::HashMap;
 use std::fs;
@@ -298,11 +298,12 @@ fn gist(answer: &Value) -> Value {
 
 /// The route, the field and the first word of its cell, for each row of the page.
 fn cells(column: usize) -> Vec<(String, String, String)> {
-    let page = fs::read_to_string(repository("docs/fields.md")).unwrap();
+    let page = fs::read_to_string(repository("docs/requests.md")).unwrap();
     let mut route = "";
     let mut cells = Vec::new();
-    for line in page.lines() {
-        route = line.strip_prefix("## ").unwrap_or(route);
+    let (_, tables) = page.split_once("## Fields on each engine").unwrap();
+    for line in tables.lines() {
+        route = line.strip_prefix("### ").unwrap_or(route);
         if let Some((field, rest)) = line
             .strip_prefix("| `")
             .and_then(|row| row.split_once("` | "))

@@ -27,7 +27,7 @@ fn real(engine: &str, on: &str) -> String {
 /// Everything that bob can try from a host: each listening port and socket, and each place where a key might show.
 const PRYING: &str = r#"
     for port in $(ss -ltnH | awk '{ sub(/.*:/, "", $4); print $4 }' | grep -vxE '22|222[23]|681[78]'); do
-        for path in / /health /v1/models /api/tags; do
+        for path in /dashboard.json /health /v1/models /api/tags; do
             curl -s -m 3 -o /dev/null -w 'port %{http_code}\n' --noproxy '*' "http://127.0.0.1:$port$path"
             curl -sk -m 3 -o /dev/null -w 'port %{http_code}\n' --noproxy '*' "https://127.0.0.1:$port$path"
         done
@@ -105,6 +105,17 @@ fn the_sdk_works_from_everywhere_and_bob_gets_nothing(engine: &str) {
         );
         assert!(!found.contains(&key) && !found.contains("PRIVATE KEY"));
     }
+    // Anyone gets the dashboard's page, which is the same for every endpoint.
+    let page = world
+        .cluster
+        .on("login bob", "curl -sf localhost:11434/")
+        .ok();
+    assert!(
+        page.contains("<html")
+            && !page.contains("chat.gguf")
+            && !page.contains(&key)
+            && !page.contains(&node)
+    );
     let invited = format!("curl -sf -H 'Authorization: Bearer {key}' localhost:11434/health");
     assert_has(&world.cluster.on("login bob", &invited).ok(), &["ready"]);
     world.on_login("llmjob stop").ok();

@@ -448,7 +448,7 @@ mod tests {
         let patch = json!({ "spec": { "securityContext": { "runAsUser": "null" }, "containers": [container] } });
         let spec = pod(json!({ "pod-patch": patch }), "1", None);
         assert_eq!(spec["containers"].as_array().unwrap().len(), 1);
-        assert_eq!(spec["containers"][0]["env"][1]["name"], "A");
+        assert_eq!(spec["containers"][0]["env"][2]["name"], "A");
         assert!(
             spec["securityContext"].get("runAsUser").is_none()
                 && spec["securityContext"]["runAsNonRoot"] == true

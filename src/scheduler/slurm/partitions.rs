@@ -248,11 +248,13 @@ impl Partition {
         names.is_empty() || names.iter().any(is_admitted)
     }
 
-    /// Whether its jobs go before another's, on nodes that both have.
+    /// Whether its jobs go before another's, on nodes that both have, or may have.
     pub fn outranks(&self, other: &Self) -> bool {
         let tier = |partition: &Self| partition.detail("PriorityTier")?.parse::<u32>().ok();
         let own: BTreeSet<_> = self.nodes.iter().map(|node| &node.name).collect();
-        tier(self) > tier(other) && other.nodes.iter().any(|node| own.contains(&node.name))
+        let are_nodes_hidden = own.is_empty() && other.nodes.is_empty();
+        tier(self) > tier(other)
+            && (are_nodes_hidden || other.nodes.iter().any(|node| own.contains(&node.name)))
     }
 
     /// For each type of GPU: how many are free, and how many there are.
