@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::desired::{DesiredState, Supervision};
 use super::model::Model;
-use super::settings::{ModelOptions, Settings};
+use super::settings::ModelOptions;
 use crate::engine::fit::MAX_NODES;
 use crate::error::{Error, Result};
 use crate::store::Shape;
@@ -128,20 +128,6 @@ fn check_model(options: &ModelOptions, sites: &[&TargetOptions]) -> Result<()> {
         );
     }
     Ok(())
-}
-
-pub(super) fn check_adapters(models: &[Model], settings: &Settings) -> Result<()> {
-    let shared = &settings.shared.engine;
-    if let (Some(adapter), [first, _, ..]) = (shared.lora.first(), models) {
-        let error = Error::usage("--lora does not say which of the models it is for");
-        return Err(error.with_hint(format!(
-            "write --model-option {}.lora={adapter}",
-            first.name
-        )));
-    }
-    models
-        .iter()
-        .try_for_each(|model| settings.of_model(&model.name).engine.check())
 }
 
 fn check_nodes(options: &ModelOptions, sites: &[&TargetOptions]) -> Result<()> {

@@ -7,10 +7,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::catalogue::Catalogue;
-use super::checks::check_adapters;
 use super::command_line::{CommandLine, without_secrets};
 use super::layer::{self, Layer};
-use super::model::Model;
+use super::model::{Model, check_adapters};
 use super::pool::PoolSpec;
 use super::settings::{ModelOptions, Settings};
 use crate::batch;

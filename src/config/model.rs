@@ -142,6 +142,20 @@ impl Model {
     }
 }
 
+pub(super) fn check_adapters(models: &[Model], settings: &Settings) -> Result<()> {
+    let shared = &settings.shared.engine;
+    if let (Some(adapter), [first, _, ..]) = (shared.lora.first(), models) {
+        let error = Error::usage("--lora does not say which of the models it is for");
+        return Err(error.with_hint(format!(
+            "write --model-option {}.lora={adapter}",
+            first.name
+        )));
+    }
+    models
+        .iter()
+        .try_for_each(|model| settings.of_model(&model.name).engine.check())
+}
+
 fn split_alias(text: &str) -> Result<(Option<&str>, &str)> {
     // A path or a URL may hold `=` too, but never before its first `/`.
     let split = text

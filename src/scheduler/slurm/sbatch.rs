@@ -85,13 +85,14 @@ impl Sbatch {
         )
     }
 
-    /// For a job that Slurm may start with less time than it asks for. Before 23.02, only `squeue` tells how much.
+    /// For a job that Slurm may start with less time than it asks for. Only `squeue` tells how much: where there is
+    /// `SLURM_JOB_END_TIME`, it is set before the backfill scheduler extends the job from its least time.
     fn learning_the_end(&self, submission: &Submission) -> Option<String> {
         let is_sent = read_form(&submission.form).is_none_or(|form| form.sends(FormPart::TimeMin));
         let has_own = self.options.given(None, "--time-min").is_some();
         ((submission.time_min.is_some() && is_sent) || has_own).then(|| {
             let ask = "SLURM_TIME_FORMAT=%s squeue --noheader --states=all --jobs=\"$SLURM_JOB_ID\" --format=%e";
-            format!("export {ENDS_VARIABLE}=\"${{{ENDS_VARIABLE}:-${{SLURM_JOB_END_TIME:-$({ask})}}}}\"\n")
+            format!("export {ENDS_VARIABLE}=\"${{{ENDS_VARIABLE}:-$({ask} || echo \"$SLURM_JOB_END_TIME\")}}\"\n")
         })
     }
 
