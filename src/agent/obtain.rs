@@ -39,6 +39,26 @@ impl Agent {
         }
     }
 
+    /// The name under which the model can be had at this commit.
+    pub(super) async fn at_commit(
+        &self,
+        reference: &Reference,
+        commit: Option<&String>,
+    ) -> Result<Reference> {
+        let (Reference::Hub { repo, quant, .. }, Some(commit)) = (reference, commit) else {
+            return Ok(reference.clone());
+        };
+        let stored = self.locate(reference).await?;
+        if stored.is_some_and(|model| model.provenance.revision.as_ref() == Some(commit)) {
+            return Ok(reference.clone());
+        }
+        Ok(Reference::Hub {
+            repo: repo.clone(),
+            revision: Some(commit.clone()),
+            quant: quant.clone(),
+        })
+    }
+
     async fn locate(&self, reference: &Reference) -> Result<Option<Stored>> {
         let store = self.store.clone();
         let reference = reference.clone();

@@ -20,6 +20,10 @@ pub(super) struct RankHealth {
     printed_at: Instant,
     shortage: Option<(Shortage, Instant)>,
     first_error: Option<Complaint>,
+    /// The last line that gave the reason for a failure.
+    cause: Option<(String, Instant)>,
+    /// How far it has got with loading.
+    pub stage: Option<&'static str>,
     exit: Option<(Error, Instant)>,
     /// For a rank on another node: the CPU time that it has used.
     pub cpu_ticks: u64,
@@ -47,6 +51,8 @@ impl RankHealth {
             printed_at: Instant::now(),
             shortage: None,
             first_error: None,
+            cause: None,
+            stage: None,
             exit: None,
             cpu_ticks: 0,
         }
@@ -63,6 +69,10 @@ impl RankHealth {
         self.tail.push_back(line.into());
         if self.tail.len() > TAIL_LINES {
             self.tail.pop_front();
+        }
+        self.stage = engine.stage(line).or(self.stage);
+        if engine.is_cause(line) {
+            self.cause = Some((line.into(), now));
         }
         if let Some(shortage) = engine.shortage(line) {
             self.shortage = Some((shortage, now));
@@ -83,6 +93,17 @@ impl RankHealth {
     /// It has loaded, so nothing that it printed on the way was fatal.
     pub fn note_ready(&mut self) {
         self.first_error = None;
+        self.cause = None;
+    }
+
+    /// Puts the reason for a failure before some last lines, if a long traceback has pushed it out of them.
+    pub fn with_cause(&self, output: String) -> String {
+        match &self.cause {
+            Some((line, at)) if at.elapsed() < COMPLAINT_LASTS && !output.contains(line) => {
+                format!("{line}\n...\n{output}")
+            }
+            _ => output,
+        }
     }
 
     pub fn exit(&self) -> Option<&Error> {
@@ -129,7 +150,7 @@ pub(super) fn trace(ranks: &[RankHealth], error: Error) -> Diagnosis {
                 "rank {} on {} failed first",
                 first.rank, first.node
             )),
-            output: complaint.unwrap_or(first.last_lines()),
+            output: complaint.unwrap_or_else(|| first.with_cause(first.last_lines())),
         };
     }
     match suspects.iter().min_by_key(|one| one.printed_at) {

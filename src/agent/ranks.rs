@@ -165,7 +165,7 @@ impl Ranks {
         let observer = self.observer.clone();
         if observer.ranks.borrow().len() == 1 {
             self.stop().await;
-            let output = observer.log.tail(TAIL_LINES);
+            let output = observer.ranks.borrow()[0].with_cause(observer.log.tail(TAIL_LINES));
             return Diagnosis { error, output };
         }
         // To stop them makes more errors, so the verdict comes first.
@@ -195,6 +195,11 @@ impl Observer {
             [_] => self.log.add(line),
             several => self.log.add(&format!("{} {line}", several[rank].label())),
         }
+    }
+
+    /// How far the first rank has got with loading.
+    pub fn stage(&self) -> Option<&'static str> {
+        self.ranks.borrow().first()?.stage
     }
 
     pub fn note_ready(&self) {

@@ -35,6 +35,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// A run this long was a success, even if nobody used it.
 const STEADY: Duration = Duration::from_secs(600);
 const LOAD_TIMEOUT: Duration = Duration::from_secs(3600);
+/// A stage of loading is announced once it has lasted this long, so that a quick start prints none.
+const STAGE_DELAY: Duration = Duration::from_secs(3);
 pub(super) struct LocalReplica {
     pub spec: ReplicaSpec,
     /// The GPUs as they were before it started.
@@ -69,6 +71,13 @@ fn diagnose(
     if !setup.is_sized() {
         return HealthFailure::Passing(error);
     }
+    if !was_ready && verdict.output.contains("trust_remote_code=True") {
+        let error = error.because(&verdict.output);
+        return HealthFailure::Lasting(error.with_hint(
+            "if you trust the code that comes with the model, add --trust-remote-code",
+        ));
+    }
+
     let failure = format!("{error:#}");
     let Some(shortage) = complaint.or_else(|| setup.engine.shortage(&failure)) else {
         if failure.ends_with(KILLED) && !was_ready {
@@ -326,6 +335,26 @@ impl LocalReplica {
         })
     }
 
+    async fn announce_stages(&self, agent: &Agent, engine: &str, ranks: &Observer) -> Infallible {
+        let mut announced = None;
+        loop {
+            let before = ranks.stage();
+            sleep(STAGE_DELAY).await;
+            if let Some(stage) = ranks
+                .stage()
+                .filter(|stage| before == Some(stage) && announced != before)
+            {
+                announced = before;
+                self.announce(
+                    agent,
+                    ReplicaState::Loading {
+                        detail: format!("starting {engine}: {stage}"),
+                    },
+                );
+            }
+        }
+    }
+
     async fn load_and_watch(
         &self,
         agent: &Agent,
@@ -337,7 +366,7 @@ impl LocalReplica {
         let client = &ready.client;
         let loaded = tokio::select! {
             loaded = engine.load(client) => loaded,
-            () = sleep(LOAD_TIMEOUT) => Err(Error::new("the model does not finish loading")),
+            _ = timeout(LOAD_TIMEOUT, self.announce_stages(agent, &serving.engine, ranks)) => Err(Error::new("the model does not finish loading")),
             error = health::watch_rendezvous(&self.spec, ranks), if self.spec.nodes > 1 => Err(error),
         };
         let proof = match loaded {

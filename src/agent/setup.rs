@@ -7,10 +7,13 @@ use super::Agent;
 use super::container::Container;
 use crate::engine::fit::{self, Fit, Shortage, Sizing};
 use crate::engine::process::Wiring;
-use crate::engine::{self, Adapter, Engine, EngineServer, Invocation, Launch, Load, Rank, Version};
+use crate::engine::{
+    self, Adapter, Engine, EngineServer, Invocation, Launch, Load, Preprocessor, Rank, Version,
+    Waivers,
+};
 use crate::error::{Error, Result};
 use crate::gpu::{Device, Inventory};
-use crate::os::files;
+use crate::os::{self, files};
 use crate::store::upkeep::ModelLease;
 use crate::store::{FileKind, Reporter, Shape, Stored};
 use crate::text::counted;
@@ -91,8 +94,14 @@ async fn with_model(
     reference: &Reference,
     report: Reporter<'_>,
 ) -> Result<(Setup, Vec<ModelLease>)> {
+    let reference = &agent.at_commit(reference, spec.revision.as_ref()).await?;
     let mut model = agent.obtain(reference, report).await?;
-    engine::check_servable(reference, &model.outline, &spec.args)?;
+    let waivers = Waivers {
+        arguments: &spec.args,
+        ignored_settings: &spec.ignored_settings,
+        trusts_code: spec.trusts_code,
+    };
+    engine::check_servable(reference, &model.outline, waivers)?;
     let stamp = matches!(reference, Reference::Path(_)).then(|| model.stamp());
     let sampling = model.sampling()?;
     let revision = model.provenance.revision.clone();
@@ -100,7 +109,7 @@ async fn with_model(
     let mut adapters = Vec::new();
     for adapter in &spec.adapters {
         let files = agent.obtain(&adapter.reference, report).await?;
-        engine::check_adapter(&adapter.reference, &files.outline, &model.outline)?;
+        engine::check_adapter(&adapter.reference, &files.outline, &model.outline, waivers)?;
         model.outline.add_adapter(&files.outline);
         leases.extend(agent.lease(&adapter.reference, &files));
         adapters.push(Adapter {
@@ -117,6 +126,11 @@ async fn with_model(
         leases.extend(agent.lease(&name, &converted));
         model = converted;
     }
+
+    let to_read = model.clone();
+    let preprocessor = os::blocking(move || Preprocessor::of(&to_read))
+        .await?
+        .into();
 
     let shape = model.outline.shape.clone();
     if spec.nodes > 1 {
@@ -155,6 +169,7 @@ async fn with_model(
             embeds: shape.embeds || spec.embeddings,
             model,
             adapters,
+            preprocessor,
             sampling,
             context: fit.context,
             parallel: fit.parallel,
@@ -339,6 +354,7 @@ fn launch(agent: &Agent, spec: &ReplicaSpec, place: &ReplicaPlace, program: Stri
         share: in_use_by_others.fold(spec.share, f64::min),
         cache: agent.cache(),
         allow_cpu: spec.allow_cpu,
+        trusts_code: spec.trusts_code,
         version: None,
         threads: spec.threads.unwrap_or(own_cores).min(own_cores),
         is_in_container: spec.image.is_some(),

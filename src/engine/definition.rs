@@ -40,16 +40,6 @@ pub(crate) trait EngineDefinition: Sync {
         None
     }
 
-    /// An obstacle that only the program itself can tell of. No model is loaded for it.
-    async fn rehearse(
-        &self,
-        _program: &Path,
-        _version: Option<Version>,
-        _model: &Outline,
-    ) -> Option<String> {
-        None
-    }
-
     /// The memory to serve `parallel` requests of `context` tokens each.
     fn needs(
         &self,
@@ -104,6 +94,18 @@ pub(crate) trait EngineDefinition: Sync {
     /// Whose fault an error is that one of its ranks prints. `None` for any other line.
     fn blame(&self, _line: &str) -> Option<Blame> {
         None
+    }
+
+    /// The stage of loading that begins with a line of its output.
+    fn stage(&self, _line: &str) -> Option<&'static str> {
+        None
+    }
+
+    /// Whether a line of its output gives the reason for a failure, as opposed to a consequence.
+    fn is_cause(&self, line: &str) -> bool {
+        ["Error: ", "error: ", "error loading", "GGML_ASSERT"]
+            .iter()
+            .any(|words| line.contains(words))
     }
 
     /// What a line of its output shows that it has too much of for its memory.

@@ -19,6 +19,8 @@ pub(crate) mod process;
 mod proof;
 mod server;
 mod suitability;
+mod text;
+mod unsupported;
 mod version;
 mod vllm;
 
@@ -34,7 +36,8 @@ pub(crate) use self::options::EngineOptions;
 pub(crate) use self::server::{
     Adapter, DevicePlacement, EngineServer, Invocation, Launch, ListensOn, Load, Rank,
 };
-pub(crate) use self::suitability::{check_adapter, check_servable};
+pub(crate) use self::suitability::{Waivers, check_adapter, check_servable};
+pub(crate) use self::text::Preprocessor;
 pub(crate) use self::version::Version;
 use crate::types::options::items_from_text;
 use crate::types::units::serde_as_text;

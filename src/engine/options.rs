@@ -30,6 +30,10 @@ option_group! {
         lora: Vec<String> = Key::flag("lora", "[ALIAS=]REF"),
         /// Let a model that writes text answer /v1/embeddings too, on llama.cpp or Ollama
         embeddings: bool = Key::switch("embeddings"),
+        /// Let vLLM run the Python code that comes with the model, at the revision that it has now
+        trust_remote_code: bool = Key::switch("trust-remote-code"),
+        /// Serve the model without this setting in its own files, which no engine applies
+        ignore_setting: Vec<String> = Key::flag("ignore-setting", "KEY"),
         /// Tokens of context for each request, such as 8192 or 8k [default: chosen to fill the GPU]
         context: Option<Tokens> = Key::flag("context", "N"),
         /// Requests that one engine serves at once [default: chosen to fill the GPU]
@@ -48,10 +52,20 @@ option_group! {
 }
 
 impl EngineOptions {
-    /// The engine that the user has asked for, by its name or by giving a command.
+    /// The engine that the user has asked for: by its name, by giving a command, or by what only it can do.
     pub fn asked_engine(&self) -> Option<Engine> {
+        let by_command = self.command.as_ref().map(|_| Engine::COMMAND);
         self.engine
-            .or(self.command.as_ref().map(|_| Engine::COMMAND))
+            .or(by_command)
+            .or(self.trust_remote_code.then_some(Engine::FOR_THROUGHPUT))
+    }
+
+    /// Whether the user's own arguments may change what a chat template prints.
+    pub(super) fn changes_template(arguments: &[String]) -> bool {
+        let flags = ["--chat-template", "--reasoning", "-rea", "--no-jinja"];
+        arguments
+            .iter()
+            .any(|argument| flags.iter().any(|flag| argument.starts_with(flag)))
     }
 
     /// Whether the user's own arguments give the engine a chat template.
@@ -85,6 +99,13 @@ impl EngineOptions {
                 &limits,
             );
         }
+        if self.trust_remote_code && self.asked_engine() != Some(Engine::FOR_THROUGHPUT) {
+            return refuse(
+                "--trust-remote-code is only for vLLM",
+                "leave out --engine and --command, or this flag",
+            );
+        }
+
         let example = "for example --command 'python -m my_server --port {port}'";
         let runs_command = self.asked_engine() == Some(Engine::COMMAND);
         match &self.command {

@@ -10,11 +10,14 @@ use serde_json::{Value, json};
 use super::client::{EngineClient, EngineReply};
 use super::{CacheOwner, EngineServer};
 use crate::error::{Context, Error, Result};
-use crate::store::Shape;
+use crate::store::Outline;
 use crate::types::status::Task;
 
 const QUESTION: &str = "Name the days of the week.";
 const TOKENS: u32 = 8;
+/// A grey square of 64 by 64 pixels.
+const PICTURE: &str = "data:image/png;base64,\
+    iVBORw0KGgoAAAANSUhEUgAAAEAAAABACAAAAACPAi4CAAAAKUlEQVR42u3MQREAAAwCIKMb3RD77SAA6VEEAoFAIBAIBAKBQCAQfA8G320AeXC6efoAAAAASUVORK5CYII=";
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Proof {
@@ -49,6 +52,12 @@ impl<'a> Prober<'a> {
         )
         .await
     }
+
+    /// Names the model in a request that must succeed.
+    pub async fn ask(self, path: &str, mut request: Value) -> Result<Value> {
+        request["model"] = self.model.into();
+        Ok(self.post(path, &request).await?.success()?.json())
+    }
 }
 
 impl Proof {
@@ -61,8 +70,14 @@ impl Proof {
 }
 
 /// Makes the model do what it is for. `can_chat` is false for a base model.
-pub(super) async fn of(prober: Prober<'_>, shape: &Shape, can_chat: bool) -> Result<Proof> {
-    if shape.ranks {
+pub(super) async fn of(prober: Prober<'_>, model: &Outline, can_chat: bool) -> Result<Proof> {
+    let shape = &model.shape;
+    if can_chat && !shape.embeds && model.sees() {
+        sees(prober).await?;
+    }
+    if shape.transcribes {
+        transcribes(prober).await
+    } else if shape.ranks {
         ranks(prober).await
     } else if shape.embeds {
         embeds(prober).await
@@ -73,8 +88,83 @@ pub(super) async fn of(prober: Prober<'_>, shape: &Shape, can_chat: bool) -> Res
     }
 }
 
+/// The part that reads pictures may fail where the rest works. A refusal shows no fault: the user may have turned that
+/// part off, or given it too little context for a picture.
+async fn sees(prober: Prober<'_>) -> Result<()> {
+    let content = json!([{ "type": "image_url", "image_url": { "url": PICTURE } }, { "type": "text", "text": "What is this?" }]);
+    let request = json!({ "model": prober.model, "messages": [{ "role": "user", "content": content }], "max_tokens": 1 });
+    let reply = prober.post("/v1/chat/completions", &request).await?;
+    if reply.status.is_client_error() || reply.text().contains("not supported") {
+        return Ok(());
+    }
+    reply
+        .success()
+        .context("the model cannot read a picture")
+        .map(drop)
+}
+
+/// A WAV file with a second of silence: one channel, 16,000 samples of 16 bits.
+fn recording() -> Vec<u8> {
+    const RATE: u32 = 16_000;
+    const BYTES: u32 = RATE * 2;
+    let number = u32::to_le_bytes;
+    let format = [
+        number(16),
+        [1, 0, 1, 0],
+        number(RATE),
+        number(BYTES),
+        [2, 0, 16, 0],
+    ]
+    .concat();
+    [
+        b"RIFF",
+        &number(36 + BYTES)[..],
+        b"WAVEfmt ",
+        &format,
+        b"data",
+        &number(BYTES),
+        &[0; BYTES as usize],
+    ]
+    .concat()
+}
+
+pub(super) async fn transcribes(prober: Prober<'_>) -> Result<Proof> {
+    const BOUNDARY: &str = "llmjob-proof";
+    let part =
+        |name: &str| format!("--{BOUNDARY}\r\ncontent-disposition: form-data; name={name}\r\n\r\n");
+    let head = format!(
+        "{}{}\r\n{}",
+        part("\"model\""),
+        prober.model,
+        part("\"file\"; filename=\"silence.wav\"")
+    );
+    let body = [
+        head.into_bytes(),
+        recording(),
+        format!("\r\n--{BOUNDARY}--\r\n").into_bytes(),
+    ]
+    .concat();
+    let request = http::Request::post("/v1/audio/transcriptions")
+        .header(
+            http::header::CONTENT_TYPE,
+            format!("multipart/form-data; boundary={BOUNDARY}"),
+        )
+        .body(body.into())
+        .context("cannot build a request")?;
+
+    let response = prober
+        .server
+        .forward(prober.client, request, CacheOwner::default())
+        .await?;
+    let reply = EngineReply::of(response).await?.success()?.json();
+    reply["text"]
+        .as_str()
+        .context("the engine's reply holds no transcript")?;
+    Ok(Proof::of_task(Task::Transcription))
+}
+
 /// A classifier with several labels gives no single score to rank by.
-async fn ranks(prober: Prober<'_>) -> Result<Proof> {
+pub(super) async fn ranks(prober: Prober<'_>) -> Result<Proof> {
     let request = json!({ "model": prober.model, "query": QUESTION, "documents": ["Monday"] });
     let ranked = prober.post("/v1/rerank", &request).await?;
     if ranked.json()["results"][0]["relevance_score"].is_number() {

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use axum::body::Body;
@@ -12,6 +13,7 @@ use http::{Request, Response};
 use super::cache_owner::CacheOwner;
 use super::client::EngineClient;
 use super::proof::Proof;
+use super::text::Preprocessor;
 use super::version::Version;
 use crate::error::{Context, Error, Result};
 use crate::os::interface::Interface;
@@ -43,6 +45,8 @@ pub(crate) struct Launch {
     /// Its part of their memory, from 0 to 1.
     pub share: f64,
     pub allow_cpu: bool,
+    /// Whether it may run the code that comes with the model.
+    pub trusts_code: bool,
     /// As its package or its executable gives it.
     pub version: Option<Version>,
     pub threads: u32,
@@ -77,6 +81,7 @@ pub(crate) struct Rank {
 pub(crate) struct Load {
     pub model: Stored,
     pub adapters: Vec<Adapter>,
+    pub preprocessor: Arc<Preprocessor>,
     /// The model's own settings.
     pub sampling: Sampling,
     /// Whether it is to give vectors: it is made for that, or the user says so.

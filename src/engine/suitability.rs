@@ -1,10 +1,32 @@
 //! Which engines can serve a model as it was trained, and why the others cannot.
 
 use super::version::Version;
-use super::{ENGINES, Engine, EngineOptions, Weights, convert};
+use super::{ENGINES, Engine, EngineOptions, Weights, convert, unsupported, vllm};
 use crate::error::{Error, Result};
-use crate::store::{FileKind, Outline};
+use crate::store::documents::{CONFIG, TOKENIZER, TOKENIZER_CONFIG};
+use crate::store::{FileKind, Outline, Setting};
+use crate::translate::items;
 use crate::types::Reference;
+
+/// The endings of the names of the files that may hold a vocabulary.
+const VOCABULARIES: [&str; 7] = [
+    TOKENIZER,
+    ".model",
+    ".tiktoken",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
+    "tokenization.py",
+];
+
+/// What the user has said that lifts a refusal.
+#[derive(Clone, Copy)]
+pub(crate) struct Waivers<'a> {
+    /// The engine's arguments, which may give it a template or a tokenizer.
+    pub arguments: &'a [String],
+    pub ignored_settings: &'a [String],
+    pub trusts_code: bool,
+}
 
 impl Engine {
     /// Whether it would get the model only after a conversion to GGUF.
@@ -27,7 +49,7 @@ impl Engine {
             return Some(format!("its adapter is not {form}"));
         }
         if self.converts(model)
-            && let Some(obstacle) = convert::obstacle(model, self == Self::CONVERTER)
+            && let Some(obstacle) = convert::obstacle(model)
         {
             return Some(obstacle);
         }
@@ -97,7 +119,7 @@ fn remedy(model: &Outline) -> String {
 pub(crate) fn check_servable(
     reference: &Reference,
     model: &Outline,
-    arguments: &[String],
+    waivers: Waivers<'_>,
 ) -> Result<()> {
     if model.shape.is_adapter {
         let error = Error::new(format!("{reference} is a LoRA adapter, and no whole model"));
@@ -105,7 +127,13 @@ pub(crate) fn check_servable(
             "name the model that it was trained on, and add --lora {reference}"
         )));
     }
-    if model.has_lost_its_template(reference) && !EngineOptions::gives_template(arguments) {
+    check_tokenizer(reference, model, waivers)?;
+    check_code(reference, model, waivers)?;
+    check_settings(reference, unsupported::in_model(model), waivers)?;
+
+    let has_other_format =
+        EngineOptions::gives_template(waivers.arguments) || vllm::has_format_for(model);
+    if model.has_lost_its_template(reference) && !has_other_format {
         let flag = if model.is_gguf() {
             "--chat-template-file"
         } else {
@@ -121,11 +149,93 @@ pub(crate) fn check_servable(
     Ok(())
 }
 
+fn check_tokenizer(reference: &Reference, model: &Outline, waivers: Waivers<'_>) -> Result<()> {
+    let is_vocabulary = |name: &String| VOCABULARIES.iter().any(|ending| name.ends_with(ending));
+    let is_given = |argument: &String| {
+        argument.contains("-tokenizer") && !argument.contains("-tokenizer-mode")
+    };
+    if model.is_gguf()
+        || model.files.iter().any(|(_, name)| is_vocabulary(name))
+        || waivers.arguments.iter().any(is_given)
+    {
+        return Ok(());
+    }
+    Err(Error::new(format!("{reference} has no tokenizer"))
+        .with_hint("save the tokenizer in the model's folder, with its `save_pretrained`"))
+}
+
+fn check_code(reference: &Reference, model: &Outline, waivers: Waivers<'_>) -> Result<()> {
+    let [of_model, of_tokenizer] =
+        [CONFIG, TOKENIZER_CONFIG].map(|file| model.configs.get(file).get("auto_map"));
+    if !waivers.trusts_code {
+        // Transformers may have code of its own for the model. But only the model's code can read such a vocabulary.
+        if of_tokenizer.is_some() && !model.configs.has(TOKENIZER) && !vllm::has_format_for(model) {
+            let error = Error::new(format!(
+                "the tokenizer of {reference} is Python code that comes with it"
+            ));
+            return Err(error.with_hint("if you trust that code, add --trust-remote-code"));
+        }
+        return Ok(());
+    }
+
+    let classes = of_model
+        .iter()
+        .chain(&of_tokenizer)
+        .filter_map(|map| map.as_object())
+        .flat_map(|map| map.values());
+    for class in classes
+        .flat_map(|class| items(class).iter().chain([class]))
+        .filter_map(|class| class.as_str())
+    {
+        if let Some((repository, _)) = class.split_once("--") {
+            let error = Error::new(format!(
+                "{reference} takes code from another repository, {repository}, which cannot be pinned"
+            ));
+            return Err(error.with_hint("download the model, put that code in its folder, and name the files alone in `auto_map`"));
+        }
+    }
+    if (of_model.is_some() || of_tokenizer.is_some())
+        && !model.files.iter().any(|(_, name)| name.ends_with(".py"))
+    {
+        let error = Error::new(format!(
+            "{reference} lacks the Python files that its `auto_map` names"
+        ));
+        return Err(error.with_hint("put them in its folder; `llmjob models rm` drops a stored copy, which is then fetched with them"));
+    }
+    Ok(())
+}
+
+fn check_settings(
+    reference: &Reference,
+    settings: Vec<Setting>,
+    waivers: Waivers<'_>,
+) -> Result<()> {
+    let Some(Setting { file, key, remedy }) = settings
+        .into_iter()
+        .find(|setting| !waivers.ignored_settings.contains(&setting.key))
+    else {
+        return Ok(());
+    };
+    let error = Error::new(format!(
+        "no engine would serve {reference} as it was trained"
+    ));
+    let error = error.because(format!(
+        "its {file} has `{key}`, which they would leave out"
+    ));
+    let remedy = remedy
+        .map(|remedy| format!("{remedy}; or "))
+        .unwrap_or_default();
+    Err(error.with_hint(format!(
+        "{remedy}add --ignore-setting {key} to serve it without that"
+    )))
+}
+
 /// Refuses what is no adapter, or certainly not one for this model.
 pub(crate) fn check_adapter(
     reference: &Reference,
     adapter: &Outline,
     model: &Outline,
+    waivers: Waivers<'_>,
 ) -> Result<()> {
     if !adapter.shape.is_adapter {
         let error = Error::new(format!("{reference} is a whole model, and no LoRA adapter"));
@@ -138,11 +248,31 @@ pub(crate) fn check_adapter(
         ));
         return Err(error.with_hint("name the model that it was trained on"));
     }
-    Ok(())
+
+    let added_tokens = |outline: &Outline| {
+        Vec::from_iter(
+            items(&outline.configs.get(TOKENIZER)["added_tokens"])
+                .iter()
+                .map(|token| token["content"].clone()),
+        )
+    };
+    if model.configs.has(TOKENIZER)
+        && let Some(token) = added_tokens(adapter)
+            .iter()
+            .find(|token| !added_tokens(model).contains(token))
+    {
+        let error = Error::new(format!(
+            "{reference} was trained with the token {token}, which the model does not have"
+        ));
+        return Err(error.with_hint("merge the adapter into its model, with PEFT's `merge_and_unload`, and serve the result"));
+    }
+    check_settings(reference, unsupported::in_adapter(adapter), waivers)
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
     use crate::store::{Shape, shape_for_tests, shape_of_config};
 
@@ -165,10 +295,13 @@ mod tests {
     #[test]
     fn safetensors_are_converted_only_for_an_engine_that_would_read_the_result() {
         let of = |kind, architecture: &str| {
-            able(&outline(
-                &[kind],
-                shape_of_config(&format!(r#"{{"architectures":["{architecture}"]}}"#), 1),
-            ))
+            let config = json!({ "architectures": [architecture] });
+            let shape = shape_of_config(&config.to_string(), 1);
+            let tokenizer = json!({ "pre_tokenizer": { "type": "ByteLevel" } });
+            able(&Outline {
+                configs: [(CONFIG, config), (TOKENIZER, tokenizer)].into(),
+                ..outline(&[kind], shape)
+            })
         };
         assert_eq!(
             of(FileKind::Safetensors, "LlamaForCausalLM"),
@@ -178,10 +311,7 @@ mod tests {
             of(FileKind::Unconverted, "LlamaForCausalLM"),
             ["llamacpp", "ollama"]
         );
-        assert_eq!(
-            of(FileKind::Unconverted, "Gemma3ForConditionalGeneration"),
-            ["ollama"]
-        );
+        assert_eq!(of(FileKind::Unconverted, "MixtralForCausalLM"), ["vllm"]);
         assert_eq!(of(FileKind::Unconverted, "Qwen3ForCausalLM"), ["vllm"]);
     }
 

@@ -27,6 +27,7 @@ pub(super) fn check_task(call: &EngineCall) -> Result<(), ApiError> {
     let (kind, route) = match call.model.task() {
         Some(Task::Embedding) => ("an embedding", "/v1/embeddings"),
         Some(Task::Reranking) => ("a reranking", "/v1/rerank"),
+        Some(Task::Transcription) => ("a speech", "/v1/audio/transcriptions"),
         _ => return Ok(()),
     };
     let is_in_vain = match Api::at(call.route()) {
@@ -40,7 +41,7 @@ pub(super) fn check_task(call: &EngineCall) -> Result<(), ApiError> {
     }
     let name = &call.model.name;
     Err(ApiError::invalid(format!(
-        "{name} is {kind} model, and writes no text: use {route}, or serve a chat model"
+        "{name} is {kind} model, and answers no prompt: use {route}, or serve a chat model"
     ))
     .of_field("model"))
 }

@@ -41,6 +41,13 @@ impl Found {
         }
     }
 
+    pub fn provenance(&self) -> &Provenance {
+        match self {
+            Self::Target(stored) | Self::Here(stored) => &stored.provenance,
+            Self::Network(source) | Self::NetworkFromHere(source) => &source.provenance,
+        }
+    }
+
     pub fn comes_through_here(&self) -> bool {
         matches!(self, Self::Here(_) | Self::NetworkFromHere(_))
     }

@@ -98,7 +98,7 @@ async fn perform(store: &Store, request: StoreRequest, report: Reporter<'_>) -> 
         )?),
         FinishPush(call) => call.reply(store.landed(&call.0)?),
         FindEngine(call) => call.reply(call.0.search(store).await),
-        Examine(call) => call.reply(call.1.obstacle_to(&call.0).await),
+        Examine(call) => call.reply(call.1.obstacle_to(&call.0)),
         FindProgram(call) if call.0.contains('/') => {
             call.reply(os::which(&files::expand(&call.0)?.to_string_lossy()))
         }

@@ -86,6 +86,9 @@ pub(crate) struct Member {
     pub engine: Option<Engine>,
     pub program: Option<String>,
     pub version: Option<Version>,
+    /// The commit that every job must serve, for a repository whose code is trusted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<String>,
     /// Its part of the group's GPU memory, from 0 to 1.
     pub share: f64,
     /// Set for a model that joined a running group, and must keep to the room that was left.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::FileKind;
-use super::documents::{ADAPTER_CONFIG, CONFIG};
+use super::documents::{ADAPTER_CONFIG, CONFIG, INDEX};
 use crate::error::{Error, Result};
 
 /// In place of a quantisation: the repository's own weights, unconverted.
@@ -15,8 +15,10 @@ const USUAL_QUANTS: [&str; 8] = [
 /// They mark a file that goes with a model and is none: a draft head, or an importance matrix.
 const ACCESSORY_MARKS: [&str; 5] = ["mtp-", "dflash-", "eagle3-", "dspark-", "imatrix"];
 const PROJECTOR_MARK: &str = "mmproj";
-/// The endings of the files that describe safetensors. A repository's own code is never fetched.
-const DESCRIPTIONS: [&str; 5] = [".json", ".jinja", ".txt", ".model", ".tiktoken"];
+/// The endings of the files that may describe safetensors.
+const DESCRIPTIONS: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".tiktoken", ".py"];
+const WHOLE_WEIGHTS: &str = "model.safetensors";
+const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 
 /// The files of one model.
 pub(super) type FileChoice = Vec<(FileKind, String)>;
@@ -183,10 +185,9 @@ pub(super) fn choose(repo: &str, paths: &[String], quant: Option<&str>) -> Resul
         .map(|model| with_companions(model, paths))
         .collect();
     if quant.is_none() {
-        let is_adapter = paths.iter().any(|path| path == ADAPTER_CONFIG);
         choices.extend(safetensors(
             paths,
-            if is_adapter {
+            if is_adapter(paths) {
                 FileKind::Safetensors
             } else {
                 FileKind::Unconverted
@@ -250,6 +251,24 @@ fn is_weights(path: &str) -> bool {
     path.ends_with(".safetensors") && !path.contains('/') && !path.starts_with("consolidated")
 }
 
+/// A model into which an adapter has been merged often has that adapter's files beside it still.
+fn is_adapter(paths: &[String]) -> bool {
+    let has_other_weights = paths
+        .iter()
+        .any(|path| is_weights(path) && path.starts_with("model"));
+    !has_other_weights && paths.iter().any(|path| path == ADAPTER_CONFIG)
+}
+
+/// Whether Transformers would pass a file over for others that lie beside it.
+fn is_passed_over(path: &str, paths: &[String]) -> bool {
+    if is_adapter(paths) {
+        return path == CONFIG;
+    }
+    let is_other_weights = path == INDEX || (is_weights(path) && path != WHOLE_WEIGHTS);
+    [ADAPTER_CONFIG, ADAPTER_WEIGHTS].contains(&path)
+        || (is_other_weights && paths.iter().any(|path| path == WHOLE_WEIGHTS))
+}
+
 /// The weights and what describes them, if there are any.
 pub(super) fn safetensors(paths: &[String], kind: FileKind) -> Option<FileChoice> {
     let describes = |path: &str| DESCRIPTIONS.iter().any(|ending| path.ends_with(ending));
@@ -262,7 +281,7 @@ pub(super) fn safetensors(paths: &[String], kind: FileKind) -> Option<FileChoice
     };
     let needed = paths
         .iter()
-        .filter(|path| is_needed(path))
+        .filter(|path| is_needed(path) && !is_passed_over(path, paths))
         .map(|path| (kind, path.clone()));
     paths
         .iter()
@@ -394,7 +413,7 @@ mod tests {
     }
 
     #[test]
-    fn safetensors_come_with_what_describes_them_and_no_code() {
+    fn safetensors_come_with_what_may_describe_them() {
         let repo = "1_Pooling/config.json README.md chat_template.jinja config.json model.py model.safetensors onnx/model.safetensors pytorch_model.bin";
         assert_eq!(
             chosen(repo, None),
@@ -402,6 +421,7 @@ mod tests {
                 "1_Pooling/config.json",
                 "chat_template.jinja",
                 "config.json",
+                "model.py",
                 "model.safetensors"
             ]
         );

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::choice::{self, SAFETENSORS};
-use super::documents::{ADAPTER_CONFIG, CONFIG};
+use super::documents::{ADAPTER_CONFIG, CONFIG, Documents, INDEX};
 use super::folder::{self, below};
 use super::gguf::GgufHeader;
 use super::registry::Manifest;
@@ -11,6 +11,8 @@ use super::{Digest, File, FileKind, Reference, Remote};
 use crate::os::{self, files};
 
 const OLLAMA_MANIFESTS: &str = "manifests/registry.ollama.ai";
+/// Where Ollama keeps what it has pulled from Hugging Face, under either of that site's names.
+const OLLAMA_HUB_MANIFESTS: [&str; 2] = ["manifests/hf.co", "manifests/huggingface.co"];
 
 /// The folders that may be an Ollama store or a Hugging Face cache.
 fn roots(model_dirs: &[PathBuf]) -> Vec<PathBuf> {
@@ -63,8 +65,48 @@ pub(super) fn find(reference: &Reference, model_dirs: &[PathBuf]) -> Option<Vec<
                 repo,
                 quant.as_deref(),
             )
+            .or_else(|| {
+                let mut pulled = pulled_by_ollama(root).into_iter();
+                let is_meant = |name: &Reference| {
+                    name.to_string()
+                        .eq_ignore_ascii_case(&reference.to_string())
+                };
+                pulled
+                    .find(|(name, _)| is_meant(name))
+                    .map(|(_, files)| files)
+            })
         }
     })
+}
+
+/// What Ollama has pulled from Hugging Face, each under a name with its quantisation. Only the GGUF files are taken, as
+/// in a download.
+fn pulled_by_ollama(root: &Path) -> Vec<(Reference, Vec<File>)> {
+    let read = |manifests: &Path, path: &str| {
+        let (repo, tag) = path.rsplit_once('/')?;
+        let mut files = in_ollama(root, &manifests.join(path))?;
+        let quant = if tag == "latest" {
+            let config = files.iter().find(|file| file.role == FileKind::Config)?;
+            let config: serde_json::Value = files::read_json(&config.path).ok()??;
+            config["file_type"]
+                .as_str()
+                .filter(|quant| *quant != "unknown")?
+                .to_owned()
+        } else {
+            tag.to_owned()
+        };
+        files.retain(|file| file.role.is_gguf());
+        Some((format!("hf:{repo}:{quant}").parse().ok()?, files))
+    };
+    let mut pulled = Vec::new();
+    for manifests in OLLAMA_HUB_MANIFESTS.map(|folder| root.join(folder)) {
+        pulled.extend(
+            below(&manifests, 3)
+                .iter()
+                .filter_map(|path| read(&manifests, path)),
+        );
+    }
+    pulled
 }
 
 /// The name of everything that may be a model, in Ollama's stores, the hub's caches and the user's `model-dirs`.
@@ -77,6 +119,7 @@ pub(super) fn all(model_dirs: &[PathBuf]) -> Vec<Reference> {
                 .map(|(model, tag)| format!("ollama:{model}:{tag}"));
             references.extend(name.and_then(|name| name.parse().ok()));
         }
+        references.extend(pulled_by_ollama(&root).into_iter().map(|(name, _)| name));
     }
     references.extend(in_hub_caches(model_dirs));
     for root in model_dirs
@@ -176,7 +219,17 @@ fn in_snapshot(snapshot: &Path, repo: &str, quant: Option<&str>) -> Option<Vec<F
     if quant == Some(SAFETENSORS) {
         let files = folder::safetensors_in(snapshot).ok()?;
         let has = |start: &str| files.iter().any(|file| file.name.starts_with(start));
-        let has_all_shards = !has("model-0") || has("model.safetensors.index");
+        let index = files
+            .iter()
+            .find(|file| file.name == INDEX)
+            .and_then(|file| file.read_as_document().ok());
+        let has_all_shards = match index {
+            Some(index) => Documents::from_iter([index])
+                .shards()
+                .iter()
+                .all(|shard| has(shard)),
+            None => !has("model-0"),
+        };
         let is_whole = has(ADAPTER_CONFIG) || (has(CONFIG) && has("tokenizer") && has_all_shards);
         return is_whole.then_some(files);
     }

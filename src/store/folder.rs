@@ -7,7 +7,6 @@ use super::{File, FileKind};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::files;
 
-const INDEX: &str = "model.safetensors.index.json";
 const MAX_SUGGESTIONS: usize = 5;
 
 /// `None` if there is nothing at the path.
@@ -41,20 +40,6 @@ pub(super) fn safetensors_in(folder: &Path) -> Result<Vec<File>> {
     let names = below(folder, 2);
     let choice = choice::safetensors(&names, FileKind::Safetensors)
         .ok_or_else(|| no_model_in(folder, &names))?;
-    let index: serde_json::Value = files::read_json(&folder.join(INDEX))
-        .hint("save or copy the model again")?
-        .unwrap_or_default();
-    let shards = index["weight_map"]
-        .as_object()
-        .into_iter()
-        .flat_map(|map| map.values());
-    if let Some(missing) = shards
-        .filter_map(|shard| shard.as_str())
-        .find(|shard| !names.iter().any(|name| name == shard))
-    {
-        return Err(Error::new(format!("{} lacks {missing}", folder.display()))
-            .with_hint("save or copy the model again"));
-    }
     files_of(folder, choice)
         .context(format!(
             "{} has a link that leads nowhere",

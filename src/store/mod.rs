@@ -26,6 +26,7 @@ pub(crate) mod partial;
 mod pushed;
 pub(crate) mod registry;
 mod resolve;
+pub(crate) mod sentence;
 mod shape;
 mod stored;
 pub(crate) mod upkeep;
@@ -39,7 +40,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::bare_word::BareWord;
 pub(crate) use self::choice::SAFETENSORS;
 pub(crate) use self::digest::Digest;
-pub(crate) use self::outline::Outline;
+pub(crate) use self::outline::{Outline, Setting};
 pub(crate) use self::resolve::{Remote, Source};
 #[cfg(test)]
 pub(crate) use self::shape::tests::{of_config as shape_of_config, shape as shape_for_tests};
@@ -53,6 +54,8 @@ use crate::types::{Origins, Reference, StoreSettings, is_plain, slug};
 const VERSION: u32 = 1;
 const MARKER: &str = "llmjob-store.json";
 const RECORD: &str = "record.json";
+/// The name of the weights that a conversion makes.
+pub(crate) const CONVERTED_WEIGHTS: &str = "model.gguf";
 /// Where sites put large, shared space, best first. Homes have small quotas.
 const ROOMY_FOLDERS: [&str; 6] = [
     "WORK",
@@ -105,6 +108,8 @@ pub(crate) enum FileKind {
     Unconverted,
     /// A file of a safetensors repository that is loaded as it is.
     Safetensors,
+    /// A small file of the safetensors that the weights were converted from. It says more than GGUF can.
+    Original,
 }
 
 impl FileKind {
@@ -216,12 +221,8 @@ impl Store {
 
     /// In this store, or in another among the `model-dirs`.
     pub(crate) fn recorded(&self, reference: &Reference) -> Option<Vec<File>> {
-        // The first release could take a repository's draft head for its model.
-        let is_accessory = |file: &File| {
-            gguf::GgufHeader::of_file(&file.path).is_ok_and(|header| header.accessory().is_some())
-        };
         let is_wrong = |files: &[File]| {
-            matches!(reference, Reference::Hub { .. }) && files.first().is_some_and(is_accessory)
+            matches!(reference, Reference::Hub { .. }) && must_be_fetched_again(files)
         };
         let stores = std::iter::once(&self.root).chain(&self.model_dirs);
         stores
@@ -278,6 +279,20 @@ impl Store {
             self.discard(&folder).ok();
         })
     }
+}
+
+/// Earlier releases could take a repository's draft head for its model, and made conversions that lost some of its
+/// settings.
+fn must_be_fetched_again(files: &[File]) -> bool {
+    let Some((weights, Ok(header))) = files
+        .first()
+        .map(|file| (file, gguf::GgufHeader::of_file(&file.path)))
+    else {
+        return false;
+    };
+    let is_converted = weights.name == CONVERTED_WEIGHTS && header.is_from_ollamas_converter();
+    let has_originals = files.iter().any(|file| file.role == FileKind::Original);
+    header.accessory().is_some() || (is_converted && !has_originals)
 }
 
 pub(crate) fn blob_in(root: &Path, digest: Digest) -> PathBuf {

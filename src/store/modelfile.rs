@@ -1,7 +1,7 @@
 //! What an Ollama model brings beside its weights: the lines of its Modelfile.
 
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::documents::{Documents, MODELFILE_CONFIG, MODELFILE_TEMPLATE};
 use super::{Digest, FileKind, Stored};
@@ -12,10 +12,8 @@ const RENDITIONS: [&str; 2] = [
     "948af2743fc78a328dcb3b0f5a31b3d75f415840fdb699e8b1235978392ecf85",
     "966de95ca8a62200913e3f8bfbf84c8494536f1b94b49166851e76644e966396",
 ];
-/// What Ollama gives a model that has no template.
-pub(crate) const BARE_PROMPT: &str = "{{ .Prompt }}";
 
-/// Empty for a model from anywhere else.
+/// For a model from anywhere else, it has only the parameters that the model's own files amount to.
 #[derive(Debug, Default)]
 pub(crate) struct Modelfile {
     /// In Go's template language.
@@ -30,13 +28,39 @@ pub(crate) struct Modelfile {
 
 impl Modelfile {
     pub fn of(model: &Stored) -> Result<Self> {
+        let mut parameters: Map<String, Value> = json(model, FileKind::Parameters)?;
+        let generation = model.outline.configs.generation();
+        // Transformers penalises a repetition of anything in the context.
+        if generation["repetition_penalty"].is_number() {
+            parameters.insert("repeat_last_n".into(), (-1).into());
+        }
+        if let Some(limit) = generation["max_new_tokens"].as_u64() {
+            parameters.insert("num_predict".into(), limit.into());
+        }
         Ok(Self {
             template: text(model, FileKind::Template)?,
             system: text(model, FileKind::System)?.filter(|text| !text.is_empty()),
             messages: json(model, FileKind::Messages)?,
-            parameters: json(model, FileKind::Parameters)?,
+            parameters,
             config: json(model, FileKind::Config)?,
         })
+    }
+
+    /// As Ollama does, puts its messages first, and its system text unless the chat opens with its own.
+    pub fn open_chat(&self, turns: &mut Vec<Value>) {
+        let opens_with_system = turns
+            .first()
+            .is_some_and(|first| first["role"] == "system" || first["role"] == "developer");
+        // Templates take a system text only at the start.
+        let start = usize::from(opens_with_system);
+        let earlier = self
+            .messages
+            .iter()
+            .map(|turn| json!({ "role": turn["role"], "content": turn["content"] }));
+        turns.splice(start..start, earlier);
+        if let Some(system) = self.system.as_ref().filter(|_| !opens_with_system) {
+            turns.insert(0, json!({ "role": "system", "content": system }));
+        }
     }
 }
 
@@ -92,6 +116,6 @@ mod tests {
         let same = "{{ range .Messages }}<|start|>{{ .Role }}\n{{ .Content }}<|end|>{{ end }}<|start|>assistant\n";
         assert!(is_rendition(same, jinja));
         assert!(!is_rendition(&format!("{same}Ahoy!"), jinja));
-        assert!(!is_rendition(BARE_PROMPT, jinja));
+        assert!(!is_rendition("{{ .Prompt }}", jinja));
     }
 }

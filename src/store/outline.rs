@@ -2,11 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::documents::{ADAPTER_CONFIG, CONFIG, Documents, MODELFILE_PARAMETERS, TOKENIZER_CONFIG};
+use super::documents::{
+    ADAPTER_CONFIG, CONFIG, Configs, Documents, MODELFILE_PARAMETERS, PREPROCESSOR_CONFIG,
+    PROCESSOR_CONFIG, TOKENIZER_CONFIG,
+};
 use super::gguf::GgufHeader;
 use super::shape::is_named_for_chat;
 use super::{FileKind, Reference, Shape, modelfile};
-use crate::error::{Context, Error, Hint, Result};
+use crate::error::{Error, Result};
 
 /// Mistral's own tokenizer, which makes a chat's prompt without a template.
 const TEKKEN: &str = "tekken.json";
@@ -20,6 +23,27 @@ pub(crate) struct Outline {
     pub chat_template: Option<String>,
     /// The kind of each adapter that is to be served with it: [`FileKind::Weights`] or [`FileKind::Safetensors`].
     pub adapters: Vec<FileKind>,
+    /// Empty for a model that was published as GGUF.
+    pub configs: Configs,
+}
+
+/// One key in one of a model's files.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Setting {
+    pub file: String,
+    pub key: String,
+    /// How the user can get it applied, if there is a way.
+    pub remedy: Option<&'static str>,
+}
+
+impl Setting {
+    pub fn new(file: &str, key: &str) -> Self {
+        Self {
+            file: file.into(),
+            key: key.into(),
+            remedy: None,
+        }
+    }
 }
 
 impl Outline {
@@ -30,21 +54,18 @@ impl Outline {
         documents: &Documents,
         size: u64,
     ) -> Result<Self> {
+        let configs = documents.configs()?;
         let Some(header) = header else {
-            let config = documents
-                .parse(CONFIG)
-                .or_else(|| documents.parse(ADAPTER_CONFIG));
-            let config = config
-                .context(format!("it has no {CONFIG}"))
-                .hint("save the whole model, or name a GGUF build of it")?;
-            config
-                .context(format!("cannot read its {CONFIG}"))
-                .hint("it must be JSON in UTF-8, with no byte-order mark")?;
+            if !configs.has(CONFIG) && !configs.has(ADAPTER_CONFIG) {
+                return Err(Error::new(format!("it has no {CONFIG}"))
+                    .with_hint("save the whole model, or name a GGUF build of it"));
+            }
             return Ok(Self {
                 files,
                 shape: Shape::of_repository(documents, size),
                 chat_template: documents.chat_template(),
                 adapters: Vec::new(),
+                configs,
             });
         };
         if let Some(what) = header.accessory() {
@@ -57,6 +78,7 @@ impl Outline {
         shape.own_context = own_context
             .and_then(|tokens| tokens.try_into().ok())
             .filter(|tokens| *tokens > 0);
+        shape.limit_to_longest_input(documents);
         shape.has_custom_template =
             !shape.embeds && modelfile::has_custom_template(documents, chat_template.as_deref());
         Ok(Self {
@@ -64,6 +86,7 @@ impl Outline {
             shape,
             chat_template,
             adapters: Vec::new(),
+            configs,
         })
     }
 
@@ -85,12 +108,27 @@ impl Outline {
         self.count(kind) > 0
     }
 
-    fn has_file(&self, name: &str) -> bool {
+    pub fn has_file(&self, name: &str) -> bool {
         self.files.iter().any(|(_, known)| known == name)
     }
 
     pub fn is_gguf(&self) -> bool {
         self.has(FileKind::Weights)
+    }
+
+    /// Whether llmjob has made it from safetensors, and has kept the small files that lay beside them.
+    pub fn is_conversion(&self) -> bool {
+        self.has(FileKind::Original)
+    }
+
+    /// Whether its files include a part that reads pictures.
+    pub fn sees(&self) -> bool {
+        let has_processor = [PREPROCESSOR_CONFIG, PROCESSOR_CONFIG]
+            .iter()
+            .any(|file| self.configs.get(file).to_string().contains("image_"));
+        self.has(FileKind::Projector)
+            || has_processor
+            || self.configs.get(CONFIG)["vision_config"].is_object()
     }
 
     /// Whether it has some way to turn a chat into a prompt.

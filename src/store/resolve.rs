@@ -38,7 +38,7 @@ impl Store {
         let look_up = async {
             let web = self.web()?;
             let mut provenance = Provenance::default();
-            let (files, header) = match reference {
+            let (mut files, header) = match reference {
                 Reference::Path(path) => return Err(super::no_such_file(path, &os::hostname())),
                 Reference::Hub {
                     repo,
@@ -62,7 +62,7 @@ impl Store {
                     (files, header)
                 }
             };
-            let outline = read_outline(&web, &files, header.as_ref()).await?;
+            let outline = read_outline(&web, &mut files, header.as_ref()).await?;
             Ok(Source {
                 reference: reference.clone(),
                 files,
@@ -191,7 +191,12 @@ async fn read_header(web: &Web, files: &[Remote]) -> Result<Option<GgufHeader>> 
         .map(Some)
 }
 
-async fn read_outline(web: &Web, files: &[Remote], header: Option<&GgufHeader>) -> Result<Outline> {
+/// Drops the files that turn out to be no part of the model.
+async fn read_outline(
+    web: &Web,
+    files: &mut Vec<Remote>,
+    header: Option<&GgufHeader>,
+) -> Result<Outline> {
     let mut documents = Vec::new();
     for file in files
         .iter()
@@ -202,6 +207,10 @@ async fn read_outline(web: &Web, files: &[Remote], header: Option<&GgufHeader>) 
             web::document(web.get(&file.url, &[]).await?).await?,
         ));
     }
+    let documents = Documents::from_iter(documents);
+    let is_used = documents.usage();
+    files.retain(|file| is_used(&file.name));
+
     let names = files
         .iter()
         .map(|file| (file.role, file.name.clone()))
@@ -209,5 +218,5 @@ async fn read_outline(web: &Web, files: &[Remote], header: Option<&GgufHeader>) 
     let size = files
         .iter()
         .fold(0, |sum, file| file.size.saturating_add(sum));
-    Outline::of(names, header, &Documents::from_iter(documents), size)
+    Outline::of(names, header, &documents, size)
 }

@@ -7,15 +7,16 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::documents::{self, Documents, is_document};
+use super::documents::{
+    self, ADAPTER_CONFIG, CONFIG, Documents, GENERATION_CONFIG, MODULES, SENTENCE_CONFIG,
+    is_document,
+};
 use super::gguf::GgufHeader;
 use super::modelfile::Modelfile;
 use super::{Digest, FileKind, Outline, read_record};
-use crate::error::{Context, Hint, Result};
+use crate::error::{Context, Error, Hint, Result};
 use crate::os::files;
-use crate::types::Sampling;
-
-const GENERATION_CONFIG: &str = "generation_config.json";
+use crate::types::{Sampling, is_commit};
 
 /// A file that is on this machine. Its digest is unknown only if it is the user's own.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,14 +53,21 @@ impl File {
             "vocab",
             "merges",
         ];
-        is_document(self.role, &self.name)
+        let settings = [
+            CONFIG,
+            ADAPTER_CONFIG,
+            GENERATION_CONFIG,
+            MODULES,
+            SENTENCE_CONFIG,
+        ];
+        settings.contains(&self.name.as_str())
+            || self.name.starts_with("chat_template.")
             || self.name.ends_with(".safetensors")
             || self.name.ends_with("/config.json")
-            || self.name == GENERATION_CONFIG
             || starts.iter().any(|start| self.name.starts_with(start))
     }
 
-    fn read_as_document(&self) -> Result<(String, Vec<u8>)> {
+    pub(super) fn read_as_document(&self) -> Result<(String, Vec<u8>)> {
         let mut bytes = Vec::new();
         let read = fs::File::open(&self.path)
             .and_then(|file| file.take(documents::LARGEST).read_to_end(&mut bytes));
@@ -94,10 +102,8 @@ impl Provenance {
                 .parent()
                 .is_some_and(|all| all.ends_with("snapshots"))
         });
-        let is_commit =
-            |name: &String| name.len() == 40 && name.chars().all(|c| c.is_ascii_hexdigit());
         Self {
-            revision: snapshot.map(files::name).filter(is_commit),
+            revision: snapshot.map(files::name).filter(|name| is_commit(name)),
             ..Self::default()
         }
     }
@@ -113,7 +119,7 @@ pub(crate) struct Stored {
 
 impl Stored {
     /// Reads the headers, so that a corrupt model is found before a job is queued for it.
-    pub(super) fn check(files: Vec<File>) -> Result<Self> {
+    pub(super) fn check(mut files: Vec<File>) -> Result<Self> {
         let ggufs = files.iter().filter(|file| file.role.is_gguf());
         let headers = ggufs
             .map(|file| GgufHeader::of_file(&file.path))
@@ -124,6 +130,19 @@ impl Stored {
         let documents: Documents = documents
             .map(File::read_as_document)
             .collect::<Result<_>>()?;
+        if let Some(missing) = documents
+            .shards()
+            .into_iter()
+            .find(|shard| files.iter().all(|file| file.name != *shard))
+        {
+            return Err(
+                Error::new(format!("{} lacks {missing}", path_of(&files).display()))
+                    .with_hint("save or copy the model again"),
+            );
+        }
+        let is_used = documents.usage();
+        files.retain(|file| is_used(&file.name));
+
         let names = files
             .iter()
             .map(|file| (file.role, file.name.clone()))
@@ -147,20 +166,15 @@ impl Stored {
         self.files.iter().find(|file| file.name == name)
     }
 
-    /// Null if there is no such file, or it is damaged.
-    pub fn json(&self, name: &str) -> serde_json::Value {
-        let document = self
-            .file_named(name)
-            .and_then(|file| file.read_as_document().ok());
-        Documents::from_iter(document).json(name)
-    }
-
     /// How its own files say that tokens are to be drawn.
     pub fn sampling(&self) -> Result<Sampling> {
-        let generation = self.json(GENERATION_CONFIG);
+        let generation = self.outline.configs.generation();
         let mut sampling = Sampling::from_fn(|name| generation[name].as_f64());
+        if self.outline.configs.get(GENERATION_CONFIG)["do_sample"] == false {
+            sampling.temperature = Some(0.0);
+        }
         if let Some(weights) = self.file(FileKind::Weights) {
-            sampling = GgufHeader::of_file(&weights.path)?.sampling();
+            sampling = sampling.or(GgufHeader::of_file(&weights.path)?.sampling());
         }
         let parameters = Modelfile::of(self)?.parameters;
         Ok(Sampling::from_fn(|name| parameters.get(name)?.as_f64()).or(sampling))

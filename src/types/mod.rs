@@ -22,7 +22,7 @@ pub(crate) use self::orders::{
     AdapterSpec, ENDS_VARIABLE, Identity, Isolation, Listen, NODE_NAMES_VARIABLE, Nodes, Orders,
     PROTOCOL, RANK_VARIABLE, ReplicaSet, ReplicaSpec, STARTED_VARIABLE, greeting,
 };
-pub(crate) use self::reference::{Reference, is_plain};
+pub(crate) use self::reference::{Reference, is_commit, is_plain};
 pub(crate) use self::report::{
     Abilities, Ending, ExitRecord, Reasoning, ReplicaState, Report, Serving, Update,
 };

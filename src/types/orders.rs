@@ -133,6 +133,12 @@ pub(crate) struct ReplicaSpec {
     /// `None` for an engine that brings its own weights.
     pub reference: Option<Reference>,
     pub adapters: Vec<AdapterSpec>,
+    /// Whether the code that comes with the model may run.
+    pub trusts_code: bool,
+    /// The commit of its repository at which the user has trusted that code.
+    pub revision: Option<String>,
+    /// Keys in the model's files that it is served without.
+    pub ignored_settings: Vec<String>,
     pub engine: Option<String>,
     pub engine_version: Option<String>,
     /// The engine's executable, or the whole line of a user's command.

@@ -76,6 +76,11 @@ pub(crate) fn is_plain(part: &str) -> bool {
             .all(|c| c.is_ascii_alphanumeric() || "._-+".contains(c))
 }
 
+/// Whether a revision is a commit's full hash, and so cannot move.
+pub(crate) fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.chars().all(|c| c.is_ascii_hexdigit())
+}
+
 fn split_off(text: &str, separator: char) -> (&str, Option<&str>) {
     text.split_once(separator)
         .map_or((text, None), |(head, tail)| (head, Some(tail)))

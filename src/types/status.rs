@@ -252,6 +252,8 @@ pub enum Task {
     Embedding,
     /// It scores documents against a query.
     Reranking,
+    /// It writes down the speech in a recording.
+    Transcription,
 }
 
 /// One person's key, and its traffic.

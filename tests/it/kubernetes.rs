@@ -215,7 +215,7 @@ fn a_pod_suits_a_strict_cluster_and_outlasts_aborted_streams_and_a_sidecar() {
 }
 
 #[test]
-fn exec_stands_in_for_a_forbidden_port_forward_and_is_redialled_with_fresh_credentials() {
+fn exec_stands_in_for_a_forbidden_port_forward_and_is_redialled_with_new_credentials() {
     let mut world = World::kubernetes();
     world.cluster.admin("create serviceaccount limited").ok();
     let resources = "jobs.batch,pods,pods/exec,pods/log,secrets,events";

@@ -28,6 +28,7 @@ mod monitoring;
 mod nodes;
 mod python;
 mod real_clients;
+mod real_conformance;
 mod real_defaults;
 mod real_engines;
 mod real_fields;

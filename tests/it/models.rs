@@ -177,6 +177,8 @@ fn a_folder_that_is_no_whole_model_is_refused_with_the_way_forward() {
     refused("./run", &["holds no safetensors", "run/checkpoint-9"]);
     world.write("home/old/pytorch_model.bin", "");
     refused("./old", &["pickled", "safe_serialization"]);
+    let weights = |name: &str| world.path(&format!("home/run/checkpoint-9/{name}.safetensors"));
+    std::fs::rename(weights("model"), weights("model-1")).unwrap();
     world.write(
         "home/run/checkpoint-9/model.safetensors.index.json",
         r#"{"weight_map": {"a": "model-2.safetensors"}}"#,
@@ -305,4 +307,69 @@ fn an_adapter_must_be_one_for_that_model_and_is_listed_beside_it() {
         http::post(&url, "/v1/echo", &json!({ "model": "sql" })).0,
         400
     );
+}
+
+#[test]
+fn what_ollama_has_pulled_from_the_hub_is_listed_and_served_in_place() {
+    let (world, hub) = with_hub();
+    let layer = |kind: &str, bytes: &[u8]| {
+        world.write(
+            &format!("home/.ollama/models/blobs/sha256-{}", hub::sha256(bytes)),
+            bytes,
+        );
+        json!({ "mediaType": format!("application/vnd.{kind}"), "digest": format!("sha256:{}", hub::sha256(bytes)), "size": bytes.len() })
+    };
+    for (tag, size) in [("Q8_0", 4096), ("latest", 5000)] {
+        let config = layer(
+            "docker.container.image.v1+json",
+            br#"{"file_type": "Q4_K_M"}"#,
+        );
+        let manifest =
+            json!({ "config": config, "layers": [layer("ollama.image.model", &gguf(size))] });
+        world.write(
+            &format!("home/.ollama/models/manifests/hf.co/lab/m-GGUF/{tag}"),
+            manifest.to_string(),
+        );
+    }
+
+    assert_has(
+        &world.llmjob("models ls").ok(),
+        &["hf:lab/m-GGUF:Q8_0", "hf:lab/m-GGUF:Q4_K_M"],
+    );
+    http::assert_answers(&world.serve_models("hf.co/lab/m-GGUF:Q8_0"));
+    assert!(
+        world.status()["models"][0]["path"]
+            .as_str()
+            .unwrap()
+            .ends_with(&hub::sha256(&gguf(4096)))
+    );
+    assert_eq!(hub.contents().requests, []);
+}
+
+/// Such a conversion took the place of the safetensors that it was made from.
+#[test]
+fn a_download_that_an_earlier_release_converted_is_fetched_again() {
+    let (world, hub) = with_hub();
+    let made_by = |converter: Gguf| {
+        converter
+            .number("general.quantization_version", 2)
+            .sized(4096)
+    };
+    for (repo, file, is_kept) in [
+        (
+            "lab/published",
+            made_by(Gguf::chat("llama").text("general.name", "m")),
+            true,
+        ),
+        ("lab/converted", made_by(Gguf::chat("llama")), false),
+    ] {
+        hub.repository(repo, &[("model.gguf", &file)]);
+        world.llmjob(&format!("models pull hf:{repo}")).ok();
+        world.llmjob(&format!("models pull hf:{repo}")).ok();
+        assert_eq!(
+            hub.requests_for(&format!("/api/models/{repo}/tree/main")) == 1,
+            is_kept,
+            "{repo}"
+        );
+    }
 }

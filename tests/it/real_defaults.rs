@@ -53,6 +53,13 @@ fn obeys_a_pattern_with_escapes(url: &str) {
 
 /// The counts of tokens are those of Transformers' `apply_chat_template`.
 fn starts_a_new_turn_unless_asked_to_continue(url: &str) {
+    let with_default_system_text =
+        json!({ "messages": [user("What is the capital of France?")], "max_tokens": 1 });
+    assert_eq!(
+        chat(url, with_default_system_text)["usage"]["prompt_tokens"],
+        37
+    );
+
     let messages = json!([{ "role": "system", "content": "Be brief." }, user("Count to ten"), { "role": "assistant", "content": "One, two," }]);
     assert_eq!(
         chat(url, json!({ "messages": messages }))["usage"]["prompt_tokens"],
@@ -60,12 +67,7 @@ fn starts_a_new_turn_unless_asked_to_continue(url: &str) {
     );
 
     let fields = json!({ "messages": messages, "continue_final_message": true, "add_generation_prompt": false });
-    let (status, continued) = http::chat(url, fields);
-    let is_refused = status == 400 && continued.to_string().contains("Ollama cannot obey");
-    assert!(
-        continued["usage"]["prompt_tokens"] == 24 || is_refused,
-        "{continued}"
-    );
+    assert_eq!(chat(url, fields)["usage"]["prompt_tokens"], 24);
 }
 
 fn ends_an_answer_where_the_context_does(url: &str) {

@@ -132,25 +132,35 @@ fn an_adapter_changes_only_the_requests_that_name_it() {
 }
 
 #[test]
-fn an_old_ollama_is_not_given_a_model_whose_template_it_would_lose() {
+fn an_old_ollama_gets_a_models_own_template_or_is_not_given_the_model() {
     let world = World::local();
     let _turn = engine_turn();
     world.provide("ollama");
-    let mut weights = fs::read(testbed("models/chat.gguf")).unwrap();
-    let tokenizer = read_json("tokenizer_config.json");
-    let template = tokenizer["chat_template"].as_str().unwrap();
-    let start = memchr::memmem::find(&weights, template.as_bytes()).unwrap();
-    let unlike_any = format!(
-        "{:-<1$}",
-        "{% for m in messages %}{{ m.content }}{% endfor %}",
-        template.len()
-    );
-    weights.splice(start..start + template.len(), unlike_any.bytes());
-    world.write("home/m.gguf", weights);
+    let save_with = |source: &str| {
+        let mut weights = fs::read(testbed("models/chat.gguf")).unwrap();
+        let tokenizer = read_json("tokenizer_config.json");
+        let template = tokenizer["chat_template"].as_str().unwrap();
+        let start = memchr::memmem::find(&weights, template.as_bytes()).unwrap();
+        let padded = format!(
+            "{source}{{#{}#}}",
+            " ".repeat(template.len() - source.len() - 4)
+        );
+        weights.splice(start..start + template.len(), padded.bytes());
+        world.write("home/m.gguf", weights);
+    };
+
+    save_with("{{ tools }}{% for m in messages %}{{ m.content }}{% endfor %}");
     world
         .llmjob("serve m.gguf --no-install --port auto")
-        .fails(1, &["Ollama 0.24.0", "chat template would be lost"]);
+        .fails(1, &["Ollama 0.24.0", "would be lost"]);
     assert_eq!(world.status()["jobs"], json!([]));
+
+    save_with("{% for m in messages %}{{ m.content }} {{ m.content }}{{ eos_token }}{% endfor %}");
+    let url = world.serve_models(&format!("m.gguf --no-install {SMALL}"));
+    assert_eq!(
+        http::chat(&url, ask("Hello world")).1["usage"]["prompt_tokens"],
+        5
+    );
 }
 
 /// Transformers 5 puts the template in a file of its own, and the positions' settings under a new key.

@@ -129,3 +129,65 @@ fn on_two_slurm_nodes_it_answers_outlasts_a_killed_rank_and_ends_at_scancel() {
     world.cluster.cancel(&world.status()["jobs"][0]["id"]);
     world.assert_ended("cancelled");
 }
+
+#[test]
+#[ignore = "scripts/test --full"]
+fn a_speech_model_and_a_vision_model_do_their_own_kind_of_work() {
+    let _turn = engine_turn();
+    let world = World::local();
+    let url = serve(&world, &testbed("models/speech"));
+    let script = "import io, wave\nfrom openai import OpenAI\nfile = io.BytesIO()\n\
+        with wave.open(file, 'wb') as sound: sound.setparams((1, 2, 16000, 0, 'NONE', '')); sound.writeframes(bytes(64000))\n\
+        print(type(OpenAI().audio.transcriptions.create(model='speech', file=('a.wav', file.getvalue())).text))";
+    world.write("ask.py", script);
+    assert_eq!(
+        world.python(&world.path("ask.py"), &url).ok(),
+        "<class 'str'>"
+    );
+    assert_has(&world.status()["history"].to_string(), &["starting vllm: "]);
+    world.llmjob("stop").ok();
+
+    // One tile for each picture, in place of seventeen.
+    let url = serve(
+        &world,
+        &format!(
+            r#"{} --context 512 --engine-arg=--mm-processor-kwargs.do_image_splitting=false"#,
+            testbed("models/vision")
+        ),
+    );
+    let red = "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAABAAAAAQCAIAAACQkWg2AAAAFklEQVR42mP4z8BAEmIY1TCqYfhqAACQ+f8B8u7oVwAAAABJRU5ErkJggg==";
+    let content = json!([{ "type": "image_url", "image_url": { "url": red } }, { "type": "text", "text": "What colour is this?" }]);
+    let answer = http::content(
+        &url,
+        json!({ "messages": [{ "role": "user", "content": content }], "max_tokens": 12 }),
+    );
+    assert_has(&answer.to_lowercase(), &["red"]);
+}
+
+#[test]
+#[ignore = "scripts/test --full"]
+fn a_models_own_code_runs_only_when_trusted_and_the_error_says_so() {
+    let _turn = engine_turn();
+    let world = World::local();
+    std::process::Command::new("cp")
+        .args(["-rs", &testbed("models/chat"), &world.path("home/own")])
+        .ok();
+    let config = world.read("home/own/config.json").replace(
+        r#""llama""#,
+        r#""own", "auto_map": {"AutoConfig": "own.OwnConfig"}"#,
+    );
+    std::fs::remove_file(world.path("home/own/config.json")).unwrap();
+    world.write("home/own/config.json", config);
+    world.write("home/own/own.py", "from transformers import LlamaConfig\nclass OwnConfig(LlamaConfig):\n    model_type = 'own'\n");
+
+    let url = serve(&world, "./own --context 256 --trust-remote-code");
+    let messages = json!([{ "role": "user", "content": "What is the capital of France?" }]);
+    assert_has(
+        &http::content(&url, json!({ "messages": messages, "max_tokens": 12 })),
+        &["Paris"],
+    );
+    world.llmjob("stop").ok();
+    world
+        .llmjob("serve ./own --on local --port auto")
+        .fails(1, &["custom code", "--trust-remote-code"]);
+}

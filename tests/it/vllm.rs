@@ -72,7 +72,11 @@ fn the_path_of_its_model_and_its_cache_last_between_jobs() {
 #[test]
 fn tools_get_the_familys_parser_or_a_refusal_that_names_the_flag() {
     let world = with_vllm();
-    world.save_model("qwen", json!({ "model_type": "qwen3" }), Some(HERMES));
+    world.save_model(
+        "qwen",
+        json!({ "architectures": ["Qwen3ForCausalLM"] }),
+        Some(HERMES),
+    );
     let url = world.serve_models("./qwen");
     assert_has(
         &http::engine_has(&url, "arguments"),
@@ -213,4 +217,217 @@ fn a_table_names_the_commit_and_the_digest_of_a_hubs_safetensors() {
             .starts_with("sha256:"),
         "{about}"
     );
+}
+
+#[test]
+fn a_text_model_that_is_sent_a_picture_is_not_said_to_need_another_engine() {
+    let world = with_vllm();
+    world.install(&example("stand-in"), "llama-server");
+    world.write("home/m.gguf", weights::gguf(4096));
+    let picture =
+        json!([{ "type": "image_url", "image_url": { "url": "data:image/png;base64,AAAA" } }]);
+    for model in ["./tuned", "m.gguf"] {
+        let url = world.serve_models(model);
+        let (status, refusal) = http::chat(
+            &url,
+            json!({ "messages": [{ "role": "user", "content": picture }] }),
+        );
+        assert_eq!(status, 400, "{model}: {refusal}");
+        assert_has(&refusal.to_string(), &["cannot see images"]);
+        assert!(!refusal.to_string().contains("--engine"), "{refusal}");
+        world.llmjob("stop").ok();
+    }
+}
+
+#[test]
+fn a_speech_model_gets_the_context_that_it_allows_and_is_ready_once_it_transcribes() {
+    let world = with_vllm();
+    let whisper = json!({ "architectures": ["WhisperForConditionalGeneration"], "max_position_embeddings": null, "max_target_positions": 448 });
+    world.save_model("whisper", whisper, None);
+    let url = world.serve_models("./whisper --env ONLY=/v1/audio/transcriptions");
+    let model = &world.status()["models"][0];
+    assert_eq!(
+        (&model["context"], &model["task"]),
+        (&json!(448), &json!("transcription"))
+    );
+    assert_has(
+        &http::chat(&url, json!({})).1.to_string(),
+        &["a speech model", "/v1/audio/transcriptions"],
+    );
+}
+
+#[test]
+fn a_command_is_ready_once_it_does_its_own_kind_of_work() {
+    let world = World::local();
+    for (route, task) in [
+        ("/v1/audio/transcriptions", "transcription"),
+        ("/v1/rerank", "reranking"),
+    ] {
+        world.serve(&format!("--env ONLY={route}"));
+        assert_eq!(world.status()["models"][0]["task"], task);
+        world.llmjob("stop").ok();
+    }
+}
+
+#[test]
+fn a_slow_stage_of_loading_is_named_and_an_exit_gives_its_cause() {
+    let mut world = with_vllm();
+    world.set("PRINT", "INFO Starting to load model /m...\n");
+    let outcome = world
+        .llmjob("serve ./tuned --env LOAD_MS=9000 --port auto --detach")
+        .outcome();
+    assert_has(
+        &outcome.stderr,
+        &["starting vllm: reading the weights", "ready"],
+    );
+    world.llmjob("stop").ok();
+
+    let traceback = "  File \"api_server.py\", line 1\n".repeat(40);
+    let cause = "(EngineCore pid=7) ValueError: There is no module named 'lm_head.x'";
+    world.set("PRINT", &format!("{cause}\n{traceback}RuntimeError: Engine core initialization failed. See root cause above.\n"));
+    world
+        .llmjob("serve ./tuned --env CRASH=1 --port auto")
+        .fails(1, &["exited with status", cause]);
+}
+
+#[test]
+fn a_repositorys_code_runs_only_when_trusted_and_only_at_the_commit_that_was() {
+    let mut world = with_vllm();
+    let hub = Hub::serving(&mut world);
+    let mut files = repository(
+        json!({ "auto_map": { "AutoConfig": "own.Config" } }),
+        Some("{{ messages }}"),
+    );
+    files.push(("own.py", b"trusted".into()));
+    let publish = |files: &[(&str, Vec<u8>)]| {
+        hub.repository(
+            "lab/m",
+            &Vec::from_iter(files.iter().map(|(name, bytes)| (*name, &bytes[..]))),
+        )
+    };
+    publish(&files);
+    world
+        .llmjob("serve hf:lab/m --trust-remote-code")
+        .fails(1, &["cannot tell which commit", "hf:lab/m@COMMIT"]);
+    world
+        .llmjob("serve hf:lab/m --trust-remote-code --engine llamacpp")
+        .fails(2, &["only for vLLM"]);
+
+    let commit = "c0ffee".repeat(7)[..40].to_owned();
+    hub.put(
+        "/api/models/lab/m/revision/main",
+        json!({ "sha": commit }).to_string(),
+    );
+    let url = world.serve_models("hf:lab/m --engine vllm");
+    assert!(!http::engine_has(&url, "arguments").contains("--trust-remote-code"));
+    world.llmjob("stop").ok();
+
+    let url = world.serve_models("hf:lab/m --trust-remote-code --for 10m --idle 1s");
+    assert_has(
+        &http::engine_has(&url, "arguments"),
+        &[" --trust-remote-code "],
+    );
+    world.wait_for("idle");
+
+    // The branch moves on, and a purge takes the stored copy.
+    let published = hub.contents().files.clone();
+    for (path, bytes) in published {
+        hub.put(&path.replace("/main", &format!("/{commit}")), bytes);
+    }
+    files.last_mut().unwrap().1 = b"pushed later".into();
+    publish(&files);
+    hub.put(
+        "/api/models/lab/m/revision/main",
+        json!({ "sha": "0".repeat(40) }).to_string(),
+    );
+    fs::remove_dir_all(world.path("home/.local/share/llmjob/store/sha256")).unwrap();
+
+    http::assert_answers(&url);
+    let folder = world.status()["models"][0]["engine_arguments"][2]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    assert_eq!(
+        fs::read_to_string(format!("{folder}/own.py")).unwrap(),
+        "trusted"
+    );
+}
+
+#[test]
+fn only_the_files_that_transformers_would_read_are_given_to_it() {
+    let world = with_vllm();
+    world.save_spoiling_adapter("tuned");
+    world.write("home/tuned/train.py", "a script");
+    world.write(
+        "home/tuned/model.safetensors.index.json",
+        r#"{"weight_map": {"a": "model-00001-of-00002.safetensors"}}"#,
+    );
+    world.serve_models("./tuned");
+    let folder = world.status()["models"][0]["engine_arguments"][2]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    let mut names: Vec<_> = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name())
+        .collect();
+    names.sort();
+    assert_eq!(
+        names,
+        [
+            "config.json",
+            "model.safetensors",
+            "tokenizer.json",
+            "tokenizer_config.json"
+        ]
+    );
+}
+
+#[test]
+fn a_setting_that_no_engine_applies_is_refused_unless_the_user_waives_it() {
+    let world = with_vllm();
+    world.write(
+        "home/tuned/generation_config.json",
+        r#"{"num_beams": 1, "no_repeat_ngram_size": 3, "bad_words_ids": []}"#,
+    );
+    world.llmjob("serve ./tuned").fails(
+        1,
+        &[
+            "generation_config.json",
+            "--ignore-setting no_repeat_ngram_size",
+        ],
+    );
+
+    world.save_spoiling_adapter("dora");
+    world.write(
+        "home/dora/adapter_config.json",
+        r#"{"peft_type": "LORA", "r": 8, "use_dora": true}"#,
+    );
+    let waived = "./tuned --ignore-setting no_repeat_ngram_size";
+    world
+        .llmjob(&format!("serve {waived} --lora ./dora"))
+        .fails(1, &["`use_dora`", "merge_and_unload"]);
+    http::assert_answers(&world.serve_models(waived));
+}
+
+#[test]
+fn no_client_may_send_a_template_where_an_adapter_has_its_own() {
+    let world = with_vllm();
+    world.save_spoiling_adapter("own");
+    world.write("home/own/chat_template.jinja", "{{ messages[0] }}");
+    let url = world.serve_models("./tuned --lora ./own");
+    assert_eq!(http::chat(&url, json!({ "model": "own" })).0, 200);
+    for fields in [
+        json!({ "model": "tuned", "chat_template": "x" }),
+        json!({ "model": "own", "chat_template_kwargs": { "chat_template": "x" } }),
+    ] {
+        let (status, refusal) = http::chat(&url, fields);
+        assert!(
+            status == 400
+                && refusal
+                    .to_string()
+                    .contains("--trust-request-chat-template"),
+            "{refusal}"
+        );
+    }
 }

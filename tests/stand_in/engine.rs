@@ -5,7 +5,7 @@
 //!
 //! Variables: `PLACEMENT` (full, partial, none), `CONTINUES=0`, `SLOTS`, `LOAD_MS`, `ORPHAN=1` (start a child that
 //! ignores TERM), `CRASH=1` (exit at once), `FLOOD=1` (print 10 MB at once), `MOST_TOKENS` (run out of memory with a
-//! larger cache), `VERSION`, and `NOTES` (a folder for what a test wants to know).
+//! larger cache), `PRINT` (lines to print as it starts), `ONLY` (the one route that it serves), `VERSION`, and `NOTES` (a folder for what a test wants to know).
 //!
 //! Request fields: `pace_ms`, `busy` (spin while pacing), `die_after` (exit after that many tokens, once for each
 //! `user`), `crash` (exit, every time), `quiet_after` (end the stream there as if all were well), `unframed` (end the
@@ -86,6 +86,7 @@ async fn main() {
         eprintln!("ggml_backend_cuda_buffer_type_alloc_buffer: cudaMalloc failed: out of memory");
         std::process::exit(1);
     }
+    eprint!("{}", var("PRINT"));
     assert!(var("CRASH").is_empty(), "the stand-in was told to crash");
     if !var("ORPHAN").is_empty() {
         let script = "trap '' TERM; echo $$ >>$NOTES/orphans; exec sleep 600";
@@ -116,6 +117,7 @@ async fn main() {
     eprintln!(
         "0.00.726.940 I load_tensors:   CPU_Mapped model buffer size =   281.81 MiB \x1b[31m<b>bold</b>"
     );
+    let has_projector = flag("--mmproj").is_some();
     let router = Router::new()
         .route("/v1/chat/completions", post(chat))
         .route("/v1/own", post(chat))
@@ -126,6 +128,10 @@ async fn main() {
         )
         .route("/v1/echo", post(echo))
         .route("/tokenize", post(echo))
+        .route(
+            "/props",
+            get(async move || Json(json!({ "modalities": { "vision": has_projector } }))),
+        )
         .route("/api/chat", post(native_chat))
         .route(
             "/api/embed",
@@ -138,6 +144,19 @@ async fn main() {
         )
         .fallback(get(async || "{}"))
         .layer(DefaultBodyLimit::disable());
+    let only = |route: &str, answer: Value| {
+        Router::new()
+            .route(route, post(async || Json(answer)))
+            .fallback(get(async || "{}"))
+    };
+    let router = match var("ONLY").as_str() {
+        route @ "/v1/audio/transcriptions" => only(route, json!({ "text": "" })),
+        route @ "/v1/rerank" => only(
+            route,
+            json!({ "results": [{ "index": 0, "relevance_score": 0.5 }] }),
+        ),
+        _ => router,
+    };
     match flag("--uds")
         .or(flag("--host"))
         .filter(|host| host.ends_with(".sock"))

@@ -5,6 +5,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use axum::body::Body;
 use bytes::Bytes;
+use futures_util::TryFutureExt;
 use http::StatusCode;
 use http::{Request, Response};
 
@@ -47,16 +48,18 @@ impl EngineServer for CommandServer {
             tokio::time::sleep(Duration::from_millis(500)).await;
         }
         let prober = Prober::new(self, client, name);
-        match proof::chats(prober).await {
-            Ok(proof) => Ok(proof),
-            Err(error) => match proof::embeds(prober).await {
-                Ok(proof) => Ok(proof),
-                Err(_) => proof::completes(prober).await.map_err(|_| error),
-            },
-        }
-        .hint(format!(
-            "the command must serve chats, completions or embeddings for a model called {name}"
-        ))
+        let error = match proof::chats(prober).await {
+            Ok(proof) => return Ok(proof),
+            Err(error) => error,
+        };
+        let other_work = proof::embeds(prober)
+            .or_else(|_| proof::completes(prober))
+            .or_else(|_| proof::ranks(prober))
+            .or_else(|_| proof::transcribes(prober));
+        let hint = format!(
+            "the command must serve chats, completions, embeddings, scores or transcriptions for a model called {name}"
+        );
+        other_work.await.map_err(|_| error).hint(hint)
     }
 
     async fn placement(&self, client: &EngineClient) -> Result<DevicePlacement> {

@@ -84,24 +84,21 @@ impl Need {
                     continue;
                 };
                 let version = engine.version_at(&path).await;
-                if self
-                    .consider(
-                        EngineProgram {
-                            engine,
-                            path,
-                            version,
-                        },
-                        &mut search,
-                    )
-                    .await
-                {
+                if self.consider(
+                    EngineProgram {
+                        engine,
+                        path,
+                        version,
+                    },
+                    &mut search,
+                ) {
                     return search;
                 }
             }
             for &engine in alike {
                 let stored = self.stored(engine, store);
                 for program in stored.iter().cloned() {
-                    if self.consider(program, &mut search).await {
+                    if self.consider(program, &mut search) {
                         return search;
                     }
                 }
@@ -112,8 +109,8 @@ impl Need {
     }
 
     /// Returns whether it will do, which ends the search.
-    async fn consider(&self, program: EngineProgram, search: &mut Search) -> bool {
-        match self.obstacle_to(&program).await {
+    fn consider(&self, program: EngineProgram, search: &mut Search) -> bool {
+        match self.obstacle_to(&program) {
             Some(obstacle) => search.obstacles.push(obstacle),
             None => search.leads.push(Lead::Present(program)),
         }
@@ -121,16 +118,13 @@ impl Need {
     }
 
     /// With the program's name.
-    pub async fn obstacle_to(&self, program: &EngineProgram) -> Option<String> {
+    pub fn obstacle_to(&self, program: &EngineProgram) -> Option<String> {
         let EngineProgram {
             engine,
             path,
             version,
         } = program;
-        let obstacle = match (self.obstacle(*engine, *version), &self.purpose) {
-            (None, Purpose::Serve(Some(model))) => engine.rehearse(path, *version, model).await?,
-            (obstacle, _) => obstacle?,
-        };
+        let obstacle = self.obstacle(*engine, *version)?;
         let version = version
             .map(|version| format!(" {version}"))
             .unwrap_or_default();

@@ -16,6 +16,19 @@ const QUOTING: [&str; 10] = [
     "handle_media",
 ];
 
+/// Words in a line, and the stage of loading that begins with it.
+const STAGES: [(&str, &str); 3] = [
+    ("loading model tensors", "reading the weights"),
+    ("constructing llama_context", "setting aside the cache"),
+    ("warming up the model", "warming up"),
+];
+
+pub(super) fn stage(line: &str) -> Option<&'static str> {
+    STAGES
+        .into_iter()
+        .find_map(|(words, stage)| line.contains(words).then_some(stage))
+}
+
 /// What the log of the present run has shown.
 #[derive(Default)]
 pub(super) struct LoadLog {

@@ -89,6 +89,10 @@ impl EngineDefinition for LlamaCpp {
         }
     }
 
+    fn stage(&self, line: &str) -> Option<&'static str> {
+        log::stage(line)
+    }
+
     /// Vulkan limits the size of one tensor, and a layer's cache for all slots is one.
     fn shortage(&self, line: &str) -> Option<Shortage> {
         if line.contains("pre-allocated tensor (cache_") {

@@ -42,30 +42,29 @@ pub(super) fn is_chat(path: &str) -> bool {
     ["/v1/chat/completions", COUNT_ROUTE].contains(&path)
 }
 
-/// As Ollama does: the Modelfile's messages come first, and its system text unless the chat opens with its own.
+/// Gives a chat the Modelfile's opening lines.
 pub(super) fn open_chat(fields: &mut Fields, path: &str, modelfile: &Modelfile) {
     let mut turns: Vec<Value> = fields.get("messages").unwrap_or_default();
-    let Some(first) = turns.first().filter(|_| is_chat(path)) else {
+    if turns.is_empty() || !is_chat(path) {
         return;
-    };
-    let opens_with_system = first["role"] == "system" || first["role"] == "developer";
-    // Templates take a system text only at the start.
-    let start = usize::from(opens_with_system);
-    let earlier = modelfile
-        .messages
-        .iter()
-        .map(|turn| json!({ "role": turn["role"], "content": turn["content"] }));
-    turns.splice(start..start, earlier);
-    match &modelfile.system {
-        Some(system) if path == COUNT_ROUTE && !fields.has("system") => {
-            fields.set("system", system)
+    }
+    modelfile.open_chat(&mut turns);
+    // Anthropic's API has a field of its own for the system text.
+    if path == COUNT_ROUTE && modelfile.system.is_some() {
+        let system = turns.remove(0);
+        if !fields.has("system") {
+            fields.set("system", &system["content"]);
         }
-        Some(system) if path != COUNT_ROUTE && !opens_with_system => {
-            turns.insert(0, json!({ "role": "system", "content": system }));
-        }
-        _ => {}
     }
     fields.set("messages", &turns);
+}
+
+/// The date that a template prints unless it is given another. llama.cpp would give it today's.
+pub(super) fn fixed_date(template: &str) -> Option<&str> {
+    let (_, rest) = template
+        .split_once("set date_string = \"")
+        .filter(|_| !template.contains("strftime_now"))?;
+    Some(rest.split_once('"')?.0)
 }
 
 /// It takes a request in vLLM's spelling for one with no text, and gives no tokens.

@@ -16,6 +16,7 @@ use super::slots::{Booking, Slots};
 use super::{host_memory, requests};
 use crate::engine::client::EngineReply;
 use crate::engine::proof::{self, Prober, Proof};
+use crate::engine::text::check::{self, Evidence};
 use crate::engine::{
     CacheOwner, DevicePlacement, EngineClient, EngineOptions, EngineServer, Invocation, Launch,
     ListensOn, Load,
@@ -26,6 +27,8 @@ use crate::os::lock;
 use crate::os::sockets::Address;
 use crate::store::FileKind;
 use crate::store::modelfile::Modelfile;
+use crate::store::sentence::Pipeline;
+use crate::translate::{Api, items, text};
 use crate::types::{Abilities, Reasoning, Sampling};
 
 pub(super) struct LlamaServer {
@@ -34,6 +37,8 @@ pub(super) struct LlamaServer {
     load: Load,
     log: Mutex<LoadLog>,
     slots: Slots,
+    /// Whether the model's vectors are not to be scaled to length 1.
+    keeps_lengths: bool,
     /// The last grammar that was seen to parse.
     sound_grammar: Mutex<String>,
 }
@@ -43,6 +48,8 @@ impl LlamaServer {
         Ok(Self {
             modelfile: Modelfile::of(&load.model)?,
             slots: Slots::new(load.slots()),
+            keeps_lengths: Pipeline::of(&load.model.outline)
+                .is_some_and(|pipeline| !pipeline.normalizes),
             launch,
             load,
             log: Mutex::default(),
@@ -135,6 +142,43 @@ impl LlamaServer {
         Ok(None)
     }
 
+    /// A reranker takes no tokens, so it is given only texts that it splits as the model's tokenizer does.
+    async fn check_ranked_texts(
+        &self,
+        request: &Request<Bytes>,
+        client: &EngineClient,
+    ) -> Result<Option<ApiError>> {
+        let Some(tokenizer) = self
+            .load
+            .preprocessor
+            .encoder()
+            .filter(|_| request.uri().path().ends_with("/rerank"))
+        else {
+            return Ok(None);
+        };
+        let fields = Fields::parse(request.body()).unwrap_or_default();
+        let [query, documents, others] =
+            ["query", "documents", "texts"].map(|name| fields.value(name));
+        let texts = Vec::from_iter(
+            [&query]
+                .into_iter()
+                .chain(items(&documents))
+                .chain(items(&others))
+                .map(text),
+        )
+        .join("\n");
+        let reply = client
+            .post("/tokenize", &json!({ "content": texts }))
+            .await?
+            .success()?
+            .json();
+        if reply["tokens"] == json!(tokenizer.encode_bare(&texts)?) {
+            return Ok(None);
+        }
+        let message = "llama.cpp would split these texts into other tokens than the model was trained on: serve its safetensors with --engine vllm";
+        Ok(Some(ApiError::invalid(message).of_field("documents")))
+    }
+
     /// `None` for a request that touches no slot.
     fn book_slot(&self, request: &mut Request<Bytes>, owner: CacheOwner) -> Option<Booking> {
         if !requests::uses_slot(request.uri().path()) {
@@ -202,15 +246,22 @@ impl LlamaServer {
             return Err(ApiError::cannot_chat(&self.launch.name));
         }
         if path == "/tokenize" {
-            return requests::spell_tokenize(request.body_mut());
+            requests::spell_tokenize(request.body_mut())?;
         }
+        self.load.preprocessor.apply(request, Value::from)?;
+
+        let path = request.uri().path();
+        let keeps_lengths = self.keeps_lengths && path == Api::Embeddings.route();
         let opens_chats = self.modelfile.system.is_some() || !self.modelfile.messages.is_empty();
-        if !opens_chats && self.load.adapters.is_empty() {
+        if !opens_chats && !keeps_lengths && self.load.adapters.is_empty() {
             return Ok(());
         }
         let Ok(mut fields) = Fields::parse(request.body()) else {
             return Ok(());
         };
+        if keeps_lengths && fields.raw("embd_normalize").is_none() {
+            fields.set("embd_normalize", &-1);
+        }
         if opens_chats {
             requests::open_chat(&mut fields, path, &self.modelfile);
         }
@@ -283,6 +334,20 @@ impl EngineServer for LlamaServer {
             if *allow_cpu && *gpus > 0 { "on" } else { "off" },
         );
         server.env("LLAMA_ARG_JINJA", 1);
+        if let Some(date) = model
+            .outline
+            .chat_template
+            .as_deref()
+            .and_then(requests::fixed_date)
+        {
+            // The variable has been renamed.
+            for name in [
+                "LLAMA_CHAT_TEMPLATE_KWARGS",
+                "LLAMA_ARG_CHAT_TEMPLATE_KWARGS",
+            ] {
+                server.env(name, json!({ "date_string": date }));
+            }
+        }
         // It would carry on from a chat's last message whenever that is the assistant's.
         server.env("LLAMA_ARG_PREFILL_ASSISTANT", 0);
         // A backtrace would push the reason for an abort out of the lines that an error quotes.
@@ -321,14 +386,12 @@ impl EngineServer for LlamaServer {
 
     async fn load(&self, client: &EngineClient) -> Result<Proof> {
         client.wait_for("/health").await?;
-        let proof = proof::of(
-            Prober::new(self, client, &self.launch.name),
-            self.load.shape(),
-            self.can_chat(),
-        )
-        .await;
-        lock(&self.log).is_loaded = proof.is_ok();
-        proof
+        let prober = Prober::new(self, client, &self.launch.name);
+        let proof = proof::of(prober, &self.load.model.outline, self.can_chat()).await?;
+        let has_own_template = !EngineOptions::changes_template(&self.launch.arguments);
+        check::run(prober, &self.load, has_own_template, Evidence::Tokens).await?;
+        lock(&self.log).is_loaded = true;
+        Ok(proof)
     }
 
     /// conda-forge's build calls itself `b1`.
@@ -393,6 +456,10 @@ impl EngineServer for LlamaServer {
         if let Some(refusal) = self.check_constraints(&mut request, client).await? {
             return Ok(refusal.into_response());
         }
+        if let Some(refusal) = self.check_ranked_texts(&request, client).await? {
+            return Ok(refusal.into_response());
+        }
+
         let mut booking = self.book_slot(&mut request, owner);
         let response = client.send(request).await?;
         if response.status().is_success() {

@@ -7,24 +7,23 @@ use std::fs;
 use std::io::Read;
 use std::path::Path;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::engine::EngineClient;
 use crate::error::{Context, Result};
 use crate::os::files;
 use crate::store::gguf::GgufHeader;
-use crate::store::{Digest, File, FileKind, registry};
+use crate::store::{Digest, File, registry};
 
 /// The name of the bare weights, from which the model is created.
 const SOURCE: &str = "llmjob--source";
 
-/// `request` has all but the files. Only with `must_find_template` does Ollama look for one that is like the weights'.
+/// `request` has all but the files.
 pub(super) async fn import(
     client: &EngineClient,
     root: &Path,
     ggufs: &[File],
     mut request: Value,
-    must_find_template: bool,
 ) -> Result<()> {
     let ggufs: Vec<_> = ggufs
         .iter()
@@ -33,27 +32,16 @@ pub(super) async fn import(
     for (file, digest) in &ggufs {
         copy_header(&file.path, &registry::blob(root, *digest))?;
     }
-    let mut manifest = None;
-    if must_find_template {
-        for (index, (file, digest)) in ggufs.iter().enumerate() {
-            let field = if file.role == FileKind::Adapter {
-                "adapters"
-            } else {
-                "files"
-            };
-            request[field][format!("{index}.gguf")] = json!(digest);
-        }
-    } else {
-        // Newer releases rewrite files that they import, which would fill the disk with the copy's zeros.
-        request["from"] = SOURCE.into();
-        manifest = Some(registry::describe(root, SOURCE, &ggufs)?);
-    }
+
+    // Newer releases rewrite files that they are given by name, which would fill the disk with the copy's zeros.
+    request["from"] = SOURCE.into();
+    let manifest = registry::describe(root, SOURCE, &ggufs)?;
     client
         .post("/api/create", &request)
         .await?
         .success()
         .context("Ollama cannot import the model")?;
-    manifest.map(fs::remove_file);
+    fs::remove_file(manifest).ok();
 
     for (file, digest) in &ggufs {
         crate::store::link(&file.path, &registry::blob(root, *digest))?;

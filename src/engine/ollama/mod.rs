@@ -2,6 +2,7 @@
 
 mod answers;
 pub(crate) mod convert;
+mod encoder;
 mod fields;
 mod import;
 mod native;
@@ -20,6 +21,7 @@ use super::{
     Concurrency, EngineDefinition, EngineServer, Launch, Quirks, Version, Weights, version,
 };
 use crate::error::Result;
+use crate::store::sentence::Pipeline;
 use crate::store::{Estimate, FileKind, Outline, Shape};
 use crate::translate::RuleTable;
 use crate::types::Vendor;
@@ -83,6 +85,12 @@ impl EngineDefinition for Ollama {
         if model.has(FileKind::Adapter) && !model.adapters.is_empty() {
             return Some("it has an adapter already, and can take only one".into());
         }
+        if Pipeline::of(model).is_some_and(|pipeline| pipeline.needs_lengths) {
+            return Some(
+                "its vectors are compared by their lengths too, and Ollama scales each to length 1"
+                    .into(),
+            );
+        }
         obstacle_in(version?, model)
     }
 
@@ -93,16 +101,6 @@ impl EngineDefinition for Ollama {
             .1
             .parse()
             .ok()
-    }
-
-    async fn rehearse(
-        &self,
-        program: &Path,
-        version: Option<Version>,
-        model: &Outline,
-    ) -> Option<String> {
-        let would_be_lost = lacks_jinja(version) && template::would_be_lost(program, model).await;
-        would_be_lost.then(|| template::LOST.into())
     }
 
     /// A version that is unknown may be an old one.
@@ -132,6 +130,10 @@ impl EngineDefinition for Ollama {
             return Concurrency::Slots { usual: 1, limit: 1 };
         }
         llamacpp::LlamaCpp.concurrency(shape)
+    }
+
+    fn stage(&self, line: &str) -> Option<&'static str> {
+        llamacpp::LlamaCpp.stage(line)
     }
 
     fn image(&self, vendor: Option<Vendor>) -> Option<String> {
@@ -185,6 +187,9 @@ fn obstacle_in(version: Version, model: &Outline) -> Option<String> {
     let architecture = model.shape.architecture.as_str();
     if !model.adapters.is_empty() && version >= FIRST_WITHOUT_CONVERTER {
         return Some("it has an adapter, which that version no longer takes".into());
+    }
+    if let Some(obstacle) = template::obstacle(model).filter(|_| version < FIRST_WITH_JINJA) {
+        return Some(obstacle);
     }
     if !model.is_gguf() || version > RELEASE {
         return None;

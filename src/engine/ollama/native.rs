@@ -27,6 +27,16 @@ pub(super) struct NativeSettings<'a> {
     pub reasoning: Reasoning,
 }
 
+/// A `repeat_last_n` of -1 is documented as the whole context, but Ollama's llama.cpp runner takes it for none.
+pub(super) fn count_whole_context(options: &mut Map<String, Value>, context: u32) {
+    if let Some(window) = options
+        .get_mut("repeat_last_n")
+        .filter(|window| **window == -1)
+    {
+        *window = context.into();
+    }
+}
+
 /// A client must not unload the model, or have it loaded again in another size.
 pub(super) fn confine(fields: &mut Fields, context: u32) {
     fields.remove("keep_alive");
@@ -34,13 +44,7 @@ pub(super) fn confine(fields: &mut Fields, context: u32) {
     fields.set("shift", &false);
     if let Some(mut options) = fields.get::<Map<String, Value>>("options") {
         options.retain(|name, _| !LOAD_OPTIONS.contains(&name.as_str()));
-        // This is documented as the whole context, but its llama.cpp runner takes it for none.
-        if let Some(window) = options
-            .get_mut("repeat_last_n")
-            .filter(|window| **window == -1)
-        {
-            *window = context.into();
-        }
+        count_whole_context(&mut options, context);
         fields.set("options", &options);
     }
     fields.set("truncate", &fields.get("truncate").unwrap_or(false));

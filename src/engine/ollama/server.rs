@@ -18,15 +18,18 @@ use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use super::answers::Answers;
 use super::import::import;
-use super::{lacks_jinja, native, private, template, turn};
+use super::template::{self, Renderer};
+use super::{encoder, lacks_jinja, native, private, turn};
 use crate::engine::client::EngineReply;
 use crate::engine::llamacpp::host_memory;
 use crate::engine::proof::{self, Prober, Proof};
+use crate::engine::text::check::{self, Evidence};
 use crate::engine::{
     CacheOwner, DevicePlacement, EngineClient, EngineServer, Invocation, Launch, Load,
 };
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
 use crate::openai::{self, ApiError, Fields};
+use crate::os;
 use crate::os::sockets::Address;
 use crate::store::modelfile::Modelfile;
 use crate::store::{File, FileKind};
@@ -48,6 +51,8 @@ pub(super) struct OllamaServer {
     /// Whether it has started a runner of its own making, as opposed to llama.cpp's.
     has_own_runner: AtomicBool,
     reasoning: OnceLock<Reasoning>,
+    /// Set once this Ollama is known to be one that cannot apply the model's template.
+    renderer: OnceLock<Renderer>,
     /// Whose prompts the loaded model has cached. Each request holds it for reading until it is answered.
     cache_owner: Arc<RwLock<CacheOwner>>,
 }
@@ -76,7 +81,32 @@ impl OllamaServer {
             unanswered: Arc::default(),
             has_own_runner: AtomicBool::new(false),
             reasoning: OnceLock::new(),
+            renderer: OnceLock::new(),
         })
+    }
+
+    /// The files that Ollama is to load.
+    async fn ggufs(&self) -> Result<Vec<File>> {
+        let mut ggufs: Vec<_> = self
+            .load
+            .model
+            .files
+            .iter()
+            .filter(|file| file.role.is_gguf())
+            .cloned()
+            .collect();
+        let (preprocessor, copy) = (
+            self.load.preprocessor.clone(),
+            self.launch.folder.join("encoder.gguf"),
+        );
+        os::blocking(move || {
+            if let (Some(tokenizer), Some(weights)) = (preprocessor.encoder(), ggufs.first_mut()) {
+                encoder::copy_with_numbered_tokens(&weights.path, tokenizer, &copy)?;
+                weights.path = copy;
+            }
+            Ok(ggufs)
+        })
+        .await
     }
 
     /// Creates the model, alone or with an adapter, and makes it work.
@@ -86,48 +116,24 @@ impl OllamaServer {
         served_name: &str,
         adapter: Option<&File>,
     ) -> Result<Proof> {
-        let name = &accepted(served_name);
-        let mut ggufs: Vec<_> = self
-            .load
-            .model
-            .files
-            .iter()
-            .filter(|file| file.role.is_gguf())
-            .cloned()
-            .collect();
+        let mut ggufs = self.ggufs().await?;
         ggufs.extend(adapter.map(|file| File {
             role: FileKind::Adapter,
             ..file.clone()
         }));
-        let request = self.recipe(name);
-        let version = self
-            .version(client)
-            .await
-            .and_then(|version| version.parse().ok());
-        let must_find_template =
-            request["template"].is_null() && request["renderer"].is_null() && lacks_jinja(version);
+        let request = self.recipe(&accepted(served_name));
         import(
             client,
             &private::models_in(&self.launch.folder),
             &ggufs,
             request,
-            must_find_template,
         )
         .await?;
 
         let outline = &self.load.model.outline;
-        if must_find_template
-            && template::to_match(outline).is_some()
-            && template::is_lost(client, name).await?
-        {
-            let error = Error::new("this Ollama cannot serve the model").because(template::LOST);
-            return Err(error
-                .of_kind(Kind::Unsuitable)
-                .with_hint("use --engine llamacpp, or Ollama 0.30 or later"));
-        }
         proof::of(
             Prober::new(self, client, served_name),
-            &outline.shape,
+            outline,
             outline.can_chat(),
         )
         .await
@@ -143,19 +149,26 @@ impl OllamaServer {
             config,
         } = &self.modelfile;
         let mut parameters = parameters.clone();
+        native::count_whole_context(&mut parameters, self.load.context);
         parameters.insert("num_ctx".into(), self.load.context.into());
         parameters.insert("num_thread".into(), self.launch.threads.into());
         if self.launch.gpus == 0 {
             parameters.insert("num_gpu".into(), 0.into());
         }
-        json!({
-            "model": name, "stream": false, "parameters": parameters, "template": template, "system": system,
+        if self.renderer.get().is_some() {
+            return json!({ "model": name, "stream": false, "parameters": parameters, "template": template::VERBATIM });
+        }
+        json!({ "model": name, "stream": false, "parameters": parameters, "template": template, "system": system,
             "messages": messages, "renderer": config.get("renderer"), "parser": config.get("parser"),
         })
     }
 
     /// Returns what puts the answer back in OpenAI's API, if the request was in that.
-    fn adapt(&self, request: &mut Request<Bytes>) -> Result<Option<Answers>, ApiError> {
+    fn adapt(
+        &self,
+        request: &mut Request<Bytes>,
+        wants_new_turn: bool,
+    ) -> Result<Option<Answers>, ApiError> {
         let Ok(mut fields) = Fields::parse(request.body()) else {
             return Ok(None);
         };
@@ -183,7 +196,20 @@ impl OllamaServer {
         }
         fields.set("model", &accepted(model));
         native::confine(&mut fields, self.load.context);
+        let api = Api::at(request.uri().path());
+        if let (Some(renderer), Some(api)) = (self.renderer.get(), api) {
+            renderer.apply(api, &mut fields, &self.modelfile, wants_new_turn)?;
+        }
+        // A base model's prompt passes through no template.
+        if api == Some(Api::OllamaGenerate)
+            && outline.is_conversion()
+            && !outline.can_chat()
+            && !fields.has("context")
+        {
+            fields.set("raw", &true);
+        }
         *request.body_mut() = fields.to_bytes();
+        self.load.preprocessor.apply(request, encoder::spell)?;
         Ok(answers)
     }
 
@@ -283,11 +309,28 @@ impl EngineServer for OllamaServer {
 
     async fn load(&self, client: &EngineClient) -> Result<Proof> {
         client.wait_for("/").await?;
+        let version = self
+            .version(client)
+            .await
+            .and_then(|version| version.parse().ok());
+        if lacks_jinja(version)
+            && let Some(renderer) = Renderer::of(&self.load.model, &self.modelfile)?
+        {
+            self.renderer.get_or_init(|| renderer);
+        }
         for adapter in &self.load.adapters {
             self.create(client, &adapter.name, adapter.files.file(FileKind::Weights))
                 .await?;
         }
-        self.create(client, &self.launch.name, None).await
+        let proof = self.create(client, &self.launch.name, None).await?;
+        check::run(
+            Prober::new(self, client, &self.launch.name),
+            &self.load,
+            true,
+            Evidence::Count,
+        )
+        .await?;
+        Ok(proof)
     }
 
     async fn version(&self, client: &EngineClient) -> Option<String> {
@@ -319,7 +362,7 @@ impl EngineServer for OllamaServer {
             takes_tools: has("tools"),
             sees: has("vision"),
             takes_audio: has("audio"),
-            takes_prefill: false,
+            takes_prefill: self.renderer.get().is_some(),
             reasoning: *self.reasoning.get_or_init(|| reasoning),
             has_penalties: !self.has_own_runner.load(Relaxed),
             keeps_responses: false,
@@ -352,7 +395,7 @@ impl EngineServer for OllamaServer {
         let _unanswered = self.unanswered.clone();
         let is_inference = Api::at(request.uri().path()).is_some();
         let wants_new_turn = wants_new_turn(&request);
-        let answers = match self.adapt(&mut request) {
+        let answers = match self.adapt(&mut request, wants_new_turn) {
             Ok(answers) => answers,
             Err(refusal) => return Ok(refusal.into_response()),
         };
@@ -362,7 +405,7 @@ impl EngineServer for OllamaServer {
         } else {
             None
         };
-        if wants_new_turn {
+        if wants_new_turn && self.renderer.get().is_none() {
             let mut chat = Fields::parse(request.body()).unwrap_or_default();
             if let Some(refusal) = turn::close_last(&mut chat, client).await? {
                 return Ok(refusal.into_response());

@@ -80,6 +80,7 @@ pub(super) const TABLE: RuleTable = RuleTable {
         shared::STOP,
         CHOICES,
         shared::ROLES,
+        shared::MEDIA,
         Rule::pass(&["add_generation_prompt"]),
         Rule::translate(
             &["continue_final_message"],

@@ -5,6 +5,7 @@ mod parsers;
 mod ranks;
 mod server;
 mod staging;
+mod templates;
 
 use std::path::Path;
 
@@ -41,7 +42,36 @@ const FIRST_VERSIONS: [(&str, Version); 7] = [
     ("Gemma4", Version::new(0, 19, 0)),
 ];
 
+/// Words in a line, and the stage of loading that begins with it.
+const STAGES: [(&str, &str); 8] = [
+    ("non-default args", "reading the model's settings"),
+    ("Initializing a V1 LLM engine", "starting its workers"),
+    ("Starting to load model", "reading the weights"),
+    ("Loading model from scratch", "reading the weights"),
+    (
+        "Loading weights took",
+        "compiling, and measuring its memory",
+    ),
+    ("Capturing CUDA graph", "capturing CUDA graphs"),
+    ("init engine (profile", "starting its server"),
+    ("Application startup complete", "answering a first request"),
+];
+/// Errors that only say that another process has failed.
+const CONSEQUENCES: [&str; 6] = [
+    "root cause",
+    "initialization failed",
+    "EngineDeadError",
+    "CancelledError",
+    "ValidationError: ",
+    "WARNING ",
+];
+
 pub(super) struct Vllm;
+
+/// Whether vLLM has code that makes this model's chat prompts, in place of a template.
+pub(super) fn has_format_for(model: &Outline) -> bool {
+    !model.is_gguf() && parsers::has_built_in_format(&model.shape.architecture)
+}
 
 #[async_trait]
 impl EngineDefinition for Vllm {
@@ -135,6 +165,17 @@ impl EngineDefinition for Vllm {
 
     fn blame(&self, line: &str) -> Option<Blame> {
         ranks::blame(line)
+    }
+
+    fn stage(&self, line: &str) -> Option<&'static str> {
+        STAGES
+            .into_iter()
+            .find_map(|(words, stage)| line.contains(words).then_some(stage))
+    }
+
+    fn is_cause(&self, line: &str) -> bool {
+        let has_any = |words: &[&str]| words.iter().any(|words| line.contains(words));
+        has_any(&["Error: ", "Exception: ", "Value error, ", "error: "]) && !has_any(&CONSEQUENCES)
     }
 
     fn shortage(&self, line: &str) -> Option<Shortage> {

@@ -4,20 +4,23 @@ use std::path::Path;
 
 use async_trait::async_trait;
 use axum::body::Body;
+use axum::response::IntoResponse;
 use bytes::Bytes;
 use http::{Request, Response};
 
 use super::parsers::Parsers;
-use super::{ranks, staging, value_of};
+use super::{has_format_for, ranks, staging, templates, value_of};
 use crate::engine::proof::{self, Prober, Proof};
 use crate::engine::{
     CacheOwner, DevicePlacement, EngineClient, EngineOptions, EngineServer, Invocation, Launch,
     ListensOn, Load, Rank,
 };
 use crate::error::Result;
+use crate::openai::ApiError;
 use crate::os;
 use crate::os::sockets::Address;
-use crate::store::documents::{ADAPTER_CONFIG, CONFIG};
+use crate::store::documents::{ADAPTER_CONFIG, GENERATION_CONFIG, MODULES};
+use crate::store::sentence::Pipeline;
 use crate::types::units::GIB;
 use crate::types::{Abilities, Reasoning, Sampling};
 
@@ -33,29 +36,24 @@ const VOCABULARY_VARIABLE: &str = "TIKTOKEN_ENCODINGS_BASE";
 pub(super) struct VllmServer {
     launch: Launch,
     load: Load,
-    model_type: String,
     parsers: Parsers,
 }
 
 impl VllmServer {
     pub fn new(launch: Launch, load: Load) -> Self {
-        let model_type: String = load.model.json(CONFIG)["model_type"]
-            .as_str()
-            .unwrap_or_default()
-            .into();
         let outline = &load.model.outline;
         let parsers = if outline.shape.embeds {
             Parsers::default()
         } else {
             Parsers::of(
-                &model_type,
+                &outline.shape.architecture,
                 outline.chat_template.as_deref().unwrap_or_default(),
+                launch.version,
             )
         };
         Self {
             launch,
             load,
-            model_type,
             parsers,
         }
     }
@@ -75,12 +73,46 @@ impl VllmServer {
         if let Some(parallel) = self.load.parallel {
             server.option("--max-num-seqs", parallel);
         }
+        self.add_model_settings(&mut server);
         self.add_split(&mut server);
         self.add_memory(&mut server);
         self.add_parsers(&mut server);
         self.add_adapters(&mut server)?;
         self.add_environment(&mut server)?;
         Ok(server)
+    }
+
+    /// What the model's files mean to Transformers, where vLLM would read them otherwise.
+    fn add_model_settings(&self, server: &mut Invocation) {
+        let outline = &self.load.model.outline;
+        if self.launch.trusts_code {
+            server.arg("--trust-remote-code");
+        }
+        if outline.configs.get(GENERATION_CONFIG)["do_sample"] == false
+            && self.users("--generation-config").is_none()
+        {
+            server.option("--override-generation-config", r#"{"temperature":0}"#);
+        }
+        if Pipeline::of(outline).is_some() && !outline.configs.has(MODULES) {
+            server.option("--pooler-config", r#"{"pooling_type":"MEAN"}"#);
+        }
+        if templates::are_needed(&self.load) {
+            server.arg(templates::FLAG);
+        }
+    }
+
+    fn adapt(&self, request: &mut Request<Bytes>) -> Result<(), ApiError> {
+        if templates::are_needed(&self.load) {
+            let trusts_clients = self
+                .launch
+                .arguments
+                .iter()
+                .any(|argument| argument.replace('_', "-") == templates::FLAG);
+            templates::add(&self.load, request, trusts_clients)?;
+        }
+        self.load
+            .preprocessor
+            .apply(request, serde_json::Value::from)
     }
 
     fn add_split(&self, server: &mut Invocation) {
@@ -155,7 +187,7 @@ impl VllmServer {
         for adapter in adapters {
             // The short form, NAME=PATH, takes neither a comma nor a second `=`.
             server.arg(serde_json::json!({ "name": adapter.name, "path": staging::lay_out(&adapter.files, &self.launch)? }));
-            let config = adapter.files.json(ADAPTER_CONFIG);
+            let config = adapter.files.outline.configs.get(ADAPTER_CONFIG);
             let of_layers = config["rank_pattern"]
                 .as_object()
                 .into_iter()
@@ -216,7 +248,7 @@ impl VllmServer {
             // The user's own packages would come before those that llmjob installed.
             server.env("PYTHONNOUSERSITE", 1).env("PYTHONPATH", "");
         }
-        if self.model_type == "gpt_oss" {
+        if self.load.shape().architecture.starts_with("GptOss") {
             server.env(
                 VOCABULARY_VARIABLE,
                 staging::vocabulary(&self.load.model, &self.launch)?.display(),
@@ -225,8 +257,12 @@ impl VllmServer {
         Ok(())
     }
 
+    /// Whether the model can without an adapter.
     fn can_chat(&self) -> bool {
-        self.load.model.outline.can_chat() || EngineOptions::gives_template(&self.launch.arguments)
+        let outline = &self.load.model.outline;
+        outline.can_chat()
+            || has_format_for(outline)
+            || EngineOptions::gives_template(&self.launch.arguments)
     }
 
     /// It reads the model's own settings itself, unless the user's arguments say otherwise.
@@ -300,14 +336,14 @@ impl EngineServer for VllmServer {
         for adapter in &self.load.adapters {
             proof::of(
                 Prober::new(self, client, &adapter.name),
-                self.load.shape(),
+                &self.load.model.outline,
                 false,
             )
             .await?;
         }
         proof::of(
             Prober::new(self, client, &self.launch.name),
-            self.load.shape(),
+            &self.load.model.outline,
             self.can_chat(),
         )
         .await
@@ -345,10 +381,10 @@ impl EngineServer for VllmServer {
             Reasoning::of_template(template.unwrap_or_default())
         };
         Some(Abilities {
-            chats: self.can_chat(),
+            chats: self.can_chat() || templates::are_needed(&self.load),
             embeds: self.load.shape().embeds,
             takes_tools: parser.or(self.users("--config")).is_some(),
-            sees: self.load.model.json(CONFIG)["vision_config"].is_object(),
+            sees: self.load.model.outline.sees(),
             takes_audio: true,
             takes_prefill: true,
             reasoning,
@@ -364,6 +400,9 @@ impl EngineServer for VllmServer {
         mut request: Request<Bytes>,
         owner: CacheOwner,
     ) -> Result<Response<Body>> {
+        if let Err(refusal) = self.adapt(&mut request) {
+            return Ok(refusal.into_response());
+        }
         owner.salt(&mut request, |_| {});
         Ok(client.send(request).await?.map(Body::new))
     }

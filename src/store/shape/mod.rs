@@ -31,6 +31,9 @@ pub(crate) struct Shape {
     pub embeds: bool,
     /// Whether those are scores, as a reranker's are.
     pub ranks: bool,
+    /// Whether it takes only recordings, and writes down their speech.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub transcribes: bool,
     /// Whether it is a LoRA adapter, and no whole model.
     pub is_adapter: bool,
     /// Whether the name that its header gives it is a chat model's.

@@ -1,7 +1,7 @@
 //! A shape from the keys of a GGUF header.
 
 use super::{CACHE_BYTES, LARGEST, MAX_LAYERS, Recurrence, Shape, is_named_for_chat, positive};
-use crate::store::gguf::GgufHeader;
+use crate::store::gguf::{GgufHeader, TOKENS};
 
 /// The value of `pooling_type` in a reranker.
 const RANK_POOLING: u64 = 4;
@@ -77,9 +77,7 @@ impl Shape {
         let is_bidirectional = keys.get("attention.causal") == Some(0);
         let pooling = keys.or_zero("pooling_type");
         let ranks = pooling == RANK_POOLING || header.has_classifier;
-        let vocabulary = header
-            .length("tokenizer.ggml.tokens")
-            .or(keys.get("vocab_size"));
+        let vocabulary = header.length(TOKENS).or(keys.get("vocab_size"));
         let mut names = ["general.name", "general.finetune"]
             .into_iter()
             .filter_map(|key| header.text(key));
@@ -90,7 +88,7 @@ impl Shape {
             embeds: is_bidirectional || pooling > 0 || ranks,
             ranks,
             is_adapter: header.is_adapter(),
-            is_tuned_for_chat: names.any(|(name, _)| is_named_for_chat(name)),
+            is_tuned_for_chat: names.any(is_named_for_chat),
             ollama_only: architecture == "gptoss" || keys.get("vision.block_count").is_some(),
             heads: keys.of_layer("attention.head_count", 0).unwrap_or(0),
             kv_heads: keys.of_layer("attention.head_count_kv", 0).unwrap_or(0),

@@ -7,6 +7,15 @@ use crate::store::documents::{
     ADAPTER_CONFIG, CONFIG, Documents, MODULES, SENTENCE_CONFIG, TOKENIZER_CONFIG,
 };
 
+/// The starts of the names of the architectures that vLLM serves only on its routes for audio.
+const SPEECH_ARCHITECTURES: [&str; 5] = [
+    "CohereAsr",
+    "FireRedASR",
+    "FunASR",
+    "Nemotron3_5Asr",
+    "Whisper",
+];
+
 /// The part of `config.json` that is about the language model.
 struct ModelConfig<'a>(&'a Value);
 
@@ -67,7 +76,11 @@ impl Shape {
                 "n_positions",
                 "seq_length",
                 "max_seq_len",
+                "max_target_positions",
             ])),
+            transcribes: SPEECH_ARCHITECTURES
+                .iter()
+                .any(|start| architecture.starts_with(start)),
             embeds: ranks || is_encoder || has_no_head || has_pooling(documents),
             ranks,
             is_adapter: documents.has(ADAPTER_CONFIG) && !documents.has(CONFIG),
@@ -78,13 +91,7 @@ impl Shape {
             window: config.or_zero("sliding_window"),
             ..Self::default()
         };
-        if shape.embeds {
-            shape.trained_context = shape
-                .trained_context
-                .into_iter()
-                .chain(longest_inputs(documents))
-                .min();
-        }
+        shape.limit_to_longest_input(documents);
         if is_encoder {
             return shape;
         }
@@ -100,6 +107,22 @@ impl Shape {
             }
         }
         shape
+    }
+
+    /// An embedding model may be held to less than its positions allow.
+    pub(in crate::store) fn limit_to_longest_input(&mut self, documents: &Documents) {
+        if self.embeds {
+            let limits = [
+                (SENTENCE_CONFIG, "max_seq_length"),
+                (TOKENIZER_CONFIG, "model_max_length"),
+            ]
+            .map(|(file, key)| positive(documents.json(file)[key].as_u64()));
+            self.trained_context = limits
+                .into_iter()
+                .chain([self.trained_context])
+                .flatten()
+                .min();
+        }
     }
 }
 
@@ -119,16 +142,4 @@ fn has_pooling(documents: &Documents) -> bool {
         .json(MODULES)
         .as_array()
         .is_some_and(|modules| modules.iter().any(is_pooling))
-}
-
-/// An embedding model may be held to less than its positions allow.
-fn longest_inputs(documents: &Documents) -> impl Iterator<Item = u32> {
-    let limits = [
-        (SENTENCE_CONFIG, "max_seq_length"),
-        (TOKENIZER_CONFIG, "model_max_length"),
-    ];
-    limits
-        .map(|(file, key)| positive(documents.json(file)[key].as_u64()))
-        .into_iter()
-        .flatten()
 }

@@ -4,11 +4,11 @@ use super::Placer;
 use crate::config::{Model, ModelOptions};
 use crate::engine::fit::Sizing;
 use crate::engine::install::Need;
-use crate::engine::{self, Engine, EngineOptions, Version};
+use crate::engine::{self, Engine, EngineOptions, Version, Waivers};
 use crate::error::{Error, Kind, Result};
 use crate::provision::{Found, Provisioner};
 use crate::store::{FileKind, Outline, Shape, Store};
-use crate::types::{ModelId, Reference, StoreSettings};
+use crate::types::{ModelId, Reference, StoreSettings, is_commit};
 
 /// A model on its way into a layout.
 pub(in crate::supervisor) struct Candidate {
@@ -20,6 +20,8 @@ pub(in crate::supervisor) struct Candidate {
     pub(super) found_adapters: Vec<(Reference, Found)>,
     /// Unknown for an engine that brings its own weights, and for a model that only its job can see.
     pub(super) outline: Option<Outline>,
+    /// The commit at which its repository's code is trusted.
+    pub(super) revision: Option<String>,
     /// Those that would do, best first.
     pub(super) engines: Vec<Engine>,
     /// The one that will serve it, and its executable, as far as they are settled.
@@ -106,6 +108,12 @@ impl Placer<'_> {
         if let Some(store) = &mut store {
             store.check_names(&model.bare_words).await?;
         }
+        let waivers = Waivers {
+            arguments: &options.engine.engine_arg,
+            ignored_settings: &options.engine.ignore_setting,
+            trusts_code: options.engine.trust_remote_code,
+        };
+        let mut revision = None;
         let mut found = None;
         let mut outline = None;
         if let Some(reference) = &model.reference {
@@ -114,8 +122,11 @@ impl Placer<'_> {
                 .await?;
             outline = found.as_ref().map(|found| found.outline().clone());
             if let Some(outline) = &outline {
-                engine::check_servable(reference, outline, &options.engine.engine_arg)?;
+                engine::check_servable(reference, outline, waivers)?;
                 self.note_chosen_file(reference, outline);
+            }
+            if waivers.trusts_code {
+                revision = self.pin(reference, found.as_ref())?;
             }
         }
         let mut found_adapters = Vec::new();
@@ -127,7 +138,7 @@ impl Placer<'_> {
                 continue;
             };
             if let Some(outline) = &mut outline {
-                engine::check_adapter(&adapter.reference, found.outline(), outline)?;
+                engine::check_adapter(&adapter.reference, found.outline(), outline, waivers)?;
                 outline.add_adapter(found.outline());
             }
             found_adapters.push((adapter.reference.clone(), found));
@@ -154,6 +165,7 @@ impl Placer<'_> {
             found,
             found_adapters,
             outline,
+            revision,
             engines,
             engine,
             program: None,
@@ -162,6 +174,26 @@ impl Placer<'_> {
         };
         self.settle_engine_in_image(&mut candidate)?;
         Ok(candidate)
+    }
+
+    /// The commit that a repository is at. A later job must not run code that was pushed to it meanwhile.
+    fn pin(&self, reference: &Reference, found: Option<&Found>) -> Result<Option<String>> {
+        let Reference::Hub { repo, revision, .. } = reference else {
+            return Ok(None);
+        };
+        if revision.as_deref().is_some_and(is_commit) {
+            return Ok(None);
+        }
+        let Some(commit) = found.and_then(|found| found.provenance().revision.clone()) else {
+            let error = Error::new(format!(
+                "cannot tell which commit of {repo} would be trusted"
+            ));
+            return Err(error.with_hint(format!("name it, as hf:{repo}@COMMIT")));
+        };
+        self.note(format!(
+            "the code of {repo} is trusted at its commit {commit}"
+        ));
+        Ok(Some(commit))
     }
 
     /// A download shows its file's name, and a dry run has none.

@@ -219,6 +219,7 @@ pub(super) fn member(candidate: &Candidate, fit: Option<Fit>, gpus: u32) -> Memb
     Member {
         shape: candidate.shape().cloned(),
         version: candidate.version,
+        revision: candidate.revision.clone(),
         engine: candidate.engine,
         program: candidate.program.clone(),
         share: 1.0,

@@ -137,7 +137,10 @@ pub fn repository(
     vec![
         ("config.json", config.to_string().into()),
         ("model.safetensors", vec![7; 4096]),
-        ("tokenizer.json", b"{}".into()),
+        (
+            "tokenizer.json",
+            br#"{"pre_tokenizer": {"type": "ByteLevel"}}"#.into(),
+        ),
         (
             "tokenizer_config.json",
             json!({ "chat_template": template }).to_string().into(),

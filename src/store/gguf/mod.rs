@@ -1,10 +1,13 @@
 //! Reading a GGUF file's header, in bounded time and memory whatever it claims.
 
+mod edit;
+
 use std::collections::BTreeMap;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::Path;
 
+pub(crate) use self::edit::{Metadata, copy_with};
 use crate::error::{Context, Error, Result};
 use crate::types::Sampling;
 
@@ -18,7 +21,10 @@ const MAX_KEPT: u64 = 512;
 const MAX_TEMPLATE_LENGTH: u64 = 256 << 10;
 const ARCHITECTURE: &str = "general.architecture";
 const TEMPLATE: &str = "tokenizer.chat_template";
+pub(crate) const TOKENS: &str = "tokenizer.ggml.tokens";
+const UNSIGNED: u32 = 4;
 const FLOAT: u32 = 6;
+const BOOLEAN: u32 = 7;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
@@ -26,22 +32,22 @@ const ARRAY: u32 = 9;
 enum Value {
     Number(u64),
     Float(f32),
-    /// With the bytes that it takes in the file, its length included.
-    Text(String, Range<u64>),
+    Text(String),
     Numbers(Vec<u64>),
-    Skipped {
-        length: u64,
-    },
+    Skipped { length: u64 },
 }
 
 #[derive(Debug)]
 pub(crate) struct GgufHeader {
     values: BTreeMap<String, Value>,
-    /// Where the header's last field ends.
-    pub end: u64,
+    /// The bytes that each key takes in the file, with its value.
+    places: BTreeMap<String, Range<u64>>,
+    tensors: u64,
+    /// The bytes of the list of tensors, which ends the header.
+    tensor_list: Range<u64>,
     /// Where the tensors start.
     pub data_start: u64,
-    pub alignment: u64,
+    alignment: u64,
     /// Whether it has the tensors that turn an embedding into a score.
     pub has_classifier: bool,
     /// The lowest layer that it has a tensor of.
@@ -73,17 +79,22 @@ impl GgufHeader {
     }
 
     pub fn architecture(&self) -> &str {
-        self.text(ARCHITECTURE).map_or("", |(name, _)| name)
+        self.text(ARCHITECTURE).unwrap_or_default()
     }
 
     pub fn chat_template(&self) -> Option<&str> {
-        self.text(TEMPLATE)
-            .map(|(template, _)| template)
-            .filter(|template| !template.is_empty())
+        self.text(TEMPLATE).filter(|template| !template.is_empty())
     }
 
     fn kind(&self) -> &str {
-        self.text("general.type").map_or("model", |(kind, _)| kind)
+        self.text("general.type").unwrap_or("model")
+    }
+
+    /// llama.cpp's converter names each model, and Ollama's only this one.
+    pub fn is_from_ollamas_converter(&self) -> bool {
+        self.number("general.quantization_version").is_some()
+            && self.text("general.type").is_none()
+            && matches!(self.text("general.name"), None | Some("command-r"))
     }
 
     pub fn is_adapter(&self) -> bool {
@@ -107,9 +118,33 @@ impl GgufHeader {
         }
     }
 
-    pub fn text(&self, key: &str) -> Option<(&str, Range<u64>)> {
+    /// Each token's text, from the file that has this header.
+    pub fn vocabulary(&self, path: &Path) -> Result<Vec<String>> {
+        let place = self
+            .places
+            .get(TOKENS)
+            .context("the model has no vocabulary")?;
+        let read = || {
+            let mut file = BufReader::new(std::fs::File::open(path)?);
+            file.seek(SeekFrom::Start(place.start))?;
+            let mut reader = Reader(file.take(place.end - place.start));
+            reader.string(0)?;
+            if [reader.integer(4)?, reader.integer(4)?] != [ARRAY, STRING].map(u64::from) {
+                return corrupt("its vocabulary is no list of texts");
+            }
+            (0..reader.integer(8)?)
+                .map(|_| match reader.string(MAX_TEMPLATE_LENGTH)? {
+                    Value::Text(token) => Ok(token),
+                    _ => corrupt("its vocabulary has an overlong token"),
+                })
+                .collect()
+        };
+        read().context(format!("cannot use {}", path.display()))
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
         match self.values.get(key)? {
-            Value::Text(text, place) => Some((text, place.clone())),
+            Value::Text(text) => Some(text),
             _ => None,
         }
     }
@@ -158,21 +193,6 @@ impl GgufHeader {
     }
 }
 
-/// A whole GGUF file that has an architecture and a chat template, and nothing else.
-pub(crate) fn with_only_template(architecture: &str, template: &str) -> Vec<u8> {
-    let string = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
-    let mut bytes = [
-        &b"GGUF\x03\0\0\0"[..],
-        &0u64.to_le_bytes(),
-        &2u64.to_le_bytes(),
-    ]
-    .concat();
-    for (key, value) in [(ARCHITECTURE, architecture), (TEMPLATE, template)] {
-        bytes.extend([string(key), STRING.to_le_bytes().into(), string(value)].concat());
-    }
-    bytes
-}
-
 struct Reader<R>(io::Take<R>);
 
 fn corrupt<T>(problem: impl Into<String>) -> io::Result<T> {
@@ -198,8 +218,10 @@ impl<R: Read> Reader<R> {
             ));
         }
         let mut values = BTreeMap::new();
+        let mut places = BTreeMap::new();
         for _ in 0..keys {
-            let Value::Text(key, _) = self.value(STRING)? else {
+            let start = self.position();
+            let Value::Text(key) = self.value(STRING)? else {
                 return corrupt("its header has an overlong key");
             };
             let kind = self.integer(4)? as u32;
@@ -208,13 +230,16 @@ impl<R: Read> Reader<R> {
             } else {
                 self.value(kind)?
             };
+            places.insert(key.clone(), start..self.position());
             values.insert(key, value);
         }
+
+        let tensor_list_start = self.position();
         let mut data_length = 0;
         let mut has_classifier = false;
         let mut first_layer: Option<u64> = None;
         for _ in 0..tensors {
-            if let Value::Text(name, _) = self.value(STRING)? {
+            if let Value::Text(name) = self.value(STRING)? {
                 let layer = name
                     .strip_prefix("blk.")
                     .and_then(|rest| rest.split('.').next()?.parse().ok());
@@ -227,7 +252,9 @@ impl<R: Read> Reader<R> {
             values,
             has_classifier,
             first_layer,
-            end: self.position(),
+            places,
+            tensors,
+            tensor_list: tensor_list_start..self.position(),
             data_start: 0,
             alignment: 0,
         };
@@ -235,7 +262,7 @@ impl<R: Read> Reader<R> {
             .number("general.alignment")
             .unwrap_or(32)
             .clamp(1, 1 << 20);
-        header.data_start = header.end.next_multiple_of(header.alignment);
+        header.data_start = header.tensor_list.end.next_multiple_of(header.alignment);
         let needed = header.data_start.saturating_add(data_length);
         if tensors > 0 && size < needed {
             return corrupt(format!(
@@ -265,17 +292,13 @@ impl<R: Read> Reader<R> {
     }
 
     fn string(&mut self, longest_kept: u64) -> io::Result<Value> {
-        let start = self.position();
         let length = self.integer(8)?;
         if length > longest_kept {
             return self.skip(length).map(|()| Value::Skipped { length });
         }
         let mut bytes = vec![0; length as usize];
         self.0.read_exact(&mut bytes)?;
-        Ok(Value::Text(
-            String::from_utf8_lossy(&bytes).into(),
-            start..self.position(),
-        ))
+        Ok(Value::Text(String::from_utf8_lossy(&bytes).into()))
     }
 
     fn value(&mut self, kind: u32) -> io::Result<Value> {
