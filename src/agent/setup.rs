@@ -127,8 +127,8 @@ async fn with_model(
         model = converted;
     }
 
-    let to_read = model.clone();
-    let preprocessor = os::blocking(move || Preprocessor::of(&to_read))
+    let (to_read, ignored) = (model.clone(), spec.ignored_settings.clone());
+    let preprocessor = os::blocking(move || Preprocessor::of(&to_read, &ignored))
         .await?
         .into();
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::client::{EngineClient, EngineReply};
 use super::{CacheOwner, EngineServer};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Kind, Result};
 use crate::store::Outline;
 use crate::types::status::Task;
 
@@ -156,8 +156,14 @@ pub(super) async fn transcribes(prober: Prober<'_>) -> Result<Proof> {
         .server
         .forward(prober.client, request, CacheOwner::default())
         .await?;
-    let reply = EngineReply::of(response).await?.success()?.json();
-    reply["text"]
+    let reply = EngineReply::of(response).await?;
+    if reply.status == http::StatusCode::BAD_REQUEST {
+        let error = Error::new("the engine cannot read a recording")
+            .because(reply.text())
+            .of_kind(Kind::Unsuitable);
+        return Err(error.with_hint("install its decoders, as `pip install 'vllm[audio]'` does"));
+    }
+    reply.success()?.json()["text"]
         .as_str()
         .context("the engine's reply holds no transcript")?;
     Ok(Proof::of_task(Task::Transcription))

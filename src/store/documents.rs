@@ -63,6 +63,7 @@ struct TokenizerSettings {
     added_tokens: Value,
     normalizer: Value,
     pre_tokenizer: Value,
+    post_processor: Value,
     model: VocabularySettings,
 }
 

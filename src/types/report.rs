@@ -91,6 +91,9 @@ pub(crate) struct Abilities {
     pub has_penalties: bool,
     /// Whether it keeps responses for later requests to build on.
     pub keeps_responses: bool,
+    /// Whether its own route for responses would give the model another prompt than a chat does.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub misprompts_responses: bool,
     /// The model's own settings, with any that the user's arguments give the engine.
     pub sampling: Sampling,
 }
@@ -108,6 +111,7 @@ impl Default for Abilities {
             reasoning: Reasoning::OnOrOff,
             has_penalties: true,
             keeps_responses: true,
+            misprompts_responses: false,
             sampling: Sampling::default(),
         }
     }

@@ -131,6 +131,8 @@ SAMPLE = [
     refusal("lowered", "chat", {"tokenizer.json": {"normalizer": {"type": "Lowercase"}}}, gguf="normalizer"),
     refusal("odd-split", "chat", splitting(r"\w+|\W"), gguf="pre-tokenizer"),
     refusal("spaced", "chat", {"tokenizer_config.json": {"add_prefix_space": True}}, gguf="spaces"),
+    refusal("new-token", "chat", {"tokenizer_config.json": {"additional_special_tokens": ["<x>"]}}, gguf='"<x>"'),
+    refusal("split-tokens", "chat", {"tokenizer_config.json": {"split_special_tokens": True}}, gguf="would lose"),
     refusal("max-pooling", "embed", pooling("max"), all="`pooling_mode`"),
     refusal("cut-vectors", "embed", {"config_sentence_transformers.json": {"truncate_dim": 64}}, all="`truncate_dim`"),
     refusal(

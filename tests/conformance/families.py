@@ -165,9 +165,9 @@ def save_sentencepiece(tokenizer_class, folder):
         "mask_token": "<unk>",
     }
     tokenizer = tokenizer_class.from_pretrained(folder, add_bos_token=True, **special)
-    tokenizer.chat_template = (
-        "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
-    )
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<turn>"]})
+    turn = "<turn>{{ m.role }}: {{ m.content }}{{ eos_token }}"
+    tokenizer.chat_template = "{{ bos_token }}{% for m in messages %}" + turn + "{% endfor %}"
     tokenizer.save_pretrained(folder)
 
 
@@ -209,5 +209,5 @@ def cases(models, work):
         folder = work / f"pieces-{tokenizer_class.__name__.lower()}"
         folder.mkdir(exist_ok=True)
         save_sentencepiece(tokenizer_class, folder)
-        save_model(architecture, {**FAMILIES[architecture][0], "vocab_size": 900}, folder)
+        save_model(architecture, {**FAMILIES[architecture][0], "vocab_size": 904}, folder)
         yield case(folder.name, str(folder))

@@ -205,7 +205,10 @@ fn vllm_is_installed_from_the_wheels_that_suit_the_nodes_driver() {
         package("python", "3.12.9", pip),
         package("pip", "25.0", String::new()),
     ]);
-    for (driver, requirement) in [(580, "vllm==0.35.0"), (550, "vllm==0.32.0+cu129")] {
+    for (driver, requirement) in [
+        (580, "vllm[audio]==0.35.0"),
+        (550, "vllm[audio]==0.32.0+cu129"),
+    ] {
         world.with_gpus("nvidia", &format!("gpus = 1\ngpu-driver = {driver}"));
         http::assert_answers(serve(&world, "./tuned --engine vllm").stdout.trim());
         assert!(world.notes("pip").last().unwrap().ends_with(requirement));

@@ -247,12 +247,8 @@ impl Comparison<'_> {
                 .iter()
                 .filter_map(|pointer| reply.pointer(pointer)?.as_u64())
                 .sum();
-            let is_refused = self.case.adapter.is_some()
-                && reply
-                    .to_string()
-                    .contains("this adapter's own chat template on /v1/responses");
             self.expect(
-                count == expected.tokens.len() as u64 || is_refused,
+                count == expected.tokens.len() as u64,
                 format!("{} prompt tokens on {route}", expected.tokens.len()),
                 &reply,
             );

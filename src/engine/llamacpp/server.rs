@@ -420,6 +420,7 @@ impl EngineServer for LlamaServer {
             reasoning: Reasoning::of_template(template.unwrap_or_default()),
             has_penalties: true,
             keeps_responses: false,
+            misprompts_responses: false,
             sampling: self.sampling(&told["default_generation_settings"]["params"]),
         })
     }

@@ -366,6 +366,7 @@ impl EngineServer for OllamaServer {
             reasoning: *self.reasoning.get_or_init(|| reasoning),
             has_penalties: !self.has_own_runner.load(Relaxed),
             keeps_responses: false,
+            misprompts_responses: false,
             sampling: self.load.sampling,
         })
     }

@@ -71,11 +71,16 @@ fn compose(value: &mut Value) {
 
 impl Preprocessor {
     /// It reads the model's tokenizer, which takes a moment.
-    pub fn of(model: &Stored) -> Result<Self> {
+    pub fn of(model: &Stored, ignored_settings: &[String]) -> Result<Self> {
         let outline = &model.outline;
         let mut preprocessor = Self::default();
         if let Some(pipeline) = Pipeline::of(outline) {
-            preprocessor.prefix = pipeline.prompt;
+            if !ignored_settings
+                .iter()
+                .any(|key| key == "default_prompt_name")
+            {
+                preprocessor.prefix = pipeline.prompt;
+            }
             preprocessor.lowercases = pipeline.lowercases;
         }
         let Some(tokenizer) = Tokenizer::of(model)? else {

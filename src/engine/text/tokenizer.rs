@@ -46,6 +46,13 @@ pub(super) fn adds_space(configs: &Configs) -> bool {
         && configs.get(TOKENIZER_CONFIG)["add_prefix_space"] != false
 }
 
+/// Whether it puts special tokens around a text. One that has no `tokenizer.json` is taken to.
+pub(in crate::engine) fn frames_texts(configs: &Configs) -> bool {
+    let steps = steps(&configs.get(TOKENIZER)["post_processor"], "processors");
+    let adds_any = |step: &Value| step.get("cls").is_some() || items(&step["single"]).len() > 1;
+    !configs.has(TOKENIZER) || steps.iter().any(adds_any)
+}
+
 /// The steps of a stage, which may have none, one, or a sequence of them under `key`.
 pub(in crate::engine) fn steps<'a>(stage: &'a Value, key: &str) -> &'a [Value] {
     match stage["type"].as_str() {

@@ -69,8 +69,14 @@ const STRUCTURED_OUTPUTS: Rule = Rule::translate(
 );
 
 const AS_IN_A_CHAT: Rule = Rule::translate(
-    &["tools", "tool_choice", "parallel_tool_calls", "text"],
-    "A request with functions or a schema is translated to a chat",
+    &[
+        "input",
+        "tools",
+        "tool_choice",
+        "parallel_tool_calls",
+        "text",
+    ],
+    "A request with functions or a schema is translated to a chat. So is any for a model that would get another prompt here, such as Llama 3",
     translate_unless_plain,
 );
 
@@ -118,7 +124,6 @@ pub(super) const TABLE: RuleTable = RuleTable {
     extensions: extensions::VLLM,
     responses: Some(&[
         Rule::pass(&[
-            "input",
             "instructions",
             "max_output_tokens",
             "temperature",
@@ -191,7 +196,9 @@ fn translate_unless_plain(request: &mut Request) {
     let are_functions = items(&tools).iter().all(|tool| tool["type"] == "function");
     let needs_own_route = request.abilities.keeps_responses || !are_functions;
     let has_schema = request.fields.value("text")["format"]["type"] == "json_schema";
-    request.must_change_api = if request.asks_for("tools") {
+    request.must_change_api = if request.abilities.misprompts_responses {
+        true
+    } else if request.asks_for("tools") {
         !(needs_own_route && request.abilities.takes_tools)
     } else {
         has_schema && !needs_own_route

@@ -227,14 +227,18 @@ impl EngineDefinition for Vllm {
                     (
                         NEWEST,
                         wheels(
-                            format!("vllm=={NEWEST}"),
+                            format!("vllm[audio]=={NEWEST}"),
                             Vec::new(),
                             &["vllm", "download-kernels"],
                         ),
                     ),
                     (
                         LAST_FOR_CUDA_12,
-                        wheels(format!("vllm=={LAST_FOR_CUDA_12}+cu129"), indexes, &[]),
+                        wheels(
+                            format!("vllm[audio]=={LAST_FOR_CUDA_12}+cu129"),
+                            indexes,
+                            &[],
+                        ),
                     ),
                 ]
             }
@@ -242,7 +246,7 @@ impl EngineDefinition for Vllm {
                 vec![(
                     for_rocm,
                     wheels(
-                        format!("vllm=={for_rocm}+{rocm}"),
+                        format!("vllm[audio]=={for_rocm}+{rocm}"),
                         vec![format!("{INDEX}/rocm/{for_rocm}/{rocm}")],
                         &[],
                     ),

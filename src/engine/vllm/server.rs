@@ -11,6 +11,7 @@ use http::{Request, Response};
 use super::parsers::Parsers;
 use super::{has_format_for, ranks, staging, templates, value_of};
 use crate::engine::proof::{self, Prober, Proof};
+use crate::engine::text::tokenizer;
 use crate::engine::{
     CacheOwner, DevicePlacement, EngineClient, EngineOptions, EngineServer, Invocation, Launch,
     ListensOn, Load, Rank,
@@ -390,6 +391,9 @@ impl EngineServer for VllmServer {
             reasoning,
             has_penalties: true,
             keeps_responses: self.keeps_responses(),
+            // There it adds the tokenizer's special tokens to the template's, and takes no adapter's template.
+            misprompts_responses: tokenizer::frames_texts(&self.load.model.outline.configs)
+                || templates::are_needed(&self.load),
             sampling: self.sampling(),
         })
     }

@@ -51,7 +51,7 @@ pub(super) fn add(
         "/v1/chat/completions" | "/tokenize" if fields.has("messages") => {
             fields.set(FIELD, template)
         }
-        route @ ("/v1/responses" | "/v1/messages/count_tokens") => {
+        route @ "/v1/messages/count_tokens" => {
             return Err(ApiError::invalid(format!(
                 "vLLM cannot apply this adapter's own chat template on {route}: use a chat"
             )));

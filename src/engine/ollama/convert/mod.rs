@@ -17,7 +17,7 @@ use super::{FIRST_WITHOUT_CONVERTER, private};
 use crate::engine::Version;
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::{self, files};
-use crate::store::documents::{CONFIG, MODULES, TOKENIZER, TOKENIZER_CONFIG, is_document};
+use crate::store::documents::{CONFIG, MODULES, TOKENIZER, is_document};
 use crate::store::gguf::{self, Metadata};
 use crate::store::partial::Workspace;
 use crate::store::{
@@ -179,12 +179,14 @@ fn stage(model: &Stored, root: &Path) -> Result<Map<String, Value>> {
         }
     }
 
-    let written = [
+    let of_model = [
         (CONFIG, families::config_for_converter(outline)),
-        (TOKENIZER_CONFIG, tokenizers::config_for_converter(outline)),
         (MODULES, json!([])),
     ];
-    for (name, contents) in written {
+    for (name, contents) in of_model
+        .into_iter()
+        .chain(tokenizers::files_for_converter(outline))
+    {
         files::write_json(
             &registry::blob(root, Digest::of(name)),
             &contents,

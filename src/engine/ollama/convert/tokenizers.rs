@@ -2,14 +2,14 @@
 //!
 //! The engines do not run `tokenizer.json`. They have a few ways of splitting text, and GGUF names one of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
 use super::Corrections;
 use crate::engine::text::tokenizer::{self, SPECIAL_ROLES};
 use crate::store::Outline;
-use crate::store::documents::{TOKENIZER, TOKENIZER_CONFIG};
+use crate::store::documents::{SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
 use crate::store::gguf::Metadata;
 use crate::translate::{items, text};
 
@@ -34,6 +34,7 @@ pub(super) fn corrections(model: &Outline) -> Corrections {
         ));
     }
     let settings = model.configs.get(TOKENIZER);
+    check_added_tokens(model)?;
     // An encoder is given our own tokens, so only the converter has to read its vocabulary.
     if model.shape.embeds {
         let is_wordpiece = settings["model"]["continuing_subword_prefix"] == "##";
@@ -49,7 +50,7 @@ pub(super) fn corrections(model: &Outline) -> Corrections {
             .iter()
             .any(|key| token[key] == true)
     };
-    if let Some(token) = items(&settings["added_tokens"]).iter().find(eats_spaces) {
+    if let Some(token) = added_tokens(model).iter().find(eats_spaces) {
         return Err(format!(
             "its token {} depends on the spaces around it, which a conversion to GGUF would lose",
             token["content"]
@@ -91,11 +92,45 @@ pub(super) fn corrections(model: &Outline) -> Corrections {
         .collect())
 }
 
+fn added_tokens(model: &Outline) -> &[Value] {
+    items(&model.configs.get(TOKENIZER)["added_tokens"])
+}
+
+/// Transformers also takes special tokens from the tokenizer's other file, and may be told there to split them.
+fn check_added_tokens(model: &Outline) -> Result<(), String> {
+    let config = model.configs.get(TOKENIZER_CONFIG);
+    if config["split_special_tokens"] == true {
+        return Err(format!(
+            "its {TOKENIZER_CONFIG} sets `split_special_tokens`, which a conversion to GGUF would lose"
+        ));
+    }
+
+    let known: BTreeSet<_> = added_tokens(model)
+        .iter()
+        .map(|token| text(&token["content"]))
+        .collect();
+    let by_id = config["added_tokens_decoder"]
+        .as_object()
+        .into_iter()
+        .flat_map(|tokens| tokens.values());
+    let listed = ["additional_special_tokens", "extra_special_tokens"]
+        .into_iter()
+        .flat_map(|key| items(&config[key]));
+    let mut named = by_id
+        .chain(listed)
+        .filter_map(|token| token.as_str().or(token["content"].as_str()));
+    match named.find(|token| !known.contains(token)) {
+        Some(token) => Err(format!(
+            "its token {token:?} is not in its {TOKENIZER}, so a conversion to GGUF would lose it"
+        )),
+        None => Ok(()),
+    }
+}
+
 /// The tokenizer's own comes first, since a template calls that one `eos_token`.
 fn stop_tokens(model: &Outline) -> Vec<u32> {
     let own = model.configs.special_token("eos_token");
-    let added = items(&model.configs.get(TOKENIZER)["added_tokens"]);
-    let own = added
+    let own = added_tokens(model)
         .iter()
         .filter(|token| token["content"].as_str() == own)
         .map(|token| &token["id"]);
@@ -178,13 +213,28 @@ fn splits_by(step: &Value, pattern: &str) -> bool {
     step["pattern"]["Regex"] == pattern && step["behavior"] == behaviour
 }
 
-/// The converter looks for the template and the special tokens only in this file.
-pub(super) fn config_for_converter(model: &Outline) -> Value {
+/// The files in which the converter looks for the template and for the tokens that have been added to a vocabulary.
+pub(super) fn files_for_converter(model: &Outline) -> [(&'static str, Value); 3] {
     let mut config = json!({ "chat_template": model.chat_template.as_deref().unwrap_or_default() });
     for role in SPECIAL_ROLES {
         if let Some(token) = model.configs.special_token(role) {
             config[role] = token.into();
         }
     }
-    config
+
+    let added = added_tokens(model).iter();
+    let ids = added
+        .clone()
+        .map(|token| (text(&token["content"]), token["id"].clone()));
+    let specials = added
+        .filter(|token| token["special"] == true)
+        .map(|token| token["content"].clone());
+    [
+        (TOKENIZER_CONFIG, config),
+        ("added_tokens.json", ids.collect()),
+        (
+            SPECIAL_TOKENS,
+            json!({ "additional_special_tokens": Value::from_iter(specials) }),
+        ),
+    ]
 }
