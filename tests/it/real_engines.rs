@@ -112,14 +112,7 @@ fn streams_survive_kills(engine: &str, kills: usize) -> usize {
     let _turn = engine_turn();
     world.provide(engine);
     let url = serve(&world, "--context 256 --parallel 1");
-    assert_has(
-        &world.llmjob("logs").ok(),
-        &[if engine == "ollama" {
-            "be replayed"
-        } else {
-            "be continued"
-        }],
-    );
+    assert_has(&world.llmjob("logs").ok(), &["be continued"]);
     let topics = ["the sea", "bread", "trains", "winter", "music"];
     let fields = |round: usize| {
         let question = json!([{ "role": "user", "content": format!("Tell me all about {}.", topics[round % 5]) }]);

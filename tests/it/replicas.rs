@@ -102,6 +102,7 @@ fn vllm_gets_safetensors_from_the_store_offline() {
         &[
             ("config.json", config.as_bytes()),
             ("model.safetensors", b"weights"),
+            ("tokenizer.json", b"{}"),
             ("modeling.py", b"code"),
         ],
     );
@@ -135,5 +136,5 @@ fn vllm_gets_safetensors_from_the_store_offline() {
         std::fs::read(format!("{}/model.safetensors", arguments[2])).unwrap(),
         b"weights"
     );
-    assert_eq!(std::fs::read_dir(arguments[2]).unwrap().count(), 2);
+    assert_eq!(std::fs::read_dir(arguments[2]).unwrap().count(), 3);
 }
