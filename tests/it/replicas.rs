@@ -136,5 +136,5 @@ fn vllm_gets_safetensors_from_the_store_offline() {
         std::fs::read(format!("{}/model.safetensors", arguments[2])).unwrap(),
         b"weights"
     );
-    assert_eq!(std::fs::read_dir(arguments[2]).unwrap().count(), 3);
+    assert_eq!(std::fs::read_dir(arguments[2]).unwrap().count(), 4);
 }
