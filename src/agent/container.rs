@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use crate::engine::Invocation;
-use crate::os::{self, files};
+use crate::engine::install::image;
 use crate::types::Vendor;
 
 /// Runs `"$@"`, from the folder `$0` with its libraries if it is not on `PATH`.
@@ -16,7 +16,7 @@ const CHECK_VARIABLES: &str = r#"[ -n "$LLMJOB_IN_IMAGE" ] || { echo "error: the
 
 #[derive(Clone)]
 pub(super) struct Container {
-    pub image: String,
+    pub image: PathBuf,
     pub vendor: Option<Vendor>,
     /// Those of the node that the engine must see.
     pub folders: BTreeSet<PathBuf>,
@@ -29,13 +29,7 @@ pub(super) struct Container {
 impl Container {
     /// An image's own variables win over those that it inherits, so ours are passed in the way that wins over both.
     pub fn wrap(&self, inner: Invocation) -> Invocation {
-        let has_only_singularity =
-            os::which("apptainer").is_none() && os::which("singularity").is_some();
-        let runner = if has_only_singularity {
-            "singularity"
-        } else {
-            "apptainer"
-        };
+        let runner = image::runner();
         let prefix = runner.to_ascii_uppercase();
         let mut argv = vec![runner.to_owned(), "exec".into()];
         // Values would otherwise pass through a shell.
@@ -60,10 +54,7 @@ impl Container {
                 env.push((format!("{prefix}ENV_{name}"), value));
             }
         }
-        argv.push(match files::expand(&self.image) {
-            Ok(path) if !self.image.contains("://") => path.display().to_string(),
-            _ => self.image.clone(),
-        });
+        argv.push(self.image.display().to_string());
         if self.has_clean_env {
             env.push((format!("{prefix}ENV_LLMJOB_IN_IMAGE"), "1".into()));
             argv.extend(["/bin/sh", "-c", CHECK_VARIABLES, "sh"].map(String::from));

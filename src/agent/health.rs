@@ -67,6 +67,13 @@ pub(super) fn judge(
     spec: &ReplicaSpec,
     placement: DevicePlacement,
 ) -> Result<Option<String>, HealthFailure> {
+    if let DevicePlacement::Trespassing(reason) = placement {
+        let error =
+            Error::new("the model has spread onto GPUs that are not its own").because(reason);
+        return Err(HealthFailure::Lasting(error.with_hint(
+            "use a build for CUDA or ROCm; or name its GPUs, with --env GGML_VK_VISIBLE_DEVICES=N",
+        )));
+    }
     let (DevicePlacement::Cpu(reason) | DevicePlacement::Spilled(reason)) = &placement else {
         if placement == DevicePlacement::Unloaded {
             return Err(HealthFailure::Passing(Error::new(

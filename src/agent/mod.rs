@@ -1,10 +1,12 @@
 //! The agent: the job's top process. It runs the engines, answers links, and ends the job by its own clock.
 
+mod compile_cache;
 mod container;
 mod counter;
 mod fleet;
 mod health;
 mod log;
+mod node_folder;
 mod obtain;
 mod peers;
 mod rank_health;
@@ -49,6 +51,10 @@ const DISK_TIMEOUT: Duration = Duration::from_secs(65);
 struct Agent {
     orders: Orders,
     store: Store,
+    /// On the node's own disk, if it has one.
+    node_folder: PathBuf,
+    /// The files that have been read ahead, and how many bytes of each.
+    read_ahead: Mutex<BTreeMap<PathBuf, u64>>,
     inventory: Inventory,
     /// The replicas that should run, and those that do.
     assignment: watch::Sender<ReplicaSet>,
@@ -98,9 +104,9 @@ impl From<Ending> for AgentEnd {
     }
 }
 
-/// Takes the job's folder, the path of its orders, and a private folder on this node.
+/// Takes the job's folder, the path of its orders, and two private folders on this node: for sockets, and for large files.
 pub(crate) async fn run(arguments: &[String]) -> Result<u8> {
-    let [folder, orders, scratch] = arguments else {
+    let [folder, orders, scratch, node_folder] = arguments else {
         return Err(Error::new("the agent is started by its reaper"));
     };
     let folder = Path::new(folder);
@@ -109,9 +115,16 @@ pub(crate) async fn run(arguments: &[String]) -> Result<u8> {
     let AgentEnd {
         ending,
         is_second_hand,
-    } = serve(folder, orders.as_ref(), scratch.as_ref(), &log, started)
-        .await
-        .unwrap_or_else(|error| Ending::Failed(error).into());
+    } = serve(
+        folder,
+        orders.as_ref(),
+        scratch.as_ref(),
+        node_folder.as_ref(),
+        &log,
+        started,
+    )
+    .await
+    .unwrap_or_else(|error| Ending::Failed(error).into());
     log.say(&ending);
     log.close().await;
     let status = u8::from(matches!(ending, Ending::Failed(_) | Ending::Lost(_)));
@@ -168,6 +181,7 @@ async fn serve(
     folder: &Path,
     orders_path: &Path,
     scratch: &Path,
+    node_folder: &Path,
     log: &AgentLog,
     started: Instant,
 ) -> Result<AgentEnd> {
@@ -185,7 +199,7 @@ async fn serve(
         return Err(Error::new(problem).with_hint("use the same release of llmjob on both sides"));
     }
     let driver = Driver::find();
-    let agent = Arc::new(Agent::new(orders, &driver, log, started).await?);
+    let agent = Arc::new(Agent::new(orders, &driver, node_folder, log, started).await?);
     telemetry::start(&agent, driver, scratch);
     match peers::own_rank().filter(|_| agent.orders.nodes.count > 1) {
         Some(rank @ 1..) => peers::peer::serve(&agent, rank, folder, scratch, terminations).await,
@@ -237,6 +251,7 @@ impl Agent {
     async fn new(
         orders: Orders,
         driver: &Driver,
+        node_folder: &Path,
         log: &AgentLog,
         started: Instant,
     ) -> Result<Self> {
@@ -271,6 +286,8 @@ impl Agent {
         Ok(Self {
             peers: watch::Sender::default(),
             store: Store::open(&orders.store)?,
+            node_folder: node_folder.into(),
+            read_ahead: Mutex::default(),
             assignment: watch::Sender::new(orders.replicas.clone()),
             replicas: Mutex::default(),
             deadline: watch::Sender::new(deadline(started, orders.walltime)),
@@ -311,11 +328,6 @@ impl Agent {
         }];
         nodes.extend(self.peers.borrow().values().map(|peer| peer.usage.clone()));
         Usage::of_nodes(nodes)
-    }
-
-    /// For what engines compile, which would otherwise go in a home that may be small or read-only.
-    fn cache(&self) -> PathBuf {
-        self.store.root.join("cache")
     }
 
     /// Stops taking requests ahead of the deadline, and returns when those in flight are done or time is up.

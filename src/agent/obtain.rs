@@ -2,14 +2,29 @@
 //!
 //! Most of this was done before the job was queued. But a pod starts empty, and scratch space is purged.
 
+use std::collections::btree_map::Entry;
+use std::path::PathBuf;
+
 use super::Agent;
-use crate::engine::install::{EngineProgram, Hardware, Lead, Need, Purpose};
+use crate::engine::install::{EngineProgram, Hardware, Lead, Need, Purpose, image};
 use crate::engine::{self, Engine, convert};
 use crate::error::{Context, Error, Kind, Result};
-use crate::os;
+use crate::os::cgroup::MemoryGroup;
+use crate::os::{self, files, lock, read_ahead};
 use crate::store::upkeep::{ModelLease, ModelUse};
 use crate::store::{Outline, Reporter, Stored};
+use crate::types::units::GIB;
 use crate::types::{Isolation, Reference, ReplicaSpec};
+
+/// What is read beyond the job's memory would push out what was read first. An engine needs this much beside it.
+fn memory_for_weights() -> u64 {
+    const FOR_ENGINE: u64 = 2 * GIB;
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    let limit = MemoryGroup::find().map_or(u64::MAX, |group| group.limit);
+    let memory = limit.min(system.available_memory());
+    memory.saturating_sub(FOR_ENGINE).max(memory / 2)
+}
 
 impl Agent {
     pub(super) async fn obtain(
@@ -37,6 +52,48 @@ impl Agent {
             )),
             pulled => pulled,
         }
+    }
+
+    /// The file or folder of the container image that a replica runs in, if it has one.
+    pub(super) async fn image_for(
+        &self,
+        spec: &ReplicaSpec,
+        report: Reporter<'_>,
+    ) -> Result<Option<PathBuf>> {
+        let Some(name) = &spec.image else {
+            return Ok(None);
+        };
+        if !image::is_remote(name) {
+            return files::expand(name).map(Some);
+        }
+        let _turn = self.obtaining.lock().await;
+        image::pull(&self.store, name, report).await.map(Some)
+    }
+
+    /// Where its engine can be run from.
+    pub(super) async fn executable(&self, program: &EngineProgram) -> Result<PathBuf> {
+        let _turn = self.obtaining.lock().await;
+        let (program, store, folder) = (
+            program.clone(),
+            self.store.clone(),
+            self.node_folder.clone(),
+        );
+        os::blocking(move || program.executable(&store, &folder)).await
+    }
+
+    /// Starts to read a model's files into memory, as far as the job has room, unless another replica has.
+    pub(super) fn read_ahead(&self, model: &Stored) {
+        let mut read = lock(&self.read_ahead);
+        let mut room = memory_for_weights().saturating_sub(read.values().sum());
+        let mut files = Vec::new();
+        for file in &model.files {
+            if let Entry::Vacant(entry) = read.entry(file.path.clone()) {
+                let bytes = *entry.insert(file.size.min(room));
+                room -= bytes;
+                files.push((file.path.clone(), bytes));
+            }
+        }
+        read_ahead::start(files);
     }
 
     /// The name under which the model can be had at this commit.
@@ -84,15 +141,7 @@ impl Agent {
             .context(format!("cannot convert {reference}"))?;
         Ok((
             name,
-            convert::run(
-                &self.store,
-                reference,
-                model,
-                &converter.path,
-                isolation,
-                report,
-            )
-            .await?,
+            convert::run(&self.store, reference, model, &converter, isolation, report).await?,
         ))
     }
 
@@ -122,13 +171,13 @@ impl Agent {
                 path: path.into(),
                 version,
             };
-            return self.check_runs_here(&program).map(|()| program);
+            return self.check_runs_here(&program, model).map(|()| program);
         }
         let need = |vendor| Need {
             engines: engines.clone(),
             hardware: Hardware {
                 vendor,
-                cuda: self.inventory.cuda(),
+                compatibility: self.inventory.compatibility(),
             },
             purpose: Purpose::Serve(Some(model.clone().into())),
             may_install: false,
@@ -142,17 +191,12 @@ impl Agent {
     }
 
     /// An engine may have been installed before any job had seen the node's driver. This job's report tells of it.
-    fn check_runs_here(&self, program: &EngineProgram) -> Result<()> {
+    fn check_runs_here(&self, program: &EngineProgram, model: &Outline) -> Result<()> {
         let hardware = Hardware {
             vendor: self.inventory.vendor,
-            cuda: self.inventory.cuda(),
+            compatibility: self.inventory.compatibility(),
         };
-        let is_for_gpus = program.is_installed_for_gpus(&self.store);
-        let Some(obstacle) = program
-            .version
-            .filter(|_| is_for_gpus)
-            .and_then(|version| program.engine.hardware_obstacle(version, hardware))
-        else {
+        let Some(obstacle) = program.obstacle_in(&self.store, hardware, model) else {
             return Ok(());
         };
         let error = Error::new(format!(

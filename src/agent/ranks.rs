@@ -118,13 +118,11 @@ impl Ranks {
         rendezvous: SocketAddr,
         peers: &[Peer],
     ) {
-        let (context, parallel) = self.observer.setup.load_size();
         for (rank, peer) in (1..).zip(peers) {
             let order = RankOrder {
                 spec: spec.clone(),
                 neighbours,
-                context,
-                parallel,
+                fit: self.observer.setup.fit(),
                 rendezvous,
             };
             let observer = self.observer.clone();

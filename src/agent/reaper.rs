@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use super::node_folder::NodeFolder;
 use crate::error::Result;
 use crate::os::role::Role;
 use crate::os::{files, process_tree};
@@ -24,11 +25,17 @@ pub(crate) async fn run(folder: &Path, orders: Option<&Path>) -> Result<u8> {
     }
     let started = std::time::Instant::now();
     let scratch = files::socket_folder()?;
+    let node_folder = NodeFolder::claim();
     let mut agent = Role::Agent.command()?;
     agent
         .arg(folder)
         .arg(orders.unwrap_or(&folder.join(job_files::ORDERS)))
-        .arg(scratch.path());
+        .arg(scratch.path())
+        .arg(
+            node_folder
+                .as_ref()
+                .map_or(scratch.path(), |folder| &folder.path),
+        );
     let status = process_tree::run(&mut agent, AGENT_GRACE).await?;
     std::fs::remove_file(folder.join(job_files::ADDRESS)).ok();
     let exit_record = folder.join(job_files::EXIT_RECORD);

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{try_join, try_join_all};
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -290,7 +290,7 @@ impl LocalReplica {
         let spec = &self.spec;
         let wiring = Wiring::choose(setup.server.listens(), spec.isolation, &self.folder).await?;
         let rank = agent.first_rank(peers)?;
-        let invocation = setup.invocation(agent, spec, &self.inventory, &wiring, rank.as_ref())?;
+        let invocation = setup.invocation(spec, &self.inventory, &wiring, rank.as_ref())?;
         agent.log.say(format!(
             "starting {}",
             crate::text::quote_all(&invocation.argv)
@@ -379,6 +379,7 @@ impl LocalReplica {
         serving.continues = proof.continues;
         serving.task = Some(proof.task);
         serving.version = engine.version(client).await;
+        serving.context = engine.context(client).await.or(serving.context);
         serving.abilities = engine.abilities(client).await;
         if let Some(abilities) = &mut serving.abilities {
             abilities.takes_prefill |= proof.continues;
@@ -424,6 +425,9 @@ impl LocalReplica {
             Ok(())
         };
         let watch = health::watch(&self.spec, ready, ranks);
-        tokio::try_join!(record_digest, watch).map(|((), never)| never)
+        tokio::select! {
+            outcome = try_join(record_digest, watch) => outcome.map(|((), never)| never),
+            never = ready.setup.compile_cache.keep_published(agent) => Ok(never),
+        }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::Agent;
+use super::compile_cache::CompileCache;
 use super::container::Container;
 use crate::engine::fit::{self, Fit, Shortage, Sizing};
 use crate::engine::process::Wiring;
@@ -12,11 +13,11 @@ use crate::engine::{
     Waivers,
 };
 use crate::error::{Error, Result};
-use crate::gpu::{Device, Inventory};
+use crate::gpu::{self, Device, Inventory};
 use crate::os::{self, files};
 use crate::store::upkeep::ModelLease;
 use crate::store::{FileKind, Reporter, Shape, Stored};
-use crate::text::counted;
+
 use crate::types::{Reference, ReplicaSpec, Serving};
 
 /// A GPU with less than this part of its memory free is shared with some other program.
@@ -29,18 +30,8 @@ pub(super) struct Setup {
     pub container: Option<Container>,
     /// As much as is known before the engine runs.
     pub serving: Serving,
+    pub compile_cache: CompileCache,
     launch: Launch,
-    /// `None` for an engine that brings its own weights.
-    room: Option<Room>,
-}
-
-/// What a model has been given, and what another fit would be worked out from.
-#[derive(Clone)]
-struct Room {
-    fit: Fit,
-    /// With its adapters' weights.
-    shape: Shape,
-    version: Option<Version>,
 }
 
 /// Where in the job a replica runs.
@@ -59,6 +50,7 @@ pub(super) async fn prepare(
     report: Reporter<'_>,
 ) -> Result<(Setup, Vec<ModelLease>)> {
     files::private_folder(place.folder)?;
+    check_gpus_are_open(agent, spec)?;
     let named_engine = spec
         .engine
         .as_deref()
@@ -73,17 +65,38 @@ pub(super) async fn prepare(
     let setup = Setup {
         engine,
         server: engine.server(launch.clone())?,
-        container: container(agent, spec, engine, &launch),
+        container: agent
+            .image_for(spec, report)
+            .await?
+            .map(|image| container(agent, image, engine, &launch)),
         serving: Serving {
             engine: engine.to_string(),
             context: spec.context,
             parallel: spec.parallel,
             ..Serving::default()
         },
+        compile_cache: compile_cache(agent, spec, &launch).await?,
         launch,
-        room: None,
     };
     Ok((setup, Vec::new()))
+}
+
+/// A pod's user is in no group but its own.
+fn check_gpus_are_open(agent: &Agent, spec: &ReplicaSpec) -> Result<()> {
+    let lacks_gpus = !spec.gpus.is_empty() && agent.inventory.vendor.is_none() && !spec.allow_cpu;
+    let Some(group) = gpu::missing_amd_group().filter(|_| lacks_gpus) else {
+        return Ok(());
+    };
+    let hint = if agent.orders.is_in_container {
+        format!("put `groups = [{group}]` in the profile")
+    } else {
+        "ask an administrator to add you to it".into()
+    };
+    Err(Error::new(format!(
+        "AMD's GPUs on {} are open only to the group {group}",
+        os::hostname()
+    ))
+    .with_hint(hint))
 }
 
 async fn with_model(
@@ -96,6 +109,10 @@ async fn with_model(
 ) -> Result<(Setup, Vec<ModelLease>)> {
     let reference = &agent.at_commit(reference, spec.revision.as_ref()).await?;
     let mut model = agent.obtain(reference, report).await?;
+    // Each of several nodes reads only its own layers.
+    if spec.nodes == 1 && !named_engine.is_some_and(|engine| engine.converts(&model.outline)) {
+        agent.read_ahead(&model);
+    }
     let waivers = Waivers {
         arguments: &spec.args,
         ignored_settings: &spec.ignored_settings,
@@ -124,8 +141,10 @@ async fn with_model(
             .convert(reference, &model, spec.isolation, report)
             .await?;
         leases.extend(agent.lease(&name, &converted));
+        agent.read_ahead(&converted);
         model = converted;
     }
+    let executable = agent.executable(&program).await?;
 
     let (to_read, ignored) = (model.clone(), spec.ignored_settings.clone());
     let preprocessor = os::blocking(move || Preprocessor::of(&to_read, &ignored))
@@ -137,12 +156,17 @@ async fn with_model(
         engine.split(&shape, program.version, spec.nodes, spec.gpus.len() as u32)?;
     }
     let asked = sizing(spec, engine, program.version, &shape);
-    let first = Sizing {
+    let planned = Sizing {
         context: spec.planned_context.or(asked.context),
         parallel: spec.planned_parallel.or(asked.parallel),
         ..asked
     };
-    let fit = first.fill(room(agent, spec, place.inventory));
+    let room = room(agent, spec, place.inventory);
+    let mut fit = planned.fill(room);
+    // The plan may have been made for an engine that could not be installed.
+    if room.is_some_and(|room| fit.estimate.total() > room) {
+        fit = asked.fill(room);
+    }
     let gpus: Vec<_> = spec
         .gpus
         .iter()
@@ -165,28 +189,27 @@ async fn with_model(
     };
     let launch = Launch {
         version: program.version,
+        is_installed_by_us: program.label_in(&agent.store).is_some(),
         load: Some(Load {
             embeds: shape.embeds || spec.embeddings,
             model,
             adapters,
             preprocessor,
             sampling,
-            context: fit.context,
-            parallel: fit.parallel,
+            fit,
         }),
-        ..launch(agent, spec, place, program.path.to_string_lossy().into())
+        ..launch(agent, spec, place, executable.to_string_lossy().into())
     };
     let setup = Setup {
         engine,
         server: engine.server(launch.clone())?,
-        container: container(agent, spec, engine, &launch),
+        container: agent
+            .image_for(spec, report)
+            .await?
+            .map(|image| container(agent, image, engine, &launch)),
         serving,
+        compile_cache: compile_cache(agent, spec, &launch).await?,
         launch,
-        room: Some(Room {
-            fit,
-            shape,
-            version: program.version,
-        }),
     };
     Ok((setup, leases))
 }
@@ -195,7 +218,6 @@ impl Setup {
     /// `rank` is this node's part in an engine that spans several.
     pub fn invocation(
         &self,
-        agent: &Agent,
         spec: &ReplicaSpec,
         inventory: &Inventory,
         wiring: &Wiring,
@@ -209,7 +231,7 @@ impl Setup {
             invocation.argv.extend(self.server.spell(argument));
         }
         invocation.env.extend(inventory.variables(&spec.gpus));
-        invocation.env("CUDA_CACHE_PATH", agent.cache().display());
+        invocation.env("CUDA_CACHE_PATH", self.launch.cache.display());
         for pair in &spec.env {
             invocation.env(&pair.key, &pair.value);
         }
@@ -219,59 +241,47 @@ impl Setup {
         })
     }
 
-    /// The context and the requests at once that its engine is told of.
-    pub fn load_size(&self) -> (Option<u32>, Option<u32>) {
-        let load = self.launch.load.as_ref();
-        (
-            load.map(|load| load.context),
-            load.and_then(|load| load.parallel),
-        )
+    /// `None` for an engine that brings its own weights.
+    pub fn fit(&self) -> Option<Fit> {
+        self.launch.load.as_ref().map(|load| load.fit)
     }
 
-    /// With another's [`load_size`](Self::load_size).
-    pub fn with_size(mut self, context: Option<u32>, parallel: Option<u32>) -> Result<Self> {
-        if let Some(load) = &mut self.launch.load {
-            load.context = context.unwrap_or(load.context);
-            load.parallel = parallel;
+    /// The same engine and model, in other room.
+    pub fn with_fit(&self, fit: Fit) -> Result<Self> {
+        let mut launch = self.launch.clone();
+        if let Some(load) = &mut launch.load {
+            load.fit = fit;
         }
-        self.server = self.engine.server(self.launch.clone())?;
-        Ok(self)
+        Ok(Self {
+            engine: self.engine,
+            server: self.engine.server(launch.clone())?,
+            container: self.container.clone(),
+            compile_cache: self.compile_cache.clone(),
+            serving: Serving {
+                context: Some(fit.context),
+                parallel: fit.parallel.or(self.serving.parallel),
+                ..self.serving.clone()
+            },
+            launch,
+        })
     }
 
     /// With fewer slots or less context, unless the user has fixed both or they are at their least.
     pub fn smaller(&self, spec: &ReplicaSpec, shortage: Shortage) -> Result<Option<Self>> {
-        let (Some(room), Some(load)) = (&self.room, &self.launch.load) else {
+        let Some(load) = &self.launch.load else {
             return Ok(None);
         };
+        let sizing = sizing(
+            spec,
+            self.engine,
+            self.launch.version,
+            &load.model.outline.shape,
+        );
         let running = self.serving.parallel.unwrap_or(1);
-        let Some(fit) = sizing(spec, self.engine, room.version, &room.shape)
-            .shrink(room.fit, running, shortage)
-        else {
+        let Some(fit) = sizing.shrink(load.fit, running, shortage) else {
             return Ok(None);
         };
-        let launch = Launch {
-            load: Some(Load {
-                context: fit.context,
-                parallel: fit.parallel,
-                ..load.clone()
-            }),
-            ..self.launch.clone()
-        };
-        let mut smaller = Self {
-            engine: self.engine,
-            server: self.engine.server(launch.clone())?,
-            container: self.container.clone(),
-            serving: Serving {
-                context: Some(fit.context),
-                parallel: fit.parallel.or(Some(running)),
-                ..self.serving.clone()
-            },
-            launch,
-            room: Some(Room {
-                fit,
-                ..room.clone()
-            }),
-        };
+        let mut smaller = self.with_fit(fit)?;
         smaller.serving.warnings = vec![format!(
             "{} ran out of memory, so it now has {}",
             spec.model,
@@ -300,16 +310,15 @@ impl Setup {
 
     /// Whether llmjob chooses how much memory it takes.
     pub fn is_sized(&self) -> bool {
-        self.room.is_some()
+        self.fit().is_some()
     }
 
     /// `4 slots of 8192 tokens`.
     pub fn size(&self) -> String {
-        let slots = counted(self.serving.parallel.unwrap_or(1), "slot");
-        format!(
-            "{slots} of {} tokens",
-            self.serving.context.unwrap_or_default()
-        )
+        let slots = self.serving.parallel.unwrap_or(1);
+        self.fit()
+            .map(|fit| fit.describe(slots))
+            .unwrap_or_default()
     }
 }
 
@@ -352,7 +361,8 @@ fn launch(agent: &Agent, spec: &ReplicaSpec, place: &ReplicaPlace, program: Stri
         nodes: spec.nodes,
         gpus: spec.gpus.len(),
         share: in_use_by_others.fold(spec.share, f64::min),
-        cache: agent.cache(),
+        cache: agent.node_folder.join(format!("cache-{}", spec.id)),
+        is_installed_by_us: false,
         allow_cpu: spec.allow_cpu,
         trusts_code: spec.trusts_code,
         version: None,
@@ -360,6 +370,23 @@ fn launch(agent: &Agent, spec: &ReplicaSpec, place: &ReplicaPlace, program: Stri
         is_in_container: spec.image.is_some(),
         load: None,
     }
+}
+
+/// An engine keys what it compiles itself. This only keeps each archive small.
+async fn compile_cache(agent: &Agent, spec: &ReplicaSpec, launch: &Launch) -> Result<CompileCache> {
+    let gpus = agent
+        .inventory
+        .at(&spec.gpus)
+        .filter_map(|device| Some(&device.gpu.as_ref()?.name));
+    let purpose = serde_json::json!([
+        launch.program,
+        launch.version,
+        spec.image,
+        launch.load.as_ref().map(|load| load.model.fingerprint()),
+        Vec::from_iter(gpus),
+        super::peers::own_rank().filter(|_| spec.nodes > 1),
+    ]);
+    CompileCache::restore(&agent.store, launch.cache.clone(), &purpose.to_string()).await
 }
 
 /// The bytes of GPU memory that the replica may fill, if it has GPUs and their memory is known.
@@ -387,25 +414,13 @@ fn folders_of(model: &Stored) -> impl Iterator<Item = PathBuf> {
     paths.filter_map(|path| path.parent().map(PathBuf::from))
 }
 
-fn container(
-    agent: &Agent,
-    spec: &ReplicaSpec,
-    engine: Engine,
-    launch: &Launch,
-) -> Option<Container> {
-    let image = spec.image.clone()?;
-    let mut folders = BTreeSet::from([launch.folder.clone()]);
-    // A store that cannot be written to has no cache, and a folder that is missing cannot be bound.
-    folders.extend(
-        std::fs::create_dir_all(&launch.cache)
-            .ok()
-            .map(|()| launch.cache.clone()),
-    );
+fn container(agent: &Agent, image: PathBuf, engine: Engine, launch: &Launch) -> Container {
+    let mut folders = BTreeSet::from([launch.folder.clone(), launch.cache.clone()]);
     if let Some(load) = &launch.load {
         let adapters = load.adapters.iter().map(|adapter| &adapter.files);
         folders.extend(adapters.chain([&load.model]).flat_map(folders_of));
     }
-    Some(Container {
+    Container {
         image,
         vendor: agent.inventory.vendor,
         folders,
@@ -414,5 +429,5 @@ fn container(
             .and_then(|path| path.parent().map(PathBuf::from)),
         // What a command of the user's own needs from the set-up lines is not known.
         has_clean_env: launch.load.is_some(),
-    })
+    }
 }

@@ -352,7 +352,7 @@ fn describe_offer(offer: &Offer) -> String {
 async fn describe_engine(store: &mut Provisioner<'_>, vendor: Option<Vendor>) -> Result<String> {
     let hardware = Hardware {
         vendor,
-        cuda: store.target.host.gpus.cuda(),
+        compatibility: store.target.host.gpus.compatibility(),
     };
     let need = Need {
         engines: Engine::usual(),

@@ -7,7 +7,7 @@ use super::settings::Settings;
 use crate::batch;
 use crate::engine::{Engine, Weights};
 use crate::error::{Error, Result};
-use crate::store::{BareWord, Digest, SAFETENSORS};
+use crate::store::{self, BareWord, Digest};
 use crate::types::{AdapterSpec, Reference};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -184,26 +184,13 @@ fn adapter(text: &str) -> Result<AdapterSpec> {
 }
 
 fn as_safetensors(reference: Reference, engine: Engine) -> Result<Reference> {
-    match reference {
-        Reference::Hub {
-            repo,
-            revision,
-            quant,
-        } if quant.as_deref().is_none_or(|quant| quant == SAFETENSORS) => Ok(Reference::Hub {
-            repo,
-            revision,
-            quant: Some(SAFETENSORS.into()),
-        }),
-        Reference::Path(path) if !path.ends_with(".gguf") => Ok(Reference::Path(path)),
-        _ => {
-            let problem = format!(
-                "{} loads safetensors, and {reference} is GGUF",
-                engine.title()
-            );
-            Err(Error::usage(problem)
-                .with_hint("name the model's original repository, as hf:OWNER/REPO"))
-        }
-    }
+    store::as_safetensors(&reference).ok_or_else(|| {
+        Error::usage(format!(
+            "{} loads safetensors, and {reference} is GGUF",
+            engine.title()
+        ))
+        .with_hint("name the model's original repository, as hf:OWNER/REPO")
+    })
 }
 
 /// A folder's name may hold dots, as `Qwen2.5-7B` does, and has no ending to drop.

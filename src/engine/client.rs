@@ -128,7 +128,11 @@ impl EngineClient {
     }
 
     pub async fn post(&self, path: &str, body: &Value) -> Result<EngineReply> {
-        self.call(Method::POST, path, body.to_string().into()).await
+        self.post_bytes(path, body.to_string().into()).await
+    }
+
+    pub async fn post_bytes(&self, path: &str, json: Bytes) -> Result<EngineReply> {
+        self.call(Method::POST, path, json).await
     }
 
     /// Asks for `path` until the engine is up and no longer says that it is loading.

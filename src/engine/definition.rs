@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use async_trait::async_trait;
 
 use super::fit::Shortage;
-use super::install::{Hardware, Platform, Recipe};
 use super::server::{EngineServer, Launch};
 use super::version::Version;
 use crate::error::{Error, Result};
@@ -40,6 +39,11 @@ pub(crate) trait EngineDefinition: Sync {
         None
     }
 
+    /// The variables with which its program can be tried on a login node, where it must use no GPU and no server.
+    fn offline_env(&self) -> &'static [(&'static str, &'static str)] {
+        &[]
+    }
+
     /// The memory to serve `parallel` requests of `context` tokens each.
     fn needs(
         &self,
@@ -56,7 +60,8 @@ pub(crate) trait EngineDefinition: Sync {
         0
     }
 
-    fn concurrency(&self, _shape: &Shape) -> Concurrency {
+    /// A version that is unknown is taken to be recent.
+    fn concurrency(&self, _shape: &Shape, _version: Option<Version>) -> Concurrency {
         Concurrency::Pooled
     }
 
@@ -127,16 +132,6 @@ pub(crate) trait EngineDefinition: Sync {
         None
     }
 
-    /// The ways in which llmjob can install it, for these GPUs or for none, best first.
-    fn recipes(&self, _vendor: Option<Vendor>, _platform: &Platform) -> Vec<(Version, Recipe)> {
-        Vec::new()
-    }
-
-    /// What keeps a version that llmjob installs from running on this hardware.
-    fn hardware_obstacle(&self, _version: Version, _hardware: Hardware) -> Option<String> {
-        None
-    }
-
     /// What it does with each field of a request. `None` if that is not known, and every request passes.
     fn fields(&self) -> Option<&'static RuleTable> {
         None
@@ -177,11 +172,13 @@ pub(crate) enum Weights {
 /// How an engine divides its memory among requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Concurrency {
-    /// Each has a slot, with memory for its whole context.
+    /// Each has a slot, and llmjob sizes the cache.
     Slots {
         /// The most that it is given unless the user asks for more.
         usual: u32,
         limit: u32,
+        /// Whether the slots share one cache. Otherwise each has memory for a whole context.
+        share_cache: bool,
     },
     /// They share one cache, for which it takes all of the GPU memory that it is offered.
     Pooled,

@@ -1,8 +1,10 @@
 //! Choosing GPUs, context and slots so that a model fits, and fills, the memory that it gets.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Concurrency, Engine, Version};
 use crate::error::{Error, Result};
-use crate::store::{Estimate, Shape};
+use crate::store::{Estimate, STEP, Shape};
 use crate::text::counted;
 use crate::types::units::{MIB, Size};
 
@@ -11,8 +13,16 @@ pub(crate) const RUNTIME: u64 = 768 * MIB;
 const DEFAULT_CONTEXT: u32 = 8192;
 /// An engine that runs out of memory is never given less, unless the user asks for less.
 const SMALLEST_CONTEXT: u32 = 2048;
-/// Spare memory buys each of these in turn: first that many slots, and then that much context for each.
+/// Spare memory goes to each of these in turn: first to that many shares of the cache, then to that many tokens in each.
 const STAGES: [(u32, u32); 3] = [(16, 16_384), (64, 32_768), (u32::MAX, 32_768)];
+/// A shared cache gets a slot for each this many tokens. Further requests do better to wait in the gateway's fair queue.
+const SHORT_REQUEST: u32 = 2048;
+/// A GPU reads a prompt faster in steps of this many tokens.
+const LONG_STEP: u32 = 2048;
+/// Each step attends over a shared cache with one mask, which must stay under the 4 GiB that Vulkan can address.
+const MAX_SHARED_TOKENS: u32 = 500_000;
+/// An engine that takes all of its GPUs' memory gets enough of them for this many requests of the least context.
+const USEFUL_REQUESTS: u32 = 4;
 /// Where memory is unknown, or is the system's.
 const DEFAULT_SLOTS: u32 = 4;
 /// On a node of which nothing is known.
@@ -32,18 +42,61 @@ pub(crate) struct Sizing<'a> {
     pub advised_context: Option<u32>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Fit {
+    /// The most tokens in one request.
     pub context: u32,
-    /// `None` leaves it to an engine whose requests share one cache.
+    /// Whether a [pooled](Concurrency::Pooled) engine may raise that to what its memory holds.
+    pub may_grow: bool,
+    /// `None` leaves it to such an engine.
     pub parallel: Option<u32>,
+    pub shared: Option<SharedCache>,
     pub estimate: Estimate,
+}
+
+/// One cache for all of an engine's slots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct SharedCache {
+    pub tokens: u32,
+    /// What is set aside for a request that puts no limit on its answer.
+    pub share: u32,
+    /// The tokens in a step.
+    pub step: u32,
+}
+
+impl Fit {
+    /// The `--context` and `--parallel` that would take as much memory.
+    pub fn division(&self) -> (u32, Option<u32>) {
+        match self.shared {
+            Some(cache) => (cache.share, Some(cache.tokens / cache.share)),
+            None => (self.context, self.parallel),
+        }
+    }
+
+    /// `4 slots of 8192 tokens`, for an engine that works on `slots` requests at once.
+    pub fn describe(&self, slots: u32) -> String {
+        let Self {
+            context, shared, ..
+        } = *self;
+        let needs_waiting =
+            |cache: &SharedCache| u64::from(cache.tokens) < u64::from(context) * u64::from(slots);
+        let slots = counted(slots, "slot");
+        match shared.filter(needs_waiting) {
+            Some(cache) => format!(
+                "{slots} that share {} tokens, up to {context} each",
+                cache.tokens
+            ),
+            None => format!("{slots} of {context} tokens"),
+        }
+    }
 }
 
 /// What to give up first, after an engine has run out of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Shortage {
     Slots,
+    /// The engine has named the number of requests that would fit.
+    SlotsAbove(u32),
     /// Fewer requests at once would not help.
     Context,
 }
@@ -90,50 +143,133 @@ impl Sizing<'_> {
         wanted.min(self.shape.trained_context.unwrap_or(u32::MAX))
     }
 
+    pub fn concurrency(&self) -> Concurrency {
+        self.engine.concurrency(self.shape, self.version)
+    }
+
     /// What the user has asked for, as far as the engine can give it.
     pub fn fixed_parallel(&self) -> Option<u32> {
-        match self.engine.concurrency(self.shape) {
+        match self.concurrency() {
             Concurrency::Slots { limit, .. } => self.parallel.map(|asked| asked.min(limit)),
             Concurrency::Pooled => self.parallel,
         }
     }
 
-    fn fit(&self, context: u32, parallel: Option<u32>) -> Fit {
-        let slots = match self.engine.concurrency(self.shape) {
+    /// With a cache that holds `parallel` requests of `context` tokens.
+    fn fit(&self, context: u32, parallel: Option<u32>, step: u32) -> Fit {
+        let slots = match self.concurrency() {
+            Concurrency::Slots {
+                share_cache: true, ..
+            } => {
+                return self.shared_fit(context, parallel.unwrap_or(1), step);
+            }
             Concurrency::Slots { .. } => parallel.unwrap_or(1),
             Concurrency::Pooled => 1,
         };
         let whole = self.engine.needs(self.shape, self.version, context, slots);
         Fit {
             context,
+            may_grow: false,
             parallel,
+            shared: None,
             estimate: self.shape.largest_stage(whole, self.nodes),
+        }
+    }
+
+    /// One request may take all of the cache, unless the user has fixed the context.
+    fn shared_fit(&self, share: u32, slots: u32, step: u32) -> Fit {
+        let tokens = share.saturating_mul(slots);
+        let longest = self
+            .shape
+            .trained_context
+            .filter(|_| self.fixed_context().is_none());
+        Fit {
+            context: longest.map_or(share, |longest| longest.min(tokens)),
+            may_grow: false,
+            parallel: Some(slots),
+            shared: Some(SharedCache {
+                tokens,
+                share,
+                step,
+            }),
+            estimate: self.shape.needs_shared(tokens, slots, step),
         }
     }
 
     /// The least that the model can be served in.
     pub fn least(&self) -> Estimate {
-        self.fit(self.least_context(), self.fixed_parallel())
+        self.fit(self.least_context(), self.fixed_parallel(), STEP)
             .estimate
+    }
+
+    /// The least in which it is worth its GPUs. A pooled engine takes many requests, however small its cache is.
+    fn useful(&self) -> u64 {
+        let least = self.least();
+        if self.concurrency() != Concurrency::Pooled || self.fixed_context().is_some() {
+            return least.total();
+        }
+        let requests = self.parallel.unwrap_or(u32::MAX).clamp(1, USEFUL_REQUESTS);
+        let cache = least.cache.saturating_mul(requests.into());
+        Estimate { cache, ..least }.total()
     }
 
     /// The most slots that [`fill`](Self::fill) could give it, if those are for llmjob to choose.
     fn most_slots(&self) -> Option<u32> {
-        match self.engine.concurrency(self.shape) {
+        match self.concurrency() {
             Concurrency::Slots { usual, .. } if self.parallel.is_none() => Some(usual),
             _ => None,
         }
     }
 
+    fn may_grow(&self) -> bool {
+        self.fixed_context().is_none() && !self.shape.embeds
+    }
+
     /// As many slots and as much context as fit in `room` bytes; or modest ones if the room is unknown.
     pub fn fill(&self, room: Option<u64>) -> Fit {
-        let mut context = self.least_context();
-        let Some(room) = room else {
-            let modest = self.most_slots().map(|most| most.min(DEFAULT_SLOTS));
-            return self.fit(context, self.fixed_parallel().or(modest));
+        let mut fit = match room {
+            Some(room) => self.fill_gpus(room),
+            None => {
+                let modest = self.most_slots().map(|most| most.min(DEFAULT_SLOTS));
+                self.fit(self.least_context(), self.fixed_parallel().or(modest), STEP)
+            }
         };
-        let fits = |context, parallel| self.fit(context, parallel).estimate.total() <= room;
-        let may_grow = self.fixed_context().is_none() && !self.shape.embeds;
+        fit.may_grow =
+            self.concurrency() == Concurrency::Pooled && self.may_grow() && !self.shape.transcribes;
+        fit
+    }
+
+    fn fill_gpus(&self, room: u64) -> Fit {
+        let mut fit = self.largest_fit(room, STEP);
+        let Some(cache) = fit.shared else { return fit };
+
+        // Long steps are worth up to a quarter of the cache.
+        let quick = self.largest_fit(room, LONG_STEP);
+        let is_enough =
+            |left: SharedCache| (cache.tokens / 4 * 3..=MAX_SHARED_TOKENS).contains(&left.tokens);
+        if quick.estimate.total() <= room && quick.shared.is_some_and(is_enough) {
+            fit = quick;
+        }
+        // A slot takes no memory, unless it has a state or a sliding window of its own.
+        if let (Some(most), Some(cache), 0) =
+            (self.most_slots(), fit.shared, self.shape.checkpoint())
+        {
+            fit.parallel = fit
+                .parallel
+                .max(Some(most.min(cache.tokens / SHORT_REQUEST)));
+        }
+        fit
+    }
+
+    fn largest_fit(&self, room: u64, step: u32) -> Fit {
+        let fits = |context, parallel| {
+            let fit = self.fit(context, parallel, step);
+            fit.estimate.total() <= room
+                && fit
+                    .shared
+                    .is_none_or(|cache| cache.tokens <= MAX_SHARED_TOKENS)
+        };
+        let mut context = self.least_context();
         let mut parallel = self.fixed_parallel();
         for (slots, tokens) in STAGES {
             if let Some(most) = self.most_slots() {
@@ -142,11 +278,11 @@ impl Sizing<'_> {
                     .or(Some(1));
             }
             let longest = tokens.min(self.shape.trained_context.unwrap_or(0));
-            while may_grow && context <= longest / 2 && fits(context * 2, parallel) {
+            while self.may_grow() && context <= longest / 2 && fits(context * 2, parallel) {
                 context *= 2;
             }
         }
-        self.fit(context, parallel)
+        self.fit(context, parallel, step)
     }
 
     /// The bytes of the node's memory that it takes. On GPUs the slots are settled again on the node, and may be more.
@@ -159,20 +295,35 @@ impl Sizing<'_> {
         let of_model = if gpus == 0 {
             fit.estimate.total()
         } else {
-            fit.estimate.weights
+            // The mask of a shared cache is made there, in 32 bits.
+            let mask = fit.shared.map_or(0, |cache| {
+                4 * u64::from(cache.tokens) * u64::from(cache.step)
+            });
+            fit.estimate.weights.saturating_add(mask)
         };
         of_model.saturating_add(self.engine.host_memory(self.shape, slots, gpus))
     }
 
     /// The next to try after `fit`, with `running` requests at once, ran out of memory. What is fixed stays.
     pub fn shrink(&self, fit: Fit, running: u32, shortage: Shortage) -> Option<Fit> {
-        if shortage == Shortage::Slots && self.parallel.is_none() && running > 1 {
-            return Some(self.fit(fit.context, Some(running / 2)));
+        let (context, parallel) = fit.division();
+        let running = parallel.unwrap_or(running);
+        let fewer = match shortage {
+            Shortage::SlotsAbove(most) if most < running => most,
+            Shortage::Slots | Shortage::SlotsAbove(_) => running / 2,
+            Shortage::Context => 0,
+        };
+        if self.parallel.is_none() && fewer > 0 {
+            return Some(Fit {
+                may_grow: fit.may_grow,
+                ..self.fit(context, Some(fewer), STEP)
+            });
         }
-        if self.fixed_context().is_none() && fit.context > SMALLEST_CONTEXT {
-            return Some(self.fit((fit.context / 2).max(SMALLEST_CONTEXT), fit.parallel));
+        if self.fixed_context().is_none() && context > SMALLEST_CONTEXT {
+            return Some(self.fit((context / 2).max(SMALLEST_CONTEXT), parallel, STEP));
         }
-        None
+        let has_long_steps = fit.shared.is_some_and(|cache| cache.step > STEP);
+        has_long_steps.then(|| self.fit(context, parallel, STEP))
     }
 }
 
@@ -202,7 +353,15 @@ pub(crate) fn gpus_for(
             .iter()
             .all(|model| model.engine.splits_evenly(model.shape, *gpus))
     };
-    let enough = roomy().find(splits_evenly).or(roomy().next());
+    let useful = models
+        .iter()
+        .map(Sizing::useful)
+        .fold(0, u64::saturating_add);
+    let enough = roomy()
+        .filter(splits_evenly)
+        .find(|gpus| useful <= usable(memory, *gpus))
+        .or(roomy().find(splits_evenly))
+        .or(roomy().next());
     let gpus = asked.or(enough).unwrap_or(most);
     if fits(gpus, None, None) {
         return Ok(gpus);
@@ -301,20 +460,70 @@ mod tests {
     }
 
     #[test]
-    fn a_small_model_fills_a_gpu_with_slots_and_then_context() {
-        let fit = sizing(&llama([32, 4096, 32, 8], 5)).fill(Some(usable(48 * GIB, 1)));
-        assert_eq!((fit.parallel, fit.context), (Some(19), 16_384));
-    }
-
-    #[test]
-    fn a_large_gpu_is_filled() {
+    fn an_engine_with_a_cache_for_each_slot_gets_slots_and_then_context() {
         let shape = llama([32, 4096, 32, 8], 5);
-        for (gibibytes, expected) in [(24, (16, 8192)), (80, (34, 16_384)), (141, (63, 16_384))] {
+        let model = Sizing {
+            version: "6000".parse().ok(),
+            ..sizing(&shape)
+        };
+        for (gibibytes, expected) in [
+            (24, (16, 8192)),
+            (48, (19, 16_384)),
+            (80, (34, 16_384)),
+            (141, (63, 16_384)),
+        ] {
             let room = usable(gibibytes * GIB, 1);
-            let fit = sizing(&shape).fill(Some(room));
+            let fit = model.fill(Some(room));
             assert_eq!((fit.parallel.unwrap(), fit.context), expected);
             assert!((room / 10 * 9..=room).contains(&fit.estimate.total()));
         }
+    }
+
+    #[test]
+    fn a_shared_cache_serves_many_short_requests_or_one_long_one_in_long_steps() {
+        let shape = llama([32, 4096, 32, 8], 5);
+        for (gibibytes, slots, context, division) in [
+            (24, 60, 122_880, (8192, 15)),
+            (48, 128, 131_072, (16_384, 18)),
+            (80, 128, 131_072, (16_384, 30)),
+        ] {
+            let room = usable(gibibytes * GIB, 1);
+            let fit = sizing(&shape).fill(Some(room));
+            assert_eq!((fit.parallel, fit.context), (Some(slots), context));
+            assert_eq!(fit.division(), (division.0, Some(division.1)));
+            assert_eq!(fit.shared.unwrap().step, 2048);
+            assert!((room / 10 * 9..=room).contains(&fit.estimate.total()));
+        }
+        let cramped = sizing(&shape).fill(Some(usable(8 * GIB, 1)));
+        assert_eq!((cramped.context, cramped.shared.unwrap().step), (8192, 512));
+    }
+
+    #[test]
+    fn vllm_gets_gpus_for_several_requests_unless_the_user_says_how_many() {
+        let shape = llama([80, 8192, 64, 8], 141);
+        let model = Sizing {
+            engine: Engine::FOR_THROUGHPUT,
+            ..sizing(&shape)
+        };
+        assert_eq!(gpus_for(&[model], None, 80 * GIB, None), Ok(4));
+        assert_eq!(gpus_for(&[model], None, 80 * GIB, Some(2)), Ok(2));
+        assert_eq!(gpus_for(&[model], Some(2), 80 * GIB, None), Ok(2));
+        let fit = model.fill(Some(usable(80 * GIB, 4)));
+        let fewer = model.shrink(fit, 1024, Shortage::SlotsAbove(317)).unwrap();
+        assert_eq!((fewer.parallel, fewer.may_grow), (Some(317), true));
+    }
+
+    /// Qwen3-Embedding-0.6B. In one step, the logits of 8192 tokens would take 4.6 GiB.
+    #[test]
+    fn an_embedding_model_that_pools_its_last_token_reads_in_short_steps() {
+        let keys = [
+            ("pooling_type", 3),
+            ("vocab_size", 151_669),
+            ("context_length", 32_768),
+        ];
+        let shape = shape_for_tests("qwen3", [28, 1024, 16, 8], &keys);
+        assert_eq!(shape.step(8192), 512);
+        assert!(sizing(&shape).least().compute < GIB / 2);
     }
 
     #[test]
@@ -368,7 +577,7 @@ mod tests {
         let tries = |model: Sizing| -> Vec<_> {
             let next = |fit: &Fit| model.shrink(*fit, fit.parallel.unwrap(), Shortage::Slots);
             std::iter::successors(Some(model.fill(None)), next)
-                .map(|fit| (fit.parallel.unwrap(), fit.context))
+                .map(|fit| (fit.parallel.unwrap(), fit.division().0))
                 .collect()
         };
         let free = sizing(&shape);
@@ -420,6 +629,7 @@ mod tests {
         let weights = |nodes| {
             Sizing {
                 nodes,
+                engine: Engine::FOR_SEVERAL_NODES,
                 ..sizing(&shape)
             }
             .least()

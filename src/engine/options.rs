@@ -81,6 +81,18 @@ impl EngineOptions {
         arguments.iter().any(is_template)
     }
 
+    /// The last value that an engine's arguments give a flag. Engines take `_` for `-`.
+    pub(super) fn value_of<'a>(flag: &str, arguments: &'a [String]) -> Option<&'a str> {
+        let value_at = |(at, argument): (usize, &'a String)| {
+            let (name, value) = match argument.split_once('=') {
+                Some((name, value)) => (name, Some(value)),
+                None => (argument.as_str(), arguments.get(at + 1).map(String::as_str)),
+            };
+            value.filter(|_| name.replace('_', "-") == flag)
+        };
+        arguments.iter().enumerate().rev().find_map(value_at)
+    }
+
     pub fn context(&self) -> Option<u32> {
         self.context.map(|tokens| tokens.0)
     }

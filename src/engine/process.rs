@@ -16,8 +16,11 @@ use crate::os::{self, process};
 use crate::types::Isolation;
 
 /// Settings that the user's shell may hold for another server, and that would change or open up ours.
-const FOREIGN_SETTINGS: [&str; 4] = [
+const FOREIGN_SETTINGS: [&str; 7] = [
+    "VLLM_API_KEY",
     "LLAMA_API_KEY",
+    "LLAMA_ARG_API_KEY_FILE",
+    "LLAMA_ARG_API_PREFIX",
     "LLAMA_ARG_HOST",
     "LLAMA_ARG_PORT",
     "OLLAMA_ORIGINS",

@@ -12,6 +12,7 @@ use http::{Request, Response};
 
 use super::cache_owner::CacheOwner;
 use super::client::EngineClient;
+use super::fit::Fit;
 use super::proof::Proof;
 use super::text::Preprocessor;
 use super::version::Version;
@@ -31,13 +32,14 @@ pub(crate) struct Launch {
     pub name: String,
     /// The engine's executable, or the whole line of a user's command.
     pub program: String,
+    pub is_installed_by_us: bool,
     /// The user's own, which will follow ours.
     pub arguments: Vec<String>,
     /// The user's own too.
     pub env: Vec<Pair>,
     /// Private and node-local.
     pub folder: PathBuf,
-    /// For what is worth keeping between jobs.
+    /// For what it compiles. It is on the node, and later jobs get its contents at the same path.
     pub cache: PathBuf,
     pub nodes: u32,
     /// On each node.
@@ -86,9 +88,7 @@ pub(crate) struct Load {
     pub sampling: Sampling,
     /// Whether it is to give vectors: it is made for that, or the user says so.
     pub embeds: bool,
-    pub context: u32,
-    /// `None` leaves it to the engine.
-    pub parallel: Option<u32>,
+    pub fit: Fit,
 }
 
 impl Load {
@@ -97,7 +97,7 @@ impl Load {
     }
 
     pub(super) fn slots(&self) -> u32 {
-        self.parallel.unwrap_or(1)
+        self.fit.parallel.unwrap_or(1)
     }
 
     /// The position of the adapter that a request names, if it names one.
@@ -122,6 +122,8 @@ pub(crate) enum DevicePlacement {
     Cpu(String),
     /// The same, because the engine found too little room on them.
     Spilled(String),
+    /// On more GPUs than it was given.
+    Trespassing(String),
     /// The engine is of a kind that cannot tell.
     Unknown,
     /// The engine answers, but has lost the model.
@@ -162,6 +164,11 @@ pub(crate) trait EngineServer: Send + Sync {
         None
     }
 
+    /// The longest request that it takes, if it has settled that itself.
+    async fn context(&self, _client: &EngineClient) -> Option<u32> {
+        None
+    }
+
     /// Asked once it has loaded, and before it gets any request.
     async fn abilities(&self, _client: &EngineClient) -> Option<Abilities> {
         None
@@ -175,6 +182,7 @@ pub(crate) trait EngineServer: Send + Sync {
         false
     }
 
+    /// A number that changes whenever it takes a step.
     async fn steps(&self, _client: &EngineClient) -> Option<u64> {
         None
     }

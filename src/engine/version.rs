@@ -31,6 +31,11 @@ impl Version {
         Some(self.0[0]).filter(|number| *number >= MIN_BUILD_NUMBER)
     }
 
+    /// `2.28`, as the C library's is written.
+    pub(super) fn without_patch(self) -> String {
+        format!("{}.{}", self.0[0], self.0[1])
+    }
+
     /// From the name of an entry such as `PACKAGE-1.2.3.dist-info` or `PACKAGE-1.2.3-BUILD.json` in a folder.
     pub(super) fn of_package(package: &str, folder: &Path) -> Option<Self> {
         let version = |path: &std::path::PathBuf| {

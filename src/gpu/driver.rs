@@ -1,19 +1,25 @@
 //! Asking a GPU's driver what it has and how it is used. What cannot be read is `None`, never 0.
 
 use std::ffi::OsStr;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use nvml_wrapper::Nvml;
 use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::enums::device::UsedGpuMemory;
+use rustix::fs::Access;
+use rustix::io::Errno;
 
 use crate::os::files;
 use crate::types::status::GpuUsage;
 use crate::types::units::MIB;
-use crate::types::{Cuda, Vendor};
+use crate::types::{Compatibility, Vendor};
 
+const AMD_DEVICE: &str = "/dev/kfd";
 const NVML_LIBRARY: &str = "libnvidia-ml.so.1";
 const AMD_PCI_ID: &str = "0x1002";
+/// The first version of the amdgpu module that came with each ROCm. A later ROCm counts as the last one here.
+const ROCM_MODULES: [((u32, u32), u32); 3] = [((6, 14), 7), ((6, 3), 6), ((0, 0), 5)];
 
 pub(crate) enum Driver {
     Nvml(Box<Nvml>),
@@ -74,7 +80,7 @@ impl Driver {
     }
 
     /// Of the oldest GPU that it drives.
-    pub fn cuda(&self) -> Cuda {
+    pub fn compatibility(&self) -> Compatibility {
         let major = |version: &str| version.trim().split('.').next()?.parse().ok();
         match self {
             Self::Nvml(nvml) => {
@@ -89,11 +95,12 @@ impl Driver {
                         capability.minor.try_into().ok()?,
                     ))
                 };
-                Cuda {
+                Compatibility {
                     driver: nvml.sys_driver_version().ok().as_deref().and_then(major),
                     capability: (0..nvml.device_count().unwrap_or(0))
                         .filter_map(capability)
                         .min(),
+                    gfx: None,
                 }
             }
             Self::NvidiaSmi => {
@@ -101,15 +108,17 @@ impl Driver {
                     let (major, minor) = line.split_once('.')?;
                     Some((major.parse().ok()?, minor.parse().ok()?))
                 };
-                Cuda {
+                Compatibility {
                     driver: ask_nvidia_smi("driver_version").lines().find_map(major),
                     capability: ask_nvidia_smi("compute_cap")
                         .lines()
                         .filter_map(capability)
                         .min(),
+                    gfx: None,
                 }
             }
-            _ => Cuda::default(),
+            Self::Amd(root) => amd_compatibility(root),
+            Self::Apple | Self::None => Compatibility::default(),
         }
     }
 
@@ -210,6 +219,42 @@ fn from_nvidia_smi() -> Vec<GpuReading> {
         })
     };
     listing.lines().filter_map(reading).collect()
+}
+
+/// The module that comes with the kernel itself has no version.
+fn amd_compatibility(root: &Path) -> Compatibility {
+    let read = |path: PathBuf| std::fs::read_to_string(path).unwrap_or_default();
+    let version = read(root.join("sys/module/amdgpu/version"));
+    let mut numbers = version.trim().split('.').map(|number| number.parse().ok());
+    let module = numbers.next().flatten().zip(numbers.next().flatten());
+    let rocm = ROCM_MODULES
+        .into_iter()
+        .find(|(first, _)| Some(*first) <= module);
+    // A CPU is a node too, with a version of 0.
+    let gfx_of = |node: PathBuf| {
+        let properties = read(node.join("properties"));
+        let version = properties
+            .lines()
+            .find_map(|line| line.strip_prefix("gfx_target_version "))?;
+        version.parse().ok().filter(|version| *version > 0)
+    };
+    let nodes = files::entries(&root.join("sys/class/kfd/kfd/topology/nodes"));
+    Compatibility {
+        driver: rocm.map(|(_, rocm)| rocm),
+        capability: None,
+        gfx: nodes.into_iter().filter_map(gfx_of).min(),
+    }
+}
+
+/// The group that a process must be in to use AMD's GPUs here, if this one cannot use them.
+pub(crate) fn missing_amd_group() -> Option<u32> {
+    let is_closed = rustix::fs::access(AMD_DEVICE, Access::WRITE_OK) == Err(Errno::ACCESS);
+    Some(
+        std::fs::metadata(AMD_DEVICE)
+            .ok()
+            .filter(|_| is_closed)?
+            .gid(),
+    )
 }
 
 /// sysfs shows every GPU of the node. ROCm counts only those whose render node it may open, and needs `/dev/kfd`.
@@ -353,6 +398,21 @@ mod tests {
             ..GpuUsage::default()
         });
         let driver = Driver::Amd(root.path().into());
+        assert_eq!(driver.compatibility(), Compatibility::default());
+        for (node, gfx) in [(0, 0), (1, 90_010)] {
+            put(
+                format!("sys/class/kfd/kfd/topology/nodes/{node}/properties"),
+                format!("simd_count 0\ngfx_target_version {gfx}"),
+            );
+        }
+        for (module, rocm) in [("6.2.4", 5), ("6.8.5", 6), ("6.12.12", 6), ("6.14.14", 7)] {
+            put("sys/module/amdgpu/version".into(), module.into());
+            let found = driver.compatibility();
+            assert_eq!(
+                (found.driver, found.gfx_name()),
+                (Some(rocm), Some("gfx90a".into()))
+            );
+        }
         assert_eq!(reported(&driver, "2,3"), expected);
         for hidden in [129, 130] {
             std::fs::remove_file(root.path().join(format!("dev/dri/renderD{hidden}"))).unwrap();

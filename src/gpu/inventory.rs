@@ -6,7 +6,7 @@ use super::driver::{Driver, GpuReading};
 use super::slurm_job;
 use crate::os;
 use crate::types::status::GpuUsage;
-use crate::types::{Cuda, Gpu, Vendor};
+use crate::types::{Compatibility, Gpu, Vendor};
 
 /// Slurm sets several of these at once. An engine that sees another vendor's, or is filtered twice, finds no GPU.
 pub(crate) const SELECTORS: [&str; 4] = [
@@ -63,13 +63,13 @@ impl Inventory {
         var: impl Fn(&str) -> Option<String>,
     ) -> Self {
         let mut inventory = Self::among(driver.vendor(), &driver.read(), named, var);
-        let cuda = driver.cuda();
+        let compatibility = driver.compatibility();
         for gpu in inventory
             .devices
             .iter_mut()
             .filter_map(|device| device.gpu.as_mut())
         {
-            gpu.cuda = cuda;
+            gpu.compatibility = compatibility;
         }
         inventory
     }
@@ -107,7 +107,7 @@ impl Inventory {
                 vendor,
                 name: usage.name.clone(),
                 memory: usage.memory_total,
-                cuda: Cuda::default(),
+                compatibility: Compatibility::default(),
             });
             let free = usage.and_then(|usage| usage.memory_total?.checked_sub(usage.memory_used?));
             Device {
@@ -124,10 +124,10 @@ impl Inventory {
         }
     }
 
-    pub fn cuda(&self) -> Cuda {
+    pub fn compatibility(&self) -> Compatibility {
         self.devices
             .iter()
-            .find_map(|device| Some(device.gpu.as_ref()?.cuda))
+            .find_map(|device| Some(device.gpu.as_ref()?.compatibility))
             .unwrap_or_default()
     }
 

@@ -5,7 +5,7 @@ mod inventory;
 mod names;
 mod slurm_job;
 
-pub(crate) use self::driver::Driver;
+pub(crate) use self::driver::{Driver, missing_amd_group};
 pub(crate) use self::inventory::{Device, Inventory, SELECTORS};
 pub(crate) use self::names::{by_name, is_slice};
 use crate::os;
@@ -26,4 +26,11 @@ pub(crate) fn software() -> Option<Vendor> {
         (false, true) => Some(Vendor::Amd),
         _ => None,
     }
+}
+
+/// The first number of the ROCm that this machine has. On a login node, that hints at the nodes' driver.
+pub(crate) fn rocm_version() -> Option<u32> {
+    let root = os::var("ROCM_PATH").unwrap_or("/opt/rocm".into());
+    let version = std::fs::read_to_string(format!("{root}/.info/version")).ok()?;
+    version.split('.').next()?.parse().ok()
 }

@@ -1,9 +1,15 @@
 //! What the name of a GPU tells of it.
 
-use crate::types::{Cuda, Gpu, Vendor};
+use crate::types::{Compatibility, Gpu, Vendor};
 
-/// The compute capability of the models that are too old for some engines.
-const OLD: [(&str, (u32, u32)); 5] = [
+/// The instruction set of AMD's models that some builds leave out.
+const GFX: [(&str, u32); 2] = [("mi50", 90_006), ("mi100", 90_008)];
+
+/// The compute capability of NVIDIA's models for which some builds have other needs.
+const CAPABILITIES: [(&str, (u32, u32)); 8] = [
+    ("h100", (9, 0)),
+    ("h200", (9, 0)),
+    ("gh200", (9, 0)),
     ("p100", (6, 0)),
     ("p40", (6, 1)),
     ("gtx1080", (6, 1)),
@@ -68,6 +74,11 @@ fn model_in(word: &str) -> Option<(&'static str, u64)> {
     models.max_by_key(|(model, _)| model.len())
 }
 
+fn entry<T, const N: usize>(table: [(&str, T); N], model: &str) -> Option<T> {
+    let (_, value) = table.into_iter().find(|(name, _)| *name == model)?;
+    Some(value)
+}
+
 /// Whether it names a part of a GPU that MIG has divided, as `a100_3g.20gb` and `a100-mig` do.
 pub(crate) fn is_slice(name: &str) -> bool {
     let name = name.to_ascii_lowercase().replace("g.", "g");
@@ -116,12 +127,10 @@ pub(crate) fn by_name(name: &str) -> Option<Gpu> {
         vendor,
         name: name.into(),
         memory: Some(stated.unwrap_or(largest) << 30),
-        cuda: Cuda {
+        compatibility: Compatibility {
             driver: None,
-            capability: OLD
-                .into_iter()
-                .find(|(old, _)| *old == model)
-                .map(|(_, capability)| capability),
+            capability: entry(CAPABILITIES, model),
+            gfx: entry(GFX, model),
         },
     })
 }

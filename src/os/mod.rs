@@ -1,7 +1,10 @@
 //! What every role needs from the operating system.
 
+pub(crate) mod archive;
+pub(crate) mod cgroup;
 pub(crate) mod clock;
 pub(crate) mod cluster_node;
+pub(crate) mod disk;
 pub(crate) mod draft;
 pub(crate) mod files;
 pub(crate) mod interface;
@@ -11,6 +14,7 @@ pub(crate) mod network;
 pub(crate) mod owner;
 pub(crate) mod process;
 pub(crate) mod process_tree;
+pub(crate) mod read_ahead;
 pub(crate) mod readers;
 pub(crate) mod role;
 pub(crate) mod signals;

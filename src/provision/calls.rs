@@ -33,7 +33,7 @@ rpc::service! {
     Adopt(Source) -> Option<Stored>;
     /// Gives what these safetensors have been converted to.
     FindConverted(Reference) -> Option<Stored>;
-    Convert { reference: Reference, converter: PathBuf, isolation: Isolation } -> Stored;
+    Convert { reference: Reference, converter: EngineProgram, isolation: Isolation } -> Stored;
     /// Gives the path that a pushed model was copied from.
     OriginalOf(Reference) -> Option<PathBuf>;
     BeginPush { reference: Reference, pieces: Vec<Blob>, provenance: Provenance } -> ();
@@ -48,6 +48,8 @@ rpc::service! {
     VersionAt(Engine, PathBuf) -> Option<Version>;
     FetchArchives(UpstreamRelease) -> Vec<Blob>;
     Install(Build, Vec<Blob>) -> EngineProgram;
+    /// Takes the address of a container image.
+    PullImage(String) -> PathBuf;
     ListModels(Vec<ModelUse>) -> Vec<Listing>;
     RemoveModel(Reference, Vec<ModelUse>) -> Removed;
     /// Also removes the models that have been unused for this long.
@@ -66,6 +68,7 @@ pub(crate) struct HostFacts {
     pub gpus: Inventory,
     /// The vendor whose toolkit is installed. On a login node, that hints at the cluster's GPUs.
     pub gpu_software: Option<Vendor>,
+    pub rocm_version: Option<u32>,
     pub is_store_in_home: bool,
     /// Whether it submits to a cluster, and is not itself in a job.
     pub login_node: bool,

@@ -30,6 +30,8 @@ impl Provisioner<'_> {
         ));
         let hint = if search.is_install_forbidden {
             format!("leave out --no-install; or {PROVIDE}")
+        } else if let Some(other) = search.other_engines.first() {
+            format!("use --engine {other}, which llmjob can install there; or {PROVIDE}")
         } else {
             other_ways(need)
         };

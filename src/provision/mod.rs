@@ -288,7 +288,7 @@ impl<'a> Provisioner<'a> {
         }
         self.call(calls::Convert {
             reference: reference.clone(),
-            converter: converter.path,
+            converter,
             isolation,
         })
         .await

@@ -4,6 +4,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::calls::{HostFacts, StoreRequest, Upload};
 use crate::engine::convert;
+use crate::engine::install::image;
 use crate::error::{Context, Error, Result};
 use crate::gpu::{self, Driver, Inventory};
 use crate::os::sockets::Stream;
@@ -49,6 +50,7 @@ fn survey(store: &Store, gpu_ids: &[String]) -> HostFacts {
         free_space: store.free_space(),
         gpus: Inventory::take(&Driver::find(), gpu_ids),
         gpu_software: gpu::software(),
+        rocm_version: gpu::rocm_version(),
         is_store_in_home: os::var("HOME").is_some_and(|home| store.root.starts_with(home)),
         login_node: cluster_node::can_submit() && !cluster_node::is_in_job(),
     }
@@ -106,6 +108,7 @@ async fn perform(store: &Store, request: StoreRequest, report: Reporter<'_>) -> 
         VersionAt(call) => call.reply(call.0.version_at(&call.1).await),
         FetchArchives(call) => call.reply(call.0.fetch(store, report).await?),
         Install(call) => call.reply(call.0.install(store, &call.1, report).await?),
+        PullImage(call) => call.reply(image::pull(store, &call.0, report).await?),
         ListModels(call) => call.reply(store.list(&call.0)),
         RemoveModel(call) => call.reply(store.remove(&call.0, &call.1)?),
         Prune(call) => call.reply(store.prune(call.0, &call.1)?),

@@ -89,6 +89,9 @@ pub(crate) struct Member {
     /// The commit that every job must serve, for a repository whose code is trusted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,
+    /// Whether its repository's safetensors are served as they are, though its name does not ask for that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_safetensors: bool,
     /// Its part of the group's GPU memory, from 0 to 1.
     pub share: f64,
     /// Set for a model that joined a running group, and must keep to the room that was left.

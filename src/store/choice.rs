@@ -5,9 +5,27 @@ use std::collections::BTreeSet;
 use super::FileKind;
 use super::documents::{ADAPTER_CONFIG, CONFIG, INDEX};
 use crate::error::{Error, Result};
+use crate::types::Reference;
 
 /// In place of a quantisation: the repository's own weights, unconverted.
 pub(crate) const SAFETENSORS: &str = "safetensors";
+
+/// The name of a model's own weights. `None` if it names a GGUF file.
+pub(crate) fn as_safetensors(reference: &Reference) -> Option<Reference> {
+    match reference.clone() {
+        Reference::Hub {
+            repo,
+            revision,
+            quant,
+        } if quant.as_deref().is_none_or(|quant| quant == SAFETENSORS) => Some(Reference::Hub {
+            repo,
+            revision,
+            quant: Some(SAFETENSORS.into()),
+        }),
+        Reference::Path(path) if !path.ends_with(".gguf") => Some(Reference::Path(path)),
+        _ => None,
+    }
+}
 /// Tried in order where the user names none.
 const USUAL_QUANTS: [&str; 8] = [
     "Q4_K_M", "Q4_K_XL", "Q4_0", "Q8_0", "Q5_K_M", "Q4_K_S", "IQ4_XS", "Q6_K",

@@ -38,13 +38,13 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::bare_word::BareWord;
-pub(crate) use self::choice::SAFETENSORS;
+pub(crate) use self::choice::as_safetensors;
 pub(crate) use self::digest::Digest;
 pub(crate) use self::outline::{Outline, Setting};
 pub(crate) use self::resolve::{Remote, Source};
 #[cfg(test)]
 pub(crate) use self::shape::tests::{of_config as shape_of_config, shape as shape_for_tests};
-pub(crate) use self::shape::{Estimate, Shape};
+pub(crate) use self::shape::{Estimate, STEP, Shape};
 pub(crate) use self::stored::{File, Provenance, Stored};
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::{self, files};
@@ -56,6 +56,8 @@ const MARKER: &str = "llmjob-store.json";
 const RECORD: &str = "record.json";
 /// The name of the weights that a conversion makes.
 pub(crate) const CONVERTED_WEIGHTS: &str = "model.gguf";
+/// Holds what engines have compiled.
+pub(crate) const CACHE_FOLDER: &str = "cache";
 /// Where sites put large, shared space, best first. Homes have small quotas.
 const ROOMY_FOLDERS: [&str; 6] = [
     "WORK",

@@ -131,6 +131,25 @@ impl Outline {
             || self.configs.get(CONFIG)["vision_config"].is_object()
     }
 
+    /// Whether its safetensors are a mixture of experts that has been quantised to integers.
+    pub fn has_integer_experts(&self) -> bool {
+        let whole = self.configs.get(CONFIG);
+        let has = |key: &str| {
+            [&whole[key], &whole["text_config"][key]]
+                .into_iter()
+                .find(|value| !value.is_null())
+        };
+        let has_experts = ["num_experts", "num_local_experts", "n_routed_experts"]
+            .into_iter()
+            .any(|key| has(key).is_some());
+        let is_in_integers = |quantisation: &serde_json::Value| {
+            quantisation["quant_method"] == "awq"
+                || quantisation["quant_method"] == "gptq"
+                || quantisation["format"] == "pack-quantized"
+        };
+        has_experts && has("quantization_config").is_some_and(is_in_integers)
+    }
+
     /// Whether it has some way to turn a chat into a prompt.
     pub fn can_chat(&self) -> bool {
         self.chat_template.is_some() || self.shape.has_custom_template || self.has_file(TEKKEN)

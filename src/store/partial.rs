@@ -221,12 +221,7 @@ impl Store {
     pub fn free_space(&self) -> Option<u64> {
         let folder = self.root.ancestors().find(|folder| folder.exists())?;
         rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).ok()?;
-        let space = rustix::fs::statvfs(folder)
-            .ok()
-            .filter(|space| space.f_blocks > 0);
-        Some(space.map_or(u64::MAX, |space| {
-            space.f_bavail.saturating_mul(space.f_frsize)
-        }))
+        Some(os::disk::free_space(folder).unwrap_or(u64::MAX))
     }
 
     /// Refuses to start what the file system has no space for.

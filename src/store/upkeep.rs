@@ -331,6 +331,11 @@ impl Store {
                     removed.push(listing.reference);
                 }
             }
+            for kernels in files::entries(&self.root.join(super::CACHE_FOLDER)) {
+                if unused.is_some_and(|unused| files::age(&kernels) >= Some(unused)) {
+                    fs::remove_file(kernels).ok();
+                }
+            }
             let old = files::entries(&self.root.join("sha256"))
                 .into_iter()
                 .filter(|path| files::age(path) > Some(GRACE));

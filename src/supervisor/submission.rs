@@ -111,7 +111,12 @@ impl Layout {
         Some(ReplicaSpec {
             id,
             model: model.name.clone(),
-            reference: model.reference.clone(),
+            reference: match &model.reference {
+                Some(reference) if member.keeps_safetensors => {
+                    crate::store::as_safetensors(reference)
+                }
+                reference => reference.clone(),
+            },
             engine: member.engine.map(|engine| engine.to_string()),
             engine_version: member.version.map(|version| version.to_string()),
             adapters: model.adapters.clone(),

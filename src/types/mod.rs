@@ -26,7 +26,7 @@ pub(crate) use self::reference::{Reference, is_commit, is_plain};
 pub(crate) use self::report::{
     Abilities, Ending, ExitRecord, Reasoning, ReplicaState, Report, Serving, Update,
 };
-pub(crate) use self::resources::{Billing, Cuda, Gpu, Resources, Tariff, Vendor};
+pub(crate) use self::resources::{Billing, Compatibility, Gpu, Resources, Tariff, Vendor};
 pub(crate) use self::sampling::Sampling;
 pub(crate) use self::store::{Origins, StoreSettings};
 pub(crate) use self::walltime::{REMOVAL_TIMEOUT, STOPPING_TIME, closing_time, walltime_to_serve};

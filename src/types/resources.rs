@@ -27,36 +27,37 @@ pub(crate) struct Gpu {
     pub vendor: Vendor,
     pub name: String,
     pub memory: Option<u64>,
-    #[serde(default, skip_serializing_if = "Cuda::is_unknown")]
-    pub cuda: Cuda,
+    #[serde(
+        default,
+        rename = "cuda",
+        skip_serializing_if = "Compatibility::is_unknown"
+    )]
+    pub compatibility: Compatibility,
 }
 
-/// What decides which builds run on one of NVIDIA's GPUs, as far as it is known.
+/// What decides which builds run on a GPU, as far as it is known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Cuda {
-    /// The first number of its version, such as 580.
+pub(crate) struct Compatibility {
+    /// The first number of NVIDIA's version, such as 580; or that of the ROCm which AMD's driver came with.
     pub driver: Option<u32>,
     pub capability: Option<(u32, u32)>,
+    /// AMD's instruction set, as the kernel gives it: 90010 is gfx90a.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gfx: Option<u32>,
 }
 
-impl Cuda {
+impl Compatibility {
     fn is_unknown(&self) -> bool {
         *self == Self::default()
     }
 
-    /// What is wrong, if the driver is known to be older than this.
-    pub fn lacks_driver(self, least: u32) -> Option<String> {
-        let driver = self.driver.filter(|driver| *driver < least)?;
+    pub fn gfx_name(self) -> Option<String> {
+        let gfx = self.gfx?;
         Some(format!(
-            "it needs NVIDIA's driver {least} or later, and the node has {driver}"
-        ))
-    }
-
-    pub fn lacks_capability(self, least: (u32, u32)) -> Option<String> {
-        let (major, minor) = self.capability.filter(|capability| *capability < least)?;
-        Some(format!(
-            "it needs compute capability {}.{}, and the GPU has {major}.{minor}",
-            least.0, least.1
+            "gfx{}{}{:x}",
+            gfx / 10_000,
+            gfx / 100 % 100,
+            gfx % 100
         ))
     }
 }

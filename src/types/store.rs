@@ -113,6 +113,14 @@ impl Origins {
             .trim_end_matches('/')
     }
 
+    /// A mirror is asked as a GitHub Enterprise server would be.
+    pub fn releases_api(&self) -> String {
+        match &self.releases {
+            Some(_) => format!("{}/api/v3", self.releases()),
+            None => "https://api.github.com".into(),
+        }
+    }
+
     pub fn token_for(&self, url: &Url) -> Option<&str> {
         let token = self.hub.as_ref()?.token.as_deref()?;
         (Url::parse(self.hub()).ok()?.origin() == url.origin()).then_some(token)

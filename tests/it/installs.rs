@@ -8,6 +8,7 @@ use crate::support::*;
 fn with_model() -> (World, Hub) {
     let mut world = World::local();
     let hub = Hub::serving(&mut world);
+    world.set("CONDA_OVERRIDE_GLIBC", "2.39");
     world.write("home/m.gguf", gguf(4096));
     (world, hub)
 }
@@ -189,7 +190,7 @@ fn vllm_is_installed_from_the_wheels_that_suit_the_nodes_driver() {
     write_script(
         world.path("bin/fake-vllm"),
         &format!(
-            "[ $1 = download-kernels ] || exec {} \"$@\"",
+            "case $* in download-kernels | 'serve --help') [ $VLLM_TARGET_DEVICE = cpu ] ;; *) exec {} \"$@\" ;; esac",
             world.path("bin/stand-in")
         ),
     );
@@ -204,14 +205,40 @@ fn vllm_is_installed_from_the_wheels_that_suit_the_nodes_driver() {
     hub.conda_channel(&[
         package("python", "3.12.9", pip),
         package("pip", "25.0", String::new()),
+        package("llguidance", "1.7.0", String::new()),
+        Package {
+            program: "gcc",
+            ..package("gxx", "13.4.0", String::new())
+        },
     ]);
     for (driver, requirement) in [
         (580, "vllm[audio]==0.35.0"),
         (550, "vllm[audio]==0.32.0+cu129"),
     ] {
         world.with_gpus("nvidia", &format!("gpus = 1\ngpu-driver = {driver}"));
-        http::assert_answers(serve(&world, "./tuned --engine vllm").stdout.trim());
-        assert!(world.notes("pip").last().unwrap().ends_with(requirement));
+        let outcome = serve(&world, "./tuned --engine vllm");
+        assert!(
+            !outcome.stderr.contains("could not be fetched"),
+            "{}",
+            outcome.stderr
+        );
+        assert_has(
+            &http::engine_has(outcome.stdout.trim(), "env"),
+            &["-cuda/bin/gcc "],
+        );
+        let runs = world.notes("pip");
+        let install = runs
+            .iter()
+            .rfind(|line| line.contains("pip install"))
+            .unwrap();
+        assert_has(
+            install,
+            &[requirement, "--only-binary=:all:", "--constraint="],
+        );
+        assert_eq!(
+            runs.last().unwrap().ends_with("uninstall --yes torchcodec"),
+            driver == 550
+        );
         world.llmjob("stop").ok();
     }
     world.with_gpus("nvidia", "gpus = 1\ngpu-driver = 470");
@@ -221,4 +248,118 @@ fn vllm_is_installed_from_the_wheels_that_suit_the_nodes_driver() {
     world
         .llmjob("serve ./tuned --engine vllm --gpus 0 --port auto")
         .fails(1, &["no build of vLLM for the CPU"]);
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_driver_that_llamacpp_cannot_use_gets_an_ollama_that_can() {
+    let (world, hub) = with_model();
+    publish_llamacpp(&world, &hub);
+    for (vendor, driver, label, reason) in [
+        ("nvidia", 535, "ollama-0.24.0-cuda", "NVIDIA's driver 550"),
+        ("amd", 6, "ollama-0.17.7-rocm", "ROCm 7"),
+    ] {
+        world.with_gpus(vendor, &format!("gpus = 1\ngpu-driver = {driver}"));
+        let plan = world.llmjob("serve m.gguf --port auto --dry-run").outcome();
+        assert_has(&plan.stderr, &[&format!("{label} would be installed")]);
+        world
+            .llmjob("serve m.gguf --port auto --engine llamacpp")
+            .fails(1, &[reason, "use --engine ollama"]);
+    }
+    assert_eq!(world.status()["jobs"], json!([]));
+}
+
+#[test]
+fn an_archive_that_is_not_the_one_that_github_recorded_is_refused() {
+    let (world, hub) = with_model();
+    hub.llamacpp_release("", stand_in_as("llama-server"));
+    let name = format!(
+        "llama-b12651-bin-ubuntu-{}.tar.gz",
+        if cfg!(target_arch = "aarch64") {
+            "arm64"
+        } else {
+            "x64"
+        }
+    );
+    hub.put(
+        &format!("/ggml-org/llama.cpp/releases/download/b12651/{name}"),
+        "something else",
+    );
+    world
+        .llmjob("serve m.gguf --port auto --engine llamacpp")
+        .fails(1, &["cannot install llamacpp-12651-cpu", "sha256"]);
+}
+
+#[test]
+fn an_image_in_a_registry_is_pulled_once_before_any_job() {
+    let (world, _hub) = with_model();
+    world.install(&example("stand-in"), "llama-server");
+    let script = format!(
+        "echo \"$*\" >>{}; case $1 in pull) : >$3 ;; *) while [ \"$1\" != llama-server ]; do shift; done; exec \"$@\" ;; esac",
+        world.path("notes/apptainer")
+    );
+    write_script(world.path("bin/apptainer"), &script);
+    for _ in 0..2 {
+        http::assert_answers(
+            serve(&world, "m.gguf --image docker://example.invalid/engine:1")
+                .stdout
+                .trim(),
+        );
+        world.llmjob("stop").ok();
+    }
+    let runs = world.notes("apptainer");
+    assert!(runs.len() == 3 && runs[0].starts_with("pull "), "{runs:?}");
+    assert!(
+        runs[2].contains("/store/images/engine-1-") && !runs[2].contains("docker://"),
+        "{runs:?}"
+    );
+}
+
+/// The names in the store's folder of engines, and the program that ran.
+fn run_on_shared_disk(world: &World) -> (Vec<String>, String) {
+    let store = world.path("shared");
+    std::fs::create_dir_all(&store).unwrap();
+    let mut command = world.command(repository("tests/testbed/slow-disk"));
+    command.env("LLMJOB_TESTBED", testbed("")).args([
+        &store, LLMJOB, "run", "m.gguf", "--port", "auto", "--store", &store,
+    ]);
+    let status = command.args(["--", LLMJOB, "status", "--json"]).ok();
+    let status: Value = serde_json::from_str(&status).unwrap();
+    let entries = std::fs::read_dir(format!("{store}/engines")).unwrap();
+    let mut names =
+        Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
+    names.sort();
+    (
+        names,
+        status["models"][0]["engine_arguments"][0]
+            .as_str()
+            .unwrap()
+            .into(),
+    )
+}
+
+#[test]
+fn on_a_shared_disk_an_install_is_one_file_that_each_job_unpacks_for_itself() {
+    let (world, hub) = with_model();
+    publish_llamacpp(&world, &hub);
+    for _ in 0..2 {
+        hub.contents().requests.clear();
+        let (names, program) = run_on_shared_disk(&world);
+        assert_eq!(names, ["llamacpp-9222-cpu.tar.zst"]);
+        assert!(!program.starts_with(&world.path("")), "{program}");
+    }
+    assert_eq!(hub.contents().requests, []);
+
+    // A sparse end makes it too large for any node.
+    let archive = std::fs::File::options()
+        .write(true)
+        .open(world.path("shared/engines/llamacpp-9222-cpu.tar.zst"))
+        .unwrap();
+    archive.set_len(1 << 40).unwrap();
+    let (names, program) = run_on_shared_disk(&world);
+    assert_eq!(names.len(), 3);
+    assert_eq!(
+        program,
+        world.path("shared/engines/llamacpp-9222-cpu/bin/llama-server")
+    );
 }

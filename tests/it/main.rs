@@ -27,6 +27,7 @@ mod models;
 mod monitoring;
 mod nodes;
 mod python;
+mod real_cache;
 mod real_clients;
 mod real_conformance;
 mod real_defaults;

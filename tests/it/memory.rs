@@ -39,9 +39,9 @@ fn slots_go_first_then_context_and_never_what_the_user_asked_for() {
     let world = World::local();
     with_engine(&world);
     for (options, expected) in [
-        ("--env MOST_TOKENS=20000", [2, 8192]),
+        ("--env MOST_TOKENS=20000", [2, 16_384]),
         ("--env MOST_TOKENS=5000", [1, 4096]),
-        ("--env MOST_TOKENS=20000 --parallel 4", [4, 4096]),
+        ("--env MOST_TOKENS=20000 --parallel 4", [4, 16_384]),
     ] {
         http::assert_answers(&serve(&world, options).ok());
         assert_eq!(size(&world), json!(expected), "{options}");
@@ -68,7 +68,11 @@ fn a_large_gpu_gets_more_than_sixteen_slots_and_few_checkpoints() {
     with_engine(&world);
     world.with_gpus("nvidia", "gpus = 1\ngpu-memory = '141G'");
     let url = world.serve_models(&format!("{} --context 4096", world.path("notes/m.gguf")));
-    assert_eq!(size(&world), json!([66, 4096]));
+    assert_eq!(size(&world), json!([128, 4096]));
+    assert_has(
+        &http::engine_has(&url, "arguments"),
+        &[" --kv-unified ", " -b 2048 -ub 2048 "],
+    );
     assert_has(
         &http::engine_has(&url, "env"),
         &[" LLAMA_ARG_CTX_CHECKPOINTS=4 "],

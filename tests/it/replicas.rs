@@ -124,7 +124,7 @@ fn vllm_gets_safetensors_from_the_store_offline() {
     assert_has(
         &arguments.join(" "),
         &[
-            "--served-model-name hf:o/r --max-model-len 4096",
+            "--served-model-name hf:o/r --max-model-len auto",
             "--tensor-parallel-size 2",
         ],
     );
@@ -136,5 +136,5 @@ fn vllm_gets_safetensors_from_the_store_offline() {
         std::fs::read(format!("{}/model.safetensors", arguments[2])).unwrap(),
         b"weights"
     );
-    assert_eq!(std::fs::read_dir(arguments[2]).unwrap().count(), 4);
+    assert_eq!(std::fs::read_dir(arguments[2]).unwrap().count(), 3);
 }

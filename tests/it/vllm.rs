@@ -47,26 +47,108 @@ fn it_chooses_its_own_concurrency_and_memory_unless_the_user_does() {
 }
 
 #[test]
-fn the_path_of_its_model_and_its_cache_last_between_jobs() {
-    let world = with_vllm();
+fn on_slurm_it_compiles_on_the_node_and_a_later_job_finds_the_result_at_the_same_path() {
+    let world = World::slurm();
+    world.install(&example("stand-in"), "vllm");
+    for (name, bytes) in repository(json!({}), Some("{{ messages }}")) {
+        world.write(&format!("notes/tuned/{name}"), bytes);
+    }
+    let published = world.path("notes/store/cache");
     let [first, second] = [(); 2].map(|()| {
-        let url = world.serve_models("./tuned");
+        let notes = world.path("notes");
+        let url = world.serve_models(&format!(
+            "{notes}/tuned {} --mem 1G --store {notes}/store --env COMPILES=1 --env NOTES={notes}",
+            world.target
+        ));
         let env = http::engine_has(&url, "env");
         let cache = env
             .split(' ')
             .find(|pair| pair.starts_with("VLLM_CACHE_ROOT="))
             .unwrap()
             .to_owned();
-        let folder = world.status()["models"][0]["engine_arguments"][2]
-            .as_str()
-            .unwrap()
-            .to_owned();
+        let folder = world.status()["models"][0]["engine_arguments"][2].clone();
+        wait_until("the cache in the store", || {
+            let mut entries = fs::read_dir(&published).into_iter().flatten();
+            entries.any(|entry| {
+                entry
+                    .unwrap()
+                    .path()
+                    .extension()
+                    .is_some_and(|ending| ending == "zst")
+            })
+        });
         world.llmjob("stop").ok();
         (folder, cache)
     });
     assert_eq!(first, second);
-    assert!(fs::exists(format!("{}/config.json", first.0)).unwrap());
-    assert_has(&first.1, &["llmjob/store/"]);
+    assert!(!first.1.contains("/store/"), "{}", first.1);
+    assert_eq!(world.notes("compiled").len(), 1);
+    assert_eq!(fs::read_dir(published).unwrap().count(), 1);
+}
+
+#[test]
+fn on_gpus_it_takes_the_longest_context_and_its_own_threads_and_never_the_users_key() {
+    let mut world = with_vllm();
+    world.set("VLLM_API_KEY", "for another server");
+    world.with_gpus("nvidia", "gpus = 1\ngpu-memory = '48G'");
+    let url = world.serve_models("./tuned");
+    assert_has(
+        &http::engine_has(&url, "arguments"),
+        &[" --max-model-len auto "],
+    );
+    let env = http::engine_has(&url, "env");
+    assert_has(&env, &[" VLLM_ENGINE_READY_TIMEOUT_S=3600 "]);
+    assert!(
+        !env.contains("OMP_NUM_THREADS") && !env.contains("VLLM_API_KEY"),
+        "{env}"
+    );
+    world.llmjob("stop").ok();
+    let url = world.serve_models("./tuned --context 4096 --gpus 0");
+    assert_has(
+        &http::engine_has(&url, "arguments"),
+        &[" --max-model-len 4096 "],
+    );
+    assert_has(&http::engine_has(&url, "env"), &["OMP_NUM_THREADS"]);
+}
+
+#[test]
+fn a_repository_without_gguf_goes_to_it_on_gpus_and_a_quantised_one_is_never_converted() {
+    let mut world = with_vllm();
+    let hub = Hub::serving(&mut world);
+    world.install(&example("stand-in"), "llama-server");
+    for (name, fields) in [
+        ("o/plain", json!({})),
+        (
+            "o/awq",
+            json!({ "quantization_config": { "quant_method": "awq" } }),
+        ),
+    ] {
+        let files = repository(fields, Some("{{ messages }}"));
+        hub.repository(
+            name,
+            &Vec::from_iter(files.iter().map(|(name, bytes)| (*name, &bytes[..]))),
+        );
+    }
+    world.with_gpus("nvidia", "gpus = 1\ngpu-memory = '48G'");
+    http::assert_answers(&world.serve_models("hf:o/plain"));
+    assert_eq!(world.status()["models"][0]["engine"], "vllm");
+    world.llmjob("stop").ok();
+    for (options, program) in [
+        ("hf:o/plain --allow-cpu", "llama-server"),
+        ("hf:o/plain --gpus 0", "llama-server"),
+        ("hf:o/awq --allow-cpu", "vllm"),
+    ] {
+        let plan = world
+            .llmjob(&format!("serve {options} --port auto --dry-run"))
+            .outcome();
+        assert_has(
+            &plan.stderr,
+            &[&format!(
+                "will run on {}",
+                world.path(&format!("bin/{program}"))
+            )],
+        );
+    }
 }
 
 #[test]

@@ -5,7 +5,8 @@
 //!
 //! Variables: `PLACEMENT` (full, partial, none), `CONTINUES=0`, `SLOTS`, `LOAD_MS`, `ORPHAN=1` (start a child that
 //! ignores TERM), `CRASH=1` (exit at once), `FLOOD=1` (print 10 MB at once), `MOST_TOKENS` (run out of memory with a
-//! larger cache), `PRINT` (lines to print as it starts), `ONLY` (the one route that it serves), `VERSION`, and `NOTES` (a folder for what a test wants to know).
+//! larger cache), `COMPILES=1` (write a kernel into vLLM's cache, unless it is there), `PRINT` (lines to print as it
+//! starts), `ONLY` (the one route that it serves), `VERSION`, and `NOTES` (a folder for what a test wants to know).
 //!
 //! Request fields: `pace_ms`, `busy` (spin while pacing), `die_after` (exit after that many tokens, once for each
 //! `user`), `crash` (exit, every time), `quiet_after` (end the stream there as if all were well), `unframed` (end the
@@ -78,6 +79,7 @@ async fn main() {
     note("pids", std::process::id());
     let tokens = flag("--ctx-size")
         .or(flag("--max-model-len"))
+        .filter(|tokens| tokens != "auto")
         .map(|tokens| tokens.parse::<u64>().unwrap());
     if var("MOST_TOKENS")
         .parse()
@@ -85,6 +87,12 @@ async fn main() {
     {
         eprintln!("ggml_backend_cuda_buffer_type_alloc_buffer: cudaMalloc failed: out of memory");
         std::process::exit(1);
+    }
+    let kernel = PathBuf::from(var("VLLM_CACHE_ROOT")).join("kernel");
+    if !var("COMPILES").is_empty() && !kernel.exists() {
+        std::fs::create_dir_all(var("VLLM_CACHE_ROOT")).unwrap();
+        std::fs::write(kernel, vec![1; 1 << 20]).unwrap();
+        note("compiled", "");
     }
     eprint!("{}", var("PRINT"));
     assert!(var("CRASH").is_empty(), "the stand-in was told to crash");

@@ -9,6 +9,7 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::engine::fit::Fit;
 use crate::error::{Context, Error, Result};
 use crate::os::sockets::{self, Stream};
 use crate::types::status::Usage;
@@ -37,9 +38,8 @@ pub(in crate::agent) struct RankOrder {
     pub spec: ReplicaSpec,
     /// How many replicas share the node's cores.
     pub neighbours: usize,
-    /// As the head has settled them, since all ranks must agree.
-    pub context: Option<u32>,
-    pub parallel: Option<u32>,
+    /// As the head has settled it, since all ranks must agree.
+    pub fit: Option<Fit>,
     pub rendezvous: SocketAddr,
 }
 

@@ -207,7 +207,10 @@ impl PeerNode {
             prepared = self.prepare(spec, order.neighbours) => prepared?,
             () = self.unwanted(head) => return Ok(()),
         };
-        let setup = setup.with_size(order.context, order.parallel)?;
+        let setup = match order.fit {
+            Some(fit) => setup.with_fit(fit)?,
+            None => setup,
+        };
         self.agent
             .assignment
             .send_modify(|replicas| note_running(replicas, spec));
@@ -217,13 +220,7 @@ impl PeerNode {
         let rank = self
             .agent
             .rank(self.rank, order.rendezvous, head.own_address)?;
-        let invocation = setup.invocation(
-            &self.agent,
-            spec,
-            &self.agent.inventory,
-            &wiring,
-            Some(&rank),
-        )?;
+        let invocation = setup.invocation(spec, &self.agent.inventory, &wiring, Some(&rank))?;
         head.send(PeerReply::Output(format!(
             "starting {}",
             text::quote_all(&invocation.argv)
@@ -246,6 +243,7 @@ impl PeerNode {
             () = self.unwanted(head) => Ok(()),
             error = running.exited() => Err(error),
             never = report_effort => never,
+            never = setup.compile_cache.keep_published(&self.agent) => match never {},
         };
         running.stop().await;
         outcome

@@ -2,8 +2,11 @@
 
 mod conda;
 mod condarc;
+pub(crate) mod image;
+mod packed;
 mod release;
 mod search;
+mod table;
 mod wheels;
 
 use std::path::{Path, PathBuf};
@@ -14,13 +17,14 @@ pub(crate) use self::release::UpstreamRelease;
 pub(crate) use self::search::{EngineProgram, Lead, Need, Purpose, Search};
 pub(crate) use self::wheels::Wheels;
 use super::{Engine, Version};
-use crate::error::{Context, Error, Kind, Result};
-use crate::os::{self, files};
-use crate::store::{self, Blob, Reporter, Store};
-use crate::types::{Cuda, Vendor};
+use crate::error::{Context, Kind, Result};
+use crate::os::disk::Medium;
+use crate::os::{self, archive, files};
+use crate::store::{self, Blob, Progress, Reporter, Store};
+use crate::types::{Compatibility, Vendor};
 
 /// CUDA 12 runs on older drivers and GPUs than 13 does.
-pub(super) const CUDA_VERSION: &str = "12.9";
+const CUDA_VERSION: &str = "12.9";
 const FOLDER: &str = "engines";
 
 /// What an engine is to run on.
@@ -28,34 +32,11 @@ const FOLDER: &str = "engines";
 pub(crate) struct Hardware {
     /// `None` for the CPU.
     pub vendor: Option<Vendor>,
-    pub cuda: Cuda,
-}
-
-/// A machine's system and processor, as Rust names them.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Platform {
-    system: String,
-    processor: String,
-}
-
-impl Platform {
-    fn here() -> Self {
-        Self {
-            system: std::env::consts::OS.into(),
-            processor: std::env::consts::ARCH.into(),
-        }
-    }
-
-    pub(super) fn is_mac(&self) -> bool {
-        self.system == "macos"
-    }
-
-    pub(super) fn is_arm(&self) -> bool {
-        self.processor == "aarch64"
-    }
+    pub compatibility: Compatibility,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Recipe {
     /// A package of conda-forge, as conda takes its name, version and build.
     Conda(String),
@@ -113,18 +94,13 @@ impl Build {
         archives: &[Blob],
         report: Reporter<'_>,
     ) -> Result<EngineProgram> {
-        // A conda prefix cannot be moved, so each install gets a folder of its own and is published by a link.
-        let prefix = Unpublished(store.folder(FOLDER)?.join(format!(
-            "{}.{}",
-            self.label(),
-            os::random_hex(4)?
-        )));
+        let prefix = Unpublished::new(store, &self.label())?;
         let installed = match &self.recipe {
             Recipe::Conda(package) => {
                 conda::install(std::slice::from_ref(package), &prefix.0, store).await
             }
             Recipe::Release(release) => release.unpack(store, archives, &prefix.0),
-            Recipe::Wheels(wheels) => wheels.install(&prefix.0, store, report).await,
+            Recipe::Wheels(wheels) => wheels.install(self.engine, &prefix.0, store, report).await,
         };
         installed?;
         let path = program_in(self.engine, &prefix.0).context(format!(
@@ -132,7 +108,7 @@ impl Build {
             super::programs(&[self.engine])
         ))?;
         if let Recipe::Release(release) = &self.recipe
-            && let Err(error) = release.check_loads(&path).await
+            && let Err(error) = release.check_loads(&path, self.engine).await
         {
             files::replace(
                 &self.unfit_marker(store),
@@ -141,11 +117,16 @@ impl Build {
             )?;
             return Err(error.of_kind(Kind::Unsuitable));
         }
-        let link = store.root.join(FOLDER).join(self.label());
-        store::link(files::name(&prefix.0).as_ref(), &link)?;
-        std::mem::forget(prefix);
-        let path =
-            program_in(self.engine, &link).ok_or_else(|| Error::new("the install has vanished"))?;
+        let path = if Medium::of(&prefix.0) == Medium::Network {
+            report(Progress::step(
+                "packing it into one file, for each job to unpack on its node".into(),
+            ));
+            let archive = prefix.0.with_file_name(self.label() + archive::ENDING);
+            os::blocking(move || packed::pack(prefix.path(), &archive).map(|()| archive)).await?
+        } else {
+            program_in(self.engine, &prefix.publish(&self.label())?)
+                .context("the install has vanished")?
+        };
         Ok(EngineProgram {
             engine: self.engine,
             path,
@@ -164,6 +145,29 @@ impl Build {
 
 /// A prefix that is removed if its install fails or is abandoned.
 struct Unpublished(PathBuf);
+
+impl Unpublished {
+    /// An install has its folder written in it. So each gets one of its own, which is then published by a link.
+    fn new(store: &Store, label: &str) -> Result<Self> {
+        Ok(Self(
+            store
+                .folder(FOLDER)?
+                .join(format!("{label}.{}", os::random_hex(4)?)),
+        ))
+    }
+
+    fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Returns the link.
+    fn publish(self, label: &str) -> Result<PathBuf> {
+        let link = self.0.with_file_name(label);
+        store::link(files::name(&self.0).as_ref(), &link)?;
+        std::mem::forget(self);
+        Ok(link)
+    }
+}
 
 impl Drop for Unpublished {
     fn drop(&mut self) {

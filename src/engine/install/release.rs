@@ -1,5 +1,6 @@
 //! An engine from the archives that upstream publishes.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io;
 use std::path::Path;
@@ -7,9 +8,11 @@ use std::process::{Output, Stdio};
 
 use serde::{Deserialize, Serialize};
 
+use crate::engine::Engine;
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::{self, files};
-use crate::store::{Blob, Digest, FileKind, Remote, Reporter, Store, web};
+use crate::store::web::{self, Web};
+use crate::store::{Blob, Digest, FileKind, Progress, Remote, Reporter, Store};
 use crate::text;
 
 /// The driver's own library, which a login node need not have.
@@ -17,21 +20,57 @@ const DRIVER_LIBRARY: &str = "libcuda.so";
 
 /// Archives among a project's releases on GitHub, which unpack over each other.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub(crate) struct UpstreamRelease {
     pub repository: String,
     pub tag: String,
     pub archives: Vec<String>,
-    /// The file that lists their SHA-256, if there is one.
+    /// The file that lists their SHA-256. Without one, GitHub is asked for those that it has recorded.
     pub checksums: Option<String>,
     /// Whether each holds one folder, whose contents belong beside the others'.
     pub is_wrapped: bool,
-    /// What the program needs in its environment to tell its version, and do nothing else.
-    pub quiet_env: Vec<(String, String)>,
+
     /// The library beside the program that drives the GPUs. The program starts without it, and then uses the CPU.
     pub gpu_library: Option<String>,
 }
 
+/// A release, as GitHub's API describes it.
+#[derive(Deserialize)]
+struct ReleaseRecord {
+    assets: Vec<Asset>,
+}
+
+#[derive(Deserialize)]
+struct Asset {
+    name: String,
+    digest: Option<Digest>,
+}
+
 impl UpstreamRelease {
+    /// By the archive's name. `None` if none can be had: GitHub answers an address only 60 times an hour, and a mirror
+    /// need not have its API.
+    async fn digests(&self, web: &Web, base: &str) -> Result<Option<HashMap<String, Digest>>> {
+        if let Some(file) = &self.checksums {
+            let listing = web::document(web.get(&format!("{base}/{file}"), &[]).await?).await?;
+            return Ok(Some(checksums(&String::from_utf8_lossy(&listing))));
+        }
+        let url = format!(
+            "{}/repos/{}/releases/tags/{}",
+            web.origins.releases_api(),
+            self.repository,
+            self.tag
+        );
+        let Ok(response) = web.get(&url, &[]).await else {
+            return Ok(None);
+        };
+        let record: ReleaseRecord = serde_json::from_slice(&web::document(response).await?)
+            .context(format!("cannot understand {url}"))?;
+        let digests = record
+            .assets
+            .into_iter()
+            .filter_map(|asset| Some((asset.name, asset.digest?)));
+        Ok(Some(digests.collect()))
+    }
     /// Downloads the archives, which may be for another machine.
     pub async fn fetch(&self, store: &Store, report: Reporter<'_>) -> Result<Vec<Blob>> {
         let web = store.web()?;
@@ -41,10 +80,12 @@ impl UpstreamRelease {
             self.repository,
             self.tag
         );
-        let mut sums = None;
-        if let Some(file) = &self.checksums {
-            let listing = web::document(web.get(&format!("{base}/{file}"), &[]).await?).await?;
-            sums = Some(String::from_utf8_lossy(&listing).into_owned());
+        let digests = self.digests(&web, &base).await?;
+        if digests.is_none() {
+            report(Progress::step(
+                "the release's digests cannot be had, so its archives are taken as they come"
+                    .into(),
+            ));
         }
         let mut pieces = Vec::new();
         for name in self.archives.iter().cloned() {
@@ -54,10 +95,13 @@ impl UpstreamRelease {
                 .await?
                 .content_length()
                 .context(format!("the size of {name} is unknown"))?;
-            let digest = sums
-                .as_deref()
-                .map(|sums| checksum(sums, &name))
-                .transpose()?;
+            let listed = |digests: &HashMap<String, Digest>| {
+                digests
+                    .get(&name)
+                    .copied()
+                    .context(format!("the release lists no checksum for {name}"))
+            };
+            let digest = digests.as_ref().map(listed).transpose()?;
             let remote = Remote {
                 role: FileKind::Unconverted,
                 name,
@@ -95,10 +139,9 @@ impl UpstreamRelease {
     }
 
     /// Upstream builds on a new system, against libraries that a site's may lack.
-    pub(super) async fn check_loads(&self, program: &Path) -> Result<()> {
+    pub(super) async fn check_loads(&self, program: &Path, engine: Engine) -> Result<()> {
         let problem = format!("it does not load on {}", os::hostname());
-        let version = self
-            .run(program, "--version".as_ref())
+        let version = run(program, "--version".as_ref(), engine.offline_env())
             .await
             .context(&problem)?;
         if !version.status.success() {
@@ -114,8 +157,7 @@ impl UpstreamRelease {
         else {
             return Ok(());
         };
-        let listing = self
-            .run("ldd".as_ref(), &library)
+        let listing = run("ldd".as_ref(), &library, &[])
             .await
             .map(|output| [output.stdout, output.stderr].concat());
         let listing = String::from_utf8_lossy(&listing.unwrap_or_default()).into_owned();
@@ -127,16 +169,16 @@ impl UpstreamRelease {
             None => Ok(()),
         }
     }
+}
 
-    async fn run(&self, program: &Path, argument: &Path) -> io::Result<Output> {
-        let mut command = tokio::process::Command::new(program);
-        command.arg(argument).envs(self.quiet_env.iter().cloned());
-        command
-            .stdin(Stdio::null())
-            .kill_on_drop(true)
-            .output()
-            .await
-    }
+async fn run(program: &Path, argument: &Path, env: &[(&str, &str)]) -> io::Result<Output> {
+    tokio::process::Command::new(program)
+        .arg(argument)
+        .envs(env.iter().copied())
+        .stdin(Stdio::null())
+        .kill_on_drop(true)
+        .output()
+        .await
 }
 
 fn unwrap_folders(prefix: &Path) -> io::Result<()> {
@@ -152,11 +194,14 @@ fn unwrap_folders(prefix: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Finds a file in the output of `sha256sum`.
-fn checksum(sums: &str, name: &str) -> Result<Digest> {
-    let listed = sums.lines().filter_map(|line| line.split_once(' '));
-    let mut matching = listed.filter(|(_, file)| file.trim().trim_start_matches("./") == name);
-    matching
-        .find_map(|(digest, _)| digest.parse().ok())
-        .context(format!("the release lists no checksum for {name}"))
+/// Reads the output of `sha256sum`.
+fn checksums(listing: &str) -> HashMap<String, Digest> {
+    let entry = |line: &str| {
+        let (digest, file) = line.split_once(' ')?;
+        Some((
+            file.trim().trim_start_matches("./").into(),
+            digest.parse().ok()?,
+        ))
+    };
+    listing.lines().filter_map(entry).collect()
 }

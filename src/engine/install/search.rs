@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Build, FOLDER, Hardware, Platform, Recipe, flavour, program_in};
+use super::table::Platform;
+use super::{Build, FOLDER, Hardware, Recipe, flavour, program_in};
 use crate::engine::{Engine, Version, convert};
-use crate::os::{self, files};
+use crate::os::{self, archive, files};
 use crate::store::{Outline, Store};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -45,19 +46,40 @@ pub(crate) struct Search {
     pub leads: Vec<Lead>,
     /// Why others were skipped.
     pub obstacles: Vec<String>,
+    /// Those that would do in their place, if there is no lead.
+    pub other_engines: Vec<Engine>,
     /// Whether something could have been installed, had that been allowed.
     pub is_install_forbidden: bool,
 }
 
 impl EngineProgram {
-    /// Whether llmjob installed it, as a build for some GPUs.
-    pub fn is_installed_for_gpus(&self, store: &Store) -> bool {
-        let label = self
+    /// The name of its build, if llmjob installed it.
+    pub fn label_in(&self, store: &Store) -> Option<String> {
+        let entry = self
             .path
             .strip_prefix(store.root.join(FOLDER))
-            .ok()
-            .and_then(|path| path.iter().next());
-        label.is_some_and(|label| !label.to_string_lossy().ends_with(flavour(None)))
+            .ok()?
+            .iter()
+            .next()?;
+        Some(
+            entry
+                .to_string_lossy()
+                .trim_end_matches(archive::ENDING)
+                .into(),
+        )
+    }
+
+    /// What keeps it from running on these GPUs, if llmjob installed it for such.
+    pub fn obstacle_in(
+        &self,
+        store: &Store,
+        hardware: Hardware,
+        model: &Outline,
+    ) -> Option<String> {
+        if !self.label_in(store)?.ends_with(flavour(hardware.vendor)) {
+            return None;
+        }
+        Platform::here().obstacle_to(self.engine, self.version?, hardware, Some(model))
     }
 }
 
@@ -105,6 +127,7 @@ impl Need {
                 self.add_builds(engine, &stored, store, &mut search);
             }
         }
+        search.other_engines = self.other_engines();
         search
     }
 
@@ -142,23 +165,59 @@ impl Need {
         }
     }
 
-    /// What llmjob has installed for this hardware, newest first.
+    fn model(&self) -> Option<&Outline> {
+        match &self.purpose {
+            Purpose::Serve(model) => model.as_deref(),
+            Purpose::Convert => None,
+        }
+    }
+
+    /// The engines that were not asked for, and that could be installed here for the model.
+    fn other_engines(&self) -> Vec<Engine> {
+        let platform = Platform::here();
+        let would_do = |engine: &Engine| {
+            platform.builds(*engine, self.hardware.vendor).any(|row| {
+                self.obstacle(*engine, Some(row.version)).is_none()
+                    && row
+                        .obstacle(&platform, self.hardware, self.model())
+                        .is_none()
+            })
+        };
+        Engine::all()
+            .filter(|engine| !self.engines.contains(engine))
+            .filter(would_do)
+            .collect()
+    }
+
+    /// What llmjob has installed for this hardware, newest first. An archive comes before its copy in the store.
     fn stored(&self, engine: Engine, store: &Store) -> Vec<EngineProgram> {
+        let platform = Platform::here();
         let program = |link: PathBuf| {
             let name = files::name(&link);
+            let is_packed = name.ends_with(archive::ENDING);
             let (version, built_for) = name
+                .trim_end_matches(archive::ENDING)
                 .strip_prefix(engine.name())?
                 .strip_prefix('-')?
                 .split_once('-')?;
             let version = version.parse().ok()?;
             let suits = match self.purpose {
-                Purpose::Convert => link.is_symlink(),
+                Purpose::Convert => is_packed || link.is_symlink(),
                 Purpose::Serve(_) => {
                     built_for == flavour(self.hardware.vendor)
-                        && engine.hardware_obstacle(version, self.hardware).is_none()
+                        && platform
+                            .obstacle_to(engine, version, self.hardware, self.model())
+                            .is_none()
                 }
             };
-            let path = program_in(engine, &link).filter(|_| suits)?;
+            if !suits {
+                return None;
+            }
+            let path = if is_packed {
+                link
+            } else {
+                program_in(engine, &link)?
+            };
             Some(EngineProgram {
                 engine,
                 path,
@@ -169,7 +228,9 @@ impl Need {
             .into_iter()
             .filter_map(program)
             .collect();
-        programs.sort_by_key(|program| std::cmp::Reverse(program.version));
+        let is_packed =
+            |program: &EngineProgram| files::name(&program.path).ends_with(archive::ENDING);
+        programs.sort_by_key(|program| std::cmp::Reverse((program.version, is_packed(program))));
         programs
     }
 
@@ -181,34 +242,32 @@ impl Need {
         search: &mut Search,
     ) {
         let vendor = self.hardware.vendor;
-        let mut recipes = engine.recipes(vendor, &Platform::here());
-        if recipes.is_empty() {
+        let platform = Platform::here();
+        let mut rows = Vec::from_iter(platform.builds(engine, vendor));
+        if rows.is_empty() {
             let hardware = if vendor.is_some() {
                 "these GPUs"
             } else {
                 "the CPU"
             };
             search.obstacles.push(format!(
-                "llmjob has no build of {} for {hardware}",
-                engine.title()
+                "llmjob has no build of {} for {hardware} on {}",
+                engine.title(),
+                platform.name
             ));
         }
         if matches!(self.purpose, Purpose::Convert) {
             // Upstream's archive holds every GPU's libraries, and is many times the size.
-            recipes.sort_by_key(|(_, recipe)| !matches!(recipe, Recipe::Conda(_)));
+            rows.sort_by_key(|row| !matches!(row.recipe, Recipe::Conda(_)));
         }
-        recipes.retain(|(version, _)| {
+        rows.retain(|row| {
             stored
                 .iter()
-                .all(|program| program.version != Some(*version))
+                .all(|program| program.version != Some(row.version))
         });
-        for (version, recipe) in recipes {
-            let build = Build {
-                engine,
-                vendor,
-                version,
-                recipe,
-            };
+        for row in rows {
+            let build = row.build_on(&platform);
+            let version = build.version;
             let marker = build.unfit_marker(store);
             let earlier_failure = || {
                 let failure = std::fs::read_to_string(&marker).ok()?;
@@ -219,7 +278,7 @@ impl Need {
             };
             let obstacle = self
                 .obstacle(engine, Some(version))
-                .or_else(|| engine.hardware_obstacle(version, self.hardware));
+                .or_else(|| row.obstacle(&platform, self.hardware, self.model()));
             match obstacle.or_else(earlier_failure) {
                 Some(obstacle) => search
                     .obstacles
@@ -228,5 +287,6 @@ impl Need {
                 None => search.is_install_forbidden = true,
             }
         }
+        search.obstacles.dedup();
     }
 }

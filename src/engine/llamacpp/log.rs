@@ -1,5 +1,7 @@
 //! What `llama-server` prints: where the model landed, and which lines belong in the job's log.
 
+use std::collections::BTreeSet;
+
 use crate::engine::DevicePlacement;
 
 /// Warnings and errors with these words go on to quote a request or an answer. The client gets the same words.
@@ -34,7 +36,8 @@ pub(super) fn stage(line: &str) -> Option<&'static str> {
 pub(super) struct LoadLog {
     /// Layers offloaded, and in all.
     layers: Option<(u32, u32)>,
-    gpu_buffer: bool,
+    /// The devices that hold some of the weights, such as `CUDA0`.
+    devices: BTreeSet<String>,
     pub is_loaded: bool,
     /// A quotation may have many lines, and only the first has a time and a level.
     is_in_quotation: bool,
@@ -79,16 +82,28 @@ impl LoadLog {
         if let Some(buffer) = line
             .split_once(" model buffer size")
             .and_then(|(start, _)| start.rsplit(' ').next())
+            && !buffer.starts_with("CPU")
+            && !buffer.ends_with("_Host")
+            && !["BLAS", "AMX"].contains(&buffer)
         {
-            self.gpu_buffer |= !buffer.starts_with("CPU")
-                && !buffer.ends_with("_Host")
-                && !["BLAS", "AMX"].contains(&buffer);
+            self.devices.insert(buffer.into());
         }
     }
 
     /// A GPU build counts layers as offloaded even when it has found no device, so a GPU's buffer must show too.
-    pub fn placement(&self) -> DevicePlacement {
-        match self.layers.filter(|_| self.gpu_buffer) {
+    pub fn placement(&self, gpus: usize) -> DevicePlacement {
+        // A build for Vulkan alone ignores the variables that hide a GPU.
+        let on_vulkan = self
+            .devices
+            .iter()
+            .filter(|device| device.starts_with("Vulkan"))
+            .count();
+        if on_vulkan > gpus {
+            return DevicePlacement::Trespassing(format!(
+                "llama.cpp uses {on_vulkan} GPUs through Vulkan, and was given {gpus}"
+            ));
+        }
+        match self.layers.filter(|_| !self.devices.is_empty()) {
             Some((done, all)) if done == all => DevicePlacement::Gpu,
             Some((done, all)) => {
                 DevicePlacement::Cpu(format!("llama.cpp put {done} of {all} layers on the GPU"))
@@ -107,7 +122,7 @@ mod tests {
         for line in lines.iter() {
             log.note(&format!("0.00.726.935 I load_tensors: {line}"));
         }
-        log.placement()
+        log.placement(1)
     }
 
     #[test]
@@ -134,6 +149,17 @@ mod tests {
             none
         );
         assert_eq!(placement(&[cpu]), none);
+    }
+
+    #[test]
+    fn a_model_that_spreads_onto_hidden_gpus_is_found_out() {
+        let on = |device| format!("     Vulkan{device} model buffer size =  4403.49 MiB");
+        let all = "offloaded 33/33 layers to GPU";
+        assert_eq!(placement(&[all, &on(0)]), DevicePlacement::Gpu);
+        assert!(matches!(
+            placement(&[all, &on(0), &on(1)]),
+            DevicePlacement::Trespassing(_)
+        ));
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! llama.cpp's `llama-server`.
 
+mod admission;
 pub(super) mod architectures;
 mod fields;
 mod grammar;
@@ -14,20 +15,17 @@ use std::path::{Path, PathBuf};
 use async_trait::async_trait;
 
 use super::fit::Shortage;
-use super::install::{CUDA_VERSION, Platform, Recipe, UpstreamRelease};
 use super::{Concurrency, EngineDefinition, EngineServer, Launch, Version, Weights, version};
 use crate::error::Result;
 use crate::store::{Outline, Shape};
 use crate::translate::RuleTable;
 use crate::types::Vendor;
 
-/// The build that the tests run.
-const CONDA_BUILD: Version = Version::of_build(9222);
-/// Release 1.0.0.
-const RELEASE_BUILD: Version = Version::of_build(12_651);
 /// Images are published daily, not for every build.
 const IMAGE_BUILD: Version = Version::of_build(12_464);
-const MAX_SEQUENCES: u32 = 256;
+/// From here on, one request may take all of a cache that the slots share.
+const FIRST_WITH_SHARED_CACHE: Version = Version::of_build(7000);
+pub(super) const MAX_SEQUENCES: u32 = 256;
 
 pub(super) struct LlamaCpp;
 
@@ -82,10 +80,13 @@ impl EngineDefinition for LlamaCpp {
         host_memory::of_checkpoints(shape, slots)
     }
 
-    fn concurrency(&self, shape: &Shape) -> Concurrency {
+    /// With a cache for each, only neighbouring slots share a forward pass, and so a step would take several.
+    fn concurrency(&self, shape: &Shape, version: Option<Version>) -> Concurrency {
         Concurrency::Slots {
             usual: host_memory::most_slots(shape),
             limit: MAX_SEQUENCES,
+            share_cache: !shape.embeds
+                && version.is_none_or(|version| version >= FIRST_WITH_SHARED_CACHE),
         }
     }
 
@@ -120,19 +121,6 @@ impl EngineDefinition for LlamaCpp {
         Some(IMAGE_BUILD)
     }
 
-    /// conda-forge's comes first, since upstream's archives need a new system.
-    fn recipes(&self, vendor: Option<Vendor>, platform: &Platform) -> Vec<(Version, Recipe)> {
-        let conda = conda_build(vendor).map(|build| {
-            (
-                CONDA_BUILD,
-                Recipe::Conda(format!("llama.cpp={CONDA_BUILD}={build}")),
-            )
-        });
-        let release =
-            release(vendor, platform).map(|release| (RELEASE_BUILD, Recipe::Release(release)));
-        conda.into_iter().chain(release).collect()
-    }
-
     fn fields(&self) -> Option<&'static RuleTable> {
         Some(&fields::TABLE)
     }
@@ -154,38 +142,6 @@ fn build_in(printed: &str) -> Option<Version> {
         .parse()
         .ok()?;
     version.build_number().map(|_| version)
-}
-
-/// The pattern of conda-forge's build for these GPUs, which Ollama's package shares.
-pub(super) fn conda_build(vendor: Option<Vendor>) -> Option<String> {
-    match vendor {
-        Some(Vendor::Amd) => None,
-        Some(Vendor::Nvidia) => Some(format!("cuda*{}*", CUDA_VERSION.replace('.', ""))),
-        Some(Vendor::Apple) => Some("*".into()),
-        None => Some("cpu*".into()),
-    }
-}
-
-fn release(vendor: Option<Vendor>, platform: &Platform) -> Option<UpstreamRelease> {
-    let (flavour, gpu_library) = match (vendor, platform.is_arm()) {
-        (Some(Vendor::Nvidia), false) => ("-cuda-12.8", Some("libggml-cuda.so")),
-        (Some(Vendor::Nvidia), true) => ("-cuda-13.5", Some("libggml-cuda.so")),
-        (Some(Vendor::Amd), false) => ("-rocm-10.0", Some("libggml-hip.so")),
-        (Some(Vendor::Amd), true) => return None,
-        _ => ("", None),
-    };
-    let system = if platform.is_mac() { "macos" } else { "ubuntu" };
-    let processor = if platform.is_arm() { "arm64" } else { "x64" };
-    let archive = format!("llama-b{RELEASE_BUILD}-bin-{system}{flavour}-{processor}.tar.gz");
-    let runtime = (vendor == Some(Vendor::Nvidia)).then(|| format!("cudart-{archive}"));
-    Some(UpstreamRelease {
-        repository: "ggml-org/llama.cpp".into(),
-        tag: format!("b{RELEASE_BUILD}"),
-        archives: std::iter::once(archive).chain(runtime).collect(),
-        is_wrapped: true,
-        gpu_library: gpu_library.map(String::from),
-        ..UpstreamRelease::default()
-    })
 }
 
 #[cfg(test)]

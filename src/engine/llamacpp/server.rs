@@ -1,20 +1,24 @@
 //! A running `llama-server`: its command line, and what its log tells of where the model landed.
 
+use std::path::Path;
 use std::sync::Mutex;
 
 use async_trait::async_trait;
 use axum::body::Body;
 use axum::response::IntoResponse;
 use bytes::Bytes;
+use futures_util::future::join_all;
 use http::{Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
 
+use super::admission::{Admission, Reservation, Verdict};
 use super::grammar;
 use super::log::LoadLog;
-use super::slots::{Booking, Slots};
+use super::slots::{Booking, RECENT_SLOTS, Slots};
 use super::{host_memory, requests};
 use crate::engine::client::EngineReply;
+use crate::engine::fit::Fit;
 use crate::engine::proof::{self, Prober, Proof};
 use crate::engine::text::check::{self, Evidence};
 use crate::engine::{
@@ -31,12 +35,27 @@ use crate::store::sentence::Pipeline;
 use crate::translate::{Api, items, text};
 use crate::types::{Abilities, Reasoning, Sampling};
 
+/// With any of these, the user divides the cache, and llmjob cannot know how much a request may take.
+const CACHE_FLAGS: [&str; 6] = [
+    "-c",
+    "--ctx-size",
+    "-np",
+    "--parallel",
+    "-no-kvu",
+    "--no-kv-unified",
+];
+/// Its default. Several GPUs work on the steps of one batch together.
+const BATCH: u32 = 2048;
+const LIMIT_FLAGS: [&str; 3] = ["-n", "--predict", "--n-predict"];
+
 pub(super) struct LlamaServer {
     modelfile: Modelfile,
     launch: Launch,
     load: Load,
     log: Mutex<LoadLog>,
     slots: Slots,
+    /// `None` if each slot has a cache of its own.
+    admission: Option<Admission>,
     /// Whether the model's vectors are not to be scaled to length 1.
     keeps_lengths: bool,
     /// The last grammar that was seen to parse.
@@ -44,9 +63,31 @@ pub(super) struct LlamaServer {
 }
 
 impl LlamaServer {
-    pub fn new(launch: Launch, load: Load) -> Result<Self> {
+    pub fn new(launch: Launch, mut load: Load) -> Result<Self> {
+        let modelfile = Modelfile::of(&load.model)?;
+        let is_cache_flag = |argument: &String| {
+            CACHE_FLAGS.contains(&argument.split('=').next().unwrap_or_default())
+        };
+        if launch.arguments.iter().any(is_cache_flag) {
+            (load.fit.context, load.fit.parallel) = load.fit.division();
+            load.fit.shared = None;
+        }
+        let users_limit = LIMIT_FLAGS
+            .iter()
+            .find_map(|flag| EngineOptions::value_of(flag, &launch.arguments));
+        let default_limit = match users_limit {
+            Some(limit) => limit.parse().ok(),
+            None => modelfile
+                .parameters
+                .get("num_predict")
+                .and_then(|limit| limit.as_u64()?.try_into().ok()),
+        };
         Ok(Self {
-            modelfile: Modelfile::of(&load.model)?,
+            modelfile,
+            admission: load
+                .fit
+                .shared
+                .map(|cache| Admission::new(cache, load.fit.context, default_limit)),
             slots: Slots::new(load.slots()),
             keeps_lengths: Pipeline::of(&load.model.outline)
                 .is_some_and(|pipeline| !pipeline.normalizes),
@@ -62,6 +103,36 @@ impl LlamaServer {
         self.load.model.outline.can_chat() || EngineOptions::gives_template(&self.launch.arguments)
     }
 
+    fn add_cache(&self, server: &mut Invocation) {
+        let Fit {
+            context, shared, ..
+        } = self.load.fit;
+        let slots = self.load.slots();
+        server.option("--parallel", slots);
+        let step = match shared {
+            Some(cache) => {
+                server
+                    .arg("--kv-unified")
+                    .option("--ctx-size", cache.tokens);
+                // Any new request would move the idle slots to the host's small prompt cache, where long ones are lost.
+                server.env("LLAMA_ARG_CACHE_IDLE_SLOTS", 0);
+                cache.step
+            }
+            None => {
+                server.option("--ctx-size", u64::from(context) * u64::from(slots));
+                self.load.shape().step(context)
+            }
+        };
+        // Where it gives vectors, it cuts a batch down to a step anyway.
+        let batch = if self.embeds() {
+            step.max(slots)
+        } else {
+            step.max(BATCH)
+        };
+        server.option("-b", batch).option("-ub", step);
+        host_memory::limit(server, self.load.shape(), slots);
+    }
+
     fn add_task(&self, server: &mut Invocation) {
         let shape = self.load.shape();
         if let Some(projector) = self.load.model.file(FileKind::Projector) {
@@ -73,9 +144,6 @@ impl LlamaServer {
             } else {
                 "--embeddings"
             });
-            server
-                .option("-b", self.load.context)
-                .option("-ub", self.load.context);
         } else if self.embeds() {
             server.arg("--embeddings").option("--pooling", "last");
         }
@@ -179,18 +247,32 @@ impl LlamaServer {
         Ok(Some(ApiError::invalid(message).of_field("documents")))
     }
 
-    /// `None` for a request that touches no slot.
-    fn book_slot(&self, request: &mut Request<Bytes>, owner: CacheOwner) -> Option<Booking> {
-        if !requests::uses_slot(request.uri().path()) {
-            return None;
-        }
-        if owner == CacheOwner::default() {
+    /// With a few slots, llama.cpp may choose for a request that has no owner. It then uses its prompt cache too.
+    fn book_slot(
+        &self,
+        request: &mut Request<Bytes>,
+        owner: CacheOwner,
+        reservation: Option<&Reservation>,
+    ) -> Option<Booking> {
+        let may_go_stale = reservation.is_some() && self.load.slots() as usize > RECENT_SLOTS;
+        if owner == CacheOwner::default() && !may_go_stale {
             return Some(self.slots.book_any());
         }
         let mut fields = Fields::parse(request.body()).ok()?;
-        let booking = self.slots.book(owner, &mut fields);
+        let tokens = reservation.map_or(0, |reservation| reservation.prompt_tokens);
+        let booking = self.slots.book(owner, tokens, &mut fields);
         *request.body_mut() = fields.to_bytes();
         Some(booking)
+    }
+
+    /// Each gets a prompt of one token. The route that erases a slot is closed to a model with a projector.
+    async fn empty_stale_slots(&self, client: &EngineClient) {
+        let empty = async |(slot, _booking): (usize, Booking)| {
+            let request =
+                json!({ "prompt": [0], "n_predict": 0, "cache_prompt": false, "id_slot": slot });
+            client.post("/completion", &request).await.ok();
+        };
+        join_all(self.slots.book_stale().into_iter().map(empty)).await;
     }
 
     fn add_parameters(&self, server: &mut Invocation) {
@@ -289,6 +371,19 @@ impl LlamaServer {
     }
 }
 
+/// Whether the library for CUDA or ROCm lies beside the program, or in its prefix.
+fn has_vendors_back_end(program: &Path) -> bool {
+    let program = program.canonicalize().unwrap_or_default();
+    [
+        "libggml-cuda.so",
+        "libggml-hip.so",
+        "../lib/libggml-cuda.so",
+        "../lib/libggml-hip.so",
+    ]
+    .iter()
+    .any(|library| program.with_file_name(library).exists())
+}
+
 #[async_trait]
 impl EngineServer for LlamaServer {
     fn listens(&self) -> ListensOn {
@@ -305,18 +400,12 @@ impl EngineServer for LlamaServer {
             allow_cpu,
             ..
         } = &self.launch;
-        let Load { model, context, .. } = &self.load;
-        let parallel = self.load.slots();
+        let model = &self.load.model;
         let mut server = Invocation::of(program);
         server
             .option("--model", model.path().display())
             .option("--alias", name);
-        server
-            .option("--host", listen)
-            .option("--threads", threads)
-            .option("--parallel", parallel);
-        // The context is divided among the slots.
-        server.option("--ctx-size", u64::from(*context) * u64::from(parallel));
+        server.option("--host", listen).option("--threads", threads);
         // Only verbosity 4 tells where the layers went.
         server.option("-lv", 4).arg("--metrics");
         // With --allow-cpu it is left alone, and offloads as much as fits.
@@ -325,7 +414,7 @@ impl EngineServer for LlamaServer {
         } else if !allow_cpu {
             server.option("--n-gpu-layers", 999);
         }
-        host_memory::limit(&mut server, self.load.shape(), parallel);
+        self.add_cache(&mut server);
         self.add_task(&mut server);
         self.add_parameters(&mut server);
         self.add_adapters(&mut server)?;
@@ -352,8 +441,12 @@ impl EngineServer for LlamaServer {
         server.env("LLAMA_ARG_PREFILL_ASSISTANT", 0);
         // A backtrace would push the reason for an abort out of the lines that an error quotes.
         server.env("GGML_NO_BACKTRACE", 1);
+        // conda-forge's build for CUDA has Vulkan too, which would show it the GPUs that it has not been given.
+        if has_vendors_back_end(program.as_ref()) {
+            server.env("GGML_DISABLE_VULKAN", 1);
+        }
         // Upstream's image and archives keep the libraries beside the program.
-        if let Some(folder) = std::path::Path::new(program)
+        if let Some(folder) = Path::new(program)
             .parent()
             .filter(|folder| folder.join("libllama.so").exists())
         {
@@ -427,7 +520,7 @@ impl EngineServer for LlamaServer {
 
     async fn placement(&self, client: &EngineClient) -> Result<DevicePlacement> {
         client.get("/health").await?.success()?;
-        Ok(lock(&self.log).placement())
+        Ok(lock(&self.log).placement(self.launch.gpus))
     }
 
     fn counts_steps(&self) -> bool {
@@ -461,10 +554,22 @@ impl EngineServer for LlamaServer {
             return Ok(refusal.into_response());
         }
 
-        let mut booking = self.book_slot(&mut request, owner);
+        let mut reservation = None;
+        let mut booking = None;
+        if requests::uses_slot(request.uri().path()) {
+            if let Some(admission) = &self.admission {
+                match admission.admit(&mut request, client).await? {
+                    Verdict::Admitted(tokens) => reservation = Some(tokens),
+                    Verdict::Refused(refusal) => return Ok(refusal.into_response()),
+                }
+            }
+            booking = self.book_slot(&mut request, owner, reservation.as_ref());
+            self.empty_stale_slots(client).await;
+        }
         let response = client.send(request).await?;
         if response.status().is_success() {
             let watch = move |frame: http_body::Frame<Bytes>| {
+                let _held = &reservation;
                 if let (Some(booking), Some(output)) = (&mut booking, frame.data_ref()) {
                     booking.note_output(output);
                 }
@@ -478,7 +583,7 @@ impl EngineServer for LlamaServer {
         let headers = response.headers().clone();
         let reply = EngineReply::of(response).await?;
         if reply.text().contains("too large to process") {
-            return Ok(ApiError::too_long(self.load.context).into_response());
+            return Ok(ApiError::too_long(self.load.fit.context).into_response());
         }
         Ok((reply.status, headers, reply.body).into_response())
     }

@@ -2,8 +2,13 @@
 //!
 //! llama.cpp has no salt for its cache. But a request that names its slot is matched with that slot alone, and one with
 //! `cache_prompt` off reads nothing.
+//!
+//! In a shared cache, each step attends over what the idle slots hold too. So those that are unlikely to be used again
+//! are the first to be overwritten, or else are emptied.
 
+use std::cmp::Reverse;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use memchr::memmem;
@@ -11,6 +16,12 @@ use memchr::memmem;
 use crate::engine::CacheOwner;
 use crate::openai::Fields;
 use crate::os::lock;
+
+/// This many of the idle slots that were used last keep their prompts, and others do up to [`IDLE_TOKENS`] in all.
+pub(super) const RECENT_SLOTS: usize = 4;
+const IDLE_TOKENS: u32 = 16_384;
+/// A prompt that has been carried on from is kept this long, whatever its size.
+const CONVERSATION_PAUSE: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
 pub(super) struct Slots(Arc<Mutex<SlotTable>>);
@@ -31,6 +42,10 @@ struct CacheSlot {
     used_at: u64,
     /// `None` unless it is certain whose prompt the slot holds.
     holds: Option<(CacheOwner, Bytes)>,
+    /// What its prompt takes of a shared cache.
+    tokens: u32,
+    /// When a request last carried on from its prompt.
+    continued_at: Option<Instant>,
 }
 
 /// One request's hold on a slot, for as long as it is answered.
@@ -63,8 +78,20 @@ impl Slots {
         self.booking(&mut lock(&self.0), None, Default::default())
     }
 
-    /// Names the slot in the request, and says whether it may read that slot's cache.
-    pub fn book(&self, owner: CacheOwner, fields: &mut Fields) -> Booking {
+    /// Books each slot that should be emptied, and gives its number.
+    pub fn book_stale(&self) -> Vec<(usize, Booking)> {
+        let mut table = lock(&self.0);
+        let mut bookings = Vec::new();
+        for at in table.stale() {
+            bookings.push((at, self.booking(&mut table, Some(at), Default::default())));
+            table.slots[at].used_at = 0;
+        }
+        bookings
+    }
+
+    /// Names the slot in the request, and says whether it may read that slot's cache. Its prompt takes `tokens` of a
+    /// shared cache, or 0 if there is none.
+    pub fn book(&self, owner: CacheOwner, tokens: u32, fields: &mut Fields) -> Booking {
         let prompt = ["messages", "prompt"]
             .into_iter()
             .find_map(|name| fields.raw(name));
@@ -76,15 +103,22 @@ impl Slots {
                 .all(|name| fields.get::<f64>(name) <= Some(1.0));
 
         let mut table = lock(&self.0);
-        let chosen = table.choose(owner, &prompt);
+        let continued = table.continued_by(owner, &prompt);
+        let chosen = continued.or_else(|| table.least_useful());
         let position = chosen.filter(|_| takes_one_slot);
         let holder = position.and_then(|at| table.slots[at].holds.as_ref());
-        if holder.is_none_or(|(holder, _)| *holder != owner) {
+        let may_read_any = owner == CacheOwner::default();
+        if !may_read_any && holder.is_none_or(|(holder, _)| *holder != owner) {
             fields.set("cache_prompt", &false);
         }
         // Left to itself it takes the slot with the most similar prompt, and its answer tells which that was.
         fields.set("id_slot", &chosen.map_or(-1, |at| at as i64));
-        self.booking(&mut table, position, (owner, prompt))
+        let booking = self.booking(&mut table, position, (owner, prompt));
+        if let Some(at) = position {
+            table.slots[at].tokens = tokens;
+            table.slots[at].continued_at = continued.map(|_| Instant::now());
+        }
+        booking
     }
 
     fn booking(
@@ -99,7 +133,7 @@ impl Slots {
                 table.slots[at] = CacheSlot {
                     is_busy: true,
                     used_at: table.clock,
-                    holds: None,
+                    ..CacheSlot::default()
                 }
             }
             None => {
@@ -120,26 +154,48 @@ impl Slots {
 }
 
 impl SlotTable {
-    /// The owner's slot that holds most of the prompt, unless that would lose most of what it holds; else the one that
-    /// has been idle longest.
-    fn choose(&self, owner: CacheOwner, prompt: &[u8]) -> Option<usize> {
-        let free = || {
-            self.slots
-                .iter()
-                .enumerate()
-                .filter(|(_, slot)| !slot.is_busy)
-        };
+    fn idle(&self) -> impl Iterator<Item = (usize, &CacheSlot)> {
+        self.slots
+            .iter()
+            .enumerate()
+            .filter(|(_, slot)| !slot.is_busy)
+    }
+
+    /// The owner's slot that holds most of the prompt, unless that would lose most of what it holds.
+    fn continued_by(&self, owner: CacheOwner, prompt: &[u8]) -> Option<usize> {
         let reuse = |(at, slot): (usize, &CacheSlot)| {
             let (_, held) = slot.holds.as_ref().filter(|(holder, _)| *holder == owner)?;
             let shared = shared_length(held, prompt);
             (shared * 2 >= held.len()).then_some((shared, at))
         };
-        let best = free().filter_map(reuse).max().map(|(_, at)| at);
-        best.or_else(|| {
-            free()
-                .min_by_key(|(_, slot)| slot.used_at)
-                .map(|(at, _)| at)
-        })
+        self.idle().filter_map(reuse).max().map(|(_, at)| at)
+    }
+
+    /// One that would be emptied anyway, or else the one that has been idle longest.
+    fn least_useful(&self) -> Option<usize> {
+        let oldest = self.idle().min_by_key(|(_, slot)| slot.used_at);
+        self.stale().pop().or(oldest.map(|(at, _)| at))
+    }
+
+    /// The idle slots whose prompts are not worth their room, the oldest last.
+    fn stale(&self) -> Vec<usize> {
+        let mut filled: Vec<_> = self.idle().filter(|(_, slot)| slot.tokens > 0).collect();
+        filled.sort_by_key(|(_, slot)| Reverse(slot.used_at));
+        let mut tokens: u32 = 0;
+        let mut stale = Vec::new();
+        for (rank, (at, slot)) in filled.into_iter().enumerate() {
+            if slot
+                .continued_at
+                .is_some_and(|at| at.elapsed() < CONVERSATION_PAUSE)
+            {
+                continue;
+            }
+            tokens = tokens.saturating_add(slot.tokens);
+            if rank >= RECENT_SLOTS && tokens > IDLE_TOKENS {
+                stale.push(at);
+            }
+        }
+        stale
     }
 }
 
@@ -163,6 +219,10 @@ impl Drop for Booking {
         let is_certain =
             self.has_answered && table.unplaced == 0 && table.unplaced_until < self.booked_at;
         table.slots[at].is_busy = false;
+        if !self.has_answered {
+            // llama.cpp may not have noticed that its client has left, and the next request would wait for it.
+            table.slots[at].tokens = 0;
+        }
         table.slots[at].holds = is_certain.then(|| std::mem::take(&mut self.contents));
     }
 }
@@ -180,7 +240,7 @@ mod tests {
         fields.set("prompt", &prompt);
         fields.set("id_slot", &1);
         slots
-            .book(owner, &mut fields)
+            .book(owner, prompt.len() as u32, &mut fields)
             .note_output(output.as_bytes());
         (
             fields.get("id_slot").unwrap(),
@@ -197,6 +257,36 @@ mod tests {
         assert_eq!(ask(&slots, BEN, "a secret", TOKEN), (1, false));
         assert_eq!(ask(&slots, BEN, "a secret, and more", TOKEN), (1, true));
         assert_eq!(ask(&slots, ADA, "a secret, too", TOKEN), (0, true));
+    }
+
+    #[test]
+    fn a_run_of_unrelated_prompts_keeps_to_a_few_slots_and_spares_a_conversation() {
+        let slots = Slots::new(64);
+        let talk = "talk ".repeat(4000);
+        ask(&slots, ADA, &talk, TOKEN);
+        ask(&slots, ADA, &format!("{talk} more"), TOKEN);
+        let document = |number: u32| format!("{number} ").repeat(3000);
+        let used = (10..60).map(|number| ask(&slots, ADA, &document(number), TOKEN).0);
+        assert_eq!(used.max(), Some(5));
+        assert_eq!(
+            ask(&slots, ADA, &format!("{talk} more, yet"), TOKEN),
+            (0, true)
+        );
+    }
+
+    #[test]
+    fn what_a_burst_has_left_behind_is_emptied() {
+        let slots = Slots::new(64);
+        let book = |number: u32| {
+            let mut fields = Fields::default();
+            fields.set("prompt", &number);
+            let mut booking = slots.book(ADA, 2048, &mut fields);
+            booking.note_output(TOKEN.as_bytes());
+            booking
+        };
+        drop(Vec::from_iter((0..40).map(book)));
+        assert_eq!(slots.book_stale().len(), 32);
+        assert_eq!(slots.book_stale().len(), 0);
     }
 
     #[test]
@@ -223,7 +313,7 @@ mod tests {
         let slots = Slots::new(2);
         ask(&slots, ADA, "a secret", TOKEN);
         let mut fields = Fields::parse(&r#"{"prompt": "a secret", "n_cmpl": 2}"#.into()).unwrap();
-        slots.book(BEN, &mut fields);
+        slots.book(BEN, 0, &mut fields);
         assert_eq!(
             (fields.get("id_slot"), fields.get("cache_prompt")),
             (Some(1), Some(false))

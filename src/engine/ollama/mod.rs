@@ -15,7 +15,6 @@ use std::path::Path;
 
 use async_trait::async_trait;
 
-use super::install::{Hardware, Platform, Recipe, UpstreamRelease};
 use super::llamacpp::{self, architectures, host_memory};
 use super::{
     Concurrency, EngineDefinition, EngineServer, Launch, Quirks, Version, Weights, version,
@@ -26,12 +25,11 @@ use crate::store::{Estimate, FileKind, Outline, Shape};
 use crate::translate::RuleTable;
 use crate::types::Vendor;
 
-/// Late enough to read Jinja, and early enough to convert.
+/// The newest that llmjob installs.
 const RELEASE: Version = Version::new(0, 32, 15);
 /// The build of llama.cpp in that release.
 const RELEASE_LLAMA_BUILD: u32 = 10_488;
-/// conda-forge's newest, which the tests run.
-const CONDA_VERSION: Version = Version::new(0, 24, 0);
+
 /// From here on it runs `llama-server`, and reads a model's own chat template.
 const FIRST_WITH_JINJA: Version = Version::new(0, 30, 0);
 const FIRST_WITHOUT_CONVERTER: Version = Version::new(0, 34, 1);
@@ -41,6 +39,9 @@ const NO_SERVER: (&str, &str) = ("OLLAMA_HOST", "127.0.0.1:0");
 const OWN_ARCHITECTURES: &str = "bert deepseek2 deepseekocr gemma3 gemma3n gemma4 glm4moelite glmocr gpt-oss gptoss laguna lfm2 \
     lfm2moe llama4 mistral3 mllama nemotron_h nemotron_h_moe nemotron_h_omni nomic-bert olmo3 qwen25vl qwen3 qwen35 \
     qwen35moe qwen3moe qwen3next qwen3vl qwen3vlmoe";
+/// Those of them that are unknown before this version, at least.
+const LATER_ARCHITECTURES: (&str, Version) =
+    ("gemma4 laguna nemotron_h_omni", Version::new(0, 18, 0));
 /// Its copy of llama.cpp has been given this one.
 const PATCHED_ARCHITECTURE: &str = "solar";
 const WITH_ONE_SLOT: &str = "lfm2 lfm2moe mllama nemotron_h nemotron_h_moe nemotron_h_omni qwen35 qwen35moe qwen3next qwen3vl qwen3vlmoe";
@@ -103,6 +104,10 @@ impl EngineDefinition for Ollama {
             .ok()
     }
 
+    fn offline_env(&self) -> &'static [(&'static str, &'static str)] {
+        &[NO_SERVER]
+    }
+
     /// A version that is unknown may be an old one.
     fn needs(
         &self,
@@ -125,11 +130,17 @@ impl EngineDefinition for Ollama {
         host_memory::of_checkpoints(shape, slots)
     }
 
-    fn concurrency(&self, shape: &Shape) -> Concurrency {
-        if is_among(WITH_ONE_SLOT, &shape.architecture) {
-            return Concurrency::Slots { usual: 1, limit: 1 };
+    fn concurrency(&self, shape: &Shape, _version: Option<Version>) -> Concurrency {
+        let limit = if is_among(WITH_ONE_SLOT, &shape.architecture) {
+            1
+        } else {
+            llamacpp::MAX_SEQUENCES
+        };
+        Concurrency::Slots {
+            usual: host_memory::most_slots(shape).min(limit),
+            limit,
+            share_cache: false,
         }
-        llamacpp::LlamaCpp.concurrency(shape)
     }
 
     fn stage(&self, line: &str) -> Option<&'static str> {
@@ -147,24 +158,6 @@ impl EngineDefinition for Ollama {
 
     fn version_in_image(&self) -> Option<Version> {
         Some(RELEASE)
-    }
-
-    fn recipes(&self, vendor: Option<Vendor>, platform: &Platform) -> Vec<(Version, Recipe)> {
-        let conda = llamacpp::conda_build(vendor).map(|build| {
-            (
-                CONDA_VERSION,
-                Recipe::Conda(format!("ollama={CONDA_VERSION}={build}")),
-            )
-        });
-        std::iter::once((RELEASE, Recipe::Release(release(vendor, platform))))
-            .chain(conda)
-            .collect()
-    }
-
-    fn hardware_obstacle(&self, version: Version, hardware: Hardware) -> Option<String> {
-        hardware
-            .cuda
-            .lacks_driver(if version < FIRST_WITH_JINJA { 531 } else { 550 })
     }
 
     fn fields(&self) -> Option<&'static RuleTable> {
@@ -195,7 +188,9 @@ fn obstacle_in(version: Version, model: &Outline) -> Option<String> {
         return None;
     }
     let is_old = version < FIRST_WITH_JINJA;
-    let is_its_own = is_among(OWN_ARCHITECTURES, architecture);
+    let (later, since) = LATER_ARCHITECTURES;
+    let is_its_own = is_among(OWN_ARCHITECTURES, architecture)
+        && (version >= since || !is_among(later, architecture));
     let build = if is_old {
         architectures::DECEMBER_2025
     } else {
@@ -216,26 +211,4 @@ fn obstacle_in(version: Version, model: &Outline) -> Option<String> {
     let has_adapter = model.has(FileKind::Adapter) || !model.adapters.is_empty();
     (is_old && is_its_own && has_adapter)
         .then(|| format!("it has an adapter, which that version cannot apply to {architecture}"))
-}
-
-fn release(vendor: Option<Vendor>, platform: &Platform) -> UpstreamRelease {
-    let stem = format!(
-        "ollama-linux-{}",
-        if platform.is_arm() { "arm64" } else { "amd64" }
-    );
-    let archives = if platform.is_mac() {
-        vec!["ollama-darwin.tgz".into()]
-    } else if vendor == Some(Vendor::Amd) {
-        vec![format!("{stem}.tar.zst"), format!("{stem}-rocm.tar.zst")]
-    } else {
-        vec![format!("{stem}.tar.zst")]
-    };
-    UpstreamRelease {
-        repository: "ollama/ollama".into(),
-        tag: format!("v{RELEASE}"),
-        archives,
-        checksums: Some("sha256sum.txt".into()),
-        quiet_env: vec![(NO_SERVER.0.into(), NO_SERVER.1.into())],
-        ..UpstreamRelease::default()
-    }
 }

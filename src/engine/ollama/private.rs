@@ -17,6 +17,8 @@ pub(super) fn invocation(program: &str, folder: &Path, listen: &Address) -> Invo
         .env("OLLAMA_MODELS", models_in(folder).display())
         .env("HOME", folder.display());
     server.env("OLLAMA_NOPRUNE", 1).env("OLLAMA_NO_CLOUD", 1);
+    // Vulkan would show it the GPUs that it has not been given.
+    server.env("OLLAMA_VULKAN", 0);
     // Ollama reaches its runners over HTTP, and has no other business on the network.
     server.env("NO_PROXY", "*");
     server

@@ -149,8 +149,8 @@ impl OllamaServer {
             config,
         } = &self.modelfile;
         let mut parameters = parameters.clone();
-        native::count_whole_context(&mut parameters, self.load.context);
-        parameters.insert("num_ctx".into(), self.load.context.into());
+        native::count_whole_context(&mut parameters, self.load.fit.context);
+        parameters.insert("num_ctx".into(), self.load.fit.context.into());
         parameters.insert("num_thread".into(), self.launch.threads.into());
         if self.launch.gpus == 0 {
             parameters.insert("num_gpu".into(), 0.into());
@@ -185,7 +185,7 @@ impl OllamaServer {
                 return Err(ApiError::cannot_chat(&self.launch.name));
             }
             let settings = native::NativeSettings {
-                context: self.load.context,
+                context: self.load.fit.context,
                 parameters: &self.modelfile.parameters,
                 reasoning: self.reasoning.get().copied().unwrap_or(Reasoning::Never),
             };
@@ -195,7 +195,7 @@ impl OllamaServer {
             fields = translated;
         }
         fields.set("model", &accepted(model));
-        native::confine(&mut fields, self.load.context);
+        native::confine(&mut fields, self.load.fit.context);
         let api = Api::at(request.uri().path());
         if let (Some(renderer), Some(api)) = (self.renderer.get(), api) {
             renderer.apply(api, &mut fields, &self.modelfile, wants_new_turn)?;
@@ -218,7 +218,7 @@ impl OllamaServer {
         let error = ApiError::of_engine(failure.status, &failure.body);
         let says = |words| error.message().contains(words);
         if says("context length") || says("context size") {
-            ApiError::too_long(self.load.context)
+            ApiError::too_long(self.load.fit.context)
         } else if says("must be of type") || says("invalid JSON schema") {
             ApiError::invalid(error.message())
         } else {
@@ -285,7 +285,7 @@ impl EngineServer for OllamaServer {
     fn invocation(&self, listen: &Address) -> Result<Invocation> {
         let mut server = private::invocation(&self.launch.program, &self.launch.folder, listen);
         server
-            .env("OLLAMA_CONTEXT_LENGTH", self.load.context)
+            .env("OLLAMA_CONTEXT_LENGTH", self.load.fit.context)
             .env("OLLAMA_NUM_PARALLEL", self.load.slots());
         server
             .env("OLLAMA_KEEP_ALIVE", -1)

@@ -104,7 +104,7 @@ pub(in crate::engine) async fn run(
 ) -> Result<()> {
     for sample in &load.preprocessor.samples {
         let expected = &sample.tokens;
-        let fits = expected.len() + 1 < load.context as usize;
+        let fits = expected.len() + 1 < load.fit.context as usize;
         if !fits || load.shape().ranks || (sample.api == Api::Chat && !has_own_template) {
             continue;
         }

@@ -7,13 +7,14 @@ mod server;
 mod staging;
 mod templates;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 
 use super::fit::Shortage;
-use super::install::{Hardware, Platform, Recipe, Wheels};
-use super::{Blame, EngineDefinition, EngineServer, Launch, Quirks, Split, Version, Weights};
+use super::{
+    Blame, EngineDefinition, EngineOptions, EngineServer, Launch, Quirks, Split, Version, Weights,
+};
 use crate::error::{Error, Result};
 use crate::os::files;
 use crate::store::{Outline, Shape};
@@ -22,12 +23,10 @@ use crate::types::units::GIB;
 use crate::types::{Gpu, Vendor};
 
 const NEWEST: Version = Version::new(0, 35, 0);
-const LAST_FOR_CUDA_12: Version = Version::new(0, 32, 0);
-/// The latest whose index for ROCm is known, and the build that it names.
-const FOR_ROCM: (Version, &str) = (Version::new(0, 34, 0), "rocm100");
-const INDEX: &str = "https://wheels.vllm.ai";
-const TORCH_INDEX: &str = "https://download.pytorch.org/whl";
-const MIN_CAPABILITY: (u32, u32) = (7, 5);
+/// From here on, it can take the longest context that fits.
+const FIRST_WITH_AUTO_CONTEXT: Version = Version::new(0, 14, 0);
+/// Its server and its core each keep up to 4 GiB of the pictures that they have read.
+const MEDIA_CACHES: u64 = 8 * GIB;
 /// Each of its processes holds PyTorch, and compiles.
 const MEMORY_OF_PROCESS: u64 = 4 * GIB;
 /// The start of an architecture's name, and a version before which it is unknown. For one that is not here, vLLM tries
@@ -73,6 +72,15 @@ pub(super) fn has_format_for(model: &Outline) -> bool {
     !model.is_gguf() && parsers::has_built_in_format(&model.shape.architecture)
 }
 
+/// The folder that holds the package whose command this is.
+fn site_packages(program: &Path) -> Option<PathBuf> {
+    let libraries = program.canonicalize().ok()?.ancestors().nth(2)?.join("lib");
+    let mut folders = files::entries(&libraries)
+        .into_iter()
+        .map(|python| python.join("site-packages"));
+    folders.find(|folder| Version::of_package("vllm", folder).is_some())
+}
+
 #[async_trait]
 impl EngineDefinition for Vllm {
     fn name(&self) -> &'static str {
@@ -102,14 +110,17 @@ impl EngineDefinition for Vllm {
 
     /// Asking the program takes many seconds, and fails where there is no GPU.
     async fn version_at(&self, program: &Path) -> Option<Version> {
-        let libraries = program.canonicalize().ok()?.ancestors().nth(2)?.join("lib");
-        files::entries(&libraries)
-            .iter()
-            .find_map(|python| Version::of_package("vllm", &python.join("site-packages")))
+        Version::of_package("vllm", &site_packages(program)?)
     }
 
-    fn host_memory(&self, _shape: &Shape, _slots: u32, gpus: u32) -> u64 {
-        MEMORY_OF_PROCESS * u64::from(gpus.max(1))
+    /// Without a GPU, it cannot tell what it was built for.
+    fn offline_env(&self) -> &'static [(&'static str, &'static str)] {
+        &[("VLLM_TARGET_DEVICE", "cpu"), ("VLLM_NO_USAGE_STATS", "1")]
+    }
+
+    fn host_memory(&self, shape: &Shape, _slots: u32, gpus: u32) -> u64 {
+        let caches = if shape.is_multimodal { MEDIA_CACHES } else { 0 };
+        MEMORY_OF_PROCESS * u64::from(gpus.max(1)) + caches
     }
 
     fn own_concurrency(&self, gpus: &[Option<Gpu>]) -> Option<u32> {
@@ -124,7 +135,9 @@ impl EngineDefinition for Vllm {
     }
 
     fn concurrency_in(&self, arguments: &[String]) -> Option<u32> {
-        value_of("--max-num-seqs", arguments)?.parse().ok()
+        EngineOptions::value_of("--max-num-seqs", arguments)?
+            .parse()
+            .ok()
     }
 
     fn splits_evenly(&self, shape: &Shape, gpus: u32) -> bool {
@@ -182,9 +195,13 @@ impl EngineDefinition for Vllm {
         if line.contains("KV cache is needed") {
             return Some(Shortage::Context);
         }
+        if let Some((_, rest)) = line.split_once("lower max_num_seqs to at most ") {
+            let most = rest.split(' ').next().and_then(|most| most.parse().ok());
+            return Some(most.map_or(Shortage::Slots, Shortage::SlotsAbove));
+        }
         let wants_fewer = [
             "No available memory for the cache blocks",
-            "exceeds available Mamba cache",
+            "Cannot auto-fit max_model_len",
         ];
         if wants_fewer.iter().any(|words| line.contains(words)) {
             return Some(Shortage::Slots);
@@ -205,65 +222,6 @@ impl EngineDefinition for Vllm {
         Some(NEWEST)
     }
 
-    /// The usual index has the builds for CUDA 13.0. Another build is named in full, or that one would be taken for it.
-    fn recipes(&self, vendor: Option<Vendor>, _platform: &Platform) -> Vec<(Version, Recipe)> {
-        let wheels = |requirement: String, indexes: Vec<String>, warm_up: &[&str]| {
-            let warm_up = warm_up.iter().map(|word| word.to_string()).collect();
-            Recipe::Wheels(Wheels {
-                python: "3.12".into(),
-                requirement,
-                indexes,
-                warm_up,
-            })
-        };
-        let (for_rocm, rocm) = FOR_ROCM;
-        match vendor {
-            Some(Vendor::Nvidia) => {
-                let indexes = vec![
-                    format!("{INDEX}/{LAST_FOR_CUDA_12}/cu129"),
-                    format!("{TORCH_INDEX}/cu129"),
-                ];
-                vec![
-                    (
-                        NEWEST,
-                        wheels(
-                            format!("vllm[audio]=={NEWEST}"),
-                            Vec::new(),
-                            &["vllm", "download-kernels"],
-                        ),
-                    ),
-                    (
-                        LAST_FOR_CUDA_12,
-                        wheels(
-                            format!("vllm[audio]=={LAST_FOR_CUDA_12}+cu129"),
-                            indexes,
-                            &[],
-                        ),
-                    ),
-                ]
-            }
-            Some(Vendor::Amd) => {
-                vec![(
-                    for_rocm,
-                    wheels(
-                        format!("vllm[audio]=={for_rocm}+{rocm}"),
-                        vec![format!("{INDEX}/rocm/{for_rocm}/{rocm}")],
-                        &[],
-                    ),
-                )]
-            }
-            _ => Vec::new(),
-        }
-    }
-
-    fn hardware_obstacle(&self, version: Version, hardware: Hardware) -> Option<String> {
-        let driver = if version > LAST_FOR_CUDA_12 { 580 } else { 525 };
-        hardware
-            .cuda
-            .lacks_capability(MIN_CAPABILITY)
-            .or_else(|| hardware.cuda.lacks_driver(driver))
-    }
-
     fn fields(&self) -> Option<&'static RuleTable> {
         Some(&fields::TABLE)
     }
@@ -280,21 +238,6 @@ impl EngineDefinition for Vllm {
     }
 }
 
-/// The last value that the user's arguments give a flag. vLLM takes `_` for `-`.
-fn value_of<'a>(flag: &str, arguments: &'a [String]) -> Option<&'a str> {
-    let value_at = |(at, argument): (usize, &'a String)| {
-        let (name, value) = argument
-            .split_once('=')
-            .map_or((argument.as_str(), None), |(name, value)| {
-                (name, Some(value))
-            });
-        value
-            .or(arguments.get(at + 1).map(String::as_str))
-            .filter(|_| name.replace('_', "-") == flag)
-    };
-    arguments.iter().enumerate().rev().find_map(value_at)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -309,6 +252,15 @@ mod tests {
         assert_eq!(sizes(64, 8), [2, 1, 4, 2, 8]);
         assert_eq!(sizes(24, 4), [2, 1, 4, 2, 8]);
         assert_eq!(sizes(9, 3), [1, 3, 1, 3, 1]);
+    }
+
+    /// The line is from `config/compilation.py`.
+    #[test]
+    fn the_number_of_requests_that_fit_is_read_from_the_error() {
+        let line = "ValueError: max_num_seqs (1024) exceeds available Mamba cache blocks (317). Each decode sequence requires one \
+            Mamba cache block, so CUDA graph capture cannot proceed. Please lower max_num_seqs to at most 317 or increase \
+            gpu_memory_utilization.";
+        assert_eq!(Vllm.shortage(line), Some(Shortage::SlotsAbove(317)));
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! A running vLLM: its command line and its readiness.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 
 use async_trait::async_trait;
@@ -9,7 +10,7 @@ use bytes::Bytes;
 use http::{Request, Response};
 
 use super::parsers::Parsers;
-use super::{has_format_for, ranks, staging, templates, value_of};
+use super::{FIRST_WITH_AUTO_CONTEXT, has_format_for, ranks, site_packages, staging, templates};
 use crate::engine::proof::{self, Prober, Proof};
 use crate::engine::text::tokenizer;
 use crate::engine::{
@@ -31,6 +32,12 @@ const HEADROOM: f64 = 0.1;
 const LORA_RANKS: [u64; 7] = [16, 32, 64, 128, 256, 320, 512];
 const CPU_CACHE_VARIABLE: &str = "VLLM_CPU_KVCACHE_SPACE";
 const MIN_CPU_CACHE_GIB: u64 = 2;
+const SAMPLER_VARIABLE: &str = "VLLM_USE_FLASHINFER_SAMPLER";
+/// The first counts the steps that gave a token. The second grows with each step that reads a prompt.
+const PROGRESS_METRICS: [&str; 2] = [
+    "vllm:iteration_tokens_total_count",
+    "vllm:kv_cache_usage_perc",
+];
 const STORE_VARIABLE: &str = "VLLM_ENABLE_RESPONSES_API_STORE";
 const VOCABULARY_VARIABLE: &str = "TIKTOKEN_ENCODINGS_BASE";
 
@@ -60,7 +67,7 @@ impl VllmServer {
     }
 
     fn users(&self, flag: &str) -> Option<&str> {
-        value_of(flag, &self.launch.arguments)
+        EngineOptions::value_of(flag, &self.launch.arguments)
     }
 
     /// All that does not depend on where it listens.
@@ -69,9 +76,18 @@ impl VllmServer {
         server
             .arg("serve")
             .arg(staging::lay_out(&self.load.model, &self.launch)?.display())
-            .option("--served-model-name", &self.launch.name)
-            .option("--max-model-len", self.load.context);
-        if let Some(parallel) = self.load.parallel {
+            .option("--served-model-name", &self.launch.name);
+        if self.load.fit.may_grow
+            && self
+                .launch
+                .version
+                .is_none_or(|version| version >= FIRST_WITH_AUTO_CONTEXT)
+        {
+            server.option("--max-model-len", "auto");
+        } else {
+            server.option("--max-model-len", self.load.fit.context);
+        }
+        if let Some(parallel) = self.load.fit.parallel {
             server.option("--max-num-seqs", parallel);
         }
         self.add_model_settings(&mut server);
@@ -144,7 +160,7 @@ impl VllmServer {
             let needed = self
                 .load
                 .shape()
-                .needs(self.load.context, 1)
+                .needs(self.load.fit.context, 1)
                 .cache
                 .div_ceil(GIB);
             let space =
@@ -212,42 +228,24 @@ impl VllmServer {
     }
 
     fn add_environment(&self, server: &mut Invocation) -> Result<()> {
-        let Launch {
-            cache,
-            threads,
-            program,
-            ..
-        } = &self.launch;
+        let Launch { cache, threads, .. } = &self.launch;
         server
             .env("HF_HUB_OFFLINE", 1)
             .env("VLLM_NO_USAGE_STATS", 1)
-            .env("OMP_NUM_THREADS", threads);
+            // llmjob has its own limit. Ten minutes are too few for a large model on a shared disk.
+            .env("VLLM_ENGINE_READY_TIMEOUT_S", 3600);
+        // With GPUs, it drops to one thread by itself, unless this is set.
+        if self.launch.gpus == 0 {
+            server.env("OMP_NUM_THREADS", threads);
+        }
         // Compiled kernels are large, and worth keeping between jobs.
         server.env("VLLM_CACHE_ROOT", cache.join("vllm").display());
         server.env("TRITON_CACHE_DIR", cache.join("triton").display());
         server
             .env("FLASHINFER_WORKSPACE_BASE", cache.display())
             .env("XDG_CACHE_HOME", cache.display());
-        // It compiles with tools that lie beside it.
-        if let Some(folder) = Path::new(program)
-            .parent()
-            .filter(|_| !self.launch.is_in_container)
-        {
-            server.env(
-                "PATH",
-                format!(
-                    "{}:{}",
-                    os::var("PATH").unwrap_or_default(),
-                    folder.display()
-                ),
-            );
-        }
-        if cache
-            .parent()
-            .is_some_and(|store| Path::new(program).starts_with(store))
-        {
-            // The user's own packages would come before those that llmjob installed.
-            server.env("PYTHONNOUSERSITE", 1).env("PYTHONPATH", "");
+        if !self.launch.is_in_container {
+            self.add_tools(server);
         }
         if self.load.shape().architecture.starts_with("GptOss") {
             server.env(
@@ -256,6 +254,37 @@ impl VllmServer {
             );
         }
         Ok(())
+    }
+
+    /// It compiles as it starts, with tools that lie beside it.
+    fn add_tools(&self, server: &mut Invocation) {
+        let program = Path::new(&self.launch.program);
+        let Some(folder) = program.parent() else {
+            return;
+        };
+        server.env(
+            "PATH",
+            format!(
+                "{}:{}",
+                os::var("PATH").unwrap_or_default(),
+                folder.display()
+            ),
+        );
+        if self.launch.is_installed_by_us {
+            // The user's own packages would come before those that llmjob installed.
+            server.env("PYTHONNOUSERSITE", 1).env("PYTHONPATH", "");
+            for (variable, compiler) in [("CC", "gcc"), ("CXX", "g++")] {
+                if folder.join(compiler).exists() {
+                    server.env(variable, folder.join(compiler).display());
+                }
+            }
+        }
+        // Without its compiled kernels, that sampler needs nvcc, which a node seldom has.
+        let lacks_kernels = site_packages(program)
+            .is_some_and(|packages| !packages.join("flashinfer_jit_cache").exists());
+        if lacks_kernels && os::var(SAMPLER_VARIABLE).is_none() {
+            server.env(SAMPLER_VARIABLE, 0);
+        }
     }
 
     /// Whether the model can without an adapter.
@@ -356,6 +385,28 @@ impl EngineServer for VllmServer {
                 .as_str()?
                 .into(),
         )
+    }
+
+    async fn context(&self, client: &EngineClient) -> Option<u32> {
+        let models = client.get("/v1/models").await.ok()?.json();
+        models["data"][0]["max_model_len"].as_u64()?.try_into().ok()
+    }
+
+    /// Its workers spin while they wait, so its use of the CPU shows nothing.
+    fn counts_steps(&self) -> bool {
+        let turns_off = |argument: &String| argument.replace('_', "-") == "--disable-log-stats";
+        self.launch.gpus > 0 && !self.launch.arguments.iter().any(turns_off)
+    }
+
+    async fn steps(&self, client: &EngineClient) -> Option<u64> {
+        let metrics = client.get("/metrics").await.ok()?.success().ok()?;
+        let mut hasher = DefaultHasher::new();
+        for line in metrics.text().lines() {
+            if PROGRESS_METRICS.iter().any(|name| line.starts_with(name)) {
+                line.hash(&mut hasher);
+            }
+        }
+        Some(hasher.finish())
     }
 
     /// A GPU build of vLLM does not start unless the model fits, and a CPU build says so in its version.

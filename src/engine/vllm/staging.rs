@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
@@ -16,22 +16,15 @@ const VOCABULARY: &str = "o200k_base.tiktoken";
 /// The tokens after these are gpt-oss's special ones.
 const VOCABULARY_SIZE: u32 = 199_998;
 
-/// A folder with a repository's own layout. Its path is part of the key of the compile cache, so it lasts between jobs
-/// wherever the cache can be written to.
+/// A folder with a repository's own layout. Its path is part of the key of the compile cache, so it is the same in each job.
 pub(super) fn lay_out(model: &Stored, launch: &Launch) -> Result<PathBuf> {
-    let lay_out_in = |parent: &Path| -> Result<PathBuf> {
-        let folder = parent.join("models").join(model.fingerprint());
-        for file in &model.files {
-            let path = folder.join(&file.name);
-            let inner = path.parent().unwrap_or(&folder);
-            std::fs::create_dir_all(inner)
-                .context(format!("cannot create {}", inner.display()))
-                .hint(files::SPACE_HINT)?;
-            store::link(&file.path, &path)?;
-        }
-        Ok(folder)
-    };
-    lay_out_in(&launch.cache).or_else(|_| lay_out_in(&launch.folder))
+    let folder = launch.cache.join("models").join(model.fingerprint());
+    for file in &model.files {
+        let path = folder.join(&file.name);
+        files::private_folder(path.parent().unwrap_or(&folder))?;
+        store::link(&file.path, &path)?;
+    }
+    Ok(folder)
 }
 
 #[derive(Deserialize)]

@@ -32,6 +32,8 @@ const SECRETS: &str = "/run/llmjob";
 /// A pod keeps its GPUs until all its containers end, and one that was injected may never do so. So ours overfills this
 /// volume as it exits, and the kubelet then evicts whatever is left of the pod.
 pub(super) const END_VOLUME: &str = "llmjob-end";
+/// GKE mounts the driver in a folder that not every image searches.
+const GKE_DRIVER: &str = r#"[ ! -d /usr/local/nvidia/lib64 ] || export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64""#;
 const END_FOLDER: &str = "/run/llmjob-end";
 const END_VOLUME_BYTES: u32 = 1 << 20;
 pub(super) const QUEUE_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
@@ -119,7 +121,8 @@ impl ClusterSettings {
             );
             // A signal ends the first wait early.
             format!(
-                "{}{} &\n\
+                "{GKE_DRIVER}\n\
+                 {}{} &\n\
                  trap 'kill $!; wait $!; exit $?' TERM\n\
                  wait $!",
                 setup_script(&self.target.setup),
@@ -272,6 +275,9 @@ impl ClusterSettings {
                 "imagePullSecrets": options.pull_secrets.iter().map(|name| json!({ "name": name })).collect::<Vec<_>>(),
             },
         });
+        if !options.groups.is_empty() {
+            pod["spec"]["securityContext"]["supplementalGroups"] = json!(options.groups);
+        }
         if task.form.omits_user {
             let unset = json!({ "runAsUser": null, "runAsGroup": null, "fsGroup": null });
             merge(&mut pod["spec"]["securityContext"], &unset);

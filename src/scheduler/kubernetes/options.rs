@@ -21,6 +21,8 @@ option_group! {
         tolerations: Vec<Value> = Key::site("tolerations"),
         /// Secrets for a private registry
         pull_secrets: Vec<String> = Key::site("pull-secrets"),
+        /// The numbers of further groups for the pods' user, such as the one that may use AMD's GPUs
+        groups: Vec<u32> = Key::site("groups"),
         /// The runtime class of pods that serve
         runtime_class: Option<String> = Key::site("runtime-class"),
         /// Merged into each pod

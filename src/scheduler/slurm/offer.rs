@@ -6,12 +6,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::candidates::{Circumstances, PartitionCandidate};
+use super::commands::{query, words};
 use super::form::{FormPart, SbatchForm};
 use super::partitions::Partition;
 use super::request::{self, TestAnswer};
 use super::search::{ChosenForm, FormSearch, SearchFindings};
 use super::trials;
-use crate::error::{Context, Hint, Result};
+use crate::error::{Context, Error, Hint, Result};
 use crate::gpu;
 use crate::scheduler::job_dirs::JobDirs;
 use crate::scheduler::{Needs, NodeLimit, Offer, Supply};
@@ -77,6 +78,9 @@ pub(super) async fn offer(folders: &JobDirs, at: Circumstances<'_>) -> Result<Of
         partition, gpus, ..
     } = candidate;
     let kind = at.needs.gpu_kind().or(form.gpu_type.as_deref());
+    if at.needs.partition.is_none() && at.survey.target.agent.is_none() {
+        check_processor(folders, partition, kind).await?;
+    }
     let whole_node = partition.whole_node
         || at
             .options
@@ -119,6 +123,36 @@ pub(super) async fn offer(folders: &JobDirs, at: Circumstances<'_>) -> Result<Of
         tariff: candidate.tariff,
         isolation: Isolation::Required,
     })
+}
+
+/// llmjob and the engines are installed for the login node's processor. A node that does not tell its own is trusted.
+async fn check_processor(
+    folders: &JobDirs,
+    partition: &Partition,
+    kind: Option<&str>,
+) -> Result<()> {
+    let with_gpus = partition.nodes_with(kind).map(|(node, _)| node);
+    let Some(node) = with_gpus.chain(&partition.nodes).next() else {
+        return Ok(());
+    };
+    let script = r#"uname -m; scontrol show node "$0""#;
+    let answer = query(&folders.host, words(["sh", "-c", script, &node.name]))
+        .await
+        .unwrap_or_default();
+    let mut fields = answer.split_whitespace();
+    match (
+        fields.next(),
+        fields.find_map(|field| field.strip_prefix("Arch=")),
+    ) {
+        (Some(here), Some(there)) if here != there => Err(Error::new(format!(
+            "the nodes of {} are {there}, and this login node is {here}",
+            partition.name
+        ))
+        .with_hint(format!(
+            "use a login node that is {there} too, or another --partition from `llmjob gpus`"
+        ))),
+        _ => Ok(()),
+    }
 }
 
 /// `None` where the site hides its nodes.

@@ -25,7 +25,7 @@ pub(super) struct Partition {
 
 #[derive(Clone, Debug)]
 pub(super) struct Node {
-    name: String,
+    pub name: String,
     pub cpus: Option<u32>,
     mebibytes: Option<u64>,
     pub gpus: Vec<Gpus>,

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::types::units::Size;
 
-/// Tokens that llama.cpp evaluates in one step.
-const STEP: u64 = 512;
+/// Tokens that llama.cpp evaluates in one step, unless it is told another number.
+pub(crate) const STEP: u32 = 512;
 /// The cache holds 16-bit numbers, and is allocated in multiples of 256 tokens.
 const CACHE_BYTES: u64 = 2;
 const CACHE_PADDING: u64 = 256;
@@ -34,6 +34,12 @@ pub(crate) struct Shape {
     /// Whether it takes only recordings, and writes down their speech.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub transcribes: bool,
+    /// Whether its vector is its last token's, so that it can read an input in several steps.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub pools_last_token: bool,
+    /// Whether its safetensors include a part that reads pictures or sound.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_multimodal: bool,
     /// Whether it is a LoRA adapter, and no whole model.
     pub is_adapter: bool,
     /// Whether the name that its header gives it is a chat model's.
@@ -57,7 +63,7 @@ pub(crate) struct Shape {
     recurrent_state: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Estimate {
     pub weights: u64,
     pub cache: u64,
@@ -108,27 +114,49 @@ impl Shape {
         }
     }
 
+    /// The tokens in a step. Most embedding models must take a whole input in one.
+    pub fn step(&self, context: u32) -> u32 {
+        if self.embeds && !self.pools_last_token {
+            return context;
+        }
+        STEP.min(context)
+    }
+
     /// The memory to serve `parallel` requests of `context` tokens each.
     pub fn needs(&self, context: u32, parallel: u32) -> Estimate {
         let tokens = u64::from(context).next_multiple_of(CACHE_PADDING);
-        let sliding = tokens.min((self.window + STEP).next_multiple_of(CACHE_PADDING));
+        let sliding = tokens.min((self.window + u64::from(STEP)).next_multiple_of(CACHE_PADDING));
         let slot = self
             .full_per_token
             .saturating_mul(tokens)
             .saturating_add(self.sliding_per_token.saturating_mul(sliding))
             .saturating_add(self.recurrent_state);
-        // An embedding model must take a whole input in one step.
-        let step = if self.embeds {
-            context.into()
-        } else {
-            STEP.min(tokens)
-        };
         // For each token of a step: its logits, a few hidden states, and a row of the attention mask.
-        let compute = step.saturating_mul(4 * (self.vocabulary + 4 * self.width) + 2 * tokens);
+        let for_token = 4 * (self.vocabulary + 4 * self.width) + 2 * tokens;
         Estimate {
             weights: self.weights,
             cache: slot.saturating_mul(parallel.into()).min(1 << 60),
-            compute,
+            compute: for_token.saturating_mul(self.step(context).into()),
+        }
+    }
+
+    /// The memory for one cache of `tokens` that `slots` requests share, filled in steps of `step` tokens.
+    pub fn needs_shared(&self, tokens: u32, slots: u32, step: u32) -> Estimate {
+        let [tokens, slots, step] = [tokens, slots, step].map(u64::from);
+        let tokens = tokens.next_multiple_of(CACHE_PADDING);
+        let step = step.min(tokens);
+        let sliding = tokens.min((self.window * slots + step).next_multiple_of(CACHE_PADDING));
+        let cache = self
+            .full_per_token
+            .saturating_mul(tokens)
+            .saturating_add(self.sliding_per_token.saturating_mul(sliding))
+            .saturating_add(self.recurrent_state.saturating_mul(slots));
+        // A token's row of the mask spans the whole cache, in 32 bits and again in 16. Its logits reuse that memory.
+        let for_token = (4 * self.vocabulary).max(6 * tokens) + 16 * self.width;
+        Estimate {
+            weights: self.weights,
+            cache: cache.min(1 << 60),
+            compute: for_token.saturating_mul(step),
         }
     }
 }

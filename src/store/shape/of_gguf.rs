@@ -3,7 +3,8 @@
 use super::{CACHE_BYTES, LARGEST, MAX_LAYERS, Recurrence, Shape, is_named_for_chat, positive};
 use crate::store::gguf::{GgufHeader, TOKENS};
 
-/// The value of `pooling_type` in a reranker.
+/// Values of `pooling_type`. The second is a reranker's.
+const LAST_POOLING: u64 = 3;
 const RANK_POOLING: u64 = 4;
 
 /// The keys that start with the architecture's name.
@@ -87,6 +88,9 @@ impl Shape {
             trained_context: positive(header.number(&keys.full_name("context_length"))),
             embeds: is_bidirectional || pooling > 0 || ranks,
             ranks,
+            pools_last_token: pooling == LAST_POOLING
+                && !is_bidirectional
+                && !architecture.contains("bert"),
             is_adapter: header.is_adapter(),
             is_tuned_for_chat: names.any(is_named_for_chat),
             ollama_only: architecture == "gptoss" || keys.get("vision.block_count").is_some(),

@@ -83,6 +83,9 @@ impl Shape {
                 .any(|start| architecture.starts_with(start)),
             embeds: ranks || is_encoder || has_no_head || has_pooling(documents),
             ranks,
+            is_multimodal: ["vision_config", "audio_config"]
+                .iter()
+                .any(|part| whole[part].is_object()),
             is_adapter: documents.has(ADAPTER_CONFIG) && !documents.has(CONFIG),
             heads,
             kv_heads: config.get(&["num_key_value_heads"]).unwrap_or(heads),

@@ -15,14 +15,14 @@ use crate::store::Estimate;
 use crate::supervisor::planner::Policy;
 use crate::types::options::ResourceOptions;
 use crate::types::units::{GIB, Size, Span};
-use crate::types::{Cuda, Tariff, Vendor, closing_time};
+use crate::types::{Compatibility, Tariff, Vendor, closing_time};
 
 pub(super) struct PoolTerms {
     pub offer: Offer,
     /// On a plain machine: its GPUs, best first.
     pub devices: Option<Vec<Device>>,
     vendor: Option<Vendor>,
-    cuda: Cuda,
+    compatibility: Compatibility,
     /// Of each GPU.
     pub gpu_memory: Option<u64>,
     /// Whether that is more than a guess from a name.
@@ -50,7 +50,7 @@ impl PoolTerms {
         if self.gives_gpus(asked) {
             Hardware {
                 vendor: self.vendor,
-                cuda: self.cuda,
+                compatibility: self.compatibility,
             }
         } else {
             Hardware::default()
@@ -235,17 +235,24 @@ impl Placer<'_> {
         let by_software = machine.and_then(|machine| machine.gpu_software);
         let usual_vendor =
             is_scheduled.then(|| offer.gpu_vendor.or(by_software).unwrap_or(Vendor::Nvidia));
-        let cuda = gpu.as_ref().map(|gpu| gpu.cuda).unwrap_or_default();
+        let compatibility = gpu
+            .as_ref()
+            .map(|gpu| gpu.compatibility)
+            .unwrap_or_default();
+        let vendor = self
+            .site
+            .gpu_vendor
+            .or(gpu.as_ref().map(|gpu| gpu.vendor))
+            .or(usual_vendor);
+        let rocm_here = machine
+            .and_then(|machine| machine.rocm_version)
+            .filter(|_| vendor == Some(Vendor::Amd));
         Ok(PoolTerms {
-            cuda: Cuda {
-                driver: self.site.gpu_driver.or(cuda.driver),
-                ..cuda
+            compatibility: Compatibility {
+                driver: self.site.gpu_driver.or(compatibility.driver).or(rocm_here),
+                ..compatibility
             },
-            vendor: self
-                .site
-                .gpu_vendor
-                .or(gpu.as_ref().map(|gpu| gpu.vendor))
-                .or(usual_vendor),
+            vendor,
             gpu_memory: certain_memory.or(gpu.and_then(|gpu| gpu.memory)),
             is_memory_certain: certain_memory.is_some(),
             offer,

@@ -5,18 +5,29 @@ use std::path::PathBuf;
 use super::Placer;
 use super::pool::PoolTerms;
 use super::resolve::Candidate;
-use crate::engine::install::{EngineProgram, Hardware, Lead, Need, Purpose};
+use crate::config::Model;
+use crate::engine::install::{EngineProgram, Hardware, Lead, Need, Purpose, image};
+use crate::engine::{Engine, convert};
 use crate::error::{Context, Error, Hint, Result};
 use crate::provision::{Provisioner, calls};
 use crate::registry::layout::Layout;
+use crate::store::{Outline, as_safetensors};
 use crate::types::units::{GIB, Size};
-use crate::types::{Cuda, Isolation, PoolId, Vendor};
+use crate::types::{Isolation, PoolId, Vendor};
 
 impl Candidate {
     fn settle(&mut self, program: EngineProgram) {
         self.engine = Some(program.engine);
         self.program = Some(program.path.to_string_lossy().into());
         self.version = program.version;
+    }
+
+    fn remote_image(&self) -> Option<&String> {
+        self.options
+            .engine
+            .image
+            .as_ref()
+            .filter(|name| image::is_remote(name))
     }
 
     fn need(&self, hardware: Hardware, may_install: bool) -> Need {
@@ -35,8 +46,12 @@ impl Placer<'_> {
         &self,
         candidates: &mut [Candidate],
         terms: &PoolTerms,
-        store: Option<&mut Provisioner<'_>>,
+        mut store: Option<&mut Provisioner<'_>>,
     ) -> Result<()> {
+        for candidate in candidates.iter_mut() {
+            self.keep_safetensors_on_gpus(candidate, terms, store.as_deref_mut())
+                .await?;
+        }
         let Some(store) = store else { return Ok(()) };
         for candidate in candidates
             .iter_mut()
@@ -50,6 +65,50 @@ impl Placer<'_> {
                 self.find_engine(candidate, need, store).await?;
             }
         }
+        Ok(())
+    }
+
+    /// A repository that has no GGUF file is converted only where the engine for its safetensors cannot run.
+    async fn keep_safetensors_on_gpus(
+        &self,
+        candidate: &mut Candidate,
+        terms: &PoolTerms,
+        mut store: Option<&mut Provisioner<'_>>,
+    ) -> Result<()> {
+        let options = &candidate.options.engine;
+        let is_open = options.asked_engine().is_none()
+            && options.engine_path.is_none()
+            && options.image.is_none();
+        let is_on_gpus = terms.gives_gpus(&candidate.options.resources) && !options.allow_cpu;
+        let can_keep = |outline: &Outline| {
+            convert::is_awaited(outline) && Engine::FOR_THROUGHPUT.refusal(outline, None).is_none()
+        };
+        let reference = candidate.model.reference.as_ref().and_then(as_safetensors);
+        if !is_open
+            || !is_on_gpus
+            || reference.is_none()
+            || !candidate.outline.as_ref().is_some_and(can_keep)
+        {
+            return Ok(());
+        }
+        if let Some(store) = &mut store {
+            let need = Need {
+                engines: vec![Engine::FOR_THROUGHPUT],
+                ..candidate.need(
+                    terms.hardware_for(&candidate.options.resources),
+                    store.may_install,
+                )
+            };
+            if store.call(calls::FindEngine(need)).await?.leads.is_empty() {
+                return Ok(());
+            }
+        }
+        let model = Model {
+            reference,
+            ..candidate.model.clone()
+        };
+        *candidate = self.resolve_one(candidate.id, model, store).await?;
+        candidate.keeps_safetensors = true;
         Ok(())
     }
 
@@ -100,20 +159,10 @@ impl Placer<'_> {
                         store.target.host.store.display()
                     ));
                 }
-                let oldest_driver = Hardware {
-                    cuda: Cuda {
-                        driver: Some(0),
-                        ..need.hardware.cuda
-                    },
-                    ..need.hardware
-                };
-                let depends_on_driver = build
-                    .engine
-                    .hardware_obstacle(build.version, oldest_driver)
-                    .is_some();
+                let depends_on_driver = matches!(build.vendor, Some(Vendor::Nvidia | Vendor::Amd));
                 if depends_on_driver
-                    && build.vendor == Some(Vendor::Nvidia)
-                    && need.hardware.cuda.driver.is_none()
+                    && self.connection.features.is_scheduled
+                    && need.hardware.compatibility.driver.is_none()
                 {
                     self.warn(format!(
                         "no job has yet seen the nodes' driver, so {} assumes a recent one; `llmjob doctor --job` finds out, or `gpu-driver` in a profile says",
@@ -181,10 +230,16 @@ pub(super) fn is_missing_something(candidate: &Candidate) -> bool {
         .iter()
         .chain(candidate.found_adapters.iter().map(|(_, found)| found));
     let is_unconverted = candidate.found.is_some() && candidate.needs_converting();
-    candidate.install.is_some() || all.any(|found| !found.is_in_place()) || is_unconverted
+    candidate.install.is_some()
+        || candidate.remote_image().is_some()
+        || all.any(|found| !found.is_in_place())
+        || is_unconverted
 }
 
 pub(super) async fn provide(candidate: &mut Candidate, store: &mut Provisioner<'_>) -> Result<()> {
+    if let Some(address) = candidate.remote_image() {
+        store.call(calls::PullImage(address.clone())).await?;
+    }
     if let Some(need) = candidate.install.take() {
         candidate.settle(store.engine(&need).await?);
     }

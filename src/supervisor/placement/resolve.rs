@@ -22,6 +22,8 @@ pub(in crate::supervisor) struct Candidate {
     pub(super) outline: Option<Outline>,
     /// The commit at which its repository's code is trusted.
     pub(super) revision: Option<String>,
+    /// Whether its repository's safetensors are served as they are, though its name does not ask for that.
+    pub(super) keeps_safetensors: bool,
     /// Those that would do, best first.
     pub(super) engines: Vec<Engine>,
     /// The one that will serve it, and its executable, as far as they are settled.
@@ -97,7 +99,7 @@ impl Placer<'_> {
         Ok(candidates)
     }
 
-    async fn resolve_one(
+    pub(super) async fn resolve_one(
         &self,
         id: ModelId,
         model: Model,
@@ -166,6 +168,7 @@ impl Placer<'_> {
             found_adapters,
             outline,
             revision,
+            keeps_safetensors: false,
             engines,
             engine,
             program: None,

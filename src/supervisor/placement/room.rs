@@ -199,8 +199,8 @@ impl Placer<'_> {
         }
         let member = Member {
             share,
-            context: fit.map(|fit| fit.context),
-            parallel: fit.and_then(|fit| fit.parallel),
+            context: fit.map(|fit| fit.division().0),
+            parallel: fit.and_then(|fit| fit.division().1),
             ..size::member(candidate, fit, gpus)
         };
         group.members.insert(candidate.id, member);
@@ -212,7 +212,7 @@ impl Placer<'_> {
         let model = self.desired.models.get(&id)?;
         let engine = member.engine.or(Engine::usual().first().copied())?;
         if member.engine.is_some()
-            && engine.concurrency(member.shape.as_ref()?) == Concurrency::Pooled
+            && engine.concurrency(member.shape.as_ref()?, member.version) == Concurrency::Pooled
         {
             return Some(member.share);
         }

@@ -220,6 +220,7 @@ pub(super) fn member(candidate: &Candidate, fit: Option<Fit>, gpus: u32) -> Memb
         shape: candidate.shape().cloned(),
         version: candidate.version,
         revision: candidate.revision.clone(),
+        keeps_safetensors: candidate.keeps_safetensors,
         engine: candidate.engine,
         program: candidate.program.clone(),
         share: 1.0,
@@ -239,15 +240,12 @@ pub(super) fn describe(candidate: &Candidate, fit: Fit) -> String {
         context, estimate, ..
     } = fit;
     let name = &candidate.model.name;
-    let has_slots = |sizing: Sizing| sizing.engine.concurrency(sizing.shape) != Concurrency::Pooled;
+    let has_slots = |sizing: Sizing| sizing.concurrency() != Concurrency::Pooled;
     match fit
         .parallel
         .filter(|_| candidate.sizing().is_some_and(has_slots))
     {
-        Some(slots) => format!(
-            "{name}: with {} of {context} tokens, it takes {estimate}",
-            counted(slots, "slot")
-        ),
+        Some(slots) => format!("{name}: with {}, it takes {estimate}", fit.describe(slots)),
         None if candidate.options.resources.nodes() > 1 => {
             format!("{name}: on each node, one request of {context} tokens takes {estimate}")
         }

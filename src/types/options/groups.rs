@@ -49,7 +49,7 @@ option_group! {
         gpu_vendor: Option<Vendor> = Key::site("gpu-vendor"),
         /// One GPU's memory
         gpu_memory: Option<Size> = Key::site("gpu-memory"),
-        /// The first number of the nodes' NVIDIA driver, such as 570
+        /// The first number of the nodes' NVIDIA driver, such as 570, or of their ROCm, such as 6
         gpu_driver: Option<u32> = Key::site("gpu-driver"),
         /// GPUs on a node, where the scheduler does not say
         node_gpus: Option<u32> = Key::site("node-gpus").for_reaching(),

@@ -93,13 +93,21 @@ impl Hub {
             "llama-b12651-bin-ubuntu{flavour}-{}.tar.gz",
             if IS_ARM { "arm64" } else { "x64" }
         );
+        let mut assets = Vec::new();
+        for (name, file) in [
+            (
+                format!("cudart-{name}"),
+                ("cudart/libcudart.so.12".into(), vec![0]),
+            ),
+            (name, (format!("llama-b12651/{program}"), bytes)),
+        ] {
+            let bytes = gzip(&archive(&[file]));
+            assets.push(json!({ "name": name, "digest": format!("sha256:{}", sha256(&bytes)) }));
+            self.put(&format!("{base}/{name}"), bytes);
+        }
         self.put(
-            &format!("{base}/{name}"),
-            gzip(&archive(&[(format!("llama-b12651/{program}"), bytes)])),
-        );
-        self.put(
-            &format!("{base}/cudart-{name}"),
-            gzip(&archive(&[("cudart/libcudart.so.12".into(), vec![0])])),
+            "/api/v3/repos/ggml-org/llama.cpp/releases/tags/b12651",
+            json!({ "assets": assets }).to_string(),
         );
     }
 

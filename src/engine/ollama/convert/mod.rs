@@ -15,6 +15,7 @@ use serde_json::{Map, Value, json};
 
 use super::{FIRST_WITHOUT_CONVERTER, private};
 use crate::engine::Version;
+use crate::engine::install::EngineProgram;
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::{self, files};
 use crate::store::documents::{CONFIG, MODULES, TOKENIZER, is_document};
@@ -76,7 +77,7 @@ pub(crate) async fn run(
     store: &Store,
     reference: &Reference,
     model: &Stored,
-    ollama: &Path,
+    ollama: &EngineProgram,
     isolation: Isolation,
     report: Reporter<'_>,
 ) -> Result<Stored> {
@@ -91,14 +92,21 @@ pub(crate) async fn run(
     store.check_room(model.outline.shape.weights.saturating_mul(2))?;
 
     let workspace = Workspace::claim(store, &format!("convert-{}", os::random_hex(4)?))?;
-    let converted = convert_in(
-        &workspace.0.join("private"),
-        store,
-        model,
-        ollama,
-        isolation,
-    )
-    .await;
+    let converted = async {
+        let scratch = files::socket_folder()?;
+        let (program, own_store, folder) =
+            (ollama.clone(), store.clone(), scratch.path().to_owned());
+        let program = os::blocking(move || program.executable(&own_store, &folder)).await?;
+        convert_in(
+            &workspace.0.join("private"),
+            store,
+            model,
+            &program,
+            isolation,
+        )
+        .await
+    };
+    let converted = converted.await;
     workspace.remove();
     let pieces = converted
         .context(format!("cannot convert {reference}"))
