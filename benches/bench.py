@@ -6,12 +6,12 @@ from engines import llamacpp, ollama, start, vllm
 from footprint import batch, download, footprint
 from paths import paths, wan
 from routing import prefixes, replicas, scale
+from starts import shared_llamacpp, shared_vllm
 from waiting import queue
 
-BENCHMARKS = {
-    one.__name__: one
-    for one in (paths, wan, llamacpp, ollama, vllm, start, queue, footprint, replicas, scale, prefixes, batch, download)
-}
+ON_ENGINES = (llamacpp, ollama, prefixes, start, shared_llamacpp, shared_vllm, vllm)
+ON_MOCKS = (paths, wan, queue, footprint, replicas, scale, batch, download)
+BENCHMARKS = {one.__name__: one for one in (*ON_MOCKS, *ON_ENGINES)}
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     sys.exit(f"there is no benchmark {unknown.pop()}: choose from {', '.join(BENCHMARKS)}")

@@ -12,8 +12,9 @@ import time
 import zipfile
 from pathlib import Path
 
-from checks import REAL, REHEARSAL, Row, check_all
+from checks import check_all
 from llmjob_command import Llmjob
+from scale import REAL, REHEARSAL, Row
 
 NO_DEVICE = """error: llama-server finds no Vulkan device
 {output}

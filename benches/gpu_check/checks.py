@@ -10,13 +10,14 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import nvidia_smi
+import speed
 from llmjob_command import Endpoint, Llmjob
-from random_model import Dimensions, write_model
+from random_model import write_model
+from scale import Row, Scale
 from streams import stream, tokens_per_second
 
 MIB = 1 << 20
@@ -30,39 +31,6 @@ ROUNDS = 7
 SETTLING_SECONDS = 15
 
 
-@dataclass(frozen=True)
-class Row:
-    check: str
-    passed: bool | None
-    figures: str
-
-
-@dataclass(frozen=True)
-class Scale:
-    # The first also serves for recovery and throughput.
-    models: tuple[Dimensions, Dimensions]
-    clients: int
-    tokens: int
-
-
-REAL = Scale(
-    models=(
-        Dimensions("1B", layers=16, width=2048, hidden=8192, heads=32, vocabulary=128_256),
-        Dimensions("8B", layers=32, width=4096, hidden=14_336, heads=32, vocabulary=128_256),
-    ),
-    clients=16,
-    tokens=512,
-)
-REHEARSAL = Scale(
-    models=(
-        Dimensions("4M", layers=6, width=256, hidden=512, heads=8, vocabulary=1024),
-        Dimensions("16M", layers=8, width=512, hidden=512, heads=8, vocabulary=1024),
-    ),
-    clients=2,
-    tokens=48,
-)
-
-
 def check_all(llmjob: Llmjob, scale: Scale) -> Iterator[Row]:
     used_before = nvidia_smi.memory_used()
     yield from guarded("inventory", lambda: iter([inventory(llmjob)]))
@@ -70,6 +38,8 @@ def check_all(llmjob: Llmjob, scale: Scale) -> Iterator[Row]:
         write_model(llmjob.model(dimensions.name), dimensions)
         yield from guarded(f"serving {dimensions.name}", partial(filled, llmjob, dimensions.name))
     yield from guarded("serving under load", partial(under_load, llmjob, scale))
+    for check in (speed.by_default, speed.passes, speed.long_contexts):
+        yield from guarded(check.__name__.replace("_", " "), partial(check, llmjob, scale))
     yield emptied(llmjob, used_before)
 
 
@@ -107,7 +77,7 @@ def filled(llmjob: Llmjob, name: str) -> Iterator[Row]:
         yield placement(name, log, status["warnings"])
         used_after = nvidia_smi.memory_used()
     model = status["models"][0]
-    estimate = llmjob.estimate(name, model["parallel"], model["context"])
+    estimate = llmjob.estimate(name)
     if used_before is None or used_after is None:
         buffers = re.findall(r" buffer size = +([\d.]+) MiB", log)
         used, source = sum(map(float, buffers)) * MIB, "llama-server"
@@ -116,7 +86,7 @@ def filled(llmjob: Llmjob, name: str) -> Iterator[Row]:
     yield Row(
         f"estimate, {name}",
         estimate * LEAST_PART_USED <= used <= estimate + RUNTIME,
-        f"{model['parallel']} slots of {model['context']} tokens: {estimate / MIB:.0f} MiB estimated, "
+        f"{model['parallel']} slots of up to {model['context']} tokens: {estimate / MIB:.0f} MiB estimated, "
         f"{used / MIB:.0f} MiB by {source}",
     )
 

@@ -63,10 +63,9 @@ class Llmjob:
         finally:
             self.attempt("stop", "--all")
 
-    def estimate(self, name: str, slots: int, context: int) -> float:
-        """In bytes."""
-        options = ["--parallel", str(slots), "--context", str(context), "--port", "auto"]
-        plan = self.attempt("serve", str(self.model(name)), "--dry-run", *options)
+    def estimate(self, name: str) -> float:
+        """In bytes, for the slots and the context that llmjob chooses."""
+        plan = self.attempt("serve", str(self.model(name)), "--dry-run", "--port", "auto")
         total = re.search(r"working memory = ([\d.]+) (\w+)", plan.stdout + plan.stderr)
         if not total:
             raise RuntimeError(f"the plan holds no estimate\n{plan.stderr}")

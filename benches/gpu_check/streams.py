@@ -23,9 +23,9 @@ def connect(address: str) -> HTTPConnection:
     return connection
 
 
-def stream(address: str, tokens: int) -> Iterator[str]:
+def stream(address: str, tokens: int, prompt: str = "go") -> Iterator[str]:
     """The pieces of one answer. It raises unless the answer ends at its limit, and under one id."""
-    request = {"messages": [{"role": "user", "content": "go"}], "max_tokens": tokens, "temperature": 0, "stream": True}
+    request = {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens, "temperature": 0, "stream": True}
     ids = set()
     reason = None
     with closing(connect(address)) as connection:

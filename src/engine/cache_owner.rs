@@ -7,7 +7,7 @@ use crate::openai::{CACHE_OWNER_HEADER, Fields};
 use crate::store::Digest;
 
 /// Whose cache a request may use. Requests that name nobody, as on an endpoint without keys, all share one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct CacheOwner(pub(super) Option<u64>);
 
 impl CacheOwner {

@@ -249,6 +249,7 @@ fn what_can_be_known_before_queueing_is_refused_before_queueing() {
 fn an_offline_cluster_gets_its_engine_and_a_pushed_model_through_this_machine() {
     let mut world = World::slurm();
     let hub = hub::Hub::serving(&mut world);
+    world.add_to_profile("export CONDA_OVERRIDE_GLIBC=2.39");
     hub.llamacpp_release(
         packages::CUDA_FLAVOUR,
         packages::stand_in_as("llama-server"),

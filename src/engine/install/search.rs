@@ -96,6 +96,7 @@ impl Need {
     /// Among engines that take the same form of weights, one that the site or the user provides comes before any of ours.
     pub async fn search(&self, store: &Store) -> Search {
         let mut search = Search::default();
+        let mut unfit_builds = Vec::new();
         for alike in self
             .engines
             .chunk_by(|one, next| one.weights() == next.weights())
@@ -124,8 +125,11 @@ impl Need {
                         return search;
                     }
                 }
-                self.add_builds(engine, &stored, store, &mut search);
+                unfit_builds.extend(self.add_builds(engine, &stored, store, &mut search));
             }
+        }
+        if !search.is_install_forbidden {
+            search.obstacles.extend(unfit_builds);
         }
         search.other_engines = self.other_engines();
         search
@@ -234,13 +238,15 @@ impl Need {
         programs
     }
 
+    /// Returns why the others will not do.
     fn add_builds(
         &self,
         engine: Engine,
         stored: &[EngineProgram],
         store: &Store,
         search: &mut Search,
-    ) {
+    ) -> Vec<String> {
+        let mut obstacles = Vec::new();
         let vendor = self.hardware.vendor;
         let platform = Platform::here();
         let mut rows = Vec::from_iter(platform.builds(engine, vendor));
@@ -250,7 +256,7 @@ impl Need {
             } else {
                 "the CPU"
             };
-            search.obstacles.push(format!(
+            obstacles.push(format!(
                 "llmjob has no build of {} for {hardware} on {}",
                 engine.title(),
                 platform.name
@@ -280,13 +286,14 @@ impl Need {
                 .obstacle(engine, Some(version))
                 .or_else(|| row.obstacle(&platform, self.hardware, self.model()));
             match obstacle.or_else(earlier_failure) {
-                Some(obstacle) => search
-                    .obstacles
-                    .push(format!("{} {version}: {obstacle}", engine.title())),
+                Some(obstacle) => {
+                    obstacles.push(format!("{} {version}: {obstacle}", engine.title()))
+                }
                 None if self.may_install => search.leads.push(Lead::Installable(build)),
                 None => search.is_install_forbidden = true,
             }
         }
-        search.obstacles.dedup();
+        obstacles.dedup();
+        obstacles
     }
 }

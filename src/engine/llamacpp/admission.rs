@@ -3,17 +3,19 @@
 //! If that cache overflows, llama.cpp fails every request that it is working on. So each request first reserves the
 //! most tokens that it can come to, and waits until those are free. That takes a limit on its answer.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use http::Request;
 use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::engine::EngineClient;
 use crate::engine::fit::SharedCache;
+use crate::engine::{CacheOwner, EngineClient};
 use crate::error::{Context, Result};
 use crate::openai::{ApiError, Fields};
+use crate::os::lock;
 use crate::translate::{Api, items};
 
 /// In the order in which llama.cpp looks for them.
@@ -35,6 +37,8 @@ pub(super) struct Admission {
     default_limit: Option<u32>,
     /// A permit for each token. Requests get them in the order in which they came.
     free: Arc<Semaphore>,
+    /// Each key holder has one request at a time waiting for those, so that the holders take turns.
+    turns: Mutex<HashMap<CacheOwner, Arc<tokio::sync::Mutex<()>>>>,
 }
 
 /// A request's part of the cache, for as long as it is answered.
@@ -55,6 +59,7 @@ impl Admission {
             context,
             default_limit,
             free: Semaphore::new(cache.tokens as usize).into(),
+            turns: Mutex::default(),
         }
     }
 
@@ -62,13 +67,14 @@ impl Admission {
     pub async fn admit(
         &self,
         request: &mut Request<Bytes>,
+        owner: CacheOwner,
         client: &EngineClient,
     ) -> Result<Verdict> {
         let bytes = request.body().len();
         let path = request.uri().path();
         let bound = as_tokens(bytes).saturating_add(TEMPLATE_TOKENS);
         if path == Api::Embeddings.route() {
-            return self.reserve(as_tokens(bytes), bound).await;
+            return self.reserve(owner, as_tokens(bytes), bound).await;
         }
         let mut fields = Fields::parse(request.body()).unwrap_or_default();
         let asked = asked_limit(&fields).or(self.default_limit);
@@ -80,7 +86,7 @@ impl Admission {
             && total <= self.cache.share
         {
             let tokens = total.saturating_add(media).saturating_mul(answers);
-            return self.reserve(as_tokens(bytes), tokens).await;
+            return self.reserve(owner, as_tokens(bytes), tokens).await;
         }
 
         let counted = count_prompt(path, request.body(), &fields, client).await?;
@@ -94,8 +100,12 @@ impl Admission {
             *request.body_mut() = fields.to_bytes();
         }
         let prompt = counted.unwrap_or(bound).saturating_add(media);
-        self.reserve(prompt, prompt.saturating_add(limit).saturating_mul(answers))
-            .await
+        self.reserve(
+            owner,
+            prompt,
+            prompt.saturating_add(limit).saturating_mul(answers),
+        )
+        .await
     }
 
     /// An answer that has no limit may fill a share together with its prompt, and gets at least half a share.
@@ -105,7 +115,9 @@ impl Admission {
         limit.min(self.context - prompt)
     }
 
-    async fn reserve(&self, prompt_tokens: u32, tokens: u32) -> Result<Verdict> {
+    async fn reserve(&self, owner: CacheOwner, prompt_tokens: u32, tokens: u32) -> Result<Verdict> {
+        let turn = lock(&self.turns).entry(owner).or_default().clone();
+        let _turn = turn.lock().await;
         let permit = self
             .free
             .clone()
@@ -219,6 +231,24 @@ mod tests {
                 "{prompt}, {asked:?}"
             );
         }
+    }
+
+    #[tokio::test]
+    async fn a_newcomer_waits_behind_only_one_of_anothers_requests() {
+        let cache = SharedCache {
+            tokens: 100,
+            share: 100,
+            step: 512,
+        };
+        let admission = Admission::new(cache, 100, None);
+        let order = Mutex::new(Vec::new());
+        let ask = async |owner: u64| {
+            let _held = admission.reserve(CacheOwner(Some(owner)), 1, 100).await;
+            lock(&order).push(owner);
+            tokio::task::yield_now().await;
+        };
+        futures_util::future::join_all([1, 1, 1, 1, 2].map(ask)).await;
+        assert_eq!(*lock(&order), [1, 1, 2, 1, 1]);
     }
 
     #[test]

@@ -558,7 +558,7 @@ impl EngineServer for LlamaServer {
         let mut booking = None;
         if requests::uses_slot(request.uri().path()) {
             if let Some(admission) = &self.admission {
-                match admission.admit(&mut request, client).await? {
+                match admission.admit(&mut request, owner, client).await? {
                     Verdict::Admitted(tokens) => reservation = Some(tokens),
                     Verdict::Refused(refusal) => return Ok(refusal.into_response()),
                 }

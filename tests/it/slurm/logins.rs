@@ -118,7 +118,10 @@ fn an_agent_that_cannot_run_there_is_found_out_before_queueing() {
     world
         .llmjob("serve m.gguf --on other --port auto")
         .fails(1, &["does not speak protocol 3", "usage: other"]);
-    world.wrap("uname", "echo Linux ppc64le");
+    world.wrap(
+        "uname",
+        "[ $1 != -sm ] || exec echo Linux ppc64le; $real $1",
+    );
     world.llmjob("serve m.gguf --on cluster --port auto").fails(
         1,
         &["`LLMJOB_AGENTS=ppc64le-unknown-linux-gnu pip install .`"],
@@ -130,6 +133,19 @@ fn an_agent_that_cannot_run_there_is_found_out_before_queueing() {
     world.install(LLMJOB.as_ref(), "client");
     let arguments = shlex::split(&format!("serve --detach {}", world.stand_in(""))).unwrap();
     http::assert_answers(&world.command(world.path("bin/client")).args(arguments).ok());
+}
+
+#[test]
+fn nodes_of_another_processor_than_the_login_nodes_are_refused_before_queueing() {
+    let world = World::slurm();
+    world.wrap(
+        "scontrol",
+        "$real \"$@\" | sed 's/Arch=[^ ]*/Arch=ppc64le/'",
+    );
+    world
+        .llmjob(&format!("serve {}", world.stand_in("")))
+        .fails(1, &["are ppc64le, and this login node is", "--partition"]);
+    assert_eq!(world.jobs_ever(), 0);
 }
 
 #[test]
