@@ -63,9 +63,9 @@ mod transport;
 mod types;
 
 pub use api::{
-    Bench, BenchReport, BenchStep, Changes, Check, Checkup, Client, Endpoint, Inspection, LogEcho,
-    LogReader, ModelSource, Place, Program, Setting, Site, Spec, StoredModel, Verdict,
-    dead_end_variables, init,
+    Bench, BenchReport, BenchStep, Changes, Chat, ChatPiece, Check, Checkup, Client, CodingAgent,
+    Endpoint, Inspection, LogEcho, LogReader, ModelSource, Place, Program, Setting, Site, Spec,
+    StoredModel, Verdict, init,
 };
 pub use batch::output::BatchCounts;
 pub use batch::questions::Questions;
@@ -75,6 +75,7 @@ pub use control::{Log, Stopped, Unattended, Until};
 pub use daemons::Forward;
 pub use error::{Error, Result};
 pub use os::signals::Terminations;
+pub use registry::variables::dead_end_variables;
 pub use scheduler::Supply;
 pub use store::upkeep::{Presence, Removed};
 pub use types::history::History;

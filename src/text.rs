@@ -10,10 +10,22 @@ use crate::error::{Context, Error, Hint, Result};
 ///
 /// If it cannot be read, or is no such text.
 pub fn read_file(path: &Path) -> Result<String> {
-    let unreadable = format!("cannot read {}", path.display());
-    let bytes = std::fs::read(path)
+    let file = std::fs::File::open(path).context(format!("cannot read {}", path.display()));
+    read(path.display(), file.hint("check its path")?)
+}
+
+/// As [`read_file`], from any source.
+///
+/// # Errors
+///
+/// If it cannot be read, or is no such text.
+pub fn read(name: impl std::fmt::Display, mut source: impl std::io::Read) -> Result<String> {
+    let unreadable = format!("cannot read {name}");
+    let mut bytes = Vec::new();
+    source
+        .read_to_end(&mut bytes)
         .context(&unreadable)
-        .hint("check its path")?;
+        .hint("check that it is a file")?;
     match encoding_rs::UTF_8.decode(&bytes) {
         (text, _, false) if !text.contains('\0') => Ok(text.into()),
         _ => Err(Error::usage(unreadable)

@@ -5,6 +5,7 @@ Each function runs the `llmjob` command. Its keywords are that command's options
 
 from llmjob._batch import batch
 from llmjob._command import Error, UsageError
-from llmjob._endpoint import Endpoint, connect, ls, serve
+from llmjob._endpoint import Endpoint, connect, ls
+from llmjob._serve import aserve, serve
 
-__all__ = ["Endpoint", "Error", "UsageError", "batch", "connect", "ls", "serve"]
+__all__ = ["Endpoint", "Error", "UsageError", "aserve", "batch", "connect", "ls", "serve"]

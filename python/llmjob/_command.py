@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import keyword
 import os
 import queue
 import re
@@ -32,6 +33,20 @@ class Error(Exception):
 
 class UsageError(Error):
     """An option or an input is wrong."""
+
+
+class UnknownKeyword(UsageError, TypeError):
+    """A keyword is none of the command's options."""
+
+
+def _unknown_keyword(message: Message) -> UnknownKeyword:
+    def spelt(flag: str) -> str:
+        name = flag.removeprefix("--").replace("-", "_")
+        return f"{name}_" if keyword.iskeyword(name) else name
+
+    suggestion = message["suggestion"]
+    hint = f"did you mean {spelt(suggestion)!r}?" if suggestion else "`llmjob COMMAND --help` lists the options"
+    return UnknownKeyword(f"unexpected keyword argument {spelt(message['option'])!r} ({message['option']})", hint)
 
 
 def executable() -> str:
@@ -148,6 +163,8 @@ class Command:
         """Goes by what it has said: where SIGCHLD is ignored, every exit status reads as 0."""
         if self._is_done:
             return
+        if self._error.get("kind") == "unknown_option":
+            raise _unknown_keyword(self._error)
         if self._error:
             kind = UsageError if self._error["is_usage"] else Error
             raise kind(self._error["text"], self._error["hint"])
@@ -158,7 +175,7 @@ class Command:
 
     def _follow(self, until: Callable[[Message], bool], can_ask: bool) -> bool:
         while message := self._messages.get():
-            if message["kind"] == "error":
+            if message["kind"] in ("error", "unknown_option"):
                 self._error = message
             elif message["kind"] == "done":
                 self._is_done = True

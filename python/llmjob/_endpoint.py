@@ -1,13 +1,15 @@
-"""Endpoints: starting one, finding one, and using it."""
+"""Endpoints: finding one, and using it."""
 
 from __future__ import annotations
 
+import asyncio
 import json
-import os
 import ssl
 from typing import TYPE_CHECKING, Any
 
-from llmjob._command import Command, Error, flags, run
+from llmjob import _batch
+from llmjob._command import Error, flags, run
+from llmjob._holds import Hold
 
 if TYPE_CHECKING:
     import openai
@@ -17,24 +19,36 @@ if TYPE_CHECKING:
 class Endpoint:
     """A running endpoint. Leaving its `with` block stops it, if `serve` started it without `detach`."""
 
-    def __init__(self, name: str, supervisor: Command | None = None) -> None:
+    def __init__(self, name: str, hold: Hold | None = None) -> None:
         variables = json.loads(run("env", "--json", "--", name))
         self.name = name
         self.url: str = variables["OPENAI_BASE_URL"]
         self.api_key: str = variables["OPENAI_API_KEY"]
         self._certificates: str | None = variables.get("SSL_CERT_FILE")
-        self._supervisor = supervisor
+        self._hold = hold
+        self._was_held = hold is not None
         self._started_at = _started_at(self._status_by_name())
 
     def __repr__(self) -> str:
         return f"<llmjob.Endpoint {self.name} at {self.url}>"
 
+    def __str__(self) -> str:
+        """Its name, so that it can stand wherever one is taken."""
+        return self.name
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._supervisor:
-            self.stop()
+        hold, self._hold = self._hold, None
+        if hold:
+            hold.release()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.__exit__)
 
     @property
     def model(self) -> str:
@@ -68,6 +82,11 @@ class Endpoint:
             raise Error(f"this endpoint has ended, and a newer one is called {self.name}", "`connect` finds that one")
         return status
 
+    def batch(self, source: Any, output: _batch.File | None = None, **options: Any) -> Any:
+        """As `llmjob.batch`, on this endpoint."""
+        self.status()
+        return _batch.batch(source, output, endpoint=self.name, **options)
+
     def set(self, **changes: object) -> None:
         """Changes it, as `llmjob set` does. `wait` waits for the effect."""
         self.status()
@@ -79,14 +98,16 @@ class Endpoint:
         run("wait", *flags({"timeout": timeout}), "--", self.name)
 
     def stop(self) -> None:
-        """Releases its GPUs. It raises if that cannot be confirmed, or if the endpoint had failed."""
-        supervisor, self._supervisor = self._supervisor, None
-        if supervisor:
-            supervisor.stop()
-            supervisor.check()
+        """Releases its GPUs, unless another thread's `serve` still holds them.
+
+        It raises if that cannot be confirmed, or if the endpoint had failed.
+        """
+        hold, self._hold = self._hold, None
+        if hold:
+            hold.release_for_thread()
             return
         status = self._status_by_name()
-        if _started_at(status) == self._started_at and status["state"] != "ended":
+        if _started_at(status) == self._started_at and status["state"] != "ended" and not self._was_held:
             run("stop", "--", self.name)
 
 
@@ -95,43 +116,9 @@ def _started_at(status: dict[str, Any]) -> str:
     return str(status["history"][0]["at"])
 
 
-def serve(*models: str | os.PathLike[str], detach: bool = False, **options: object) -> Endpoint:
-    """Serves models on any free port, and returns once they are ready.
-
-    The GPUs are released at the end of a `with` block, by `stop`, or when the interpreter ends in any way.
-    With `detach` or `unattended`, only `stop` and the endpoint's own time release them.
-    """
-    is_unattended = options.pop("unattended", False)
-    detach = detach or bool(is_unattended)
-    words = flags({"port": "auto", **options, "detach": detach or None, "unattended": is_unattended or None})
-    command = Command("serve", *words, "--", *(os.fspath(model) for model in models))
-    is_running = command.attend(until=lambda message: not detach and message.get("label") == "ready")
-    try:
-        if not is_running:
-            return _wait_for(_named_by("url", command.output.strip()))
-        command.carry_on()
-        return Endpoint(_named_by("pid", command.process.pid), command)
-    except BaseException:
-        command.stop()
-        raise
-
-
-def _named_by(field: str, value: object) -> str:
-    for status in ls():
-        if status[field] == value:
-            return str(status["name"])
-    raise Error("the endpoint has ended already", "`llmjob ls --all` says why")
-
-
-def _wait_for(name: str) -> Endpoint:
-    endpoint = Endpoint(name)
-    endpoint.wait()
-    return endpoint
-
-
-def connect(name: str | None = None) -> Endpoint:
+def connect(name: str | Endpoint | None = None) -> Endpoint:
     """An endpoint that is running, which is left running. The name may be left out if there is only one."""
-    return Endpoint(json.loads(run("status", "--json", "--", *filter(None, [name])))["name"])
+    return Endpoint(json.loads(run("status", "--json", "--", *([str(name)] if name else [])))["name"])
 
 
 def ls(**options: object) -> list[dict[str, Any]]:

@@ -338,6 +338,7 @@ fn sizing<'a>(
         context: spec.context,
         parallel: engine.concurrency_in(&spec.args).or(spec.parallel),
         advised_context: spec.advised_context,
+        preferred_context: spec.preferred_context,
     }
 }
 

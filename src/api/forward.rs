@@ -117,6 +117,7 @@ impl Client {
     fn unattended(&self, spec: &Spec) -> Result<Start> {
         let resolved = spec.resolve(self.home())?;
         let port = resolved.desired.endpoint().port;
+        let on_ready = resolved.desired.endpoint().on_ready.clone();
         let (assignment, pool) = resolved.moved_to_login_node(Supervision::Unattended)?;
         Ok(match pool {
             Some(pool) => Start::OnLoginNode(ForwardOrder {
@@ -124,6 +125,7 @@ impl Client {
                 name: Some(assignment.name().into()),
                 port,
                 start: Some(assignment),
+                on_ready,
             }),
             None => Start::Here(assignment),
         })
@@ -147,6 +149,7 @@ impl Client {
             name: name.map(Into::into),
             port,
             start: None,
+            on_ready: None,
         })
     }
 }

@@ -5,9 +5,12 @@
 mod batch;
 mod bench;
 mod changes;
+mod chat;
 mod client;
+mod coding_agent;
 mod doctor;
 mod endpoint;
+mod events;
 mod flags;
 mod forward;
 mod keys;
@@ -16,18 +19,21 @@ mod models;
 mod profile;
 mod program;
 mod report;
+mod restart;
 mod roles;
 mod serve;
 mod site;
 mod spec;
 mod status;
 mod stop;
-mod variables;
+
 mod weights;
 
 pub use self::bench::{Bench, BenchReport, BenchStep};
 pub use self::changes::Changes;
+pub use self::chat::{Chat, ChatPiece};
 pub use self::client::Client;
+pub use self::coding_agent::CodingAgent;
 pub use self::doctor::{Check, Checkup, Verdict};
 pub use self::endpoint::Endpoint;
 pub use self::flags::option_groups;
@@ -38,7 +44,6 @@ pub use self::roles::init;
 pub use self::site::{Place, Site};
 pub use self::spec::Spec;
 pub use self::status::{Inspection, Setting};
-pub use self::variables::dead_end_variables;
 
 #[cfg(test)]
 mod tests {

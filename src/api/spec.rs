@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::flags::OptionBuilder;
-use crate::config::{self, DefaultPort, DesiredState, Home, PoolSpec, Supervision};
+use crate::config::{self, DesiredState, Home, PoolSpec, Supervision};
 use crate::control::path_digest;
 use crate::error::Result;
 use crate::os::{self, cluster_node};
@@ -34,17 +34,22 @@ const MAX_STEM_LENGTH: usize = 30;
 ///     .replicas(1..=4)
 ///     .option("stall", "10m");
 /// ```
-#[derive(Clone, Debug)]
+///
+/// The default one serves the `models` of its profile.
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Spec {
     models: Vec<String>,
     flags: OptionBuilder,
+    /// What holds where neither the flags nor the profile say anything.
+    defaults: OptionBuilder,
     pub(super) prompter: Prompter,
     audience: Audience,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 enum Audience {
+    #[default]
     Anyone,
     OneProgram,
     /// One batch, which writes this file.
@@ -64,8 +69,22 @@ impl Resolved {
         self,
         supervision: Supervision,
     ) -> Result<(Assignment, Option<PoolSpec>)> {
+        let is_announced = self.desired.endpoint().on_ready.is_some();
         let (desired, pool) = self.desired.moved_to_login_node(supervision)?;
-        Ok((Self { desired, ..self }.into(), pool))
+        let mut warnings = self.warnings;
+        if is_announced && pool.is_some() && supervision == Supervision::UnattendedBatch {
+            warnings
+                .push("--on-ready has no effect on a batch that runs on another machine".into());
+        }
+        Ok((
+            Self {
+                desired,
+                warnings,
+                ..self
+            }
+            .into(),
+            pool,
+        ))
     }
 }
 
@@ -81,6 +100,7 @@ impl From<Resolved> for Assignment {
             desired: desired.into(),
             warnings,
             inherits_since,
+            is_restart: false,
         }
     }
 }
@@ -88,12 +108,7 @@ impl From<Resolved> for Assignment {
 impl Spec {
     /// Serves `model`, written as on the command line: `[ALIAS=]REF`.
     pub fn new(model: impl Into<String>) -> Self {
-        Self {
-            models: vec![model.into()],
-            flags: OptionBuilder::default(),
-            prompter: Prompter::default(),
-            audience: Audience::Anyone,
-        }
+        Self::default().model(model)
     }
 
     /// Serves one more model from the same URL.
@@ -256,6 +271,12 @@ impl Spec {
         self
     }
 
+    /// As [`option`](Self::option), unless the profile or another call sets that key.
+    pub fn default_option(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.defaults.set(key, &value.into());
+        self
+    }
+
     /// Turns off what the profile, or an earlier call, has set for this key.
     pub fn unset(self, key: &str) -> Self {
         self.option(key, Value::Null)
@@ -266,7 +287,7 @@ impl Spec {
     pub fn private(self) -> Self {
         Self {
             audience: Audience::OneProgram,
-            ..self
+            ..self.default_option("port", "auto")
         }
     }
 
@@ -275,7 +296,7 @@ impl Spec {
     pub fn private_for(self, output: impl Into<PathBuf>) -> Self {
         Self {
             audience: Audience::OneBatch(output.into()),
-            ..self
+            ..self.private()
         }
     }
 
@@ -318,11 +339,7 @@ impl Spec {
     /// Applies the configuration, and checks all that can be checked without the target.
     pub(super) fn resolve(&self, home: &Home) -> Result<Resolved> {
         let flags = self.flags.checked()?;
-        let port = match self.audience {
-            Audience::Anyone => DefaultPort::Usual,
-            Audience::OneProgram | Audience::OneBatch(_) => DefaultPort::Any,
-        };
-        let resolution = config::resolve(home, &self.models, flags, port)?;
+        let resolution = config::resolve(home, &self.models, flags, self.defaults.checked()?)?;
         let mut desired = resolution.desired;
         if !flags.has("name")
             && let Some(suffix) = self.suffix(home, &desired.name)?

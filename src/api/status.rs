@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::client::Client;
+use crate::config::Supervision;
 use crate::control::calls::{Details, GetStatus, Inspect, WaitUntilReady};
 use crate::error::{Context, Error, Hint, Result};
 use crate::gateway::dashboard;
@@ -29,6 +30,10 @@ pub struct Inspection {
     pub error: Option<Error>,
     /// The options that are in force. One that takes several values is here once for each.
     pub settings: Vec<Setting>,
+    /// The folder that it was started in, where that is known.
+    pub folder: Option<PathBuf>,
+    /// Whether its supervisor does without this machine's terminal: it is unattended, or is on another machine.
+    pub is_unattended: bool,
 }
 
 /// One value of an option.
@@ -44,7 +49,12 @@ pub struct Setting {
 impl Inspection {
     /// The dashboard as a standalone page.
     pub fn html(&self) -> String {
-        dashboard::page(&dashboard::data(&self.status, &self.history, &self.log))
+        dashboard::page(&dashboard::data(
+            &self.status,
+            self.error.as_ref(),
+            &self.history,
+            &self.log,
+        ))
     }
 
     /// Writes that page. A new file is for its owner alone, as the log in it is.
@@ -149,6 +159,9 @@ impl Client {
                 .into_iter()
                 .map(|(key, value)| Setting { key, value })
                 .collect(),
+            folder: snapshot.desired.command_line.folder.map(PathBuf::from),
+            is_unattended: control.pointer().is_some()
+                || snapshot.desired.supervision != Supervision::Attended,
             status: snapshot.status,
             error: snapshot.error,
             history,

@@ -7,7 +7,7 @@ use super::input::{self, BatchInput};
 use super::input_table::InputTable;
 use super::lines;
 use super::questions::Questions;
-use crate::error::{Context, Error, Hint, Result};
+use crate::error::{Error, Result};
 use crate::os::readers::Readers;
 use crate::table::{Format, Table};
 
@@ -148,21 +148,21 @@ impl Batch {
         }
     }
 
-    /// The models that the input's lines name.
+    /// The models that the input's lines name. It is empty if none names any.
     ///
     /// # Errors
     ///
-    /// If the input cannot be read, or a line names none.
+    /// If the input cannot be read, or only some lines name one.
     pub fn models(&self) -> Result<Vec<String>> {
         let mut names = BTreeSet::new();
         input::validate(&self.open_input()?, |item| {
-            names.insert(
-                item.model()
-                    .context("it names no model")
-                    .hint("give a MODEL, or --endpoint NAME")?,
-            );
+            names.insert(item.model());
+            if names.len() > 1 && names.contains(&None) {
+                let error = Error::usage("some lines name a model, and some do not");
+                return Err(error.with_hint("give a MODEL, or --endpoint NAME"));
+            }
             Ok(())
         })?;
-        Ok(names.into_iter().collect())
+        Ok(names.into_iter().flatten().collect())
     }
 }

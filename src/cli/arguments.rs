@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
+use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser, Subcommand};
 use llmjob::options::ModelSetting;
 use llmjob::units::{Port, Replicas, Span};
-use llmjob::{Client, Result, Until};
+use llmjob::{Client, CodingAgent, Result, Until};
 
 use super::flags::Flags;
 use super::set::{NewEnd, OrOff};
@@ -31,6 +32,10 @@ pub(super) enum CliCommand {
     Serve(Serve),
     /// Serve models, run a command against them, release them, and exit as the command did
     Run(RunArgs),
+    /// Run a coding agent against a model, and exit as the agent did
+    Launch(LaunchArgs),
+    /// Talk to an endpoint's model in the terminal, or have it answer what is piped in
+    Chat(ChatArgs),
     /// Get an answer for each row of a table or line of a JSONL file, and resume if run again
     Batch(Box<BatchArgs>),
     /// Measure tokens a second, time to first token and GPU-hours for a million tokens, at rising concurrency
@@ -51,6 +56,8 @@ pub(super) enum CliCommand {
     Top(Named),
     /// Adopt an endpoint that has lost its supervisor, or bring one here from a login node
     Attach(Attach),
+    /// Serve an ended endpoint again, with its options, its port and its keys
+    Restart(Restart),
     /// End an endpoint, and confirm that its jobs are gone
     Stop(StopArgs),
     /// Give each person who shares an endpoint a key of their own
@@ -70,11 +77,11 @@ pub(super) enum CliCommand {
     Manual { folder: PathBuf },
 }
 
-const MODEL_HELP: &str = "[ALIAS=]REF: a catalogue name, ollama:NAME[:TAG], hf:OWNER/REPO[@REVISION][:QUANT], a model page's URL, or the path of a GGUF file or a folder of safetensors on the target";
+const MODEL_HELP: &str = "[ALIAS=]REF: a catalogue name, ollama:NAME[:TAG], hf:OWNER/REPO[@REVISION][:QUANT], a model page's URL, or the path of a GGUF file or a folder of safetensors on the target [default: the profile's `models`]";
 
 #[derive(Args)]
 pub(super) struct Serve {
-    #[arg(value_name = "MODEL", required = true, help = MODEL_HELP)]
+    #[arg(value_name = "MODEL", help = MODEL_HELP)]
     pub models: Vec<String>,
     #[command(flatten)]
     pub background: Background,
@@ -100,7 +107,7 @@ pub(super) struct Background {
 
 #[derive(Args)]
 pub(super) struct RunArgs {
-    #[arg(value_name = "MODEL", required = true, help = MODEL_HELP)]
+    #[arg(value_name = "MODEL", help = MODEL_HELP)]
     pub models: Vec<String>,
     /// The command, which gets the variables that `llmjob env` prints
     #[arg(value_name = "CMD", last = true, required = true)]
@@ -112,6 +119,48 @@ pub(super) struct RunArgs {
 }
 
 #[derive(Args)]
+pub(super) struct LaunchArgs {
+    /// claude, codex, opencode or aider
+    #[arg(value_parser = PossibleValuesParser::new(CodingAgent::names()), hide_possible_values = true)]
+    pub agent: String,
+    #[arg(value_name = "MODEL", help = MODEL_HELP)]
+    pub models: Vec<String>,
+    /// Use this running endpoint, and leave it running [default: the only one, if no MODEL or option is given]
+    #[arg(long, value_name = "NAME", conflicts_with = "models")]
+    pub endpoint: Option<String>,
+    /// The model or adapter to ask [default: the first that chats]
+    #[arg(long, value_name = "NAME")]
+    pub model: Option<String>,
+    /// The agent's own arguments
+    #[arg(value_name = "ARGS", last = true)]
+    pub words: Vec<std::ffi::OsString>,
+    #[command(flatten)]
+    pub keep: KeepEnv,
+    #[command(flatten)]
+    pub flags: Flags,
+}
+
+#[derive(Args)]
+pub(super) struct ChatArgs {
+    #[command(flatten)]
+    pub endpoint: Named,
+    /// The model or adapter to ask [default: the first that chats]
+    #[arg(long, value_name = "NAME")]
+    pub model: Option<String>,
+    /// The system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub system: Option<String>,
+}
+
+#[derive(Args)]
+pub(super) struct Restart {
+    #[command(flatten)]
+    pub endpoint: Named,
+    #[command(flatten)]
+    pub background: Background,
+}
+
+#[derive(Args)]
 pub(super) struct BatchArgs {
     /// Lines in OpenAI's batch format, or plain ones; or with --prompt or --embed, a table in CSV, TSV, JSONL or Parquet
     #[arg(value_name = "IN")]
@@ -119,7 +168,7 @@ pub(super) struct BatchArgs {
     /// Where the results go. A table's format goes by this name
     #[arg(short, long, value_name = "OUT")]
     pub output: PathBuf,
-    /// The models to serve [default: those that the lines name]
+    /// The models to serve [default: those that the lines name, or else the only running endpoint's, or else the profile's]
     #[arg(value_name = "MODEL")]
     pub models: Vec<String>,
     /// Use this running endpoint, and leave it running

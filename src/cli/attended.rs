@@ -12,6 +12,8 @@ pub(super) struct Attended<'a> {
     events: BoxStream<'static, Event>,
     signals: Terminations,
     is_interrupted: bool,
+    /// Whether another program has the terminal.
+    is_behind: bool,
     printer: &'a Printer,
 }
 
@@ -23,6 +25,7 @@ impl<'a> Attended<'a> {
             events: endpoint.events().boxed(),
             signals,
             is_interrupted: false,
+            is_behind: false,
             printer,
         }
     }
@@ -40,6 +43,16 @@ impl<'a> Attended<'a> {
         }
     }
 
+    /// The same for a program that has the terminal to itself. Events are printed after it, and Ctrl-C is left to it.
+    pub async fn behind<T>(&mut self, program: impl Future<Output = T>) -> T {
+        self.printer.hold();
+        self.is_behind = true;
+        let outcome = self.during(program).await;
+        self.is_behind = false;
+        self.printer.release();
+        outcome
+    }
+
     fn print(&self, event: &Event) {
         // The end is told once: as the error, or by `finish`.
         if !matches!(event, Event::Changed(change) if matches!(change.state, State::Ended | State::Detached))
@@ -49,6 +62,9 @@ impl<'a> Attended<'a> {
     }
 
     fn stop(&mut self, signal: SignalKind) {
+        if self.is_behind && signal == SignalKind::interrupt() {
+            return;
+        }
         // A terminal that closes sends more than one hang-up, and that is no sign of impatience.
         if self.is_interrupted && signal == SignalKind::interrupt() {
             self.endpoint.force_stop();

@@ -11,7 +11,7 @@ use llmjob::{
 };
 
 use super::attended::Attended;
-use super::{Printer, arguments, interruptible};
+use super::{Printer, arguments, interruptible, only_running};
 
 /// Where there is no terminal to redraw, as in a job's log.
 const LINE_EVERY: Duration = Duration::from_secs(60);
@@ -25,7 +25,7 @@ pub(super) async fn batch(
         input,
         output,
         mut models,
-        endpoint,
+        mut endpoint,
         model,
         unattended,
         retry_failed,
@@ -51,19 +51,19 @@ pub(super) async fn batch(
         printer.json(&batch.first_request()?);
         return Ok(());
     }
-    if let Some(name) = endpoint {
-        if !flags.is_empty() {
-            let error = Error::usage("a running endpoint keeps its own options");
-            return Err(error.with_hint("leave them out, or leave out --endpoint"));
+    if endpoint.is_none() && models.is_empty() {
+        models = batch.models()?;
+        if models.is_empty() && flags.is_empty() && !unattended {
+            endpoint = only_running(client, printer).await?;
         }
+    }
+    if let Some(name) = endpoint {
+        flags.refuse_any()?;
         let mut open = client.open_batch(&name, &batch)?;
         let gauge = Gauge::start(open.counts(), noun, printer);
         let ran =
             interruptible(open.run_on_named(client, &name, |counts| gauge.show(counts))).await;
         return conclude(&open, ran, &output, printer);
-    }
-    if models.is_empty() {
-        models = batch.models()?;
     }
     let spec = flags.spec(models).private_for(&output);
     if !unattended {

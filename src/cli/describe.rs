@@ -112,7 +112,10 @@ pub(super) fn model(model: &ModelStatus) -> String {
         facts.push(counted(model.replicas as u64, "replica"));
     }
     if let (Some(slots), Some(context)) = (model.parallel, model.context) {
-        facts.push(format!("{} of {context} tokens", counted(slots, "slot")));
+        facts.push(format!(
+            "{} of up to {context} tokens",
+            counted(slots, "slot")
+        ));
     }
     facts.extend(
         model
@@ -133,7 +136,7 @@ pub(super) fn key(key: &KeyStatus) -> String {
     format!("{}{remark}: {}", key.name, traffic(&key.counts))
 }
 
-fn traffic(counts: &Counts) -> String {
+pub(super) fn traffic(counts: &Counts) -> String {
     format!(
         "{}, {}, {} tokens in and {} out",
         counted(counts.requests, "request"),

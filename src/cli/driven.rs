@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::time::Duration;
 
+use clap::error::{ContextKind, ErrorKind};
 use rustix::process::{Signal, getpid, kill_process};
 use serde::Serialize;
 
@@ -29,6 +30,11 @@ pub(super) enum PythonMessage<'a> {
         hint: &'a str,
         is_usage: bool,
     },
+    /// Both are flags.
+    UnknownOption {
+        option: String,
+        suggestion: Option<String>,
+    },
     /// It has succeeded. An interpreter that ignores SIGCHLD cannot learn that from its exit status.
     Done,
 }
@@ -37,6 +43,24 @@ impl PythonMessage<'_> {
     pub fn send(&self) {
         let line = serde_json::to_string(self).unwrap_or_default() + "\n";
         std::io::stderr().write_all(line.as_bytes()).ok();
+    }
+}
+
+/// For a command line that could not be parsed, in which the package's own flag comes first.
+pub(super) fn report_unknown_option(error: &clap::Error) {
+    let is_driven = std::env::args_os()
+        .nth(1)
+        .is_some_and(|first| first.as_encoded_bytes().starts_with(b"--driven-by="));
+    let part = |kind| error.get(kind).map(ToString::to_string);
+    if is_driven
+        && error.kind() == ErrorKind::UnknownArgument
+        && let Some(option) = part(ContextKind::InvalidArg)
+    {
+        PythonMessage::UnknownOption {
+            option,
+            suggestion: part(ContextKind::SuggestedArg),
+        }
+        .send();
     }
 }
 

@@ -22,13 +22,17 @@ impl Flags {
         self.given.is_empty()
     }
 
-    /// `models` is not empty.
-    pub fn spec(self, models: Vec<String>) -> Spec {
-        let mut models = models.into_iter();
-        let mut spec = Spec::new(models.next().unwrap_or_default());
-        for model in models {
-            spec = spec.model(model);
+    /// For a command that uses a running endpoint.
+    pub fn refuse_any(&self) -> llmjob::Result<()> {
+        if self.is_empty() {
+            return Ok(());
         }
+        let error = llmjob::Error::usage("a running endpoint keeps its own options");
+        Err(error.with_hint("leave them out, or leave out --endpoint"))
+    }
+
+    pub fn spec(self, models: Vec<String>) -> Spec {
+        let mut spec = models.into_iter().fold(Spec::default(), Spec::model);
         for (key, value) in self.given {
             spec = spec.option(&key, value);
         }

@@ -12,7 +12,17 @@ struct Summary {
 }
 
 /// For the commands that have too many flags for a screen.
-const SUMMARIES: [Summary; 4] = [
+const SUMMARIES: [Summary; 5] = [
+    Summary {
+        command: "launch",
+        usual: &[
+            "endpoint", "model", "on", "engine", "context", "gpus", "for", "idle", "budget",
+        ],
+        examples: &[
+            "llmjob launch claude qwen3-coder:30b --on hpc",
+            "llmjob launch codex --endpoint lab -- exec 'Fix the tests'",
+        ],
+    },
     Summary {
         command: "serve",
         usual: &[

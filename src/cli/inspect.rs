@@ -125,6 +125,9 @@ fn fields(
     if status.keys.len() > 1 {
         fields.extend(status.keys.iter().map(|key| ("key", describe::key(key))));
     }
+    if status.counts.requests > 0 {
+        fields.push(("in all", describe::traffic(&status.counts)));
+    }
     fields.push(("used", describe::cost(status)));
     fields.extend(
         status

@@ -4,6 +4,7 @@ mod arguments;
 mod attended;
 mod batch;
 mod bench;
+mod chat;
 mod describe;
 mod doctor;
 mod driven;
@@ -66,6 +67,7 @@ fn parse_arguments() -> Arguments {
         .and_then(|matches| Arguments::from_arg_matches(&matches));
     parsed.unwrap_or_else(|error| {
         if error.use_stderr() {
+            driven::report_unknown_option(&error);
             env::after_bad_usage();
         }
         error.exit()
@@ -96,6 +98,9 @@ async fn dispatch(command: CliCommand, printer: &Printer) -> Result<ExitCode> {
     let client = || Client::new().map(|client| printer.attend_to(client));
     match command {
         CliCommand::Run(arguments) => return run::run(&client()?, arguments, printer).await,
+        CliCommand::Launch(arguments) => return run::launch(&client()?, arguments, printer).await,
+        CliCommand::Chat(arguments) => chat::chat(&client()?, &arguments, printer).await?,
+        CliCommand::Restart(arguments) => serve::restart(&client()?, arguments, printer).await?,
         CliCommand::Serve(arguments) => serve::serve(&client()?, arguments, printer).await?,
         CliCommand::Attach(arguments) => serve::attach(&client()?, arguments, printer).await?,
         CliCommand::Set(arguments) => set::set(&client()?, arguments, printer).await?,
@@ -130,6 +135,34 @@ async fn dispatch(command: CliCommand, printer: &Printer) -> Result<ExitCode> {
 /// Names the operation that an I/O error interrupted.
 fn failed(operation: impl Display) -> impl FnOnce(std::io::Error) -> Error {
     move |cause| Error::new(operation).because(cause)
+}
+
+/// The endpoint to use, for a command that names neither one nor a model. `None` if none is running.
+async fn only_running(client: &Client, printer: &Printer) -> Result<Option<String>> {
+    let running: Vec<_> = client
+        .list()
+        .await
+        .into_iter()
+        .map(|status| status.name)
+        .collect();
+    match running.as_slice() {
+        [] => Ok(None),
+        [only] => {
+            printer.note(
+                "using",
+                format!("{only}, the only endpoint that is running"),
+            );
+            Ok(Some(only.clone()))
+        }
+        several => Err(
+            Error::usage("no model is named, and several endpoints are running").with_hint(
+                format!(
+                    "give a MODEL, or --endpoint with one of {}",
+                    several.join(", ")
+                ),
+            ),
+        ),
+    }
 }
 
 /// Does some work that leaves nothing to clean up but a connection, unless the user interrupts it.

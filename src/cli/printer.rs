@@ -1,9 +1,10 @@
 //! The one printer: data to stdout, everything else to stderr. A closed terminal or pipe is never a reason to stop.
 
+use std::collections::VecDeque;
 use std::fmt::Display;
 use std::io::{BufRead, BufReader, IsTerminal, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use console::{Color, Style};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -17,6 +18,10 @@ use super::driven::{self, PythonMessage};
 
 const LABEL_WIDTH: usize = 10;
 const SMALLEST_SHOWN_TRANSFER: u64 = 1 << 20;
+/// Whoever has waited this long for an endpoint has turned to something else.
+const LONG_WAIT: Duration = Duration::from_secs(60);
+const BELL: &str = "\x07";
+const MAX_HELD_LINES: usize = 50;
 /// For an error that nobody foresaw. The tests fail on any that gets it.
 const LAST_RESORT: &str =
     "this was not foreseen: run the command again with -v, which shows each step";
@@ -36,6 +41,10 @@ struct Screen {
     subject: String,
     /// The terminal's settings, while a secret is being typed.
     before_prompt: Option<(std::fs::File, Termios)>,
+    /// Until the endpoint is first ready.
+    waiting_since: Option<Instant>,
+    /// The latest lines, while another program has the terminal.
+    held: Option<VecDeque<String>>,
 }
 
 impl Screen {
@@ -45,6 +54,20 @@ impl Screen {
         }
         if let Some((terminal, settings)) = self.before_prompt.take() {
             termios::tcsetattr(terminal, OptionalActions::Now, &settings).ok();
+        }
+    }
+
+    fn write(&mut self, line: String) {
+        let write = || writeln!(std::io::stderr(), "{line}").ok();
+        match (&mut self.held, &self.live) {
+            (Some(held), _) => {
+                held.push_back(line);
+                if held.len() > MAX_HELD_LINES {
+                    held.pop_front();
+                }
+            }
+            (None, Some(bar)) => drop(bar.suspend(write)),
+            (None, None) => drop(write()),
         }
     }
 
@@ -62,12 +85,8 @@ impl Screen {
             .fg(colour)
             .bold()
             .apply_to(format!("{label:LABEL_WIDTH$}"));
-        writeln!(
-            std::io::stderr(),
-            "{label} {}",
-            printable(text).replace('\n', &format!("\n{:LABEL_WIDTH$} ", ""))
-        )
-        .ok();
+        let text = printable(text).replace('\n', &format!("\n{:LABEL_WIDTH$} ", ""));
+        self.write(format!("{label} {text}"));
     }
 
     /// Returns whether this is another subject than the last line's.
@@ -101,6 +120,13 @@ impl Screen {
 
     fn change(&mut self, Change { state, detail, .. }: &Change) {
         let is_ready = *state == State::Ready;
+        let waiting_since = self.waiting_since.take_if(|_| is_ready);
+        if waiting_since.is_some_and(|since| since.elapsed() >= LONG_WAIT)
+            && self.held.is_none()
+            && std::io::stderr().is_terminal()
+        {
+            write!(std::io::stderr(), "{BELL}").ok();
+        }
         let subject = if is_ready {
             detail.clone()
         } else {
@@ -126,6 +152,9 @@ impl Screen {
     }
 
     fn animate(&mut self, template: &str, length: u64) {
+        if self.held.is_some() {
+            return;
+        }
         let style =
             ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
         let bar = ProgressBar::new(length).with_style(style.progress_chars("=> "));
@@ -138,6 +167,7 @@ impl Printer {
     pub fn new(is_driven: bool) -> Self {
         let screen = Screen {
             is_driven,
+            waiting_since: Some(Instant::now()),
             ..Screen::default()
         };
         Self {
@@ -152,6 +182,45 @@ impl Printer {
     pub fn data(&self, text: impl Display) {
         self.screen().settle();
         writeln!(std::io::stdout(), "{text}").ok();
+    }
+
+    /// Some more of a model's text. On a terminal, it cannot move the cursor.
+    pub fn piece(&self, text: &str) {
+        let mut output = std::io::stdout();
+        let shown = if output.is_terminal() {
+            &printable(text)
+        } else {
+            text
+        };
+        output
+            .write_all(shown.as_bytes())
+            .and_then(|()| output.flush())
+            .ok();
+    }
+
+    /// The same for text that is no data.
+    pub fn aside(&self, text: &str) {
+        write!(
+            std::io::stderr(),
+            "{}",
+            Style::new().for_stderr().dim().apply_to(printable(text))
+        )
+        .ok();
+    }
+
+    /// Leaves the terminal to another program. Until [`release`](Self::release), nothing is printed or asked there.
+    pub fn hold(&self) {
+        let mut screen = self.screen();
+        screen.settle();
+        screen.held = std::io::stderr().is_terminal().then(VecDeque::new);
+    }
+
+    /// Prints what was held back.
+    pub fn release(&self) {
+        let mut screen = self.screen();
+        for line in screen.held.take().unwrap_or_default() {
+            screen.write(line);
+        }
     }
 
     pub fn json(&self, value: &impl Serialize) {
@@ -192,11 +261,7 @@ impl Printer {
 
     /// Lines of a log. They go above the line that is being redrawn, and leave a prompt as it is.
     pub fn log(&self, lines: &str) {
-        let write = || writeln!(std::io::stderr(), "{}", printable(lines)).ok();
-        match &self.screen().live {
-            Some(bar) => bar.suspend(write),
-            None => write(),
-        };
+        self.screen().write(printable(lines));
     }
 
     pub fn event(&self, event: &Event) {
@@ -270,6 +335,14 @@ impl Printer {
         let secret = !asked.contains("(yes/no") && !asked.contains("Please type 'yes'");
         if self.screen().is_driven {
             return driven::ask(&printable(question), secret);
+        }
+        // The other program would get some of the keys, and a password would become a prompt.
+        if self.screen().held.is_some() {
+            self.note(
+                "ssh",
+                format!("this was not asked while the agent had the terminal: {asked}"),
+            );
+            return None;
         }
         let mut terminal = std::fs::File::options()
             .read(true)

@@ -1,10 +1,10 @@
-//! `serve` and `attach`.
+//! `serve`, `attach` and `restart`.
 
 use llmjob::{Client, Endpoint, Forward, Place, Result, State, Status, Terminations, Until};
 
-use super::arguments::{Attach, Background, Serve};
+use super::arguments::{Attach, Background, Restart, Serve};
 use super::attended::Attended;
-use super::{Printer, interruptible};
+use super::{Printer, failed, interruptible};
 
 pub(super) async fn serve(client: &Client, arguments: Serve, printer: &Printer) -> Result<()> {
     let Serve {
@@ -73,6 +73,40 @@ pub(super) async fn attach(client: &Client, arguments: Attach, printer: &Printer
     match background.until() {
         Some(until) => printer.data(client.attach_detached(&name, port, until).await?),
         None => stay_with(client.attach(&name, port), printer).await?,
+    }
+    Ok(())
+}
+
+pub(super) async fn restart(client: &Client, arguments: Restart, printer: &Printer) -> Result<()> {
+    let Restart {
+        endpoint,
+        background,
+    } = arguments;
+    let name = endpoint.resolve(client)?;
+    let last = client.inspect(&name).await?;
+    if last.status.state != State::Ended {
+        return attach(
+            client,
+            Attach {
+                endpoint,
+                on: None,
+                port: None,
+                background,
+            },
+            printer,
+        )
+        .await;
+    }
+    if let Some(folder) = last.folder.filter(|folder| folder.is_dir()) {
+        std::env::set_current_dir(&folder)
+            .map_err(failed(format!("cannot enter {}", folder.display())))?;
+    }
+    match background
+        .until()
+        .or(last.is_unattended.then_some(Until::Ready))
+    {
+        Some(until) => printer.data(client.restart_detached(&name, until).await?),
+        None => stay_with(client.restart(&name), printer).await?,
     }
     Ok(())
 }

@@ -12,6 +12,9 @@ pub(crate) struct CommandLine {
     models: Vec<String>,
     /// Each option's key, and the words that give it.
     flags: Vec<(String, Vec<String>)>,
+    /// Where it was run, and so where its relative paths start.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<String>,
 }
 
 impl CommandLine {
@@ -19,6 +22,9 @@ impl CommandLine {
         let mut line = Self {
             models: models.into(),
             flags: Vec::new(),
+            folder: std::env::current_dir()
+                .ok()
+                .and_then(|folder| folder.into_os_string().into_string().ok()),
         };
         for (key, value) in flags.edits() {
             let values = value

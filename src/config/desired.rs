@@ -64,7 +64,7 @@ pub(crate) enum Supervision {
 }
 
 /// What they say is in the endpoint's name and in its models. A model that is added later gets no earlier one's adapter.
-const SPENT_KEYS: [&str; 2] = ["name", "lora"];
+const SPENT_KEYS: [&str; 3] = ["name", "models", "lora"];
 
 fn is_about_target(key: &Key) -> bool {
     let mut groups = SCHEDULERS
@@ -235,6 +235,7 @@ impl DesiredState {
         for pool in self.pools.values_mut() {
             pool.target = pool.target.as_named_there();
         }
+        self.options.edit(|options| options.remove("on-ready"))?;
         // Only this machine's port matters, unless others are to use the one there.
         if !self.endpoint().is_public() {
             self.options.edit(|options| options.set("port", "auto"))?;
@@ -379,13 +380,13 @@ impl DesiredState {
         self.is_same_as(now) || first.is_some_and(|first| self.is_same_as(first))
     }
 
-    /// Whether both ask for the same endpoint. It may move to another port.
+    /// Whether both ask for the same endpoint. It may move to another port, and need not be announced alike.
     fn is_same_as(&self, other: &Self) -> bool {
         let without_port = |state: &Self| {
             state
                 .options
                 .map()
-                .only(layer::keys().filter(|key| key.name != "port"))
+                .only(layer::keys().filter(|key| !["port", "on-ready"].contains(&key.name)))
         };
         self.name == other.name
             && self.models.values().eq(other.models.values())
@@ -400,7 +401,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::config::{self, DefaultPort, Home};
+    use crate::config::{self, Home};
 
     fn resolve(
         config: &str,
@@ -418,7 +419,7 @@ mod tests {
             layer.set(key, value)?;
         }
         let models: Vec<_> = models.iter().map(ToString::to_string).collect();
-        let resolution = config::resolve(&home, &models, &layer, DefaultPort::Usual)?;
+        let resolution = config::resolve(&home, &models, &layer, &Layer::default())?;
         Ok((resolution.desired, resolution.warnings))
     }
 

@@ -14,7 +14,7 @@ use crate::scheduler::Target;
 use crate::types;
 
 const VERSION: u32 = 1;
-/// In a profile: a table for each model that has options of its own.
+/// In a profile: the names of its models, or else a table for each model that has options of its own.
 const MODELS: &str = "models";
 
 #[derive(Debug, Default)]
@@ -117,7 +117,7 @@ impl Config {
             let mut profile = Layer::default();
             for (key, value) in table {
                 let set = match key.get_ref().as_str() {
-                    MODELS => set_models(&mut profile, &value),
+                    MODELS if value.is_object() => set_models(&mut profile, &value),
                     name => profile.set(name, &value),
                 };
                 set.map_err(|error| at(key.span().start, error))?;

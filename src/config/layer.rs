@@ -126,6 +126,10 @@ impl Layer {
         Ok(())
     }
 
+    pub(super) fn extend(&mut self, later: &Self) {
+        self.edits.extend_from_slice(&later.edits);
+    }
+
     pub fn is_empty(&self) -> bool {
         self.edits.is_empty()
     }

@@ -24,5 +24,5 @@ pub(crate) use self::home::Home;
 pub(crate) use self::layer::{Layer, groups};
 pub(crate) use self::model::Model;
 pub(crate) use self::pool::PoolSpec;
-pub(crate) use self::resolve::{DefaultPort, resolve};
+pub(crate) use self::resolve::resolve;
 pub(crate) use self::settings::{ModelOptions, Settings};

@@ -6,15 +6,8 @@ use super::file::Config;
 use super::home::Home;
 use super::layer::Layer;
 use super::pool::PoolSpec;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::types::options::EndpointOptions;
-
-/// The port of an endpoint for which neither the flags nor the profile give one.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum DefaultPort {
-    Usual,
-    Any,
-}
 
 pub(crate) struct Resolution {
     pub desired: DesiredState,
@@ -24,18 +17,27 @@ pub(crate) struct Resolution {
     pub is_named: bool,
 }
 
-/// Applies the configuration, and checks all that can be checked without the target.
+/// Applies the configuration, and checks all that can be checked without the target. `defaults` lie beneath the profile.
 pub(crate) fn resolve(
     home: &Home,
     models: &[String],
     flags: &Layer,
-    port: DefaultPort,
+    defaults: &Layer,
 ) -> Result<Resolution> {
-    let config = Config::load(home)?;
-    let (mut pool, mut warnings) = PoolSpec::locate(&config, flags)?;
+    let mut config = Config::load(home)?;
+    config.for_every_target.extend(defaults);
+    let (pool, mut warnings) = PoolSpec::locate(&config, flags)?;
     let endpoint: EndpointOptions = pool.options.map().parse()?;
-    if port == DefaultPort::Any && endpoint.port.is_none() {
-        pool.options.edit(|options| options.set("port", "auto"))?;
+    let models = if models.is_empty() {
+        &endpoint.models
+    } else {
+        models
+    };
+    if models.is_empty() {
+        let error = Error::usage("no model is named");
+        return Err(error.with_hint(
+            "name one, such as smollm2:135m; or give your profile `models = [\"NAME\"]`",
+        ));
     }
 
     let catalogue = Catalogue::load(home, &config)?;

@@ -6,6 +6,7 @@ use crate::error::{Context, Error, Result};
 use crate::gateway::tls;
 use crate::os::cluster_node;
 use crate::os::process::Liveness;
+use crate::registry::variables::{self, Variables};
 use crate::registry::{EndpointDir, Pointer, Record, Trust, endpoints};
 use crate::types::status::Status;
 
@@ -28,6 +29,10 @@ impl Credentials {
             api_key: dir.secrets()?.api_key,
             trust: dir.trust_for(record),
         })
+    }
+
+    pub fn variables(&self, status: &Status) -> Variables {
+        variables::for_endpoint(status, &self.api_key, self.trust.as_ref())
     }
 
     /// No proxy stands before an endpoint.
@@ -71,7 +76,7 @@ fn through_forwarder(pointer: Pointer) -> Result<Contact> {
     if pointer.has_ended() {
         return Err(
             Error::new(format!("{name} is ended, so nothing answers at its URL"))
-                .with_hint("serve it again"),
+                .with_hint(format!("`llmjob restart {name}` serves it again")),
         );
     }
 

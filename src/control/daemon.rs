@@ -46,6 +46,8 @@ pub(crate) struct ForwardOrder {
     pub name: Option<String>,
     pub port: Option<Port>,
     pub start: Option<Assignment>,
+    /// The shell line of `--on-ready`, which the supervisor there does not get.
+    pub on_ready: Option<String>,
 }
 
 /// How far an endpoint must have come before it is left to itself.
@@ -86,6 +88,7 @@ impl ForwardOrder {
             pool: pointer.pool.clone(),
             port,
             start: None,
+            on_ready: None,
         }
     }
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use async_trait::async_trait;
 
 use super::fit::Shortage;
+use super::options::EngineOptions;
 use super::server::{EngineServer, Launch};
 use super::version::Version;
 use crate::error::{Error, Result};
@@ -33,6 +34,16 @@ pub(crate) trait EngineDefinition: Sync {
     /// What it would load a model without. It is then used only if the user names it.
     fn drawback(&self, _model: &Outline) -> Option<&'static str> {
         None
+    }
+
+    /// Whether it may let a model choose among tools. Only a running engine can tell for sure.
+    fn takes_tools(&self, model: &Outline, options: &EngineOptions) -> bool {
+        model
+            .chat_template
+            .as_ref()
+            .is_some_and(|template| template.contains("tools"))
+            || model.shape.has_custom_template
+            || EngineOptions::gives_template(&options.engine_arg)
     }
 
     async fn version_at(&self, _program: &Path) -> Option<Version> {

@@ -25,6 +25,7 @@ const MAX_SHARED_TOKENS: u32 = 500_000;
 const USEFUL_REQUESTS: u32 = 4;
 /// Where memory is unknown, or is the system's.
 const DEFAULT_SLOTS: u32 = 4;
+const MODEST_CACHE_TOKENS: u32 = 65_536;
 /// On a node of which nothing is known.
 const MAX_GPUS: u32 = 8;
 pub(crate) const MAX_NODES: u32 = 64;
@@ -40,6 +41,8 @@ pub(crate) struct Sizing<'a> {
     pub context: Option<u32>,
     pub parallel: Option<u32>,
     pub advised_context: Option<u32>,
+    /// Spare memory goes to this first.
+    pub preferred_context: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -225,13 +228,28 @@ impl Sizing<'_> {
         self.fixed_context().is_none() && !self.shape.embeds
     }
 
+    /// The preferred context, as far as the model has it and the user has fixed no other. Otherwise 0.
+    fn context_goal(&self) -> u32 {
+        let preferred = self.preferred_context.filter(|_| self.may_grow());
+        preferred.min(self.shape.trained_context).unwrap_or(0)
+    }
+
     /// As many slots and as much context as fit in `room` bytes; or modest ones if the room is unknown.
     pub fn fill(&self, room: Option<u64>) -> Fit {
         let mut fit = match room {
             Some(room) => self.fill_gpus(room),
             None => {
-                let modest = self.most_slots().map(|most| most.min(DEFAULT_SLOTS));
-                self.fit(self.least_context(), self.fixed_parallel().or(modest), STEP)
+                let least = self.least_context();
+                let context = self.context_goal().min(MODEST_CACHE_TOKENS).max(least);
+                let slots = if context > least {
+                    MODEST_CACHE_TOKENS / context
+                } else {
+                    DEFAULT_SLOTS
+                };
+                let modest = self
+                    .most_slots()
+                    .map(|most| most.min(slots).min(DEFAULT_SLOTS));
+                self.fit(context, self.fixed_parallel().or(modest), STEP)
             }
         };
         fit.may_grow =
@@ -271,6 +289,15 @@ impl Sizing<'_> {
         };
         let mut context = self.least_context();
         let mut parallel = self.fixed_parallel();
+        let goals = (context..=self.context_goal())
+            .rev()
+            .step_by(SHORT_REQUEST as usize);
+        if let Some(longest) = goals
+            .into_iter()
+            .find(|goal| fits(*goal, parallel.or(Some(1))))
+        {
+            context = longest;
+        }
         for (slots, tokens) in STAGES {
             if let Some(most) = self.most_slots() {
                 parallel = (1..=slots.min(most))
@@ -456,6 +483,37 @@ mod tests {
             context: None,
             parallel: None,
             advised_context: None,
+            preferred_context: None,
+        }
+    }
+
+    #[test]
+    fn a_preferred_context_comes_before_slots_and_takes_what_there_is() {
+        // Each 8192 tokens take 1 GiB.
+        let shape = llama([32, 4096, 32, 8], 5);
+        for engine in ["llamacpp", "ollama"] {
+            let model = Sizing {
+                engine: engine.parse().unwrap(),
+                preferred_context: Some(131_072),
+                ..sizing(&shape)
+            };
+            let context = |room: u64| {
+                let fit = model.fill(Some(room * GIB));
+                assert!(fit.estimate.total() <= room * GIB);
+                fit.division().0
+            };
+            assert_eq!(context(45), 131_072);
+            assert!((40_000..82_000).contains(&context(15)), "{}", context(15));
+            assert_eq!(model.fill(None).division(), (65_536, Some(1)));
+            assert_eq!(
+                Sizing {
+                    context: Some(4096),
+                    ..model
+                }
+                .fill(Some(45 * GIB))
+                .context,
+                4096
+            );
         }
     }
 

@@ -36,7 +36,9 @@ pub(crate) use self::options::EngineOptions;
 pub(crate) use self::server::{
     Adapter, DevicePlacement, EngineServer, Invocation, Launch, ListensOn, Load, Rank,
 };
-pub(crate) use self::suitability::{Waivers, check_adapter, check_servable};
+pub(crate) use self::suitability::{
+    Waivers, check_adapter, check_servable, no_tools, with_required_tools,
+};
 pub(crate) use self::text::Preprocessor;
 pub(crate) use self::version::Version;
 use crate::types::options::items_from_text;

@@ -36,6 +36,10 @@ option_group! {
         ignore_setting: Vec<String> = Key::flag("ignore-setting", "KEY"),
         /// Tokens of context for each request, such as 8192 or 8k [default: chosen to fill the GPU]
         context: Option<Tokens> = Key::flag("context", "N"),
+        /// As much context as the model and the GPUs allow, up to this, before any memory goes to more requests at once
+        prefer_context: Option<Tokens> = Key::flag("prefer-context", "N"),
+        /// Refuse a model that takes no tools, before the queue
+        require_tools: bool = Key::switch("require-tools"),
         /// Requests that one engine serves at once [default: chosen to fill the GPU]
         parallel: Option<u32> = Key::flag("parallel", "N"),
         /// The container image; off Kubernetes, an Apptainer image that holds the engine
@@ -95,6 +99,10 @@ impl EngineOptions {
 
     pub fn context(&self) -> Option<u32> {
         self.context.map(|tokens| tokens.0)
+    }
+
+    pub fn preferred_context(&self) -> Option<u32> {
+        self.prefer_context.map(|tokens| tokens.0)
     }
 
     pub fn stall(&self) -> Duration {

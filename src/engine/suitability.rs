@@ -105,6 +105,27 @@ impl Engine {
     }
 }
 
+/// Those of the `engines` that let the model choose among tools, if the user requires that.
+pub(crate) fn with_required_tools(
+    mut engines: Vec<Engine>,
+    name: &str,
+    model: &Outline,
+    options: &EngineOptions,
+) -> Result<Vec<Engine>> {
+    engines.retain(|engine| !options.require_tools || engine.takes_tools(model, options));
+    if engines.is_empty() {
+        Err(no_tools(name))
+    } else {
+        Ok(engines)
+    }
+}
+
+pub(crate) fn no_tools(name: &str) -> Error {
+    Error::new(format!("{name} takes no tools"))
+        .because("its chat template has none, or its engine cannot read its calls")
+        .with_hint("name a model that was trained to call tools, such as qwen3-coder:30b; aider works without them")
+}
+
 fn remedy(model: &Outline) -> String {
     let loads_safetensors = Engine::FOR_THROUGHPUT;
     if model.adapters.contains(&FileKind::Safetensors) {

@@ -36,10 +36,11 @@ pub(super) struct Match<K> {
 }
 
 impl Prefixes {
-    /// `prompt` is JSON: a list of messages, or anything else. It can match only prompts that use the same `cache`.
-    pub fn of(cache: impl Hash, prompt: &[u8]) -> Self {
+    /// `prompt` is JSON: a list of messages, or anything else. `system` comes before it. They can match only prompts
+    /// that use the same `cache`.
+    pub fn of(cache: impl Hash, system: &[u8], prompt: &[u8]) -> Self {
         let mut prefixes = Self::default();
-        if prompt.len() < BLOCK {
+        if system.len() + prompt.len() < BLOCK {
             return prefixes;
         }
         let is_list_of_messages = prompt
@@ -53,7 +54,11 @@ impl Prefixes {
         });
         let mut hasher = DefaultHasher::new();
         cache.hash(&mut hasher);
-        for block in pieces.iter().flat_map(|piece| piece.chunks(BLOCK)) {
+        for block in [system]
+            .into_iter()
+            .chain(pieces)
+            .flat_map(|piece| piece.chunks(BLOCK))
+        {
             hasher.write(block);
             prefixes.length += block.len();
             if prefixes.length >= BLOCK {

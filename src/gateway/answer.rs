@@ -88,6 +88,10 @@ pub(super) async fn perform(gateway: Arc<Gateway>, mut call: EngineCall) -> Perf
                 Failure::ServerError
             }
             Ok(bytes) => {
+                if head.status == StatusCode::BAD_REQUEST {
+                    head.extensions
+                        .insert(ApiError::of_engine(head.status, &bytes));
+                }
                 call.entry.usage.note(&bytes);
                 let bytes = match filtered(&mut call, head.status, bytes).await {
                     Ok(bytes) => bytes,

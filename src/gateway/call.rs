@@ -297,10 +297,22 @@ impl Drop for EngineCall {
         usage.tokens_out = usage.tokens_out.max(self.tokens_sent);
         let usage = *usage;
         self.count(|counters| &counters.tokens_in, usage.tokens_in);
-        self.count(
-            |counters| &counters.tokens_out,
-            usage.tokens_out - self.tokens_sent,
-        );
+        if self.want.class != Class::Question {
+            let late = usage.tokens_out - self.tokens_sent;
+            let took = self
+                .entry
+                .arrived_at()
+                .elapsed()
+                .saturating_sub(self.entry.waited);
+            self.model.meter.count_late_tokens(late, took);
+            self.want.person.counters.tokens_out.inc_by(late);
+        }
+        if self.entry.error.is_none() {
+            self.count(
+                |counters| &counters.recoveries,
+                self.entry.recoveries.into(),
+            );
+        }
     }
 }
 

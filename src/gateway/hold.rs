@@ -16,7 +16,7 @@ use tokio::time::{Instant, Sleep};
 use super::call::error_of;
 use super::failures::broken;
 use super::sse::Dialect;
-use crate::openai;
+use crate::openai::{self, ApiError};
 
 /// Until then a failure can still have its own status, which tells clients whether to try again.
 const MAX_WITHOUT_HEADERS: Duration = Duration::from_secs(240);
@@ -26,6 +26,11 @@ pub(super) async fn stream(dialect: Dialect, mut answer: BoxFuture<'static, Resp
     let keep_alive = |body| Body::new(KeptAlive::new(body, dialect));
     match tokio::time::timeout(MAX_WITHOUT_HEADERS, &mut answer).await {
         Ok(response) if openai::is_stream(response.headers()) => response.map(keep_alive),
+        // OpenAI reports this error within the stream, and only there does Codex take it for a sign to compact.
+        Ok(response) if dialect == Dialect::Responses && is_too_long(&response) => {
+            let events = events_of(response, dialect).await;
+            ([(CONTENT_TYPE, dialect.content_type())], events).into_response()
+        }
         Ok(response) => response,
         Err(_) => {
             let events = stream::once(async move { events_of(answer.await, dialect).await });
@@ -33,6 +38,11 @@ pub(super) async fn stream(dialect: Dialect, mut answer: BoxFuture<'static, Resp
             ([(CONTENT_TYPE, dialect.content_type())], body).into_response()
         }
     }
+}
+
+fn is_too_long(response: &Response) -> bool {
+    let error = response.extensions().get::<ApiError>();
+    error.is_some_and(|error| error.code() == openai::TOO_LONG)
 }
 
 /// The client has had its 200, so any other answer becomes an event that makes it raise.
@@ -52,6 +62,7 @@ struct KeptAlive {
     body: Body,
     dialect: Dialect,
     check: Pin<Box<Sleep>>,
+    has_begun: bool,
     was_silent: bool,
 }
 
@@ -61,6 +72,7 @@ impl KeptAlive {
             body,
             dialect,
             check: Box::pin(tokio::time::sleep(CHECK_GAP)),
+            has_begun: false,
             was_silent: true,
         }
     }
@@ -74,7 +86,12 @@ impl http_body::Body for KeptAlive {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        if let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(context) {
+        while let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(context) {
+            // That is all that comes of a tool call, while it is being held back.
+            if matches!(&frame, Some(Ok(frame)) if frame.data_ref().is_some_and(Bytes::is_empty)) {
+                continue;
+            }
+            self.has_begun = true;
             self.was_silent = false;
             return Poll::Ready(frame);
         }
@@ -82,7 +99,7 @@ impl http_body::Body for KeptAlive {
             ready!(self.check.as_mut().poll(context));
             self.check.as_mut().reset(Instant::now() + CHECK_GAP);
             if std::mem::replace(&mut self.was_silent, true) {
-                return Poll::Ready(Some(Ok(Frame::data(self.dialect.filler()))));
+                return Poll::Ready(Some(Ok(Frame::data(self.dialect.filler(self.has_begun)))));
             }
         }
     }
@@ -121,5 +138,24 @@ mod tests {
 
         let line = ([(CONTENT_TYPE, "application/x-ndjson")], "{}\n").into_response();
         assert_eq!(after(280, Dialect::Ollama, line).await.2, "  {}\n");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stream_gets_events_while_a_long_tool_call_is_held_back() {
+        for (dialect, event) in [
+            (Dialect::Responses, "event: keepalive\n"),
+            (Dialect::Messages, "event: ping\n"),
+        ] {
+            let held_back = stream::iter(0..100).then(async |second| {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                Ok::<_, axum::Error>(if second == 0 { "data: {}\n\n" } else { "" })
+            });
+            let response = (
+                [(CONTENT_TYPE, "text/event-stream")],
+                Body::from_stream(held_back),
+            );
+            let (_, _, text) = after(0, dialect, response.into_response()).await;
+            assert_eq!(text.matches(event).count(), 5, "{text}");
+        }
     }
 }

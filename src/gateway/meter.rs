@@ -1,6 +1,8 @@
 //! What the gateway counts for each model and each person. No prompt or answer is kept.
 
+use std::collections::BTreeMap;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -18,14 +20,8 @@ use crate::{batch, openai};
 
 pub(super) type Labels = Vec<(&'static str, String)>;
 
-/// The library writes a label's value as it is given.
 pub(super) fn model_label(name: &str) -> Labels {
-    vec![(
-        "model",
-        name.replace('\\', "\\\\")
-            .replace('"', "\\\"")
-            .replace('\n', "\\n"),
-    )]
+    vec![("model", name.into())]
 }
 
 /// The first-token histograms, by model.
@@ -86,6 +82,7 @@ impl ServedModel {
             first_token: delays.histograms.get_or_create(&model_label(&name)).clone(),
             streams: Counter::default(),
             first_token_micros: Counter::default(),
+            late_tokens: Mutex::default(),
         };
         Self {
             id,
@@ -103,6 +100,18 @@ impl ServedModel {
 
     pub fn task(&self) -> Option<Task> {
         lock(&self.facts).task
+    }
+
+    /// By its header, if that shows that it writes no text.
+    pub fn expected_task(&self) -> Option<Task> {
+        match lock(&self.facts).shape.as_ref()? {
+            Shape { ranks: true, .. } => Some(Task::Reranking),
+            Shape { embeds: true, .. } => Some(Task::Embedding),
+            Shape {
+                transcribes: true, ..
+            } => Some(Task::Transcription),
+            _ => None,
+        }
     }
 
     /// Whether it gives vectors. `None` while that is not known, and for the user's command.
@@ -182,6 +191,8 @@ pub(crate) struct ModelMeter {
     /// The histogram's count and its sum in microseconds, which it does not give out.
     streams: Counter,
     first_token_micros: Counter,
+    /// Those that were counted only at their answer's end, by the whole seconds that it took.
+    late_tokens: Mutex<BTreeMap<u64, u64>>,
 }
 
 impl ModelMeter {
@@ -192,6 +203,23 @@ impl ModelMeter {
             first_token_seconds: (streams > 0).then(|| seconds / streams as f64),
             ..self.counters.counts()
         }
+    }
+
+    /// Counts output that became known all at once, though it `took` time to write.
+    pub(super) fn count_late_tokens(&self, tokens: u64, took: Duration) {
+        if tokens == 0 || took.as_secs() == 0 {
+            self.counters.tokens_out.inc_by(tokens);
+            return;
+        }
+        let mut late = lock(&self.late_tokens);
+        *late.entry(took.as_secs_f64().round() as u64).or_default() += tokens;
+        self.counters.tokens_out.inc_by(tokens);
+    }
+
+    /// All output tokens so far; and those of them that were counted late since the last call, by their seconds.
+    pub fn take_output(&self) -> (u64, BTreeMap<u64, u64>) {
+        let mut late = lock(&self.late_tokens);
+        (self.counters.tokens_out.get(), std::mem::take(&mut late))
     }
 
     /// How many streams have begun, and the sum of their delays in seconds.

@@ -90,6 +90,7 @@ pub(crate) struct Gateway {
     delays: Delays,
     pub queue: Arc<Queue>,
     pub history: Mutex<History>,
+    pub audience: dashboard::Audience,
     pub status: watch::Receiver<Status>,
     /// The jobs' output, whose end the dashboard shows.
     log: PathBuf,
@@ -120,6 +121,7 @@ impl Gateway {
             delays: Delays::new(),
             queue: Arc::default(),
             history: history.into(),
+            audience: Default::default(),
             status,
             log,
             request_log,

@@ -12,6 +12,7 @@ use super::sse::Dialect;
 use super::users::User;
 use super::{Gateway, limits, permissions};
 use crate::openai::{self, ApiError, Fields};
+use crate::translate::system_prompt;
 use crate::types::ModelId;
 
 /// Parsing more than this would hold up other clients' tokens, so it is done on another thread.
@@ -96,12 +97,20 @@ pub(super) fn prefixes_of(
     person: &User,
     fields: &Fields,
 ) -> Prefixes {
+    if !gateway.queue.has_choice() {
+        return Prefixes::default();
+    }
+    // The APIs that have their system text in a field of its own.
+    let system = match fields.raw("instructions") {
+        Some(instructions) => instructions.to_vec(),
+        None if fields.has("system") => system_prompt(fields).to_string().into_bytes(),
+        None => Vec::new(),
+    };
     let prompt = ["messages", "prompt", "input"]
         .into_iter()
-        .find_map(|name| fields.raw(name))
-        .filter(|_| gateway.queue.has_choice());
+        .find_map(|name| fields.raw(name));
     let cache_owner = gateway.separates_caches().then_some(&person.cache_owner);
-    Prefixes::of((model.0, cache_owner), prompt.unwrap_or_default())
+    Prefixes::of((model.0, cache_owner), &system, prompt.unwrap_or_default())
 }
 
 fn read(body: Bytes) -> Result<(Bytes, Fields), ApiError> {

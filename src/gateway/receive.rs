@@ -37,7 +37,7 @@ pub(super) async fn for_client(
         let (body, memory) = gateway.bodies.read_encoded(body, encoding).await?;
         let parsed = ParsedRequest::of(
             &gateway,
-            person,
+            person.clone(),
             &head.method,
             path,
             &head.headers,
@@ -49,7 +49,7 @@ pub(super) async fn for_client(
     };
     let (parsed, memory) = match read.await {
         Ok(read) => read,
-        Err(refusal) => return refuse(entry, refusal),
+        Err(refusal) => return refuse(&person, entry, refusal),
     };
     let mut call = EngineCall::new(head.method, path, passed_on(head.headers), parsed, entry);
     call.memory.push(memory);
@@ -74,7 +74,7 @@ pub(super) async fn for_batch(
     )]);
     match ParsedRequest::of(
         &gateway,
-        person,
+        person.clone(),
         &Method::POST,
         path,
         &headers,
@@ -90,11 +90,14 @@ pub(super) async fn for_batch(
             )
             .await
         }
-        Err(refusal) => refuse(entry, refusal),
+        Err(refusal) => refuse(&person, entry, refusal),
     }
 }
 
-fn refuse(mut entry: LogEntry, refusal: ApiError) -> Response {
+/// It has come to no model, so it counts only for its person.
+fn refuse(person: &User, mut entry: LogEntry, refusal: ApiError) -> Response {
+    person.counters.requests.inc();
+    person.counters.errors.inc();
     entry.fail(&refusal);
     refusal.into_response()
 }

@@ -6,7 +6,7 @@ use axum::extract::{Path, Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post};
 use axum::{Extension, Json, Router};
-use http::Uri;
+use http::{HeaderMap, Uri};
 use serde_json::{Value, json};
 
 use super::permissions::BESIDE_V1;
@@ -135,8 +135,15 @@ async fn page() -> impl IntoResponse {
     )
 }
 
-async fn page_data(State(gateway): SharedGateway, Extension(person): Asker) -> Json<Value> {
-    let mut status = gateway.status.borrow().clone();
+async fn page_data(
+    State(gateway): SharedGateway,
+    Extension(person): Asker,
+    headers: HeaderMap,
+) -> Json<Value> {
+    let (mut status, error) = match gateway.audience.poll(headers.contains_key("prefer")).await {
+        Some(last) => (last.status, last.error),
+        None => (gateway.status.borrow().clone(), None),
+    };
     status.keys = keys_seen_by(&gateway, &person);
     for model in gateway.models() {
         if let Some(own) = status
@@ -154,7 +161,12 @@ async fn page_data(State(gateway): SharedGateway, Extension(person): Asker) -> J
     let log = crate::os::blocking(move || Ok(dashboard::LogTail::of(&path)))
         .await
         .unwrap_or_default();
-    let mut data = dashboard::data(&status, &crate::os::lock(&gateway.history), &log.text);
+    let mut data = dashboard::data(
+        &status,
+        error.as_ref(),
+        &crate::os::lock(&gateway.history),
+        &log.text,
+    );
     data["log_offsets"] = log.offsets.into();
     Json(data)
 }

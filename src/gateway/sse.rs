@@ -110,9 +110,17 @@ impl Dialect {
         }
     }
 
-    /// Something between events that this API's clients skip. Ollama's would fail on an empty line.
-    pub fn filler(self) -> Bytes {
-        Bytes::from_static(if self == Self::Ollama { b" " } else { b":\n\n" })
+    /// Something between events that this API's clients skip.
+    ///
+    /// Codex and Claude Code time the gaps between events, which a comment does not end. But OpenAI's SDKs take no event
+    /// before a response's first, and Ollama's clients would fail on an empty line.
+    pub fn filler(self, has_begun: bool) -> Bytes {
+        match self {
+            Self::Ollama => Bytes::from_static(b" "),
+            Self::Messages => self.frame(&json!({ "type": "ping" })).into(),
+            Self::Responses if has_begun => self.frame(&json!({ "type": "keepalive" })).into(),
+            _ => Bytes::from_static(b":\n\n"),
+        }
     }
 
     /// One event, as it is sent.
@@ -135,7 +143,14 @@ impl Dialect {
             }
             Self::Chat | Self::Completions | Self::Other => {}
         }
-        self.frame(&body).into()
+        let mut events = self.frame(&body);
+        // The SDKs raise at the first event, and Codex reads only this one.
+        if self == Self::Responses {
+            let response =
+                json!({ "object": "response", "status": "failed", "error": body["error"] });
+            events += &self.frame(&json!({ "type": "response.failed", "response": response }));
+        }
+        events.into()
     }
 }
 

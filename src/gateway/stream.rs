@@ -335,7 +335,7 @@ impl StreamFollower {
                 Some(sent) => {
                     let sent = Unpacker::default().unpack(&sent.packed).map_err(broken)?;
                     let resumed = recover::resume(&self.gateway, &mut self.call, &sent).await?;
-                    self.call.count(|counters| &counters.recoveries, 1);
+
                     self.call.entry.recoveries += 1;
                     match resumed {
                         Resumed::From(source) => (source.0, Some(source.1)),

@@ -20,6 +20,9 @@ pub(crate) const SHOULD_RETRY_HEADER: &str = "x-should-retry";
 /// Requests that differ in this header, or of which only one has it, share nothing that an engine has cached.
 pub(crate) const CACHE_OWNER_HEADER: &str = "llmjob-cache-owner";
 
+/// The code of the error for an input that the context cannot hold.
+pub(crate) const TOO_LONG: &str = "context_length_exceeded";
+
 /// An error in the shape that OpenAI's clients raise.
 #[derive(Clone, Debug)]
 pub(crate) struct ApiError {
@@ -62,9 +65,14 @@ impl ApiError {
         let json: Value = serde_json::from_slice(body).unwrap_or_default();
         let places = [&json["error"]["message"], &json["error"], &json["message"]];
         let message = places.into_iter().find_map(Value::as_str);
+        let code = if json["error"]["code"] == TOO_LONG {
+            TOO_LONG
+        } else {
+            "engine_refused"
+        };
         Self::new(
             status,
-            "engine_refused",
+            code,
             message.unwrap_or(&String::from_utf8_lossy(body)),
         )
     }
@@ -85,11 +93,15 @@ impl ApiError {
         Self::new(StatusCode::NOT_FOUND, "not_found", message)
     }
 
-    pub fn too_long(context: u32) -> Self {
+    /// By these words Claude Code, opencode and LiteLLM know that they must shorten a history. Codex goes by the code.
+    pub fn too_long(tokens: Option<u64>, context: u32) -> Self {
+        let excess = tokens
+            .map(|tokens| format!(": {tokens} tokens > {} maximum", context.saturating_sub(1)));
         let message = format!(
-            "the input is longer than the context of {context} tokens: shorten it, or serve with a larger --context if the model was made for more"
+            "prompt is too long{}. This model's maximum context length is {context} tokens: shorten the input, or serve with a larger --context if the model was made for more",
+            excess.unwrap_or_default()
         );
-        Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
+        Self::new(StatusCode::BAD_REQUEST, TOO_LONG, message)
     }
 
     pub fn cannot_chat(model: &str) -> Self {

@@ -11,6 +11,7 @@ pub(crate) mod keys;
 pub(crate) mod layout;
 mod lease;
 pub(crate) mod mailbox;
+pub(crate) mod on_ready;
 mod pointer;
 mod record;
 pub(crate) mod release;
@@ -21,6 +22,7 @@ mod stop;
 pub(crate) mod store;
 mod target_cache;
 mod trust;
+pub(crate) mod variables;
 
 pub(crate) use self::connections::Connections;
 pub(crate) use self::endpoint_dir::{EndpointDir, HEARTBEAT, NO_ENDPOINT_HINT};

@@ -40,6 +40,9 @@ pub(crate) struct Pointer {
     pub pool: PoolSpec,
     /// The one that it last had on this machine.
     pub port: Option<u16>,
+    /// The shell line of `--on-ready`, which its supervisor does not have.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub on_ready: Option<String>,
     pub last: Snapshot,
 }
 
@@ -131,6 +134,7 @@ impl Pointer {
             folder: Self::folder_of(home, &last.desired.name)?,
             pool: pool.for_reaching(),
             port: None,
+            on_ready: None,
             last,
         })
     }

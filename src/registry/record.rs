@@ -87,7 +87,7 @@ impl Record {
             self.status.state
         );
         let hint = if self.has_ended() {
-            "serve it again".into()
+            format!("`llmjob restart {name}` serves it again")
         } else {
             format!("run `llmjob attach {name}`")
         };
@@ -138,10 +138,13 @@ impl Locator {
 
 impl Secrets {
     pub fn generate() -> Result<Self> {
-        let api_key = match os::var("LLMJOB_API_KEY") {
+        Self::with_key(match os::var("LLMJOB_API_KEY") {
             Some(key) => key,
             None => format!("llmjob-{}", os::random_hex(24)?),
-        };
+        })
+    }
+
+    pub fn with_key(api_key: String) -> Result<Self> {
         Ok(Self {
             version: SIDE_FILE_VERSION,
             api_key,

@@ -26,6 +26,9 @@ pub(crate) enum Assignment {
         /// Set if the user chose its name. It then takes over the keys and the batches of the last endpoint of that name
         /// here, unless that started before this time: a later one elsewhere may have had keys removed.
         inherits_since: Option<Timestamp>,
+        /// Whether it takes over the port and the owner's key of the last endpoint of its name too.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_restart: bool,
     },
     /// A detached endpoint, on its old port unless another is given.
     Attach { name: String, port: Option<Port> },
@@ -63,8 +66,20 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
     if let Some(record) = &existing {
         check_is_meant(record, &assignment)?;
     }
-    let port = port_for(&assignment, existing.as_ref());
     let is_new = existing.is_none();
+    let is_restart = is_new
+        && matches!(
+            assignment,
+            Assignment::Serve {
+                is_restart: true,
+                ..
+            }
+        );
+    let port = if is_restart {
+        Some(Port::Fixed(dir.record()?.port))
+    } else {
+        port_for(&assignment, existing.as_ref())
+    };
     let inherits = match (&assignment, dir.read()?) {
         (
             Assignment::Serve {
@@ -85,14 +100,18 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
         ) => (Record::new(*desired), warnings),
         (None, Assignment::Attach { name, .. }) => {
             let error = Error::new(format!("the endpoint {name} has ended"));
-            return Err(error.with_hint("`llmjob status` says why; serve it again"));
+            return Err(error.with_hint(format!(
+                "`llmjob status` says why, and `llmjob restart {name}` serves it again"
+            )));
         }
     };
 
     record.desired.anchor_certificate()?;
     let listener = listen(home, &record.desired, port)?;
     record.port = listener.address.port();
-    let secrets = if is_new {
+    let secrets = if is_restart {
+        Secrets::with_key(dir.secrets()?.api_key)?
+    } else if is_new {
         Secrets::generate()?
     } else {
         dir.secrets()?

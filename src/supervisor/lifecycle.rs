@@ -17,13 +17,14 @@ use super::publisher::Publisher;
 use super::stop_requests::{StopRequests, Urgency};
 use crate::config::Home;
 use crate::error::{Error, Result};
+use crate::gateway::dashboard::LastStatus;
 use crate::gateway::queue::Routes;
 use crate::gateway::server::{self, ServedPort};
 use crate::logging::ThreadLog;
 use crate::registry::mailbox::Amend;
 use crate::registry::{Condition, Connections, Secrets, reservation};
 use crate::transport::Prompter;
-use crate::types::status::{EndReason, Event, State};
+use crate::types::status::{EndReason, Event, State, Status};
 
 /// How often requests from other processes are looked for, before the executor does so.
 const CHECK_EVERY: Duration = Duration::from_millis(250);
@@ -111,6 +112,8 @@ impl Supervisor {
             is_closed: true,
             ..Routes::default()
         });
+        let last = last_status(self.publisher.record.status.clone(), &outcome, &detail);
+        gateway.audience.report_end(last).await;
         closing.cancel();
         serving.await.ok();
         match &outcome {
@@ -211,6 +214,18 @@ async fn refuse_changes_until_stopped(publisher: &Publisher, stops: &mut StopReq
             ));
         }
     }
+}
+
+/// What the record will say, once the port has closed.
+fn last_status(mut status: Status, outcome: &Result<Outcome>, detail: &str) -> LastStatus {
+    let (state, error) = match outcome {
+        Ok(outcome) => (State::Ended, outcome.error.clone()),
+        Err(error) => (State::Detached, Some(error.clone())),
+    };
+    status.end_reason = outcome.as_ref().ok().map(|outcome| outcome.reason);
+    status.change(state, detail.into());
+    status.warnings.clear();
+    LastStatus { status, error }
 }
 
 async fn record_end(

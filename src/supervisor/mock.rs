@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::placement::Placer;
 use super::plan::Plan;
-use crate::config::{self, DefaultPort, DesiredState, Home, Layer};
+use crate::config::{self, DesiredState, Home, Layer};
 use crate::error::{Error, Kind, Result};
 use crate::link::tls::{self, Keys};
 use crate::os::lock;
@@ -106,7 +106,9 @@ impl MockSite {
             flags.set(key, &(*value).into()).unwrap();
         }
         let models: Vec<_> = models.iter().map(ToString::to_string).collect();
-        config::resolve(&self.home, &models, &flags, DefaultPort::Any)
+        let mut defaults = Layer::default();
+        defaults.set("port", &"auto".into()).unwrap();
+        config::resolve(&self.home, &models, &flags, &defaults)
             .unwrap()
             .desired
     }

@@ -15,7 +15,8 @@ use crate::gateway::Gateway;
 use crate::gateway::queue::Routes;
 use crate::os::log_writer::LogWriter;
 use crate::os::{self, lock};
-use crate::registry::{Condition, EndpointDir, Lease, Record};
+use crate::registry::variables::{self, Variables};
+use crate::registry::{Condition, EndpointDir, Lease, Record, on_ready};
 use crate::text::wording;
 use crate::types::status::{Event, State, Status};
 
@@ -33,6 +34,8 @@ pub(super) struct Publisher {
     /// The wording of each warning that has been given.
     warned: HashSet<String>,
     history_saved_at: Instant,
+    /// The shell line and its variables, until it has been run.
+    on_ready: Option<(String, Variables)>,
 }
 
 impl Publisher {
@@ -55,7 +58,21 @@ impl Publisher {
             ),
             ..Routes::default()
         });
+        let was_ready = record
+            .plan
+            .iter()
+            .flat_map(|plan| &plan.planner.jobs)
+            .any(|job| job.ready_at.is_some());
+        let on_ready = record
+            .desired
+            .endpoint()
+            .on_ready
+            .clone()
+            .filter(|_| !was_ready);
+        let variables =
+            variables::for_endpoint(&record.status, api_key, dir.trust_for(&record).as_ref());
         let publisher = Self {
+            on_ready: on_ready.map(|line| (line, variables)),
             dir,
             lease: lease.into(),
             record,
@@ -160,6 +177,9 @@ impl Publisher {
             dir.save(&record)
         })
         .await;
+        if let Some((line, variables)) = self.on_ready.take_if(|_| state == State::Ready) {
+            on_ready::start(&line, variables, self.event_sink());
+        }
         self.show_status();
         if let Some(change) = change {
             self.emit(Event::Changed(change));

@@ -125,6 +125,7 @@ impl Layout {
             ignored_settings: options.ignore_setting.clone(),
             stall: options.stall(),
             context: options.context(),
+            preferred_context: options.preferred_context(),
             program: options.command.or(member.program.clone()),
             image: options.image.filter(|_| !pool.features.runs_images),
             args: options.engine_arg,

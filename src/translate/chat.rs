@@ -87,7 +87,7 @@ impl Conversation {
     }
 
     /// It joins the assistant's message, if that is the last.
-    pub fn add_call(&mut self, id: &Value, name: &Value, arguments: &str) {
+    pub fn add_call(&mut self, id: &Value, name: &str, arguments: &str) {
         if self
             .messages
             .last()

@@ -4,7 +4,7 @@ use memchr::memmem;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Api, Request, Rule, items};
+use super::{Api, Request, Rule, items, late_system};
 use crate::types::Reasoning;
 
 pub(super) const CANNOT_SEE: &str = "this model cannot see images";
@@ -19,8 +19,11 @@ pub(crate) const PENALTY_FIELDS: [&str; 5] = [
 pub(crate) const PENALTIES_SUMMARY: &str = "Penalties and `typical_p` are refused where an Ollama before 0.30 runs the model on its own sampler, which has none";
 pub(crate) const NO_PENALTIES: &str = "before 0.30 it has no such sampling for this model";
 
-pub(crate) const ROLES: Rule =
-    Rule::translate(&["messages"], "Refused if one has no role", check_roles);
+pub(crate) const ROLES: Rule = Rule::translate(
+    &["messages"],
+    "Refused if one has no role. A later system message joins its neighbour, unless the template keeps it in its place",
+    check_roles,
+);
 
 pub(crate) const CONTINUATION: Rule = Rule::translate(
     &["continue_final_message", "add_generation_prompt"],
@@ -102,13 +105,21 @@ pub(crate) fn roles(fields: &crate::openai::Fields) -> Option<Vec<String>> {
     messages.into_iter().map(role).collect()
 }
 
-/// A template would leave such a message out, and llama.cpp would quote it in its log.
 fn check_roles(request: &mut Request) {
-    if roles(&request.fields).is_none() {
-        request.refuse(
+    // A template would leave such a message out, and llama.cpp would quote it in its log.
+    let Some(roles) = roles(&request.fields) else {
+        return request.refuse(
             "messages",
             "each must be an object with a `role`, such as \"user\"",
         );
+    };
+    let has_late_system = roles
+        .iter()
+        .skip(1)
+        .any(|role| late_system::is_system(role));
+    if has_late_system && request.abilities.misplaces_late_system {
+        let messages = request.fields.get("messages").unwrap_or_default();
+        request.fields.set("messages", &late_system::fold(messages));
     }
 }
 

@@ -509,3 +509,105 @@ fn what_has_nothing_to_act_on_and_an_offered_tools_loose_reference_pass() {
     let request = json!({ "think": false, "do_sample": false, "temperature": 0, "tools": [{ "function": function }] });
     assert_eq!(translated_for(abilities, Api::Chat, &request).refusals, []);
 }
+
+#[test]
+fn namespaced_and_custom_tools_become_functions_and_their_calls_come_back_in_their_own_form() {
+    let grammar = json!({ "type": "grammar", "syntax": "lark", "definition": "start: PATCH" });
+    let asked = json!({
+        "tools": [
+            { "type": "namespace", "name": "files", "description": "On files.", "tools": [{ "type": "function", "name": "read" }] },
+            { "type": "custom", "name": "patch", "format": grammar },
+            { "type": "web_search" },
+        ],
+        "input": [
+            { "type": "function_call", "call_id": "a", "namespace": "files", "name": "read", "arguments": "{}" },
+            { "type": "custom_tool_call", "call_id": "b", "name": "patch", "input": "+x" },
+            { "type": "custom_tool_call_output", "call_id": "b", "output": "Done" },
+        ],
+    });
+    let mut request = translated(Api::Responses, &asked);
+    assert_eq!(refused(&request), [""; 0]);
+    let tools = request.fields.value("tools");
+    assert_eq!(tools.as_array().unwrap().len(), 2);
+    assert_eq!(
+        tools[0]["function"],
+        json!({ "name": "files__read", "description": "On files." })
+    );
+    assert!(tools[1].to_string().contains("start: PATCH"));
+    let messages = request.fields.value("messages");
+    let calls = &messages[0]["tool_calls"];
+    assert_eq!(calls[0]["function"]["name"], "files__read");
+    assert_eq!(calls[1]["function"]["arguments"], r#"{"input":"+x"}"#);
+    assert_eq!(
+        messages[1],
+        json!({ "role": "tool", "tool_call_id": "b", "content": "Done" })
+    );
+
+    let mut translator = request.translator.take().unwrap();
+    let mut events = Vec::new();
+    translator.take(
+        &json!({ "choices": [{ "message": { "tool_calls": calls } }] }),
+        &mut events,
+    );
+    let output = translator.finish(&mut events)["output"].take();
+    for (answered, given) in super::items(&output)
+        .iter()
+        .zip(super::items(&asked["input"]))
+    {
+        for (name, value) in given.as_object().unwrap() {
+            assert_eq!(&answered[name], value);
+        }
+    }
+    assert_eq!(super::items(&output).len(), 2);
+    assert!(events.iter().any(
+        |event| event["type"] == "response.custom_tool_call_input.done" && event["input"] == "+x"
+    ));
+}
+
+#[test]
+fn a_hosted_tool_is_left_out_unless_it_is_forced() {
+    let messages = json!([{ "role": "user", "content": "Hi" }]);
+    let responses = json!({ "input": "Hi", "tools": [{ "type": "web_search" }] });
+    let anthropics = json!({ "messages": messages, "tools": [{ "type": "web_search_20250305", "name": "web_search" }] });
+    for (api, mut asked, choice) in [
+        (
+            Api::Responses,
+            responses.clone(),
+            json!({ "type": "web_search" }),
+        ),
+        (Api::Responses, responses, json!("required")),
+        (
+            Api::Messages,
+            anthropics,
+            json!({ "type": "tool", "name": "web_search" }),
+        ),
+    ] {
+        let offered = translated(api, &asked);
+        assert!(refused(&offered).is_empty() && !offered.fields.has("tools"));
+        asked["tool_choice"] = choice;
+        let reason = translated(api, &asked).refusals[0].reason.clone();
+        assert!(reason.unwrap().contains("hosted"));
+    }
+    let unknown = json!({ "input": "Hi", "tools": [{ "type": "fucntion", "name": "f" }] });
+    assert_eq!(refused(&translated(Api::Responses, &unknown)), ["tools"]);
+}
+
+#[test]
+fn claude_codes_attribution_line_is_left_out() {
+    let line = "x-anthropic-billing-header: cc_version=2.1.358.f3a; cc_entrypoint=cli;";
+    let block = |text: &str| json!({ "type": "text", "text": text });
+    for system in [
+        json!([block(line), block("Be brief.")]),
+        json!(format!("{line}\nBe brief.")),
+        json!("Be brief."),
+    ] {
+        let request = translated(
+            Api::Messages,
+            &json!({ "system": system, "messages": [{ "role": "user", "content": "Hi" }] }),
+        );
+        assert_eq!(
+            request.fields.value("messages")[0],
+            json!({ "role": "system", "content": "Be brief." })
+        );
+    }
+}

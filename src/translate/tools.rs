@@ -38,6 +38,26 @@ pub(crate) const BY_SCHEMA: Rule = Rule::translate(
 
 const NOT_IN_TEMPLATE: &str = "this model's chat template has no tools, so it can only be made to call one, with `tool_choice`";
 
+/// How the types start of the tools that OpenAI and Anthropic run on their own servers.
+const HOSTED: [&str; 10] = [
+    "advisor",
+    "code_execution",
+    "code_interpreter",
+    "file_search",
+    "image_generation",
+    "mcp",
+    "programmatic_tool_calling",
+    "tool_search",
+    "web_fetch",
+    "web_search",
+];
+
+fn is_hosted(tool: &Value) -> bool {
+    HOSTED
+        .iter()
+        .any(|start| text(&tool["type"]).starts_with(start))
+}
+
 #[derive(Default)]
 struct ToolChoice {
     is_forced: bool,
@@ -96,15 +116,25 @@ pub(crate) fn choose(request: &mut Request, can_require: bool, why_not: &'static
     let choice = ToolChoice::read(&given);
     let mut tools: Vec<Value> = request.fields.get("tools").unwrap_or_default();
     let count = tools.len();
-    tools.retain(|tool| tool["function"].is_object());
-    if tools.len() < count {
+    // The model is free not to call a tool that is only offered, so it does not have to know of one that is hosted.
+    let has_hosted = tools.iter().any(is_hosted);
+    if tools
+        .iter()
+        .any(|tool| !tool["function"].is_object() && !is_hosted(tool))
+    {
         request.refuse_part_of("tools", "only functions can be tools");
     }
+    tools.retain(|tool| tool["function"].is_object());
     if let Some(names) = &choice.names {
         tools.retain(|tool| names.contains(&tool["function"]["name"]));
     }
     if tools.is_empty() {
-        if choice.is_forced {
+        if choice.is_forced && has_hosted {
+            request.refuse(
+                "tool_choice",
+                "a hosted tool, such as `web_search`, cannot be forced, since nothing here runs it",
+            );
+        } else if choice.is_forced {
             request.refuse("tool_choice", "it names none of the request's `tools`");
         }
         return remove_all(request);

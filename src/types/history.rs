@@ -44,6 +44,19 @@ impl History {
         }
     }
 
+    /// Adds to a series of rates an amount that accrued evenly over its last `seconds`.
+    pub(crate) fn spread(&mut self, name: &str, amount: u64, seconds: u64) {
+        let (Some(series), Some(&now)) = (self.series.get_mut(name), self.times.last()) else {
+            return;
+        };
+        let first = self
+            .times
+            .partition_point(|at| now.abs_diff(*at) >= seconds);
+        for rate in series.iter_mut().skip(first).flatten() {
+            *rate += amount as f32 / seconds as f32;
+        }
+    }
+
     /// Merges the lightest neighbours among the older points.
     fn thin(&mut self) {
         while self.times.len() > FINE + COARSE {

@@ -158,6 +158,7 @@ pub(crate) struct ReplicaSpec {
     pub context: Option<u32>,
     pub parallel: Option<u32>,
     pub advised_context: Option<u32>,
+    pub preferred_context: Option<u32>,
     /// What a model that joined a running group starts with.
     pub planned_context: Option<u32>,
     pub planned_parallel: Option<u32>,

@@ -94,6 +94,9 @@ pub(crate) struct Abilities {
     /// Whether its own route for responses would give the model another prompt than a chat does.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub misprompts_responses: bool,
+    /// Whether its template refuses a system message after the first, or does not leave it in its place.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub misplaces_late_system: bool,
     /// The model's own settings, with any that the user's arguments give the engine.
     pub sampling: Sampling,
 }
@@ -112,6 +115,7 @@ impl Default for Abilities {
             has_penalties: true,
             keeps_responses: true,
             misprompts_responses: false,
+            misplaces_late_system: false,
             sampling: Sampling::default(),
         }
     }

@@ -148,6 +148,9 @@ pub struct Status {
     pub charge: Option<f64>,
     /// What its owner may want to act on.
     pub warnings: Vec<String>,
+    /// All its traffic, with that of models which have been removed, and requests that named no model of its.
+    #[serde(skip_serializing_if = "Counts::is_empty")]
+    pub counts: Counts,
     /// What it serves.
     pub models: Vec<ModelStatus>,
     /// Who has used it how much: its owner, and then each person who has a key or had one.
@@ -167,6 +170,43 @@ impl Status {
     /// Whether it serves, or would on demand, and every change has taken effect.
     pub fn is_ready(&self) -> bool {
         matches!(self.state, State::Ready | State::Idle) && !self.changing
+    }
+
+    /// The traffic of all its keys. That of its models, where it was saved without keys.
+    pub(crate) fn totals(&self) -> Counts {
+        let mut all: Vec<_> = self.keys.iter().map(|key| &key.counts).collect();
+        if all.is_empty() {
+            all.extend(self.models.iter().map(|model| &model.counts));
+        }
+        Counts {
+            requests: all.iter().map(|counts| counts.requests).sum(),
+            errors: all.iter().map(|counts| counts.errors).sum(),
+            recoveries: all.iter().map(|counts| counts.recoveries).sum(),
+            tokens_in: all.iter().map(|counts| counts.tokens_in).sum(),
+            tokens_out: all.iter().map(|counts| counts.tokens_out).sum(),
+            queued: all.iter().map(|counts| counts.queued).sum(),
+            in_flight: all.iter().map(|counts| counts.in_flight).sum(),
+            first_token_seconds: None,
+        }
+    }
+
+    /// The model that is meant by this name, or else the first that may chat.
+    pub(crate) fn chat_model(&self, name: Option<&str>) -> Result<&ModelStatus, Error> {
+        let chats = |model: &&ModelStatus| model.task.is_none_or(|task| task == Task::Chat);
+        let Some(name) = name else {
+            let error = Error::new(format!("{} has no model that chats", self.name));
+            let found = self.models.iter().find(chats);
+            return found
+                .ok_or(error.with_hint("serve a chat model, or add one with `llmjob set --add`"));
+        };
+        let found = self.models.iter().find(|model| model.answers_to(name));
+        found.ok_or_else(|| {
+            super::unknown(
+                "model",
+                name,
+                self.models.iter().flat_map(ModelStatus::names),
+            )
+        })
     }
 
     /// When the endpoint was started, which tells it from others of its name.
@@ -218,6 +258,9 @@ pub struct ModelStatus {
     pub adapter_stamps: BTreeMap<String, String>,
     /// Tokens for each request.
     pub context: Option<u32>,
+    /// Whether it can choose among tools.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub takes_tools: Option<bool>,
     /// Requests that each replica serves at once.
     pub parallel: Option<u32>,
     /// Replicas that serve now.
@@ -282,7 +325,7 @@ pub struct Counts {
     pub requests: u64,
     /// Those that ended in an error.
     pub errors: u64,
-    /// Broken streams that were resumed.
+    /// Breaks in streams that were resumed, and did not fail later.
     pub recoveries: u64,
     /// Prompt tokens, as the engines report them.
     pub tokens_in: u64,
@@ -294,6 +337,12 @@ pub struct Counts {
     pub in_flight: usize,
     /// The mean delay from a request's arrival to its stream's first event.
     pub first_token_seconds: Option<f64>,
+}
+
+impl Counts {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// One job.

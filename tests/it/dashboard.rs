@@ -122,6 +122,89 @@ fn python_with_chromium_as_another_unix_user_sees_nothing_without_a_key_and_chat
 }
 
 #[test]
+fn python_with_chromium_follows_an_endpoint_through_changes_and_reports_a_failure() {
+    let world = World::local();
+    let _turn = engine_turn();
+    let url = world.serve("gone --name m --time 1h");
+    let key = world.llmjob("keys add bob").ok();
+    for (model, expected) in [("gone", 200), ("gone", 200), ("gone", 200), ("gpt-4o", 404)] {
+        assert_eq!(http::chat(&url, json!({ "model": model })).0, expected);
+    }
+    world.llmjob("set --remove gone").ok();
+    let totals = "4 requests, 1 error, 30 tokens in and 9 out";
+    wait_until("the totals", || {
+        world.llmjob("status").ok().contains(totals)
+    });
+    browse(&world, "changes", url.trim_end_matches("v1"))
+        .env("KEY", key)
+        .ok();
+
+    world.llmjob("stop").ok();
+    world
+        .llmjob(&format!("serve {}", world.stand_in("--env CRASH=1")))
+        .fails(1, &[]);
+    browse_report(&world, "failure");
+}
+
+#[test]
+fn an_embedding_model_is_known_for_one_before_it_has_loaded() {
+    let world = World::local();
+    world.install(&example("stand-in"), "llama-server");
+    world.write(
+        "home/e.gguf",
+        weights::Gguf::base("bert")
+            .number("bert.pooling_type", 1)
+            .sized(4096),
+    );
+    let url = world.serve_models("e.gguf --no-wait --env LOAD_MS=600000");
+    wait_until("its task", || {
+        http::get(&url, "/dashboard.json").1["status"]["models"][0]["task"] == "embedding"
+    });
+}
+
+#[test]
+fn a_whole_answers_tokens_are_charted_over_the_time_that_they_took() {
+    let world = World::local();
+    let url = world.serve("");
+    let rates = || {
+        let series = &http::get(&url, "/dashboard.json").1["history"]["series"]["tokens_out/m"];
+        Vec::from_iter(
+            series
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(Value::as_f64),
+        )
+    };
+    wait_until("a first sample", || !rates().is_empty());
+    http::content(&url, json!({ "max_tokens": 50, "pace_ms": 100 }));
+    wait_until("its tokens", || rates().iter().any(|rate| *rate > 0.0));
+    let rates = rates();
+    assert!(rates.iter().all(|rate| *rate <= 10.0), "{rates:?}");
+    assert!(
+        rates.iter().filter(|rate| **rate > 0.0).count() >= 2,
+        "{rates:?}"
+    );
+}
+
+#[test]
+fn a_stream_that_fails_for_good_is_not_recovered_and_a_label_is_escaped_once() {
+    let world = World::local();
+    let url = world
+        .llmjob("serve --detach --name m --port auto --command 'stand-in --port {port}'")
+        .arg("a\"b")
+        .ok();
+    let events = Vec::from_iter(http::stream(&url, json!({ "quiet_after": 1 })));
+    assert!(events.last().unwrap()["error"].is_object(), "{events:?}");
+    let metrics = http::get(&url, "/metrics").1;
+    let expected = [
+        r#"llmjob_recoveries_total{model="a\"b"} 0"#,
+        r#"llmjob_errors_total{model="a\"b"} 1"#,
+    ];
+    assert_has(metrics.as_str().unwrap(), &expected);
+}
+
+#[test]
 fn python_with_chromium_shows_three_days_of_history() {
     let mut world = World::local();
     world.set("TZ", "UTC");

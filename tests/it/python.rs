@@ -335,3 +335,57 @@ fn real_llamacpp_serves_the_example_notebook_in_python_on_slurm_after_a_second_f
     assert_eq!(shown.matches("asked:").count(), 1);
     world.assert_ended("stopped");
 }
+
+#[test]
+fn python_shares_an_endpoint_between_threads_and_tasks_until_the_last_leaves() {
+    let world = World::local();
+    let script = "
+import asyncio, pandas, threading
+from concurrent.futures import ThreadPoolExecutor
+ask = dict(model='m', messages=[{'role': 'user', 'content': 'Hi'}], max_tokens=1, temperature=0)
+all_in, turns = threading.Barrier(3), [threading.Event() for _ in range(4)]
+def work(number):
+    with llmjob.serve('m', **OPTIONS) as endpoint:
+        all_in.wait(100)
+        assert turns[number].wait(100)
+        assert endpoint.client(max_retries=0).chat.completions.create(**ask).choices[0].message.content == ' 0'
+    turns[number + 1].set()
+turns[0].set()
+list(ThreadPoolExecutor(3).map(work, range(3)))
+assert llmjob.ls() == [] and len(llmjob.ls(all=True)) == 1
+
+llmjob.serve('m', **OPTIONS)
+llmjob.serve('m', **OPTIONS).stop()
+assert llmjob.ls() == []
+
+async def main():
+    async with llmjob.aserve('m', **OPTIONS) as endpoint:
+        async with llmjob.serve('m', **OPTIONS) as same:
+            assert llmjob.connect(same).url == endpoint.url
+        frame = pandas.DataFrame({'text': ['a']})
+        assert list(endpoint.batch(frame, prompt='say {text}').answer) == ['a']
+        assert list(llmjob.batch(frame, endpoint=endpoint, prompt='say b{text}').answer) == ['ba']
+    assert llmjob.ls() == []
+
+    async def slow():
+        async with llmjob.aserve('m', env={'LOAD_MS': 600_000}, **OPTIONS):
+            raise AssertionError
+    task = asyncio.create_task(slow())
+    while [one['state'] for one in llmjob.ls()] != ['loading']:
+        await asyncio.sleep(0.1)
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled() and llmjob.ls() == []
+asyncio.run(main())
+
+for call, hint in [(lambda: llmjob.serve('m', replicsa=2), 'replicas'), (lambda: llmjob.batch('a', 'b', max_token=1), 'max_tokens')]:
+    try:
+        call()
+    except TypeError as error:
+        assert f'did you mean {hint!r}?' in str(error), error
+    else:
+        raise AssertionError(hint)
+";
+    python(&world, script).ok();
+    world.assert_released();
+}

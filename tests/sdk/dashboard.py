@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from datetime import datetime
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -87,6 +88,7 @@ def assert_chats(page):
 
 
 def assert_outage_passes(page):
+    page.locator("#prompt").focus()
     page.route("**/dashboard.json", lambda route: route.abort())
     expect(page.locator("#offline")).to_contain_text(re.compile(r"does not answer.* since \d\d:\d\d:\d\d"))
     expect(page.locator("#state")).to_have_text("unreachable")
@@ -96,6 +98,7 @@ def assert_outage_passes(page):
     expect(page.locator("#offline")).to_be_hidden()
     expect(page.locator("#state")).to_have_text("ready")
     expect(page.locator("#send")).to_be_enabled()
+    expect(page.locator("#prompt")).to_be_focused()
 
 
 def check_live(page):
@@ -117,9 +120,9 @@ def check_report(page):
 
 
 def assert_double_click_sends_once(page):
-    page.locator("#prompt").fill(json.dumps({"pace_ms": 100, "max_tokens": 10}))
+    page.locator("#prompt").fill(json.dumps({"pace_ms": 100}))
     page.locator("#send").dblclick(delay=60)
-    expect(page.locator("#messages .assistant")).to_have_text(" 0 1 2 3 4 5 6 7 8 9")
+    expect(page.locator("#messages .assistant")).to_have_text(" 0 1 2 3 4 5 6 7")
     expect(page.locator("#messages .user")).to_have_count(1)
     page.locator("#clear").click()
 
@@ -189,11 +192,71 @@ def check_truth(page):
     assert_fits_a_phone(page, "live")
 
     llmjob("stop")
-    expect(page.locator("#state")).to_have_text(re.compile("ended|unreachable"))
+    expect(page.locator("#state")).to_have_text("ended: stopped")
+    expect(page.locator("#jobs")).not_to_contain_text("running")
     expect(page.locator("#offline")).to_contain_text(re.compile(r"\d\d:\d\d:\d\d"))
     expect(page.locator("#prompt")).to_be_disabled()
     expect(page.locator("#facts")).not_to_contain_text("Time left")
     screenshot(page, "stopped")
+
+
+def assert_full_context_offers_a_new_chat(page):
+    messages = page.locator("#messages")
+    ask(page, json.dumps({"max_tokens": 2}))
+    expect(messages).to_contain_text("This answer was cut short")
+    refusal = {"error": {"code": "context_length_exceeded", "message": "prompt is too long"}}
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(status=400, json=refusal))
+    ask(page, "And then?")
+    expect(messages).to_contain_text("This message does not fit")
+    expect(page.locator("#prompt")).to_have_value("And then?")
+    page.unroute("**/v1/chat/completions")
+    messages.get_by_role("button", name="Start a new chat").last.click()
+    expect(messages).to_be_empty()
+
+
+def assert_works_by_touch_with_a_fast_clock(page):
+    phone = page.context.browser.new_page(viewport={"width": 320, "height": 600}, has_touch=True, is_mobile=True)
+    phone.clock.set_system_time(time.time() + 600)
+    phone.goto(page.url)
+    expect(fact(phone, "Time left")).to_have_text(re.compile(r"^(5[5-9]|1 ?h)"))
+    assert phone.locator("#prompt").bounding_box()["width"] >= 200
+    plot = chart(phone, "Output tokens").locator("svg")
+    plot.tap(position={"x": 120, "y": 20})
+    cursor = plot.locator("line.cursor")
+    expect(cursor).not_to_have_css("display", "none")
+    phone.locator("h1").tap()
+    expect(cursor).to_have_css("display", "none")
+    phone.close()
+
+
+def check_changes(page):
+    """An endpoint of one hour with the key of bob, whose model `gone` was removed after 3 of its 4 requests."""
+    requests = page.locator("#figures .card", has_text="Requests")
+    expect(requests).to_contain_text(re.compile(r"Requests4\s*1 failed"))
+    assert_full_context_offers_a_new_chat(page)
+    assert_works_by_touch_with_a_fast_clock(page)
+
+    ask(page, "Count.")
+    expect(page.locator("#messages .assistant")).to_contain_text("0 1 2")
+    llmjob("stop")
+    expect(page.locator("#state")).to_have_text("ended: stopped")
+    llmjob("restart", "--detach")
+    expect(page.locator("#state")).to_have_text("ready")
+    expect(page.locator("#messages")).to_be_empty()
+
+    ask(page, "Count.")
+    expect(page.locator("#messages .assistant")).to_contain_text("0 1 2")
+    page.evaluate("key => { location.hash = `key=${key}` }", os.environ["KEY"])
+    expect(page.locator("#detail")).to_contain_text("bob")
+    expect(page.locator("#messages")).to_be_empty()
+    expect(page.locator("#log")).to_be_empty()
+    llmjob("keys", "rm", "bob")
+    expect(page.locator("#offline")).to_contain_text("this key has been removed")
+
+
+def check_failure(page):
+    """The report of an engine that crashed as it started."""
+    expect(page.locator("#failure")).to_contain_text(re.compile("told to crash.*Hint: ", re.DOTALL))
 
 
 def check_embedder(page):

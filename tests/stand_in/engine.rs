@@ -6,7 +6,8 @@
 //! Variables: `PLACEMENT` (full, partial, none), `CONTINUES=0`, `SLOTS`, `LOAD_MS`, `ORPHAN=1` (start a child that
 //! ignores TERM), `CRASH=1` (exit at once), `FLOOD=1` (print 10 MB at once), `MOST_TOKENS` (run out of memory with a
 //! larger cache), `COMPILES=1` (write a kernel into vLLM's cache, unless it is there), `PRINT` (lines to print as it
-//! starts), `ONLY` (the one route that it serves), `VERSION`, and `NOTES` (a folder for what a test wants to know).
+//! starts), `ONLY` (the one route that it serves), `CODER` (see [`coder`]),
+//! `VERSION`, and `NOTES` (a folder for what a test wants to know).
 //!
 //! Request fields: `pace_ms`, `busy` (spin while pacing), `die_after` (exit after that many tokens, once for each
 //! `user`), `crash` (exit, every time), `quiet_after` (end the stream there as if all were well), `unframed` (end the
@@ -18,6 +19,7 @@
 //! One that starts with `say ` is answered with the rest. A message or a text to embed that starts with `reply ` gets
 //! the rest as its whole body.
 
+mod coder;
 mod ranks;
 
 use std::convert::Infallible;
@@ -138,7 +140,12 @@ async fn main() {
         .route("/tokenize", post(echo))
         .route(
             "/props",
-            get(async move || Json(json!({ "modalities": { "vision": has_projector } }))),
+            get(async move || {
+                let template = (!var("CODER").is_empty()).then_some(coder::TEMPLATE);
+                Json(
+                    json!({ "modalities": { "vision": has_projector }, "chat_template": template }),
+                )
+            }),
         )
         .route("/api/chat", post(native_chat))
         .route(
@@ -304,6 +311,9 @@ impl Drop for Answer {
 }
 
 async fn chat(Json(request): Json<Value>) -> Response {
+    if let Some(response) = coder::answer(&request).await {
+        return response;
+    }
     let is_unframed = request["unframed"] == true;
     let mut response = answer(request).await;
     if is_unframed {

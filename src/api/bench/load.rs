@@ -2,11 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use futures_util::TryStreamExt;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
-use tokio::io::AsyncBufReadExt;
 
+use crate::api::events;
 use crate::control::Credentials;
 use crate::error::{Context, Error, Result};
 use crate::types::status::Status;
@@ -186,25 +185,19 @@ impl BenchTarget {
 }
 
 async fn read_stream(response: reqwest::Response, asked_at: Instant) -> Result<TimedAnswer> {
-    let mut lines =
-        tokio_util::io::StreamReader::new(response.bytes_stream().map_err(std::io::Error::other))
-            .lines();
+    let mut lines = events::lines_of(response);
     let mut answer = TimedAnswer::default();
     while let Some(line) = lines.next_line().await.context("the answer broke off")? {
         // With many clients, parsing every event would make this process the limit.
         let may_matter = answer.first_token.is_none()
             || line.contains("\"completion_tokens\"")
             || line.contains("\"error\"");
-        let Some(Ok(event)) = line
-            .strip_prefix("data:")
-            .filter(|_| may_matter)
-            .map(serde_json::from_str::<Value>)
-        else {
+        if !may_matter {
+            continue;
+        }
+        let Some(event) = events::event_in(&line)? else {
             continue;
         };
-        if event["error"].is_object() {
-            return Err(Error::new("the answer broke off").because(&event["error"]["message"]));
-        }
         let choice = &event["choices"][0];
         let texts = [
             &choice["text"],

@@ -45,6 +45,7 @@ pub struct Forward {
     pointer: Option<Pointer>,
     status: Status,
     is_its_start: bool,
+    on_ready: Option<String>,
 }
 
 enum Opened {
@@ -127,6 +128,7 @@ impl Forward {
             }
             let listener = listen(&machines.here.home, Some(&pointer), order.port)?;
             pointer.port = Some(listener.address.port());
+            pointer.on_ready.clone_from(&order.on_ready);
             prepared = Some((listener, pointer));
         }
         let host = Arc::new(log_in(&order.pool, machines.here.prompter.clone()).await?);
@@ -148,6 +150,7 @@ impl Forward {
             name,
             port,
             start,
+            on_ready,
         } = order;
         let is_its_start = start.is_some();
         let client = connect_to(&host).await?;
@@ -206,6 +209,7 @@ impl Forward {
             latest,
             pointer,
             is_its_start,
+            on_ready,
         })))
     }
 
@@ -255,6 +259,7 @@ impl Forward {
             latest,
             pointer,
             is_its_start,
+            on_ready,
             ..
         } = self;
         let route = watch::Sender::new(latest.route.clone());
@@ -279,6 +284,7 @@ impl Forward {
             host: &host,
             url: &url,
             route: &route,
+            on_ready,
             pointer,
             latest,
         };

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use crate::control::calls::{EndpointUpdate, PortRoute, WatchEndpoint};
 use crate::control::{PendingCall, ThisMachine, connect_to, with_url};
 use crate::error::{Error, Kind, Result};
-use crate::registry::Pointer;
+use crate::registry::{Pointer, on_ready, variables};
 use crate::transport::Host;
 use crate::types::status::{Change, Event, State, Status};
 
@@ -20,6 +20,8 @@ pub(super) struct Watcher<'a> {
     pub url: &'a str,
     pub route: &'a watch::Sender<Result<PortRoute>>,
     pub pointer: Option<Pointer>,
+    /// The shell line of `--on-ready`, until it has been run.
+    pub on_ready: Option<String>,
     pub latest: EndpointUpdate,
 }
 
@@ -31,6 +33,7 @@ impl Watcher<'_> {
         mut see: impl FnMut(&Status),
     ) -> Result<()> {
         loop {
+            self.run_if_ready();
             see(&self.latest.snapshot.status);
             let remote_url = &self.latest.snapshot.status.url;
             match watching
@@ -42,6 +45,25 @@ impl Watcher<'_> {
                 Err(error) if watching.is_broken() => watching = self.reconnect(error).await?,
                 Err(error) => return Err(error),
             }
+        }
+    }
+
+    fn run_if_ready(&mut self) {
+        let snapshot = &self.latest.snapshot;
+        if let Some(line) = self
+            .on_ready
+            .take_if(|_| snapshot.status.state == State::Ready)
+        {
+            let status = Status {
+                url: self.url.into(),
+                ..snapshot.status.clone()
+            };
+            let here = self.here.clone();
+            on_ready::start(
+                &line,
+                variables::for_endpoint(&status, &snapshot.api_key, None),
+                move |event| here.emit(event),
+            );
         }
     }
 

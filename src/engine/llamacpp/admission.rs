@@ -91,7 +91,10 @@ impl Admission {
 
         let counted = count_prompt(path, request.body(), &fields, client).await?;
         if counted >= Some(self.context) {
-            return Ok(Verdict::Refused(ApiError::too_long(self.context)));
+            return Ok(Verdict::Refused(ApiError::too_long(
+                counted.map(u64::from),
+                self.context,
+            )));
         }
         // One that cannot be counted is malformed, and will be refused, or has an unusual form.
         let limit = self.answer_limit(counted.unwrap_or(0), asked);

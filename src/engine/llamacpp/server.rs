@@ -8,7 +8,7 @@ use axum::body::Body;
 use axum::response::IntoResponse;
 use bytes::Bytes;
 use futures_util::future::join_all;
-use http::{Request, Response, StatusCode};
+use http::{Request, Response};
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
 
@@ -21,6 +21,7 @@ use crate::engine::client::EngineReply;
 use crate::engine::fit::Fit;
 use crate::engine::proof::{self, Prober, Proof};
 use crate::engine::text::check::{self, Evidence};
+use crate::engine::text::template::keeps_late_system;
 use crate::engine::{
     CacheOwner, DevicePlacement, EngineClient, EngineOptions, EngineServer, Invocation, Launch,
     ListensOn, Load,
@@ -514,6 +515,7 @@ impl EngineServer for LlamaServer {
             has_penalties: true,
             keeps_responses: false,
             misprompts_responses: false,
+            misplaces_late_system: !template.is_some_and(keeps_late_system),
             sampling: self.sampling(&told["default_generation_settings"]["params"]),
         })
     }
@@ -577,13 +579,15 @@ impl EngineServer for LlamaServer {
             };
             return Ok(response.map(|body| Body::new(body.map_frame(watch))));
         }
-        if response.status() != StatusCode::INTERNAL_SERVER_ERROR {
-            return Ok(response.map(Body::new));
-        }
+
         let headers = response.headers().clone();
         let reply = EngineReply::of(response).await?;
-        if reply.text().contains("too large to process") {
-            return Ok(ApiError::too_long(self.load.fit.context).into_response());
+        let error = &reply.json()["error"];
+        if error["type"] == "exceed_context_size_error"
+            || reply.text().contains("too large to process")
+        {
+            let tokens = error["n_prompt_tokens"].as_u64();
+            return Ok(ApiError::too_long(tokens, self.load.fit.context).into_response());
         }
         Ok((reply.status, headers, reply.body).into_response())
     }

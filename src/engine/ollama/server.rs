@@ -24,6 +24,7 @@ use crate::engine::client::EngineReply;
 use crate::engine::llamacpp::host_memory;
 use crate::engine::proof::{self, Prober, Proof};
 use crate::engine::text::check::{self, Evidence};
+use crate::engine::text::template::keeps_late_system;
 use crate::engine::{
     CacheOwner, DevicePlacement, EngineClient, EngineServer, Invocation, Launch, Load,
 };
@@ -218,7 +219,7 @@ impl OllamaServer {
         let error = ApiError::of_engine(failure.status, &failure.body);
         let says = |words| error.message().contains(words);
         if says("context length") || says("context size") {
-            ApiError::too_long(self.load.fit.context)
+            ApiError::too_long(None, self.load.fit.context)
         } else if says("must be of type") || says("invalid JSON schema") {
             ApiError::invalid(error.message())
         } else {
@@ -367,6 +368,8 @@ impl EngineServer for OllamaServer {
             has_penalties: !self.has_own_runner.load(Relaxed),
             keeps_responses: false,
             misprompts_responses: false,
+            // For its own templates, it gathers every system message at the start.
+            misplaces_late_system: self.renderer.get().is_none() || !keeps_late_system(template),
             sampling: self.load.sampling,
         })
     }

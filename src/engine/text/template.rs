@@ -7,6 +7,7 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Value, json};
 
+use super::tokenizer::SPECIAL_ROLES;
 use crate::translate::text;
 
 const NAME: &str = "chat template";
@@ -30,6 +31,22 @@ fn without_generation_marks(source: &str) -> String {
         source = source.replace(&format!(" generation {end}"), &format!(" if true {end}"));
     }
     source
+}
+
+/// Whether a template prints a system message that follows other messages, and prints it after them.
+pub(in crate::engine) fn keeps_late_system(source: &str) -> bool {
+    let messages = [
+        ("system", "[one]"),
+        ("user", "[two]"),
+        ("assistant", "[three]"),
+        ("user", "[four]"),
+        ("system", "[five]"),
+    ]
+    .map(|(role, content)| json!({ "role": role, "content": content }));
+    let special_tokens = SPECIAL_ROLES.into_iter().map(|role| (role, String::new()));
+    let prompt = ChatTemplate::new(source, special_tokens.collect())
+        .and_then(|template| template.render(&messages, ChatEnd::NewTurn));
+    prompt.is_ok_and(|prompt| prompt.find("[five]") > prompt.find("[four]"))
 }
 
 impl ChatTemplate {
@@ -83,5 +100,32 @@ impl ChatTemplate {
             );
         }
         Ok(prompt)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_late_system_message_is_kept_only_if_it_is_printed_in_its_place() {
+        let each = |body: &str| format!("{{% for m in messages %}}{body}{{% endfor %}}");
+        let of_role = |test: &str| {
+            each(&format!(
+                "{{% if m.role {test} 'system' %}}{{{{ m.content }}}}{{% endif %}}"
+            ))
+        };
+        assert!(keeps_late_system(&each("{{ bos_token + m.content }}")));
+        let refusing = each(
+            "{% if m.role == 'system' and not loop.first %}{{ raise_exception('no') }}{% endif %}{{ m.content }}",
+        );
+        for template in [
+            refusing,
+            of_role("!="),
+            of_role("==") + &of_role("!="),
+            "{{ .Prompt }}".into(),
+        ] {
+            assert!(!keeps_late_system(&template), "{template}");
+        }
     }
 }

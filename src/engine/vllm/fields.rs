@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::translate::formats::{self, Grammar};
-use crate::translate::{Request, Rule, RuleTable, extensions, items, shared, tools};
+use crate::translate::{Request, Rule, RuleTable, extensions, items, shared, text, tools};
 
 const NO_PARSER: &str = "llmjob knows no parser for this model's tool calls: serve it with \
     --engine-arg=--tool-call-parser=NAME, where NAME is one of vLLM's, such as hermes";
@@ -76,7 +76,7 @@ const AS_IN_A_CHAT: Rule = Rule::translate(
         "parallel_tool_calls",
         "text",
     ],
-    "A request with functions or a schema is translated to a chat. So is any for a model that would get another prompt here, such as Llama 3",
+    "A request with tools, system messages or a schema is translated to a chat. So is any for a model that would get another prompt here, such as Llama 3",
     translate_unless_plain,
 );
 
@@ -189,18 +189,20 @@ fn structured_outputs(request: &mut Request) {
     }
 }
 
-/// Only in a chat are calls forced and a schema's descriptions shown. But a chat can have no other kind of tool, and is
-/// not kept.
+/// Only in a chat are calls forced, all kinds of tool served and a schema's descriptions shown. But a chat is not kept.
 fn translate_unless_plain(request: &mut Request) {
-    let tools = request.fields.value("tools");
-    let are_functions = items(&tools).iter().all(|tool| tool["type"] == "function");
-    let needs_own_route = request.abilities.keeps_responses || !are_functions;
+    let abilities = request.abilities;
     let has_schema = request.fields.value("text")["format"]["type"] == "json_schema";
-    request.must_change_api = if request.abilities.misprompts_responses {
+    let input = request.fields.value("input");
+    let is_for_chat = |item: &Value| match text(&item["type"]) {
+        "" | "message" => item["role"] == "system" || item["role"] == "developer",
+        kind => kind.starts_with("custom_tool_call") || item["namespace"].is_string(),
+    };
+    request.must_change_api = if abilities.misprompts_responses {
         true
     } else if request.asks_for("tools") {
-        !(needs_own_route && request.abilities.takes_tools)
+        !(abilities.keeps_responses && abilities.takes_tools)
     } else {
-        has_schema && !needs_own_route
+        (has_schema || items(&input).iter().any(is_for_chat)) && !abilities.keeps_responses
     };
 }

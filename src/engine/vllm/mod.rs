@@ -1,6 +1,7 @@
 //! vLLM: safetensors from the store, offline, split over the replica's GPUs.
 
 mod fields;
+mod limits;
 mod parsers;
 mod ranks;
 mod server;
@@ -106,6 +107,15 @@ impl EngineDefinition for Vllm {
             .find(|(start, _)| architecture.starts_with(start))?;
         (version? < first)
             .then(|| format!("its architecture, {architecture}, is unknown before {first}"))
+    }
+
+    fn takes_tools(&self, model: &Outline, options: &EngineOptions) -> bool {
+        let template = model.chat_template.as_deref().unwrap_or_default();
+        let is_given = |flag: &&str| EngineOptions::value_of(flag, &options.engine_arg).is_some();
+        ["--tool-call-parser", "--config"].iter().any(is_given)
+            || parsers::Parsers::of(&model.shape.architecture, template, None)
+                .tools
+                .is_some()
     }
 
     /// Asking the program takes many seconds, and fails where there is no GPU.

@@ -7,12 +7,15 @@ use async_trait::async_trait;
 use axum::body::Body;
 use axum::response::IntoResponse;
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 
 use super::parsers::Parsers;
-use super::{FIRST_WITH_AUTO_CONTEXT, has_format_for, ranks, site_packages, staging, templates};
+use super::{
+    FIRST_WITH_AUTO_CONTEXT, has_format_for, limits, ranks, site_packages, staging, templates,
+};
+use crate::engine::client::EngineReply;
 use crate::engine::proof::{self, Prober, Proof};
-use crate::engine::text::tokenizer;
+use crate::engine::text::{template, tokenizer};
 use crate::engine::{
     CacheOwner, DevicePlacement, EngineClient, EngineOptions, EngineServer, Invocation, Launch,
     ListensOn, Load, Rank,
@@ -68,6 +71,15 @@ impl VllmServer {
 
     fn users(&self, flag: &str) -> Option<&str> {
         EngineOptions::value_of(flag, &self.launch.arguments)
+    }
+
+    /// The user's own template is a file, or else the argument itself.
+    fn keeps_late_system(&self) -> bool {
+        let source = match self.users("--chat-template") {
+            Some(given) => Some(std::fs::read_to_string(given).unwrap_or(given.into())),
+            None => self.load.model.outline.chat_template.clone(),
+        };
+        source.is_some_and(|source| template::keeps_late_system(&source))
     }
 
     /// All that does not depend on where it listens.
@@ -445,6 +457,7 @@ impl EngineServer for VllmServer {
             // There it adds the tokenizer's special tokens to the template's, and takes no adapter's template.
             misprompts_responses: tokenizer::frames_texts(&self.load.model.outline.configs)
                 || templates::are_needed(&self.load),
+            misplaces_late_system: !self.keeps_late_system(),
             sampling: self.sampling(),
         })
     }
@@ -459,6 +472,20 @@ impl EngineServer for VllmServer {
             return Ok(refusal.into_response());
         }
         owner.salt(&mut request, |_| {});
-        Ok(client.send(request).await?.map(Body::new))
+        loop {
+            let response = client.send(request.clone()).await?;
+            if response.status() != StatusCode::BAD_REQUEST {
+                return Ok(response.map(Body::new));
+            }
+            let headers = response.headers().clone();
+            let reply = EngineReply::of(response).await?;
+            if !limits::is_about_length(&reply.text()) {
+                return Ok((reply.status, headers, reply.body).into_response());
+            }
+            let context = self.context(client).await.unwrap_or(self.load.fit.context);
+            if !limits::lower_limit(&mut request, context) {
+                return Ok(ApiError::too_long(None, context).into_response());
+            }
+        }
     }
 }

@@ -1,5 +1,5 @@
-const POLL_MS = 2000;
-const TIMEOUT_MS = 8000;
+const RETRY_MS = 2000;
+const TIMEOUT_MS = 10000;
 const LOG_LINES_KEPT = 2000;
 const RANGES = { "5 min": 300, "1 h": 3600, All: Infinity };
 
@@ -8,10 +8,15 @@ const saved = JSON.parse($("saved").textContent);
 const charts = CHARTS.map((spec) => new Chart(spec, $("charts")));
 const view = {
   data: null,
+  /** By the endpoint's clock, in seconds. */
   at: null,
+  /** By the browser's, in milliseconds. */
+  heardAt: null,
   range: saved ? "All" : "5 min",
   language: "Python",
   isReachable: false,
+  /** Whether the endpoint has said that it has ended. */
+  hasEnded: false,
   lastLogOffset: -1,
 };
 
@@ -67,8 +72,9 @@ function showState(name, state, text = state) {
   $("state").dataset.state = state;
 }
 
-function showHeader({ status, person }) {
+function showHeader({ status, person, error }) {
   const ended = status.state === "ended";
+  notice("failure", error ? [error.text, error.hint && `Hint: ${error.hint}`].filter(Boolean).join("\n") : "");
   setText($("name"), status.name);
   setText($("detail"), person ? `You see what the key of ${person} has used.` : status.detail);
   const state = status.end_reason === "failed" ? "failed" : status.state;
@@ -111,8 +117,8 @@ function tokenRate(history, from) {
   return covered ? tokens / covered : null;
 }
 
-function showFigures({ status, history, person }) {
-  const total = (name) => sum((person ? status.keys : status.models).map(({ counts }) => counts?.[name]));
+function showFigures({ status, history, person, totals }) {
+  const total = (name) => totals[name];
   const timed = status.models.map((model) => model.counts).filter((counts) => known(counts?.first_token_seconds));
   const weight = (counts) => counts.requests || 1;
   const firstToken = timed.length ? sum(timed.map((c) => c.first_token_seconds * weight(c))) / sum(timed.map(weight))
@@ -269,12 +275,24 @@ const EXAMPLES = {
     fields: { query: "A fruit", documents: ["Apple", "Chair"] },
     reply: 'reply["results"]',
   },
+  transcription: {
+    route: "audio/transcriptions",
+    fields: {},
+    upload: "speech.wav",
+    call: "audio.transcriptions.create",
+    reply: "reply.text",
+  },
 };
 
-function pythonCall({ route, call }, body) {
+function pythonCall({ route, call, upload }, body) {
   if (!call) return [`reply = client.post("/${route}", cast_to=object, body=${JSON.stringify(body)})`];
   const fields = Object.entries(body).map(([name, value]) => `    ${name}=${JSON.stringify(value)},`);
-  return [`reply = client.${call}(`, ...fields, ")"];
+  return [`reply = client.${call}(`, ...fields, ...(upload ? [`    file=open("${upload}", "rb"),`] : []), ")"];
+}
+
+function curlBody({ upload }, body) {
+  if (upload) return [`  --form-string ${quoted(`model=${body.model}`)} -F file=@${upload}`];
+  return ["  -H 'Content-Type: application/json' \\", `  -d ${quoted(JSON.stringify(body))}`];
 }
 
 // The key is never written out, as this page gets shown on shared screens.
@@ -290,8 +308,7 @@ const SNIPPETS = {
   curl: (url, example, body, keyed) => [
     `curl ${quoted(`${url}/${example.route}`)} \\`,
     ...(keyed ? ['  -H "Authorization: Bearer $OPENAI_API_KEY" \\'] : []),
-    "  -H 'Content-Type: application/json' \\",
-    `  -d ${quoted(JSON.stringify(body))}`,
+    ...curlBody(example, body),
   ],
   Shell: (url, _example, _body, keyed) => [
     `export OPENAI_BASE_URL=${quoted(url)}`,
@@ -335,41 +352,50 @@ function show(data, at) {
   showSnippet();
 }
 
-/** One that was ending when it was last heard from has ended. Of any other, nothing is known. */
-function showSilence(wantsKey) {
+/** For an endpoint that has not said that it has ended. `refusal` is its answer to this page's key, if it gave one. */
+function showSilence(refusal) {
   const status = view.data?.status;
-  const since = status && clock(view.at, Date.now() / 1000 - view.at < 43200 ? "second" : "day");
-  const hasEnded = !wantsKey && ["draining", "ended"].includes(status?.state);
+  const since = status && clock(view.at, Date.now() - view.heardAt < 43_200_000 ? "second" : "day");
   let problem = "The endpoint does not answer.";
-  if (wantsKey) problem = "The endpoint wants a key: end this page's address with #key=KEY.";
-  else if (hasEnded) problem = `The endpoint ended at about ${since}.`;
+  if (refusal && location.hash) problem = `The endpoint says: ${refusal}.`;
+  else if (refusal) problem = "The endpoint wants a key: end this page's address with #key=KEY.";
   else if (status) problem = `The endpoint does not answer: it has been unreachable since ${since}, and may have ended.`;
-  notice("offline", status ? `${problem} The figures are from then.` : problem);
+  notice("offline", status ? `${problem} The figures are from ${refusal ? since : "then"}.` : problem);
   if (status) showHeader(view.data);
   setText($("detail"), "");
   fill($("warnings"), []);
-  showState(status?.name ?? "Endpoint", hasEnded ? "ended" : "unreachable");
+  showState(status?.name ?? "Endpoint", refusal ? "refused" : "unreachable");
+}
+
+/** While it answers, the endpoint sets the pace: it holds each poll for a moment, or until it ends. */
+async function fetchData() {
+  const headers = { ...authorization(), ...(view.isReachable && { Prefer: "wait=2" }) };
+  try {
+    const response = await fetch("dashboard.json", { headers, cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
+    const body = await response.json();
+    if (response.ok) return { data: body };
+    return response.status === 401 ? { refusal: errorText(body.error) } : {};
+  } catch {
+    return {};
+  }
 }
 
 async function poll() {
-  let data = null;
-  let wantsKey = false;
-  try {
-    const signal = AbortSignal.timeout(TIMEOUT_MS);
-    const response = await fetch("dashboard.json", { headers: authorization(), cache: "no-store", signal });
-    if (response.ok) data = await response.json();
-    wantsKey = response.status === 401;
-  } catch {
-    // Said below, and the next poll tries again.
-  }
-  setTimeout(poll, POLL_MS);
-  view.isReachable = Boolean(data);
-  document.body.classList.toggle("stale", !data);
+  const { data, refusal } = await fetchData();
+  if (data && view.data && data.started_at !== view.data.started_at) return location.reload();
+  view.hasEnded ||= data?.status.state === "ended";
+  view.isReachable = Boolean(data) && !["ended", "detached"].includes(data.status.state);
+  // A timer would be slowed down in a tab that is not in view.
+  if (view.isReachable) poll();
+  else setTimeout(poll, RETRY_MS);
+
+  document.body.classList.toggle("stale", !view.isReachable);
   if (data) {
-    notice("offline", "");
-    show(data, Date.now() / 1000);
-  } else {
-    showSilence(wantsKey);
+    view.heardAt = Date.now();
+    show(data, seconds(data.now));
+    notice("offline", view.hasEnded ? `The endpoint ended at ${clock(view.at, "second")}. The figures are from then.` : "");
+  } else if (!view.hasEnded) {
+    showSilence(refusal);
   }
   showChatControls();
 }
@@ -406,18 +432,30 @@ async function complete(messages, signal, onDelta) {
   });
   if (!response.ok) {
     const body = await response.json().catch(() => null);
+    if (body?.error?.code === "context_length_exceeded") throw new ContextFull("This message does not fit.");
     throw new Error(body?.error ? errorText(body.error) : `The endpoint answered with status ${response.status}.`);
   }
   for await (const event of events(response)) {
     if (event.error) throw new Error(errorText(event.error));
-    onDelta(event.choices?.[0]?.delta ?? {});
+    const choice = event.choices?.[0];
+    onDelta(choice?.delta ?? {});
+    if (choice?.finish_reason === "length") throw new ContextFull("This answer was cut short.");
   }
+}
+
+class ContextFull extends Error {}
+
+function showChatError(error) {
+  if (!(error instanceof ContextFull)) return $("messages").append(el("p", "notice bad", error.message));
+  const offer = el("button", "", "Start a new chat");
+  offer.addEventListener("click", clearChat);
+  $("messages").append(el("p", "notice", `${error.message} The model has no more room in this chat.`), offer);
 }
 
 async function ask(event) {
   event.preventDefault();
   const content = $("prompt").value.trim();
-  if (!content || chat.controller) return;
+  if (!content || $("send").disabled) return;
   const [box, past, question] = [$("messages"), chat.messages, { role: "user", content }];
   const [thought, reply] = [el("p", "thought"), el("p", "assistant", "…")];
   const { signal } = setBusy(new AbortController());
@@ -432,7 +470,8 @@ async function ask(event) {
       if (answer) reply.textContent = answer;
     }));
   } catch (error) {
-    if (!signal.aborted) following(box, () => box.append(el("p", "notice bad", error.message)));
+    if (!signal.aborted) following(box, () => showChatError(error));
+    if (!answer && !signal.aborted) $("prompt").value ||= content;
   }
   // Chat templates want the roles to alternate, so an unanswered question is forgotten.
   if (answer) past.push(question, { role: "assistant", content: answer });
@@ -452,7 +491,8 @@ function showChatControls() {
   const isOpen = view.isReachable && chats && view.data.status.state !== "draining";
   notice("silent", chats ? "" : `This model is for ${chosenTask()}, and does not chat. The snippets show how to use it.`);
   $("messages").hidden = !chats;
-  $("prompt").disabled = !isOpen;
+  // A box that is disabled loses the focus, so a lost poll leaves it as it is.
+  $("prompt").disabled = !chats || view.hasEnded;
   $("send").disabled = !isOpen || Boolean(chat.controller);
   $("stop").disabled = !chat.controller;
 }
@@ -481,5 +521,6 @@ if (saved) {
   $("ask").addEventListener("submit", ask);
   $("stop").addEventListener("click", () => chat.controller?.abort());
   $("clear").addEventListener("click", clearChat);
+  addEventListener("hashchange", () => location.reload());
   poll();
 }

@@ -141,10 +141,12 @@ class Chart {
     const heading = el("figcaption", "heading", el("h3", "", spec.title), this.note);
     this.card = el("figure", "card chart", heading, this.plot, this.legend);
     this.pointer = null;
-    this.plot.addEventListener("pointermove", (event) => {
-      this.point(event.clientX - this.plot.getBoundingClientRect().left);
-    });
-    this.plot.addEventListener("pointerleave", () => this.point(null));
+    for (const name of ["pointerdown", "pointermove"]) {
+      this.plot.addEventListener(name, (event) => this.point(event.clientX - this.plot.getBoundingClientRect().left));
+    }
+    // A finger leaves as soon as it has tapped, so its point stays until it touches something else.
+    this.plot.addEventListener("pointerleave", (event) => event.pointerType !== "touch" && this.point(null));
+    addEventListener("pointerdown", ({ target }) => this.pointer !== null && !this.plot.contains(target) && this.point(null), true);
     parent.append(this.card);
   }
 

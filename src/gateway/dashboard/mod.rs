@@ -1,11 +1,15 @@
 //! The page at `/`. It is compiled in and asks for nothing from outside, so it can also be saved as a report.
 
+mod audience;
+
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use serde_json::{Value, json};
 
+pub(crate) use self::audience::{Audience, LastStatus};
+use crate::error::Error;
 use crate::text::printable;
 use crate::types::history::History;
 use crate::types::status::{ModelStatus, Status};
@@ -61,8 +65,10 @@ pub(super) fn data_for_key(status: Status, person: &str) -> Value {
         replicas: model.replicas,
         ..ModelStatus::default()
     };
+    let started_at = status.started_at();
     let seen = Status {
         name: status.name,
+        end_reason: status.end_reason,
         state: status.state,
         url: status.url,
         ends_at: status.ends_at,
@@ -71,13 +77,22 @@ pub(super) fn data_for_key(status: Status, person: &str) -> Value {
         keys: status.keys,
         ..Status::default()
     };
-    let mut data = data(&seen, &History::default(), "");
+    let mut data = data(&seen, None, &History::default(), "");
+    data["started_at"] = json!(started_at);
     data["person"] = person.into();
     data
 }
 
-pub(crate) fn data(status: &Status, history: &History, log: &str) -> Value {
-    json!({ "status": status, "history": { "times": history.times, "series": history.series }, "log": log })
+pub(crate) fn data(status: &Status, error: Option<&Error>, history: &History, log: &str) -> Value {
+    json!({
+        "status": status,
+        "started_at": status.started_at(),
+        "totals": status.totals(),
+        "error": error.map(|error| json!({ "text": printable(&format!("{error:#}")), "hint": error.hint() })),
+        "history": { "times": history.times, "series": history.series },
+        "log": log,
+        "now": jiff::Timestamp::now(),
+    })
 }
 
 /// The live page, or with `saved` data a standalone report.

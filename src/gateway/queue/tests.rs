@@ -183,7 +183,7 @@ async fn conversations_that_share_a_system_prompt_spread_out_and_each_stays_wher
                 json!({ "role": "user", "content": format!("{conversation} {turn} ").repeat(150) }),
             );
         }
-        let prefixes = Prefixes::of(MODEL, json!(messages).to_string().as_bytes());
+        let prefixes = Prefixes::of(MODEL, b"", json!(messages).to_string().as_bytes());
         let want = Want {
             model: MODEL,
             person: User::for_test(1, None),

@@ -37,6 +37,13 @@ struct Totals {
     first_token_seconds: f64,
 }
 
+/// Tokens that were counted at the end of answers which took this long.
+struct LateOutput {
+    series: String,
+    tokens: u64,
+    seconds: u64,
+}
+
 impl Monitor {
     pub fn new() -> Self {
         Self {
@@ -77,13 +84,23 @@ impl Monitor {
         let seconds = std::mem::replace(&mut self.sampled_at, Instant::now())
             .elapsed()
             .as_secs_f64();
-        let mut point = self.traffic(gateway, seconds);
+        let (mut point, late) = self.traffic(gateway, seconds);
         point.extend(gpus(linked, plan));
         point.extend(hosts(status));
         let known = point
             .into_iter()
             .filter_map(|(name, value)| Some((name, value?)));
-        lock(&gateway.history).add(jiff::Timestamp::now().as_second(), known);
+        let mut history = lock(&gateway.history);
+        history.add(jiff::Timestamp::now().as_second(), known);
+        for LateOutput {
+            series,
+            tokens,
+            seconds,
+        } in late
+        {
+            history.spread(&series, tokens, seconds);
+        }
+        drop(history);
 
         let running = plan.planner.jobs().filter(|job| job.contact().is_some());
         let gpus: u32 = running.map(|job| job.gpus).sum();
@@ -100,17 +117,31 @@ impl Monitor {
             .collect()
     }
 
-    fn traffic(&mut self, gateway: &Gateway, seconds: f64) -> Point {
+    fn traffic(&mut self, gateway: &Gateway, seconds: f64) -> (Point, Vec<LateOutput>) {
         let mut point = Point::new();
+        let mut all_late = Vec::new();
         let mut last_totals = std::mem::take(&mut self.last_totals);
         for model in gateway.models() {
             let (streams, first_token_seconds) = model.meter.delays();
+            let (tokens_out, late) = model.meter.take_output();
             let now = Totals {
-                counts: gateway.counts(&model),
+                counts: Counts {
+                    tokens_out,
+                    ..gateway.counts(&model)
+                },
                 streams,
                 first_token_seconds,
             };
-            if let Some(before) = last_totals.remove(&model.id) {
+            if let Some(mut before) = last_totals.remove(&model.id) {
+                for (seconds, tokens) in late {
+                    // They belong to earlier points too, and so are left out of this one's own rate.
+                    before.counts.tokens_out += tokens;
+                    all_late.push(LateOutput {
+                        series: format!("tokens_out/{}", model.name),
+                        tokens,
+                        seconds,
+                    });
+                }
                 point.extend(
                     now.since(&before, seconds)
                         .map(|(name, value)| (format!("{name}/{}", model.name), value)),
@@ -118,7 +149,7 @@ impl Monitor {
             }
             self.last_totals.insert(model.id, now);
         }
-        point
+        (point, all_late)
     }
 }
 

@@ -76,10 +76,11 @@ impl Executor<'_> {
                 .find(|status| status.name == model.name)
             {
                 status.counts = gateway.counts(&model);
-                status.task = model.task().or(status.task);
+                status.task = model.task().or(status.task).or(model.expected_task());
             }
         }
         record.status.keys = gateway.keys();
+        record.status.counts = record.status.totals();
 
         let planner = &self.plan.planner;
         let lost = planner.lost_models();

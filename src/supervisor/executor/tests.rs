@@ -30,6 +30,7 @@ async fn execute(
     let desired = site.desired(&["m"], options);
     let plan = site.plan(&desired).await.unwrap();
     let assignment = Assignment::Serve {
+        is_restart: false,
         desired: desired.into(),
         warnings: Vec::new(),
         inherits_since: None,

@@ -81,6 +81,7 @@ pub(super) fn sizing<'a>(
             .concurrency_in(&options.engine.engine_arg)
             .or(options.engine.parallel),
         advised_context: model.advised_context,
+        preferred_context: options.engine.preferred_context(),
     }
 }
 
@@ -148,7 +149,10 @@ impl Placer<'_> {
 
         let engine = asked.or(options.engine.engine_path.as_deref().map(Engine::at_path));
         let engines = match &outline {
-            Some(outline) => Engine::candidates(engine, &model.name, outline)?,
+            Some(outline) => {
+                let able = Engine::candidates(engine, &model.name, outline)?;
+                engine::with_required_tools(able, &model.name, outline, &options.engine)?
+            }
             None => engine.map_or_else(Engine::usual, |engine| vec![engine]),
         };
         if let Some((engine, outline)) = engine.zip(outline.as_ref())

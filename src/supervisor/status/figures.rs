@@ -70,6 +70,7 @@ impl View<'_> {
         model.stamp = serving.stamp;
         model.adapter_stamps = serving.adapter_stamps;
         model.context = serving.context;
+        model.takes_tools = serving.abilities.map(|abilities| abilities.takes_tools);
         model.parallel = serving.parallel;
     }
 

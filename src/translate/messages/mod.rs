@@ -7,7 +7,11 @@ use serde_json::{Value, json};
 use self::writer::MessageWriter;
 use super::chat::{self, Conversation};
 use super::{AnswerTranslator, Api, Request, Rule, items, text};
+use crate::openai::Fields;
 use crate::types::Reasoning;
+
+/// Claude Code opens its system prompt with such a line. It is for Anthropic's billing, and changes with each session.
+const ATTRIBUTION: &str = "x-anthropic-billing-header:";
 
 pub(super) const RULES: &[Rule] = &[Rule::pass(&[
     "messages",
@@ -81,9 +85,33 @@ fn translate_thinking(request: &mut Request, effort: &Value) {
     }
 }
 
+/// The system prompt without an attribution line, which would keep all that follows it from being found in a cache.
+pub(crate) fn system_prompt(fields: &Fields) -> Value {
+    let mut system = fields.value("system");
+    let opening = if system.is_array() {
+        system.pointer_mut("/0/text")
+    } else {
+        Some(&mut system)
+    };
+    let Some(Value::String(opening)) = opening else {
+        return system;
+    };
+    if !opening.starts_with(ATTRIBUTION) {
+        return system;
+    }
+    *opening = opening.split_once('\n').map_or("", |(_, rest)| rest).into();
+    if opening.is_empty()
+        && let Value::Array(blocks) = &mut system
+    {
+        blocks.remove(0);
+    }
+    system
+}
+
 fn messages(request: &mut Request) -> Vec<Value> {
     let mut chat = Conversation::default();
-    let system = request.fields.take("system").unwrap_or_default();
+    let system = system_prompt(&request.fields);
+    request.fields.remove("system");
     chat.add("system", parts(&system, request));
     for message in items(&request.fields.value("messages")) {
         let role = text(&message["role"]);
@@ -108,7 +136,7 @@ fn messages(request: &mut Request) -> Vec<Value> {
             chat.add(role, said);
         }
         for call in of_type("tool_use") {
-            chat.add_call(&call["id"], &call["name"], &call["input"].to_string());
+            chat.add_call(&call["id"], text(&call["name"]), &call["input"].to_string());
         }
     }
     chat.into_messages()
@@ -143,7 +171,7 @@ fn parts(content: &Value, request: &mut Request) -> Vec<Value> {
 }
 
 fn translate_tools(request: &mut Request) {
-    // Anthropic's own tools have no schema. They stay as they are, and the chat's rules refuse them.
+    // Anthropic's own tools have no schema. They stay as they are, and the chat's rules deal with them.
     let as_function = |tool: &Value| {
         if !tool["input_schema"].is_object() {
             return tool.clone();

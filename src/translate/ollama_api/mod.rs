@@ -256,7 +256,11 @@ fn messages(turns: &Value) -> Vec<Value> {
         for (number, call) in items(&turn["tool_calls"]).iter().enumerate() {
             let id = json!(format!("call{position:03}{number:02}"));
             let function = &call["function"];
-            chat.add_call(&id, &function["name"], &function["arguments"].to_string());
+            chat.add_call(
+                &id,
+                text(&function["name"]),
+                &function["arguments"].to_string(),
+            );
             unanswered.push_back((id, &function["name"]));
         }
     }

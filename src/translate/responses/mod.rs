@@ -1,12 +1,13 @@
 //! OpenAI's Responses API, translated to a chat.
 
+mod tools;
 mod writer;
 
 use serde_json::{Value, json};
 
 use self::writer::ResponseWriter;
 use super::chat::{self, Conversation};
-use super::{AnswerTranslator, Api, Request, Rule, items, put, text};
+use super::{AnswerTranslator, Api, Request, Rule, items, text};
 
 pub(super) const RULES: &[Rule] = &[Rule::pass(&[
     "input",
@@ -39,14 +40,14 @@ const OWN_FIELDS: [&str; 11] = [
 ];
 
 pub(super) fn translate(request: &mut Request) -> AnswerTranslator {
-    let writer = ResponseWriter::new(&request.fields);
+    let mut writer = ResponseWriter::new(&request.fields);
     request.api = Api::Chat;
     for name in OWN_FIELDS {
         request.fields.remove(name);
     }
     chat::refuse_several_choices(request);
     let messages = messages(request);
-    translate_tools(request);
+    writer.tools = tools::translate(request);
 
     let fields = &mut request.fields;
     fields.set("messages", &messages);
@@ -92,9 +93,15 @@ fn messages(request: &mut Request) -> Vec<Value> {
                 let arguments = arguments
                     .as_str()
                     .map_or_else(|| arguments.to_string(), String::from);
-                chat.add_call(&item["call_id"], &item["name"], &arguments);
+                let name = tools::function_name(&item["namespace"], item);
+                chat.add_call(&item["call_id"], &name, &arguments);
             }
-            "function_call_output" => {
+            "custom_tool_call" => {
+                let arguments = json!({ tools::CUSTOM_INPUT: item["input"] });
+                let name = tools::function_name(&item["namespace"], item);
+                chat.add_call(&item["call_id"], &name, &arguments.to_string());
+            }
+            "function_call_output" | "custom_tool_call_output" => {
                 chat.add_result(&item["call_id"], parts(&item["output"], request))
             }
             "reasoning" => {
@@ -128,35 +135,4 @@ fn parts(content: &Value, request: &mut Request) -> Vec<Value> {
         }
     }
     parts
-}
-
-/// A chat nests what this API has flat. Any other kind of tool stays as it is, and the chat's rules refuse it.
-fn nested(tool: &Value) -> Value {
-    let mut function = tool.as_object().cloned().unwrap_or_default();
-    if function
-        .shift_remove("type")
-        .is_none_or(|kind| kind != "function")
-    {
-        return tool.clone();
-    }
-    function.retain(|_, value| !value.is_null());
-    json!({ "type": "function", "function": function })
-}
-
-fn translate_tools(request: &mut Request) {
-    let fields = &mut request.fields;
-    if let Some(tools) = fields.take("tools") {
-        fields.set("tools", &Vec::from_iter(items(&tools).iter().map(nested)));
-    }
-    let mut choice = fields.value("tool_choice");
-    if choice["type"] == "allowed_tools" {
-        let tools = Vec::from_iter(items(&choice["tools"]).iter().map(nested));
-        put(&mut choice, "tools", tools);
-        fields.set(
-            "tool_choice",
-            &json!({ "type": "allowed_tools", "allowed_tools": choice }),
-        );
-    } else if choice.is_object() {
-        fields.set("tool_choice", &nested(&choice));
-    }
 }

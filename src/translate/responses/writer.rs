@@ -3,12 +3,14 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use super::tools::{CUSTOM_INPUT, ClientTools};
 use crate::openai::Fields;
 use crate::translate::answer::{AnswerEnding, AnswerWriter, Piece, PieceKind};
 use crate::translate::calls::ToolCall;
 use crate::translate::new_id;
 
 pub(super) struct ResponseWriter {
+    pub tools: ClientTools,
     /// Without its output, until the end.
     response: Value,
     output: Vec<Value>,
@@ -88,6 +90,7 @@ impl ResponseWriter {
                 .unwrap_or(default);
         }
         Self {
+            tools: ClientTools::new(),
             response,
             output: Vec::new(),
             open: None,
@@ -162,21 +165,43 @@ impl ResponseWriter {
     }
 
     fn write_call(&mut self, call: &ToolCall, is_answer_cut: bool, events: &mut Vec<Value>) {
+        let tool = self.tools.get(&call.name);
+        let arguments = call.whole_arguments(is_answer_cut);
+        let (kind, field, input) = if tool.is_some_and(|tool| tool.is_custom) {
+            // A call that was cut short is left out, since nothing in plain text would show that.
+            let Some(arguments) = &arguments else { return };
+            let input = &arguments[CUSTOM_INPUT];
+            let input = input
+                .as_str()
+                .map_or_else(|| arguments.to_string(), String::from);
+            ("custom_tool_call", "input", input)
+        } else {
+            ("function_call", "arguments", call.arguments.clone())
+        };
         let id = new_id("fc_");
+        let name = tool.map_or(&call.name, |tool| &tool.name).clone();
         let mut item = json!({
-            "type": "function_call", "id": id, "call_id": call.id, "name": call.name,
-            "arguments": "", "status": "in_progress",
+            "type": kind, "id": id, "call_id": call.id, "name": name, field: "", "status": "in_progress",
         });
+        if let Some(namespace) = tool.and_then(|tool| tool.namespace.as_ref()) {
+            item["namespace"] = json!(namespace);
+        }
+
         self.announce(&item, events);
         self.emit_within(
             &id,
-            "function_call_arguments.delta",
-            json!({ "delta": call.arguments }),
+            &format!("{kind}_{field}.delta"),
+            json!({ "delta": input }),
             events,
         );
-        self.emit_within(&id, "function_call_arguments.done", call.function(), events);
-        item["arguments"] = json!(call.arguments);
-        item["status"] = json!(status(call.whole_arguments(is_answer_cut).is_none()));
+        self.emit_within(
+            &id,
+            &format!("{kind}_{field}.done"),
+            json!({ "name": name, field: input }),
+            events,
+        );
+        item[field] = json!(input);
+        item["status"] = json!(status(arguments.is_none()));
         self.complete(item, events);
     }
 }

@@ -82,6 +82,8 @@ option_group! {
     struct EndpointOptions under "Endpoint" {
         /// What to call the endpoint [default: from the first model]
         name: Option<String> = Key::flag("name", "NAME"),
+        /// What to serve if the command names nothing
+        models: Vec<String> = Key::site("models"),
         /// More targets to queue at
         also_on: Vec<String> = Key::site("also-on"),
         /// One model's own value of any option under Engine or Resources
@@ -102,6 +104,8 @@ option_group! {
         allow_origin: Vec<String> = Key::flag("allow-origin", "ORIGIN"),
         /// How long a request is held while nothing can serve it [default: 9m]
         wait: Option<Span> = Key::flag("wait", "T"),
+        /// A shell line to run on this machine when the endpoint first becomes ready, with the variables of `llmjob env`
+        on_ready: Option<String> = Key::flag("on-ready", "CMD"),
         /// Warn of a request's field that the engine would ignore, instead of refusing the request
         lenient: bool = Key::switch("lenient"),
         /// Let people with different keys share the engine's cache, from whose speed one can confirm another's prompt

@@ -1,9 +1,10 @@
 //! The environment variables that point clients at an endpoint.
 
-use super::client::Client;
-use crate::control::Credentials;
-use crate::error::Result;
+use super::trust::Trust;
 use crate::os;
+use crate::types::status::Status;
+
+pub(crate) type Variables = Vec<(&'static str, String)>;
 
 /// Where OpenSSL, Go and httpx, then `requests`, curl and Node look for the certificates that they trust.
 const TRUST_VARIABLES: [&str; 4] = [
@@ -14,7 +15,11 @@ const TRUST_VARIABLES: [&str; 4] = [
 ];
 
 /// With one of these on, Claude Code ignores `ANTHROPIC_BASE_URL` and calls that cloud.
-const CLOUD_SWITCHES: [&str; 3] = [
+const CLOUD_SWITCHES: [&str; 7] = [
+    "CLAUDE_CODE_USE_ANTHROPIC_AWS",
+    "CLAUDE_CODE_USE_ANTHROPIC_GOOGLE_CLOUD",
+    "CLAUDE_CODE_USE_GATEWAY",
+    "CLAUDE_CODE_USE_MANTLE",
     "CLAUDE_CODE_USE_BEDROCK",
     "CLAUDE_CODE_USE_VERTEX",
     "CLAUDE_CODE_USE_FOUNDRY",
@@ -22,32 +27,19 @@ const CLOUD_SWITCHES: [&str; 3] = [
 /// Only root could listen on this port.
 const DEAD_URL: &str = "http://127.0.0.1:1/v1";
 
-impl Client {
-    /// The variables that point OpenAI clients at an endpoint, its key among them.
-    ///
-    /// # Errors
-    ///
-    /// If nothing answers at its URL.
-    pub fn variables(&self, name: &str) -> Result<Vec<(&'static str, String)>> {
-        let contact = self.control(name)?.contact()?;
-        Ok(for_endpoint(&contact.status.url, &contact.credentials))
-    }
-}
-
 /// The variables for clients whose endpoint cannot be had. Their requests then fail, where they would otherwise go to
 /// a hosted service.
 pub fn dead_end_variables() -> Vec<(&'static str, String)> {
-    for_endpoint(
-        DEAD_URL,
-        &Credentials {
-            api_key: "no-endpoint".into(),
-            trust: None,
-        },
-    )
+    for_url(DEAD_URL, "no-endpoint", None, "none")
 }
 
-pub(super) fn for_endpoint(url: &str, credentials: &Credentials) -> Vec<(&'static str, String)> {
-    let key = &credentials.api_key;
+/// `trust` is set if it serves HTTPS.
+pub(crate) fn for_endpoint(status: &Status, key: &str, trust: Option<&Trust>) -> Variables {
+    let model = status.models.first().map_or("", |model| &model.name);
+    for_url(&status.url, key, trust, model)
+}
+
+fn for_url(url: &str, key: &str, trust: Option<&Trust>, model: &str) -> Variables {
     let no_proxy = hosts_without_proxy(url);
     let root = url.trim_end_matches("/v1");
     let mut variables = vec![
@@ -57,6 +49,7 @@ pub(super) fn for_endpoint(url: &str, credentials: &Credentials) -> Vec<(&'stati
         ("OLLAMA_HOST", root.into()),
         ("ANTHROPIC_BASE_URL", root.into()),
         ("ANTHROPIC_API_KEY", key.into()),
+        ("LLMJOB_MODEL", model.into()),
     ];
     // The SDK would send the hosted service's token along with our key.
     if os::var("ANTHROPIC_AUTH_TOKEN").is_some() {
@@ -67,7 +60,7 @@ pub(super) fn for_endpoint(url: &str, credentials: &Credentials) -> Vec<(&'stati
         .filter(|name| os::var(name).is_some());
     variables.extend(switches.map(|name| (name, "0".into())));
 
-    if let Some(trust) = &credentials.trust {
+    if let Some(trust) = trust {
         variables.extend(TRUST_VARIABLES.map(|name| (name, trust.bundle().display().to_string())));
     }
     variables.push(("no_proxy", no_proxy.clone()));
