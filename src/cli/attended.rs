@@ -14,6 +14,7 @@ pub(super) struct Attended<'a> {
     is_interrupted: bool,
     /// Whether another program has the terminal.
     is_behind: bool,
+    has_shown_ready: bool,
     printer: &'a Printer,
 }
 
@@ -26,6 +27,7 @@ impl<'a> Attended<'a> {
             signals,
             is_interrupted: false,
             is_behind: false,
+            has_shown_ready: false,
             printer,
         }
     }
@@ -43,7 +45,19 @@ impl<'a> Attended<'a> {
         }
     }
 
-    /// The same for a program that has the terminal to itself. Events are printed after it, and Ctrl-C is left to it.
+    /// Returns once the endpoint is ready, and has been shown to be.
+    pub async fn ready(&mut self) -> Result<()> {
+        let endpoint = self.endpoint;
+        self.during(endpoint.ready()).await?;
+        while !self.has_shown_ready
+            && let Some(event) = self.events.next().await
+        {
+            self.print(&event);
+        }
+        Ok(())
+    }
+
+    /// As [`during`](Self::during), for a program that has the terminal to itself. Events are printed after it, and Ctrl-C is left to it.
     pub async fn behind<T>(&mut self, program: impl Future<Output = T>) -> T {
         self.printer.hold();
         self.is_behind = true;
@@ -53,7 +67,8 @@ impl<'a> Attended<'a> {
         outcome
     }
 
-    fn print(&self, event: &Event) {
+    fn print(&mut self, event: &Event) {
+        self.has_shown_ready |= matches!(event, Event::Changed(change) if matches!(change.state, State::Ready | State::Idle));
         // The end is told once: as the error, or by `finish`.
         if !matches!(event, Event::Changed(change) if matches!(change.state, State::Ended | State::Detached))
         {

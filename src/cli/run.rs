@@ -93,7 +93,7 @@ async fn launch_on_own(
 
     let mut attended = Attended::new(&endpoint, signals, printer);
     let ran = async {
-        attended.during(endpoint.ready()).await?;
+        attended.ready().await?;
         note_tight_context(&endpoint.status(), printer);
         attended.behind(endpoint.run(program)).await
     };

@@ -117,6 +117,7 @@ fn the_agent_has_the_terminal_and_ctrl_c_to_itself() {
     assert_eq!(terminal.exit_code(), Some(0));
 
     let screen = terminal.screen();
+    assert_has(screen.split_once("begun").unwrap().0, &["http://127.0.0.1"]);
     let (during, after) = screen
         .split_once("begun")
         .unwrap()

@@ -22,7 +22,7 @@ const CLAUDE: Agent = Agent {
     files: &[
         (
             ".claude/settings.json",
-            r#"{"model": "opus", "env": {"ANTHROPIC_BASE_URL": "http://hosted.test", "CLAUDE_CODE_USE_BEDROCK": "1", "ANTHROPIC_MODEL": "theirs"}}"#,
+            r#"{"model": "theirs", "env": {"ANTHROPIC_BASE_URL": "http://hosted.test", "CLAUDE_CODE_USE_BEDROCK": "1", "ANTHROPIC_MODEL": "theirs"}}"#,
         ),
         (
             ".claude/.credentials.json",
@@ -69,8 +69,12 @@ const AIDER: Agent = Agent {
         ),
     ],
 };
-/// From these an agent fetches a package or a public list, and sends nothing of the session.
-const DOWNLOADS: [&str; 2] = ["registry.npmjs.org:443", "raw.githubusercontent.com:443"];
+/// From the first two an agent fetches a package or a public list, and sends nothing of the session. The last leads nowhere.
+const HARMLESS: [&str; 3] = [
+    "registry.npmjs.org:443",
+    "raw.githubusercontent.com:443",
+    "http://127.0.0.1:1/",
+];
 
 /// A cluster on which alice has the agent's files, and `m.gguf` for the scripted engine.
 fn cluster_for(agent: &Agent) -> World {
@@ -160,8 +164,17 @@ fn edits_a_file_across_a_killed_engine_and_a_renewal(agent: &Agent) -> Vec<(Stri
     let (ours, elsewhere): (Vec<_>, Vec<_>) = lines_of(&world, "sent")
         .into_iter()
         .partition(|sent| sent["is_ours"] == true);
-    let is_download = |sent: &Value| DOWNLOADS.iter().any(|host| sent["path"] == *host);
-    assert!(elsewhere.iter().all(is_download), "{elsewhere:?}");
+    let is_harmless = |sent: &Value| {
+        HARMLESS
+            .iter()
+            .any(|start| sent["path"].as_str().unwrap().starts_with(start))
+    };
+    assert!(elsewhere.iter().all(is_harmless), "{elsewhere:?}");
+    println!(
+        "{} also asked for {:?}",
+        agent.name,
+        Vec::from_iter(elsewhere.iter().map(|sent| &sent["path"]))
+    );
     let request = |sent: &Value| {
         Some((
             sent["path"].as_str()?.to_owned(),
@@ -176,8 +189,11 @@ fn edits_a_file_across_a_killed_engine_and_a_renewal(agent: &Agent) -> Vec<(Stri
     requests
 }
 
-fn serve_long_context(engine: &str) -> (World, String) {
+/// Saves the model as `m`, with a template that takes tools.
+fn world_with_long_context() -> World {
     let world = World::local();
+    world.provide("llamacpp");
+    world.provide("ollama");
     // As Qwen3.5's is reported to, it refuses a system message after the first.
     let refusal = "{%- for m in messages[1:] if m.role == 'system' %}{{ raise_exception('late') }}{% endfor %}";
     let template = fs::read_to_string(repository("tests/fixtures/tools.jinja")).unwrap();
@@ -191,23 +207,65 @@ fn serve_long_context(engine: &str) -> (World, String) {
             "m",
         ])
         .ok();
-    let mut options = format!("m=./m --on local --engine {engine} --context 30720 --parallel 1");
-    if engine == "vllm" {
-        world.configure(&format!(
-            "[profiles.local]\nengine-path = '{}'",
-            testbed("vllm/bin/vllm")
-        ));
-        options += " --engine-arg=--enforce-eager --engine-arg=--tool-call-parser=hermes --engine-arg=--enable-prompt-tokens-details";
-    } else {
-        world.provide("llamacpp");
-        world.provide("ollama");
-    }
-    let url = world.serve_models(&options);
-    (world, url)
+    world
 }
 
-/// The tokens of a request's prompt, and those of them that were cached, if the engine tells.
-fn replay(url: &str, route: &str, request: &Value) -> (u64, Option<u64>) {
+/// llama.cpp must come before Ollama, which gets its conversion.
+fn serve_long_context(world: &mut World, engine: &str) -> String {
+    let mut _registry = None;
+    let model = match engine {
+        "ollama" => {
+            let weights = fs::read(world.status()["models"][0]["path"].as_str().unwrap()).unwrap();
+            let template = fs::read(repository("tests/fixtures/tools.gotmpl")).unwrap();
+            let layers = [("model", &weights[..]), ("template", &template)];
+            _registry
+                .insert(hub::Hub::serving(world))
+                .ollama_model("long", "f16", &layers);
+            "ollama:long:f16 --env OLLAMA_DEBUG=1"
+        }
+        "vllm" => {
+            world.configure(&format!(
+                "[profiles.local]\nengine-path = '{}'",
+                testbed("vllm/bin/vllm")
+            ));
+            "./m --engine-arg=--enforce-eager --engine-arg=--tool-call-parser=hermes"
+        }
+        _ => "./m",
+    };
+    world.serve_models(&format!(
+        "m={model} --on local --engine {engine} --context 30720 --parallel 1"
+    ))
+}
+
+/// Ollama tells of its cache only in its log, which is waited for.
+fn cached_by_ollama(world: &World, earlier_requests: usize) -> u64 {
+    let cached = wait_for("Ollama's line", || {
+        cache_lines(world).get(earlier_requests).cloned()
+    });
+    cached
+        .split_once(" used=")
+        .unwrap()
+        .1
+        .split(' ')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap()
+}
+
+fn cache_lines(world: &World) -> Vec<String> {
+    let log = world.llmjob("logs").ok();
+    log.lines()
+        .filter(|line| line.contains("loading cache slot"))
+        .map(String::from)
+        .collect()
+}
+
+/// The tokens of a request's prompt, and those of them that were cached.
+fn replay(world: &World, route: &str, request: &Value) -> (u64, u64) {
+    let status = world.status();
+    let url = status["url"].as_str().unwrap();
+    let logged = (status["models"][0]["engine"] == "ollama").then(|| cache_lines(world).len());
     let mut request = request.clone();
     request["stream"] = false.into();
     request.as_object_mut().unwrap().remove("stream_options");
@@ -222,11 +280,14 @@ fn replay(url: &str, route: &str, request: &Value) -> (u64, Option<u64>) {
     let beside_input = count("/cache_read_input_tokens");
     let tokens =
         count("/prompt_tokens").or(count("/input_tokens")).unwrap() + beside_input.unwrap_or(0);
+    let told = beside_input
+        .or(count("/prompt_tokens_details/cached_tokens"))
+        .or(count("/input_tokens_details/cached_tokens"));
     (
         tokens,
-        beside_input
-            .or(count("/prompt_tokens_details/cached_tokens"))
-            .or(count("/input_tokens_details/cached_tokens")),
+        logged.map_or(told.unwrap_or(0), |earlier| {
+            cached_by_ollama(world, earlier)
+        }),
     )
 }
 
@@ -247,27 +308,39 @@ fn on_slurm_each_agent_edits_a_file_and_its_requests_find_their_cache_on_each_en
             .map(|session| session.join().unwrap())
     });
     let _turn = engine_turn();
+    let mut world = world_with_long_context();
     for engine in ["llamacpp", "ollama", "vllm"] {
-        let (_world, url) = serve_long_context(engine);
+        let url = serve_long_context(&mut world, engine);
         for (agent, requests) in &sessions {
             let mut earlier = None;
             for (route, request) in requests {
-                let (tokens, cached) = replay(&url, route, request);
-                println!("{agent} on {engine}: {cached:?} of {tokens} tokens were cached");
-                // One without tools is an errand on the side, such as for a title. Ollama does not tell of its cache.
+                let (tokens, cached) = replay(&world, route, request);
+                println!("{agent} on {engine}: {cached} of {tokens} tokens were cached");
+                // One without tools is an errand on the side, such as for a title.
                 if request["tools"][0].is_object()
-                    && engine != "ollama"
                     && let Some(earlier) = earlier.replace(tokens)
                 {
                     assert!(
-                        cached >= Some(earlier * 95 / 100),
-                        "{agent} on {engine}: {cached:?} of {earlier}"
+                        cached >= earlier * 95 / 100,
+                        "{agent} on {engine}: {cached} of {earlier}"
                     );
                 }
             }
         }
+        assert_new_session_finds_the_cache(&world, &sessions[0].1[0]);
         assert_long_requests_get_the_room_or_the_reason(&url);
+        world.llmjob("stop").ok();
     }
+}
+
+fn assert_new_session_finds_the_cache(world: &World, (route, of_claude): &(String, Value)) {
+    replay(world, route, of_claude);
+    let mut later = of_claude.clone();
+    let attribution = later["system"][0]["text"].as_str().unwrap();
+    assert_has(attribution, &["cc_version="]);
+    later["system"][0]["text"] = attribution.replace("cc_version=", "cc_version=9").into();
+    let (tokens, cached) = replay(world, route, &later);
+    assert!(cached >= tokens * 95 / 100, "{cached} of {tokens}");
 }
 
 fn assert_long_requests_get_the_room_or_the_reason(url: &str) {

@@ -102,6 +102,8 @@ impl VllmServer {
         if let Some(parallel) = self.load.fit.parallel {
             server.option("--max-num-seqs", parallel);
         }
+        // Clients then learn how much of a prompt was cached.
+        server.arg("--enable-prompt-tokens-details");
         self.add_model_settings(&mut server);
         self.add_split(&mut server);
         self.add_memory(&mut server);
