@@ -63,13 +63,14 @@ mod transport;
 mod types;
 
 pub use api::{
-    Bench, BenchReport, BenchStep, Changes, Chat, ChatPiece, Check, Checkup, Client, CodingAgent,
-    Endpoint, Inspection, LogEcho, LogReader, ModelSource, Place, Program, Setting, Site, Spec,
-    StoredModel, Verdict, init,
+    Bench, BenchReport, BenchStep, Changes, Chat, ChatPiece, Check, Checkup, Client, ClusterBatch,
+    ClusterRun, CodingAgent, Endpoint, Inspection, LogEcho, LogReader, ModelSource, Place, Program,
+    Setting, Site, Spec, StoredModel, Verdict, init,
 };
 pub use batch::output::BatchCounts;
-pub use batch::questions::Questions;
-pub use batch::{Batch, OpenBatch};
+pub use batch::{
+    Batch, BatchSummary, Comparison, Estimate, Forecast, OpenBatch, Questions, Score, TooLong,
+};
 pub use config::CatalogueEntry;
 pub use control::{Log, Stopped, Unattended, Until};
 pub use daemons::Forward;
@@ -80,8 +81,8 @@ pub use scheduler::Supply;
 pub use store::upkeep::{Presence, Removed};
 pub use types::history::History;
 pub use types::status::{
-    Change, Counts, EndReason, Event, GpuUsage, JobStage, JobStatus, KeyStatus, ModelStatus, State,
-    Status, Task, Usage,
+    BatchStatus, Change, Counts, EndReason, Event, GpuUsage, JobStage, JobStatus, KeyStatus,
+    ModelStatus, PromptCache, State, Status, Task, Usage,
 };
 pub use types::units;
 

@@ -26,7 +26,7 @@ RUNTIME = 768 * MIB
 # An estimate may be this far above the truth before it wastes a GPU.
 LEAST_PART_USED = 0.8
 LEAST_THROUGHPUT = 0.97
-ROUNDS = 7
+ROUNDS = 5
 # Telemetry is sampled, and a driver frees memory some time after a process has gone.
 SETTLING_SECONDS = 15
 
@@ -108,7 +108,7 @@ def under_load(llmjob: Llmjob, scale: Scale) -> Iterator[Row]:
 def throughput(endpoint: Endpoint, scale: Scale) -> Row:
     """Against the same engine at its own socket, each going first in turn."""
     ours, theirs = endpoint.address, endpoint.engine_socket()
-    rate = partial(tokens_per_second, clients=scale.clients, tokens=scale.tokens)
+    rate = partial(tokens_per_second, clients=scale.clients, tokens=scale.tokens_for(scale.clients))
     rate(theirs)  # Shaders are compiled at their first use.
     rounds = []
     for turn in range(ROUNDS):

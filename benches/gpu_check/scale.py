@@ -19,10 +19,15 @@ class Scale:
     # The first also serves for recovery and throughput.
     models: tuple[Dimensions, Dimensions]
     clients: int
+    # In one round, for all its clients together.
     tokens: int
     # The numbers of clients at which speeds are compared.
     crowds: tuple[int, ...]
     long_prompt: int
+
+    def tokens_for(self, clients: int) -> int:
+        """For each client, so that a round takes about as long with any number of them."""
+        return max(min(self.tokens // clients, self.tokens // 4), 16)
 
 
 REAL = Scale(

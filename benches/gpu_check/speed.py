@@ -57,7 +57,7 @@ def answers(address: str) -> bool:
 
 def rate(address: str, clients: int, scale: Scale) -> float:
     """The first round compiles shaders, and the median leaves it out."""
-    return statistics.median(tokens_per_second(address, clients, scale.tokens // 2) for _ in range(ROUNDS))
+    return statistics.median(tokens_per_second(address, clients, scale.tokens_for(clients)) for _ in range(ROUNDS))
 
 
 def prompt_rate(address: str, scale: Scale) -> float:
@@ -111,7 +111,7 @@ def writing_rate(address: str, scale: Scale) -> float:
     with ThreadPoolExecutor(LONG_CLIENTS) as pool:
         list(pool.map(partial(answer, 2), prompts))
         started = time.monotonic()
-        return sum(pool.map(partial(answer, scale.tokens // 2), prompts)) / (time.monotonic() - started)
+        return sum(pool.map(partial(answer, scale.tokens_for(LONG_CLIENTS)), prompts)) / (time.monotonic() - started)
 
 
 def long_contexts(llmjob: Llmjob, scale: Scale) -> Iterator[Row]:

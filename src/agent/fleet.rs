@@ -21,6 +21,8 @@ pub(super) struct Fleet {
     tasks: Tasks,
     /// Those that have a task, whether they are still wanted or not.
     running: BTreeMap<ReplicaId, Arc<LocalReplica>>,
+    /// Gets the next model's files ready, if models take turns.
+    preparing: JoinSet<()>,
 }
 
 impl Fleet {
@@ -108,6 +110,13 @@ impl Fleet {
             inventory = os::blocking(move || Ok(Inventory::take(&Driver::find(), &named)))
                 .await
                 .unwrap_or(inventory);
+        }
+        if is_change && self.running.is_empty() {
+            agent.forget_read_ahead();
+        }
+        self.preparing.abort_all();
+        if let Some(next) = wanted.next.clone() {
+            self.preparing.spawn(agent.clone().prepare_next(*next));
         }
         for spec in newcomers {
             let folder = scratch.join(spec.id.to_string());

@@ -4,6 +4,7 @@
 
 use std::collections::btree_map::Entry;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::Agent;
 use crate::engine::install::{EngineProgram, Hardware, Lead, Need, Purpose, image};
@@ -14,7 +15,7 @@ use crate::os::{self, files, lock, read_ahead};
 use crate::store::upkeep::{ModelLease, ModelUse};
 use crate::store::{Outline, Reporter, Stored};
 use crate::types::units::GIB;
-use crate::types::{Isolation, Reference, ReplicaSpec};
+use crate::types::{Isolation, Reference, ReplicaSpec, ReplicaState};
 
 /// What is read beyond the job's memory would push out what was read first. An engine needs this much beside it.
 fn memory_for_weights() -> u64 {
@@ -94,6 +95,46 @@ impl Agent {
             }
         }
         read_ahead::start(files);
+    }
+
+    /// For when every engine has gone, so that their files no longer count against the job's memory.
+    pub(super) fn forget_read_ahead(&self) {
+        lock(&self.read_ahead).clear();
+    }
+
+    /// Once the replicas that run have loaded, fetches and reads the model whose turn comes next. Any failure is met
+    /// again in that turn, and reported then.
+    pub(super) async fn prepare_next(self: Arc<Self>, spec: ReplicaSpec) {
+        let is_ready = |state: &ReplicaState| matches!(state, ReplicaState::Ready(_));
+        let mut reports = self.report.subscribe();
+        reports
+            .wait_for(|report| report.replicas.values().all(is_ready))
+            .await
+            .ok();
+        let prepare = async {
+            let reference = self
+                .at_commit(spec.reference.as_ref()?, spec.revision.as_ref())
+                .await
+                .ok()?;
+            let mut model = self.obtain(&reference, &drop).await.ok()?;
+            let engine = spec
+                .engine
+                .as_ref()
+                .and_then(|name| name.parse::<Engine>().ok());
+            if engine.is_some_and(|engine| engine.converts(&model.outline)) {
+                model = self
+                    .convert(&reference, &model, spec.isolation, &drop)
+                    .await
+                    .ok()?
+                    .1;
+            }
+            (spec.nodes == 1).then_some(model)
+        };
+        if let Some(model) = prepare.await {
+            self.log
+                .say(format!("reading {} ahead of its turn", spec.model));
+            self.read_ahead(&model);
+        }
     }
 
     /// The name under which the model can be had at this commit.

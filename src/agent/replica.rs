@@ -380,6 +380,7 @@ impl LocalReplica {
         serving.task = Some(proof.task);
         serving.version = engine.version(client).await;
         serving.context = engine.context(client).await.or(serving.context);
+        serving.cache = engine.cache(client).await;
         serving.abilities = engine.abilities(client).await;
         if let Some(abilities) = &mut serving.abilities {
             abilities.takes_prefill |= proof.continues;

@@ -17,7 +17,7 @@ use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::Agent;
-use crate::engine::CacheOwner;
+use crate::engine::{CacheOwner, Engine};
 use crate::error::{Context, Kind, Result};
 use crate::link::cork::Corked;
 use crate::link::delta::Packer;
@@ -230,11 +230,17 @@ async fn forward(
             .context("the request broke off")?
             .to_bytes();
         let owner = CacheOwner::take_from(&mut head.headers);
-        ready
-            .setup
-            .server
-            .forward(&ready.client, Request::from_parts(head, body), owner)
-            .await
+        let (server, request) = (&*ready.setup.server, Request::from_parts(head, body));
+        if request.uri().path() == openai::LABELS_ROUTE && ready.setup.engine != Engine::COMMAND {
+            return Box::pin(
+                ready
+                    .setup
+                    .labeller
+                    .answer(server, &ready.client, request, owner),
+            )
+            .await;
+        }
+        server.forward(&ready.client, request, owner).await
     };
     let mut response = match outcome.await {
         Ok(response) => response,

@@ -9,14 +9,15 @@ use super::container::Container;
 use crate::engine::fit::{self, Fit, Shortage, Sizing};
 use crate::engine::process::Wiring;
 use crate::engine::{
-    self, Adapter, Engine, EngineServer, Invocation, Launch, Load, Preprocessor, Rank, Version,
-    Waivers,
+    self, Adapter, Engine, EngineServer, Invocation, Labeller, Launch, Load, Preprocessor, Rank,
+    Version, Waivers,
 };
 use crate::error::{Error, Result};
 use crate::gpu::{self, Device, Inventory};
 use crate::os::{self, files};
 use crate::store::upkeep::ModelLease;
 use crate::store::{FileKind, Reporter, Shape, Stored};
+use std::sync::Arc;
 
 use crate::types::{Reference, ReplicaSpec, Serving};
 
@@ -27,6 +28,7 @@ const MOSTLY_FREE: f64 = 0.9;
 pub(super) struct Setup {
     pub engine: Engine,
     pub server: Box<dyn EngineServer>,
+    pub labeller: Arc<Labeller>,
     pub container: Option<Container>,
     /// As much as is known before the engine runs.
     pub serving: Serving,
@@ -65,6 +67,7 @@ pub(super) async fn prepare(
     let setup = Setup {
         engine,
         server: engine.server(launch.clone())?,
+        labeller: Arc::default(),
         container: agent
             .image_for(spec, report)
             .await?
@@ -203,6 +206,7 @@ async fn with_model(
     let setup = Setup {
         engine,
         server: engine.server(launch.clone())?,
+        labeller: Arc::default(),
         container: agent
             .image_for(spec, report)
             .await?
@@ -253,6 +257,7 @@ impl Setup {
             load.fit = fit;
         }
         Ok(Self {
+            labeller: self.labeller.clone(),
             engine: self.engine,
             server: self.engine.server(launch.clone())?,
             container: self.container.clone(),

@@ -5,16 +5,41 @@ use std::path::Path;
 use super::client::Client;
 use super::endpoint::Endpoint;
 use super::spec::Spec;
-use crate::batch::{Batch, BatchCounts, OpenBatch};
+use crate::batch::{AnswerSource, Batch, BatchCounts, BatchModel, BatchSummary, OpenBatch};
 use crate::config::{DesiredState, Supervision};
-use crate::control::{self, EndpointClient, Unattended};
+use crate::control::{self, Contact, EndpointClient, Unattended};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::os::machine::StayAwake;
-use crate::types::status::Event;
+use crate::types::status::{Event, Task};
 
 /// In lines.
 const LARGE_BATCH: u64 = 1000;
+
+/// Those of a running endpoint's models that may answer a batch. A table is not asked of those made for another task.
+fn models_of(batch: &Batch, contact: &Contact) -> Vec<BatchModel> {
+    let all = contact.desired.models_for_batches();
+    let Some(questions) = batch.questions.as_ref().filter(|_| batch.model.is_none()) else {
+        return all;
+    };
+    let wanted = if questions.embeds() {
+        Task::Embedding
+    } else {
+        Task::Chat
+    };
+    let suits = |model: &&BatchModel| {
+        let status = contact
+            .status
+            .models
+            .iter()
+            .find(|status| status.name == model.base);
+        status
+            .and_then(|status| status.task)
+            .is_none_or(|task| task == wanted)
+    };
+    let suitable = Vec::from_iter(all.iter().filter(suits).cloned());
+    if suitable.is_empty() { all } else { suitable }
+}
 
 impl Client {
     /// Runs a batch on an endpoint, which is left running. [`open_batch`](Self::open_batch) gives more control.
@@ -37,7 +62,7 @@ impl Client {
     pub fn open_batch(&self, name: &str, batch: &Batch) -> Result<OpenBatch> {
         self.check_not_sent(&batch.output)?;
         let contact = self.control(name)?.contact()?;
-        let mut open = self.open_batch_with(batch, &contact.desired)?;
+        let mut open = self.open_batch_with(batch, &contact.desired, models_of(batch, &contact))?;
         open.check_served_weights(&contact.status)?;
         Ok(open)
     }
@@ -48,7 +73,54 @@ impl Client {
     ///
     /// As for [`open_batch`](Self::open_batch), or if the spec is wrong.
     pub fn open_batch_for(&self, spec: &Spec, batch: &Batch) -> Result<OpenBatch> {
-        self.open_batch_with(batch, &spec.resolve(self.home())?.desired)
+        let desired = spec.resolve(self.home())?.desired;
+        self.open_batch_with(batch, &desired, desired.models_for_batches())
+    }
+
+    /// What a batch would have to do on a running endpoint. Nothing is written.
+    ///
+    /// # Errors
+    ///
+    /// As for [`open_batch`](Self::open_batch).
+    pub fn preview_batch(&self, name: &str, batch: &Batch) -> Result<BatchSummary> {
+        let contact = self.control(name)?.contact()?;
+        let summary = batch.preview(models_of(batch, &contact), &|event| self.emit(event))?;
+        let asked = contact
+            .status
+            .models
+            .iter()
+            .filter(|model| summary.needs.models.contains(&model.name));
+        for model in asked {
+            let warning = model.context.and_then(|context| {
+                summary
+                    .needs
+                    .workload
+                    .too_long_warning(&model.name, context)
+            });
+            warning
+                .into_iter()
+                .for_each(|warning| self.emit(Event::Warning(warning)));
+        }
+        Ok(summary)
+    }
+
+    /// The same for an endpoint that has yet to be started; or, with no spec, for the input alone.
+    ///
+    /// # Errors
+    ///
+    /// As for [`open_batch_for`](Self::open_batch_for).
+    pub fn preview_batch_for(&self, spec: Option<&Spec>, batch: &Batch) -> Result<BatchSummary> {
+        let desired = spec
+            .map(|spec| spec.resolve(self.home()))
+            .transpose()?
+            .map(|resolved| resolved.desired);
+        batch.preview(
+            desired
+                .iter()
+                .flat_map(DesiredState::models_for_batches)
+                .collect(),
+            &|event| self.emit(event),
+        )
     }
 
     /// Refuses to pay again for what an unattended batch has been sent to do.
@@ -60,10 +132,13 @@ impl Client {
         control::SentNote::for_output(self.home(), output).check_absent()
     }
 
-    fn open_batch_with(&self, batch: &Batch, desired: &DesiredState) -> Result<OpenBatch> {
-        let open = OpenBatch::open(batch, desired.models_for_batches(), &|event| {
-            self.emit(event)
-        })?;
+    fn open_batch_with(
+        &self,
+        batch: &Batch,
+        desired: &DesiredState,
+        models: Vec<BatchModel>,
+    ) -> Result<OpenBatch> {
+        let open = OpenBatch::open(batch, models, &|event| self.emit(event))?;
         if open.missing() >= LARGE_BATCH && desired.could_gain_throughput() {
             let engine = Engine::FOR_THROUGHPUT;
             self.emit(Event::Note(format!(
@@ -103,7 +178,8 @@ impl OpenBatch {
     ) -> Result<()> {
         let _awake = StayAwake::start();
         let endpoint = EndpointClient::new(client.control(name)?)?;
-        if self.run(&endpoint, progress).await? {
+        let models = self.models_with_work()?;
+        if self.run(&endpoint, &models, progress).await? {
             return Ok(());
         }
         Err(self.unfinished(&endpoint.status().detail))
@@ -120,7 +196,10 @@ impl OpenBatch {
         spec: &Spec,
         progress: impl Fn(BatchCounts),
     ) -> Result<Unattended> {
-        let resolved = spec.resolve_unattended_batch(client.home(), &self.batch.output)?;
+        let resolved = spec
+            .clone()
+            .fitted_to(&self.summary())
+            .resolve_unattended_batch(client.home(), &self.batch.output)?;
         let (assignment, login_node) =
             resolved.moved_to_login_node(Supervision::UnattendedBatch)?;
         let control = client

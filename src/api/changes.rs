@@ -111,6 +111,7 @@ impl Changes {
             end: self.end,
             add: Vec::new(),
             remove: self.remove.clone(),
+            turn: None,
             options: self.flags.checked()?.clone(),
         };
         if !self.add.is_empty() {

@@ -77,6 +77,24 @@ impl Endpoint {
         Ok(())
     }
 
+    /// For an endpoint whose models [take turns](crate::Spec::taking_turns): serves the one of this name in place of
+    /// the last, and waits for it to be ready. Returns `false` if it cannot be loaded, which a warning has then explained.
+    ///
+    /// # Errors
+    ///
+    /// If the endpoint ends first.
+    pub async fn serve_next(&self, model: &str) -> Result<bool> {
+        self.handle.pass_turn_to(model).await?;
+        if self.handle.comes_to_serve(model).await {
+            return Ok(true);
+        }
+        if self.status().models.iter().all(|known| known.name != model) {
+            return Ok(false);
+        }
+        self.wait().await?;
+        Err(self.status().ended_before(&format!("{model} was ready")))
+    }
+
     /// Waits for the endpoint to end, by when its jobs are gone.
     ///
     /// # Errors

@@ -8,8 +8,10 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::flags::OptionBuilder;
+use crate::batch::{BatchNeeds, BatchSummary};
 use crate::config::{self, DesiredState, Home, PoolSpec, Supervision};
 use crate::control::path_digest;
+use crate::error::Error;
 use crate::error::Result;
 use crate::os::{self, cluster_node};
 use crate::registry::endpoints::{is_name_taken, latest_start};
@@ -45,6 +47,8 @@ pub struct Spec {
     defaults: OptionBuilder,
     pub(super) prompter: Prompter,
     audience: Audience,
+    takes_turns: bool,
+    batch: Option<BatchNeeds>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -300,6 +304,24 @@ impl Spec {
         }
     }
 
+    /// Has its models take turns on the same GPUs, each with all of their memory. The first is served first, and
+    /// [`Endpoint::serve_next`](crate::Endpoint::serve_next) moves on.
+    pub fn taking_turns(self) -> Self {
+        Self {
+            takes_turns: true,
+            ..self
+        }
+    }
+
+    /// Fits the endpoint to the one batch that it is for: its engine, its context, and the turns of its models. Replicas
+    /// are then released as they run out of work.
+    pub fn fitted_to(self, batch: &BatchSummary) -> Self {
+        Self {
+            batch: Some(batch.needs.clone()),
+            ..self
+        }
+    }
+
     /// Answers ssh's questions, such as a password or second factor. The function may block; `None` refuses.
     /// Without one, a login that asks anything fails. A question comes after whatever the site printed before it.
     pub fn on_prompt(
@@ -348,6 +370,9 @@ impl Spec {
             desired.name = format!("{}-{suffix}", slug(stem, "._-"));
         }
 
+        self.plan_turns(&mut desired)?;
+        desired.workload = self.batch.as_ref().map(|batch| batch.workload.clone());
+
         let inherits_since = resolution
             .is_named
             .then(|| latest_start(home, &desired.name));
@@ -356,6 +381,38 @@ impl Spec {
             warnings: resolution.warnings,
             inherits_since,
         })
+    }
+
+    fn plan_turns(&self, desired: &mut DesiredState) -> Result<()> {
+        if self.takes_turns && desired.pools.len() > 1 {
+            return Err(
+                Error::usage("models can take turns on only one target").with_hint("give one --on")
+            );
+        }
+        if self.takes_turns || (self.batch.is_some() && desired.suits_turns()) {
+            let with_work = self
+                .batch
+                .as_ref()
+                .and_then(|batch| desired.model_named(batch.models.first()?).ok());
+            desired.turn = with_work.or(desired.models.keys().next().copied());
+        }
+        Ok(())
+    }
+
+    /// The words by which a path may name the target's login node: its `--on`, and its ssh host.
+    pub(super) fn host_names(&self, home: &Home) -> Result<Vec<String>> {
+        let flags = self.flags.checked()?;
+        let (pool, _) = PoolSpec::locate(&config::Config::load(home)?, flags)?;
+        let on = flags
+            .alone()
+            .value("on")
+            .and_then(|on| on.as_str().map(String::from));
+        let host = pool.target.ssh_host().map(String::from);
+        Ok(host.clone().and(on).into_iter().chain(host).collect())
+    }
+
+    pub(super) fn has_target(&self) -> bool {
+        self.flags.checked().is_ok_and(|flags| flags.has("on"))
     }
 
     /// Its name comes from its output alone, so that the same command finds it from anywhere, and another model's too.

@@ -4,52 +4,65 @@ use serde_json::{Map, Value, json};
 
 use super::input_table::InputTable;
 use super::origin::Origin;
+use super::questions::TooLong;
+use super::report::Score;
 use crate::store::Digest;
 
 pub(super) const VERSION: u32 = 1;
 
-/// Each model, engine and GPU that gave an answer, with how many it gave. There are few of them.
+/// A model on an engine and a GPU, and the question that it answered there.
+#[derive(Clone, PartialEq)]
+struct Answerer {
+    question: String,
+    origin: Origin,
+}
+
+/// Each of those, with how many answers it gave. There are few of them.
 #[derive(Default)]
-pub(super) struct Answerers(Vec<(Origin, u64)>);
+pub(super) struct Answerers(Vec<(Answerer, u64)>);
 
 impl Answerers {
-    pub fn count(&mut self, origin: Origin) {
+    pub fn count(&mut self, question: &str, origin: Origin) {
         self.add(
-            Origin {
-                request: None,
-                ..origin
+            Answerer {
+                question: question.into(),
+                origin: Origin {
+                    request: None,
+                    time: None,
+                    ..origin
+                },
             },
             1,
         );
     }
 
-    fn add(&mut self, origin: Origin, rows: u64) {
-        match self.0.iter_mut().find(|(known, _)| *known == origin) {
+    fn add(&mut self, answerer: Answerer, rows: u64) {
+        match self.0.iter_mut().find(|(known, _)| *known == answerer) {
             Some((_, count)) => *count += rows,
-            None => self.0.push((origin, rows)),
+            None => self.0.push((answerer, rows)),
         }
     }
 
     /// The user's own files are hashed while they serve, so the first answers may lack the digest.
     fn with_digests(&self) -> Self {
         let mut merged = Self::default();
-        for (origin, rows) in &self.0 {
+        for (answerer, rows) in &self.0 {
+            let mut answerer = answerer.clone();
+            let origin = &mut answerer.origin;
             let has_same_files = |other: &&Origin| {
                 (&other.source, &other.stamp, &other.revision)
                     == (&origin.source, &origin.stamp, &origin.revision)
             };
-            let mut same = self.0.iter().map(|(other, _)| other).filter(has_same_files);
-            let digest = origin
+            let mut same = self
+                .0
+                .iter()
+                .map(|(other, _)| &other.origin)
+                .filter(has_same_files);
+            origin.digest = origin
                 .digest
                 .clone()
                 .or_else(|| same.find_map(|other| other.digest.clone()));
-            merged.add(
-                Origin {
-                    digest,
-                    ..origin.clone()
-                },
-                *rows,
-            );
+            merged.add(answerer, *rows);
         }
         merged
     }
@@ -57,12 +70,17 @@ impl Answerers {
 
 /// The settings that were in effect: the user's, over the model's own, over the API's. `None` where only the user's
 /// command knows.
-fn sampling(origin: &Origin, input_table: &InputTable) -> Option<Map<String, Value>> {
-    let mut settings = origin
-        .default_sampling
-        .filter(|_| !input_table.embeds())?
-        .to_map();
-    settings.extend(input_table.questions.settings.clone());
+fn sampling(
+    Answerer { question, origin }: &Answerer,
+    input_table: &InputTable,
+) -> Option<Map<String, Value>> {
+    let question = input_table
+        .questions
+        .iter()
+        .find(|known| known.name == *question)?;
+    let is_sampled = !question.embeds() && question.asked.labels.is_none();
+    let mut settings = origin.default_sampling.filter(|_| is_sampled)?.to_map();
+    settings.extend(question.asked.settings.clone());
     settings.retain(|name, _| name != "model" && name != "max_tokens");
     settings.extend(
         origin
@@ -76,11 +94,22 @@ pub(super) fn describe(
     input_table: &InputTable,
     rows: u64,
     answerers: &Answerers,
+    scores: &[Score],
     input: Digest,
     output: Digest,
 ) -> Value {
-    let describe_one = |(origin, rows): &(Origin, u64)| {
+    let mut questions = json!(input_table.asked);
+    if let Some(fields) = questions.as_object_mut() {
+        fields.retain(|name, _| name != "reading" && name != "allows_formulas");
+    }
+    let columns = Vec::from_iter(input_table.added.iter().map(|column| &column.name));
+    let is_split = input_table.asked.too_long == Some(TooLong::Split);
+    let part_column = usize::from(!input_table.models.is_empty())
+        + usize::from(input_table.asked.samples.is_some());
+    let describe_one = |(answerer, rows): &(Answerer, u64)| {
+        let origin = &answerer.origin;
         json!({
+            "question": answerer.question,
             "model": origin.model,
             "source": origin.source,
             "revision": origin.revision,
@@ -90,7 +119,7 @@ pub(super) fn describe(
             "engine_version": origin.engine_version,
             "gpu": origin.gpu,
             "context": origin.context,
-            "sampling": sampling(origin, input_table),
+            "sampling": sampling(answerer, input_table),
             "rows": rows,
         })
     };
@@ -101,8 +130,11 @@ pub(super) fn describe(
         "input": input_table.table.path.to_string_lossy(),
         "input_digest": input,
         "rows": rows,
-        "questions": input_table.questions,
-        "columns": Vec::from_iter(input_table.added.iter().map(|column| &column.name)),
+        "questions": questions,
+        "columns": columns,
+        "copies": input_table.copies(),
+        "part_column": columns.get(part_column).filter(|_| is_split),
+        "scores": scores,
         "answered_by": Vec::from_iter(answerers.with_digests().0.iter().map(describe_one)),
         "output_digest": output,
     })

@@ -9,7 +9,7 @@ use super::earlier;
 use super::item::Item;
 use super::model::BatchModel;
 use super::origin::Origin;
-use crate::openai::{self, SHOULD_RETRY_HEADER};
+use crate::openai::{self, ApiError, SHOULD_RETRY_HEADER};
 use crate::translate::INVALID_ANSWER;
 
 /// An endpoint's whole answer to one line.
@@ -43,15 +43,42 @@ impl Answer {
         }
     }
 
-    /// Those that were written, or else those that were embedded.
+    /// For a request that no engine has seen.
+    pub fn refusal(error: &ApiError) -> Self {
+        Self {
+            retry_after: None,
+            ..Self::new(
+                error.status(),
+                &HeaderMap::new(),
+                error.to_json().to_string().into(),
+            )
+        }
+    }
+
+    /// The first of these counts that its usage has.
+    fn count(&self, keys: &[&str]) -> u64 {
+        keys.iter()
+            .find_map(|key| openai::last_value(&self.body, key)?.as_u64())
+            .unwrap_or(0)
+    }
+
+    pub(super) fn prompt_tokens(&self) -> u64 {
+        self.count(&["\"prompt_tokens\"", "\"input_tokens\""])
+    }
+
+    pub(super) fn written_tokens(&self) -> u64 {
+        self.count(&["\"completion_tokens\"", "\"output_tokens\""])
+    }
+
+    pub(super) fn cached_tokens(&self) -> u64 {
+        self.count(&["\"cached_tokens\"", "\"cache_read_input_tokens\""])
+    }
+
+    /// Those that were written, or else those that were read.
     pub(super) fn tokens(&self) -> u64 {
-        let count = |key| openai::last_value(&self.body, key)?.as_u64();
-        let keys = [
-            "\"completion_tokens\"",
-            "\"output_tokens\"",
-            "\"prompt_tokens\"",
-        ];
-        keys.into_iter().find_map(count).unwrap_or(0)
+        Some(self.written_tokens())
+            .filter(|count| *count > 0)
+            .unwrap_or_else(|| self.prompt_tokens())
     }
 
     pub(super) fn tie_to(&mut self, item: &Item, model: &BatchModel) {

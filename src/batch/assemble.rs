@@ -1,19 +1,16 @@
 //! Putting a table's answers beside its rows. They wait in a file of results until every row has one.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::about::{self, Answerers};
 use super::input_table::InputTable;
-use super::origin::Origin;
 use super::output::BatchJob;
-use super::verdict::{RowVerdict, body_of};
-use crate::error::{Context, Error, Hint, Kind, Result};
+use super::report::{Report, Score};
+use super::row_results::RowResults;
+use crate::error::{Context, Error, Kind, Result};
 use crate::os::draft::Draft;
 use crate::os::files;
 use crate::os::readers::Readers;
@@ -23,24 +20,6 @@ use crate::table::Cell;
 /// A table that a batch writes, and the files beside it.
 #[derive(Clone, Debug)]
 pub(crate) struct Destination(pub PathBuf);
-
-#[derive(Deserialize)]
-struct StoredResult {
-    error: Option<RowError>,
-    llmjob: Origin,
-}
-
-#[derive(Deserialize)]
-struct RowError {
-    message: String,
-}
-
-/// Where a row's result stands in the file of results.
-#[derive(Clone, Copy, Default)]
-struct ResultPosition {
-    offset: u64,
-    length: usize,
-}
 
 impl Destination {
     pub fn results(&self) -> PathBuf {
@@ -85,7 +64,12 @@ impl Destination {
     }
 
     /// Writes the first `count` rows, whole or not at all.
-    pub fn write(&self, job: &BatchJob, input_table: &InputTable, count: u64) -> Result<()> {
+    pub fn write(
+        &self,
+        job: &BatchJob,
+        input_table: &InputTable,
+        count: u64,
+    ) -> Result<Vec<Score>> {
         self.replace(job, input_table, count).map_err(|error| {
             error
                 .or_hint("make room, and run the same command again: the answers are kept")
@@ -94,18 +78,20 @@ impl Destination {
     }
 
     /// The lock on the results keeps any other batch from these drafts.
-    fn replace(&self, job: &BatchJob, input_table: &InputTable, count: u64) -> Result<()> {
+    fn replace(&self, job: &BatchJob, input_table: &InputTable, count: u64) -> Result<Vec<Score>> {
         let about_path = self.about();
         let sources = [&input_table.table.path, &self.0, &job.results, &about_path];
         let readers = Readers::of(sources.map(PathBuf::as_path));
         let table = Draft::for_target(&self.0, readers).context("cannot create it")?;
-        let answerers = self.write_rows(input_table, count, &table.file);
+        let written = self.write_rows(input_table, count, &table.file);
         // That would explain any other error.
         job.watch.check()?;
+        let (answerers, scores) = written?;
         let about = about::describe(
             input_table,
             count,
-            &answerers?,
+            &answerers,
+            &scores,
             job.watch.digest,
             Digest::of_file(table.path())?,
         );
@@ -117,99 +103,50 @@ impl Destination {
         // In this order, a crash leaves no table that the file beside it does not describe.
         fs::remove_file(table.target()).ok();
         description.persist().context(&unwritable)?;
-        table.persist().context("it cannot be put in place")
+        table.persist().context("it cannot be put in place")?;
+        Ok(scores)
     }
 
-    fn write_rows(&self, input_table: &InputTable, count: u64, file: &File) -> Result<Answerers> {
-        let results = File::open(self.results()).context("cannot read the results")?;
-        let places = places_of_rows(&results, count).context("cannot read the results")?;
+    fn write_rows(
+        &self,
+        input_table: &InputTable,
+        count: u64,
+        file: &File,
+    ) -> Result<(Answerers, Vec<Score>)> {
+        let mut results = RowResults::open(&self.results(), input_table, count)?;
         let file = file.try_clone().context("cannot create it")?;
         let (mut writer, positions) =
             input_table
                 .table
                 .writer(input_table.format, file, &input_table.added)?;
-        let mut rows = input_table.table.rows(&positions)?;
-        let mut asked = input_table.rows()?;
+        let mut rows = input_table.table.rows(&positions)?.zip(input_table.rows()?);
         let guards_formulas =
-            input_table.format.is_delimited() && !input_table.questions.allows_formulas;
-        let mut answerers = Answerers::default();
-        let mut json = Vec::new();
-        for (number, ResultPosition { offset, length }) in (1..).zip(places) {
-            json.resize(length, 0);
-            results
-                .read_exact_at(&mut json, offset)
-                .context("cannot read the results")?;
-            let missing = || format!("row {number} has no result");
-            let line: StoredResult = serde_json::from_slice(&json).context(missing())?;
-            let body = body_of(&json).context(missing())?.get().as_bytes();
-
-            let item = asked
+            input_table.format.is_delimited() && !input_table.asked.allows_formulas;
+        let mut report = Report::new(input_table);
+        for number in 1..=count {
+            let (own, needed) = rows
                 .next()
-                .transpose()?
-                .map(|cells| input_table.item(number, &cells));
-            let item = item.filter(|item| item.is_answered_by(&line.llmjob));
-            let (mut row, item) = rows
-                .next()
-                .transpose()?
-                .zip(item)
-                .context(format!(
-                    "row {number} of the input has changed since it was answered"
-                ))
-                .hint("put the input back as it was, and run the same command again")?;
-
-            let added = match (item.refusal, line.error) {
-                (Some(refusal), _) => input_table.cells_of(b"", Some(refusal.into())),
-                (None, Some(error)) => input_table.cells_of(body, Some(error.message)),
-                (None, None) => {
-                    match input_table
-                        .judge(body, line.llmjob.max_tokens.or(input_table.max_tokens()))
-                    {
-                        RowVerdict::Failed(fault) => input_table.cells_of(body, Some(fault)),
-                        RowVerdict::Whole { .. } | RowVerdict::Cut => {
-                            answerers.count(line.llmjob);
-                            input_table.cells_of(body, None)
-                        }
+                .context(format!("row {number} of the input has gone"))?;
+            let (mut row, needed) = (own?, needed?);
+            let width = row.len();
+            let answered = results.of_row(number, &needed)?;
+            report.add_row(&needed, &answered);
+            writer.start_input_row()?;
+            for output_row in answered {
+                row.truncate(width);
+                row.extend(output_row.into_cells(input_table).map(|cell| {
+                    if guards_formulas {
+                        kept_as_text(cell)
+                    } else {
+                        cell
                     }
-                }
-            };
-            row.extend(added.into_iter().map(|cell| {
-                if guards_formulas {
-                    kept_as_text(cell)
-                } else {
-                    cell
-                }
-            }));
-            writer.write(&row)?;
+                }));
+                writer.write(&row)?;
+            }
         }
         writer.finish()?;
-        Ok(answerers)
+        Ok((results.answerers, report.scores()))
     }
-}
-
-/// By now the file has one result to a line.
-fn places_of_rows(results: &File, count: u64) -> std::io::Result<Vec<ResultPosition>> {
-    #[derive(Deserialize)]
-    struct Named<'a> {
-        custom_id: &'a str,
-    }
-    let mut places = vec![ResultPosition::default(); count as usize];
-    let mut offset = 0;
-    for line in BufReader::new(results).split(b'\n') {
-        let line = line?;
-        let id = serde_json::from_slice::<Named<'_>>(&line)?.custom_id;
-        let position = id
-            .rsplit('-')
-            .next()
-            .and_then(|number| number.parse::<usize>().ok()?.checked_sub(1));
-        if let Some(place) = position.and_then(|at| places.get_mut(at)) {
-            *place = ResultPosition {
-                offset,
-                length: line.len(),
-            };
-        }
-        offset += line.len() as u64 + 1;
-    }
-    Ok(places)
 }
 
 /// With an apostrophe before anything that a spreadsheet would run as a formula.

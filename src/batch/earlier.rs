@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::BufReader;
 use std::num::NonZeroU64;
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::Deserialize;
 
@@ -27,7 +28,7 @@ const ANOTHER_OUTPUT: &str = "name another output file, or remove that one";
 /// As much of a result as resuming needs.
 #[derive(Deserialize)]
 pub(super) struct EarlierLine {
-    custom_id: String,
+    pub custom_id: String,
     error: Option<serde::de::IgnoredAny>,
     pub llmjob: Origin,
 }
@@ -103,6 +104,7 @@ enum ResultEnding {
     Failed,
 }
 
+#[derive(Clone)]
 struct Answered {
     request: Option<NonZeroU64>,
     /// A position among the answerers, of which there are few.
@@ -118,16 +120,38 @@ struct AnsweringWeights {
     adapter_stamp: Option<String>,
 }
 
+/// A table's row may have a result from each of several models, and a line has only one.
+fn key_of(custom_id: &str, model: Option<&str>, is_row: bool) -> ItemKey {
+    ItemKey::of((custom_id, model.filter(|_| is_row)))
+}
+
+#[derive(Clone, Default)]
+pub(super) struct AnsweredItems(Arc<BTreeMap<ItemKey, Answered>>);
+
+impl AnsweredItems {
+    pub fn has(&self, item: &Item, model: &BatchModel) -> bool {
+        self.0
+            .contains_key(&key_of(&item.custom_id, Some(&model.name), item.is_row))
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Earlier {
-    answered: BTreeMap<ItemKey, Answered>,
+    answered: Arc<BTreeMap<ItemKey, Answered>>,
     answerers: Vec<Answerer>,
     /// By the model's name.
     weights: HashMap<String, AnsweringWeights>,
 }
 
 impl Earlier {
-    pub fn record(&mut self, line: EarlierLine, verdict: &RowVerdict, path: &Path) -> Result<()> {
+    pub fn record(
+        &mut self,
+        line: EarlierLine,
+        is_row: bool,
+        verdict: &RowVerdict,
+        path: &Path,
+    ) -> Result<()> {
+        let key = key_of(&line.custom_id, line.llmjob.model.as_deref(), is_row);
         let ending = match verdict {
             RowVerdict::Whole { tokens } => ResultEnding::Whole {
                 tokens: u32::try_from(*tokens).unwrap_or(u32::MAX),
@@ -162,10 +186,9 @@ impl Earlier {
             let number = u64::from_str_radix(&hex, 16).ok();
             number.and_then(NonZeroU64::new).unwrap_or(NonZeroU64::MIN)
         });
-        if self
-            .answered
+        if Arc::make_mut(&mut self.answered)
             .insert(
-                ItemKey::of(&line.custom_id),
+                key,
                 Answered {
                     request,
                     answerer,
@@ -174,12 +197,10 @@ impl Earlier {
             )
             .is_some()
         {
-            let problem = format!(
-                "{} has two results for {:?}",
-                path.display(),
-                line.custom_id
-            );
-            return Err(Error::usage(problem).with_hint("remove one of them"));
+            let problem = format!("{} has two results for one request", path.display());
+            return Err(Error::usage(problem)
+                .because(format!("its custom_id is {:?}", line.custom_id))
+                .with_hint("remove one of them"));
         }
         Ok(())
     }
@@ -211,14 +232,21 @@ impl Earlier {
             .count() as u64
     }
 
-    pub fn has(&self, custom_id: &str) -> bool {
-        self.answered.contains_key(&ItemKey::of(custom_id))
+    pub fn answered_items(&self) -> AnsweredItems {
+        AnsweredItems(self.answered.clone())
     }
 
-    /// Refuses a result under this item's id that answers another request, or is from another model.
-    pub fn check(&mut self, item: &Item, model: &BatchModel, path: &Path) -> Result<()> {
-        let Some(answered) = self.answered.get_mut(&ItemKey::of(&item.custom_id)) else {
-            return Ok(());
+    pub fn model_names(&self) -> impl Iterator<Item = &str> {
+        self.answerers
+            .iter()
+            .filter_map(|answerer| answerer.name.as_deref())
+    }
+
+    /// Returns whether the item has a result. Refuses one under this item's id that answers another request, or is from another model.
+    pub fn check(&mut self, item: &Item, model: &BatchModel, path: &Path) -> Result<bool> {
+        let key = key_of(&item.custom_id, Some(&model.name), item.is_row);
+        let Some(answered) = Arc::make_mut(&mut self.answered).get_mut(&key) else {
+            return Ok(false);
         };
         let Answerer {
             name,
@@ -265,7 +293,7 @@ impl Earlier {
                 "or add new lines only at the end, or give each line a custom_id that stays with it",
             )
         } else {
-            return Ok(());
+            return Ok(true);
         };
         let remedy = if answered.ending == ResultEnding::Failed {
             "or ask the failed lines again with --retry-failed"

@@ -9,7 +9,7 @@ use super::item::{Item, ItemKey};
 use super::lines::RequestLines;
 use super::mistakes::FORMAT_HINT;
 use crate::error::{Error, Kind, Result};
-use crate::table::Rows;
+use crate::table::{Cell, Rows};
 
 /// Where a batch's requests come from.
 #[derive(Clone)]
@@ -47,7 +47,10 @@ pub(super) enum Items {
     Rows {
         input_table: Arc<InputTable>,
         rows: Rows,
+        /// How many items it has given.
         count: u64,
+        /// Of the latest item's row.
+        cells: Vec<Cell>,
     },
 }
 
@@ -61,21 +64,30 @@ impl Items {
                 rows: input_table.rows()?,
                 input_table: input_table.clone(),
                 count: 0,
+                cells: Vec::new(),
             },
         })
+    }
+
+    /// Where the latest item is, such as `row 7`.
+    pub fn place(&self) -> String {
+        match self {
+            Self::Lines(lines) => format!("line {}", lines.line()),
+            Self::Rows {
+                input_table, count, ..
+            } => format!("row {}", count.div_ceil(input_table.items_in_row())),
+        }
     }
 
     /// Says which item an error is about.
     fn at_latest(&self, error: Error) -> Error {
         match self {
             Self::Lines(lines) => lines.at_line(error),
-            Self::Rows {
-                input_table, count, ..
-            } => {
+            Self::Rows { input_table, .. } => {
                 let path = input_table.table.path.display();
                 error
                     .of_kind(Kind::Usage)
-                    .during(format!("cannot use row {count} of {path}"))
+                    .during(format!("cannot use {} of {path}", self.place()))
             }
         }
     }
@@ -94,18 +106,29 @@ impl Iterator for Items {
                 input_table,
                 rows,
                 count,
+                cells,
             } => {
+                let (row, position) = (
+                    *count / input_table.items_in_row(),
+                    *count % input_table.items_in_row(),
+                );
+                if position == 0 {
+                    *cells = match rows.next()? {
+                        Ok(cells) => cells,
+                        Err(error) => return Some(Err(error)),
+                    };
+                }
                 *count += 1;
-                Some(rows.next()?.map(|cells| input_table.item(*count, &cells)))
+                Some(Ok(input_table.item(row + 1, position as usize, cells)))
             }
         }
     }
 }
 
 /// Reads a whole input, and returns how many items it has. `check` may refuse any of them.
-pub(crate) fn validate(
+pub(super) fn validate(
     input: &BatchInput,
-    mut check: impl FnMut(&Item) -> Result<()>,
+    mut check: impl FnMut(&Item, &Items) -> Result<()>,
 ) -> Result<u64> {
     let mut items = Items::open(input)?;
     let mut ids = BTreeSet::new();
@@ -119,7 +142,7 @@ pub(crate) fn validate(
                     .with_hint("results are matched by custom_id, so each must be unique"),
             ));
         }
-        check(&item).map_err(|error| items.at_latest(error))?;
+        check(&item, &items).map_err(|error| items.at_latest(error))?;
         count += 1;
     }
     match input {
@@ -147,7 +170,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, text).unwrap();
         let mut items = Vec::new();
-        validate(&BatchInput::lines(file.path()), |item| {
+        validate(&BatchInput::lines(file.path()), |item, _| {
             items.push((
                 item.custom_id.clone(),
                 item.url.clone(),
@@ -327,7 +350,7 @@ mod tests {
         crate::testing::withstands_damage(&lines, |text| {
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, text).unwrap();
-            validate(&BatchInput::lines(file.path()), |_| Ok(()))
+            validate(&BatchInput::lines(file.path()), |_, _| Ok(()))
         });
     }
 }

@@ -1,252 +1,366 @@
-//! A table as a batch's input: a request for each row, and the columns that the answers will fill.
+//! A table as a batch's input: a request for each row, model, sample and question, in that order.
 
 use std::path::Path;
 
-use serde_json::{Value, json};
-
-use super::item::{CHAT, EMBEDDINGS, Item};
-use super::properties;
-use super::questions::Questions;
-use super::template::{BRACE_HINT, Template};
+use super::cell_path::CellPath;
+use super::item::Item;
+use super::questions::{Questions, TooLong};
+use super::report;
+use super::row_id::RowId;
+use super::row_question::RowQuestion;
+use super::template::BRACE_HINT;
 use crate::error::{Error, Result};
-use crate::openai::Fields;
 use crate::table::{Cell, Column, Format, Rows, Table, Type};
 use crate::text::counted;
-use crate::translate::Schema;
 
 const PREFIX: &str = "llmjob_";
-const EMPTY_ROW: &str = "the row's cells for the prompt are empty, so nothing was asked";
+const MAX_SAMPLES: u32 = 1000;
 
 pub(crate) struct InputTable {
     pub(super) table: Table,
-    pub(super) questions: Questions,
+    /// As the user gave them.
+    pub(super) asked: Questions,
+    pub(super) questions: Vec<RowQuestion>,
+    /// The names of the models, if several are to answer each row.
+    pub(super) models: Vec<String>,
     /// Of the output.
     pub(super) format: Format,
-    template: Template,
-    /// Set if the system message names a column.
-    system: Option<Template>,
-    /// Of the template's columns, and then of the system message's.
-    positions: Vec<usize>,
-    pub(super) schema: Option<Schema>,
-    /// The schema's properties.
-    pub(super) properties: Vec<String>,
-    /// The answer, why it ended, the error and the properties; or the vector and the error.
+    /// The cells of each row that any question needs.
+    needed: Vec<CellPath>,
+    /// Those that tell an output row from others of the same input row, and then each question's.
     pub(super) added: Vec<Column>,
     pub notes: Vec<String>,
 }
 
-pub(super) fn row_id(number: u64) -> String {
-    format!("row-{number}")
+/// Collects the cells that questions name.
+pub(super) struct NeededCells<'a> {
+    pub table: &'a Table,
+    paths: Vec<CellPath>,
 }
 
-fn compile(schema: &Value) -> Result<Schema> {
-    let refusal = |why: String| Error::usage("the schema is no JSON schema").because(why);
-    if !properties::constrains(schema) {
-        return Err(
-            refusal("it has no `type` or `properties`, so any answer would pass".into()).with_hint(
-                r#"write it as {"type": "object", "properties": {"score": {"type": "integer"}}}"#,
-            ),
+impl NeededCells<'_> {
+    pub fn position(&mut self, name: &str) -> Result<usize> {
+        let shown = self.table.path.display();
+        let Some(path) = CellPath::find(self.table, name) else {
+            let listed = format!("its columns are {}", self.table.listed_columns());
+            let looks_like_json = name.contains(['"', ':']);
+            let hint = if looks_like_json {
+                format!("{BRACE_HINT}; {listed}")
+            } else {
+                listed
+            };
+            return Err(Error::usage(format!("{shown} has no column {name:?}")).with_hint(hint));
+        };
+        if let Some(position) = self.paths.iter().position(|known| *known == path) {
+            return Ok(position);
+        }
+        if path.is_nested() && !self.has_any(&path)? {
+            return Err(Error::usage(format!("no row of {shown} has {name:?}"))
+                .with_hint("after a column's name and a dot comes a key of the JSON object in it, or a position in its list"));
+        }
+        self.paths.push(path);
+        Ok(self.paths.len() - 1)
+    }
+
+    fn has_any(&self, path: &CellPath) -> Result<bool> {
+        for row in self.table.rows(&[path.column])? {
+            if row?
+                .into_iter()
+                .any(|cell| path.follow(cell) != Cell::Missing)
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub fn names_no_column(&self) -> Error {
+        let path = self.table.path.display();
+        Error::usage(format!(
+            "the prompt names no column of {path}, so every row would get the same one"
+        ))
+        .with_hint(format!(
+            "put a column's name in braces, as in 'Is this positive? {{text}}'; its columns are {}",
+            self.table.listed_columns()
+        ))
+    }
+}
+
+fn check_study(asked: &Questions, models: &[String], format: Format) -> Result<()> {
+    let refuse = |problem: &str, hint: &str| Err(Error::usage(problem).with_hint(hint));
+    if asked
+        .samples
+        .is_some_and(|count| !(1..=MAX_SAMPLES).contains(&count))
+    {
+        return refuse(
+            &format!("--samples must be from 1 to {MAX_SAMPLES}"),
+            "ask for fewer",
         );
     }
-    Schema::compile(schema)
-        .map_err(|why| refusal(why).with_hint("correct it; it may refer to no other file"))
-}
-
-impl InputTable {
-    pub fn open(input: &Path, output: &Path, questions: &Questions) -> Result<Self> {
-        let format = Format::of(output)?;
-        check_output_format(format, questions)?;
-        let template = match &questions.embed {
-            Some(column) => Template::of_column(column),
-            None => Template::parse(questions.prompt.as_deref().unwrap_or_default())?,
-        };
-        let needed: Vec<_> = template.columns.iter().map(String::as_str).collect();
-        let table = Table::open(input, &questions.reading, &needed)?;
-        let system = questions
-            .system
-            .as_deref()
-            .and_then(|text| system_template(text, &table));
-        let of_system = system
+    if format == Format::Npy
+        && (!models.is_empty() || asked.samples.is_some() || asked.too_long == Some(TooLong::Split))
+    {
+        return refuse(
+            ".npy holds one vector for each row, and this would give several",
+            "name an output that ends in .parquet or .jsonl; or one model, with --model",
+        );
+    }
+    let questions = asked.each();
+    if asked.too_long.is_some()
+        && questions
             .iter()
-            .flat_map(|system| &system.columns)
-            .map(String::as_str);
-        let positions = find_columns(&table, &Vec::from_iter(needed.into_iter().chain(of_system)))?;
-        table.check_has_text(&positions)?;
-        table.check_writable_as(format)?;
-        let mut input_table = Self {
-            schema: questions.schema.as_ref().map(compile).transpose()?,
-            questions: questions.clone(),
-            table,
-            format,
-            template,
-            system,
-            positions,
-            properties: Vec::new(),
-            added: Vec::new(),
-            notes: Vec::new(),
-        };
-        if let count @ 1.. = input_table.table.title_rows() {
-            let rows = counted(count as u64, "row");
-            input_table.notes.push(format!(
-                "skipping {rows} above the header of {}",
-                input.display()
-            ));
-        }
-        if let count @ 1.. = input_table.table.empty_rows() {
-            let rows = counted(count as u64, "empty row");
-            input_table.notes.push(format!(
-                "skipping {rows} of {}, so the output is that much shorter",
-                input.display()
-            ));
-        }
-        if let Some(line) = input_table.table.first_short_row() {
-            input_table.notes.push(format!("line {line} of {} has fewer cells than the header: if a text there has a line break, put it in quotes", input.display()));
-        }
-        if input_table.embeds() {
-            input_table.add_column("embedding", Type::Vector);
-        } else {
-            input_table.add_column("answer", Type::Text);
-            input_table.add_column("finish_reason", Type::Text);
-        }
-        input_table.add_column("error", Type::Text);
-        for Column { name, holds } in questions.schema.iter().flat_map(properties::columns) {
-            input_table.add_column(&name, holds);
-            input_table.properties.push(name);
-        }
-        Ok(input_table)
+            .any(|named| named.question.messages.is_some())
+    {
+        return refuse(
+            "--too-long cannot cut a chat",
+            "leave it out, or ask with a --prompt",
+        );
     }
-
-    pub(super) fn max_tokens(&self) -> Option<u64> {
-        self.questions.settings.get("max_tokens")?.as_u64()
-    }
-
-    pub(super) fn embeds(&self) -> bool {
-        self.questions.embed.is_some()
-    }
-
-    fn add_column(&mut self, wanted: &str, holds: Type) {
-        let is_taken = |name: &str| {
-            self.table
-                .columns
+    for (position, named) in questions.iter().enumerate() {
+        let name = &named.name;
+        let is_plain = name.starts_with(char::is_alphanumeric) && !name.contains('/');
+        if !is_plain
+            || questions[..position]
                 .iter()
-                .chain(&self.added)
-                .any(|column| column.name.trim() == name)
-        };
-        let mut name = wanted.to_owned();
-        while is_taken(&name) {
-            name.insert_str(0, PREFIX);
-        }
-        if name != wanted {
-            self.notes.push(format!(
-                "there is a column {wanted} already, so the new one is called {name}"
-            ));
-        }
-        self.added.push(Column::new(name, holds));
-    }
-
-    pub(super) fn rows(&self) -> Result<Rows> {
-        self.table.rows(&self.positions)
-    }
-
-    /// `number` counts from 1.
-    pub(super) fn item(&self, number: u64, cells: &[Cell]) -> Item {
-        let Questions {
-            system,
-            schema,
-            settings,
-            ..
-        } = &self.questions;
-        let (for_prompt, for_system) = cells.split_at(self.template.columns.len());
-        let text = self.template.fill(for_prompt);
-        let system = self
-            .system
-            .as_ref()
-            .map(|template| template.fill(for_system))
-            .or(system.clone());
-        let subject = if for_prompt.is_empty() {
-            for_system
-        } else {
-            for_prompt
-        };
-        let is_empty = subject.iter().all(Cell::is_empty);
-        let mut body = Fields::default();
-        if self.embeds() {
-            body.set("input", &text);
-            body.set("encoding_format", &"base64");
-        } else {
-            let system = system
-                .iter()
-                .map(|text| json!({ "role": "system", "content": text }));
-            body.set(
-                "messages",
-                &Vec::from_iter(system.chain([json!({ "role": "user", "content": text })])),
+                .any(|earlier| earlier.name == *name)
+        {
+            return refuse(
+                &format!("{name:?} cannot be a question's name"),
+                "give each its own, which starts with a letter and has no /",
             );
         }
-        if let Some(schema) = schema {
-            let format = json!({ "type": "json_schema", "json_schema": { "name": "answer", "schema": schema } });
-            body.set("response_format", &format);
-        }
-        for (name, value) in settings {
-            body.set(name, value);
-        }
-        let url = if self.embeds() { EMBEDDINGS } else { CHAT };
-        Item {
-            custom_id: row_id(number),
-            url: url.into(),
-            body,
-            is_row: true,
-            refusal: is_empty.then_some(EMPTY_ROW),
-        }
-    }
-}
-
-/// `None` if the text is to be sent as it is. A column's name that is misspelt counts too, and is then refused.
-fn system_template(text: &str, table: &Table) -> Option<Template> {
-    let is_column = |name: &str| {
-        let name = name.trim().to_lowercase();
-        let typos = usize::from(name.len() >= 5);
-        let is_alike = |column: &Column| {
-            strsim::osa_distance(&column.name.trim().to_lowercase(), &name) <= typos
-        };
-        !name.is_empty() && name.len() <= 200 && table.columns.iter().any(is_alike)
-    };
-    let template = Template::naming(text, is_column);
-    (template != Template::naming(text, |_| false)).then_some(template)
-}
-
-fn check_output_format(format: Format, questions: &Questions) -> Result<()> {
-    if questions.embed.is_some() && format.is_delimited() {
-        return Err(Error::usage("CSV and TSV cannot hold vectors")
-            .with_hint("name an output that ends in .npy, .parquet or .jsonl"));
-    }
-    if questions.embed.is_none() && format == Format::Npy {
-        return Err(Error::usage("only vectors go into .npy")
-            .with_hint("give --embed COLUMN, or name another output"));
     }
     Ok(())
 }
 
-fn find_columns(table: &Table, needed: &[&str]) -> Result<Vec<usize>> {
-    let listed = format!("its columns are {}", table.listed_columns());
-    let path = table.path.display();
-    if needed.is_empty() {
-        let hint =
-            format!("put a column's name in braces, as in 'Is this positive? {{text}}'; {listed}");
-        return Err(Error::usage(format!(
-            "the prompt names no column of {path}, so every row would get the same one"
-        ))
-        .with_hint(hint));
-    }
-    let find = |name: &&str| {
-        let looks_like_json = name.contains(['"', ':']);
-        let hint = if looks_like_json {
-            format!("{BRACE_HINT}; {listed}")
+impl InputTable {
+    /// Each of `served` answers every row, unless the questions name a model.
+    pub fn open(input: &Path, output: &Path, asked: &Questions, served: &[String]) -> Result<Self> {
+        let format = Format::of(output)?;
+        let asks_several = served.len() > 1 && !asked.common.settings.contains_key("model");
+        let models = if asks_several {
+            served.to_vec()
         } else {
-            listed.clone()
+            Vec::new()
         };
-        table
-            .position(name)
-            .ok_or_else(|| Error::usage(format!("{path} has no column {name:?}")).with_hint(hint))
-    };
-    needed.iter().map(find).collect()
+        check_study(asked, &models, format)?;
+
+        let has_names = !asked.named.is_empty();
+        let in_question = |name: &str, error: Error| {
+            if has_names {
+                error.during(format!("cannot ask [{name}]"))
+            } else {
+                error
+            }
+        };
+        let mut names = Vec::new();
+        for named in asked.each() {
+            names.extend(
+                named
+                    .question
+                    .template()
+                    .map_err(|error| in_question(&named.name, error))?
+                    .columns,
+            );
+        }
+        let table = Table::open(
+            input,
+            &asked.reading,
+            &Vec::from_iter(names.iter().map(String::as_str)),
+        )?;
+        let mut needed = NeededCells {
+            table: &table,
+            paths: Vec::new(),
+        };
+        let mut questions = Vec::new();
+        for named in asked.each() {
+            let name = named.name.clone();
+            questions.push(
+                RowQuestion::new(named, has_names, format, &mut needed)
+                    .map_err(|error| in_question(&name, error))?,
+            );
+        }
+        let needed = needed.paths;
+        table.check_has_text(&Vec::from_iter(needed.iter().map(|path| path.column)))?;
+        table.check_writable_as(format)?;
+
+        let mut this = Self {
+            notes: reading_notes(&table),
+            table,
+            asked: asked.clone(),
+            questions,
+            models,
+            format,
+            needed,
+            added: Vec::new(),
+        };
+        this.add_columns();
+        this.notes.extend(report::check_gold(&this)?);
+        Ok(this)
+    }
+
+    fn add_columns(&mut self) {
+        let mut columns = Vec::new();
+        if !self.models.is_empty() {
+            columns.push(Column::new("model", Type::Text));
+        }
+        if self.asked.samples.is_some() {
+            columns.push(Column::new("sample", Type::Integer));
+        }
+        match self.asked.too_long {
+            Some(TooLong::Split) => columns.extend(
+                ["part", "part_start", "part_end"].map(|name| Column::new(name, Type::Integer)),
+            ),
+            Some(TooLong::Cut) if self.format != Format::Npy => {
+                columns.push(Column::new("cut_at", Type::Integer))
+            }
+            _ => {}
+        }
+        columns.extend(
+            self.questions
+                .iter()
+                .flat_map(|question| question.columns.clone()),
+        );
+        for Column {
+            name: wanted,
+            holds,
+        } in columns
+        {
+            let is_taken = |name: &str| {
+                self.table
+                    .columns
+                    .iter()
+                    .chain(&self.added)
+                    .any(|column| column.name.trim() == name)
+            };
+            let mut name = wanted.clone();
+            while is_taken(&name) {
+                name.insert_str(0, PREFIX);
+            }
+            if name != wanted {
+                self.notes.push(format!(
+                    "there is a column {wanted} already, so the new one is called {name}"
+                ));
+            }
+            self.added.push(Column::new(name, holds));
+        }
+    }
+
+    pub(super) fn samples(&self) -> u32 {
+        self.asked.samples.unwrap_or(1)
+    }
+
+    /// The output's rows for each of the input's, before any is split.
+    pub(super) fn copies(&self) -> usize {
+        self.models.len().max(1) * self.samples() as usize
+    }
+
+    pub(super) fn items_in_row(&self) -> u64 {
+        (self.copies() * self.questions.len()) as u64
+    }
+
+    /// The position of a copy's model, and its sample's number.
+    pub(super) fn model_and_sample(&self, copy: usize) -> (usize, u32) {
+        let samples = self.samples() as usize;
+        (copy / samples, (copy % samples) as u32 + 1)
+    }
+
+    /// The question that a result with this id answers.
+    pub(super) fn question_of(&self, custom_id: &str) -> Option<&RowQuestion> {
+        let name = RowId::parse(custom_id)?.question;
+        self.questions.iter().find(|question| question.name == name)
+    }
+
+    /// Where such a result's item stands among all.
+    pub(super) fn position_of(&self, custom_id: &str, model: Option<&str>) -> Option<u64> {
+        let id = RowId::parse(custom_id)?;
+        let question = self
+            .questions
+            .iter()
+            .position(|question| question.name == id.question)?;
+        let model = if self.models.is_empty() {
+            0
+        } else {
+            self.models
+                .iter()
+                .position(|name| Some(name.as_str()) == model)?
+        };
+        let copy = model * self.samples() as usize
+            + id.sample
+                .checked_sub(1)
+                .filter(|sample| *sample < self.samples())? as usize;
+        id.row
+            .checked_sub(1)?
+            .checked_mul(self.items_in_row())?
+            .checked_add((copy * self.questions.len() + question) as u64)
+    }
+
+    /// Each row's needed cells.
+    pub(super) fn rows(&self) -> Result<Rows> {
+        let paths = self.needed.clone();
+        let rows = self
+            .table
+            .rows(&Vec::from_iter(paths.iter().map(|path| path.column)))?;
+        Ok(Box::new(rows.map(move |row| {
+            Ok(row?
+                .into_iter()
+                .zip(&paths)
+                .map(|(cell, path)| path.follow(cell))
+                .collect())
+        })))
+    }
+
+    pub(super) fn name_of_cell(&self, position: usize) -> &str {
+        &self.table.columns[self.needed[position].column].name
+    }
+
+    /// `row` counts from 1, and `position` is among that row's items.
+    pub(super) fn item(&self, row: u64, position: usize, cells: &[Cell]) -> Item {
+        let question = &self.questions[position % self.questions.len()];
+        let (model, sample) = self.model_and_sample(position / self.questions.len());
+        let mut body = question.body(cells, sample);
+        if let Some(name) = self.models.get(model) {
+            body.set("model", name);
+        }
+        let texts = cells.iter().map(|cell| cell.text().into());
+        Item {
+            custom_id: RowId {
+                row,
+                question: &question.name,
+                sample,
+            }
+            .to_string(),
+            url: question.url().into(),
+            body,
+            is_row: true,
+            refusal: question.refusal(cells).map(String::from),
+            cells: if self.asked.too_long.is_some() {
+                texts.collect()
+            } else {
+                Vec::new()
+            },
+            copies: Vec::new(),
+        }
+    }
+}
+
+fn reading_notes(table: &Table) -> Vec<String> {
+    let input = table.path.display();
+    let mut notes = Vec::new();
+    if let count @ 1.. = table.title_rows() {
+        notes.push(format!(
+            "skipping {} above the header of {input}",
+            counted(count as u64, "row")
+        ));
+    }
+    if let count @ 1.. = table.empty_rows() {
+        notes.push(format!(
+            "skipping {} of {input}, so the output is that much shorter",
+            counted(count as u64, "empty row")
+        ));
+    }
+    if let Some(line) = table.first_short_row() {
+        notes.push(format!("line {line} of {input} has fewer cells than the header: if a text there has a line break, put it in quotes"));
+    }
+    notes
 }

@@ -2,25 +2,128 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::origin::Origin;
-use crate::openai::Fields;
+use super::row_id::RowId;
+use crate::openai::{Fields, LABELS_ROUTE};
 use crate::store::Digest;
 
 pub(super) const CHAT: &str = "/v1/chat/completions";
 pub(super) const EMBEDDINGS: &str = "/v1/embeddings";
 
+/// For an estimate. It fits English, and other languages have shorter tokens.
+pub(super) const BYTES_PER_TOKEN: u64 = 4;
+/// An engine reads at least this many tokens in the time in which it writes one.
+pub(super) const WRITING_COST: u64 = 8;
+/// What a prompt is made of, in the order in which a model reads it.
+const PROMPT_FIELDS: [&str; 6] = [
+    "tools",
+    "system",
+    "instructions",
+    "messages",
+    "prompt",
+    "input",
+];
+const LIMIT_FIELDS: [&str; 3] = ["max_completion_tokens", "max_output_tokens", "max_tokens"];
+/// Any of these in a prompt means that its length says nothing of its tokens.
+const MEDIA_MARKS: [&str; 4] = [
+    "\"image_url\"",
+    "\"input_audio\"",
+    "\"base64\"",
+    "\"video_url\"",
+];
+
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Item {
     pub custom_id: String,
     pub url: String,
+    #[serde(skip)]
     pub body: Fields,
     pub(super) is_row: bool,
     /// Why it gets an error without being asked.
-    pub(super) refusal: Option<&'static str>,
+    pub(super) refusal: Option<String>,
+    /// The texts of its row's cells, if a long one may be cut or split.
+    pub(super) cells: Vec<String>,
+    /// The ids of the equal items that get the same answer.
+    #[serde(skip)]
+    pub(super) copies: Vec<String>,
 }
 
 impl Item {
+    pub(super) fn embeds(&self) -> bool {
+        self.url == EMBEDDINGS
+    }
+
+    /// Whether asking again would give the same answer.
+    pub(super) fn is_settled(&self) -> bool {
+        let writes_nothing = self.embeds() || self.url == LABELS_ROUTE;
+        self.refusal.is_none()
+            && (writes_nothing || self.body.get::<f64>("temperature") == Some(0.0))
+    }
+
+    /// The pieces of a long row depend on the question, and on the row's other cells.
+    pub(super) fn question_of_long_row(&self) -> Option<(&str, &[String])> {
+        let id = RowId::parse(&self.custom_id).filter(|_| !self.cells.is_empty())?;
+        Some((id.question, &self.cells))
+    }
+
+    /// The most tokens that the model writes for it.
+    pub(super) fn answer_limit(&self) -> Option<u64> {
+        if self.embeds() || self.url == LABELS_ROUTE {
+            return Some(0);
+        }
+        LIMIT_FIELDS.iter().find_map(|name| self.body.get(name))
+    }
+
+    /// Roughly, the memory that it takes.
+    pub(super) fn size(&self) -> usize {
+        self.body.size()
+    }
+
+    /// Roughly, the work that it is, in tokens to read.
+    pub(super) fn weight(&self) -> u32 {
+        let writing = self
+            .answer_limit()
+            .unwrap_or(0)
+            .saturating_mul(WRITING_COST);
+        (self.size() as u64 / BYTES_PER_TOKEN)
+            .saturating_add(writing)
+            .try_into()
+            .unwrap_or(u32::MAX)
+    }
+
+    fn prompt_parts(&self) -> impl Iterator<Item = &[u8]> {
+        PROMPT_FIELDS.iter().filter_map(|name| self.body.raw(name))
+    }
+
+    /// The bytes of its prompt, if that is all text.
+    pub(super) fn text_length(&self) -> Option<usize> {
+        let has_media = |part: &[u8]| {
+            MEDIA_MARKS
+                .iter()
+                .any(|mark| memchr::memmem::find(part, mark.as_bytes()).is_some())
+        };
+        self.prompt_parts()
+            .map(|part| (!has_media(part)).then_some(part.len()))
+            .sum()
+    }
+
+    /// Two items share a cache as far as these start alike. A vector is computed without one.
+    pub(super) fn cacheable_prompt(&self) -> Vec<u8> {
+        if self.embeds() || self.refusal.is_some() {
+            return Vec::new();
+        }
+        Vec::from_iter(
+            self.body
+                .raw("model")
+                .into_iter()
+                .chain(self.prompt_parts()),
+        )
+        .concat()
+    }
+
     pub fn model(&self) -> Option<String> {
         self.body.get("model")
     }
@@ -56,8 +159,7 @@ impl Item {
         Self {
             body,
             url: self.url.clone(),
-            custom_id: String::new(),
-            ..*self
+            ..Self::default()
         }
         .fingerprint()
     }
@@ -80,15 +182,15 @@ impl Item {
     }
 }
 
-/// Stands for a `custom_id`, so that a million of them take little memory.
+/// Stands for an item's id or its request, so that a million of them take little memory.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct ItemKey([u64; 2]);
 
 impl ItemKey {
-    pub fn of(custom_id: &str) -> Self {
+    pub fn of(value: impl Hash) -> Self {
         let half = |salt: u8| {
             let mut hasher = DefaultHasher::new();
-            (salt, custom_id).hash(&mut hasher);
+            (salt, &value).hash(&mut hasher);
             hasher.finish()
         };
         Self([half(0), half(1)])

@@ -51,6 +51,11 @@ impl RequestLines {
         })
     }
 
+    /// Where the latest item starts.
+    pub fn line(&self) -> u64 {
+        self.line
+    }
+
     pub fn at_line(&self, error: Error) -> Error {
         error.of_kind(Kind::Usage).during(format!(
             "cannot use line {} of {}",
@@ -126,8 +131,7 @@ pub(super) fn item(mut fields: Fields, position: u64) -> Result<Item> {
         custom_id,
         url,
         body,
-        is_row: false,
-        refusal: None,
+        ..Item::default()
     })
 }
 

@@ -1,13 +1,23 @@
 //! Pushing a file of requests through an endpoint: for `llmjob batch`, and behind OpenAI's Batch API.
 //!
-//! An `input` gives items, from `lines` or from an `input_table`. `run` asks them, and `output` files each answer as it
-//! comes. For a table, `assemble` then writes the rows with their answers.
+//! | Step | Modules |
+//! |---|---|
+//! | The input gives items, each of which is one request | [`input`], from [`lines`] or from an [`input_table`] and its [`questions`] |
+//! | They are checked and measured before anything is queued | [`survey`], [`resume`] |
+//! | Equal ones are merged, and those that start alike are grouped | [`feed`], with the pure [`plan`] |
+//! | They are asked, as many at once as suits the engine | [`run`], with the pure [`schedule`]; [`ask`], [`pieces`] |
+//! | Each result is filed as it comes | [`output`] |
+//! | A table's rows are written with their answers, and scored | [`assemble`], [`report`] |
 
 mod about;
+mod advice;
 mod answer;
 pub(crate) mod api;
+mod ask;
 mod assemble;
+mod cell_path;
 mod earlier;
+mod feed;
 mod input;
 mod input_table;
 mod item;
@@ -17,14 +27,28 @@ mod model;
 mod open;
 mod origin;
 pub(crate) mod output;
+mod pace;
 mod packing;
+mod pieces;
+mod plan;
 mod properties;
 mod providers;
-pub(crate) mod questions;
+mod questions;
+mod questions_file;
+mod report;
+mod resume;
+mod row_id;
+mod row_question;
+mod row_results;
 mod run;
+mod schedule;
 mod sink;
+mod source;
 mod spec;
+mod statistics;
 mod store;
+mod summary;
+mod survey;
 mod template;
 mod verdict;
 mod watch;
@@ -35,6 +59,11 @@ pub use self::open::OpenBatch;
 pub(crate) use self::open::RESUME_HINT;
 pub(crate) use self::origin::Origin;
 pub(crate) use self::output::BatchCounts;
-pub(crate) use self::run::AnswerSource;
+pub use self::questions::{Questions, TooLong};
+pub use self::report::{Comparison, Score};
+pub(crate) use self::source::AnswerSource;
 pub use self::spec::Batch;
+pub use self::statistics::Estimate;
 pub(crate) use self::store::BatchStore;
+pub(crate) use self::summary::BatchNeeds;
+pub use self::summary::{BatchSummary, Forecast};

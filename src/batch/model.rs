@@ -10,6 +10,8 @@ pub(crate) struct BatchModel {
     pub name: String,
     /// Where its weights come from.
     pub source: String,
+    /// The model whose replicas answer for it: itself, or the one that it is an adapter of.
+    pub base: String,
     /// Itself with each of its adapters, which clients ask for as they do for other models.
     pub adapters: Vec<BatchModel>,
 }

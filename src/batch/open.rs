@@ -1,13 +1,17 @@
 //! A batch whose files are open: from checking its input to writing its table.
 
+use std::sync::Mutex;
+
 use super::assemble::Destination;
-use super::input;
-use super::model::{BatchModel, model_of};
+use super::model::BatchModel;
 use super::output::{BatchCounts, BatchJob, BatchOutput};
-use super::run::{AnswerSource, run};
+use super::report::Score;
+use super::run::run;
+use super::source::AnswerSource;
 use super::spec::Batch;
-use super::watch::{InputWatch, Stamp};
+use super::summary::BatchSummary;
 use crate::error::{Error, Result};
+use crate::os::lock;
 use crate::text::counted;
 use crate::types::status::{Event, EventSink};
 
@@ -17,12 +21,10 @@ pub(crate) const RESUME_HINT: &str =
 /// A batch whose input has been checked, and whose output is locked and knows which lines are done.
 pub struct OpenBatch {
     pub(crate) batch: Batch,
-    /// Of the whole input, whatever the limit.
-    pub(crate) lines: u64,
     pub(crate) job: BatchJob,
     pub(crate) output: BatchOutput,
-    /// For a table.
-    destination: Option<Destination>,
+    /// Set once its table has been written.
+    scores: Mutex<Vec<Score>>,
 }
 
 impl OpenBatch {
@@ -31,36 +33,8 @@ impl OpenBatch {
         models: Vec<BatchModel>,
         emit: EventSink<'_>,
     ) -> Result<Self> {
-        let destination = batch
-            .questions
-            .as_ref()
-            .map(|_| Destination(batch.output.clone()));
-        let opened = Stamp::of(&batch.input);
-        let job = BatchJob {
-            input: batch.open_input()?,
-            watch: InputWatch::start(&batch.input, opened)?.into(),
-            readers: batch.readers(),
-            limit: batch.limit,
-            results: destination
-                .as_ref()
-                .map_or(batch.output.clone(), Destination::results),
-            errors: None,
-            models,
-            retry_failed: batch.retry_failed,
-        };
-        if let Some(destination) = &destination {
-            destination.check_replaceable()?;
-        }
-        for note in job
-            .input
-            .input_table()
-            .into_iter()
-            .flat_map(|input_table| &input_table.notes)
-        {
-            emit(Event::Note(note.clone()));
-        }
-        let total = input::validate(&job.input, |item| model_of(&job.models, item).map(|_| ()))?;
-        let output = BatchOutput::resume(&job, total)?;
+        let job = batch.job_for(models, emit)?;
+        let output = BatchOutput::resume(&job)?;
         if output.unchecked() > 0 {
             emit(Event::Warning(format!(
                 "an earlier release wrote {} in {}, which cannot be checked against the input: if its lines have \
@@ -71,15 +45,24 @@ impl OpenBatch {
         }
         Ok(Self {
             batch: batch.clone(),
-            lines: total,
             job,
             output,
-            destination,
+            scores: Mutex::default(),
         })
     }
+
+    /// All that there is to say of it. The scores are there after [`finish`](Self::finish).
+    pub fn summary(&self) -> BatchSummary {
+        BatchSummary {
+            scores: lock(&self.scores).clone(),
+            first_error: self.output.first_error.clone(),
+            ..BatchSummary::of(&self.job, &self.output.progress)
+        }
+    }
+
     /// How far it has come, with what earlier runs did.
     pub fn counts(&self) -> BatchCounts {
-        self.output.counts
+        self.output.progress.counts
     }
 
     /// Why the first of the lines that have failed in this run did so.
@@ -87,13 +70,22 @@ impl OpenBatch {
         self.output.first_error.as_deref()
     }
 
-    /// Gets the missing results. Returns `false` if the endpoint has ended first.
+    /// Begins a run. Returns the models that have requests left, in the order in which they were named.
+    pub(crate) fn models_with_work(&mut self) -> Result<Vec<String>> {
+        if self.output.earlier.len() < self.counts().done() {
+            self.reopen(false)?;
+        }
+        Ok(self.summary().needs.models)
+    }
+
+    /// Gets these models' missing results. Returns `false` if the endpoint has ended first.
     pub(crate) async fn run(
         &mut self,
         server: &impl AnswerSource,
+        models: &[String],
         progress: impl Fn(BatchCounts),
     ) -> Result<bool> {
-        run(&self.job, &mut self.output, server, progress).await
+        run(&self.job, &mut self.output, server, models, progress).await
     }
 
     /// The number of lines that have no result yet.
@@ -105,7 +97,7 @@ impl OpenBatch {
     pub(crate) fn reopen(&mut self, retry_failed: bool) -> Result<()> {
         self.job.retry_failed = retry_failed;
         self.output.unlock();
-        self.output = BatchOutput::resume(&self.job, self.lines)?;
+        self.output = BatchOutput::resume(&self.job)?;
         Ok(())
     }
 
@@ -123,13 +115,7 @@ impl OpenBatch {
     }
 
     pub(crate) fn unfinished(&self, reason: &str) -> Error {
-        Error::new(format!(
-            "{} of {} lines have no result",
-            self.missing(),
-            self.counts().total
-        ))
-        .because(reason)
-        .with_hint(RESUME_HINT)
+        self.summary().unfinished(reason)
     }
 
     /// The file that each result is added to as it comes: the output, or for a table one beside it.
@@ -145,13 +131,16 @@ impl OpenBatch {
     pub fn finish(&self) -> Result<()> {
         self.sync()?;
         self.job.watch.check()?;
-        let counts = self.counts();
-        match (&self.destination, self.job.input.input_table()) {
-            (Some(destination), Some(input_table)) if counts.done() >= counts.total => {
-                destination.write(&self.job, input_table, counts.total)
-            }
-            _ => Ok(()),
+        if let Some(input_table) = self.job.input.input_table().filter(|_| self.missing() == 0) {
+            let rows = self
+                .output
+                .progress
+                .last_item
+                .div_ceil(input_table.items_in_row());
+            *lock(&self.scores) =
+                Destination(self.batch.output.clone()).write(&self.job, input_table, rows)?;
         }
+        Ok(())
     }
 }
 

@@ -37,6 +37,8 @@ pub(crate) struct Origin {
     /// What holds where a request in OpenAI's API does not say. `None` for the user's command.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub default_sampling: Option<Sampling>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time: Option<super::pace::TimeShare>,
 }
 
 impl Origin {

@@ -12,9 +12,12 @@ use sha2::{Digest as _, Sha256};
 use super::answer::Answer;
 use super::earlier::{self, Earlier, read_results};
 use super::input;
-use super::model::{BatchModel, model_of};
+use super::model::BatchModel;
 use super::origin::Origin;
+use super::pace::Pace;
+use super::resume::{Progress, Resumption};
 use super::sink::Sink;
+use super::survey::Survey;
 use super::verdict::{RowVerdict, body_of};
 use super::watch::InputWatch;
 
@@ -29,7 +32,7 @@ use crate::translate::INVALID_ANSWER;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct BatchCounts {
-    /// The lines of its input.
+    /// Its requests: the lines of its input, or one for each row, question, model and sample of a table.
     pub total: u64,
     /// Those that have an answer.
     pub completed: u64,
@@ -41,9 +44,34 @@ pub struct BatchCounts {
     /// The tokens that this run has had written, or has had embedded.
     #[serde(skip)]
     pub tokens: u64,
+    /// The tokens that no engine had to compute in this run: they were cached, or an equal request had been answered.
+    #[serde(skip)]
+    pub tokens_saved: u64,
     /// What the endpoint has spent so far.
     #[serde(skip)]
     pub gpu_seconds: u64,
+    /// At the rate of this run.
+    #[serde(skip)]
+    pub seconds_left: Option<u64>,
+}
+
+/// All of the counts, for another machine. By themselves they are written as in OpenAI's Batch API.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "BatchCounts")]
+pub(crate) struct AllCounts {
+    total: u64,
+    completed: u64,
+    failed: u64,
+    #[serde(default)]
+    cut: u64,
+    #[serde(default)]
+    tokens: u64,
+    #[serde(default)]
+    tokens_saved: u64,
+    #[serde(default)]
+    gpu_seconds: u64,
+    #[serde(default)]
+    seconds_left: Option<u64>,
 }
 
 impl BatchCounts {
@@ -56,12 +84,13 @@ impl BatchCounts {
 /// A batch's files, and the models that are to answer it.
 #[derive(Clone)]
 pub(crate) struct BatchJob {
+    /// What an endpoint's status calls it.
+    pub name: String,
     pub input: input::BatchInput,
+    pub survey: Arc<Survey>,
     pub watch: Arc<InputWatch>,
     /// Who may read the results.
     pub readers: Readers,
-    /// Only this many are asked, and any more that come before the last one to have a result.
-    pub limit: Option<u64>,
     pub results: PathBuf,
     /// Where failures go, if not among the results.
     pub errors: Option<PathBuf>,
@@ -72,14 +101,15 @@ pub(crate) struct BatchJob {
 
 impl BatchJob {
     /// A table's answers are judged as they are read, since what counts as a failure is part of its questions.
-    fn judge(&self, line: &earlier::EarlierLine, json: &[u8]) -> RowVerdict {
+    pub(super) fn judge(&self, line: &earlier::EarlierLine, json: &[u8]) -> RowVerdict {
         match (self.input.input_table(), line.has_failed()) {
             (_, true) => RowVerdict::Failed(String::new()),
             (None, false) => RowVerdict::Whole { tokens: 0 },
             (Some(input_table), false) => match body_of(json) {
                 Ok(body) => input_table.judge(
+                    &line.custom_id,
                     body.get().as_bytes(),
-                    line.llmjob.max_tokens.or(input_table.max_tokens()),
+                    line.llmjob.max_tokens,
                 ),
                 Err(error) => RowVerdict::Failed(error.to_string()),
             },
@@ -87,12 +117,12 @@ impl BatchJob {
     }
 
     /// Whether an earlier result is to be dropped, and its line asked again.
-    fn retries(&self, line: &earlier::EarlierLine, verdict: &RowVerdict) -> bool {
+    pub(super) fn retries(&self, line: &earlier::EarlierLine, verdict: &RowVerdict) -> bool {
         let has_new_limit = || {
             let limit = self
                 .input
                 .input_table()
-                .and_then(|input_table| input_table.max_tokens());
+                .and_then(|input_table| input_table.question_of(&line.custom_id)?.max_tokens());
             line.llmjob
                 .max_tokens
                 .is_some_and(|before| Some(before) != limit)
@@ -122,7 +152,8 @@ pub(crate) struct BatchOutput {
     results: Sink,
     errors: Option<Sink>,
     pub(super) earlier: Earlier,
-    pub counts: BatchCounts,
+    pub progress: Progress,
+    pub(super) pace: Pace,
     /// Of those that this run has added.
     pub first_error: Option<String>,
 }
@@ -145,51 +176,33 @@ struct ResultResponse<'a> {
 
 impl BatchOutput {
     /// Takes over the results of any earlier run, unless they are not this job's. Then the files are left as they are.
-    pub fn resume(job: &BatchJob, total: u64) -> Result<Self> {
+    pub fn resume(job: &BatchJob) -> Result<Self> {
         let mut results = Sink::open(&job.results, job.readers)?;
         let mut errors = job
             .errors
             .as_deref()
             .map(|path| Sink::open(path, job.readers))
             .transpose()?;
-        let mut earlier = Earlier::default();
-        let mut untidy = Vec::new();
-        for sink in [&mut results].into_iter().chain(&mut errors) {
-            let mut drops_any = false;
-            let is_tidy = read_results(&sink.path, |line, json| {
-                let verdict = job.judge(&line, json);
-                if job.retries(&line, &verdict) {
-                    drops_any = true;
-                    return Ok(());
-                }
-                earlier.record(line, &verdict, &sink.path)
-            })?;
-            if drops_any || !is_tidy {
-                untidy.push(sink);
-            }
-        }
-        let last_answered = check_belongs(&mut earlier, job)?;
-        let total = job
-            .limit
-            .map_or(total, |limit| limit.max(last_answered).min(total));
-        for sink in untidy {
+        let Resumption {
+            earlier,
+            progress,
+            untidy,
+        } = Resumption::read(job)?;
+        for sink in [&mut results]
+            .into_iter()
+            .chain(&mut errors)
+            .filter(|sink| untidy.contains(&sink.path))
+        {
             sink.rewrite(job.readers, |line, json| {
                 job.retries(line, &job.judge(line, json))
             })?;
         }
-        let failed = earlier.failed();
-        let counts = BatchCounts {
-            total,
-            completed: earlier.len() - failed,
-            failed,
-            cut: earlier.cut(),
-            ..BatchCounts::default()
-        };
         Ok(Self {
             results,
             errors,
             earlier,
-            counts,
+            progress,
+            pace: Pace::start(),
             first_error: None,
         })
     }
@@ -216,6 +229,7 @@ impl BatchOutput {
     pub(super) fn add(
         &mut self,
         custom_id: &str,
+        model: &BatchModel,
         answer: &Answer,
         verdict: &RowVerdict,
     ) -> Result<()> {
@@ -253,17 +267,27 @@ impl BatchOutput {
             llmjob: &answer.origin,
         };
         let line = serde_json::to_vec(&line).context("cannot encode a result")?;
+        let Progress {
+            counts,
+            missing,
+            spent,
+            ..
+        } = &mut self.progress;
         if succeeded {
             self.results.append(line)?;
-            self.counts.completed += 1;
-            self.counts.cut += u64::from(*verdict == RowVerdict::Cut);
+            counts.completed += 1;
+            counts.cut += u64::from(*verdict == RowVerdict::Cut);
         } else {
             self.errors
                 .as_mut()
                 .unwrap_or(&mut self.results)
                 .append(line)?;
-            self.counts.failed += 1;
+            counts.failed += 1;
         }
+        if let Some(missing) = missing.get_mut(&model.base) {
+            *missing = missing.saturating_sub(1);
+        }
+        spent.add(answer.origin.time.unwrap_or_default());
         Ok(())
     }
 
@@ -300,7 +324,7 @@ impl BatchOutput {
                 Ok(())
             })?;
         }
-        if found == self.counts.done() {
+        if found == self.progress.counts.done() {
             Ok(())
         } else {
             Err(disturbed(&self.results.path))
@@ -316,34 +340,6 @@ fn disturbed(path: &Path) -> Error {
     .with_hint(
         "close it there, and run the same command again: it resumes from what the file holds",
     )
-}
-
-/// Returns the number of the last item that has a result.
-fn check_belongs(earlier: &mut Earlier, job: &BatchJob) -> Result<u64> {
-    if earlier.len() == 0 {
-        return Ok(0);
-    }
-    let (mut number, mut last_answered, mut known) = (0, 0, 0);
-    input::validate(&job.input, |item| {
-        number += 1;
-        if earlier.has(&item.custom_id) {
-            known += 1;
-            last_answered = number;
-        }
-        let checked = earlier.check(item, model_of(&job.models, item)?, &job.results);
-        checked.map_err(|error| match job.input.input_table() {
-            Some(_) => error.rehinted(format!(
-                "after a change to the prompt, the settings, the model or earlier rows, name another output, or remove {} to start again; a higher --max-tokens needs --retry-failed",
-                job.results.display()
-            )),
-            None => error,
-        })
-    })?;
-    if known < earlier.len() {
-        let problem = format!("{} holds results of another input", job.results.display());
-        return Err(Error::usage(problem).with_hint("name another output file"));
-    }
-    Ok(last_answered)
 }
 
 #[cfg(test)]
@@ -362,6 +358,7 @@ mod tests {
         let model = BatchModel {
             adapters: Vec::new(),
             name: "m".into(),
+            base: "m".into(),
             source: "m.gguf".into(),
         };
         let path = folder.join("in");
@@ -370,17 +367,21 @@ mod tests {
             r#"{"custom_id":"a","prompt":"x"} {"custom_id":"b","prompt":"y"}"#,
         )
         .unwrap();
+        let input = input::BatchInput::lines(&path);
         let job = BatchJob {
+            name: "out".into(),
+            survey: Survey::of(&input, std::slice::from_ref(&model), None, |_| Ok(()))
+                .unwrap()
+                .into(),
             watch: InputWatch::start(&path, Stamp::of(&path)).unwrap().into(),
             readers: Readers::of([path.as_path()]),
-            input: input::BatchInput::lines(path),
-            limit: None,
+            input,
             results: folder.join("out"),
             errors: None,
             models: vec![model.clone()],
             retry_failed: false,
         };
-        let mut output = BatchOutput::resume(&job, 2).unwrap();
+        let mut output = BatchOutput::resume(&job).unwrap();
         for (item, status) in input::Items::open(&job.input)
             .unwrap()
             .zip([StatusCode::OK, StatusCode::BAD_REQUEST])
@@ -388,7 +389,9 @@ mod tests {
             let mut answer = Answer::new(status, &Default::default(), "{\n}".into());
             let item = item.unwrap();
             answer.tie_to(&item, &model);
-            output.add(&item.custom_id, &answer, &WHOLE).unwrap();
+            output
+                .add(&item.custom_id, &model, &answer, &WHOLE)
+                .unwrap();
         }
         let text = fs::read_to_string(&job.results).unwrap();
         (job, text)
@@ -396,7 +399,7 @@ mod tests {
 
     fn resume(job: &BatchJob, text: &str) -> Result<(u64, String)> {
         fs::write(&job.results, text).unwrap();
-        let done = BatchOutput::resume(job, 2)?.counts.done();
+        let done = BatchOutput::resume(job)?.progress.counts.done();
         Ok((done, fs::read_to_string(&job.results).unwrap()))
     }
 
@@ -473,7 +476,7 @@ mod tests {
             fs::write(&job.results, text).unwrap();
             let mut earlier = Earlier::default();
             read_results(&job.results, |line, _| {
-                earlier.record(line, &WHOLE, &job.results)
+                earlier.record(line, false, &WHOLE, &job.results)
             })
         });
     }

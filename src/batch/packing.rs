@@ -7,10 +7,22 @@ use super::answer::Answer;
 use super::item::Item;
 use crate::translate::items;
 
-pub(super) const TEXTS_AT_ONCE: usize = 64;
+const TEXTS_AT_ONCE: usize = 64;
+
+/// A line's result must hold the engine's whole response to that line, so only rows are packed.
+pub(super) fn can_be_packed(item: &Item) -> bool {
+    item.is_row && item.embeds()
+}
+
+pub(super) fn can_join(pack: &[Item], item: &Item) -> bool {
+    pack.len() < TEXTS_AT_ONCE
+        && pack
+            .first()
+            .is_none_or(|first| first.body.raw("model") == item.body.raw("model"))
+}
 
 /// The items differ only in their `input`.
-pub(super) fn pack(items: &[&Item]) -> Bytes {
+pub(super) fn pack(items: &[Item]) -> Bytes {
     let mut body = items
         .first()
         .map(|item| item.body.clone())

@@ -1,252 +1,293 @@
 //! Asking a batch's requests, as many at once as the endpoint can take, and filing each answer as it comes.
 
+use std::task::{Context as TaskContext, Poll};
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use http::{HeaderMap, StatusCode};
 
 use super::answer::Answer;
-use super::input::Items;
+use super::ask::ask;
+use super::feed::{self, Groups};
 use super::item::Item;
 use super::model::{BatchModel, model_of};
 use super::output::{BatchCounts, BatchJob, BatchOutput};
-use super::packing;
+use super::pieces::Cutter;
+use super::schedule::{Capacity, Dispatch, Group, Schedule};
+use super::source::AnswerSource;
 use super::verdict::RowVerdict;
 use crate::error::{Error, Result};
-use crate::openai::ApiError;
+use crate::types::status::{BatchStatus, JobStage};
 
-/// Beyond the slots, so that the gateway's queue is never empty and can call for more replicas.
-const SPARE_REQUESTS: usize = 16;
-const MAX_REQUESTS: usize = 32_768;
-/// No more lines are read while those under way hold this many bytes.
-const MAX_BYTES: usize = 32 << 20;
-/// The pauses after a passing error double, and add up to half a minute.
-const ATTEMPTS: u32 = 7;
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const MAX_PAUSE: Duration = Duration::from_secs(60);
 const REPORT_EVERY: Duration = Duration::from_millis(500);
 /// For the agent to hash a model's file.
 const HASHING_TIMEOUT: Duration = Duration::from_secs(1800);
 
-/// Where a batch's requests go.
-pub(crate) trait AnswerSource {
-    /// `None` if the endpoint has ended, which leaves the line without a result.
-    fn answer(&self, url: &str, body: Bytes) -> impl Future<Output = Option<Answer>> + Send;
-
-    fn served_models(&self) -> Vec<BatchModel>;
-
-    /// How many requests its engines work on at once, as far as is known now.
-    fn slots(&self) -> usize;
-
-    /// What the endpoint has spent.
-    fn gpu_hours(&self) -> f64;
-
-    /// The digest of a model's weights, once it is known.
-    fn digest(&self, model: &str) -> Option<String>;
+/// One model's requests, with those of its adapters.
+struct Lane {
+    model: String,
+    /// `None` once it has given its last.
+    groups: Option<Groups>,
+    /// The next to be opened.
+    waiting: Option<Group>,
+    schedule: Schedule,
 }
 
-/// What came of some items that were asked together.
-struct GroupOutcome {
-    /// The size of their requests.
-    bytes: usize,
-    /// Each one's id and last answer. An item lacks its answer if the endpoint has ended.
-    answers: Vec<(String, Option<Answer>)>,
-}
-
-/// Several items go in one request. If that is refused, each is asked alone, so that only those at fault fail.
-async fn ask(
-    server: &impl AnswerSource,
-    items: Vec<Item>,
-    bytes: usize,
-    model: &BatchModel,
-) -> GroupOutcome {
-    let mut together = None;
-    let asked: Vec<_> = items.iter().filter(|item| item.refusal.is_none()).collect();
-    if let [first, _, ..] = &asked[..] {
-        let answer = ask_with_retries(server, &first.url, packing::pack(&asked)).await;
-        together = answer.and_then(|answer| packing::unpack(&answer, asked.len()));
+impl Lane {
+    fn has_unsent(&self) -> bool {
+        self.groups.is_some() || self.waiting.is_some() || self.schedule.has_unsent()
     }
-    let mut together = together.into_iter().flatten();
-    let mut answers = Vec::new();
-    for item in items {
-        let mut answer = if let Some(refusal) = item.refusal {
-            let body = ApiError::invalid(refusal).to_json().to_string();
-            Some(Answer::new(
-                StatusCode::BAD_REQUEST,
-                &HeaderMap::new(),
-                body.into(),
-            ))
-        } else if let Some(answer) = together.next() {
-            Some(answer)
+
+    /// The next request that can be sent without waiting for an answer.
+    fn poll_dispatch(&mut self, context: &mut TaskContext<'_>) -> Result<Option<Dispatch>> {
+        if self.waiting.is_none()
+            && let Some(groups) = &mut self.groups
+        {
+            match groups.poll_recv(context) {
+                Poll::Ready(Some(group)) => self.waiting = Some(group?),
+                Poll::Ready(None) => self.groups = None,
+                Poll::Pending => return Ok(None),
+            }
+        }
+        if self.waiting.is_none() {
+            return Ok(self.schedule.share_out());
+        }
+        let next = self.waiting.take_if(|group| self.schedule.can_open(group));
+        Ok(next.and_then(|group| self.schedule.open(group)))
+    }
+}
+
+/// Waits for a request that can be sent, and gives its lane's position with it. `None` once all have been sent.
+async fn next_dispatch(lanes: &mut [Lane]) -> Result<Option<(usize, Dispatch)>> {
+    std::future::poll_fn(|context| {
+        for (position, lane) in lanes.iter_mut().enumerate() {
+            if let Some(dispatch) = lane.poll_dispatch(context)? {
+                return Poll::Ready(Ok(Some((position, dispatch))));
+            }
+        }
+        if lanes.iter().any(Lane::has_unsent) {
+            Poll::Pending
         } else {
-            ask_with_retries(server, &item.url, item.body.to_bytes()).await
-        };
-        if let Some(answer) = &mut answer {
-            answer.tie_to(&item, model);
+            Poll::Ready(Ok(None))
         }
-        answers.push((item.custom_id, answer));
-    }
-    GroupOutcome { bytes, answers }
+    })
+    .await
 }
 
-async fn ask_with_retries(server: &impl AnswerSource, url: &str, body: Bytes) -> Option<Answer> {
-    let mut answer = server.answer(url, body.clone()).await;
-    for attempt in 1..ATTEMPTS {
-        let Some(least) = answer.as_ref().and_then(|answer| answer.retry_after) else {
-            break;
-        };
-        // Lines that failed together should not come back together.
-        let jitter = Duration::from_millis(u64::from(getrandom::u32().unwrap_or(0) % 250));
-        tokio::time::sleep(
-            (FIRST_PAUSE * (1 << (attempt - 1)))
-                .max(least)
-                .min(MAX_PAUSE)
-                + jitter,
-        )
-        .await;
-        answer = server.answer(url, body.clone()).await;
-    }
-    answer
+struct Runner<'a, S> {
+    job: &'a BatchJob,
+    output: &'a mut BatchOutput,
+    source: &'a S,
+    lanes: Vec<Lane>,
 }
 
-/// The user's own files are hashed only once they serve, so an answer may have to wait for that.
-async fn await_digest(server: &impl AnswerSource, model: &str) -> Option<String> {
-    let started = tokio::time::Instant::now();
-    loop {
-        let digest = server.digest(model);
-        if digest.is_some() || started.elapsed() > HASHING_TIMEOUT || server.slots() == 0 {
-            return digest;
-        }
-        tokio::time::sleep(REPORT_EVERY / 5).await;
-    }
-}
-
-/// Gets a result for each line of the input that has none in `output`. Returns whether every line now has one.
+/// Gets a result for each request to these models that has none in `output`. Returns `false` if the endpoint ends first.
 pub(crate) async fn run(
     job: &BatchJob,
     output: &mut BatchOutput,
-    server: &impl AnswerSource,
+    source: &impl AnswerSource,
+    models: &[String],
     report: impl Fn(BatchCounts),
 ) -> Result<bool> {
-    let mut items = Items::open(&job.input)?.take(output.counts.total as usize);
-    let embeds_rows = job
-        .input
-        .input_table()
-        .is_some_and(|input_table| input_table.embeds());
-    let at_once = if embeds_rows {
-        packing::TEXTS_AT_ONCE
-    } else {
-        1
+    let mut lanes = Vec::new();
+    for model in models {
+        let groups = feed::start(job.clone(), output.earlier.answered_items(), model.clone())?;
+        lanes.push(Lane {
+            model: model.clone(),
+            groups: Some(groups),
+            waiting: None,
+            schedule: Schedule::default(),
+        });
+    }
+    let cutters = Vec::from_iter(
+        models
+            .iter()
+            .map(|_| job.input.input_table().and_then(Cutter::new)),
+    );
+    let send = |lane: usize,
+                Dispatch {
+                    group,
+                    request,
+                    sequence,
+                }| {
+        let asking = ask(source, cutters[lane].as_ref(), request, sequence);
+        async move { (lane, group, asking.await) }
+    };
+    let mut runner = Runner {
+        job,
+        output,
+        source,
+        lanes,
     };
     let mut under_way = FuturesUnordered::new();
-    let mut bytes_under_way = 0;
-    let mut window = SPARE_REQUESTS;
-    let mut is_served = true;
-    // Once the input has changed, no more of it is asked, and what is under way is still filed.
-    let mut input_state = Ok(());
+    // After an end of either kind nothing more is asked, and what is under way is still filed.
+    let mut outcome = Ok(true);
+    let mut is_sending = true;
     let mut ticks = tokio::time::interval(REPORT_EVERY);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    loop {
-        while is_served
-            && input_state.is_ok()
-            && under_way.len() < window
-            && bytes_under_way < MAX_BYTES
-        {
-            let group = next_unanswered(&mut items, output, at_once).await;
-            input_state = job.watch.check();
-            if input_state.is_err() {
-                break;
-            }
-            let mut group = group?;
-            let Some(first) = group.first() else { break };
-            let model = model_of(&job.models, first)?;
-            // Some APIs repeat the request's model in their answer.
-            for item in &mut group {
-                item.fall_back_on(&model.name);
-            }
-            let bytes = group.iter().map(|item| item.body.size()).sum();
-            bytes_under_way += bytes;
-            under_way.push(ask(server, group, bytes, model));
-        }
+    while is_sending || !under_way.is_empty() {
         tokio::select! {
-            outcome = under_way.next() => {
-                let Some(GroupOutcome { bytes, answers }) = outcome else { break };
-                bytes_under_way -= bytes;
-                for (custom_id, answer) in answers {
+            biased;
+            _ = ticks.tick() => {
+                runner.output.check_undisturbed()?;
+                outcome = outcome.and_then(|is_served| job.watch.check().map(|()| is_served));
+                runner.look_at_endpoint();
+                runner.show(&report).await;
+            }
+            next = next_dispatch(&mut runner.lanes), if is_sending => match next {
+                Ok(Some((lane, dispatch))) => under_way.push(send(lane, dispatch)),
+                Ok(None) => is_sending = false,
+                Err(error) => outcome = Err(error),
+            },
+            Some((lane, group, answered)) = under_way.next() => {
+                if runner.lanes[lane].schedule.capacity.slots == 0 {
+                    runner.look_at_endpoint();
+                }
+                for (item, answer) in answered {
                     match answer {
-                        Some(answer) => file_answer(job, output, server, &custom_id, answer).await?,
-                        None => is_served = false,
+                        Some(answer) => runner.file(&item, answer).await?,
+                        None => outcome = outcome.and(Ok(false)),
                     }
                 }
-            }
-            _ = ticks.tick() => {
-                window = (server.slots() * 2 + SPARE_REQUESTS).min(MAX_REQUESTS);
-                output.check_undisturbed()?;
-                output.counts.gpu_seconds = (server.gpu_hours() * 3600.0) as u64;
-                report(output.counts);
+                if outcome == Ok(true) {
+                    under_way.extend(runner.lanes[lane].schedule.answered(group).into_iter().map(|next| send(lane, next)));
+                }
             }
         }
+        is_sending &= outcome == Ok(true);
     }
-    report(output.counts);
-    input_state.map(|()| is_served)
+    runner.show(&report).await;
+    outcome
 }
 
-async fn next_unanswered(
-    items: &mut impl Iterator<Item = Result<Item>>,
-    output: &BatchOutput,
-    count: usize,
-) -> Result<Vec<Item>> {
-    let mut group = Vec::new();
-    while group.len() < count
-        && let Some(item) = items.next().transpose()?
-    {
-        if output.earlier.has(&item.custom_id) {
-            // Clients may be waiting on this thread while a long run is skipped.
-            tokio::task::coop::consume_budget().await;
-        } else {
-            group.push(item);
+impl<S: AnswerSource> Runner<'_, S> {
+    fn look_at_endpoint(&mut self) {
+        let status = self.source.status();
+        for lane in &mut self.lanes {
+            let model = status.models.iter().find(|model| model.name == lane.model);
+            lane.schedule.capacity = model.map(Capacity::of).unwrap_or_default();
         }
-    }
-    Ok(group)
-}
-
-async fn file_answer(
-    job: &BatchJob,
-    output: &mut BatchOutput,
-    server: &impl AnswerSource,
-    custom_id: &str,
-    mut answer: Answer,
-) -> Result<()> {
-    let name = answer.origin.model.clone().unwrap_or_default();
-    let is_expected = |model: &BatchModel| {
-        model.name == name && Some(&model.source) == answer.origin.source.as_ref()
-    };
-    if !job.models.iter().any(is_expected) {
-        let source = answer.origin.source.unwrap_or_default();
-        return Err(Error::new(format!(
-            "{name} has become another model, {source}, while the batch ran"
-        ))
-        .with_hint(
-            "serve the first model again, and the same command resumes; or name another output",
-        ));
-    }
-    let mut verdict = RowVerdict::Whole { tokens: 0 };
-    if answer.status.is_success() {
-        let is_last = output.counts.done() + 1 == output.counts.total;
-        let wants_digest = is_last
-            && answer.origin.default_sampling.is_some()
-            && !output.earlier.has_digest(&name);
-        if answer.origin.digest.is_none()
-            && (wants_digest || output.earlier.needs_digest(&answer.origin))
+        let slots: usize = self
+            .lanes
+            .iter()
+            .map(|lane| lane.schedule.capacity.slots)
+            .sum();
+        let usable = self.source.usable_slots(slots);
+        for capacity in self
+            .lanes
+            .iter_mut()
+            .map(|lane| &mut lane.schedule.capacity)
         {
-            answer.origin.digest = await_digest(server, &name).await;
+            capacity.slots = (capacity.slots * usable).div_ceil(slots.max(1));
         }
-        if let Some(input_table) = job.input.input_table() {
-            verdict = input_table.judge(&answer.body, input_table.max_tokens());
+        let running = status
+            .jobs
+            .iter()
+            .filter(|job| job.state == JobStage::Running);
+        self.output
+            .pace
+            .note_endpoint(slots, running.map(|job| job.gpus).sum());
+        self.output.progress.counts.gpu_seconds = (status.gpu_hours * 3600.0) as u64;
+    }
+
+    async fn show(&mut self, report: impl Fn(BatchCounts)) {
+        let counts = &mut self.output.progress.counts;
+        let left = counts.total.saturating_sub(counts.done());
+        counts.seconds_left = self
+            .output
+            .pace
+            .spent
+            .forecast(left)
+            .map(|forecast| forecast.seconds as u64);
+        let counts = *counts;
+        report(counts);
+        let sending = self.lanes.iter().filter(|lane| lane.has_unsent());
+        let status = BatchStatus {
+            name: self.job.name.clone(),
+            done: counts.completed,
+            failed: counts.failed,
+            left,
+            seconds_left: counts.seconds_left,
+            is_rate_steady: self.output.pace.is_steady(),
+            tokens_saved: counts.tokens_saved,
+            has_more_for: sending.map(|lane| lane.model.clone()).collect(),
+        };
+        self.source.show(status).await;
+    }
+
+    async fn file(&mut self, item: &Item, mut answer: Answer) -> Result<()> {
+        let model = model_of(&self.job.models, item)?;
+        answer.tie_to(item, model);
+        if let Some(source) = answer
+            .origin
+            .source
+            .as_ref()
+            .filter(|source| **source != model.source)
+        {
+            return Err(Error::new(format!(
+                "{} has become another model, {source}, while the batch ran",
+                model.name
+            ))
+            .with_hint(
+                "serve the first model again, and the same command resumes; or name another output",
+            ));
+        }
+        if answer.status.is_success()
+            && answer.origin.digest.is_none()
+            && self.wants_digest(item, &answer, model)
+        {
+            answer.origin.digest = self.await_digest(model).await;
+        }
+
+        let counts = &mut self.output.progress.counts;
+        counts.tokens = counts.tokens.saturating_add(answer.tokens());
+        let of_copies = (answer
+            .prompt_tokens()
+            .saturating_add(answer.written_tokens()))
+        .saturating_mul(item.copies.len() as u64);
+        counts.tokens_saved = counts
+            .tokens_saved
+            .saturating_add(answer.cached_tokens())
+            .saturating_add(of_copies);
+        for custom_id in [&item.custom_id].into_iter().chain(&item.copies) {
+            let verdict = match self.job.input.input_table() {
+                Some(table) if answer.status.is_success() => {
+                    table.judge(custom_id, &answer.body, None)
+                }
+                _ => RowVerdict::Whole { tokens: 0 },
+            };
+            answer.origin.time = Some(self.output.pace.note_result());
+            self.output.add(custom_id, model, &answer, &verdict)?;
+        }
+        Ok(())
+    }
+
+    /// An answer needs its weights' digest to be compared with earlier ones, and a model's last one to record it.
+    fn wants_digest(&self, item: &Item, answer: &Answer, model: &BatchModel) -> bool {
+        let is_last =
+            self.output.progress.missing.get(&model.base) == Some(&(1 + item.copies.len() as u64));
+        let has_weights = answer.origin.default_sampling.is_some();
+        (is_last && has_weights && !self.output.earlier.has_digest(&model.name))
+            || self.output.earlier.needs_digest(&answer.origin)
+    }
+
+    /// The user's own files are hashed only once they serve, so an answer may have to wait for that.
+    async fn await_digest(&self, model: &BatchModel) -> Option<String> {
+        let started = tokio::time::Instant::now();
+        loop {
+            let status = self
+                .source
+                .status()
+                .models
+                .into_iter()
+                .find(|known| known.name == model.base)?;
+            if status.digest.is_some()
+                || started.elapsed() > HASHING_TIMEOUT
+                || status.replicas == 0
+            {
+                return status.digest;
+            }
+            tokio::time::sleep(REPORT_EVERY / 5).await;
         }
     }
-    output.counts.tokens = output.counts.tokens.saturating_add(answer.tokens());
-    output.add(custom_id, &answer, &verdict)
 }

@@ -3,13 +3,22 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use super::advice;
+use super::assemble::Destination;
 use super::input::{self, BatchInput};
 use super::input_table::InputTable;
 use super::lines;
+use super::model::BatchModel;
+use super::output::BatchJob;
 use super::questions::Questions;
+use super::resume::Resumption;
+use super::summary::BatchSummary;
+use super::survey::Survey;
+use super::watch::{InputWatch, Stamp};
 use crate::error::{Error, Result};
 use crate::os::readers::Readers;
 use crate::table::{Format, Table};
+use crate::types::status::{Event, EventSink};
 
 /// A file of requests or a table, and the file that gets the answers. Running it again resumes it.
 #[derive(Clone, Debug)]
@@ -69,7 +78,8 @@ impl Batch {
         }
     }
 
-    /// The model or adapter to ask for each row, and for each line that names none.
+    /// The model or adapter to ask for each row, and for each line that names none. Without it, each of an endpoint's
+    /// models answers every row of a table.
     pub fn model(self, name: impl Into<String>) -> Self {
         Self {
             model: Some(name.into()),
@@ -84,18 +94,68 @@ impl Batch {
     /// If the input cannot be read, or lacks a column.
     pub fn first_request(&self) -> Result<serde_json::Value> {
         let mut first = None;
-        input::validate(&self.open_input()?, |item| {
-            first.get_or_insert_with(|| {
-                let body: serde_json::Value =
-                    serde_json::from_slice(&item.body.to_bytes()).unwrap_or_default();
-                serde_json::json!({ "url": item.url, "body": body })
-            });
+        input::validate(&self.open_input(&[])?, |item, _| {
+            first.get_or_insert_with(
+                || serde_json::json!({ "url": item.url, "body": item.body.to_value() }),
+            );
             Ok(())
         })?;
         Ok(first.unwrap_or_default())
     }
 
-    pub(super) fn open_input(&self) -> Result<BatchInput> {
+    /// Checks the whole input, and that the output may be replaced. Nothing is written.
+    pub(super) fn job_for(&self, models: Vec<BatchModel>, emit: EventSink<'_>) -> Result<BatchJob> {
+        let opened = Stamp::of(&self.input);
+        let input = self.open_input(&Vec::from_iter(
+            models.iter().map(|model| model.name.clone()),
+        ))?;
+        let watch = InputWatch::start(&self.input, opened)?.into();
+        let mut results = self.output.clone();
+        if let Some(input_table) = input.input_table() {
+            let destination = Destination(self.output.clone());
+            destination.check_replaceable()?;
+            results = destination.results();
+            for note in &input_table.notes {
+                emit(Event::Note(note.clone()));
+            }
+        }
+        Ok(BatchJob {
+            name: crate::os::files::name(&self.output),
+            survey: Survey::of(&input, &models, self.limit, |_| Ok(()))?.into(),
+            input,
+            watch,
+            readers: self.readers(),
+            results,
+            errors: None,
+            models,
+            retry_failed: self.retry_failed,
+        })
+    }
+
+    /// What a run would find, and have to do. Earlier results are looked at only if the `models` are known.
+    pub(crate) fn preview(
+        &self,
+        models: Vec<BatchModel>,
+        emit: EventSink<'_>,
+    ) -> Result<BatchSummary> {
+        let mut job = self.job_for(models, emit)?;
+        if job.models.is_empty() {
+            job.results = PathBuf::new();
+        }
+        let advice = job
+            .input
+            .input_table()
+            .map(advice::on_order)
+            .transpose()?
+            .flatten();
+        Ok(BatchSummary {
+            advice,
+            ..BatchSummary::of(&job, &Resumption::read(&job)?.progress)
+        })
+    }
+
+    /// `served` are the names of the endpoint's models, if those are known.
+    fn open_input(&self, served: &[String]) -> Result<BatchInput> {
         let real_path = |path: &std::path::Path| path.canonicalize().ok();
         if real_path(&self.output).is_some_and(|output| Some(output) == real_path(&self.input)) {
             return Err(Error::usage("the output is the input").with_hint("name another output"));
@@ -105,7 +165,7 @@ impl Batch {
                 questions = questions.setting("model", name.as_str());
             }
             return Ok(BatchInput::Table(
-                InputTable::open(&self.input, &self.output, &questions)?.into(),
+                InputTable::open(&self.input, &self.output, &questions, served)?.into(),
             ));
         }
         let is_table = |path| {
@@ -155,7 +215,7 @@ impl Batch {
     /// If the input cannot be read, or only some lines name one.
     pub fn models(&self) -> Result<Vec<String>> {
         let mut names = BTreeSet::new();
-        input::validate(&self.open_input()?, |item| {
+        input::validate(&self.open_input(&[])?, |item, _| {
             names.insert(item.model());
             if names.len() > 1 && names.contains(&None) {
                 let error = Error::usage("some lines name a model, and some do not");

@@ -10,9 +10,10 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::input;
-use super::model::model_of;
 use super::output::{BatchCounts, BatchJob, BatchOutput};
-use super::run::{AnswerSource, run};
+use super::run::run;
+use super::source::AnswerSource;
+use super::survey::Survey;
 use super::watch::{InputWatch, Stamp};
 use crate::error::{Error, Hint, Result};
 use crate::os::readers::Readers;
@@ -232,30 +233,35 @@ impl BatchStore {
     async fn process(&self, batch: &StoredBatch, server: &impl AnswerSource) -> Result<bool> {
         let [results, errors] = Self::result_ids(&batch.id).map(|id| self.contents(&id));
         let path = self.contents(&batch.input_file_id);
-        let job = BatchJob {
-            input: input::BatchInput::lines(&path),
-            readers: Readers::of([path.as_path()]),
-            watch: os::blocking(move || InputWatch::start(&path, Stamp::of(&path)))
-                .await?
-                .into(),
-            limit: None,
-            results,
-            errors: Some(errors),
-            models: server.served_models(),
-            retry_failed: false,
-        };
-        let checked = job.clone();
-        let endpoint = batch.endpoint.clone();
-        let mut output = os::blocking(move || {
-            let total = input::validate(&checked.input, |item| {
+        let (name, endpoint, models) = (
+            batch.id.clone(),
+            batch.endpoint.clone(),
+            server.served_models(),
+        );
+        let (job, mut output) = os::blocking(move || {
+            let watch = InputWatch::start(&path, Stamp::of(&path))?.into();
+            let input = input::BatchInput::lines(&path);
+            let survey = Survey::of(&input, &models, None, |item| {
                 if item.url != endpoint {
                     return Err(Error::new(format!(
                         "its url is not the batch's endpoint, {endpoint}"
                     )));
                 }
-                model_of(&checked.models, item).map(drop)
+                Ok(())
             })?;
-            BatchOutput::resume(&checked, total)
+            let job = BatchJob {
+                name,
+                input,
+                survey: survey.into(),
+                readers: Readers::of([path.as_path()]),
+                watch,
+                results,
+                errors: Some(errors),
+                models,
+                retry_failed: false,
+            };
+            let output = BatchOutput::resume(&job)?;
+            Ok((job, output))
         })
         .await?;
         self.update(&batch.id, |batch| {
@@ -267,7 +273,8 @@ impl BatchStore {
             self.update(&batch.id, |batch| batch.request_counts = counts)
                 .ok();
         };
-        let is_finished = run(&job, &mut output, server, report).await?;
+        let models = Vec::from_iter(job.survey.by_model.keys().cloned());
+        let is_finished = run(&job, &mut output, server, &models, report).await?;
         os::blocking(move || output.finish()).await?;
         Ok(is_finished)
     }

@@ -77,8 +77,8 @@ impl Template {
     }
 
     /// Line breaks are made alike, so that a file gives the same prompts wherever it was saved.
-    pub fn fill(&self, cells: &[Cell]) -> String {
-        let cells = cells.iter().map(Cell::text).chain([""]);
+    pub fn fill<'a>(&'a self, cells: impl IntoIterator<Item = &'a Cell>) -> String {
+        let cells = cells.into_iter().map(Cell::text).chain([""]);
         let pieces = self
             .texts
             .iter()

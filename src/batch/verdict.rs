@@ -4,12 +4,15 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::input_table::InputTable;
+use super::pieces::Pieces;
+use super::row_question::RowQuestion;
 use crate::openai::{self, Fields};
-use crate::table::{Cell, Format};
+use crate::table::Cell;
 use crate::translate::Api;
 use crate::translate::content::{self, Content, Finish};
 
-#[derive(Debug, PartialEq)]
+/// From the best to the worst.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum RowVerdict {
     /// It ended by itself, after this many tokens.
     Whole {
@@ -45,13 +48,95 @@ fn only_vector(body: &[u8]) -> Result<Vec<f32>, String> {
     Ok(content::vectors(body, 1)?.pop().unwrap_or_default())
 }
 
+/// In the order of `labels`. Together they are above 0.
+fn label_probabilities(body: &[u8], labels: &[String]) -> Result<Vec<f64>, String> {
+    #[derive(Deserialize)]
+    struct Scored {
+        labels: Vec<ScoredLabel>,
+    }
+    #[derive(Deserialize)]
+    struct ScoredLabel {
+        label: String,
+        probability: f64,
+    }
+    let scored = serde_json::from_slice::<Scored>(body)
+        .map(|scored| scored.labels)
+        .unwrap_or_default();
+    if !scored.iter().map(|scored| &scored.label).eq(labels)
+        || scored.iter().any(|scored| scored.probability < 0.0)
+    {
+        return Err("the engine gave no probabilities for these labels".into());
+    }
+    if scored.iter().all(|scored| scored.probability == 0.0) {
+        return Err("the model gives none of the labels any probability".into());
+    }
+    Ok(scored
+        .into_iter()
+        .map(|scored| scored.probability)
+        .collect())
+}
+
+/// The likeliest label, which is the first of any that tie; each one's share; and what they have together.
+fn label_cells(labels: &[String], probabilities: &[f64]) -> Vec<Cell> {
+    let mass: f64 = probabilities.iter().sum();
+    let likeliest = labels
+        .iter()
+        .zip(probabilities)
+        .rev()
+        .max_by(|one, other| one.1.total_cmp(other.1));
+    let mut cells = vec![likeliest.map_or(Cell::Null, |(label, _)| Cell::Text(label.clone()))];
+    cells.extend(
+        probabilities
+            .iter()
+            .map(|probability| number(probability / mass)),
+    );
+    cells.push(number(mass.min(1.0)));
+    cells
+}
+
+fn number(value: f64) -> Cell {
+    Cell::Json(serde_json::Value::from(value).to_string())
+}
+
 impl InputTable {
-    /// For an answer that the engine gave as a success, to a request with this `max_tokens`.
-    pub(super) fn judge(&self, body: &[u8], max_tokens: Option<u64>) -> RowVerdict {
-        let verdict = if self.embeds() {
-            only_vector(body).map(|_| RowVerdict::Whole { tokens: 0 })
-        } else {
-            self.judge_text(body, max_tokens)
+    /// For an answer that the engine gave as a success. `max_tokens` is what its result records, if it has been filed.
+    pub(super) fn judge(
+        &self,
+        custom_id: &str,
+        body: &[u8],
+        max_tokens: Option<u64>,
+    ) -> RowVerdict {
+        // The result of another question is refused when it is compared with the input.
+        let Some(question) = self.question_of(custom_id) else {
+            return RowVerdict::Whole { tokens: 0 };
+        };
+        let max_tokens = max_tokens.or(question.max_tokens());
+        let Some(Pieces { too_long, pieces }) = Pieces::of(body) else {
+            return question.judge(body, max_tokens);
+        };
+        if Some(too_long) != self.asked.too_long {
+            return RowVerdict::Failed(
+                "it was answered under another --too-long: give that again, or --retry-failed"
+                    .into(),
+            );
+        }
+        let verdicts = pieces
+            .iter()
+            .map(|piece| question.judge(piece.body.get().as_bytes(), max_tokens));
+        verdicts
+            .max()
+            .unwrap_or(RowVerdict::Failed("it has no pieces".into()))
+    }
+}
+
+impl RowQuestion {
+    fn judge(&self, body: &[u8], max_tokens: Option<u64>) -> RowVerdict {
+        let verdict = match &self.asked.labels {
+            _ if self.embeds() => only_vector(body).map(|_| RowVerdict::Whole { tokens: 0 }),
+            Some(labels) => {
+                label_probabilities(body, labels).map(|_| RowVerdict::Whole { tokens: 0 })
+            }
+            None => self.judge_text(body, max_tokens),
         };
         verdict.unwrap_or_else(RowVerdict::Failed)
     }
@@ -88,10 +173,10 @@ impl InputTable {
         schema
             .check(answer)
             .map_err(|fault| format!("the answer does not fit the schema: {fault}"))?;
-        if self.format != Format::Parquet {
+        if !self.is_typed {
             return Ok(());
         }
-        let columns = &self.added[self.added.len() - self.properties.len()..];
+        let columns = &self.columns[self.columns.len() - self.properties.len()..];
         match self
             .properties_in(answer)
             .zip(columns)
@@ -113,13 +198,24 @@ impl InputTable {
             .map(move |name| fields.raw(name).map_or(Cell::Null, Cell::of_json))
     }
 
-    /// A row's cells in the added columns. One that has failed keeps whatever text it got.
+    /// A row's cells in its columns. One that has failed keeps whatever text it got.
     pub(super) fn cells_of(&self, body: &[u8], error: Option<String>) -> Vec<Cell> {
         let has_failed = error.is_some();
         let error = error.map_or(Cell::Null, Cell::Text);
         if self.embeds() {
             let vector = only_vector(body).ok().filter(|_| !has_failed);
             return vec![vector.map_or(Cell::Null, Cell::Vector), error];
+        }
+        if let Some(labels) = &self.asked.labels {
+            let mut cells = match label_probabilities(body, labels)
+                .ok()
+                .filter(|_| !has_failed)
+            {
+                Some(probabilities) => label_cells(labels, &probabilities),
+                None => vec![Cell::Null; labels.len() + 2],
+            };
+            cells.push(error);
+            return cells;
         }
         let text = first_choice(body).ok().map(|answer| answer.text);
         let reason = openai::last_value(body, "\"finish_reason\"").filter(|_| text.is_some());
@@ -160,15 +256,15 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             let input = folder.path().join("in.csv");
             std::fs::write(&input, "text\na\n").unwrap();
-            let input_table = InputTable::open(&input, "out.csv".as_ref(), &Questions::prompt("{text}")).unwrap();
+            let input_table = InputTable::open(&input, "out.csv".as_ref(), &Questions::prompt("{text}"), &[]).unwrap();
 
             let choice = json!({ "message": { "content": content }, "finish_reason": reason });
             let body = json!({ "choices": vec![choice; choices], "error": error }).to_string();
             let body = &body.as_bytes()[..body.len() - lost_bytes];
             let is_answer = content.is_string() && reason == "stop" && error.is_null() && choices > 0 && lost_bytes == 0;
-            prop_assert_eq!(matches!(input_table.judge(body, None), RowVerdict::Whole { .. }), is_answer);
+            prop_assert_eq!(matches!(input_table.judge("row-1", body, None), RowVerdict::Whole { .. }), is_answer);
             if is_answer {
-                prop_assert_eq!(json!(input_table.cells_of(body, None)[0].text()), content);
+                prop_assert_eq!(json!(input_table.questions[0].cells_of(body, None)[0].text()), content);
             }
         }
     }

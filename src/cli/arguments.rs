@@ -109,6 +109,9 @@ pub(super) struct Background {
 pub(super) struct RunArgs {
     #[arg(value_name = "MODEL", help = MODEL_HELP)]
     pub models: Vec<String>,
+    /// Run the command once for each model, in order, in one allocation. LLMJOB_MODEL names the one that is served
+    #[arg(long)]
+    pub each: bool,
     /// The command, which gets the variables that `llmjob env` prints
     #[arg(value_name = "CMD", last = true, required = true)]
     pub words: Vec<std::ffi::OsString>,
@@ -162,13 +165,13 @@ pub(super) struct Restart {
 
 #[derive(Args)]
 pub(super) struct BatchArgs {
-    /// Lines in OpenAI's batch format, or plain ones; or with --prompt or --embed, a table in CSV, TSV, JSONL or Parquet
+    /// Lines in OpenAI's batch format, or plain ones; or with --prompt or --embed, a table in CSV, TSV, JSONL or Parquet. HOST:PATH is on the cluster
     #[arg(value_name = "IN")]
     pub input: PathBuf,
-    /// Where the results go. A table's format goes by this name
+    /// Where the results go. A table's format goes by this name. With HOST:PATH the batch runs there, and its data stays there
     #[arg(short, long, value_name = "OUT")]
     pub output: PathBuf,
-    /// The models to serve [default: those that the lines name, or else the only running endpoint's, or else the profile's]
+    /// The models to serve, in turns. Each answers every row of a table [default: those that the lines name, or else the only running endpoint's, or else the profile's]
     #[arg(value_name = "MODEL")]
     pub models: Vec<String>,
     /// Use this running endpoint, and leave it running
@@ -186,7 +189,7 @@ pub(super) struct BatchArgs {
     /// Ask only the first N. A later run without it keeps their answers
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pub limit: Option<u64>,
-    /// Check the input, print its first request, and queue nothing
+    /// Check the input, the models and the target, print the first request, estimate the work, and queue nothing
     #[arg(long)]
     pub dry_run: bool,
     #[command(flatten)]

@@ -1,20 +1,15 @@
-//! `batch`: on an endpoint of its own, which is released at the last line, or on one that is running.
+//! `batch`: on an endpoint of its own, which is released at the last line; on one that is running; or on the login node.
 
-use std::cell::Cell;
-use std::io::IsTerminal;
 use std::path::Path;
-use std::time::{Duration, Instant};
 
-use llmjob::units::Span;
 use llmjob::{
-    Batch, BatchCounts, Client, Error, OpenBatch, Result, Spec, Terminations, Unattended,
+    Batch, Client, ClusterBatch, ClusterRun, Error, OpenBatch, Result, Spec, Terminations,
+    Unattended,
 };
 
 use super::attended::Attended;
+use super::batch_progress::{Gauge, conclude, show_preview};
 use super::{Printer, arguments, interruptible, only_running};
-
-/// Where there is no terminal to redraw, as in a job's log.
-const LINE_EVERY: Duration = Duration::from_secs(60);
 
 pub(super) async fn batch(
     client: &Client,
@@ -24,7 +19,7 @@ pub(super) async fn batch(
     let arguments::BatchArgs {
         input,
         output,
-        mut models,
+        models,
         mut endpoint,
         model,
         unattended,
@@ -41,169 +36,182 @@ pub(super) async fn batch(
     if let Some(name) = model {
         batch = batch.model(name);
     }
-    batch = table.files().fold(batch, Batch::also_made_from);
-    let mut noun = "lines";
-    if let Some(questions) = table.questions()? {
-        batch = batch.of_table(questions);
-        noun = "rows";
+    if let Some((questions, files)) = table.questions()? {
+        batch = files
+            .into_iter()
+            .fold(batch.of_table(questions), Batch::also_made_from);
     }
-    if dry_run {
-        printer.json(&batch.first_request()?);
-        return Ok(());
+    if endpoint.is_some() {
+        flags.refuse_any()?;
     }
-    if endpoint.is_none() && models.is_empty() {
-        models = batch.models()?;
-        if models.is_empty() && flags.is_empty() && !unattended {
+    let mut has_models = !models.is_empty();
+    let has_flags = !flags.is_empty();
+    let mut spec = flags.spec(models).private_for(&output);
+    let command = BatchCommand {
+        client,
+        batch: &batch,
+        output: &output,
+        printer,
+    };
+
+    if let Some(on_cluster) = client.batch_on_cluster(&spec, &batch)? {
+        if endpoint.is_some() {
+            return Err(
+                Error::usage("a batch on HOST:PATH starts an endpoint of its own there")
+                    .with_hint("name its MODEL, in place of --endpoint"),
+            );
+        }
+        return if dry_run {
+            command.preview_on_cluster(&on_cluster).await
+        } else {
+            command.run_on_cluster(&on_cluster, unattended).await
+        };
+    }
+    if endpoint.is_none() && !has_models {
+        let named = batch.models()?;
+        has_models = !named.is_empty();
+        spec = named.into_iter().fold(spec, Spec::model);
+        if !has_models && !has_flags && !unattended && !dry_run {
             endpoint = only_running(client, printer).await?;
         }
     }
-    if let Some(name) = endpoint {
-        flags.refuse_any()?;
-        let mut open = client.open_batch(&name, &batch)?;
-        let gauge = Gauge::start(open.counts(), noun, printer);
-        let ran =
-            interruptible(open.run_on_named(client, &name, |counts| gauge.show(counts))).await;
-        return conclude(&open, ran, &output, printer);
-    }
-    let spec = flags.spec(models).private_for(&output);
-    if !unattended {
-        client.check_not_sent(&output)?;
-    }
-    let mut open = client.open_batch_for(&spec, &batch)?;
-    interruptible(open.check_weights(client, &spec)).await?;
-    let gauge = Gauge::start(open.counts(), noun, printer);
-    let mut ran = Ok(());
-    let is_complete = open.counts().done() >= open.counts().total;
-    if unattended && !is_complete {
-        let done_before = open.counts().done();
-        match interruptible(open.run_unattended(client, &spec, |counts| gauge.show(counts))).await {
-            Ok(Unattended::Sent { endpoint }) => {
-                let next = format!(
-                    "run the same command again to wait for it and fetch {}",
-                    output.display()
-                );
-                printer.note(
-                    "sent",
-                    format!("the batch runs by itself, as {endpoint}: {next}"),
-                );
-                return Ok(());
-            }
-            Err(error) if open.counts().done() == done_before => return Err(error),
-            fetched => ran = fetched.map(drop),
+    match endpoint {
+        Some(name) if dry_run => command.preview(&client.preview_batch(&name, &batch)?),
+        Some(name) => command.run_on_named(&name).await,
+        None if dry_run && !has_models && !has_flags => {
+            command.preview(&client.preview_batch_for(None, &batch)?)
         }
-    } else if !is_complete {
-        ran = run_on_own_endpoint(client, &spec, &mut open, &gauge).await?;
+        None if dry_run => command.preview_with_target(spec).await,
+        None => command.run_for(spec, unattended).await,
     }
-    conclude(&open, ran, &output, printer)
 }
 
-/// The outer error is that of an endpoint which never started.
-async fn run_on_own_endpoint(
-    client: &Client,
-    spec: &Spec,
-    open: &mut OpenBatch,
-    gauge: &Gauge<'_>,
-) -> Result<Result<()>> {
-    let signals = Terminations::listen()?;
-    let endpoint = client.start(spec).await?;
-    let mut attended = Attended::new(&endpoint, signals, gauge.printer);
-    let ran = attended
-        .during(open.run_on(&endpoint, |counts| gauge.show(counts)))
-        .await;
-    endpoint.stop();
-    Ok(ran.and(attended.finish().await))
-}
-
-/// Prints the counts, however the run went.
-fn conclude(open: &OpenBatch, ran: Result<()>, output: &Path, printer: &Printer) -> Result<()> {
-    let counts = open.counts();
-    let finished = open.finish();
-    let (label, output) = if counts.done() >= counts.total && finished.is_ok() {
-        ("done", output.display())
-    } else {
-        ("so far", open.results_path().display())
-    };
-    printer.note(
-        label,
-        format!(
-            "{} answered and {} failed, in {output}",
-            counts.completed, counts.failed
-        ),
-    );
-    if counts.cut > 0 {
-        let text = format!(
-            "--max-tokens cut {} of the answers short: a higher one, with --retry-failed, asks those again",
-            counts.cut
-        );
-        printer.note("note", text);
-    }
-    // What ended the run explains any trouble after it.
-    ran.and(finished)?;
-    let hint = format!(
-        "each failed result's `error` in {} says why; --retry-failed asks them again",
-        open.results_path().display()
-    );
-    if counts.completed == 0 {
-        let cause = open.first_error().unwrap_or_default();
-        return Err(Error::new("every line has failed")
-            .because(cause)
-            .with_hint(hint));
-    }
-    if counts.failed > 0 {
-        printer.note("note", hint);
-    }
-    Ok(())
-}
-
-/// Progress, and an estimate from the pace since the first new result.
-struct Gauge<'a> {
+struct BatchCommand<'a> {
+    client: &'a Client,
+    batch: &'a Batch,
+    output: &'a Path,
     printer: &'a Printer,
-    noun: &'static str,
-    done_before: u64,
-    /// The last moment at which there was no new result yet.
-    started: Cell<Instant>,
-    told_at: Cell<Instant>,
 }
 
-impl<'a> Gauge<'a> {
-    fn start(counts: BatchCounts, noun: &'static str, printer: &'a Printer) -> Self {
-        if counts.done() > 0 {
-            printer.note(
-                "resuming",
-                format!("{} of {} {noun} are done", counts.done(), counts.total),
-            );
+impl BatchCommand<'_> {
+    fn preview(&self, summary: &llmjob::BatchSummary) -> Result<()> {
+        self.printer.json(&self.batch.first_request()?);
+        show_preview(summary, self.printer);
+        Ok(())
+    }
+
+    async fn preview_with_target(&self, spec: Spec) -> Result<()> {
+        let summary = self.client.preview_batch_for(Some(&spec), self.batch)?;
+        self.preview(&summary)?;
+        interruptible(self.client.dry_run(&spec.fitted_to(&summary)))
+            .await
+            .map(drop)
+    }
+
+    /// The first request is not shown, since it holds a row.
+    async fn preview_on_cluster(&self, batch: &ClusterBatch) -> Result<()> {
+        let (summary, spec) = interruptible(batch.preview()).await?;
+        show_preview(&summary, self.printer);
+        interruptible(self.client.dry_run(&spec)).await.map(drop)
+    }
+
+    async fn run_on_named(&self, name: &str) -> Result<()> {
+        let mut open = self.client.open_batch(name, self.batch)?;
+        let gauge = Gauge::start(&open.summary(), self.printer);
+        let ran =
+            interruptible(open.run_on_named(self.client, name, |counts| gauge.show(counts))).await;
+        self.finish(&open, ran)
+    }
+
+    async fn run_for(&self, spec: Spec, is_unattended: bool) -> Result<()> {
+        if !is_unattended {
+            self.client.check_not_sent(self.output)?;
         }
-        Self {
-            printer,
-            noun,
-            done_before: counts.done(),
-            started: Instant::now().into(),
-            told_at: Instant::now().into(),
+        let mut open = self.client.open_batch_for(&spec, self.batch)?;
+        interruptible(open.check_weights(self.client, &spec)).await?;
+        let before = open.summary();
+        let gauge = Gauge::start(&before, self.printer);
+        let ran = if before.is_complete() {
+            Ok(())
+        } else if is_unattended {
+            match interruptible(
+                open.run_unattended(self.client, &spec, |counts| gauge.show(counts)),
+            )
+            .await
+            {
+                Ok(Unattended::Sent { endpoint }) => {
+                    self.note_sent(
+                        &endpoint,
+                        &format!("wait for it and fetch {}", self.output.display()),
+                    );
+                    return Ok(());
+                }
+                Err(error) if open.counts().done() == before.counts.done() => return Err(error),
+                fetched => fetched.map(drop),
+            }
+        } else {
+            self.run_on_own_endpoint(&spec.fitted_to(&before), &mut open, &gauge)
+                .await?
+        };
+        self.finish(&open, ran)
+    }
+
+    /// The outer error is that of an endpoint which never started.
+    async fn run_on_own_endpoint(
+        &self,
+        spec: &Spec,
+        open: &mut OpenBatch,
+        gauge: &Gauge<'_>,
+    ) -> Result<Result<()>> {
+        let signals = Terminations::listen()?;
+        let endpoint = self.client.start(spec).await?;
+        let mut attended = Attended::new(&endpoint, signals, self.printer);
+        let ran = attended
+            .during(open.run_on(&endpoint, |counts| gauge.show(counts)))
+            .await;
+        endpoint.stop();
+        Ok(ran.and(attended.finish().await))
+    }
+
+    /// Unless it is unattended, an interruption ends it, as it would one that runs here.
+    async fn run_on_cluster(&self, batch: &ClusterBatch, is_unattended: bool) -> Result<()> {
+        let name = batch.endpoint_name()?;
+        let gauge = Gauge::without_summary(self.printer);
+        let mut signals = Terminations::listen()?;
+        let ran = tokio::select! {
+            ran = batch.run(!is_unattended, |counts| gauge.show(counts)) => ran?,
+            _ = signals.next() => {
+                // It may not have been started yet.
+                if !is_unattended && self.client.list().await.iter().any(|status| status.name == name) {
+                    self.client.stop(&name).await?;
+                }
+                return Err(Error::new("interrupted").with_hint("run the same command again, and it resumes"));
+            }
+        };
+        match ran {
+            ClusterRun::Ended(summary, outcome) => {
+                conclude(&summary, outcome, Some(self.output), self.printer)
+            }
+            _ => {
+                self.note_sent(&name, "wait for it");
+                Ok(())
+            }
         }
     }
 
-    fn show(&self, counts: BatchCounts) {
-        let done = counts.done();
-        if done == self.done_before {
-            return self.started.set(Instant::now());
-        }
-        let seconds = self.started.get().elapsed().as_secs_f64().max(0.001);
-        let rate = (done - self.done_before) as f64 / seconds;
-        let left = Span(Duration::from_secs(
-            (counts.total.saturating_sub(done) as f64 / rate) as u64,
-        ));
-        let line = format!(
-            "{done} of {} {}, {} failed, {rate:.1} a second, {:.0} tokens/s, {left} left, {:.2} GPU-hours",
-            counts.total,
-            self.noun,
-            counts.failed,
-            counts.tokens as f64 / seconds,
-            counts.gpu_seconds as f64 / 3600.0,
+    fn note_sent(&self, endpoint: &str, next: &str) {
+        self.printer.note(
+            "sent",
+            format!(
+                "the batch runs by itself, as {endpoint}: run the same command again to {next}"
+            ),
         );
-        if self.told_at.get().elapsed() >= LINE_EVERY && !std::io::stderr().is_terminal() {
-            self.told_at.set(Instant::now());
-            self.printer.note("batch", &line);
-        }
-        self.printer.progress(done, counts.total, line);
+    }
+
+    fn finish(&self, open: &OpenBatch, ran: Result<()>) -> Result<()> {
+        let finished = open.finish();
+        let output = finished.is_ok().then_some(self.output);
+        // What ended the run explains any trouble after it.
+        conclude(&open.summary(), ran.and(finished), output, self.printer)
     }
 }

@@ -7,7 +7,9 @@ use jiff::Timestamp;
 use llmjob::options::Arity;
 use llmjob::text::{clock, counted, quote, quote_all};
 use llmjob::units::{Size, Span};
-use llmjob::{Counts, JobStatus, KeyStatus, ModelStatus, Setting, State, Status, Usage};
+use llmjob::{
+    BatchStatus, Counts, JobStatus, KeyStatus, ModelStatus, Setting, State, Status, Usage,
+};
 
 pub(super) fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
@@ -125,6 +127,25 @@ pub(super) fn model(model: &ModelStatus) -> String {
             .or(model.source.clone()),
     );
     format!("{}\n{}", facts.join(", "), traffic(&model.counts))
+}
+
+pub(super) fn batch(batch: &BatchStatus) -> String {
+    let progress = match batch.left {
+        0 => "finished".into(),
+        left => format!("{left} left, {} to go", time_to_go(batch)),
+    };
+    format!(
+        "{}: {} done, {} failed, {progress}; {} tokens saved",
+        batch.name, batch.done, batch.failed, batch.tokens_saved
+    )
+}
+
+pub(super) fn time_to_go(batch: &BatchStatus) -> String {
+    match batch.seconds_left {
+        _ if batch.left == 0 => "finished".into(),
+        Some(seconds) => Span(Duration::from_secs(seconds)).to_string(),
+        None => "an unknown time".into(),
+    }
 }
 
 pub(super) fn key(key: &KeyStatus) -> String {

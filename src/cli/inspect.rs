@@ -102,6 +102,12 @@ fn fields(
         }
     }
     fields.extend(describe::time_left(status).map(|left| ("left", left.to_string())));
+    fields.extend(
+        status
+            .batches
+            .iter()
+            .map(|batch| ("batch", describe::batch(batch))),
+    );
     fields.push(("options", describe::settings(settings)));
     fields.extend(
         status

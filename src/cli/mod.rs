@@ -3,6 +3,7 @@
 mod arguments;
 mod attended;
 mod batch;
+mod batch_progress;
 mod bench;
 mod chat;
 mod describe;

@@ -20,16 +20,51 @@ pub(super) async fn run(
 ) -> Result<ExitCode> {
     let RunArgs {
         models,
+        each,
         words,
         keep,
         flags,
     } = arguments;
     let program = keep.apply_to(Program::find(words)?, printer);
     let signals = Terminations::listen()?;
-    let endpoint = client.start(&flags.spec(models).private()).await?;
+    let spec = flags.spec(models).private();
+    let endpoint = client
+        .start(&if each { spec.taking_turns() } else { spec })
+        .await?;
     let mut attended = Attended::new(&endpoint, signals, printer);
-    let ran = attended.during(endpoint.run(&program)).await;
+    let ran = if each {
+        attended
+            .during(run_for_each_model(&endpoint, &program, printer))
+            .await
+    } else {
+        attended.during(endpoint.run(&program)).await.map(exit_code)
+    };
     release(&endpoint, attended, ran, printer).await
+}
+
+/// A failure costs only that model's run. The exit status is that of the first.
+async fn run_for_each_model(
+    endpoint: &Endpoint,
+    program: &Program,
+    printer: &Printer,
+) -> Result<ExitCode> {
+    let mut first_failure = None;
+    for model in endpoint.status().models {
+        if !endpoint.serve_next(&model.name).await? {
+            printer.note("skipped", format!("{} cannot be served", model.name));
+            first_failure.get_or_insert(ExitCode::FAILURE);
+            continue;
+        }
+        let status = endpoint.run(program).await?;
+        if !status.success() {
+            printer.note(
+                "failed",
+                format!("the command for {}, with {status}", model.name),
+            );
+            first_failure.get_or_insert(exit_code(status));
+        }
+    }
+    Ok(first_failure.unwrap_or(ExitCode::SUCCESS))
 }
 
 pub(super) async fn launch(
@@ -95,7 +130,7 @@ async fn launch_on_own(
     let ran = async {
         attended.ready().await?;
         note_tight_context(&endpoint.status(), printer);
-        attended.behind(endpoint.run(program)).await
+        attended.behind(endpoint.run(program)).await.map(exit_code)
     };
     let ran = ran.await;
     release(&endpoint, attended, ran, printer).await
@@ -129,7 +164,7 @@ fn note_tight_context(status: &Status, printer: &Printer) {
 async fn release(
     endpoint: &Endpoint,
     attended: Attended<'_>,
-    ran: Result<ExitStatus>,
+    ran: Result<ExitCode>,
     printer: &Printer,
 ) -> Result<ExitCode> {
     endpoint.stop();
@@ -139,7 +174,7 @@ async fn release(
     if let Err(error) = ending {
         printer.error(&error);
     }
-    Ok(exit_code(status))
+    Ok(status)
 }
 
 /// As a shell would give it.

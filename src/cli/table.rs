@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
-use llmjob::{Error, Questions, Result};
+use llmjob::{Questions, Result, TooLong};
 use serde_json::{Value, json};
 
 #[derive(Args)]
@@ -23,6 +23,29 @@ pub(super) struct TableFlags {
     /// Get a vector for this column's text
     #[arg(long, value_name = "COLUMN", group = "asks")]
     embed: Option<String>,
+    /// Send the chat that this column holds, as a list of messages
+    #[arg(long, value_name = "COLUMN", group = "asks")]
+    messages: Option<String>,
+    /// Ask several questions: a TOML file with a table for each. Other flags hold where a question does not say
+    #[arg(long, value_name = "FILE", group = "asks")]
+    questions: Option<PathBuf>,
+    /// Give the model's probability of each of these as its answer, and write no text
+    #[arg(long, value_name = "A,B", requires = "asks", conflicts_with_all = ["embed", "schema"], allow_hyphen_values = true)]
+    labels: Vec<String>,
+    /// Score the answers against this column: accuracy, macro-F1 and Cohen's kappa
+    #[arg(
+        long,
+        value_name = "COLUMN",
+        requires = "asks",
+        conflicts_with = "embed"
+    )]
+    gold: Option<String>,
+    /// Get N independent answers for each row, each in a row of its own
+    #[arg(long, value_name = "N", requires = "asks", conflicts_with = "embed")]
+    samples: Option<u32>,
+    /// Cut a row's longest cell to fit the context, or split it into a row for each piece [default: the row fails]
+    #[arg(long, value_name = "HOW", requires = "asks", value_parser = ["cut", "split"])]
+    too_long: Option<String>,
     /// The system message. {column} is replaced where it names one
     #[arg(
         long,
@@ -63,7 +86,7 @@ pub(super) struct TableFlags {
     #[arg(long, value_name = "EFFORT", requires = "asks", conflicts_with = "embed", value_parser = ["none", "low", "medium", "high"])]
     reasoning_effort: Option<String>,
     /// Cut each vector to this many numbers
-    #[arg(long, value_name = "N", requires = "embed", conflicts_with_all = ["prompt", "prompt_file"], value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", requires = "embed", conflicts_with_all = ["prompt", "prompt_file", "messages", "questions"], value_parser = clap::value_parser!(u32).range(1..))]
     dimensions: Option<u32>,
     /// The input's encoding, such as windows-1252 [default: UTF-8, or what its byte order mark says]
     #[arg(long, value_name = "NAME", requires = "asks")]
@@ -98,22 +121,48 @@ fn delimiter(text: &str) -> std::result::Result<char, &'static str> {
 }
 
 impl TableFlags {
-    /// Those that the questions are read from.
-    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
-        self.prompt_file.iter().chain(&self.schema)
-    }
-
-    /// `None` if the input is requests.
-    pub fn questions(self) -> Result<Option<Questions>> {
-        let mut questions = match (self.prompt, self.prompt_file, self.embed) {
-            (Some(prompt), ..) => Questions::prompt(prompt),
-            // An editor ends the file with a line break that nobody meant.
-            (_, Some(file), _) => {
-                Questions::prompt(llmjob::text::read_file(&file)?.trim_end_matches(['\r', '\n']))
-            }
-            (.., Some(column)) => Questions::embed(column),
-            _ => return Ok(None),
+    /// With the files that they are read from. `None` if the input is requests.
+    pub fn questions(self) -> Result<Option<(Questions, Vec<PathBuf>)>> {
+        let mut files = Vec::from_iter(
+            [&self.prompt_file, &self.questions, &self.schema]
+                .into_iter()
+                .flatten()
+                .cloned(),
+        );
+        let mut questions = if let Some(prompt) = self.prompt {
+            Questions::prompt(prompt)
+        } else if let Some(file) = self.prompt_file {
+            Questions::prompt_file(&file)?
+        } else if let Some(column) = self.embed {
+            Questions::embed(column)
+        } else if let Some(column) = self.messages {
+            Questions::messages(column)
+        } else if let Some(file) = self.questions {
+            let (questions, named_files) = Questions::from_file(&file)?;
+            files.extend(named_files);
+            questions
+        } else {
+            return Ok(None);
         };
+        // Given several times, each is one label, which may then hold a comma.
+        questions = match &self.labels[..] {
+            [] => questions,
+            [list] => questions.label_list(list),
+            labels => questions.labels(labels),
+        };
+        if let Some(column) = self.gold {
+            questions = questions.gold(column);
+        }
+        if let Some(count) = self.samples {
+            questions = questions.samples(count);
+        }
+        if let Some(how) = self.too_long {
+            questions = questions.too_long(if how == "cut" {
+                TooLong::Cut
+            } else {
+                TooLong::Split
+            });
+        }
         if let Some(text) = self.system {
             questions = questions.system(text);
         }
@@ -121,11 +170,7 @@ impl TableFlags {
             questions = questions.skip_rows(count);
         }
         if let Some(file) = self.schema {
-            let schema: serde_json::Map<_, _> = serde_json::from_str(&llmjob::text::read_file(&file)?).map_err(|error| {
-                let example = r#"a schema is such as {"type": "object", "properties": {"positive": {"type": "boolean"}}}"#;
-                Error::usage(format!("{} is no JSON object", file.display())).because(error).with_hint(example)
-            })?;
-            questions = questions.schema(schema.into());
+            questions = questions.schema_file(&file)?;
         }
         if let Some(label) = self.encoding {
             questions = questions.encoding(label);
@@ -150,6 +195,6 @@ impl TableFlags {
             .ignore_quotes(self.no_quotes)
             .rename_duplicates(self.rename_duplicates)
             .allow_formulas(self.allow_formulas);
-        Ok(Some(questions))
+        Ok(Some((questions, files)))
     }
 }

@@ -72,19 +72,20 @@ fn draw(
     }: &Inspection,
 ) {
     let heading = heading(status);
-    let tables = [models(status), jobs(status), gpus(status)];
+    let tables = [batches(status), models(status), jobs(status), gpus(status)];
     let heights = [
         Constraint::Length(heading.len() as u16),
         Constraint::Length(CHART_HEIGHT),
         tables[0].height,
         tables[1].height,
         tables[2].height,
+        tables[3].height,
         Constraint::Fill(1),
     ];
-    let [top, charts, first, second, third, bottom] = Layout::vertical(heights).areas(frame.area());
+    let [top, charts, panels @ .., bottom] = Layout::vertical(heights).areas::<7>(frame.area());
     frame.render_widget(Paragraph::new(heading), top);
     draw_charts(frame, history, charts);
-    for (panel, area) in tables.into_iter().zip([first, second, third]) {
+    for (panel, area) in tables.into_iter().zip(panels) {
         frame.render_widget(panel.table, area);
     }
     let log = last_lines(
@@ -156,6 +157,25 @@ fn panel<const N: usize>(title: &str, header: [&'static str; N], rows: Vec<[Stri
         table,
         height: Constraint::Length(height),
     }
+}
+
+fn batches(status: &Status) -> Panel {
+    let mut rows = Vec::new();
+    for batch in &status.batches {
+        rows.push([
+            batch.name.clone(),
+            batch.done.to_string(),
+            batch.failed.to_string(),
+            batch.left.to_string(),
+            describe::time_to_go(batch),
+            batch.tokens_saved.to_string(),
+        ]);
+    }
+    panel(
+        "Batches",
+        ["OUTPUT", "DONE", "FAILED", "LEFT", "TO GO", "TOKENS SAVED"],
+        rows,
+    )
 }
 
 fn models(status: &Status) -> Panel {

@@ -19,6 +19,9 @@ pub(crate) struct ChangeSet {
     pub add: Vec<Model>,
     /// By the names that clients ask for.
     pub remove: Vec<String>,
+    /// If the models take turns: the one that is to be served from now on.
+    #[serde(default)]
+    pub turn: Option<String>,
     /// `replicas`, `idle`, `budget`, `time`, and the `model-option` of models that are added.
     pub options: Layer,
 }
@@ -67,6 +70,20 @@ impl ChangeSet {
         let mut next = desired.clone();
         for name in &self.remove {
             next.models.remove(&desired.model_named(name)?);
+        }
+        if let Some(name) = &self.turn {
+            next.turn = Some(next.model_named(name)?);
+        } else if next
+            .turn
+            .is_some_and(|turn| !next.models.contains_key(&turn))
+        {
+            next.turn = next.next_turn().or(next.models.keys().next_back().copied());
+        }
+        if desired.turn.is_some() && !self.add.is_empty() {
+            return Err(Error::usage(
+                "the models of this endpoint take turns, and no other can join them",
+            )
+            .with_hint("serve it on an endpoint of its own"));
         }
         for model in &self.add {
             if next.model_named(&model.name).is_ok() {

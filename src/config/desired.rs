@@ -22,7 +22,7 @@ use crate::types::options::{
     EndpointOptions, Key, LifetimeOptions, Options, Parsed, ResourceOptions, TargetOptions,
 };
 use crate::types::units::Span;
-use crate::types::{self, ModelId, PoolId};
+use crate::types::{self, ModelId, PoolId, Workload};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct DesiredState {
@@ -42,6 +42,12 @@ pub(crate) struct DesiredState {
     pub supervision: Supervision,
     #[serde(default)]
     pub certificate: Option<CertificateFiles>,
+    /// Set if the models take turns on the same GPUs: the one that is to be served now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub turn: Option<ModelId>,
+    /// Set if the endpoint is for one batch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub workload: Option<Workload>,
 }
 
 /// The user's own, as absolute paths.
@@ -94,6 +100,8 @@ impl DesiredState {
             command_line: CommandLine::default(),
             supervision: Supervision::Attended,
             certificate: None,
+            turn: None,
+            workload: None,
         }
     }
 
@@ -271,6 +279,26 @@ impl DesiredState {
         })
     }
 
+    /// The models that are to be served now: all of them, unless they take turns.
+    pub fn current_models(&self) -> impl Iterator<Item = (ModelId, &Model)> {
+        let models = self.models.iter().map(|(id, model)| (*id, model));
+        models.filter(|(id, _)| self.turn.is_none_or(|turn| turn == *id))
+    }
+
+    /// The model that comes after the one whose turn it is.
+    pub fn next_turn(&self) -> Option<ModelId> {
+        let turn = self.turn?;
+        self.models.keys().copied().find(|model| *model > turn)
+    }
+
+    /// Whether its models would otherwise share the same GPUs, on one target.
+    pub fn suits_turns(&self) -> bool {
+        let has_own_resources = |model| self.options_of(model).has_own_resources;
+        self.models.len() > 1
+            && self.pools.len() == 1
+            && !self.models.values().any(has_own_resources)
+    }
+
     pub fn name_of(&self, model: ModelId) -> &str {
         self.models
             .get(&model)
@@ -392,6 +420,7 @@ impl DesiredState {
             && self.models.values().eq(other.models.values())
             && self.pools == other.pools
             && self.model_options_in == other.model_options_in
+            && self.turn.is_some() == other.turn.is_some()
             && without_port(self) == without_port(other)
     }
 }

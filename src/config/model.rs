@@ -131,11 +131,13 @@ impl Model {
         let adapted = |adapter: &AdapterSpec| batch::BatchModel {
             name: adapter.name.clone(),
             source: format!("{source} with {}", adapter.reference),
+            base: self.name.clone(),
             adapters: Vec::new(),
         };
         let adapters = self.adapters.iter().map(adapted).collect();
         batch::BatchModel {
             name: self.name.clone(),
+            base: self.name.clone(),
             source,
             adapters,
         }

@@ -160,6 +160,8 @@ impl BatchDir {
 
     /// Returns once its first job is queued.
     pub async fn start(&self, machine: &ThisMachine, order: &BatchOrder) -> Result<Snapshot> {
+        files::private_folder(&self.path)?;
+        fs::remove_file(self.path.join(PROGRESS)).ok();
         files::write_json(&self.path.join(ORDER), order, files::PRIVATE)?;
         let started = async {
             self.launch()
@@ -188,19 +190,22 @@ impl BatchDir {
         Ok(runner)
     }
 
-    /// Whether a runner on this node is still checking the input, and has yet to take its endpoint.
-    async fn is_starting(&self) -> Result<bool> {
+    /// Whether a runner on this node has yet to say how the batch has ended.
+    fn is_runner_at_work(&self) -> bool {
         let runner = files::read_json::<Process>(&self.path.join(RUNNER))
             .ok()
             .flatten();
-        Ok(
-            runner.is_some_and(|runner| runner.liveness() == Liveness::Alive)
-                && self.progress().outcome.is_none()
-                && !self
-                    .live_endpoint()
-                    .await?
-                    .is_some_and(|record| record.is_supervised()),
-        )
+        runner.is_some_and(|runner| runner.liveness() == Liveness::Alive)
+            && self.progress().outcome.is_none()
+    }
+
+    /// Whether it is still checking the input, and has yet to take its endpoint.
+    async fn is_starting(&self) -> Result<bool> {
+        Ok(self.is_runner_at_work()
+            && !self
+                .live_endpoint()
+                .await?
+                .is_some_and(|record| record.is_supervised()))
     }
 
     /// Sends its progress until it has ended, and returns the last. A runner that was killed is started again, and adopts its jobs.
@@ -246,13 +251,18 @@ impl BatchDir {
             tokio::time::sleep(CHECK_EVERY).await;
         }
         let ended_at = Instant::now();
-        while self.progress().outcome.is_none() && ended_at.elapsed() < LAST_WORDS_TIMEOUT {
+        while self.is_runner_at_work()
+            || (self.progress().outcome.is_none() && ended_at.elapsed() < LAST_WORDS_TIMEOUT)
+        {
             tokio::time::sleep(CHECK_EVERY).await;
         }
         Ok(self.progress())
     }
 
     pub fn remove(&self) -> Result<()> {
+        if !self.path.exists() {
+            return Ok(());
+        }
         fs::remove_dir_all(&self.path)
             .context(format!(
                 "cannot remove {} on {}",

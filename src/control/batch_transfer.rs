@@ -3,24 +3,18 @@
 use std::path::Path;
 
 use serde_json::json;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::batch_order::{BatchOrder, Holding};
-use super::calls::{
-    FindBatch, FollowBatch, GetBatchFile, GetStatus, PutBatchFile, RemoveBatch, SetBatchAside,
-    StartBatch,
-};
-use super::handle::{Control, Route};
+use super::calls::{FindBatch, GetBatchFile, RemoveBatch, SetBatchAside};
+use super::handle::Control;
 use super::sent_note::SentNote;
 use crate::batch::output::{BatchJob, BatchOutput};
-use crate::batch::questions::Portable;
 use crate::batch::{Batch, BatchCounts, OpenBatch, RESUME_HINT};
-use crate::error::{Context, Error, Hint, Result};
+use crate::error::{Context, Hint, Result};
 use crate::os::draft::Draft;
 use crate::os::files;
 use crate::os::readers::Readers;
-use crate::registry::{Pointer, Snapshot};
-use crate::rpc::Received;
 use crate::store::Digest;
 use crate::supervisor::Assignment;
 use crate::types::status::Event;
@@ -74,7 +68,7 @@ impl Control {
 }
 
 /// Files keep their names there, since those give their formats.
-fn named_there(folder: &str, path: &Path) -> String {
+pub(super) fn named_there(folder: &str, path: &Path) -> String {
     format!("{folder}/{}", files::name(path))
 }
 
@@ -98,7 +92,6 @@ impl BatchTransfer<'_> {
             ..
         } = self.open.batch.clone();
         let job = &self.open.job;
-        let questions = questions.map(Portable);
         let models: Vec<_> = job
             .models
             .iter()
@@ -115,6 +108,7 @@ impl BatchTransfer<'_> {
             questions,
             assignment: self.assignment.clone(),
             is_retry: retry_failed,
+            stays_in_place: false,
         })
     }
 
@@ -134,11 +128,14 @@ impl BatchTransfer<'_> {
         }
 
         let order = self.order()?;
-        self.put(&self.open.batch.input, &order.input).await?;
-        self.put(self.open.results_path(), &self.results_there())
+        self.control
+            .put_batch_file(&self.open.batch.input, &order.input)
+            .await?;
+        self.control
+            .put_batch_file(self.open.results_path(), &self.results_there())
             .await?;
         self.open.job.watch.check()?;
-        self.start(order).await?;
+        self.control.start_batch(order).await?;
         self.note.write(&self.control.name)?;
         Ok(Unattended::Sent {
             endpoint: self.name(),
@@ -154,8 +151,8 @@ impl BatchTransfer<'_> {
                 retry_failed: false,
                 ..open.job.clone()
             };
-            BatchOutput::resume(&job, open.lines)
-                .is_ok_and(|theirs| theirs.counts.done() >= open.counts().done())
+            BatchOutput::resume(&job)
+                .is_ok_and(|theirs| theirs.progress.counts.done() >= open.counts().done())
         };
         match self
             .get_results(open.job.readers)
@@ -173,23 +170,7 @@ impl BatchTransfer<'_> {
 
     /// It is an error if the batch ends with any line left without a result.
     async fn wait_and_fetch(&mut self, progress: impl Fn(BatchCounts)) -> Result<()> {
-        let mut following = self.control.start(FollowBatch(self.name())).await?;
-        let (last, endpoint) = loop {
-            match following.receive(|event| self.control.emit(event)).await? {
-                Received::Part(part) if part.counts().total > 0 => progress(part.counts()),
-                Received::Part(_) => {}
-                Received::Reply(end) => break end,
-            }
-        };
-        if last.counts().total > 0 {
-            progress(last.counts());
-        }
-        let mut detail = String::new();
-        if let Some(snapshot) = endpoint {
-            detail.clone_from(&snapshot.status.detail);
-            self.update_pointer(snapshot);
-        }
-
+        let (last, detail) = self.control.follow_batch(progress).await?;
         let results = self
             .get_results(self.open.batch.readers().and(self.open.results_path()))
             .await?;
@@ -212,33 +193,6 @@ impl BatchTransfer<'_> {
             self.control.emit(Event::Warning(format!("{error:#}")));
         }
         Ok(())
-    }
-
-    async fn put(&self, path: &Path, file: &str) -> Result<()> {
-        let unreadable = format!("cannot read {}", path.display());
-        let source = tokio::fs::File::open(path).await.context(&unreadable)?;
-        let length = source.metadata().await.context(&unreadable)?.len();
-        let mut putting = self
-            .control
-            .start(PutBatchFile {
-                name: self.name(),
-                file: file.into(),
-                length,
-            })
-            .await?;
-        let mut contents = BufReader::with_capacity(1 << 20, source.take(length));
-        let sent = tokio::io::copy_buf(&mut contents, putting.stream()).await;
-        if sent
-            .context(format!("cannot send {}", path.display()))
-            .hint("run the command again")?
-            < length
-        {
-            return Err(
-                Error::new(format!("{} changed while it was sent", path.display()))
-                    .with_hint("run the command again"),
-            );
-        }
-        putting.reply(drop).await
     }
 
     /// Returns the login node's results, ready to replace those here.
@@ -265,41 +219,5 @@ impl BatchTransfer<'_> {
             .await
             .context(format!("cannot fetch the results into {}", path.display()))
             .hint(FETCH_HINT)
-    }
-
-    async fn start(&self, order: BatchOrder) -> Result<()> {
-        let machines = &self.control.machines;
-        if let (Route::LoginNode(pool), Assignment::Serve { desired, .. }) =
-            (&self.control.route, &self.assignment)
-        {
-            // From here on the endpoint may exist, and `stop` must find it.
-            machines
-                .point_at(pool, Snapshot::of_new(desired))
-                .await?
-                .save()?;
-        }
-        let mut starting = self.control.start(StartBatch(order)).await?;
-        let error = match starting.reply(|event| self.control.emit(event)).await {
-            Ok(snapshot) => {
-                self.update_pointer(snapshot);
-                return Ok(());
-            }
-            Err(error) => error,
-        };
-        if !starting.is_broken() {
-            match self.control.call(GetStatus(self.name())).await {
-                Ok(snapshot) => self.update_pointer(snapshot),
-                Err(_) => Pointer::forget(&machines.here.home, &self.control.name),
-            }
-        }
-        Err(error)
-    }
-
-    fn update_pointer(&self, snapshot: Snapshot) {
-        if let Ok(Some(mut pointer)) =
-            Pointer::read(&self.control.machines.here.home, &self.control.name)
-        {
-            pointer.update(snapshot);
-        }
     }
 }

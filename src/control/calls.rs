@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::batch_order::{BatchOrder, BatchProgress, Holding};
+use crate::batch::BatchSummary;
 use crate::config::ChangeSet;
 use crate::error::Result;
 use crate::os::sockets::Address;
@@ -41,6 +42,8 @@ rpc::service! {
     RemoveKey { name: String, person: String } -> ();
 
     FindBatch(BatchOrder) -> Holding;
+    /// For a batch whose files stay there.
+    CheckBatch { order: BatchOrder, is_preview: bool } -> BatchSummary;
     /// Makes room for another batch of this name.
     SetBatchAside(String) -> ();
     /// The file's raw bytes follow the request.

@@ -1,6 +1,6 @@
 //! An endpoint that another process supervises, as the server of a batch.
 
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,21 +9,20 @@ use super::contact::Contact;
 use super::handle::Control;
 use crate::batch::{self, Answer, AnswerSource};
 use crate::error::{Context, Result};
-use crate::gateway::queue::ASSUMED_SLOTS;
-use crate::gateway::{BACKGROUND_HEADER, max_connections};
-
-use crate::os::{self, lock};
-
-use crate::types::status::{ModelStatus, Status};
+use crate::gateway::{BACKGROUND_HEADER, BATCH_STATUS_ROUTE, max_connections};
+use crate::openai::Sequence;
+use crate::os;
+use crate::types::status::{BatchStatus, Event, Status};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
+const SHOW_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct EndpointClient {
     control: Control,
     /// As it was when the batch began.
     first: Contact,
     http: reqwest::Client,
-    latest: Mutex<Status>,
+    has_warned_of_overrun: AtomicBool,
 }
 
 impl EndpointClient {
@@ -32,22 +31,21 @@ impl EndpointClient {
         Ok(Self {
             control,
             http: first.credentials.http_client()?,
-            latest: first.status.clone().into(),
+            has_warned_of_overrun: AtomicBool::new(false),
             first,
         })
     }
 
-    pub fn status(&self) -> Status {
-        let status = self.control.saved_status();
-        lock(&self.latest).clone_from(&status);
-        status
-    }
-
-    async fn post(&self, path: &str, body: Bytes) -> Result<Answer> {
-        let request = self
-            .http
+    fn request_to(&self, path: &str) -> reqwest::RequestBuilder {
+        self.http
             .post(format!("{}{path}", self.first.status.origin()))
             .bearer_auth(&self.first.credentials.api_key)
+    }
+
+    async fn post(&self, path: &str, body: Bytes, sequence: Sequence) -> Result<Answer> {
+        let request = self
+            .request_to(path)
+            .headers(sequence.to_headers())
             .header(BACKGROUND_HEADER, "1")
             .header("content-type", "application/json")
             .body(body);
@@ -72,9 +70,9 @@ fn was_turned_away(answer: &Answer) -> bool {
 }
 
 impl AnswerSource for EndpointClient {
-    async fn answer(&self, url: &str, body: Bytes) -> Option<Answer> {
+    async fn answer(&self, url: &str, body: Bytes, sequence: Sequence) -> Option<Answer> {
         loop {
-            match self.post(url, body.clone()).await {
+            match self.post(url, body.clone(), sequence).await {
                 Ok(answer) if !was_turned_away(&answer) => return Some(answer),
                 // Once its supervisor has gone, the port may be anyone's.
                 _ if self.status().pid != self.first.status.pid => return None,
@@ -92,24 +90,30 @@ impl AnswerSource for EndpointClient {
             .models_for_batches()
     }
 
-    fn digest(&self, model: &str) -> Option<String> {
-        self.status()
-            .models
-            .into_iter()
-            .find(|known| known.answers_to(model))?
-            .digest
+    fn status(&self) -> Status {
+        self.control.saved_status()
     }
 
-    fn gpu_hours(&self) -> f64 {
-        lock(&self.latest).gpu_hours
-    }
-
-    fn slots(&self) -> usize {
-        let slots = |model: &ModelStatus| {
-            model.replicas * model.parallel.map_or(ASSUMED_SLOTS, |slots| slots as usize)
-        };
-        let slots = self.status().models.iter().map(slots).sum();
-        // Each request takes a connection, and a batch keeps twice its slots under way.
+    /// Each request takes a connection, and a batch keeps twice its slots under way.
+    fn usable_slots(&self, slots: usize) -> usize {
         (max_connections(slots, os::spare_descriptors()) / 3).min(slots)
+    }
+
+    async fn show(&self, batch: BatchStatus) {
+        let status = self.status();
+        if status.pid != self.first.status.pid {
+            return;
+        }
+        if let Some(warning) = status.overrun_warning(&batch, jiff::Timestamp::now())
+            && !self.has_warned_of_overrun.swap(true, Ordering::Relaxed)
+        {
+            self.control.emit(Event::Warning(warning));
+        }
+        self.request_to(BATCH_STATUS_ROUTE)
+            .json(&batch)
+            .timeout(SHOW_TIMEOUT)
+            .send()
+            .await
+            .ok();
     }
 }

@@ -7,7 +7,9 @@
 //! From there, a supervisor is read through its saved record, and written to through its directory's mailbox. So it does
 //! not matter which of a cluster's login nodes has been reached.
 
+mod batch_calls;
 mod batch_dir;
+mod batch_in_place;
 mod batch_order;
 mod batch_transfer;
 pub(crate) mod calls;
@@ -27,10 +29,11 @@ mod this_machine;
 mod watch;
 
 pub(crate) use self::batch_dir::BatchDir;
-pub(crate) use self::batch_order::BatchProgress;
+pub(crate) use self::batch_in_place::{InPlaceOutcome, keeping_data_private};
+pub(crate) use self::batch_order::{BatchOrder, BatchProgress};
 pub use self::batch_transfer::Unattended;
 pub use self::calls::Log;
-pub(crate) use self::contact::Credentials;
+pub(crate) use self::contact::{Contact, Credentials};
 pub use self::daemon::Until;
 pub(crate) use self::endpoint_client::EndpointClient;
 pub(crate) use self::handle::{Control, PendingCall, with_url};

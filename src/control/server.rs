@@ -106,6 +106,7 @@ async fn perform(
                 .compare_with(&call.0)
                 .await?,
         ),
+        CheckBatch(call) => call.reply(machine.check_batch(&call).await?),
         SetBatchAside(call) => call.reply(batch(&call.0)?.set_aside(machine)?),
         StartBatch(call) => call.reply(
             batch(call.0.assignment.name())?

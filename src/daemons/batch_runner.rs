@@ -3,10 +3,10 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use crate::batch::{Batch, OpenBatch};
+use crate::batch::OpenBatch;
 use crate::config::Home;
-use crate::control::{BatchDir, BatchProgress};
-use crate::error::{Context, Error, Hint, Result};
+use crate::control::{BatchDir, BatchProgress, keeping_data_private};
+use crate::error::{Context, Hint, Result};
 use crate::supervisor::{Assignment, Handle};
 
 const SAVE_EVERY: Duration = Duration::from_secs(2);
@@ -14,6 +14,7 @@ const SAVE_EVERY: Duration = Duration::from_secs(2);
 pub(super) struct BatchRunner {
     dir: BatchDir,
     batch: OpenBatch,
+    stays_in_place: bool,
 }
 
 impl BatchRunner {
@@ -24,17 +25,19 @@ impl BatchRunner {
             .order()?
             .context("the batch has vanished")
             .hint("run the command again")?;
-        let Assignment::Serve { desired, .. } = &order.assignment else {
-            return Err(Error::new("the batch names no models"));
-        };
-        let batch = Batch {
-            limit: order.limit,
-            model: order.model,
-            questions: order.questions.map(|questions| questions.0),
-            ..Batch::new(dir.path.join(order.input), dir.path.join(order.output))
-        };
-        let batch = OpenBatch::open(&batch, desired.models_for_batches(), &drop)?;
-        Ok((Self { dir, batch }, order.assignment))
+        let batch = order.batch(&dir.path)?;
+        let mut opened = OpenBatch::open(&batch, order.models()?, &drop);
+        if order.stays_in_place {
+            opened = keeping_data_private(&batch, opened);
+        }
+        Ok((
+            Self {
+                dir,
+                batch: opened?,
+                stays_in_place: order.stays_in_place,
+            },
+            order.assignment,
+        ))
     }
 
     /// Gets the results, and then stops the endpoint.
@@ -43,15 +46,31 @@ impl BatchRunner {
         let save = |counts| {
             if saved_at.get().elapsed() >= SAVE_EVERY {
                 saved_at.set(Instant::now());
-                self.dir.save_progress(&BatchProgress::new(counts, None));
+                self.dir.save_progress(&BatchProgress {
+                    counts,
+                    outcome: None,
+                });
             }
         };
-        self.dir
-            .save_progress(&BatchProgress::new(self.batch.counts(), None));
+        self.dir.save_progress(&BatchProgress {
+            counts: self.batch.counts(),
+            outcome: None,
+        });
         let ran = supervisor.run_batch(&mut self.batch, save).await;
-        let outcome = self.batch.sync().and(ran);
-        self.dir
-            .save_progress(&BatchProgress::new(self.batch.counts(), Some(outcome)));
+        let outcome = if self.stays_in_place {
+            // The GPUs do not wait for the table.
+            supervisor.stop();
+            keeping_data_private(&self.batch.batch, ran.and(self.batch.finish()))
+        } else {
+            self.batch.sync().and(ran)
+        };
+        let counts = self.batch.counts();
+        // Whoever learns of the end may open the results at once.
+        drop(self.batch);
+        self.dir.save_progress(&BatchProgress {
+            counts,
+            outcome: Some(outcome),
+        });
         supervisor.stop();
     }
 }

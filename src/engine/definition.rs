@@ -46,6 +46,11 @@ pub(crate) trait EngineDefinition: Sync {
             || EngineOptions::gives_template(&options.engine_arg)
     }
 
+    /// Whether it tells the tokens of a text, and the probability of any token.
+    fn gives_tokens(&self) -> bool {
+        false
+    }
+
     async fn version_at(&self, _program: &Path) -> Option<Version> {
         None
     }

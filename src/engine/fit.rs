@@ -137,7 +137,7 @@ impl Sizing<'_> {
         self.context.or(self.shape.own_context)
     }
 
-    fn least_context(&self) -> u32 {
+    pub fn least_context(&self) -> u32 {
         let wanted = self
             .fixed_context()
             .or(self.advised_context)
@@ -224,7 +224,8 @@ impl Sizing<'_> {
         }
     }
 
-    fn may_grow(&self) -> bool {
+    /// Whether its context is for llmjob to choose.
+    pub fn may_grow(&self) -> bool {
         self.fixed_context().is_none() && !self.shape.embeds
     }
 

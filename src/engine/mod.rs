@@ -12,6 +12,7 @@ mod fields_page;
 pub(crate) mod fit;
 mod framing;
 pub(crate) mod install;
+mod labels;
 mod llamacpp;
 mod ollama;
 mod options;
@@ -31,13 +32,14 @@ use std::str::FromStr;
 pub(crate) use self::cache_owner::CacheOwner;
 pub(crate) use self::client::EngineClient;
 pub(crate) use self::definition::{Blame, Concurrency, EngineDefinition, Quirks, Split, Weights};
+pub(crate) use self::labels::Labeller;
 pub(crate) use self::ollama::convert;
 pub(crate) use self::options::EngineOptions;
 pub(crate) use self::server::{
     Adapter, DevicePlacement, EngineServer, Invocation, Launch, ListensOn, Load, Rank,
 };
 pub(crate) use self::suitability::{
-    Waivers, check_adapter, check_servable, no_tools, with_required_tools,
+    Waivers, check_adapter, check_servable, fit_for_workload, no_tools, with_required_tools,
 };
 pub(crate) use self::text::Preprocessor;
 pub(crate) use self::version::Version;

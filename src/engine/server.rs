@@ -13,6 +13,7 @@ use http::{Request, Response};
 use super::cache_owner::CacheOwner;
 use super::client::EngineClient;
 use super::fit::Fit;
+use super::labels::Scorer;
 use super::proof::Proof;
 use super::text::Preprocessor;
 use super::version::Version;
@@ -20,8 +21,9 @@ use crate::error::{Context, Error, Result};
 use crate::os::interface::Interface;
 use crate::os::sockets::Address;
 use crate::store::{Shape, Stored};
+use crate::types::status::PromptCache;
 use crate::types::units::Pair;
-use crate::types::{Abilities, Sampling};
+use crate::types::{Abilities, Reasoning, Sampling};
 
 pub(crate) use super::process::{Invocation, ListensOn};
 
@@ -96,6 +98,17 @@ impl Load {
         &self.model.outline.shape
     }
 
+    /// By the model's own template.
+    pub(super) fn reasoning(&self) -> Reasoning {
+        Reasoning::of_template(
+            self.model
+                .outline
+                .chat_template
+                .as_deref()
+                .unwrap_or_default(),
+        )
+    }
+
     pub(super) fn slots(&self) -> u32 {
         self.fit.parallel.unwrap_or(1)
     }
@@ -166,6 +179,16 @@ pub(crate) trait EngineServer: Send + Sync {
 
     /// The longest request that it takes, if it has settled that itself.
     async fn context(&self, _client: &EngineClient) -> Option<u32> {
+        None
+    }
+
+    /// `None` if each request has memory of its own, or the engine does not tell.
+    async fn cache(&self, _client: &EngineClient) -> Option<PromptCache> {
+        None
+    }
+
+    /// `None` if it cannot give the probabilities of labels.
+    fn scorer(&self) -> Option<&dyn Scorer> {
         None
     }
 

@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::store::documents::{CONFIG, TOKENIZER, TOKENIZER_CONFIG};
 use crate::store::{FileKind, Outline, Setting};
 use crate::translate::items;
-use crate::types::Reference;
+use crate::types::{Reasoning, Reference, Workload};
 
 /// The endings of the names of the files that may hold a vocabulary.
 const VOCABULARIES: [&str; 7] = [
@@ -118,6 +118,49 @@ pub(crate) fn with_required_tools(
     } else {
         Ok(engines)
     }
+}
+
+/// Those of the `engines` that can do what a batch needs of the model.
+pub(crate) fn fit_for_workload(
+    mut engines: Vec<Engine>,
+    name: &str,
+    model: Option<&Outline>,
+    workload: &Workload,
+) -> Result<Vec<Engine>> {
+    let template = model.and_then(|model| model.chat_template.as_deref());
+    if workload.has_labels
+        && template.is_some_and(|template| Reasoning::of_template(template).is_unavoidable())
+    {
+        return Err(Error::usage(format!(
+            "{name} always reasons before it answers, so its first tokens are no label"
+        ))
+        .with_hint("ask it with a --schema that has an `enum`, or name another model"));
+    }
+    let (need, is_met): (_, fn(&Engine) -> bool) = if workload.has_labels {
+        ("give the probabilities of labels", |engine| {
+            engine.gives_tokens()
+        })
+    } else if workload.counts_tokens {
+        ("count a row's tokens for --too-long", |engine| {
+            engine.gives_tokens() || *engine == Engine::COMMAND
+        })
+    } else {
+        return Ok(engines);
+    };
+    let titles = Vec::from_iter(engines.iter().map(|engine| engine.title())).join(" or ");
+    engines.retain(is_met);
+    if engines.is_empty() {
+        let able = Vec::from_iter(
+            Engine::all()
+                .filter(|engine| engine.gives_tokens())
+                .map(|engine| engine.name()),
+        );
+        return Err(Error::usage(format!(
+            "{titles} cannot {need}, and would have to serve {name}"
+        ))
+        .with_hint(format!("name a model for --engine {}", able.join(" or "))));
+    }
+    Ok(engines)
 }
 
 pub(crate) fn no_tools(name: &str) -> Error {

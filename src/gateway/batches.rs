@@ -8,6 +8,8 @@ use http_body_util::BodyExt;
 use super::users::User;
 use super::{Gateway, ServedModel, receive};
 use crate::batch::{self, Answer, AnswerSource};
+use crate::openai::{ApiError, Fields, Sequence};
+use crate::types::status::{BatchStatus, Status};
 
 /// The gateway, as one person's batches use it.
 pub(crate) struct BatchServer {
@@ -25,6 +27,14 @@ impl BatchServer {
         Self { gateway, person }
     }
 
+    /// Whether a request's model has left the endpoint, as one does that cannot be loaded in its turn.
+    fn has_lost_model_of(&self, body: &Bytes) -> bool {
+        let name: Option<String> = Fields::parse(body)
+            .ok()
+            .and_then(|fields| fields.get("model"));
+        self.gateway.model(name.as_deref()).is_err()
+    }
+
     /// Works through what the person has sent to the Batch API, until the endpoint ends or their key is removed.
     pub async fn work(self) {
         let person = self.person.clone();
@@ -36,13 +46,26 @@ impl BatchServer {
 }
 
 impl AnswerSource for BatchServer {
-    async fn answer(&self, url: &str, body: Bytes) -> Option<Answer> {
+    async fn answer(&self, url: &str, request: Bytes, sequence: Sequence) -> Option<Answer> {
         self.gateway.queue.check_open().ok()?;
-        let (head, body) = receive::for_batch(self.gateway.clone(), self.person.clone(), url, body)
-            .await
-            .into_parts();
+        let (head, body) = receive::for_batch(
+            self.gateway.clone(),
+            self.person.clone(),
+            url,
+            request.clone(),
+            sequence,
+        )
+        .await
+        .into_parts();
         if head.status.is_server_error() && self.gateway.queue.check_open().is_err() {
             return None;
+        }
+        if !head.status.is_success() && self.has_lost_model_of(&request) {
+            let name = self.gateway.status.borrow().name.clone();
+            let message = format!(
+                "the model could not be served, or was removed: `llmjob status {name}` says why"
+            );
+            return Some(Answer::refusal(&ApiError::not_found(message)));
         }
         let body = body.collect().await.ok()?.to_bytes();
         Some(Answer::new(head.status, &head.headers, body))
@@ -51,6 +74,7 @@ impl AnswerSource for BatchServer {
     fn served_models(&self) -> Vec<batch::BatchModel> {
         let describe = |model: &Arc<ServedModel>| batch::BatchModel {
             name: model.name.clone(),
+            base: model.name.clone(),
             source: model.source.clone(),
             adapters: model.adapters.clone(),
         };
@@ -62,22 +86,13 @@ impl AnswerSource for BatchServer {
             .collect()
     }
 
-    fn gpu_hours(&self) -> f64 {
-        self.gateway.status.borrow().gpu_hours
+    fn status(&self) -> Status {
+        self.gateway.status.borrow().clone()
     }
 
-    fn slots(&self) -> usize {
-        self.gateway.queue.slots()
-    }
-
-    fn digest(&self, model: &str) -> Option<String> {
-        self.gateway
-            .status
-            .borrow()
-            .models
-            .iter()
-            .find(|known| known.answers_to(model))?
-            .digest
-            .clone()
+    async fn show(&self, batch: BatchStatus) {
+        if self.person.is_owner() {
+            self.gateway.batches.post(batch);
+        }
     }
 }

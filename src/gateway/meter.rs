@@ -73,6 +73,7 @@ impl ServedModel {
             name,
             source,
             adapters,
+            ..
         }: batch::BatchModel,
         counts: &Counts,
         delays: &Delays,

@@ -18,6 +18,7 @@ mod access;
 mod additions;
 mod affinity;
 mod answer;
+mod batch_board;
 mod batches;
 mod call;
 pub(crate) mod dashboard;
@@ -55,6 +56,8 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use self::access::Access;
+pub(crate) use self::batch_board::BATCH_STATUS_ROUTE;
+use self::batch_board::BatchBoard;
 pub(crate) use self::batches::BatchServer;
 use self::limits::Bodies;
 pub(crate) use self::limits::max_connections;
@@ -89,6 +92,7 @@ pub(crate) struct Gateway {
     bodies: Bodies,
     delays: Delays,
     pub queue: Arc<Queue>,
+    pub batches: BatchBoard,
     pub history: Mutex<History>,
     pub audience: dashboard::Audience,
     pub status: watch::Receiver<Status>,
@@ -120,6 +124,7 @@ impl Gateway {
             bodies: Bodies::default(),
             delays: Delays::new(),
             queue: Arc::default(),
+            batches: BatchBoard::default(),
             history: history.into(),
             audience: Default::default(),
             status,
@@ -150,6 +155,11 @@ impl Gateway {
 
     pub fn models(&self) -> Vec<Arc<ServedModel>> {
         lock(&self.models).clone()
+    }
+
+    /// Whether it still takes requests.
+    pub fn is_open(&self) -> bool {
+        self.queue.check_open().is_ok()
     }
 
     pub fn counts(&self, model: &ServedModel) -> Counts {

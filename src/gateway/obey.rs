@@ -305,6 +305,7 @@ mod tests {
         let model = crate::batch::BatchModel {
             name: "m".into(),
             source: "m".into(),
+            base: "m".into(),
             adapters: Vec::new(),
         };
         gateway.set_models(vec![(ModelId(0), model, Default::default())]);

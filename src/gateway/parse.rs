@@ -11,7 +11,7 @@ use super::queue::{Class, Want};
 use super::sse::Dialect;
 use super::users::User;
 use super::{Gateway, limits, permissions};
-use crate::openai::{self, ApiError, Fields};
+use crate::openai::{self, ApiError, Fields, Sequence};
 use crate::translate::system_prompt;
 use crate::types::ModelId;
 
@@ -77,6 +77,7 @@ impl ParsedRequest {
             model: model.id,
             prefixes: prefixes_of(gateway, model.id, &person, &fields),
             person,
+            follows: Sequence::of(headers).follows,
             class: if is_question { Class::Question } else { class },
             suspicion: 0,
         };

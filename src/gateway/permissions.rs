@@ -29,7 +29,8 @@ const READABLE: [&str; 7] = [
     "/api/ps",
     "/api/version",
 ];
-const ANSWERING: [&str; 19] = [
+const ANSWERING: [&str; 20] = [
+    crate::openai::LABELS_ROUTE,
     "/v1/chat/completions",
     "/v1/completions",
     "/v1/embeddings",

@@ -11,17 +11,21 @@ use serde_json::{Value, json};
 
 use super::permissions::BESIDE_V1;
 use super::users::User;
-use super::{Gateway, ServedModel, access, dashboard, metrics, ollama_api, receive, request_log};
+use super::{
+    BATCH_STATUS_ROUTE, Gateway, ServedModel, access, dashboard, metrics, ollama_api, receive,
+    request_log,
+};
 use crate::batch;
 use crate::openai::ApiError;
-use crate::types::status::KeyStatus;
+use crate::types::status::{BatchStatus, KeyStatus};
 
 type SharedGateway = State<Arc<Gateway>>;
 type Asker = Extension<Arc<User>>;
 type RouteResult<T = Response> = Result<T, ApiError>;
 
 /// The first parts of the routes under `/v1`.
-const UNDER_V1: [&str; 9] = [
+const UNDER_V1: [&str; 10] = [
+    "labels",
     "chat",
     "completions",
     "embeddings",
@@ -74,6 +78,7 @@ pub(super) fn router(gateway: Arc<Gateway>) -> Router {
             gateway.clone(),
             request_log::note,
         ))
+        .route(BATCH_STATUS_ROUTE, post(batch_status))
         // These log their own requests, when the answer has ended.
         .route("/v1/{*rest}", any(pass_on))
         .merge(BESIDE_V1.into_iter().fold(Router::new(), |router, path| {
@@ -128,6 +133,10 @@ async fn usage(State(gateway): SharedGateway, Extension(person): Asker) -> Json<
     Json(json!({ "object": "list", "data": keys_seen_by(&gateway, &person) }))
 }
 
+async fn batch_status(State(gateway): SharedGateway, Json(batch): Json<BatchStatus>) {
+    gateway.batches.post(batch);
+}
+
 async fn page() -> impl IntoResponse {
     (
         [(http::header::CONTENT_SECURITY_POLICY, dashboard::POLICY)],
@@ -145,6 +154,7 @@ async fn page_data(
         None => (gateway.status.borrow().clone(), None),
     };
     status.keys = keys_seen_by(&gateway, &person);
+    status.batches = gateway.batches.current();
     for model in gateway.models() {
         if let Some(own) = status
             .models

@@ -105,6 +105,15 @@ impl Fields {
             + 2
     }
 
+    pub fn to_value(&self) -> Value {
+        serde_json::from_slice(&self.to_bytes()).unwrap_or_default()
+    }
+
+    /// Those of an object. Any other value has none.
+    pub fn of(object: Value) -> Self {
+        Self::parse(&object.to_string().into()).unwrap_or_default()
+    }
+
     pub fn to_bytes(&self) -> Bytes {
         let mut json = Vec::with_capacity(self.size());
         json.push(b'{');

@@ -2,6 +2,7 @@
 
 mod fields;
 mod names;
+mod sequence;
 mod surrogates;
 
 use axum::response::{IntoResponse, Response};
@@ -12,6 +13,7 @@ use serde_json::{Value, json};
 
 pub(crate) use self::fields::Fields;
 pub(crate) use self::names::find_model;
+pub(crate) use self::sequence::Sequence;
 pub(crate) use self::surrogates::without_lone_surrogates;
 
 /// OpenAI's and Anthropic's SDKs obey this on a response, whatever its status.
@@ -19,6 +21,9 @@ pub(crate) const SHOULD_RETRY_HEADER: &str = "x-should-retry";
 
 /// Requests that differ in this header, or of which only one has it, share nothing that an engine has cached.
 pub(crate) const CACHE_OWNER_HEADER: &str = "llmjob-cache-owner";
+
+/// llmjob's own route, which takes a chat and `labels`, and gives the probability of each as the answer.
+pub(crate) const LABELS_ROUTE: &str = "/v1/labels";
 
 /// The code of the error for an input that the context cannot hold.
 pub(crate) const TOO_LONG: &str = "context_length_exceeded";

@@ -202,3 +202,12 @@ pub(crate) fn expand(path: &str) -> Result<PathBuf> {
     };
     std::path::absolute(expanded).context(format!("cannot resolve the path {path:?}"))
 }
+
+/// With a leading `~/` replaced, and otherwise as it is.
+pub(crate) fn expand_home(path: &str) -> Result<PathBuf> {
+    if path.starts_with("~/") {
+        expand(path)
+    } else {
+        Ok(path.into())
+    }
+}

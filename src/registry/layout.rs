@@ -35,6 +35,9 @@ pub(crate) struct Layout {
     pub pools: BTreeMap<PoolId, Pool>,
     pub groups: BTreeMap<GroupId, ModelGroup>,
     pub chains: BTreeMap<ChainId, JobTemplate>,
+    /// Set if the models take turns: the only one that has replicas.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub turn: Option<ModelId>,
     /// How many there have ever been, and so the ids of the next.
     pub groups_ever: u32,
     pub chains_ever: u32,
@@ -67,6 +70,9 @@ pub(crate) struct ModelGroup {
     pub members: BTreeMap<ModelId, Member>,
     /// Whether it has the endpoint's resources, so that another model may join it.
     pub is_shared: bool,
+    /// Whether only one of its members runs at a time, with all of its GPUs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub takes_turns: bool,
     pub replicas: Replicas,
     pub nodes: u32,
     /// Of each instance, on each of its nodes. The last three are there only if the user has given them.
@@ -150,9 +156,20 @@ impl Layout {
             pools: BTreeMap::new(),
             groups: BTreeMap::new(),
             chains: BTreeMap::new(),
+            turn: None,
             groups_ever: 0,
             chains_ever: 0,
         }
+    }
+
+    /// The members of a group that are to run now.
+    pub fn current_members(&self, group: GroupId) -> impl Iterator<Item = ModelId> {
+        let members = self
+            .groups
+            .get(&group)
+            .into_iter()
+            .flat_map(|group| group.members.keys().copied());
+        members.filter(|model| self.turn.is_none_or(|turn| turn == *model))
     }
 
     pub fn job_name(&self, job: JobId) -> String {
@@ -230,22 +247,35 @@ impl Layout {
 }
 
 impl ModelGroup {
-    /// What one instance asks for on each node.
+    /// What one instance asks for on each node. Models that take turns have room to read the next one ahead.
     pub fn memory(&self) -> Size {
-        let needed: u64 = self
-            .members
-            .values()
-            .map(|member| member.host_memory + SPARE_MEMORY)
-            .sum();
+        let mut needed = self.host_memory(SPARE_MEMORY);
+        if self.takes_turns {
+            let later = self
+                .members
+                .values()
+                .skip(1)
+                .filter_map(|member| member.shape.as_ref());
+            needed = needed.saturating_add(later.map(|shape| shape.weights).max().unwrap_or(0));
+        }
         self.mem.unwrap_or(Size(needed.next_multiple_of(GIB)))
     }
+
     /// What one instance cannot do without on each node. A user who asks for less knows better.
     pub fn least_memory(&self) -> Size {
-        let needed = self
+        Size(self.host_memory(ENGINE_MEMORY)).min(self.memory())
+    }
+
+    fn host_memory(&self, for_engine: u64) -> u64 {
+        let needs = self
             .members
             .values()
-            .map(|member| member.host_memory + ENGINE_MEMORY);
-        Size(needed.sum()).min(self.memory())
+            .map(|member| member.host_memory + for_engine);
+        if self.takes_turns {
+            needs.max().unwrap_or(0)
+        } else {
+            needs.sum()
+        }
     }
 }
 

@@ -35,7 +35,7 @@ pub fn dead_end_variables() -> Vec<(&'static str, String)> {
 
 /// `trust` is set if it serves HTTPS.
 pub(crate) fn for_endpoint(status: &Status, key: &str, trust: Option<&Trust>) -> Variables {
-    let model = status.models.first().map_or("", |model| &model.name);
+    let model = status.usual_model().unwrap_or_default();
     for_url(&status.url, key, trust, model)
 }
 

@@ -1,5 +1,6 @@
 //! A supervisor on a thread of its own, as the rest of its process holds it.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{self, Arc, Mutex};
 use std::time::Duration;
 
@@ -14,17 +15,20 @@ use super::detached;
 use super::lifecycle::Supervisor;
 use super::stop_requests::Urgency;
 use crate::batch::{BatchCounts, OpenBatch, RESUME_HINT};
-use crate::config::{Home, Supervision};
+use crate::config::{ChangeSet, Home, Supervision};
 use crate::error::{Context, Result};
 use crate::gateway::{BatchServer, Gateway};
 use crate::logging::ThreadLog;
 use crate::os::{self, lock};
+use crate::registry::mailbox::{Amend, call_supervisor};
 use crate::registry::{EndpointDir, Trust};
 use crate::transport::Prompter;
 use crate::types::status::{EndReason, Event, Status};
 
 /// How long a drop waits for the jobs to be released.
 const DROP_TIMEOUT: Duration = Duration::from_secs(15);
+/// After the target has not answered what a change of turn asks of it.
+const TURN_RETRY_PAUSE: Duration = Duration::from_secs(5);
 const SUPERVISOR_GONE: &str = "the supervisor stopped unexpectedly";
 
 /// Dropping it stops the endpoint, and blocks until that is done.
@@ -34,6 +38,10 @@ pub(crate) struct Handle {
     /// Set if it serves HTTPS.
     pub trust: Option<Trust>,
     pub supervision: Supervision,
+    dir: EndpointDir,
+    takes_turns: bool,
+    /// Set while the last batch that ran on it is complete.
+    has_finished_batch: AtomicBool,
     gateway: Arc<Gateway>,
     stops: mpsc::UnboundedSender<Urgency>,
     /// The receiver for the next listener. The first has been subscribed since the start.
@@ -90,12 +98,69 @@ impl Handle {
     }
 
     pub fn stop(&self) {
-        self.stops.send(Urgency::Orderly).ok();
+        let has_finished = self.has_finished_batch.load(Ordering::Relaxed);
+        self.stops
+            .send(if has_finished {
+                Urgency::Finished
+            } else {
+                Urgency::Orderly
+            })
+            .ok();
     }
 
     /// Does not wait for requests in flight.
     pub fn force_stop(&self) {
         self.stops.send(Urgency::Forced).ok();
+    }
+
+    /// Has this model served in place of the one whose turn it is, and returns before it has loaded. Nothing happens
+    /// if it has been dropped, or the endpoint has ended.
+    pub async fn pass_turn_to(&self, model: &str) -> Result<()> {
+        // The turn is known once there is a plan, and no change is taken before that.
+        let mut statuses = self.gateway.status.clone();
+        if !self.takes_turns
+            || statuses
+                .wait_for(|status| status.turn.is_some())
+                .await
+                .is_err()
+        {
+            return Ok(());
+        }
+        let is_due = || {
+            let status = self.status();
+            let is_kept = status.models.iter().any(|known| known.name == model);
+            is_kept && status.turn.as_deref() != Some(model) && self.gateway.is_open()
+        };
+        while is_due() {
+            let changes = ChangeSet {
+                turn: Some(model.into()),
+                ..ChangeSet::default()
+            };
+            match call_supervisor(&self.dir, Amend(changes)).await {
+                Err(error) if error.is_unanswered() => tokio::time::sleep(TURN_RETRY_PAUSE).await,
+                Err(error) if is_due() => {
+                    return Err(error.during(format!("cannot give {model} its turn")));
+                }
+                _ => break,
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits until this model, whose turn it is, has a replica. Returns `false` if it is dropped or the endpoint ends first.
+    pub async fn comes_to_serve(&self, model: &str) -> bool {
+        let replicas = |status: &Status| {
+            status
+                .models
+                .iter()
+                .find(|known| known.name == model)
+                .map(|known| known.replicas)
+        };
+        let mut statuses = self.gateway.status.clone();
+        let settled = statuses
+            .wait_for(|status| replicas(status).is_none_or(|count| count > 0 && status.is_ready()))
+            .await;
+        settled.is_ok_and(|status| replicas(&status).is_some())
     }
 
     /// Gets a batch's missing results straight from the gateway.
@@ -105,11 +170,23 @@ impl Handle {
         progress: impl Fn(BatchCounts),
     ) -> Result<()> {
         let server = BatchServer::for_owner(self.gateway.clone());
+        let models = batch.models_with_work()?;
+        let run_each_turn = async {
+            for turn in models.chunks(if self.takes_turns { 1 } else { usize::MAX }) {
+                self.pass_turn_to(&turn[0]).await?;
+                if !batch.run(&server, turn, &progress).await? {
+                    return Ok(false);
+                }
+            }
+            Ok::<_, crate::error::Error>(true)
+        };
         let is_complete = tokio::select! {
             biased;
-            is_complete = batch.run(&server, progress) => is_complete?,
+            is_complete = run_each_turn => is_complete?,
             _ = self.wait() => false,
         };
+        self.has_finished_batch
+            .store(is_complete, Ordering::Relaxed);
         if is_complete {
             return Ok(());
         }
@@ -153,6 +230,9 @@ fn supervise(
         api_key: supervisor.secrets.api_key.clone(),
         trust: publisher.dir.trust_for(&publisher.record),
         supervision: publisher.record.desired.supervision,
+        dir: publisher.dir.clone(),
+        takes_turns: publisher.record.desired.turn.is_some(),
+        has_finished_batch: AtomicBool::new(false),
         gateway: publisher.gateway.clone(),
         stops: supervisor.stop_sender.clone(),
         first_events: Mutex::new(Some(publisher.events())),

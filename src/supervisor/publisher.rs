@@ -51,7 +51,7 @@ impl Publisher {
             LogWriter::to_file(dir.request_log()),
         );
         gateway.queue.set(Routes {
-            expected: record.desired.models.keys().copied().collect(),
+            expected: record.desired.current_models().map(|(id, _)| id).collect(),
             reason: format!(
                 "the endpoint is {}: {}",
                 record.status.state, record.status.detail
@@ -86,11 +86,11 @@ impl Publisher {
         Ok(publisher)
     }
 
-    /// Lets clients ask for the record's models, and for no others.
+    /// Lets clients ask for the record's current models, and for no others.
     pub fn offer_models(&self) {
         let desired = &self.record.desired;
         let mut models = Vec::new();
-        for (id, model) in &desired.models {
+        for (id, model) in desired.current_models() {
             // An adopted endpoint's counts go on from those that were saved.
             let saved = self
                 .record
@@ -100,7 +100,7 @@ impl Publisher {
                 .find(|status| status.name == model.name);
             let counts = saved.map(|status| status.counts.clone());
             models.push((
-                *id,
+                id,
                 model.for_batches(&desired.options),
                 counts.unwrap_or_default(),
             ));

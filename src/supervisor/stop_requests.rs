@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 
+use super::planner::Input;
 use crate::registry::EndpointDir;
 
 /// Whether a stop waits for requests in flight.
@@ -11,6 +12,18 @@ use crate::registry::EndpointDir;
 pub(super) enum Urgency {
     Orderly,
     Forced,
+    /// There are none, since the batch that the endpoint was for is complete.
+    Finished,
+}
+
+impl From<Urgency> for Input {
+    fn from(urgency: Urgency) -> Self {
+        match urgency {
+            Urgency::Orderly => Self::Stop { force: false },
+            Urgency::Forced => Self::Stop { force: true },
+            Urgency::Finished => Self::Finish,
+        }
+    }
 }
 
 pub(super) struct StopRequests {

@@ -90,8 +90,17 @@ impl Layout {
                     .filter_map(|(model, id)| self.replica_spec(desired, instance, *model, *id)),
             );
         }
+        let next_in = |instance| {
+            self.replica_spec(
+                desired,
+                instance,
+                desired.next_turn()?,
+                ReplicaId::default(),
+            )
+        };
         ReplicaSet {
             generation: template.generation,
+            next: template.instances.iter().find_map(next_in).map(Box::new),
             specs,
         }
     }

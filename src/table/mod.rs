@@ -362,6 +362,11 @@ impl Table {
 }
 
 pub(crate) trait TableWriter {
+    /// Comes before the one or more rows that are written for each of the input's.
+    fn start_input_row(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     fn write(&mut self, row: &[Cell]) -> Result<()>;
 
     fn finish(self: Box<Self>) -> Result<()>;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow_array::{RecordBatch, RecordBatchReader};
+use arrow_array::{RecordBatch, RecordBatchReader, UInt32Array};
 use arrow_json::reader::Decoder;
 use arrow_json::writer::LineDelimited;
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
@@ -177,10 +177,19 @@ struct ParquetWriter {
     writer: ArrowWriter<File>,
     schema: SchemaRef,
     /// Of the table whose columns come first.
-    source: Option<ParquetRecordBatchReader>,
+    source: Option<SourceRows>,
     /// Those that come as cells.
     columns: Vec<Column>,
     decoder: Decoder,
+}
+
+struct SourceRows {
+    batches: ParquetRecordBatchReader,
+    current: RecordBatch,
+    /// How many rows of that have been started.
+    started: u32,
+    /// For each row that has yet to be written, the position of its input row in that batch.
+    pending: Vec<u32>,
 }
 
 fn field(column: &Column) -> Field {
@@ -223,7 +232,12 @@ pub(super) fn writer(
         writer: ArrowWriter::try_new(file, schema.clone(), Some(properties.build()))
             .context(UNWRITABLE)?,
         schema,
-        source: batches,
+        source: batches.map(|batches| SourceRows {
+            current: RecordBatch::new_empty(batches.schema()),
+            batches,
+            started: 0,
+            pending: Vec::new(),
+        }),
         columns,
         decoder: decoder.build_decoder().context(UNWRITABLE)?,
     }))
@@ -235,13 +249,10 @@ impl ParquetWriter {
             return Ok(());
         };
         let mut arrays = Vec::new();
-        if let Some(theirs) = self.source.as_mut().and_then(Iterator::next) {
-            let theirs = theirs.context(DAMAGED)?;
-            arrays.extend_from_slice(
-                theirs
-                    .slice(0, own.num_rows().min(theirs.num_rows()))
-                    .columns(),
-            );
+        if let Some(source) = &mut self.source {
+            let positions = UInt32Array::from(std::mem::take(&mut source.pending));
+            arrays = arrow_select::take::take_arrays(source.current.columns(), &positions, None)
+                .context(UNWRITABLE)?;
         }
         arrays.extend_from_slice(own.columns());
         let batch = RecordBatch::try_new(self.schema.clone(), arrays).context(UNWRITABLE)?;
@@ -254,7 +265,29 @@ impl ParquetWriter {
 }
 
 impl TableWriter for ParquetWriter {
+    fn start_input_row(&mut self) -> Result<()> {
+        if self
+            .source
+            .as_ref()
+            .is_some_and(|source| source.started as usize == source.current.num_rows())
+        {
+            self.write_batch()?;
+        }
+        let Some(source) = &mut self.source else {
+            return Ok(());
+        };
+        if source.started as usize == source.current.num_rows() {
+            source.current = source.batches.next().context(DAMAGED)?.context(DAMAGED)?;
+            source.started = 0;
+        }
+        source.started += 1;
+        Ok(())
+    }
+
     fn write(&mut self, row: &[Cell]) -> Result<()> {
+        if let Some(source) = &mut self.source {
+            source.pending.push(source.started.saturating_sub(1));
+        }
         let typed = |(cell, column): (&Cell, &Column)| match cell {
             Cell::Json(json) if column.holds == Type::Text => Cell::Text(json.clone()),
             cell => cell.clone(),

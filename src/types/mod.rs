@@ -15,6 +15,7 @@ pub(crate) mod status;
 mod store;
 pub mod units;
 mod walltime;
+mod workload;
 
 pub(crate) use self::ids::{ChainId, GroupId, JobId, JobRef, ModelId, PoolId, ReplicaId};
 pub(crate) use self::names::{checked_name, slug, unknown};
@@ -30,3 +31,4 @@ pub(crate) use self::resources::{Billing, Compatibility, Gpu, Resources, Tariff,
 pub(crate) use self::sampling::Sampling;
 pub(crate) use self::store::{Origins, StoreSettings};
 pub(crate) use self::walltime::{REMOVAL_TIMEOUT, STOPPING_TIME, closing_time, walltime_to_serve};
+pub(crate) use self::workload::{TOO_LONG_HINT, Workload};

@@ -107,6 +107,8 @@ pub(crate) enum Listen {
 pub(crate) struct ReplicaSet {
     pub generation: u32,
     pub specs: Vec<ReplicaSpec>,
+    /// If models take turns: the one that comes next. Its files are read ahead while these serve.
+    pub next: Option<Box<ReplicaSpec>>,
 }
 
 impl ReplicaSet {

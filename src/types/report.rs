@@ -64,6 +64,7 @@ pub(crate) struct Serving {
     pub adapter_stamps: BTreeMap<String, String>,
     pub context: Option<u32>,
     pub parallel: Option<u32>,
+    pub cache: Option<super::status::PromptCache>,
     /// Whether it carries on from a trailing assistant message, which lets a broken stream be continued.
     pub continues: bool,
     /// Whether it has a seed of its own for a request that gives none.
@@ -131,6 +132,10 @@ pub(crate) enum Reasoning {
 }
 
 impl Reasoning {
+    pub fn is_unavoidable(self) -> bool {
+        matches!(self, Self::Always | Self::ByEffort)
+    }
+
     /// By the variables that a Jinja template reads, and the way in which it opens the model's turn.
     pub fn of_template(template: &str) -> Self {
         let opening = template

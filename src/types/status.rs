@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::units::Span;
 use crate::error::Error;
 
 /// Takes the events of some work as they happen.
@@ -14,6 +16,9 @@ pub(crate) type EventSink<'a> = &'a (dyn Fn(Event) + Send + Sync);
 
 /// The name under which the owner's own requests are counted.
 pub(crate) const OWNER: &str = "owner";
+
+/// What an engine that does not tell its slots is taken to have, for sizing a batch and for scaling.
+pub(crate) const ASSUMED_SLOTS: usize = 8;
 
 /// What an endpoint is doing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +51,8 @@ pub enum State {
 pub enum EndReason {
     /// Its owner stopped it.
     Stopped,
+    /// The batch that it was started for has a result for every row.
+    Finished,
     /// Its `--time` or `--for` ran out.
     Walltime,
     /// Someone cancelled its job.
@@ -153,6 +160,12 @@ pub struct Status {
     pub counts: Counts,
     /// What it serves.
     pub models: Vec<ModelStatus>,
+    /// If its models take turns: the one that is served now.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub turn: Option<String>,
+    /// The batches that run on it, and the latest that have finished.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub batches: Vec<BatchStatus>,
     /// Who has used it how much: its owner, and then each person who has a key or had one.
     pub keys: Vec<KeyStatus>,
     /// Oldest first.
@@ -205,6 +218,30 @@ impl Status {
                 "model",
                 name,
                 self.models.iter().flat_map(ModelStatus::names),
+            )
+        })
+    }
+
+    /// The model that a client should ask for, if it has no wish of its own.
+    pub(crate) fn usual_model(&self) -> Option<&str> {
+        self.turn
+            .as_deref()
+            .or(self.models.first().map(|model| model.name.as_str()))
+    }
+
+    /// Says so, if a batch at its present rate needs more time than the endpoint has.
+    pub(crate) fn overrun_warning(&self, batch: &BatchStatus, now: Timestamp) -> Option<String> {
+        let needed = Duration::from_secs(batch.seconds_left.filter(|_| batch.is_rate_steady)?);
+        let left = Duration::try_from(self.ends_at?.duration_since(now)).unwrap_or_default();
+        let in_minutes =
+            |length: Duration| Span(Duration::from_secs(length.as_secs().next_multiple_of(60)));
+        (needed > left).then(|| {
+            format!(
+                "at its rate so far, the batch needs {} more and the endpoint has {}: `llmjob set {} --for {}` would see it through",
+                in_minutes(needed),
+                Span(Duration::from_secs(left.as_secs())),
+                self.name,
+                in_minutes(needed + needed / 4),
             )
         })
     }
@@ -263,6 +300,9 @@ pub struct ModelStatus {
     pub takes_tools: Option<bool>,
     /// Requests that each replica serves at once.
     pub parallel: Option<u32>,
+    /// The cache of each replica, if its requests share one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache: Option<PromptCache>,
     /// Replicas that serve now.
     pub replicas: usize,
     /// Its traffic.
@@ -280,6 +320,42 @@ impl ModelStatus {
     pub(crate) fn answers_to(&self, name: &str) -> bool {
         self.names().any(|own| own == name)
     }
+}
+
+/// The memory in which an engine keeps the tokens of all its requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct PromptCache {
+    /// How many it holds.
+    pub tokens: u32,
+    /// How many are set aside for a request that puts no limit on its answer.
+    pub open_ended_tokens: u32,
+    /// Whether requests that run at the same time share the tokens that they start with.
+    pub is_pooled: bool,
+}
+
+/// How far one batch has come. A table has a request for each row, question, model and sample.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct BatchStatus {
+    /// Its output's file name, or its id in the Batch API.
+    pub name: String,
+    /// The requests that have an answer.
+    pub done: u64,
+    /// Those whose result is an error.
+    pub failed: u64,
+    /// Those that have no result yet. It has finished when this is 0.
+    pub left: u64,
+    /// At its rate so far.
+    pub seconds_left: Option<u64>,
+    /// Whether it has run for long enough to rely on that rate.
+    pub is_rate_steady: bool,
+    /// The tokens that no engine had to compute in this run: they were cached, or an equal request had been answered.
+    pub tokens_saved: u64,
+    /// The models for which it has requests that it has yet to send.
+    pub has_more_for: Vec<String>,
 }
 
 /// What a model is for.

@@ -62,9 +62,11 @@ fn chat_edits_lines_remembers_its_turns_and_outlasts_an_interrupted_answer() {
             .is_some_and(|(_, rest)| rest.contains(" 7:5") && rest.contains("> "))
     });
     terminal.type_in("/new\r");
+    // The opening line names that command too.
     wait_until("a new chat", || {
-        terminal
-            .screen()
+        let screen = terminal.screen();
+        let latest = screen.rsplit("Again").next().unwrap();
+        latest
             .rsplit_once("/new")
             .is_some_and(|(_, rest)| rest.contains("> "))
     });

@@ -51,7 +51,10 @@ fn an_engine_that_the_device_refuses_gets_fewer_slots_in_the_same_job() {
     world.serve_models(&format!("{} {limit}", testbed("models/chat.gguf")));
     assert_has(
         &world.llmjob("logs").ok(),
-        &["ErrorOutOfDeviceMemory", "out of memory with 5 slots"],
+        &[
+            "ErrorOutOfDeviceMemory",
+            "out of memory with 20 slots that share 40960 tokens",
+        ],
     );
     let status = world.status();
     assert_has(

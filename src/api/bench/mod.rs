@@ -11,8 +11,8 @@ use super::client::Client;
 use super::endpoint::Endpoint;
 use crate::control::Credentials;
 use crate::error::{Context, Error, Result};
-use crate::gateway::queue::ASSUMED_SLOTS;
 use crate::os;
+use crate::types::status::ASSUMED_SLOTS;
 use crate::types::status::{JobStage, ModelStatus, Status};
 
 const DEFAULT_STEP_TIME: Duration = Duration::from_secs(10);

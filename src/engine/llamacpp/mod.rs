@@ -7,6 +7,7 @@ mod grammar;
 pub(super) mod host_memory;
 mod log;
 mod requests;
+mod scorer;
 mod server;
 mod slots;
 
@@ -31,6 +32,10 @@ pub(super) struct LlamaCpp;
 
 #[async_trait]
 impl EngineDefinition for LlamaCpp {
+    fn gives_tokens(&self) -> bool {
+        true
+    }
+
     fn name(&self) -> &'static str {
         "llamacpp"
     }

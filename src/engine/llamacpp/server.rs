@@ -19,6 +19,7 @@ use super::slots::{Booking, RECENT_SLOTS, Slots};
 use super::{host_memory, requests};
 use crate::engine::client::EngineReply;
 use crate::engine::fit::Fit;
+use crate::engine::labels::Scorer;
 use crate::engine::proof::{self, Prober, Proof};
 use crate::engine::text::check::{self, Evidence};
 use crate::engine::text::template::keeps_late_system;
@@ -27,13 +28,14 @@ use crate::engine::{
     ListensOn, Load,
 };
 use crate::error::Result;
-use crate::openai::{ApiError, Fields};
+use crate::openai::{ApiError, Fields, Sequence};
 use crate::os::lock;
 use crate::os::sockets::Address;
 use crate::store::FileKind;
 use crate::store::modelfile::Modelfile;
 use crate::store::sentence::Pipeline;
 use crate::translate::{Api, items, text};
+use crate::types::status::PromptCache;
 use crate::types::{Abilities, Reasoning, Sampling};
 
 /// With any of these, the user divides the cache, and llmjob cannot know how much a request may take.
@@ -50,9 +52,9 @@ const BATCH: u32 = 2048;
 const LIMIT_FLAGS: [&str; 3] = ["-n", "--predict", "--n-predict"];
 
 pub(super) struct LlamaServer {
-    modelfile: Modelfile,
-    launch: Launch,
-    load: Load,
+    pub modelfile: Modelfile,
+    pub launch: Launch,
+    pub load: Load,
     log: Mutex<LoadLog>,
     slots: Slots,
     /// `None` if each slot has a cache of its own.
@@ -100,7 +102,7 @@ impl LlamaServer {
     }
 
     /// Without a template it would make one up.
-    fn can_chat(&self) -> bool {
+    pub fn can_chat(&self) -> bool {
         self.load.model.outline.can_chat() || EngineOptions::gives_template(&self.launch.arguments)
     }
 
@@ -256,12 +258,13 @@ impl LlamaServer {
         reservation: Option<&Reservation>,
     ) -> Option<Booking> {
         let may_go_stale = reservation.is_some() && self.load.slots() as usize > RECENT_SLOTS;
-        if owner == CacheOwner::default() && !may_go_stale {
+        let sequence = Sequence::of(request.headers());
+        if owner == CacheOwner::default() && !may_go_stale && sequence == Sequence::default() {
             return Some(self.slots.book_any());
         }
         let mut fields = Fields::parse(request.body()).ok()?;
         let tokens = reservation.map_or(0, |reservation| reservation.prompt_tokens);
-        let booking = self.slots.book(owner, tokens, &mut fields);
+        let booking = self.slots.book(owner, tokens, sequence, &mut fields);
         *request.body_mut() = fields.to_bytes();
         Some(booking)
     }
@@ -496,6 +499,19 @@ impl EngineServer for LlamaServer {
             (Some(("b0" | "b1", commit)), Some(version)) => format!("b{version}-{commit}"),
             _ => told.into(),
         })
+    }
+
+    async fn cache(&self, _client: &EngineClient) -> Option<PromptCache> {
+        let cache = self.load.fit.shared?;
+        Some(PromptCache {
+            tokens: cache.tokens,
+            open_ended_tokens: cache.share,
+            is_pooled: false,
+        })
+    }
+
+    fn scorer(&self) -> Option<&dyn Scorer> {
+        Some(self)
     }
 
     /// What an older build does not tell is taken to be there.

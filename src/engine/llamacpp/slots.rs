@@ -14,7 +14,7 @@ use bytes::Bytes;
 use memchr::memmem;
 
 use crate::engine::CacheOwner;
-use crate::openai::Fields;
+use crate::openai::{Fields, Sequence};
 use crate::os::lock;
 
 /// This many of the idle slots that were used last keep their prompts, and others do up to [`IDLE_TOKENS`] in all.
@@ -22,6 +22,9 @@ pub(super) const RECENT_SLOTS: usize = 4;
 const IDLE_TOKENS: u32 = 16_384;
 /// A prompt that has been carried on from is kept this long, whatever its size.
 const CONVERSATION_PAUSE: Duration = Duration::from_secs(600);
+
+/// A slot is kept this long for a request that is known to follow the one that it has answered.
+const FOLLOWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub(super) struct Slots(Arc<Mutex<SlotTable>>);
@@ -46,6 +49,15 @@ struct CacheSlot {
     tokens: u32,
     /// When a request last carried on from its prompt.
     continued_at: Option<Instant>,
+    /// When it answered a request that another was to follow.
+    awaited_since: Option<Instant>,
+}
+
+impl CacheSlot {
+    fn is_awaited(&self) -> bool {
+        self.awaited_since
+            .is_some_and(|since| since.elapsed() < FOLLOWER_TIMEOUT)
+    }
 }
 
 /// One request's hold on a slot, for as long as it is answered.
@@ -56,6 +68,8 @@ pub(super) struct Booking {
     booked_at: u64,
     contents: (CacheOwner, Bytes),
     has_answered: bool,
+    /// Whether a request that starts alike is sent as soon as this one is answered.
+    is_followed: bool,
 }
 
 fn shared_length(one: &[u8], other: &[u8]) -> usize {
@@ -91,7 +105,13 @@ impl Slots {
 
     /// Names the slot in the request, and says whether it may read that slot's cache. Its prompt takes `tokens` of a
     /// shared cache, or 0 if there is none.
-    pub fn book(&self, owner: CacheOwner, tokens: u32, fields: &mut Fields) -> Booking {
+    pub fn book(
+        &self,
+        owner: CacheOwner,
+        tokens: u32,
+        sequence: Sequence,
+        fields: &mut Fields,
+    ) -> Booking {
         let prompt = ["messages", "prompt"]
             .into_iter()
             .find_map(|name| fields.raw(name));
@@ -103,7 +123,7 @@ impl Slots {
                 .all(|name| fields.get::<f64>(name) <= Some(1.0));
 
         let mut table = lock(&self.0);
-        let continued = table.continued_by(owner, &prompt);
+        let continued = table.continued_by(owner, &prompt, sequence.follows);
         let chosen = continued.or_else(|| table.least_useful());
         let position = chosen.filter(|_| takes_one_slot);
         let holder = position.and_then(|at| table.slots[at].holds.as_ref());
@@ -113,10 +133,13 @@ impl Slots {
         }
         // Left to itself it takes the slot with the most similar prompt, and its answer tells which that was.
         fields.set("id_slot", &chosen.map_or(-1, |at| at as i64));
-        let booking = self.booking(&mut table, position, (owner, prompt));
+        let mut booking = self.booking(&mut table, position, (owner, prompt));
+        booking.is_followed = sequence.is_followed;
         if let Some(at) = position {
             table.slots[at].tokens = tokens;
-            table.slots[at].continued_at = continued.map(|_| Instant::now());
+            // A batch says for itself whether more will come.
+            let is_conversation = continued.is_some() && sequence == Sequence::default();
+            table.slots[at].continued_at = is_conversation.then(Instant::now);
         }
         booking
     }
@@ -149,6 +172,7 @@ impl Slots {
             booked_at: table.clock,
             contents,
             has_answered: false,
+            is_followed: false,
         }
     }
 }
@@ -161,25 +185,36 @@ impl SlotTable {
             .filter(|(_, slot)| !slot.is_busy)
     }
 
-    /// The owner's slot that holds most of the prompt, unless that would lose most of what it holds.
-    fn continued_by(&self, owner: CacheOwner, prompt: &[u8]) -> Option<usize> {
+    /// The owner's slot that holds most of the prompt, unless that would lose most of what it holds. A slot that awaits
+    /// a follower is only for one, and is for it however little they share.
+    fn continued_by(&self, owner: CacheOwner, prompt: &[u8], follows: bool) -> Option<usize> {
         let reuse = |(at, slot): (usize, &CacheSlot)| {
             let (_, held) = slot.holds.as_ref().filter(|(holder, _)| *holder == owner)?;
             let shared = shared_length(held, prompt);
-            (shared * 2 >= held.len()).then_some((shared, at))
+            let is_worth_it = if slot.is_awaited() {
+                follows
+            } else {
+                shared * 2 >= held.len()
+            };
+            is_worth_it.then_some((shared, at))
         };
         self.idle().filter_map(reuse).max().map(|(_, at)| at)
     }
 
     /// One that would be emptied anyway, or else the one that has been idle longest.
     fn least_useful(&self) -> Option<usize> {
-        let oldest = self.idle().min_by_key(|(_, slot)| slot.used_at);
+        let oldest = self
+            .idle()
+            .min_by_key(|(_, slot)| (slot.is_awaited(), slot.used_at));
         self.stale().pop().or(oldest.map(|(at, _)| at))
     }
 
     /// The idle slots whose prompts are not worth their room, the oldest last.
     fn stale(&self) -> Vec<usize> {
-        let mut filled: Vec<_> = self.idle().filter(|(_, slot)| slot.tokens > 0).collect();
+        let mut filled: Vec<_> = self
+            .idle()
+            .filter(|(_, slot)| slot.tokens > 0 && !slot.is_awaited())
+            .collect();
         filled.sort_by_key(|(_, slot)| Reverse(slot.used_at));
         let mut tokens: u32 = 0;
         let mut stale = Vec::new();
@@ -204,7 +239,8 @@ impl Booking {
     pub fn note_output(&mut self, output: &[u8]) {
         let has = |mark: &[u8]| memmem::find(output, mark).is_some();
         self.has_answered = self.has_answered
-            || (self.position.is_some() && (has(b"\"choices\"") || has(b"\"content\"")));
+            || (self.position.is_some()
+                && (has(b"\"choices\"") || has(b"\"content\"") || has(b"\"timings\"")));
     }
 }
 
@@ -219,6 +255,7 @@ impl Drop for Booking {
         let is_certain =
             self.has_answered && table.unplaced == 0 && table.unplaced_until < self.booked_at;
         table.slots[at].is_busy = false;
+        table.slots[at].awaited_since = (self.is_followed && self.has_answered).then(Instant::now);
         if !self.has_answered {
             // llama.cpp may not have noticed that its client has left, and the next request would wait for it.
             table.slots[at].tokens = 0;
@@ -240,7 +277,7 @@ mod tests {
         fields.set("prompt", &prompt);
         fields.set("id_slot", &1);
         slots
-            .book(owner, prompt.len() as u32, &mut fields)
+            .book(owner, prompt.len() as u32, Sequence::default(), &mut fields)
             .note_output(output.as_bytes());
         (
             fields.get("id_slot").unwrap(),
@@ -275,12 +312,36 @@ mod tests {
     }
 
     #[test]
+    fn a_slot_is_kept_for_the_request_that_is_known_to_follow() {
+        let slots = Slots::new(2);
+        let ask = |prompt: &str, follows, is_followed| {
+            let mut fields = Fields::of(serde_json::json!({ "prompt": prompt }));
+            slots
+                .book(
+                    ADA,
+                    100,
+                    Sequence {
+                        follows,
+                        is_followed,
+                    },
+                    &mut fields,
+                )
+                .note_output(TOKEN.as_bytes());
+            fields.get::<i64>("id_slot").unwrap()
+        };
+        assert_eq!(ask("Read this: one. Is it long?", false, true), 0);
+        assert_eq!(ask("Read this: two. Is it long?", false, false), 1);
+        assert_eq!(ask("Read this: one more. Is it long?", false, false), 1);
+        assert_eq!(ask("Read this: one. Is it kind?", true, false), 0);
+    }
+
+    #[test]
     fn what_a_burst_has_left_behind_is_emptied() {
         let slots = Slots::new(64);
         let book = |number: u32| {
             let mut fields = Fields::default();
             fields.set("prompt", &number);
-            let mut booking = slots.book(ADA, 2048, &mut fields);
+            let mut booking = slots.book(ADA, 2048, Sequence::default(), &mut fields);
             booking.note_output(TOKEN.as_bytes());
             booking
         };
@@ -313,7 +374,7 @@ mod tests {
         let slots = Slots::new(2);
         ask(&slots, ADA, "a secret", TOKEN);
         let mut fields = Fields::parse(&r#"{"prompt": "a secret", "n_cmpl": 2}"#.into()).unwrap();
-        slots.book(BEN, 0, &mut fields);
+        slots.book(BEN, 0, Sequence::default(), &mut fields);
         assert_eq!(
             (fields.get("id_slot"), fields.get("cache_prompt")),
             (Some(1), Some(false))

@@ -4,6 +4,7 @@ mod fields;
 mod limits;
 mod parsers;
 mod ranks;
+mod scorer;
 mod server;
 mod staging;
 mod templates;
@@ -107,6 +108,10 @@ impl EngineDefinition for Vllm {
             .find(|(start, _)| architecture.starts_with(start))?;
         (version? < first)
             .then(|| format!("its architecture, {architecture}, is unknown before {first}"))
+    }
+
+    fn gives_tokens(&self) -> bool {
+        true
     }
 
     fn takes_tools(&self, model: &Outline, options: &EngineOptions) -> bool {

@@ -14,6 +14,7 @@ use super::{
     FIRST_WITH_AUTO_CONTEXT, has_format_for, limits, ranks, site_packages, staging, templates,
 };
 use crate::engine::client::EngineReply;
+use crate::engine::labels::Scorer;
 use crate::engine::proof::{self, Prober, Proof};
 use crate::engine::text::{template, tokenizer};
 use crate::engine::{
@@ -26,8 +27,9 @@ use crate::os;
 use crate::os::sockets::Address;
 use crate::store::documents::{ADAPTER_CONFIG, GENERATION_CONFIG, MODULES};
 use crate::store::sentence::Pipeline;
+use crate::types::status::PromptCache;
 use crate::types::units::GIB;
-use crate::types::{Abilities, Reasoning, Sampling};
+use crate::types::{Abilities, Sampling};
 
 /// Of its part of a GPU that it shares, it is told to leave this much for what it does not measure.
 const HEADROOM: f64 = 0.1;
@@ -46,7 +48,7 @@ const VOCABULARY_VARIABLE: &str = "TIKTOKEN_ENCODINGS_BASE";
 
 pub(super) struct VllmServer {
     launch: Launch,
-    load: Load,
+    pub load: Load,
     parsers: Parsers,
 }
 
@@ -69,7 +71,7 @@ impl VllmServer {
         }
     }
 
-    fn users(&self, flag: &str) -> Option<&str> {
+    pub fn users(&self, flag: &str) -> Option<&str> {
         EngineOptions::value_of(flag, &self.launch.arguments)
     }
 
@@ -406,6 +408,35 @@ impl EngineServer for VllmServer {
         models["data"][0]["max_model_len"].as_u64()?.try_into().ok()
     }
 
+    async fn cache(&self, client: &EngineClient) -> Option<PromptCache> {
+        let metrics = client.get("/metrics").await.ok()?;
+        let metrics = metrics.text();
+        let config = metrics
+            .lines()
+            .find(|line| line.starts_with("vllm:cache_config_info{"))?;
+        let number = |name: &str| -> Option<u32> {
+            let mut labels = config.split(['{', ',', '}']);
+            labels.find_map(|label| {
+                label
+                    .strip_prefix(name)?
+                    .strip_prefix('=')?
+                    .trim_matches('"')
+                    .parse()
+                    .ok()
+            })
+        };
+        let tokens = number("num_gpu_blocks")?.saturating_mul(number("block_size")?);
+        Some(PromptCache {
+            tokens,
+            open_ended_tokens: 0,
+            is_pooled: true,
+        })
+    }
+
+    fn scorer(&self) -> Option<&dyn Scorer> {
+        Some(self)
+    }
+
     /// Its workers spin while they wait, so its use of the CPU shows nothing.
     fn counts_steps(&self) -> bool {
         let turns_off = |argument: &String| argument.replace('_', "-") == "--disable-log-stats";
@@ -440,11 +471,10 @@ impl EngineServer for VllmServer {
     /// Without a parser, it refuses tools on some routes and returns their calls as plain text on others.
     async fn abilities(&self, _client: &EngineClient) -> Option<Abilities> {
         let parser = self.parsers.tools.or(self.users("--tool-call-parser"));
-        let template = self.load.model.outline.chat_template.as_deref();
         let reasoning = if EngineOptions::gives_template(&self.launch.arguments) {
             Abilities::default().reasoning
         } else {
-            Reasoning::of_template(template.unwrap_or_default())
+            self.load.reasoning()
         };
         Some(Abilities {
             chats: self.can_chat() || templates::are_needed(&self.load),

@@ -195,6 +195,15 @@ function showTables({ status, person }) {
     quantity(usage.disk, "B"),
   ];
   table("nodes", ["Node", "Job", "CPU", "Memory", "Disk"], nodes.filter(({ usage }) => usage.node).map(nodeRow));
+  const batchRow = ({ name, done, failed, left, seconds_left, tokens_saved }) => [
+    name,
+    meter(done + failed, done + failed + left, number(done)),
+    number(failed),
+    number(left),
+    left ? (known(seconds_left) ? duration(seconds_left) : UNKNOWN) : "finished",
+    number(tokens_saved),
+  ];
+  table("batches", ["Batch", "Done", "Failed", "Left", "Time to go", "Tokens saved"], (status.batches ?? []).map(batchRow));
   const modelRow = ({ name, engine, engine_version, context, replicas, counts }) => [
     name,
     engine && `${engine} ${engine_version ?? ""}`,

@@ -74,6 +74,7 @@ pub(super) fn data_for_key(status: Status, person: &str) -> Value {
         ends_at: status.ends_at,
         time_zone: status.time_zone,
         models: status.models.into_iter().map(model).collect(),
+        turn: status.turn,
         keys: status.keys,
         ..Status::default()
     };

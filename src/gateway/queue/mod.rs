@@ -16,7 +16,7 @@ use http::StatusCode;
 use tokio::sync::{Notify, oneshot};
 
 use self::lines::{Waiter, WaitingLines};
-pub(crate) use self::replicas::{ASSUMED_SLOTS, Replica, ReplicaKey};
+pub(crate) use self::replicas::{Replica, ReplicaKey};
 use self::replicas::{ReplicaPool, Share};
 use super::affinity::Prefixes;
 use super::users::{User, UserId};
@@ -33,6 +33,8 @@ pub(super) struct Want {
     pub model: ModelId,
     pub person: Arc<User>,
     pub prefixes: Prefixes,
+    /// Whether its batch has just had the start of its prompt read, on the replica that it should therefore go to.
+    pub follows: bool,
     pub class: Class,
     /// Above 0 for a request that may be what keeps crashing engines.
     pub suspicion: u32,
@@ -105,6 +107,8 @@ pub(crate) struct Traffic {
     pub waiting: BTreeMap<ModelId, usize>,
     pub in_flight: BTreeMap<(JobId, ModelId), usize>,
     pub slots: BTreeMap<(JobId, ModelId), usize>,
+    /// The models that will get no more requests than they have.
+    pub finishing: BTreeSet<ModelId>,
 }
 
 fn unavailable(message: String) -> ApiError {
@@ -222,6 +226,7 @@ impl Queue {
             waiting: state.lines.wanting_replicas(),
             in_flight,
             slots: state.replicas.slots_by_job(),
+            finishing: BTreeSet::new(),
         }
     }
 

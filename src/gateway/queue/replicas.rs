@@ -7,10 +7,9 @@ use super::{Class, Want};
 use crate::engine::{Engine, Quirks};
 use crate::gateway::affinity::{Affinity, Match};
 use crate::link::Link;
+use crate::types::status::ASSUMED_SLOTS;
 use crate::types::{JobId, ModelId, ReplicaId, Serving};
 
-/// What an engine that does not tell its slots is taken to have, for sizing a batch and for scaling.
-pub(crate) const ASSUMED_SLOTS: usize = 8;
 /// Each further crash that a request is part of divides the company that it may have by this.
 const NARROWING: usize = 8;
 
@@ -171,6 +170,15 @@ impl ReplicaPool {
             .all
             .iter()
             .position(|replica| replica.key == cached.replica)?;
+        let is_open = !self.all[at].link.is_closed();
+        if want.follows
+            && is_open
+            && want.suspicion == 0
+            && !self.is_shared
+            && !self.has_suspects(cached.replica)
+        {
+            return Some(at);
+        }
         // A system prompt that all conversations share would otherwise crowd them all into one cache.
         if !cached.continues && self.read[at] > self.read[least] + LEAD_FOR_A_PREFIX * cached.length
         {
@@ -182,6 +190,12 @@ impl ReplicaPool {
             .parallel
             .map_or(ASSUMED_SLOTS, |slots| slots as usize * 5 / 8);
         (self.load_if_free(replica, want)? <= least_load + tolerance.max(2)).then_some(at)
+    }
+
+    fn has_suspects(&self, key: ReplicaKey) -> bool {
+        self.loads
+            .get(&key)
+            .is_some_and(|load| !load.companies.is_empty())
     }
 
     /// Counts the request on the replica that suits it best. `None` if none has room.

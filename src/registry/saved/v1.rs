@@ -374,6 +374,7 @@ impl LaneLayout {
         };
         let asked = &options.resources;
         ModelGroup {
+            takes_turns: false,
             pool: POOL,
             members: (0..)
                 .map(ModelId)

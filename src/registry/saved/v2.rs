@@ -50,6 +50,7 @@ pub(crate) enum Condition {
     BudgetTooSmall,
     LongIdle,
     NoNextJob,
+    BatchOverruns,
     /// The owner's latest change was accepted, and then had to be taken back in part.
     ChangeUndone,
 }

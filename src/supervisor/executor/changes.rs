@@ -30,6 +30,9 @@ pub(super) enum Motive {
 impl Executor<'_> {
     pub(super) fn placements(&self) -> Placements {
         let placement = |model: ModelId| match self.plan.layout.member(model) {
+            Some(_) if self.plan.layout.turn.is_some_and(|turn| turn != model) => {
+                Placement::Waiting
+            }
             Some(member) if member.is_on_trial => Placement::OnTrial,
             Some(_) => Placement::Established,
             None if self.revisions.is_fetching(model) => Placement::Fetching,
@@ -236,6 +239,7 @@ impl Executor<'_> {
         self.publisher.offer_models();
         if self.plan.planner.expected_end() != former_end {
             self.publisher.clear(Condition::TimeNearlyUp);
+            self.publisher.clear(Condition::BatchOverruns);
         }
         self.publisher.clear(Condition::BudgetTooSmall);
 

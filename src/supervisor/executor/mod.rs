@@ -36,7 +36,7 @@ use super::plan::Plan;
 use super::planner::{Action, GiveUp, Input, Outcome};
 use super::publisher::Publisher;
 use super::status::warnings;
-use super::stop_requests::{StopRequests, Urgency};
+use super::stop_requests::StopRequests;
 use crate::config::Home;
 use crate::error::{Error, Kind, Result};
 use crate::link::tls::Keys;
@@ -157,7 +157,7 @@ impl<'a> Executor<'a> {
         let mut has_news = true;
         loop {
             self.publisher.lease.check()?;
-            let traffic = self.publisher.gateway.queue.traffic();
+            let traffic = self.traffic();
             self.monitor
                 .note_work(traffic.demand && !traffic.slots.is_empty());
             let reading = self.read_clock();
@@ -213,7 +213,7 @@ impl<'a> Executor<'a> {
         let mut has_news = tokio::select! {
             biased;
             stop = self.stops.next_within(if is_quiet { QUIET_TICK } else { TICK }) => {
-                stop.is_some_and(|urgency| self.receive(News::Input(Input::Stop { force: urgency == Urgency::Forced })))
+                stop.is_some_and(|urgency| self.receive(News::Input(urgency.into())))
             }
             finished = self.revisions.next_finished() => {
                 self.take_finished(finished).await;

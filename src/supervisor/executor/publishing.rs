@@ -5,7 +5,7 @@ use tokio::time::Instant;
 use super::Executor;
 use crate::error::Result;
 use crate::gateway::Facts;
-use crate::gateway::queue::Routes;
+use crate::gateway::queue::{Routes, Traffic};
 use crate::registry::Condition;
 use crate::supervisor::status::{LinkedJob, ReadyReplica, View, warnings};
 use crate::types::ModelId;
@@ -79,6 +79,7 @@ impl Executor<'_> {
                 status.task = model.task().or(status.task).or(model.expected_task());
             }
         }
+        record.status.batches = gateway.batches.current();
         record.status.keys = gateway.keys();
         record.status.counts = record.status.totals();
 
@@ -89,15 +90,34 @@ impl Executor<'_> {
             replicas,
             expected: record
                 .desired
-                .models
-                .keys()
-                .copied()
+                .current_models()
+                .map(|(id, _)| id)
                 .filter(is_expected)
                 .collect(),
             reason: format!("the endpoint is {state}: {detail}"),
             is_closed: planner.is_stopping(),
         };
         (state, detail, routes)
+    }
+
+    /// What the queue has seen, and what the batches have said of the requests that they hold back.
+    pub(super) fn traffic(&self) -> Traffic {
+        let desired = &self.publisher.record.desired;
+        let mut traffic = self.publisher.gateway.queue.traffic();
+        let batches = self.publisher.gateway.batches.current();
+        let is_last_work =
+            desired.workload.is_some() && desired.next_turn().is_none() && !batches.is_empty();
+        for (id, model) in desired.current_models() {
+            if batches
+                .iter()
+                .any(|batch| batch.has_more_for.contains(&model.name))
+            {
+                traffic.waiting.entry(id).or_insert(1);
+            } else if is_last_work {
+                traffic.finishing.insert(id);
+            }
+        }
+        traffic
     }
 
     /// Returns the state and its detail, which have yet to be announced.
@@ -134,6 +154,14 @@ impl Executor<'_> {
         }
         if let Some(warning) = warnings::about_budget(&publisher.record.desired.name, planner) {
             publisher.raise(Condition::BudgetTooSmall, warning);
+        }
+        let status = &publisher.record.status;
+        let overrun = status
+            .batches
+            .iter()
+            .find_map(|batch| status.overrun_warning(batch, jiff::Timestamp::now()));
+        if let Some(warning) = overrun {
+            publisher.raise(Condition::BatchOverruns, warning);
         }
         publisher.show_status();
     }

@@ -79,6 +79,7 @@ impl Arranger<'_> {
             .layout
             .groups
             .get(&group)
+            .filter(|_| self.layout.current_members(group).next().is_some())
             .map_or(Replicas::from(0), |group| group.replicas);
         if self.features.is_elastic {
             Replicas::from(replicas.most)
@@ -279,11 +280,9 @@ impl Arranger<'_> {
 
     fn give_out_replica_ids(&self, template: &mut JobTemplate) {
         for instance in &mut template.instances {
-            let members = &self.layout.groups[&instance.group].members;
-            instance
-                .replicas
-                .retain(|model, _| members.contains_key(model));
-            for model in members.keys() {
+            let members = Vec::from_iter(self.layout.current_members(instance.group));
+            instance.replicas.retain(|model, _| members.contains(model));
+            for model in &members {
                 instance.replicas.entry(*model).or_insert_with(|| {
                     template.replicas_ever += 1;
                     ReplicaId(template.replicas_ever - 1)
@@ -373,10 +372,13 @@ impl Arranger<'_> {
         if !self.features.store.is_scratch() {
             return Some(SPARE_DISK);
         }
-        let downloads = template
-            .models()
+        let groups = template
+            .groups()
             .into_iter()
-            .map(|model| self.layout.member(model)?.download);
+            .filter_map(|group| self.layout.groups.get(&group));
+        let downloads = groups
+            .flat_map(|group| group.members.values())
+            .map(|member| member.download);
         Some(downloads.sum::<Option<u64>>()?.next_multiple_of(GIB) + SPARE_DISK)
     }
 
@@ -468,6 +470,7 @@ mod tests {
 
         fn with(mut self, replicas: &str, gpus: &str, cpus: Option<u32>) -> Self {
             self.layout.add_group(ModelGroup {
+                takes_turns: false,
                 nodes: 1,
                 pool: PoolId(0),
                 members: [(ModelId(self.layout.groups_ever), Member::default())].into(),

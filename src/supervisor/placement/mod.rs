@@ -23,6 +23,7 @@ mod spread;
 #[cfg(test)]
 mod tests;
 mod try_out;
+mod workload;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -150,6 +151,7 @@ impl<'a> Placer<'a> {
     pub async fn first_plan(&self) -> Result<Plan> {
         let report = |progress: Progress| (self.emit)(progress.into());
         let mut layout = Layout::new(layout::new_stem(&self.desired.name)?);
+        layout.turn = self.desired.turn;
         let mut drafts = Vec::new();
         let mut policies = Vec::new();
         let mut chains = BTreeMap::new();

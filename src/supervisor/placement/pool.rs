@@ -59,11 +59,15 @@ impl PoolTerms {
 }
 
 /// `size` is given the least that a model can be served in, if that is known.
-fn of_largest_group(candidates: &[Candidate], size: fn(Option<Estimate>) -> u64) -> u64 {
+fn of_largest_group(
+    candidates: &[Candidate],
+    take_turns: bool,
+    size: fn(Option<Estimate>) -> u64,
+) -> u64 {
     let size_of = |one: &Candidate| size(one.sizing().map(|sizing| sizing.least()));
     let (apart, sharing): (Vec<_>, Vec<_>) = candidates
         .iter()
-        .partition(|one| one.options.has_own_resources);
+        .partition(|one| take_turns || one.options.has_own_resources);
     let together = sharing
         .into_iter()
         .map(size_of)
@@ -104,8 +108,11 @@ impl Placer<'_> {
     /// The models' sizes decide which partitions and GPUs will do.
     pub(super) async fn first_offer(&self, candidates: &[Candidate]) -> Result<Offer> {
         let target = &self.pool_spec.target;
-        let gpu_memory = of_largest_group(candidates, |least| least.map_or(0, Estimate::total));
-        let mem = of_largest_group(candidates, |least| {
+        let take_turns = self.desired.turn.is_some();
+        let gpu_memory = of_largest_group(candidates, take_turns, |least| {
+            least.map_or(0, Estimate::total)
+        });
+        let mem = of_largest_group(candidates, take_turns, |least| {
             least
                 .map_or(0, |least| least.weights)
                 .saturating_add(SPARE_MEMORY)

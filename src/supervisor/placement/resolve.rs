@@ -148,13 +148,16 @@ impl Placer<'_> {
         }
 
         let engine = asked.or(options.engine.engine_path.as_deref().map(Engine::at_path));
-        let engines = match &outline {
+        let mut engines = match &outline {
             Some(outline) => {
                 let able = Engine::candidates(engine, &model.name, outline)?;
                 engine::with_required_tools(able, &model.name, outline, &options.engine)?
             }
             None => engine.map_or_else(Engine::usual, |engine| vec![engine]),
         };
+        if let Some(workload) = &self.desired.workload {
+            engines = engine::fit_for_workload(engines, &model.name, outline.as_ref(), workload)?;
+        }
         if let Some((engine, outline)) = engine.zip(outline.as_ref())
             && let Some(drawback) = engine.drawback(outline)
         {

@@ -76,7 +76,7 @@ impl Placer<'_> {
         };
         let has_other_models =
             !changes.remove.is_empty() || !self.desired.models.keys().all(is_placed);
-        if has_other_models || changes.touches("replicas") {
+        if has_other_models || changes.turn.is_some() || changes.touches("replicas") {
             return self.revise_layout(changes, situation, amendment).await;
         }
         let revised = amended(plan, &plan.layout, &amendment)?;
@@ -158,6 +158,7 @@ impl Placer<'_> {
     ) -> Result<Layout> {
         let planner = &situation.plan.planner;
         let mut layout = situation.plan.layout.clone();
+        layout.turn = self.desired.turn;
         let is_awaiting_any = situation
             .fetching
             .iter()

@@ -71,7 +71,11 @@ impl Placer<'_> {
         let asked = &set[0].options.resources;
         let nodes = asked.nodes();
         self.check_target_has_nodes(nodes, terms)?;
-        let gpus = self.gpus_for(set, is_only_group, terms)?;
+        let takes_turns = self.desired.turn.is_some();
+        let mut gpus = 0;
+        for together in set.chunks(if takes_turns { 1 } else { set.len() }) {
+            gpus = self.gpus_for(together, is_only_group, terms)?.max(gpus);
+        }
         let room = terms
             .gpu_memory
             .filter(|_| gpus > 0)
@@ -92,6 +96,7 @@ impl Placer<'_> {
             pool: self.pool,
             members: Default::default(),
             is_shared: !set[0].options.has_own_resources,
+            takes_turns,
             replicas: Replicas::from(1),
             nodes,
             gpus: Gpus {
@@ -103,9 +108,21 @@ impl Placer<'_> {
             disk: asked.disk,
             image: self.image_for(set[0], gpus, terms),
         };
-        for (candidate, share) in set.iter().zip(shares(&least, room)) {
+        let shares = if takes_turns {
+            vec![1.0; set.len()]
+        } else {
+            shares(&least, room)
+        };
+        for (candidate, share) in set.iter().zip(shares) {
             let own_room = room.map(|room| (room as f64 * share) as u64);
-            let fit = candidate.sizing().map(|sizing| sizing.fill(own_room));
+            let context = self.context_for_workload(candidate);
+            let fit = candidate.sizing().map(|sizing| {
+                Sizing {
+                    context: context.or(sizing.context),
+                    ..sizing
+                }
+                .fill(own_room)
+            });
             self.warn_of_fewer_slots(candidate);
             if let Some(split) = self.describe_split(candidate, gpus)? {
                 self.note(split);
@@ -119,11 +136,15 @@ impl Placer<'_> {
                     )
                 });
                 self.note(describe(candidate, fit) + &of_room.unwrap_or_default());
+                self.check_workload_fits(candidate, fit)?;
             }
             group.members.insert(
                 candidate.id,
                 Member {
                     share,
+                    context,
+                    // If it cannot be served, the others still get their turns.
+                    is_on_trial: takes_turns,
                     ..member(candidate, fit, gpus)
                 },
             );

@@ -66,6 +66,10 @@ impl Planner {
             Input::LoginRefused(error) => self.refused_login = Some(error),
             Input::Forecast(start) => self.forecast = since(reading.wall, start),
             Input::Woke => self.woke(now),
+            Input::Finish => self.begin_stop(
+                Outcome::orderly(EndReason::Finished, "its batch is finished"),
+                now,
+            ),
             Input::Stop { force } => {
                 self.begin_stop(Outcome::orderly(EndReason::Stopped, "it was stopped"), now);
                 if force && let Some(stop) = &mut self.stop {

@@ -25,7 +25,7 @@ impl Planner {
         let is_idle = self.is_idle(traffic, now);
         self.time_chains_out_of_step(traffic, now);
         self.wake_chain_if_crowded(now);
-        let spare_chain = self.spare_chain(now);
+        let spare_chain = self.chain_out_of_work(traffic).or(self.spare_chain(now));
         let in_vain: Vec<_> = self
             .kept()
             .filter(|job| self.is_queued_in_vain(job))
@@ -176,6 +176,29 @@ impl Planner {
         let comeback = self.longest_lately(Job::queue_wait) + self.longest_lately(Job::load_time);
         self.long_out_of_step(false, ROOMY.max(comeback * 3), now)
             .pop()
+    }
+
+    /// A chain that has nothing to do and will get nothing, while other jobs answer a batch's last requests.
+    fn chain_out_of_work(&self, traffic: &Traffic) -> Option<ChainId> {
+        let busy_chains = |model: ModelId| {
+            let busy = traffic
+                .in_flight
+                .keys()
+                .filter(move |(_, its_model)| *its_model == model);
+            busy.filter_map(|(job, _)| Some(self.job(*job)?.chain))
+        };
+        let is_out_of_work = |(id, chain): &(&ChainId, &Chain)| {
+            let is_left_to_others = |model: &ModelId| {
+                traffic.finishing.contains(model)
+                    && !traffic.waiting.contains_key(model)
+                    && busy_chains(*model).next().is_some()
+                    && busy_chains(*model).all(|busy| busy != **id)
+            };
+            chain.is_open() && chain.spec.models.iter().all(is_left_to_others)
+        };
+        self.leading_chains()
+            .find(is_out_of_work)
+            .map(|(id, _)| *id)
     }
 
     /// Every chain is judged anew after one has come or gone.

@@ -41,6 +41,8 @@ pub(crate) enum Input {
     LoginRefused(Error),
     /// The supervisor has not run for a while: its machine slept, or its process was suspended.
     Woke,
+    /// The batch that the endpoint was for is complete.
+    Finish,
     Stop {
         force: bool,
     },

@@ -24,6 +24,8 @@ pub(crate) enum Placement {
     Unplaced,
     /// It gets its place once it is on the target.
     Fetching,
+    /// It is another model's turn.
+    Waiting,
     OnTrial,
     Established,
 }
@@ -150,13 +152,16 @@ impl Planner {
             .map(|(model, outcome)| (model, outcome.clone()))
             .collect();
         // Once all are lost, the endpoint ends as its last job did.
-        if placements.keys().all(|model| lost.contains_key(model)) {
+        if placements
+            .iter()
+            .all(|(model, placement)| *placement == Placement::Waiting || lost.contains_key(model))
+        {
             return review;
         }
         for (model, outcome) in lost {
             let was_seen_ready = self.models.seen_ready.contains(&model);
             match placements.get(&model) {
-                None | Some(Placement::Unplaced | Placement::Fetching) => {}
+                None | Some(Placement::Unplaced | Placement::Fetching | Placement::Waiting) => {}
                 Some(Placement::OnTrial) if !was_seen_ready => {
                     let error = outcome.error.unwrap_or(Error::new(outcome.detail));
                     self.models.to_drop.entry(model).or_insert(error);

@@ -18,6 +18,10 @@ impl View<'_> {
                 self.fill_model(id, model);
             }
         }
+        status.turn = self
+            .desired
+            .turn
+            .map(|turn| self.desired.name_of(turn).into());
         let planner = &self.plan.planner;
         let gpu_names = status
             .jobs
@@ -72,6 +76,7 @@ impl View<'_> {
         model.context = serving.context;
         model.takes_tools = serving.abilities.map(|abilities| abilities.takes_tools);
         model.parallel = serving.parallel;
+        model.cache = serving.cache;
     }
 
     /// By what it was granted, or else by what it asked for.

@@ -63,17 +63,19 @@ impl View<'_> {
         let is_served =
             |model: &ModelId| self.replicas.iter().any(|replica| replica.model == *model);
         self.desired
-            .models
-            .keys()
-            .copied()
+            .current_models()
+            .map(|(id, _)| id)
             .find(|model| !is_served(model) && !lost.contains_key(model))
     }
 
     fn ready(&self, url: &str) -> String {
         let mut line = url.to_owned();
         line.extend(self.ends_at().map(|end| format!(" until {}", clock(end))));
-        let models = self.desired.models.values();
-        let names: Vec<_> = models.map(|model| model.name.as_str()).collect();
+        let names: Vec<_> = self
+            .desired
+            .current_models()
+            .map(|(_, model)| model.name.as_str())
+            .collect();
         let noun = if names.len() == 1 { "model" } else { "models" };
         line += &format!(", {noun} {}", names.join(" and "));
         if self.plan.planner.job_count() > 1 {
