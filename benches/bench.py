@@ -7,10 +7,11 @@ from footprint import batch, download, footprint
 from paths import paths, wan
 from routing import prefixes, replicas, scale
 from starts import shared_llamacpp, shared_vllm
-from waiting import queue
+from studies import study_llamacpp, study_vllm
+from waiting import checkpoints, queue
 
-ON_ENGINES = (llamacpp, ollama, prefixes, start, shared_llamacpp, shared_vllm, vllm)
-ON_MOCKS = (paths, wan, queue, footprint, replicas, scale, batch, download)
+ON_ENGINES = (llamacpp, ollama, prefixes, start, shared_llamacpp, shared_vllm, vllm, study_llamacpp, study_vllm)
+ON_MOCKS = (paths, wan, queue, checkpoints, footprint, replicas, scale, batch, download)
 BENCHMARKS = {one.__name__: one for one in (*ON_MOCKS, *ON_ENGINES)}
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

@@ -25,6 +25,8 @@ SECONDS_BETWEEN_JOBS = 95
 LONGEST_WAIT = 3600
 # Four hours, and the 30 minutes that llmjob accepts by default.
 MINUTES, LEAST_MINUTES = 8, 1
+# Each is evaluated for five minutes, and either way asks for jobs of four hours.
+CHECKPOINTS, EVALUATION = "a b c d e", "sleep 10"
 
 
 @dataclass
@@ -79,6 +81,21 @@ def by_llmjob(cluster: Cluster) -> float:
         cluster.llmjob("stop")
 
 
+def in_one_job(cluster: Cluster) -> float:
+    return evaluate(cluster, [f"--each {CHECKPOINTS}"])
+
+
+def in_a_job_each(cluster: Cluster) -> float:
+    return evaluate(cluster, CHECKPOINTS.split())
+
+
+def evaluate(cluster: Cluster, runs: list[str]) -> float:
+    started = time.monotonic()
+    for models in runs:
+        cluster.llmjob(f"run {models} --command 'stand-in --port {{port}}' --on cluster --time {MINUTES}m -- {EVALUATION}")
+    return time.monotonic() - started
+
+
 def replay(seed: int, way: Callable[[Cluster], float]) -> float:
     dice, done = random.Random(seed), threading.Event()
     with own_cluster(f"{way.__name__}{seed}") as cluster, ThreadPoolExecutor() as background:
@@ -94,15 +111,23 @@ def replay(seed: int, way: Callable[[Cluster], float]) -> float:
             others.result()
 
 
-def queue() -> None:
-    """From the command to the first token, behind other people's jobs. Each round's workload has its own seed."""
-    with ThreadPoolExecutor(2 * ROUNDS) as clusters:
-        replays = {
-            name: [clusters.submit(replay, seed, way) for seed in range(ROUNDS)]
-            for name, way in {"sbatch": by_sbatch, "llmjob": by_llmjob}.items()
-        }
+def replay_each(ways: dict[str, Callable[[Cluster], float]]) -> dict[str, list[float]]:
+    with ThreadPoolExecutor(len(ways) * ROUNDS) as clusters:
+        replays = {name: [clusters.submit(replay, seed, way) for seed in range(ROUNDS)] for name, way in ways.items()}
     seconds = {name: [one.result() for one in rounds] for name, rounds in replays.items()}
     table({"seconds": seconds})
     for name, waits in seconds.items():
         print(f"{name:22}", *(f"{wait:6.0f}" for wait in waits))
+    return seconds
+
+
+def queue() -> None:
+    """From the command to the first token, behind other people's jobs. Each round's workload has its own seed."""
+    seconds = replay_each({"sbatch": by_sbatch, "llmjob": by_llmjob})
     report("the wait, of a plain job's", seconds["llmjob"], seconds["sbatch"], at_most=0.25)
+
+
+def checkpoints() -> None:
+    """A script for each of five checkpoints, on the same clusters: in one job, and in one job after another."""
+    seconds = replay_each({"run --each": in_one_job, "a job for each": in_a_job_each})
+    report("the time, of a job for each", seconds["run --each"], seconds["a job for each"], at_most=0.5)

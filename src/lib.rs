@@ -67,7 +67,7 @@ pub use api::{
     ClusterRun, CodingAgent, Endpoint, Inspection, LogEcho, LogReader, ModelSource, Place, Program,
     Setting, Site, Spec, StoredModel, Verdict, init,
 };
-pub use batch::output::BatchCounts;
+pub use batch::BatchCounts;
 pub use batch::{
     Batch, BatchSummary, Comparison, Estimate, Forecast, OpenBatch, Questions, Score, TooLong,
 };

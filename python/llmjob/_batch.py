@@ -3,35 +3,29 @@
 import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, overload, runtime_checkable
+from typing import Any, TypeVar, overload
 
-from llmjob import _frames, _resume
+from llmjob import _frames, _questions, _resume
 from llmjob._command import Error, UsageError, flags, run
-
-
-@runtime_checkable
-class PydanticModel(Protocol):
-    @classmethod
-    def model_json_schema(cls) -> dict[str, Any]: ...
+from llmjob._questions import File, Schema
 
 
 Frame = TypeVar("Frame")
-File = str | os.PathLike[str]
-Schema = File | Mapping[str, object] | type[PydanticModel]
+Models = File | Sequence[File]
 
 
 @overload
 def batch(
-    source: File, output: File, *, model: File | None = None, schema: Schema | None = None, **options: object
+    source: File, output: File, *, model: Models | None = None, schema: Schema | None = None, **options: object
 ) -> Path: ...
 @overload
 def batch(
     source: Frame,
     output: File | None = None,
     *,
-    model: File | None = None,
+    model: Models | None = None,
     schema: Schema | None = None,
     **options: object,
 ) -> Frame: ...
@@ -39,27 +33,28 @@ def batch(
     source: Any,
     output: File | None = None,
     *,
-    model: File | None = None,
+    model: Models | None = None,
     schema: Schema | None = None,
     **options: object,
 ) -> Any:
     """Gets an answer for each row or line of a file, as `llmjob batch` does, and returns the output's path.
 
-    For a pandas or Polars frame it returns a copy with the new columns. An interrupted call resumes when it is made
-    again. With `unattended`, the first call only sends the file, and the next fetches the output. With `dry_run`, it
+    For a pandas or Polars frame it returns a copy with the new columns, and with a row for each model, sample and part.
+    An interrupted call resumes when it is made again.
+    With `unattended`, the first call only sends the file, and the next fetches the output. With `dry_run`, it
     returns the first request.
     """
     with tempfile.TemporaryDirectory(prefix="llmjob-") as folder:
-        if isinstance(schema, type) and issubclass(schema, PydanticModel):
-            schema = schema.model_json_schema()
-        if isinstance(schema, Mapping):
-            Path(folder, "schema.json").write_text(json.dumps(schema))
-            schema = Path(folder, "schema.json")
-        # With an endpoint, the model is one of its own.
-        has_endpoint = options.get("endpoint") is not None
-        models = [] if has_endpoint or model is None else [os.fspath(model)]
         given = {name: value for name, value in options.items() if value is not False or name not in _SWITCHES}
-        words = ["batch", *flags({**given, "schema": schema, "model": model if has_endpoint else None})]
+        given["schema"] = _questions.schema_file(schema, Path(folder, "schema.json"))
+        if isinstance(questions := options.get("questions"), Mapping):
+            given["questions"] = _questions.study_file(questions, Path(folder))
+        named = [] if model is None else [model] if isinstance(model, str | os.PathLike) else model
+        models = [os.fspath(one) for one in named]
+        # With an endpoint, the model is one of its own.
+        if options.get("endpoint") is not None:
+            given["model"], models = models, []
+        words = ["batch", *flags(given)]
 
         if isinstance(source, str | os.PathLike):
             if output is None:
@@ -75,7 +70,7 @@ def batch(
         rows = Path(folder, "frame.jsonl")
         _frames.save(source, rows)
 
-        def ask(answers: Path, *more: str) -> str:
+        def ask(answers: Path, *more: str, words: Sequence[str] = words, models: Sequence[str] = models) -> str:
             try:
                 return run(*words, *more, f"--output={answers}", "--", str(rows), *models)
             except Error as error:
@@ -87,8 +82,11 @@ def batch(
             ask(Path(output).expanduser())
             return _frames.with_answers(source, Path(output).expanduser())
 
-        first_request = ask(Path(folder, "answers.jsonl"), "--dry-run")
-        with _resume.answers_for(rows, [first_request, *models, str(options.get("endpoint"))]) as answers:
+        # Without models and their options, a dry run looks at nothing but the rows.
+        asking = flags({name: value for name, value in given.items() if name in _questions.OPTIONS})
+        first_request = ask(Path(folder, "answers.jsonl"), "--dry-run", words=["batch", *asking], models=[])
+        question = [first_request, *models, str(options.get("endpoint")), *_questions.beyond_first_request(given)]
+        with _resume.answers_for(rows, question) as answers:
             ask(answers, *([] if options.get("retry_failed") else ["--retry-failed"]))
             return _frames.with_answers(source, answers)
 

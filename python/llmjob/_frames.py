@@ -2,6 +2,7 @@
 
 import datetime
 import importlib
+import itertools
 import json
 import math
 import numbers
@@ -42,13 +43,21 @@ def with_answers(frame: Any, answers: Path) -> Any:
         for row in map(json.loads, lines):
             for name, values in columns.items():
                 values.append(row[name])
-    frame = frame.head(about["rows"])
+    positions = _input_rows(about, columns)
     if _is_polars(frame):
-        return frame.with_columns(_polars_column(name, values) for name, values in columns.items())
-    frame = frame.copy()
+        return frame[positions].with_columns(_polars_column(name, values) for name, values in columns.items())
+    frame = frame.iloc[positions].copy()
     for name, values in columns.items():
-        frame[name] = _pandas_column(values, frame.index)
+        frame[name] = _pandas_column(values)
+    if about["scores"]:
+        frame.attrs["scores"] = about["scores"]
     return frame
+
+
+def _input_rows(about: Any, columns: Mapping[str, list[object]]) -> list[int]:
+    """For each row of the output, the position of the frame's row that it answers."""
+    parts = columns.get(about["part_column"]) or [1] * (about["rows"] * about["copies"])
+    return [(copy - 1) // about["copies"] for copy in itertools.accumulate(int(part == 1) for part in parts)]
 
 
 def _has_long_integer(value: object) -> bool:
@@ -71,12 +80,12 @@ def _polars_column(name: str, values: list[object]) -> Any:
     return polars.Series(name, values, dtype=polars.Object if would_round or len(kinds) > 1 else None, strict=False)
 
 
-def _pandas_column(values: list[object], index: Any) -> Any:
+def _pandas_column(values: list[object]) -> Any:
     """Left to itself, pandas makes floats of integers that have a missing value or a fraction among them."""
     if not _has_long_integer(values):
         return values
     pandas = importlib.import_module("pandas")
-    return pandas.Series(values, index=index, dtype="Int64" if _fit_int64(values) else object)
+    return pandas.array(values, dtype="Int64" if _fit_int64(values) else object)
 
 
 def _is_polars(frame: Any) -> bool:

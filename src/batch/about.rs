@@ -2,71 +2,13 @@
 
 use serde_json::{Map, Value, json};
 
+use super::answerers::{Answerer, Answerers};
 use super::input_table::InputTable;
-use super::origin::Origin;
 use super::questions::TooLong;
 use super::report::Score;
 use crate::store::Digest;
 
 pub(super) const VERSION: u32 = 1;
-
-/// A model on an engine and a GPU, and the question that it answered there.
-#[derive(Clone, PartialEq)]
-struct Answerer {
-    question: String,
-    origin: Origin,
-}
-
-/// Each of those, with how many answers it gave. There are few of them.
-#[derive(Default)]
-pub(super) struct Answerers(Vec<(Answerer, u64)>);
-
-impl Answerers {
-    pub fn count(&mut self, question: &str, origin: Origin) {
-        self.add(
-            Answerer {
-                question: question.into(),
-                origin: Origin {
-                    request: None,
-                    time: None,
-                    ..origin
-                },
-            },
-            1,
-        );
-    }
-
-    fn add(&mut self, answerer: Answerer, rows: u64) {
-        match self.0.iter_mut().find(|(known, _)| *known == answerer) {
-            Some((_, count)) => *count += rows,
-            None => self.0.push((answerer, rows)),
-        }
-    }
-
-    /// The user's own files are hashed while they serve, so the first answers may lack the digest.
-    fn with_digests(&self) -> Self {
-        let mut merged = Self::default();
-        for (answerer, rows) in &self.0 {
-            let mut answerer = answerer.clone();
-            let origin = &mut answerer.origin;
-            let has_same_files = |other: &&Origin| {
-                (&other.source, &other.stamp, &other.revision)
-                    == (&origin.source, &origin.stamp, &origin.revision)
-            };
-            let mut same = self
-                .0
-                .iter()
-                .map(|(other, _)| &other.origin)
-                .filter(has_same_files);
-            origin.digest = origin
-                .digest
-                .clone()
-                .or_else(|| same.find_map(|other| other.digest.clone()));
-            merged.add(answerer, *rows);
-        }
-        merged
-    }
-}
 
 /// The settings that were in effect: the user's, over the model's own, over the API's. `None` where only the user's
 /// command knows.
@@ -135,7 +77,7 @@ pub(super) fn describe(
         "copies": input_table.copies(),
         "part_column": columns.get(part_column).filter(|_| is_split),
         "scores": scores,
-        "answered_by": Vec::from_iter(answerers.with_digests().0.iter().map(describe_one)),
+        "answered_by": Vec::from_iter(answerers.with_digests().iter().map(describe_one)),
         "output_digest": output,
     })
 }

@@ -1,21 +1,12 @@
 //! Getting the answers to one planned request.
 
-use std::time::Duration;
-
-use bytes::Bytes;
-
 use super::answer::Answer;
+use super::cutter::Cutter;
 use super::item::Item;
 use super::packing;
-use super::pieces::Cutter;
 use super::schedule::Request;
-use super::source::AnswerSource;
+use super::source::{AnswerSource, with_retries};
 use crate::openai::{ApiError, Sequence};
-
-/// The pauses after a passing error double, and add up to half a minute.
-const ATTEMPTS: u32 = 7;
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const MAX_PAUSE: Duration = Duration::from_secs(60);
 
 /// Each item with its last answer, which it lacks if the endpoint has ended.
 pub(super) type Answered = Vec<(Item, Option<Answer>)>;
@@ -56,29 +47,4 @@ pub(super) async fn ask(
         answered.push((item, answer));
     }
     answered
-}
-
-pub(super) async fn with_retries(
-    source: &impl AnswerSource,
-    url: &str,
-    body: Bytes,
-    sequence: Sequence,
-) -> Option<Answer> {
-    let mut answer = source.answer(url, body.clone(), sequence).await;
-    for attempt in 1..ATTEMPTS {
-        let Some(least) = answer.as_ref().and_then(|answer| answer.retry_after) else {
-            break;
-        };
-        // Lines that failed together should not come back together.
-        let jitter = Duration::from_millis(u64::from(getrandom::u32().unwrap_or(0) % 250));
-        tokio::time::sleep(
-            (FIRST_PAUSE * (1 << (attempt - 1)))
-                .max(least)
-                .min(MAX_PAUSE)
-                + jitter,
-        )
-        .await;
-        answer = source.answer(url, body.clone(), sequence).await;
-    }
-    answer
 }

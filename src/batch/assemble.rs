@@ -5,9 +5,10 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
-use super::about::{self, Answerers};
+use super::about;
+use super::answerers::Answerers;
 use super::input_table::InputTable;
-use super::output::BatchJob;
+use super::job::BatchJob;
 use super::report::{Report, Score};
 use super::row_results::RowResults;
 use crate::error::{Context, Error, Kind, Result};

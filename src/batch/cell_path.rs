@@ -2,6 +2,8 @@
 
 use serde_json::value::RawValue;
 
+use super::template::BRACE_HINT;
+use crate::error::{Error, Result};
 use crate::openai::Fields;
 use crate::table::{Cell, Table};
 
@@ -51,4 +53,58 @@ fn part_of(json: &str, key: &str) -> Option<Cell> {
         .ok()?
         .raw(key)
         .map(Cell::of_json)
+}
+
+/// Collects the cells that questions name.
+pub(super) struct NeededCells<'a> {
+    pub table: &'a Table,
+    pub paths: Vec<CellPath>,
+}
+
+impl NeededCells<'_> {
+    pub fn position(&mut self, name: &str) -> Result<usize> {
+        let shown = self.table.path.display();
+        let Some(path) = CellPath::find(self.table, name) else {
+            let listed = format!("its columns are {}", self.table.listed_columns());
+            let looks_like_json = name.contains(['"', ':']);
+            let hint = if looks_like_json {
+                format!("{BRACE_HINT}; {listed}")
+            } else {
+                listed
+            };
+            return Err(Error::usage(format!("{shown} has no column {name:?}")).with_hint(hint));
+        };
+        if let Some(position) = self.paths.iter().position(|known| *known == path) {
+            return Ok(position);
+        }
+        if path.is_nested() && !self.has_any(&path)? {
+            return Err(Error::usage(format!("no row of {shown} has {name:?}"))
+                .with_hint("after a column's name and a dot comes a key of the JSON object in it, or a position in its list"));
+        }
+        self.paths.push(path);
+        Ok(self.paths.len() - 1)
+    }
+
+    fn has_any(&self, path: &CellPath) -> Result<bool> {
+        for row in self.table.rows(&[path.column])? {
+            if row?
+                .into_iter()
+                .any(|cell| path.follow(cell) != Cell::Missing)
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub fn names_no_column(&self) -> Error {
+        let path = self.table.path.display();
+        Error::usage(format!(
+            "the prompt names no column of {path}, so every row would get the same one"
+        ))
+        .with_hint(format!(
+            "put a column's name in braces, as in 'Is this positive? {{text}}'; its columns are {}",
+            self.table.listed_columns()
+        ))
+    }
 }

@@ -2,13 +2,11 @@
 
 use std::path::Path;
 
-use super::cell_path::CellPath;
+use super::cell_path::{CellPath, NeededCells};
 use super::item::Item;
 use super::questions::{Questions, TooLong};
-use super::report;
 use super::row_id::RowId;
 use super::row_question::RowQuestion;
-use super::template::BRACE_HINT;
 use crate::error::{Error, Result};
 use crate::table::{Cell, Column, Format, Rows, Table, Type};
 use crate::text::counted;
@@ -30,60 +28,6 @@ pub(crate) struct InputTable {
     /// Those that tell an output row from others of the same input row, and then each question's.
     pub(super) added: Vec<Column>,
     pub notes: Vec<String>,
-}
-
-/// Collects the cells that questions name.
-pub(super) struct NeededCells<'a> {
-    pub table: &'a Table,
-    paths: Vec<CellPath>,
-}
-
-impl NeededCells<'_> {
-    pub fn position(&mut self, name: &str) -> Result<usize> {
-        let shown = self.table.path.display();
-        let Some(path) = CellPath::find(self.table, name) else {
-            let listed = format!("its columns are {}", self.table.listed_columns());
-            let looks_like_json = name.contains(['"', ':']);
-            let hint = if looks_like_json {
-                format!("{BRACE_HINT}; {listed}")
-            } else {
-                listed
-            };
-            return Err(Error::usage(format!("{shown} has no column {name:?}")).with_hint(hint));
-        };
-        if let Some(position) = self.paths.iter().position(|known| *known == path) {
-            return Ok(position);
-        }
-        if path.is_nested() && !self.has_any(&path)? {
-            return Err(Error::usage(format!("no row of {shown} has {name:?}"))
-                .with_hint("after a column's name and a dot comes a key of the JSON object in it, or a position in its list"));
-        }
-        self.paths.push(path);
-        Ok(self.paths.len() - 1)
-    }
-
-    fn has_any(&self, path: &CellPath) -> Result<bool> {
-        for row in self.table.rows(&[path.column])? {
-            if row?
-                .into_iter()
-                .any(|cell| path.follow(cell) != Cell::Missing)
-            {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
-    pub fn names_no_column(&self) -> Error {
-        let path = self.table.path.display();
-        Error::usage(format!(
-            "the prompt names no column of {path}, so every row would get the same one"
-        ))
-        .with_hint(format!(
-            "put a column's name in braces, as in 'Is this positive? {{text}}'; its columns are {}",
-            self.table.listed_columns()
-        ))
-    }
 }
 
 fn check_study(asked: &Questions, models: &[String], format: Format) -> Result<()> {
@@ -195,7 +139,6 @@ impl InputTable {
             added: Vec::new(),
         };
         this.add_columns();
-        this.notes.extend(report::check_gold(&this)?);
         Ok(this)
     }
 

@@ -5,28 +5,32 @@
 //! | The input gives items, each of which is one request | [`input`], from [`lines`] or from an [`input_table`] and its [`questions`] |
 //! | They are checked and measured before anything is queued | [`survey`], [`resume`] |
 //! | Equal ones are merged, and those that start alike are grouped | [`feed`], with the pure [`plan`] |
-//! | They are asked, as many at once as suits the engine | [`run`], with the pure [`schedule`]; [`ask`], [`pieces`] |
+//! | They are asked, as many at once as suits the engine | [`run`], with the pure [`schedule`]; [`ask`], [`cutter`] |
 //! | Each result is filed as it comes | [`output`] |
 //! | A table's rows are written with their answers, and scored | [`assemble`], [`report`] |
 
 mod about;
 mod advice;
 mod answer;
+mod answerers;
 pub(crate) mod api;
 mod ask;
 mod assemble;
 mod cell_path;
+mod counts;
+mod cutter;
 mod earlier;
 mod feed;
 mod input;
 mod input_table;
 mod item;
+mod job;
 mod lines;
 mod mistakes;
 mod model;
 mod open;
 mod origin;
-pub(crate) mod output;
+mod output;
 mod pace;
 mod packing;
 mod pieces;
@@ -54,11 +58,14 @@ mod verdict;
 mod watch;
 
 pub(crate) use self::answer::Answer;
+pub(crate) use self::counts::AllCounts;
+pub use self::counts::BatchCounts;
+pub(crate) use self::job::BatchJob;
 pub(crate) use self::model::BatchModel;
 pub use self::open::OpenBatch;
-pub(crate) use self::open::RESUME_HINT;
 pub(crate) use self::origin::Origin;
-pub(crate) use self::output::BatchCounts;
+pub(crate) use self::output::BatchOutput;
+pub use self::pace::Forecast;
 pub use self::questions::{Questions, TooLong};
 pub use self::report::{Comparison, Score};
 pub(crate) use self::source::AnswerSource;
@@ -66,4 +73,5 @@ pub use self::spec::Batch;
 pub use self::statistics::Estimate;
 pub(crate) use self::store::BatchStore;
 pub(crate) use self::summary::BatchNeeds;
-pub use self::summary::{BatchSummary, Forecast};
+pub use self::summary::BatchSummary;
+pub(crate) use self::summary::RESUME_HINT;

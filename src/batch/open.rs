@@ -3,8 +3,10 @@
 use std::sync::Mutex;
 
 use super::assemble::Destination;
+use super::counts::BatchCounts;
+use super::job::BatchJob;
 use super::model::BatchModel;
-use super::output::{BatchCounts, BatchJob, BatchOutput};
+use super::output::BatchOutput;
 use super::report::Score;
 use super::run::run;
 use super::source::AnswerSource;
@@ -14,9 +16,6 @@ use crate::error::{Error, Result};
 use crate::os::lock;
 use crate::text::counted;
 use crate::types::status::{Event, EventSink};
-
-pub(crate) const RESUME_HINT: &str =
-    "run the same command again, and it resumes; --for carries on across walltimes";
 
 /// A batch whose input has been checked, and whose output is locked and knows which lines are done.
 pub struct OpenBatch {

@@ -1,152 +1,24 @@
 //! A batch's results, in OpenAI's format. The file is its own record of progress: a line is done once it is there.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use std::sync::Arc;
-
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
-use sha2::{Digest as _, Sha256};
 
 use super::answer::Answer;
-use super::earlier::{self, Earlier, read_results};
-use super::input;
+use super::earlier::{Earlier, read_results};
+use super::job::BatchJob;
 use super::model::BatchModel;
 use super::origin::Origin;
 use super::pace::Pace;
 use super::resume::{Progress, Resumption};
 use super::sink::Sink;
-use super::survey::Survey;
-use super::verdict::{RowVerdict, body_of};
-use super::watch::InputWatch;
-
+use super::verdict::RowVerdict;
 use crate::error::{Context, Error, Hint, Result};
 use crate::openai;
 use crate::os::files;
-use crate::os::readers::Readers;
-use crate::store::Digest;
 use crate::translate::INVALID_ANSWER;
-
-/// How far a batch has come.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct BatchCounts {
-    /// Its requests: the lines of its input, or one for each row, question, model and sample of a table.
-    pub total: u64,
-    /// Those that have an answer.
-    pub completed: u64,
-    /// Those whose result is an error.
-    pub failed: u64,
-    /// Those among a table's answers that its own `max_tokens` has cut short.
-    #[serde(skip)]
-    pub cut: u64,
-    /// The tokens that this run has had written, or has had embedded.
-    #[serde(skip)]
-    pub tokens: u64,
-    /// The tokens that no engine had to compute in this run: they were cached, or an equal request had been answered.
-    #[serde(skip)]
-    pub tokens_saved: u64,
-    /// What the endpoint has spent so far.
-    #[serde(skip)]
-    pub gpu_seconds: u64,
-    /// At the rate of this run.
-    #[serde(skip)]
-    pub seconds_left: Option<u64>,
-}
-
-/// All of the counts, for another machine. By themselves they are written as in OpenAI's Batch API.
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "BatchCounts")]
-pub(crate) struct AllCounts {
-    total: u64,
-    completed: u64,
-    failed: u64,
-    #[serde(default)]
-    cut: u64,
-    #[serde(default)]
-    tokens: u64,
-    #[serde(default)]
-    tokens_saved: u64,
-    #[serde(default)]
-    gpu_seconds: u64,
-    #[serde(default)]
-    seconds_left: Option<u64>,
-}
-
-impl BatchCounts {
-    /// The lines that have a result of either kind.
-    pub fn done(&self) -> u64 {
-        self.completed + self.failed
-    }
-}
-
-/// A batch's files, and the models that are to answer it.
-#[derive(Clone)]
-pub(crate) struct BatchJob {
-    /// What an endpoint's status calls it.
-    pub name: String,
-    pub input: input::BatchInput,
-    pub survey: Arc<Survey>,
-    pub watch: Arc<InputWatch>,
-    /// Who may read the results.
-    pub readers: Readers,
-    pub results: PathBuf,
-    /// Where failures go, if not among the results.
-    pub errors: Option<PathBuf>,
-    pub models: Vec<BatchModel>,
-    /// Whether to drop earlier failures, and ask their lines again.
-    pub retry_failed: bool,
-}
-
-impl BatchJob {
-    /// A table's answers are judged as they are read, since what counts as a failure is part of its questions.
-    pub(super) fn judge(&self, line: &earlier::EarlierLine, json: &[u8]) -> RowVerdict {
-        match (self.input.input_table(), line.has_failed()) {
-            (_, true) => RowVerdict::Failed(String::new()),
-            (None, false) => RowVerdict::Whole { tokens: 0 },
-            (Some(input_table), false) => match body_of(json) {
-                Ok(body) => input_table.judge(
-                    &line.custom_id,
-                    body.get().as_bytes(),
-                    line.llmjob.max_tokens,
-                ),
-                Err(error) => RowVerdict::Failed(error.to_string()),
-            },
-        }
-    }
-
-    /// Whether an earlier result is to be dropped, and its line asked again.
-    pub(super) fn retries(&self, line: &earlier::EarlierLine, verdict: &RowVerdict) -> bool {
-        let has_new_limit = || {
-            let limit = self
-                .input
-                .input_table()
-                .and_then(|input_table| input_table.question_of(&line.custom_id)?.max_tokens());
-            line.llmjob
-                .max_tokens
-                .is_some_and(|before| Some(before) != limit)
-        };
-        match verdict {
-            RowVerdict::Whole { .. } => false,
-            RowVerdict::Cut => self.retry_failed && has_new_limit(),
-            RowVerdict::Failed(_) => self.retry_failed,
-        }
-    }
-
-    /// Of the results that a retry would keep. It is the file's own digest if none has failed.
-    pub fn digest_of_answers(&self) -> Result<Digest> {
-        let mut hasher = Sha256::new();
-        read_results(&self.results, |line, json| {
-            if !matches!(self.judge(&line, json), RowVerdict::Failed(_)) {
-                hasher.update(json);
-                hasher.update(b"\n");
-            }
-            Ok(())
-        })?;
-        Ok(hasher.into())
-    }
-}
 
 pub(crate) struct BatchOutput {
     results: Sink,
@@ -349,7 +221,10 @@ mod tests {
     use http::StatusCode;
 
     use super::*;
-    use crate::batch::watch::Stamp;
+    use crate::batch::input;
+    use crate::batch::survey::Survey;
+    use crate::batch::watch::{InputWatch, Stamp};
+    use crate::os::readers::Readers;
 
     const WHOLE: RowVerdict = RowVerdict::Whole { tokens: 0 };
 

@@ -4,10 +4,20 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::summary::Forecast;
-
 /// A rate can be relied on after this long, if every slot has had a request by then.
 const STEADY_AFTER: Duration = Duration::from_secs(10);
+
+/// The time that some requests will take, at the rate of those that have been answered.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Forecast {
+    /// How many they are.
+    pub requests: u64,
+    /// Without the queue and the models' loading.
+    pub seconds: f64,
+    /// The same, times the GPUs.
+    pub gpu_hours: f64,
+}
 
 /// One result's part in the time of its batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

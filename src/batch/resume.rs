@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use super::counts::BatchCounts;
 use super::earlier::{Earlier, read_results};
 use super::input;
+use super::job::BatchJob;
 use super::model::model_of;
-use super::output::{BatchCounts, BatchJob};
 use super::pace::Spent;
 use crate::error::{Error, Result};
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::input_table::NeededCells;
+use super::cell_path::NeededCells;
 use super::item::{CHAT, EMBEDDINGS};
 use super::properties;
 use super::questions::{NamedQuestion, Question};

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::about::Answerers;
+use super::answerers::Answerers;
 use super::input_table::InputTable;
 use super::item::Item;
 use super::origin::Origin;

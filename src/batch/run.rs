@@ -8,11 +8,13 @@ use futures_util::stream::FuturesUnordered;
 
 use super::answer::Answer;
 use super::ask::ask;
+use super::counts::BatchCounts;
+use super::cutter::Cutter;
 use super::feed::{self, Groups};
 use super::item::Item;
+use super::job::BatchJob;
 use super::model::{BatchModel, model_of};
-use super::output::{BatchCounts, BatchJob, BatchOutput};
-use super::pieces::Cutter;
+use super::output::BatchOutput;
 use super::schedule::{Capacity, Dispatch, Group, Schedule};
 use super::source::AnswerSource;
 use super::verdict::RowVerdict;

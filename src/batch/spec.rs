@@ -7,10 +7,11 @@ use super::advice;
 use super::assemble::Destination;
 use super::input::{self, BatchInput};
 use super::input_table::InputTable;
+use super::job::BatchJob;
 use super::lines;
 use super::model::BatchModel;
-use super::output::BatchJob;
 use super::questions::Questions;
+use super::report;
 use super::resume::Resumption;
 use super::summary::BatchSummary;
 use super::survey::Survey;
@@ -115,7 +116,11 @@ impl Batch {
             let destination = Destination(self.output.clone());
             destination.check_replaceable()?;
             results = destination.results();
-            for note in &input_table.notes {
+            for note in input_table
+                .notes
+                .iter()
+                .chain(&report::check_gold(input_table)?)
+            {
                 emit(Event::Note(note.clone()));
             }
         }

@@ -9,8 +9,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
+use super::counts::BatchCounts;
 use super::input;
-use super::output::{BatchCounts, BatchJob, BatchOutput};
+use super::job::BatchJob;
+use super::output::BatchOutput;
 use super::run::run;
 use super::source::AnswerSource;
 use super::survey::Survey;

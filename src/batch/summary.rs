@@ -4,19 +4,23 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::open::RESUME_HINT;
-use super::output::{BatchCounts, BatchJob};
+use super::counts::BatchCounts;
+use super::job::BatchJob;
+use super::pace::Forecast;
 use super::report::Score;
 use super::resume::Progress;
 use crate::error::Error;
 use crate::types::Workload;
+
+pub(crate) const RESUME_HINT: &str =
+    "run the same command again, and it resumes; --for carries on across walltimes";
 
 /// How a batch stands.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct BatchSummary {
     /// Of its requests. A table has one for each row, question, model and sample.
-    #[serde(with = "super::output::AllCounts")]
+    #[serde(with = "super::counts::AllCounts")]
     pub counts: BatchCounts,
     /// What each of those is to its user: `lines`, `rows` or `answers`.
     pub unit: String,
@@ -37,18 +41,6 @@ pub struct BatchSummary {
     /// Why the first request that has failed in this run did so.
     pub first_error: Option<String>,
     pub(crate) needs: BatchNeeds,
-}
-
-/// The time that some requests will take, at the rate of those that have been answered.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Forecast {
-    /// How many they are.
-    pub requests: u64,
-    /// Without the queue and the models' loading.
-    pub seconds: f64,
-    /// The same, times the GPUs.
-    pub gpu_hours: f64,
 }
 
 /// What a batch asks of an endpoint that is started for it.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::batch::output::AllCounts;
+use crate::batch::AllCounts;
 use crate::batch::{Batch, BatchCounts, BatchModel, Questions};
 use crate::error::{Error, Result};
 use crate::os::files;

@@ -104,7 +104,7 @@ fn on_slurm_a_batch_outlasts_three_kills_and_a_walltime() {
         .spawn(&command)
         .exits(0, &["resuming", "1600 answered and 0 failed"]);
     assert_one_result_each(&world, 1600);
-    assert!(world.assert_ended("stopped")["jobs"][1]["ready_at"].is_string());
+    assert!(world.assert_ended("finished")["jobs"][1]["ready_at"].is_string());
 }
 
 #[test]

@@ -389,3 +389,33 @@ for call, hint in [(lambda: llmjob.serve('m', replicsa=2), 'replicas'), (lambda:
     python(&world, script).ok();
     world.assert_released();
 }
+
+#[test]
+fn python_runs_a_study_on_frames_and_parquet_repeats_each_row_with_its_types() {
+    let world = World::local();
+    let script = "
+import datetime, pandas, polars
+data = {'text': ['it is good', 'it is bad'] * 150, 'truth': ['good'] * 300, 'day': [datetime.date(2026, 1, 2)] * 300}
+questions = {
+    'tone': {'prompt': '{text}', 'labels': ['good', 'bad'], 'gold': 'truth'},
+    'form': {'prompt': 'say {{\"n\": 1, \"of\": \"{text}\"}}', 'temperature': 0, 'schema': {'properties': {'n': {'type': 'integer'}}}},
+}
+frame = pandas.DataFrame(data, index=range(1000, 1300))
+with llmjob.serve('m', 'n', **OPTIONS) as endpoint:
+    answered = endpoint.batch(frame, questions=questions, samples=2)
+    assert list(answered.index[:5]) == [1000] * 4 + [1001], answered
+    assert answered.iloc[7][['model', 'sample', 'tone', 'tone_p_bad', 'form_n']].tolist() == ['n', 2, 'bad', 0.75, 1], answered
+    assert answered.attrs['scores'][0]['accuracy']['value'] == 0.5
+    in_polars = endpoint.batch(polars.DataFrame(data), questions=questions, samples=2)
+    assert in_polars['tone'].to_list() == answered['tone'].tolist()
+
+    frame.assign(number=range(300)).to_parquet('in.parquet', index=False)
+    table = pandas.read_parquet(endpoint.batch('in.parquet', 'out.parquet', questions=questions, samples=3))
+    assert table['number'].tolist() == [number // 6 for number in range(1800)] and table['day'][1799] == data['day'][0]
+    assert (table['tone'] == table['text'].str.split().str[-1]).all() and table['tone_p_good'].dtype == float
+
+several = llmjob.batch(frame.head(1), prompt='say {text}', model=['a', 'b'], **OPTIONS)
+assert several[['model', 'answer']].values.tolist() == [['a', 'it is good'], ['b', 'it is good']], several
+";
+    python(&world, script).ok();
+}

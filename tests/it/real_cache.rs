@@ -6,13 +6,7 @@ use crate::support::*;
 
 /// The memory is that of a GPU which is not there, so the CPU serves.
 fn serve(world: &World, memory: &str, options: &str) -> String {
-    let write = "import pathlib, random_model as m; \
-        m.write_model(pathlib.Path('m.gguf'), m.Dimensions('m', layers=1, width=256, hidden=256, heads=8, vocabulary=1024))";
-    let mut python = world.command(testbed("python/bin/python"));
-    python
-        .env("PYTHONPATH", repository("benches/gpu_check"))
-        .args(["-B", "-c", write])
-        .ok();
+    world.write_random_model("m.gguf");
     world.provide("llamacpp");
     world.with_gpus("nvidia", &format!("gpus = 1\ngpu-memory = '{memory}'"));
     world.serve_models(&format!("m.gguf --allow-cpu --cpus 1 {options}"))

@@ -17,7 +17,7 @@
 //! waits for the same note).
 //! A first message that is a JSON object gives such fields too, since some routers drop those that they do not know.
 //! One that starts with `say ` is answered with the rest. A message or a text to embed that starts with `reply ` gets
-//! the rest as its whole body.
+//! the rest as its whole body. Each word is a token.
 
 mod coder;
 mod ranks;
@@ -136,6 +136,7 @@ async fn main() {
             "/v1/completions",
             post(async || Json(json!({ "choices": [{ "text": " 0" }] }))),
         )
+        .route("/v1/labels", post(labels))
         .route("/v1/echo", post(echo))
         .route("/tokenize", post(echo))
         .route(
@@ -213,7 +214,29 @@ async fn echo(headers: HeaderMap, body: Bytes) -> Json<Value> {
         std::env::args().collect(),
         std::env::vars().map(|(k, v)| format!("{k}={v}")).collect(),
     );
-    Json(json!({ "bytes": body.len(), "headers": headers, "arguments": arguments, "env": env }))
+    let request: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let tokens = vec![
+        0;
+        request["prompt"]
+            .as_str()
+            .unwrap_or_default()
+            .split_whitespace()
+            .count()
+    ];
+    Json(
+        json!({ "bytes": body.len(), "headers": headers, "arguments": arguments, "env": env, "tokens": tokens }),
+    )
+}
+
+/// A label that the last message ends with gets 3/8, and any other 1/8.
+async fn labels(Json(request): Json<Value>) -> Json<Value> {
+    let prompt = request["messages"].as_array().unwrap().last().unwrap()["content"]
+        .as_str()
+        .unwrap();
+    let score = |label: &Value| json!({ "label": label, "probability": if prompt.ends_with(label.as_str().unwrap()) { 0.375 } else { 0.125 } });
+    Json(
+        json!({ "labels": Vec::from_iter(request["labels"].as_array().unwrap().iter().map(score)), "usage": { "prompt_tokens": 10 } }),
+    )
 }
 
 fn events(chunks: impl Stream<Item = Bytes> + Send + 'static) -> Response {

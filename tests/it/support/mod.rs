@@ -326,6 +326,13 @@ impl World {
         fs::read_to_string(self.path(name)).unwrap()
     }
 
+    pub fn json_lines(&self, name: &str) -> Vec<Value> {
+        self.read(name)
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    }
+
     pub fn configure(&self, toml: &str) {
         fs::write(self.path("state/config.toml"), toml).unwrap();
     }

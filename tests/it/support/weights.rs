@@ -157,6 +157,18 @@ impl World {
     }
 
     /// Saves an adapter for the real test model as PEFT does.
+    /// A GGUF model of one small layer, which a real engine can run.
+    pub fn write_random_model(&self, name: &str) {
+        let write = "import pathlib, sys, random_model as m; \
+            m.write_model(pathlib.Path(sys.argv[1]), m.Dimensions('m', layers=1, width=256, hidden=256, heads=8, vocabulary=1024))";
+        let mut python = self.command(super::testbed("python/bin/python"));
+        super::Run::ok(
+            python
+                .env("PYTHONPATH", super::repository("benches/gpu_check"))
+                .args(["-B", "-c", write, name]),
+        );
+    }
+
     pub fn save_spoiling_adapter(&self, folder: &str) {
         let half = noise();
         let entry = |shape: [usize; 2], start: usize| json!({ "dtype": "F32", "shape": shape, "data_offsets": [start, start + half.len()] });
