@@ -239,10 +239,8 @@ impl Schedule {
         group.in_flight += 1;
         self.in_flight += 1;
         self.unsent -= 1;
-        let sequence = Sequence {
-            follows,
-            is_followed: !group.unsent.requests.is_empty(),
-        };
+        let is_followed = !(group.unsent.requests.is_empty() || (follows && self.capacity.is_pooled()));
+        let sequence = Sequence { follows, is_followed };
         Some(Dispatch {
             group: id,
             request,

@@ -139,7 +139,7 @@ impl EngineCall {
             dialect: self.dialect,
             model: self.model.clone(),
             want: Want {
-                prefixes: prefixes_of(gateway, self.model.id, &self.want.person, fields),
+                prefixes: prefixes_of(gateway, self.model.id, &self.want.person, fields, self.want.sequence),
                 ..self.want.clone()
             },
         };

@@ -73,11 +73,12 @@ impl ParsedRequest {
             body = fields.to_bytes();
             fields = Fields::parse(&body).unwrap_or_default();
         }
+        let sequence = Sequence::of(headers);
         let want = Want {
             model: model.id,
-            prefixes: prefixes_of(gateway, model.id, &person, &fields),
+            prefixes: prefixes_of(gateway, model.id, &person, &fields, sequence),
             person,
-            follows: Sequence::of(headers).follows,
+            sequence,
             class: if is_question { Class::Question } else { class },
             suspicion: 0,
         };
@@ -91,14 +92,15 @@ impl ParsedRequest {
     }
 }
 
-/// With one replica there is no choice to make, and none are taken.
+/// With one replica there is no choice to make, and none are taken unless a follower may have one.
 pub(super) fn prefixes_of(
     gateway: &Gateway,
     model: ModelId,
     person: &User,
     fields: &Fields,
+    sequence: Sequence,
 ) -> Prefixes {
-    if !gateway.queue.has_choice() {
+    if !sequence.is_followed && !gateway.queue.has_choice() {
         return Prefixes::default();
     }
     // The APIs that have their system text in a field of its own.

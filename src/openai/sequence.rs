@@ -1,5 +1,7 @@
 //! A batch's word that a request belongs to a run of them that start alike, so that its prompt stays cached for the next.
 
+use std::time::Duration;
+
 use http::{HeaderMap, HeaderValue};
 
 const HEADER: &str = "llmjob-sequence";
@@ -14,6 +16,9 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
+    /// How long room is kept for a follower.
+    pub const FOLLOWER_TIMEOUT: Duration = Duration::from_secs(10);
+
     pub fn of(headers: &HeaderMap) -> Self {
         let place = headers.get(HEADER).map(HeaderValue::as_bytes);
         Self {

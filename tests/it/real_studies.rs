@@ -47,7 +47,9 @@ fn llamacpp_gives_the_probabilities_that_transformers_does() {
     let world = World::local();
     let _turn = engine_turn();
     world.provide("llamacpp");
-    let model = format!("{} --cpus 1", testbed("models/chat.gguf"));
+    world.provide("ollama");
+    // The folder is converted to 16 bits, where the test bed's GGUF file has 8.
+    let model = format!("{} --engine llamacpp --cpus 1", testbed("models/chat"));
     assert_labels(
         &world,
         include_str!("../conformance/labels.json"),

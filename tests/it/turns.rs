@@ -97,7 +97,7 @@ fn models_that_do_not_fit_together_each_get_the_whole_gpu_and_the_next_is_read_a
     for name in ["a", "b"] {
         world.write(
             &format!("home/{name}.gguf"),
-            Gguf::chat("llama").sized(1000),
+            Gguf::chat("llama").sized(100_000),
         );
     }
     world.write("home/in.csv", "text\none\n");

@@ -16,7 +16,8 @@ use crate::translate::{Api, items};
 use crate::types::Reasoning;
 
 const LIKELIEST_TOKENS: u32 = 20;
-/// More than any vocabulary has.
+const MANY_TOKENS: u32 = 1000;
+/// More than any vocabulary has. So many are slow to send.
 const ALL_TOKENS: u32 = 1 << 20;
 const FORCING_BIAS: f64 = 1000.0;
 
@@ -86,19 +87,16 @@ impl Scorer for LlamaServer {
         prompt: &[TokenId],
         wanted: TokenId,
     ) -> Result<NextToken, LabelsFailure> {
-        let forced = force(asker, prompt, wanted, LIKELIEST_TOKENS).await?;
-        if forced.probabilities.contains_key(&wanted) {
-            return Ok(forced);
+        let spelt = asker.client.post("/detokenize", &json!({ "tokens": [wanted] })).await?.json();
+        if spelt["content"].as_str().is_some_and(|text| !text.contains(char::REPLACEMENT_CHARACTER)) {
+            return force(asker, prompt, wanted, LIKELIEST_TOKENS).await;
         }
-        // It reports nothing of a step whose token is only part of a character. The whole distribution is slow to send.
-        let letter = self
-            .text_tokens(asker, "a")
-            .await?
-            .pop()
-            .ok_or_else(|| incomplete("tokens"))?;
-        Ok(NextToken {
-            cached_tokens: forced.cached_tokens,
-            ..force(asker, prompt, letter, ALL_TOKENS).await?
-        })
+        // It fails on an answer that is only part of a character, so such a token has to be found in the list.
+        let letter = self.text_tokens(asker, "a").await?.pop().ok_or_else(|| incomplete("tokens"))?;
+        let likely = force(asker, prompt, letter, MANY_TOKENS).await?;
+        if likely.probabilities.contains_key(&wanted) {
+            return Ok(likely);
+        }
+        Ok(NextToken { cached_tokens: likely.cached_tokens, ..force(asker, prompt, letter, ALL_TOKENS).await? })
     }
 }

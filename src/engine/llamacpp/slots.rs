@@ -23,8 +23,6 @@ const IDLE_TOKENS: u32 = 16_384;
 /// A prompt that has been carried on from is kept this long, whatever its size.
 const CONVERSATION_PAUSE: Duration = Duration::from_secs(600);
 
-/// A slot is kept this long for a request that is known to follow the one that it has answered.
-const FOLLOWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub(super) struct Slots(Arc<Mutex<SlotTable>>);
@@ -56,7 +54,7 @@ struct CacheSlot {
 impl CacheSlot {
     fn is_awaited(&self) -> bool {
         self.awaited_since
-            .is_some_and(|since| since.elapsed() < FOLLOWER_TIMEOUT)
+            .is_some_and(|since| since.elapsed() < Sequence::FOLLOWER_TIMEOUT)
     }
 }
 

@@ -20,7 +20,7 @@ pub(crate) use self::replicas::{Replica, ReplicaKey};
 use self::replicas::{ReplicaPool, Share};
 use super::affinity::Prefixes;
 use super::users::{User, UserId};
-use crate::openai::ApiError;
+use crate::openai::{ApiError, Sequence};
 use crate::os::lock;
 use crate::types::{JobId, ModelId};
 
@@ -33,8 +33,7 @@ pub(super) struct Want {
     pub model: ModelId,
     pub person: Arc<User>,
     pub prefixes: Prefixes,
-    /// Whether its batch has just had the start of its prompt read, on the replica that it should therefore go to.
-    pub follows: bool,
+    pub sequence: Sequence,
     pub class: Class,
     /// Above 0 for a request that may be what keeps crashing engines.
     pub suspicion: u32,
@@ -91,6 +90,7 @@ struct SlotClaim {
     queue: Arc<Queue>,
     person: UserId,
     company: Option<usize>,
+    is_followed: bool,
 }
 
 enum Joined {
@@ -192,6 +192,7 @@ impl Queue {
                 queue: self.clone(),
                 person: want.person.id,
                 company: share.company,
+                is_followed: want.sequence.is_followed,
             }),
         }
     }
@@ -351,6 +352,9 @@ impl Drop for Slot {
         let Some(claim) = &self.claim else { return };
         claim.queue.update(|state| {
             state.replicas.release(self.replica.key, claim.company);
+            if claim.is_followed {
+                state.replicas.await_follower(self.replica.key);
+            }
             state.lines.note_end(claim.person);
         });
     }

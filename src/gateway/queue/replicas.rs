@@ -1,12 +1,14 @@
 //! How busy each replica is, and which of them gets a request.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::{Class, Want};
 use crate::engine::{Engine, Quirks};
 use crate::gateway::affinity::{Affinity, Match};
 use crate::link::Link;
+use crate::openai::Sequence;
 use crate::types::status::ASSUMED_SLOTS;
 use crate::types::{JobId, ModelId, ReplicaId, Serving};
 
@@ -56,6 +58,8 @@ pub(super) struct ReplicaPool {
     slots: usize,
     /// Also of replicas that take no more.
     loads: BTreeMap<ReplicaKey, ReplicaLoad>,
+    /// When each replica answered the requests whose followers have yet to come.
+    awaited: BTreeMap<ReplicaKey, VecDeque<Instant>>,
     affinity: Affinity<ReplicaKey>,
     /// For each of `all`: the bytes of prompts that it has been sent and did not have. They are what fills its cache.
     read: Vec<usize>,
@@ -103,6 +107,7 @@ impl ReplicaPool {
             .iter()
             .map(|replica| read_by(replica.key).unwrap_or(least))
             .collect();
+        self.awaited.retain(|key, _| replicas.iter().any(|replica| replica.key == *key));
         self.all = replicas;
     }
 
@@ -155,7 +160,7 @@ impl ReplicaPool {
         (first..self.all.len())
             .chain(0..first)
             .filter_map(|at| Some((at, self.load_if_free(&self.all[at], want)?)))
-            .min_by_key(|(at, load)| (*load, if is_long { self.read[*at] } else { 0 }))
+            .min_by_key(|(at, load)| (*load + self.followers_of(*at), if is_long { self.read[*at] } else { 0 }))
     }
 
     /// The position of the replica that has the prompt's start cached, unless it is much busier than the least busy.
@@ -171,8 +176,7 @@ impl ReplicaPool {
             .iter()
             .position(|replica| replica.key == cached.replica)?;
         let is_open = !self.all[at].link.is_closed();
-        if want.follows
-            && is_open
+        if want.sequence.follows && is_open
             && want.suspicion == 0
             && !self.is_shared
             && !self.has_suspects(cached.replica)
@@ -190,6 +194,18 @@ impl ReplicaPool {
             .parallel
             .map_or(ASSUMED_SLOTS, |slots| slots as usize * 5 / 8);
         (self.load_if_free(replica, want)? <= least_load + tolerance.max(2)).then_some(at)
+    }
+
+    pub fn await_follower(&mut self, key: ReplicaKey) {
+        let awaited = self.awaited.entry(key).or_default();
+        awaited.retain(|since| since.elapsed() < Sequence::FOLLOWER_TIMEOUT);
+        awaited.push_back(Instant::now());
+    }
+
+    /// The slots of the replica at this position that are free only until a follower comes.
+    fn followers_of(&self, at: usize) -> usize {
+        let awaited = self.awaited.get(&self.all[at].key).into_iter().flatten();
+        awaited.filter(|since| since.elapsed() < Sequence::FOLLOWER_TIMEOUT).count()
     }
 
     fn has_suspects(&self, key: ReplicaKey) -> bool {
@@ -215,6 +231,9 @@ impl ReplicaPool {
         self.read[at] += want.prefixes.length().saturating_sub(cached_length);
         let replica = self.all[at].clone();
         self.affinity.remember(&want.prefixes, replica.key);
+        if let Some(awaited) = self.awaited.get_mut(&replica.key).filter(|_| want.sequence.follows) {
+            awaited.pop_front();
+        }
         let company = replica.company_for(want);
         let load = self.loads.entry(replica.key).or_default();
         load.model = replica.model;

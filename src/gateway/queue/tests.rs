@@ -43,7 +43,7 @@ async fn queue_of(replicas: u32, slots: u32) -> Arc<Queue> {
 fn ask(queue: &Arc<Queue>, person: &Arc<User>, class: Class) -> QueuedRequest {
     let queue = queue.clone();
     let want = Want {
-        follows: false,
+        sequence: Default::default(),
         model: MODEL,
         person: person.clone(),
         prefixes: Prefixes::default(),
@@ -186,7 +186,7 @@ async fn conversations_that_share_a_system_prompt_spread_out_and_each_stays_wher
         }
         let prefixes = Prefixes::of(MODEL, b"", json!(messages).to_string().as_bytes());
         let want = Want {
-            follows: false,
+            sequence: Default::default(),
             model: MODEL,
             person: User::for_test(1, None),
             prefixes,

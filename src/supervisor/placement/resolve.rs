@@ -24,6 +24,8 @@ pub(in crate::supervisor) struct Candidate {
     pub(super) revision: Option<String>,
     /// Whether its repository's safetensors are served as they are, though its name does not ask for that.
     pub(super) keeps_safetensors: bool,
+    /// Set if the endpoint's one batch needs less context than the model would get.
+    pub(super) reduced_context: Option<u32>,
     /// Those that would do, best first.
     pub(super) engines: Vec<Engine>,
     /// The one that will serve it, and its executable, as far as they are settled.
@@ -53,6 +55,7 @@ impl Candidate {
         );
         Some(Sizing {
             version: self.version,
+            context: self.reduced_context.or(sizing.context),
             ..sizing
         })
     }
@@ -176,6 +179,7 @@ impl Placer<'_> {
             outline,
             revision,
             keeps_safetensors: false,
+            reduced_context: None,
             engines,
             engine,
             program: None,
@@ -183,6 +187,7 @@ impl Placer<'_> {
             install: None,
         };
         self.settle_engine_in_image(&mut candidate)?;
+        candidate.reduced_context = self.context_for_workload(&candidate);
         Ok(candidate)
     }
 

@@ -142,7 +142,7 @@ impl Placer<'_> {
                 candidate.id,
                 Member {
                     share,
-                    context,
+                    context: candidate.reduced_context,
                     // If it cannot be served, the others still get their turns.
                     is_on_trial: takes_turns,
                     ..member(candidate, fit, gpus)
