@@ -239,8 +239,12 @@ impl Schedule {
         group.in_flight += 1;
         self.in_flight += 1;
         self.unsent -= 1;
-        let is_followed = !(group.unsent.requests.is_empty() || (follows && self.capacity.is_pooled()));
-        let sequence = Sequence { follows, is_followed };
+        let is_followed =
+            !(group.unsent.requests.is_empty() || (follows && self.capacity.is_pooled()));
+        let sequence = Sequence {
+            follows,
+            is_followed,
+        };
         Some(Dispatch {
             group: id,
             request,

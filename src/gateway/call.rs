@@ -139,7 +139,13 @@ impl EngineCall {
             dialect: self.dialect,
             model: self.model.clone(),
             want: Want {
-                prefixes: prefixes_of(gateway, self.model.id, &self.want.person, fields, self.want.sequence),
+                prefixes: prefixes_of(
+                    gateway,
+                    self.model.id,
+                    &self.want.person,
+                    fields,
+                    self.want.sequence,
+                ),
                 ..self.want.clone()
             },
         };

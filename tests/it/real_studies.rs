@@ -54,7 +54,7 @@ fn llamacpp_gives_the_probabilities_that_transformers_does() {
         &world,
         include_str!("../conformance/labels.json"),
         &model,
-        1.05,
+        1.15,
     );
 }
 

@@ -87,16 +87,30 @@ impl Scorer for LlamaServer {
         prompt: &[TokenId],
         wanted: TokenId,
     ) -> Result<NextToken, LabelsFailure> {
-        let spelt = asker.client.post("/detokenize", &json!({ "tokens": [wanted] })).await?.json();
-        if spelt["content"].as_str().is_some_and(|text| !text.contains(char::REPLACEMENT_CHARACTER)) {
+        let spelt = asker
+            .client
+            .post("/detokenize", &json!({ "tokens": [wanted] }))
+            .await?
+            .json();
+        if spelt["content"]
+            .as_str()
+            .is_some_and(|text| !text.contains(char::REPLACEMENT_CHARACTER))
+        {
             return force(asker, prompt, wanted, LIKELIEST_TOKENS).await;
         }
         // It fails on an answer that is only part of a character, so such a token has to be found in the list.
-        let letter = self.text_tokens(asker, "a").await?.pop().ok_or_else(|| incomplete("tokens"))?;
+        let letter = self
+            .text_tokens(asker, "a")
+            .await?
+            .pop()
+            .ok_or_else(|| incomplete("tokens"))?;
         let likely = force(asker, prompt, letter, MANY_TOKENS).await?;
         if likely.probabilities.contains_key(&wanted) {
             return Ok(likely);
         }
-        Ok(NextToken { cached_tokens: likely.cached_tokens, ..force(asker, prompt, letter, ALL_TOKENS).await? })
+        Ok(NextToken {
+            cached_tokens: likely.cached_tokens,
+            ..force(asker, prompt, letter, ALL_TOKENS).await?
+        })
     }
 }

@@ -23,7 +23,6 @@ const IDLE_TOKENS: u32 = 16_384;
 /// A prompt that has been carried on from is kept this long, whatever its size.
 const CONVERSATION_PAUSE: Duration = Duration::from_secs(600);
 
-
 #[derive(Clone)]
 pub(super) struct Slots(Arc<Mutex<SlotTable>>);
 

@@ -107,7 +107,8 @@ impl ReplicaPool {
             .iter()
             .map(|replica| read_by(replica.key).unwrap_or(least))
             .collect();
-        self.awaited.retain(|key, _| replicas.iter().any(|replica| replica.key == *key));
+        self.awaited
+            .retain(|key, _| replicas.iter().any(|replica| replica.key == *key));
         self.all = replicas;
     }
 
@@ -160,7 +161,12 @@ impl ReplicaPool {
         (first..self.all.len())
             .chain(0..first)
             .filter_map(|at| Some((at, self.load_if_free(&self.all[at], want)?)))
-            .min_by_key(|(at, load)| (*load + self.followers_of(*at), if is_long { self.read[*at] } else { 0 }))
+            .min_by_key(|(at, load)| {
+                (
+                    *load + self.followers_of(*at),
+                    if is_long { self.read[*at] } else { 0 },
+                )
+            })
     }
 
     /// The position of the replica that has the prompt's start cached, unless it is much busier than the least busy.
@@ -176,7 +182,8 @@ impl ReplicaPool {
             .iter()
             .position(|replica| replica.key == cached.replica)?;
         let is_open = !self.all[at].link.is_closed();
-        if want.sequence.follows && is_open
+        if want.sequence.follows
+            && is_open
             && want.suspicion == 0
             && !self.is_shared
             && !self.has_suspects(cached.replica)
@@ -205,7 +212,9 @@ impl ReplicaPool {
     /// The slots of the replica at this position that are free only until a follower comes.
     fn followers_of(&self, at: usize) -> usize {
         let awaited = self.awaited.get(&self.all[at].key).into_iter().flatten();
-        awaited.filter(|since| since.elapsed() < Sequence::FOLLOWER_TIMEOUT).count()
+        awaited
+            .filter(|since| since.elapsed() < Sequence::FOLLOWER_TIMEOUT)
+            .count()
     }
 
     fn has_suspects(&self, key: ReplicaKey) -> bool {
@@ -231,7 +240,11 @@ impl ReplicaPool {
         self.read[at] += want.prefixes.length().saturating_sub(cached_length);
         let replica = self.all[at].clone();
         self.affinity.remember(&want.prefixes, replica.key);
-        if let Some(awaited) = self.awaited.get_mut(&replica.key).filter(|_| want.sequence.follows) {
+        if let Some(awaited) = self
+            .awaited
+            .get_mut(&replica.key)
+            .filter(|_| want.sequence.follows)
+        {
             awaited.pop_front();
         }
         let company = replica.company_for(want);

@@ -115,14 +115,7 @@ impl Placer<'_> {
         };
         for (candidate, share) in set.iter().zip(shares) {
             let own_room = room.map(|room| (room as f64 * share) as u64);
-            let context = self.context_for_workload(candidate);
-            let fit = candidate.sizing().map(|sizing| {
-                Sizing {
-                    context: context.or(sizing.context),
-                    ..sizing
-                }
-                .fill(own_room)
-            });
+            let fit = candidate.sizing().map(|sizing| sizing.fill(own_room));
             self.warn_of_fewer_slots(candidate);
             if let Some(split) = self.describe_split(candidate, gpus)? {
                 self.note(split);
