@@ -16,7 +16,7 @@ ASK = """echo '{"model": "m", "messages": [{"role": "user", "content": "Hi"}], "
 TIMED = """started=$EPOCHREALTIME
 setsid bash -c "$1" >/dev/null 2>&1 &
 until bash -c "$2" >/dev/null 2>&1; do
-    ((SECONDS < 1200)) || exit 1
+    ((SECONDS < 3600)) || exit 1
     sleep 0.05
 done
 echo "$started $EPOCHREALTIME"

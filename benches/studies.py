@@ -10,11 +10,11 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from gpu_check.streams import connect
 from harness import FOLDER, TESTBED, endpoint, interleaved, report, run, status, table
+from streams import connect
 
 QUESTIONS = ["Is it about the sea?", "Name its longest word.", "Would a child enjoy reading it?", "Give it a title."]
-WORDS = "the a of ship river city old green walks sees under bright stone letter market winter voice road".split()
+WORDS = ["the", "a", "of", "ship", "river", "city", "old", "green", "walks", "sees", "under", "stone", "letter", "road"]
 # Each engine's cache holds about eight of these documents.
 LLAMACPP = "--engine llamacpp --parallel 4 --context 1024 --env LLAMA_ARG_CACHE_RAM=0"
 VLLM = "--enforce-eager --max-model-len=1024 --num-gpu-blocks-override=48 --block-size=128"
@@ -108,7 +108,7 @@ def study_vllm() -> None:
     flags = " ".join(f"--engine-arg={flag}" for flag in VLLM.split())
     with endpoint("study", f"m={folder} --on local --engine vllm --no-isolate {flags}"):
         arguments = status("study")["models"][0]["engine_arguments"]
-        ours = compare(f"127.0.0.1:{arguments[arguments.index('--port') + 1]}", (8, 96), 24)
+        ours = compare(arguments[arguments.index("--uds") + 1], (8, 96), 24)
 
     def run_batch(requests: list[Request]) -> float:
         started = time.monotonic()

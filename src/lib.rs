@@ -46,6 +46,7 @@ mod gateway;
 mod gpu;
 mod link;
 mod logging;
+mod media;
 mod openai;
 mod os;
 mod provision;

@@ -11,7 +11,6 @@ from llmjob import _frames, _questions, _resume
 from llmjob._command import Error, UsageError, flags, run
 from llmjob._questions import File, Schema
 
-
 Frame = TypeVar("Frame")
 Models = File | Sequence[File]
 
@@ -39,7 +38,8 @@ def batch(
 ) -> Any:
     """Gets an answer for each row or line of a file, as `llmjob batch` does, and returns the output's path.
 
-    For a pandas or Polars frame it returns a copy with the new columns, and with a row for each model, sample and part.
+    For a frame, a Series, an Arrow table, a Hugging Face data set or a list, it returns a copy with the new columns, and
+    with a row for each model, sample and part.
     An interrupted call resumes when it is made again.
     With `unattended`, the first call only sends the file, and the next fetches the output. With `dry_run`, it
     returns the first request.
@@ -54,13 +54,12 @@ def batch(
         # With an endpoint, the model is one of its own.
         if options.get("endpoint") is not None:
             given["model"], models = models, []
-        words = ["batch", *flags(given)]
 
         if isinstance(source, str | os.PathLike):
             if output is None:
                 raise UsageError("a file's batch needs an output", "give its path as the second argument")
             output = Path(output).expanduser()
-            printed = run(*words, f"--output={output}", "--", str(Path(source).expanduser()), *models)
+            printed = run("batch", *flags(given), f"--output={output}", "--", str(Path(source).expanduser()), *models)
             return json.loads(printed) if options.get("dry_run") else output
 
         if options.get("unattended"):
@@ -68,7 +67,8 @@ def batch(
         if output is not None and Path(output).suffix != ".jsonl":
             raise UsageError("a frame's answers are kept as JSON lines", "name an output that ends in .jsonl")
         rows = Path(folder, "frame.jsonl")
-        _frames.save(source, rows)
+        given = _with_usual_columns({"paths_from": ".", **given}, _frames.save(source, rows))
+        words = ["batch", *flags(given)]
 
         def ask(answers: Path, *more: str, words: Sequence[str] = words, models: Sequence[str] = models) -> str:
             try:
@@ -91,5 +91,15 @@ def batch(
             return _frames.with_answers(source, answers)
 
 
+def _with_usual_columns(given: dict[str, object], columns: Sequence[str]) -> dict[str, object]:
+    if list(columns) == [_frames.FILE] and given.get("questions") is None:
+        given = {"attach": _frames.FILE, **given}
+    if any(given.get(name) is not None for name in _questions.KINDS):
+        return given
+    if "messages" not in columns:
+        raise UsageError("the rows need a question", "give prompt='... {column}', or embed='column'")
+    return {**given, "messages": "messages"}
+
+
 # No profile sets these, so the command has no way to write that they are off.
-_SWITCHES = {"unattended", "retry_failed", "dry_run", "no_quotes", "rename_duplicates", "allow_formulas"}
+_SWITCHES = {"unattended", "retry_failed", "dry_run", "no_quotes", "rename_duplicates", "allow_formulas", "transcribe"}

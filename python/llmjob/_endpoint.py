@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from llmjob import _batch
 from llmjob._command import Error, flags, run
+from llmjob._questions import File
 from llmjob._holds import Hold
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ class Endpoint:
             raise Error(f"this endpoint has ended, and a newer one is called {self.name}", "`connect` finds that one")
         return status
 
-    def batch(self, source: Any, output: _batch.File | None = None, **options: Any) -> Any:
+    def batch(self, source: Any, output: File | None = None, **options: Any) -> Any:
         """As `llmjob.batch`, on this endpoint."""
         self.status()
         return _batch.batch(source, output, endpoint=self.name, **options)

@@ -1,29 +1,32 @@
-"""A pandas or Polars frame as the command's input, and its answers as new columns."""
+"""A table in memory as the command's input, and its answers as new columns."""
 
+import base64
 import datetime
 import importlib
+import io
 import itertools
 import json
 import math
 import numbers
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from llmjob._command import UsageError
 
+# The column that a list of pictures or paths makes.
+FILE = "file"
 
-def save(frame: Any, path: Path) -> None:
-    """Writes JSON lines. The frames' own writers respell numbers and dates, and fail on columns that no prompt uses."""
-    if _is_polars(frame):
-        columns = [(column.name, _polars_values(column)) for column in frame]
-    elif hasattr(frame, "columns") and hasattr(frame, "index"):
-        levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-        named = [(name, frame.index.get_level_values(name)) for name in levels] + list(frame.items())
-        columns = [(str(name), _pandas_values(column)) for name, column in named]
-    else:
-        raise UsageError(f"a {type(frame).__name__} is no table", "give a file's path, or a pandas or Polars DataFrame")
+
+def save(frame: Any, path: Path) -> list[str]:
+    """Writes JSON lines, and returns the columns' names.
+
+    The frames' own writers respell numbers and dates, and fail on columns that no prompt uses.
+    """
+    columns = _columns(_as_table(frame))
     names = [name for name, _ in columns]
     if twice := next((name for name, count in Counter(names).items() if count > 1), None):
         raise UsageError(f"the frame has two columns called {twice}", "rename one of them")
@@ -33,6 +36,40 @@ def save(frame: Any, path: Path) -> None:
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         for row in zip(*(values for _, values in columns), strict=True):
             print(json.dumps(dict(zip(names, map(_as_json, row), strict=True)), ensure_ascii=False), file=file)
+    return names
+
+
+def _as_table(source: Any) -> Any:
+    """Gives a list or a Series a column to be in."""
+    if isinstance(source, list | tuple):
+        return [one if isinstance(one, Mapping) else {_column_for(one): one} for one in source]
+    if hasattr(source, "to_frame") and not hasattr(source, "columns"):
+        return source.to_frame(source.name or "text")
+    return source
+
+
+def _column_for(value: object) -> str:
+    if isinstance(value, list):
+        return "messages"
+    return FILE if isinstance(value, bytes | os.PathLike) or _is_picture(value) else "text"
+
+
+def _columns(table: Any) -> list[tuple[str, Iterable[object]]]:
+    if isinstance(table, list):
+        names = dict.fromkeys(name for row in table for name in row)
+        return [(str(name), [row.get(name) for row in table]) for name in names]
+    if _is_data_set(table):
+        return _columns(table.with_format("arrow")[:])
+    if _is_arrow(table):
+        return [(name, _arrow_values(column)) for name, column in zip(table.column_names, table.columns, strict=True)]
+    if _is_polars(table):
+        return [(column.name, _polars_values(column)) for column in table]
+    if hasattr(table, "columns") and hasattr(table, "index"):
+        levels = [name for name in table.index.names if name is not None and name not in table.columns]
+        named = [(name, table.index.get_level_values(name)) for name in levels] + list(table.items())
+        return [(str(name), _pandas_values(column)) for name, column in named]
+    hint = "give a path, a list, a pandas or Polars DataFrame, an Arrow table, or one split of a data set"
+    raise UsageError(f"a {type(table).__name__} is no table", hint)
 
 
 def with_answers(frame: Any, answers: Path) -> Any:
@@ -44,6 +81,14 @@ def with_answers(frame: Any, answers: Path) -> Any:
             for name, values in columns.items():
                 values.append(row[name])
     positions = _input_rows(about, columns)
+    frame = _as_table(frame)
+    if isinstance(frame, list):
+        return [{**frame[at], **{name: values[row] for name, values in columns.items()}} for row, at in enumerate(positions)]
+    if _is_data_set(frame) or _is_arrow(frame):
+        frame = frame.take(positions) if _is_arrow(frame) else frame.select(positions)
+        for name, values in columns.items():
+            frame = frame.append_column(name, [values]) if _is_arrow(frame) else frame.add_column(name, values)
+        return frame
     if _is_polars(frame):
         return frame[positions].with_columns(_polars_column(name, values) for name, values in columns.items())
     frame = frame.iloc[positions].copy()
@@ -92,6 +137,23 @@ def _is_polars(frame: Any) -> bool:
     return hasattr(frame, "write_ndjson")
 
 
+def _is_arrow(table: Any) -> bool:
+    return hasattr(table, "append_column")
+
+
+def _is_data_set(table: Any) -> bool:
+    return hasattr(table, "with_format") and hasattr(table, "add_column")
+
+
+def _is_picture(value: object) -> bool:
+    return hasattr(value, "getexif")
+
+
+def _arrow_values(column: Any) -> Iterable[object]:
+    for chunk in column.chunks:
+        yield from (chunk.cast("string").cast("float64") if chunk.type == "float32" else chunk).to_pylist()
+
+
 def _polars_values(column: Any) -> Iterable[object]:
     values: list[object] = (column.cast(str).cast(float) if str(column.dtype) == "Float32" else column).to_list()
     return values
@@ -99,6 +161,22 @@ def _polars_values(column: Any) -> Iterable[object]:
 
 def _pandas_values(column: Any) -> Iterable[object]:
     return (None if is_missing else value for value, is_missing in zip(column.array, column.isna(), strict=True))
+
+
+def _as_png(picture: Any) -> bytes:
+    picture = importlib.import_module("PIL.ImageOps").exif_transpose(picture)
+    fits = picture.mode in ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+    file = io.BytesIO()
+    (picture if fits else picture.convert("RGB")).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def _text_or_url(contents: bytes) -> str:
+    """What is not text becomes a URL of its own bytes, which the command attaches, and keeps out of prompts."""
+    with suppress(UnicodeDecodeError):
+        if b"\0" not in contents:
+            return contents.decode()
+    return f"data:;base64,{base64.b64encode(contents).decode()}"
 
 
 def _as_json(value: Any) -> object:
@@ -113,7 +191,11 @@ def _as_json(value: Any) -> object:
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")  # pandas holds a date as its midnight.
     if isinstance(value, bytes):
-        return value.decode(errors="replace")
+        return _text_or_url(value)
+    if _is_picture(value):
+        return _text_or_url(_as_png(value))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if isinstance(value, Mapping):
         return {str(key): _as_json(one) for key, one in value.items()}
     if isinstance(value, list | tuple):

@@ -31,7 +31,7 @@ class Supervisor:
 
     def keep_only(self, holds: list[Hold]) -> None:
         self.holds = holds
-        if not holds and _supervisors.pop(self.command.process.pid, None):
+        if not holds and _supervisors.pop(self.command.process.pid, None) is not None:
             self.command.stop()
             self.command.check()
 

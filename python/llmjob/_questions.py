@@ -18,9 +18,12 @@ class PydanticModel(Protocol):
 File = str | os.PathLike[str]
 Schema = File | Mapping[str, object] | type[PydanticModel]
 
+# A table needs one of these.
+KINDS = {"prompt", "prompt_file", "embed", "messages", "questions", "transcribe"}
 # Those that decide what a row is asked.
 OPTIONS = {
-    *("prompt", "prompt_file", "embed", "messages", "questions", "system", "schema", "labels", "model", "dimensions"),
+    *KINDS,
+    *("system", "schema", "labels", "model", "dimensions", "attach", "paths_from", "language"),
     *("temperature", "top_p", "top_k", "max_tokens", "seed", "stop", "reasoning_effort"),
 }
 

@@ -9,12 +9,30 @@ use crate::batch::{AnswerSource, Batch, BatchCounts, BatchModel, BatchSummary, O
 use crate::config::{DesiredState, Supervision};
 use crate::control::{self, Contact, EndpointClient, Unattended};
 use crate::engine::Engine;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::os::machine::StayAwake;
-use crate::types::status::{Event, Task};
+use crate::types::status::Event;
 
 /// In lines.
 const LARGE_BATCH: u64 = 1000;
+
+/// `--image` names a container, and is easily taken for the flag that names a column of pictures.
+fn check_image(desired: &DesiredState, batch: &Batch) -> Result<()> {
+    match desired
+        .options
+        .shared
+        .engine
+        .image
+        .as_ref()
+        .filter(|name| batch.has_column(name))
+    {
+        Some(name) => Err(Error::usage(format!(
+            "--image names a container image, and {name} is a column"
+        ))
+        .with_hint(format!("give --attach {name}"))),
+        None => Ok(()),
+    }
+}
 
 /// Those of a running endpoint's models that may answer a batch. A table is not asked of those made for another task.
 fn models_of(batch: &Batch, contact: &Contact) -> Vec<BatchModel> {
@@ -22,11 +40,7 @@ fn models_of(batch: &Batch, contact: &Contact) -> Vec<BatchModel> {
     let Some(questions) = batch.questions.as_ref().filter(|_| batch.model.is_none()) else {
         return all;
     };
-    let wanted = if questions.embeds() {
-        Task::Embedding
-    } else {
-        Task::Chat
-    };
+    let wanted = questions.task();
     let suits = |model: &&BatchModel| {
         let status = contact
             .status
@@ -74,6 +88,7 @@ impl Client {
     /// As for [`open_batch`](Self::open_batch), or if the spec is wrong.
     pub fn open_batch_for(&self, spec: &Spec, batch: &Batch) -> Result<OpenBatch> {
         let desired = spec.resolve(self.home())?.desired;
+        check_image(&desired, batch)?;
         self.open_batch_with(batch, &desired, desired.models_for_batches())
     }
 
@@ -114,6 +129,9 @@ impl Client {
             .map(|spec| spec.resolve(self.home()))
             .transpose()?
             .map(|resolved| resolved.desired);
+        desired
+            .iter()
+            .try_for_each(|desired| check_image(desired, batch))?;
         batch.preview(
             desired
                 .iter()
@@ -196,6 +214,7 @@ impl OpenBatch {
         spec: &Spec,
         progress: impl Fn(BatchCounts),
     ) -> Result<Unattended> {
+        self.batch.check_is_one_file()?;
         let resolved = spec
             .clone()
             .fitted_to(&self.summary())

@@ -52,6 +52,7 @@ pub struct ClusterBatch {
     batch: Batch,
     /// `None` for a file of this machine, which is sent there.
     input: Option<RemotePath>,
+    more_inputs: Vec<String>,
     output: RemotePath,
 }
 
@@ -93,6 +94,23 @@ impl Client {
                 "add --on slurm:{host}, or the name of its profile; start a path with ./ if the file is on this machine"
             )));
         }
+        let on_same_host = |path: &PathBuf| {
+            RemotePath::parse(path, &hosts).filter(|file| hosts.contains(&file.host))
+        };
+        let more_inputs = Vec::from_iter(
+            batch
+                .more_inputs
+                .iter()
+                .filter_map(on_same_host)
+                .map(|file| file.path),
+        );
+        if more_inputs.len() != input.as_ref().map_or(0, |_| batch.more_inputs.len()) {
+            return Err(Error::usage("the inputs are on different machines")
+                .with_hint("name each as HOST:PATH, or their folder"));
+        }
+        if input.is_none() && output.is_some() {
+            batch.check_is_one_file()?;
+        }
         match (input, output) {
             (None, None) => Ok(None),
             (input, Some(output)) => Ok(Some(ClusterBatch {
@@ -100,6 +118,7 @@ impl Client {
                 spec,
                 batch: batch.clone(),
                 input,
+                more_inputs,
                 output,
             })),
             (Some(input), None) => Err(Error::usage(format!(
@@ -193,6 +212,12 @@ impl ClusterBatch {
             .machines_for(&spec)
             .control_at(login_node, assignment.name());
 
+        if self.batch.paths_from.is_some() && self.input.is_some() {
+            return Err(
+                Error::usage("--paths-from cannot go with an input on the cluster")
+                    .with_hint("write its paths in full, or from its own folder"),
+            );
+        }
         let Batch {
             limit,
             model,
@@ -206,13 +231,25 @@ impl ClusterBatch {
             .map(|input| input.path.clone())
             .unwrap_or_default();
         let contents = self.local_input().map(Digest::of_file).transpose()?;
-        let fingerprint =
-            Digest::of(json!([input, contents, models, questions, limit, model]).to_string()).hex();
+        let fingerprint = Digest::of(
+            json!([
+                input,
+                self.more_inputs,
+                contents,
+                models,
+                questions,
+                limit,
+                model
+            ])
+            .to_string(),
+        )
+        .hex();
         let output = self.output.path.clone();
         let order = BatchOrder {
             assignment,
             fingerprint,
             input,
+            more_inputs: self.more_inputs.clone(),
             output,
             limit,
             model,

@@ -1,6 +1,7 @@
 //! Putting a table's answers beside its rows. They wait in a file of results until every row has one.
 
 use std::fs::{self, File};
+use std::io::Seek;
 use std::path::PathBuf;
 
 use serde_json::Value;
@@ -9,22 +10,55 @@ use super::about;
 use super::answerers::Answerers;
 use super::input_table::InputTable;
 use super::job::BatchJob;
+use super::lines;
 use super::report::{Report, Score};
 use super::row_results::RowResults;
-use crate::error::{Context, Error, Kind, Result};
+use crate::error::{Context, Error, Hint, Kind, Result};
 use crate::os::draft::Draft;
 use crate::os::files;
 use crate::os::readers::Readers;
 use crate::store::Digest;
-use crate::table::Cell;
+use crate::table::{Cell, Compression, Folder};
 
-/// A table that a batch writes, and the files beside it.
+const ROOM_HINT: &str = "make room, and run the same command again: the answers are kept";
+
+/// What a batch writes at its end, and the files beside that.
 #[derive(Clone, Debug)]
 pub(crate) struct Destination(pub PathBuf);
 
 impl Destination {
     pub fn results(&self) -> PathBuf {
         self.0.with_added_extension("results.jsonl")
+    }
+
+    /// Where the results of lines go as they come: into the output, unless that is to be compressed.
+    pub fn results_of_lines(&self) -> Result<PathBuf> {
+        if Compression::of(&self.0).is_none() || lines::starts_like_json(&self.0) {
+            return Ok(self.0.clone());
+        }
+        if self.0.exists() && !self.results().exists() {
+            let problem = format!(
+                "{} exists, and the results that it was made from do not",
+                self.0.display()
+            );
+            return Err(Error::usage(problem).with_hint("move it away, or name another output"));
+        }
+        Ok(self.results())
+    }
+
+    /// For lines, once each has its result.
+    pub fn compress_results(&self, job: &BatchJob) -> Result<()> {
+        let Some(compression) = Compression::of(&self.0).filter(|_| job.results != self.0) else {
+            return Ok(());
+        };
+        let compress = || {
+            let draft = Draft::for_target(&self.0, job.readers)?;
+            compression.pack(File::open(&job.results)?, &draft.file)?;
+            draft.persist()
+        };
+        compress()
+            .context(format!("cannot write {}", self.0.display()))
+            .hint(ROOM_HINT)
     }
 
     fn about(&self) -> PathBuf {
@@ -73,7 +107,7 @@ impl Destination {
     ) -> Result<Vec<Score>> {
         self.replace(job, input_table, count).map_err(|error| {
             error
-                .or_hint("make room, and run the same command again: the answers are kept")
+                .or_hint(ROOM_HINT)
                 .during(format!("cannot write {}", self.0.display()))
         })
     }
@@ -84,7 +118,12 @@ impl Destination {
         let sources = [&input_table.table.path, &self.0, &job.results, &about_path];
         let readers = Readers::of(sources.map(PathBuf::as_path));
         let table = Draft::for_target(&self.0, readers).context("cannot create it")?;
-        let written = self.write_rows(input_table, count, &table.file);
+        let written = match Compression::of(&self.0) {
+            Some(compression) => {
+                self.write_compressed(input_table, count, compression, &table.file)
+            }
+            None => self.write_rows(input_table, count, &table.file),
+        };
         // That would explain any other error.
         job.watch.check()?;
         let (answerers, scores) = written?;
@@ -93,7 +132,10 @@ impl Destination {
             count,
             &answerers,
             &scores,
-            job.watch.digest,
+            input_table
+                .table
+                .folder()
+                .map_or(job.watch.digest, Folder::digest),
             Digest::of_file(table.path())?,
         );
         self.check_replaceable()?;
@@ -106,6 +148,25 @@ impl Destination {
         description.persist().context(&unwritable)?;
         table.persist().context("it cannot be put in place")?;
         Ok(scores)
+    }
+
+    fn write_compressed(
+        &self,
+        input_table: &InputTable,
+        count: u64,
+        compression: Compression,
+        file: &File,
+    ) -> Result<(Answerers, Vec<Score>)> {
+        let folder = std::path::absolute(&self.0)
+            .context("cannot create it")?
+            .with_file_name("");
+        let mut plain = tempfile::tempfile_in(folder).context("cannot create it")?;
+        let written = self.write_rows(input_table, count, &plain)?;
+        plain
+            .rewind()
+            .and_then(|()| compression.pack(plain, file))
+            .context("cannot compress it")?;
+        Ok(written)
     }
 
     fn write_rows(
@@ -129,6 +190,10 @@ impl Destination {
                 .next()
                 .context(format!("row {number} of the input has gone"))?;
             let (mut row, needed) = (own?, needed?);
+            // A file's name and its text are no cells that the user has written.
+            if guards_formulas && input_table.table.folder().is_some() {
+                row = row.into_iter().map(kept_as_text).collect();
+            }
             let width = row.len();
             let answered = results.of_row(number, &needed)?;
             report.add_row(&needed, &answered);

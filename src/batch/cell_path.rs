@@ -103,7 +103,7 @@ impl NeededCells<'_> {
             "the prompt names no column of {path}, so every row would get the same one"
         ))
         .with_hint(format!(
-            "put a column's name in braces, as in 'Is this positive? {{text}}'; its columns are {}",
+            "put a column's name in braces, as in 'Is this positive? {{text}}', or --attach one that holds pictures; its columns are {}",
             self.table.listed_columns()
         ))
     }

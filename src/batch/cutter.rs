@@ -5,7 +5,6 @@
 
 use std::ops::Range;
 
-use bytes::Bytes;
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
@@ -16,8 +15,8 @@ use super::pieces::{Piece, Pieces};
 use super::questions::TooLong;
 use super::row_id::RowId;
 use super::row_question::RowQuestion;
-use super::source::{AnswerSource, with_retries};
-use crate::openai::{self, ApiError, Sequence};
+use super::source::{AnswerSource, Setback, post_json, refusal};
+use crate::openai;
 use crate::table::Cell;
 
 /// Tokens can merge or part where a cell meets the text around it.
@@ -26,9 +25,6 @@ const MARGIN: u64 = 8;
 const MAX_ANSWER_ROOM: u64 = 4096;
 /// A piece ends at the best of these in its last fifth.
 const BREAKS: [&str; 6] = ["\n\n", "\n", ". ", "。", ", ", " "];
-
-/// What ends the work on a row early: the engine's error, or `None` for the endpoint's end.
-type Setback = Option<Answer>;
 
 /// One model's room for prompts.
 #[derive(Clone, Copy)]
@@ -44,20 +40,9 @@ pub(super) struct Cutter<'a> {
     room: OnceCell<Room>,
 }
 
-async fn post(source: &impl AnswerSource, url: &str, body: Bytes) -> Result<Answer, Setback> {
-    match with_retries(source, url, body, Sequence::default()).await {
-        Some(answer) if answer.status.is_success() => Ok(answer),
-        setback => Err(setback),
-    }
-}
-
-fn refusal(message: &str) -> Setback {
-    Some(Answer::refusal(&ApiError::invalid(message)))
-}
-
 async fn count_tokens(source: &impl AnswerSource, item: &Item, text: &str) -> Result<u64, Setback> {
     let request = json!({ "model": item.model(), "prompt": text, "add_special_tokens": false });
-    let answer = post(source, "/tokenize", request.to_string().into()).await?;
+    let answer = post_json(source, "/tokenize", &request).await?;
     let reply: Value = serde_json::from_slice(&answer.body).unwrap_or_default();
     let tokens = reply["tokens"]
         .as_array()
@@ -87,18 +72,8 @@ impl<'a> Cutter<'a> {
         })
     }
 
-    /// `None` if the row fits as it is. The inner one means that the endpoint has ended.
+    /// `None` if the row fits as it is.
     pub async fn ask_if_too_long(
-        &self,
-        source: &impl AnswerSource,
-        item: &Item,
-    ) -> Option<Option<Answer>> {
-        self.ask(source, item)
-            .await
-            .map_or_else(Some, |answer| answer.map(Some))
-    }
-
-    async fn ask(
         &self,
         source: &impl AnswerSource,
         item: &Item,
@@ -155,7 +130,7 @@ impl<'a> Cutter<'a> {
             row[longest] = Cell::Text(text[range].into());
             let mut body = question.body(&row, id.sample);
             body.set("model", &item.model());
-            let answer = post(source, &item.url, body.to_bytes()).await?;
+            let answer = post_json(source, &item.url, &body.to_value()).await?;
             let json = openai::without_lone_surrogates(&answer.body).unwrap_or(answer.body.clone());
             let body = serde_json::from_slice(&json)
                 .map_err(|_| refusal("the engine's answer is not JSON"))?;
@@ -237,7 +212,7 @@ async fn measure_room(source: &impl AnswerSource, item: &Item) -> Result<Room, S
             json!({ "model": model, "messages": [{ "role": "user", "content": "a" }], "max_tokens": 1 }),
         )
     };
-    let answer = post(source, url, request.to_string().into()).await?;
+    let answer = post_json(source, url, &request).await?;
     let context = answer.origin.context.ok_or_else(|| {
         refusal("the model's context is not known, which --too-long needs: serve it with --context")
     })?;

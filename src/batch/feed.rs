@@ -171,7 +171,7 @@ impl Window {
                 ));
             }
             weights.push(item.weight());
-            has_long_prompts |= body.len() >= WORTH_SHARING && !item.embeds();
+            has_long_prompts |= item.size() >= WORTH_SHARING && !item.embeds();
         }
         let file = writer
             .into_inner()

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::attachment::AttachmentFinder;
 use super::input_table::InputTable;
 use super::item::{Item, ItemKey};
 use super::lines::RequestLines;
@@ -15,18 +16,22 @@ use crate::table::{Cell, Rows};
 #[derive(Clone)]
 pub(crate) enum BatchInput {
     Lines {
-        path: PathBuf,
+        paths: Vec<PathBuf>,
         /// For the lines that name none.
         model: Option<String>,
+        /// Set if a line may name a file of this machine.
+        attachments: Option<Arc<AttachmentFinder>>,
     },
     Table(Arc<InputTable>),
 }
 
 impl BatchInput {
+    /// For a file that anyone may have sent.
     pub fn lines(path: impl Into<PathBuf>) -> Self {
         Self::Lines {
-            path: path.into(),
+            paths: vec![path.into()],
             model: None,
+            attachments: None,
         }
     }
 
@@ -57,9 +62,15 @@ pub(super) enum Items {
 impl Items {
     pub fn open(input: &BatchInput) -> Result<Self> {
         Ok(match input {
-            BatchInput::Lines { path, model } => {
-                Self::Lines(RequestLines::open(path, model.clone())?)
-            }
+            BatchInput::Lines {
+                paths,
+                model,
+                attachments,
+            } => Self::Lines(RequestLines::open(
+                paths,
+                model.clone(),
+                attachments.clone(),
+            )?),
             BatchInput::Table(input_table) => Self::Rows {
                 rows: input_table.rows()?,
                 input_table: input_table.clone(),
@@ -147,9 +158,11 @@ pub(super) fn validate(
     }
     match input {
         _ if count > 0 => Ok(count),
-        BatchInput::Lines { path, .. } => {
-            Err(Error::usage(format!("{} has no requests", path.display())).with_hint(FORMAT_HINT))
-        }
+        BatchInput::Lines { paths, .. } => Err(Error::usage(format!(
+            "{} has no requests",
+            paths[0].display()
+        ))
+        .with_hint(FORMAT_HINT)),
         BatchInput::Table(input_table) => {
             let problem = format!("{} has no rows", input_table.table.path.display());
             Err(Error::usage(problem).with_hint("a table has a header, and rows beneath it"))

@@ -2,16 +2,20 @@
 
 use std::path::Path;
 
+use super::attachment::{Attachment, AttachmentFinder};
 use super::cell_path::{CellPath, NeededCells};
 use super::item::Item;
 use super::questions::{Questions, TooLong};
 use super::row_id::RowId;
 use super::row_question::RowQuestion;
 use crate::error::{Error, Result};
-use crate::table::{Cell, Column, Format, Rows, Table, Type};
+use crate::media::Medium;
+use crate::table::{Cell, Column, FileRow, Format, Listing, Rows, Table, Type};
 use crate::text::counted;
 
 const PREFIX: &str = "llmjob_";
+const NO_TEXT: &str =
+    "the file is text, and this question's prompt has no {text}, so nothing was asked";
 const MAX_SAMPLES: u32 = 1000;
 
 pub(crate) struct InputTable {
@@ -25,6 +29,7 @@ pub(crate) struct InputTable {
     pub(super) format: Format,
     /// The cells of each row that any question needs.
     needed: Vec<CellPath>,
+    pub(super) attachments: AttachmentFinder,
     /// Those that tell an output row from others of the same input row, and then each question's.
     pub(super) added: Vec<Column>,
     pub notes: Vec<String>,
@@ -79,7 +84,12 @@ fn check_study(asked: &Questions, models: &[String], format: Format) -> Result<(
 
 impl InputTable {
     /// Each of `served` answers every row, unless the questions name a model.
-    pub fn open(input: &Path, output: &Path, asked: &Questions, served: &[String]) -> Result<Self> {
+    pub fn open(
+        input: Listing,
+        output: &Path,
+        asked: &Questions,
+        served: &[String],
+    ) -> Result<Self> {
         let format = Format::of(output)?;
         let asks_several = served.len() > 1 && !asked.common.settings.contains_key("model");
         let models = if asks_several {
@@ -106,10 +116,11 @@ impl InputTable {
                     .map_err(|error| in_question(&named.name, error))?
                     .columns,
             );
+            names.extend(named.question.attach);
         }
-        let table = Table::open(
+        let table = open_table(
             input,
-            &asked.reading,
+            asked,
             &Vec::from_iter(names.iter().map(String::as_str)),
         )?;
         let mut needed = NeededCells {
@@ -125,11 +136,15 @@ impl InputTable {
             );
         }
         let needed = needed.paths;
-        table.check_has_text(&Vec::from_iter(needed.iter().map(|path| path.column)))?;
+        let as_text = questions
+            .iter()
+            .flat_map(|question| question.used_cells().chain(question.gold));
+        table.check_has_text(&Vec::from_iter(as_text.map(|cell| needed[cell].column)))?;
         table.check_writable_as(format)?;
 
         let mut this = Self {
-            notes: reading_notes(&table),
+            notes: table.notes.clone(),
+            attachments: AttachmentFinder::new(table.path.with_file_name("")),
             table,
             asked: asked.clone(),
             questions,
@@ -232,10 +247,23 @@ impl InputTable {
             + id.sample
                 .checked_sub(1)
                 .filter(|sample| *sample < self.samples())? as usize;
-        id.row
-            .checked_sub(1)?
+        self.row_position(id.row)?
             .checked_mul(self.items_in_row())?
             .checked_add((copy * self.questions.len() + question) as u64)
+    }
+
+    /// For the row that an id names: by its number, or in a folder by its file.
+    fn row_position(&self, key: u64) -> Option<u64> {
+        match self.table.folder() {
+            Some(folder) => folder.position_of(key).map(|position| position as u64),
+            None => key.checked_sub(1),
+        }
+    }
+
+    /// Whether a result is for a file that has since changed or left its folder.
+    pub(super) fn is_of_former_file(&self, custom_id: &str) -> bool {
+        self.table.folder().is_some()
+            && RowId::parse(custom_id).is_some_and(|id| self.row_position(id.row).is_none())
     }
 
     /// Each row's needed cells.
@@ -266,9 +294,13 @@ impl InputTable {
             body.set("model", name);
         }
         let texts = cells.iter().map(|cell| cell.text().into());
-        Item {
+        let file = self
+            .table
+            .folder()
+            .and_then(|folder| folder.rows.get(row as usize - 1));
+        let mut item = Item {
             custom_id: RowId {
-                row,
+                row: file.map_or(row, FileRow::key),
                 question: &question.name,
                 sample,
             }
@@ -276,34 +308,69 @@ impl InputTable {
             url: question.url().into(),
             body,
             is_row: true,
-            refusal: question.refusal(cells).map(String::from),
             cells: if self.asked.too_long.is_some() {
                 texts.collect()
             } else {
                 Vec::new()
             },
-            copies: Vec::new(),
+            ..Item::default()
+        };
+        let has_text = || {
+            question
+                .used_cells()
+                .any(|cell| self.name_of_cell(cell) == "text")
+        };
+        let attachment = match (question.attached, file) {
+            (Some(cell), _) => Some(self.attachments.find(&cells[cell])),
+            (None, Some(file)) => {
+                Attachment::of_file(file, has_text())
+                    .transpose()
+                    .filter(|found| {
+                        found.is_err() || !(question.embeds() || question.asked.labels.is_some())
+                    })
+            }
+            (None, None) => None,
+        };
+        match attachment {
+            Some(found) => item.attach(found),
+            None if file.is_some() && !has_text() => item.refusal = Some(NO_TEXT.into()),
+            None => item.refusal = question.refusal(cells).map(String::from),
         }
+        item.refusal = question.misuse(cells).map(String::from).or(item.refusal);
+        item
     }
 }
 
-fn reading_notes(table: &Table) -> Vec<String> {
-    let input = table.path.display();
-    let mut notes = Vec::new();
-    if let count @ 1.. = table.title_rows() {
-        notes.push(format!(
-            "skipping {} above the header of {input}",
-            counted(count as u64, "row")
+/// Of a folder, it takes the files that the questions are for.
+fn open_table(input: Listing, asked: &Questions, needed: &[&str]) -> Result<Table> {
+    let (root, mut files, others) = match input {
+        Listing::Shards(paths) => return Table::of_shards(&paths, &asked.reading, needed),
+        Listing::Files {
+            root,
+            files,
+            others,
+        } => (root, files, others),
+    };
+    let listed = files.len();
+    let is_wanted = |medium: Medium| match medium {
+        _ if asked.common.transcribes => medium == Medium::Recording,
+        Medium::Recording => false,
+        Medium::Text => needed.contains(&"text"),
+        Medium::Pdf => true,
+        Medium::Picture | Medium::Tiff => asked.common.embed.is_none(),
+    };
+    files.retain(|file| is_wanted(file.medium));
+    if files.is_empty() {
+        return Err(Error::usage(format!("{} has no file of a kind that is asked about", root.display()))
+            .with_hint("recordings take --transcribe, pictures and PDFs a --prompt, and text files a prompt with {text}"));
+    }
+    let mut table = Table::of_files(&root, &files, needed)?;
+    if let count @ 1.. = others + (listed - files.len()) as u64 {
+        table.notes.push(format!(
+            "skipping {} of other kinds in {}",
+            counted(count, "file"),
+            root.display()
         ));
     }
-    if let count @ 1.. = table.empty_rows() {
-        notes.push(format!(
-            "skipping {} of {input}, so the output is that much shorter",
-            counted(count as u64, "empty row")
-        ));
-    }
-    if let Some(line) = table.first_short_row() {
-        notes.push(format!("line {line} of {input} has fewer cells than the header: if a text there has a line break, put it in quotes"));
-    }
-    notes
+    Ok(table)
 }

@@ -5,6 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::attachment::{self, Attachment};
 use super::origin::Origin;
 use super::row_id::RowId;
 use crate::openai::{Fields, LABELS_ROUTE};
@@ -13,6 +14,13 @@ use crate::store::Digest;
 pub(super) const CHAT: &str = "/v1/chat/completions";
 pub(super) const EMBEDDINGS: &str = "/v1/embeddings";
 
+pub(super) const TRANSCRIPTIONS: &str = "/v1/audio/transcriptions";
+
+/// The most memory that a picture and a recording are counted as taking while they are sent.
+const PICTURE_MEMORY: usize = 512 << 10;
+const RECORDING_MEMORY: usize = 8 << 20;
+/// Roughly, the text that is as much work as an attachment.
+const ATTACHMENT_BYTES: usize = 4096;
 /// For an estimate. It fits English, and other languages have shorter tokens.
 pub(super) const BYTES_PER_TOKEN: u64 = 4;
 /// An engine reads at least this many tokens in the time in which it writes one.
@@ -46,12 +54,30 @@ pub(crate) struct Item {
     pub(super) refusal: Option<String>,
     /// The texts of its row's cells, if a long one may be cut or split.
     pub(super) cells: Vec<String>,
+    pub(super) attachment: Option<Attachment>,
     /// The ids of the equal items that get the same answer.
     #[serde(skip)]
     pub(super) copies: Vec<String>,
 }
 
 impl Item {
+    /// Gives it an attachment, or else the reason why it cannot be asked.
+    pub(super) fn attach(&mut self, found: crate::error::Result<Attachment>) {
+        match found {
+            Ok(attachment) => {
+                self.body.set(attachment::FIELD, &attachment.id());
+                self.attachment = Some(attachment);
+            }
+            Err(error) => self.refusal = Some(attachment::unusable(&error)),
+        }
+    }
+
+    pub(super) fn body_to_send(&self) -> Fields {
+        let mut body = self.body.clone();
+        body.remove(attachment::FIELD);
+        body
+    }
+
     pub(super) fn embeds(&self) -> bool {
         self.url == EMBEDDINGS
     }
@@ -77,9 +103,22 @@ impl Item {
         LIMIT_FIELDS.iter().find_map(|name| self.body.get(name))
     }
 
-    /// Roughly, the memory that it takes.
+    /// The bytes of its request, with an attachment counted as text that is as much work.
     pub(super) fn size(&self) -> usize {
+        self.body.size() + self.attachment.as_ref().map_or(0, |_| ATTACHMENT_BYTES)
+    }
+
+    /// Roughly, what it takes while it is asked. A recording grows as it is decoded.
+    pub(super) fn memory(&self) -> usize {
+        let most = if self.url == TRANSCRIPTIONS {
+            RECORDING_MEMORY
+        } else {
+            PICTURE_MEMORY
+        };
         self.body.size()
+            + self.attachment.as_ref().map_or(0, |attachment| {
+                attachment.size().saturating_mul(2).min(most)
+            })
     }
 
     /// Roughly, the work that it is, in tokens to read.
@@ -100,6 +139,9 @@ impl Item {
 
     /// The bytes of its prompt, if that is all text.
     pub(super) fn text_length(&self) -> Option<usize> {
+        if self.attachment.is_some() {
+            return None;
+        }
         let has_media = |part: &[u8]| {
             MEDIA_MARKS
                 .iter()
@@ -112,13 +154,20 @@ impl Item {
 
     /// Two items share a cache as far as these start alike. A vector is computed without one.
     pub(super) fn cacheable_prompt(&self) -> Vec<u8> {
-        if self.embeds() || self.refusal.is_some() {
+        if self.embeds() || self.url == TRANSCRIPTIONS || self.refusal.is_some() {
             return Vec::new();
         }
+        let attachment = self
+            .attachment
+            .as_ref()
+            .map(Attachment::id)
+            .unwrap_or_default();
+        let attachment = Vec::from_iter(attachment.bytes().cycle().take(ATTACHMENT_BYTES));
         Vec::from_iter(
             self.body
                 .raw("model")
                 .into_iter()
+                .chain([&attachment[..]])
                 .chain(self.prompt_parts()),
         )
         .concat()

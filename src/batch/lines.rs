@@ -1,17 +1,20 @@
 //! A file of requests: JSON objects in OpenAI's batch format, or plain ones with a `prompt`, `messages` or `input`.
 
 use std::fs::File;
-use std::io::BufReader;
+use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::item::{CHAT, EMBEDDINGS, Item};
+use super::attachment::{Attachment, AttachmentFinder};
+use super::item::{CHAT, EMBEDDINGS, Item, TRANSCRIPTIONS};
 use super::mistakes::{self, wrong};
 use super::providers;
 use crate::error::{Context, Error, Hint, Kind, Result};
 use crate::openai::{self, Fields};
 use crate::table::records::Records;
+use crate::table::{Cell, Compression};
 
 const MAX_LINE_LENGTH: usize = 64 << 20;
 const NUMBERS: [&str; 6] = [
@@ -23,29 +26,51 @@ const NUMBERS: [&str; 6] = [
     "top_p",
 ];
 
+type LineRecords = Records<BufReader<Box<dyn Read + Send>>>;
+
+fn open_records(path: &Path) -> Result<LineRecords> {
+    let unreadable = format!("cannot read {}", path.display());
+    let file = File::open(path)
+        .context(&unreadable)
+        .hint("check the input's path")?;
+    if !file.metadata().is_ok_and(|file| file.is_file()) {
+        let problem = format!("{} is not a plain file", path.display());
+        return Err(Error::usage(problem).with_hint(
+            "the input is read twice, so save it to a file first; - stands for a pipe",
+        ));
+    }
+    Ok(Records::new(
+        BufReader::new(Compression::unpacked(path, file).context(unreadable)?),
+        MAX_LINE_LENGTH,
+    ))
+}
+
 pub(super) struct RequestLines {
     path: PathBuf,
+    /// The files that come after that one, the next last.
+    later: Vec<PathBuf>,
     model: Option<String>,
-    records: Records<BufReader<File>>,
+    /// Set if a line may name a file of this machine.
+    attachments: Option<Arc<AttachmentFinder>>,
+    records: LineRecords,
     /// Where the latest item starts.
     line: u64,
     count: u64,
 }
 
 impl RequestLines {
-    pub fn open(path: &Path, model: Option<String>) -> Result<Self> {
-        let file = File::open(path)
-            .context(format!("cannot read {}", path.display()))
-            .hint("check the input's path")?;
-        if !file.metadata().is_ok_and(|file| file.is_file()) {
-            let problem = format!("{} is not a plain file", path.display());
-            return Err(Error::usage(problem)
-                .with_hint("the input is read twice, so save it to a file first"));
-        }
+    pub fn open(
+        paths: &[PathBuf],
+        model: Option<String>,
+        attachments: Option<Arc<AttachmentFinder>>,
+    ) -> Result<Self> {
+        let (path, later) = paths.split_first().context("there is no input")?;
         Ok(Self {
-            path: path.into(),
+            path: path.clone(),
+            later: later.iter().rev().cloned().collect(),
             model,
-            records: Records::new(BufReader::new(file), MAX_LINE_LENGTH),
+            attachments,
+            records: open_records(path)?,
             line: 0,
             count: 0,
         })
@@ -78,7 +103,11 @@ impl RequestLines {
                 return Err(Error::new("the file's array is never closed")
                     .with_hint("check whether it was cut short"));
             }
-            return Ok(None);
+            let Some(next) = self.later.pop() else {
+                return Ok(None);
+            };
+            (self.records, self.path) = (open_records(&next)?, next);
+            return self.read();
         };
         self.count += 1;
         let json = openai::without_lone_surrogates(&record.bytes).unwrap_or(record.bytes.into());
@@ -90,7 +119,31 @@ impl RequestLines {
         if let Some(model) = &self.model {
             item.fall_back_on(model);
         }
+        if item.url == TRANSCRIPTIONS {
+            self.attach_recording(&mut item)?;
+        }
         Ok(Some(item))
+    }
+
+    /// It is under OpenAI's name for it, or under that of vLLM's batches.
+    fn attach_recording(&self, item: &mut Item) -> Result<()> {
+        let named = ["file", "file_url"]
+            .into_iter()
+            .find_map(|name| item.body.take(name));
+        let named = named
+            .as_ref()
+            .and_then(Value::as_str)
+            .ok_or_else(|| wrong("it has no `file`, as a path or a data: URL"))?;
+        let refused = || {
+            Err(Error::new(
+                "an uploaded batch must hold its recordings, as data: URLs",
+            ))
+        };
+        item.attach(match &self.attachments {
+            Some(finder) => finder.find(&Cell::Text(named.into())),
+            None => Attachment::of_data_url(named).unwrap_or_else(refused),
+        });
+        Ok(())
     }
 }
 

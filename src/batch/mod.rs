@@ -5,7 +5,7 @@
 //! | The input gives items, each of which is one request | [`input`], from [`lines`] or from an [`input_table`] and its [`questions`] |
 //! | They are checked and measured before anything is queued | [`survey`], [`resume`] |
 //! | Equal ones are merged, and those that start alike are grouped | [`feed`], with the pure [`plan`] |
-//! | They are asked, as many at once as suits the engine | [`run`], with the pure [`schedule`]; [`ask`], [`cutter`] |
+//! | They are asked, as many at once as suits the engine | [`run`], with the pure [`schedule`]; [`ask`], [`cutter`], [`attacher`], [`transcription`] |
 //! | Each result is filed as it comes | [`output`] |
 //! | A table's rows are written with their answers, and scored | [`assemble`], [`report`] |
 
@@ -16,6 +16,8 @@ mod answerers;
 pub(crate) mod api;
 mod ask;
 mod assemble;
+mod attacher;
+mod attachment;
 mod cell_path;
 mod counts;
 mod cutter;
@@ -54,6 +56,8 @@ mod store;
 mod summary;
 mod survey;
 mod template;
+mod transcript;
+mod transcription;
 mod verdict;
 mod watch;
 

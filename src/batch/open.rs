@@ -34,6 +34,12 @@ impl OpenBatch {
     ) -> Result<Self> {
         let job = batch.job_for(models, emit)?;
         let output = BatchOutput::resume(&job)?;
+        if let count @ 1.. = output.progress.former {
+            emit(Event::Note(format!(
+                "leaving out {} for files that have changed or gone",
+                counted(count, "earlier result")
+            )));
+        }
         if output.unchecked() > 0 {
             emit(Event::Warning(format!(
                 "an earlier release wrote {} in {}, which cannot be checked against the input: if its lines have \
@@ -130,15 +136,19 @@ impl OpenBatch {
     pub fn finish(&self) -> Result<()> {
         self.sync()?;
         self.job.watch.check()?;
-        if let Some(input_table) = self.job.input.input_table().filter(|_| self.missing() == 0) {
-            let rows = self
-                .output
-                .progress
-                .last_item
-                .div_ceil(input_table.items_in_row());
-            *lock(&self.scores) =
-                Destination(self.batch.output.clone()).write(&self.job, input_table, rows)?;
+        if self.missing() > 0 {
+            return Ok(());
         }
+        let destination = Destination(self.batch.output.clone());
+        let Some(input_table) = self.job.input.input_table() else {
+            return destination.compress_results(&self.job);
+        };
+        let rows = self
+            .output
+            .progress
+            .last_item
+            .div_ceil(input_table.items_in_row());
+        *lock(&self.scores) = destination.write(&self.job, input_table, rows)?;
         Ok(())
     }
 }

@@ -196,7 +196,7 @@ impl BatchOutput {
                 Ok(())
             })?;
         }
-        if found == self.progress.counts.done() {
+        if found == self.progress.counts.done() + self.progress.former {
             Ok(())
         } else {
             Err(disturbed(&self.results.path))
@@ -248,7 +248,7 @@ mod tests {
             survey: Survey::of(&input, std::slice::from_ref(&model), None, |_| Ok(()))
                 .unwrap()
                 .into(),
-            watch: InputWatch::start(&path, Stamp::of(&path)).unwrap().into(),
+            watch: InputWatch::start(vec![Stamp::of(&path)]).unwrap().into(),
             readers: Readers::of([path.as_path()]),
             input,
             results: folder.join("out"),

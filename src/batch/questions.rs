@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 
 use super::row_id::ONLY_QUESTION;
 use crate::table::ReadOptions;
+use crate::types::status::Task;
 
 /// What a [`Batch`](crate::Batch) asks of each row of a table.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -37,6 +38,11 @@ pub(super) struct Question {
     pub labels: Option<Vec<String>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gold: Option<String>,
+    /// The column that holds a picture or a recording.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attach: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub transcribes: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -70,6 +76,7 @@ impl Question {
         }
         self.system = self.system.or(common.system.clone());
         self.gold = self.gold.or(common.gold.clone());
+        self.attach = self.attach.or(common.attach.clone());
         for (name, value) in &common.settings {
             if self.labels.is_none() || name == "model" {
                 self.settings.entry(name).or_insert(value.clone());
@@ -104,6 +111,26 @@ impl Questions {
         })
     }
 
+    /// Asks for the text of each recording: of a folder, or in the column that is [attached](Self::attach).
+    pub fn transcribe() -> Self {
+        Self::of(Question {
+            transcribes: true,
+            ..Question::default()
+        })
+    }
+
+    /// Sends the picture or the recording that this column holds, as a path from the table's folder or as bytes.
+    pub fn attach(mut self, column: impl Into<String>) -> Self {
+        self.common.attach = Some(column.into());
+        self
+    }
+
+    /// The sheet of a workbook, by its name or its number from 1. Otherwise it is the first.
+    pub fn sheet(mut self, name: impl Into<String>) -> Self {
+        self.reading.sheet = Some(name.into());
+        self
+    }
+
     fn of(common: Question) -> Self {
         Self {
             common,
@@ -121,8 +148,21 @@ impl Questions {
         self
     }
 
-    pub(crate) fn embeds(&self) -> bool {
-        self.common.embed.is_some()
+    /// What a model must be made for, to answer them.
+    pub(crate) fn task(&self) -> Task {
+        if self.common.transcribes {
+            Task::Transcription
+        } else if self.common.embed.is_some() {
+            Task::Embedding
+        } else {
+            Task::Chat
+        }
+    }
+
+    pub(crate) fn attaches(&self) -> bool {
+        self.each()
+            .iter()
+            .any(|named| named.question.attach.is_some())
     }
 
     pub(super) fn each(&self) -> Vec<NamedQuestion> {

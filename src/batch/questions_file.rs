@@ -23,6 +23,7 @@ struct Entry {
     /// A file's path, or the schema itself.
     schema: Option<Value>,
     gold: Option<String>,
+    attach: Option<String>,
     temperature: Option<f64>,
     #[serde(alias = "top_p")]
     top_p: Option<f64>,
@@ -156,6 +157,7 @@ impl Entry {
         };
         questions.common.system = self.system;
         questions.common.gold = self.gold;
+        questions.common.attach = self.attach;
         questions.common.labels = self.labels.map(|labels| labels.into_list(split_labels));
         if [self.temperature, self.top_p]
             .iter()

@@ -18,6 +18,8 @@ pub(crate) struct Progress {
     pub missing: BTreeMap<String, u64>,
     /// The number of the last item that is within the limit or has a result.
     pub last_item: u64,
+    /// The results for files that have since changed or left their folder. They are kept, and not counted.
+    pub former: u64,
     pub(super) spent: Spent,
 }
 
@@ -71,6 +73,14 @@ impl Resumption {
             let verdict = job.judge(&line, json);
             if job.retries(&line, &verdict) {
                 drops_any = true;
+                return Ok(());
+            }
+            if job
+                .input
+                .input_table()
+                .is_some_and(|table| table.is_of_former_file(&line.custom_id))
+            {
+                self.progress.former += 1;
                 return Ok(());
             }
             if let Some(share) = line.llmjob.time {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::cell_path::NeededCells;
-use super::item::{CHAT, EMBEDDINGS};
+use super::item::{CHAT, EMBEDDINGS, TRANSCRIPTIONS};
 use super::properties;
 use super::questions::{NamedQuestion, Question};
 use super::row_id::ONLY_QUESTION;
@@ -17,6 +17,8 @@ use crate::translate::Schema;
 
 const EMPTY_ROW: &str = "the row's cells for the prompt are empty, so nothing was asked";
 const NO_CHAT: &str = "the row's cell is no list of messages, each with a `role` and a `content`, so nothing was asked";
+const HOLDS_FILE: &str =
+    "the row's cell holds a file, which is not sent as text: name its column with --attach";
 /// It has no factor in common with the range of seeds, so a row's samples never share one.
 const SEED_STRIDE: u64 = 0x9E37_79B9;
 const SEED_RANGE: u64 = 1 << 31;
@@ -35,6 +37,8 @@ pub(super) struct RowQuestion {
     pub is_typed: bool,
     /// The position of the right answer among the table's needed cells.
     pub gold: Option<usize>,
+    /// The same for the picture or the recording.
+    pub attached: Option<usize>,
 }
 
 /// A template, and the position of each of its cells among the table's needed cells.
@@ -68,9 +72,9 @@ impl Question {
 
     fn check(&self, format: Format) -> Result<()> {
         let refuse = |problem: &str, hint: &str| Err(Error::usage(problem).with_hint(hint));
-        if self.embed.is_some() && format.is_delimited() {
+        if self.embed.is_some() && (format.is_delimited() || format == Format::Xlsx) {
             return refuse(
-                "CSV and TSV cannot hold vectors",
+                "CSV, TSV and workbooks cannot hold vectors",
                 "name an output that ends in .npy, .parquet or .jsonl",
             );
         }
@@ -79,6 +83,9 @@ impl Question {
                 "only vectors go into .npy",
                 "give --embed COLUMN, or name another output",
             );
+        }
+        if self.embed.is_some() && self.attach.is_some() {
+            return refuse("only text can be embedded", "leave out --attach");
         }
         let Some(labels) = &self.labels else {
             return Ok(());
@@ -161,13 +168,29 @@ impl RowQuestion {
                 .as_ref()
                 .map(|name| needed.position(name))
                 .transpose()?,
+            attached: question
+                .attach
+                .as_ref()
+                .map(|name| needed.position(name))
+                .transpose()?,
             properties: Vec::new(),
             columns: Vec::new(),
             is_typed: format == Format::Parquet,
             name,
             asked: question,
         };
-        if this.used_cells().next().is_none() {
+        let has_attachments = this.attached.is_some() || needed.table.folder().is_some();
+        if this.asked.transcribes && !has_attachments {
+            return Err(Error::usage("--transcribe needs recordings")
+                .with_hint("give a folder of them, or --attach the column that holds them"));
+        }
+        let is_for_pictures =
+            this.attached.is_some() || (has_attachments && this.used_cells().next().is_none());
+        if this.asked.labels.is_some() && is_for_pictures {
+            return Err(Error::usage("labels can be read only for text")
+                .with_hint("put {text} in the prompt, or ask about pictures with a --schema that has an `enum`"));
+        }
+        if this.used_cells().next().is_none() && !has_attachments {
             return Err(needed.names_no_column());
         }
         this.name_columns(has_own_name);
@@ -181,6 +204,10 @@ impl RowQuestion {
     fn name_columns(&mut self, has_own_name: bool) {
         let mut columns = match &self.asked.labels {
             _ if self.embeds() => vec![Column::new("embedding", Type::Vector)],
+            _ if self.asked.transcribes => vec![
+                Column::new(ONLY_QUESTION, Type::Text),
+                Column::new("segments", Type::Text),
+            ],
             Some(labels) => {
                 let of_labels = labels
                     .iter()
@@ -221,6 +248,7 @@ impl RowQuestion {
     pub fn url(&self) -> &'static str {
         match &self.asked.labels {
             _ if self.embeds() => EMBEDDINGS,
+            _ if self.asked.transcribes => TRANSCRIPTIONS,
             Some(_) => LABELS_ROUTE,
             None => CHAT,
         }
@@ -267,7 +295,23 @@ impl RowQuestion {
             .or(self.asked.system.clone())
     }
 
-    /// Why a row is not asked.
+    /// Why a row is not asked, whatever is attached to it.
+    pub fn misuse(&self, row: &[Cell]) -> Option<&'static str> {
+        let holds_file = |at: usize| {
+            let text = row[at].text();
+            let text = text
+                .strip_prefix(r#"{"bytes":"#)
+                .map_or(text, |rest| rest.trim_start_matches([' ', '"']));
+            text.starts_with("data:")
+                && text
+                    .split_inclusive(',')
+                    .next()
+                    .is_some_and(|head| head.ends_with(";base64,"))
+        };
+        self.used_cells().any(holds_file).then_some(HOLDS_FILE)
+    }
+
+    /// Why a row that has no attachment is not asked.
     pub fn refusal(&self, row: &[Cell]) -> Option<&'static str> {
         let subject = self
             .system
@@ -308,7 +352,7 @@ impl RowQuestion {
         if self.embeds() {
             body.set("input", &self.prompt.fill(row));
             body.set("encoding_format", &"base64");
-        } else {
+        } else if !self.asked.transcribes {
             let system = self
                 .system_text(row)
                 .map(|text| json!({ "role": "system", "content": text }));

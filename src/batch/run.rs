@@ -7,9 +7,8 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
 use super::answer::Answer;
-use super::ask::ask;
+use super::ask::Asker;
 use super::counts::BatchCounts;
-use super::cutter::Cutter;
 use super::feed::{self, Groups};
 use super::item::Item;
 use super::job::BatchJob;
@@ -101,10 +100,10 @@ pub(crate) async fn run(
             schedule: Schedule::default(),
         });
     }
-    let cutters = Vec::from_iter(
+    let askers = Vec::from_iter(
         models
             .iter()
-            .map(|_| job.input.input_table().and_then(Cutter::new)),
+            .map(|model| Asker::new(source, model, job.input.input_table())),
     );
     let send = |lane: usize,
                 Dispatch {
@@ -112,7 +111,7 @@ pub(crate) async fn run(
                     request,
                     sequence,
                 }| {
-        let asking = ask(source, cutters[lane].as_ref(), request, sequence);
+        let asking = askers[lane].ask(request, sequence);
         async move { (lane, group, asking.await) }
     };
     let mut runner = Runner {

@@ -170,7 +170,12 @@ impl Schedule {
     /// Returns its first request.
     pub fn open(&mut self, group: Group) -> Option<Dispatch> {
         let id = GroupId(self.groups_ever);
-        let bytes = group.requests.iter().map(Request::size).sum();
+        let bytes = group
+            .requests
+            .iter()
+            .flat_map(|request| &request.0)
+            .map(Item::memory)
+            .sum();
         let tokens = group.needs_cache().then(|| self.tokens_of(&group));
         self.groups_ever += 1;
         self.unsent += group.requests.len();

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use super::advice;
 use super::assemble::Destination;
+use super::attachment::AttachmentFinder;
 use super::input::{self, BatchInput};
 use super::input_table::InputTable;
 use super::job::BatchJob;
@@ -18,7 +19,7 @@ use super::survey::Survey;
 use super::watch::{InputWatch, Stamp};
 use crate::error::{Error, Result};
 use crate::os::readers::Readers;
-use crate::table::{Format, Table};
+use crate::table::{self, Format, Listing, Table};
 use crate::types::status::{Event, EventSink};
 
 /// A file of requests or a table, and the file that gets the answers. Running it again resumes it.
@@ -26,6 +27,8 @@ use crate::types::status::{Event, EventSink};
 #[must_use]
 pub struct Batch {
     pub(crate) input: PathBuf,
+    pub(crate) more_inputs: Vec<PathBuf>,
+    pub(crate) paths_from: Option<PathBuf>,
     pub(crate) output: PathBuf,
     pub(crate) retry_failed: bool,
     pub(crate) limit: Option<u64>,
@@ -39,6 +42,8 @@ impl Batch {
     pub fn new(input: impl Into<PathBuf>, output: impl Into<PathBuf>) -> Self {
         Self {
             input: input.into(),
+            more_inputs: Vec::new(),
+            paths_from: None,
             output: output.into(),
             retry_failed: false,
             limit: None,
@@ -46,6 +51,52 @@ impl Batch {
             questions: None,
             other_sources: Vec::new(),
         }
+    }
+
+    /// One more shard of the input, or one more picture, PDF or recording.
+    pub fn and_input(mut self, path: impl Into<PathBuf>) -> Self {
+        self.more_inputs.push(path.into());
+        self
+    }
+
+    /// The folder at which the paths in the input start, if that is not the input's own.
+    pub fn paths_from(self, folder: impl Into<PathBuf>) -> Self {
+        Self {
+            paths_from: Some(folder.into()),
+            ..self
+        }
+    }
+
+    /// Whether a name ends as that of a table, a picture, a PDF, a recording or a text does.
+    pub fn is_input_name(name: &str) -> bool {
+        table::is_data_name(name.as_ref())
+    }
+
+    fn listing(&self) -> Result<Listing> {
+        Listing::of(
+            &[std::slice::from_ref(&self.input), &self.more_inputs].concat(),
+            &self.output,
+        )
+    }
+
+    pub(crate) fn has_column(&self, name: &str) -> bool {
+        let reading = self.questions.as_ref().map(|questions| &questions.reading);
+        reading.is_some_and(|reading| {
+            Table::open(&self.input, reading, &[name])
+                .is_ok_and(|table| table.position(name).is_some())
+        })
+    }
+
+    /// Refuses an input that cannot be sent to a login node.
+    pub(crate) fn check_is_one_file(&self) -> Result<()> {
+        let is_one_table = self.listing()?.shards() == std::slice::from_ref(&self.input);
+        if is_one_table && !self.questions.as_ref().is_some_and(Questions::attaches) {
+            return Ok(());
+        }
+        Err(Error::usage(
+            "only an input of one file, without --attach, can be sent to the login node",
+        )
+        .with_hint("copy the files there, and name the input and the output as HOST:PATH"))
     }
 
     /// Names a file that the questions were read from. The output is no more readable than that, or than the input.
@@ -95,9 +146,9 @@ impl Batch {
     /// If the input cannot be read, or lacks a column.
     pub fn first_request(&self) -> Result<serde_json::Value> {
         let mut first = None;
-        input::validate(&self.open_input(&[])?, |item, _| {
+        input::validate(&self.open_listed(self.listing()?, &[])?, |item, _| {
             first.get_or_insert_with(
-                || serde_json::json!({ "url": item.url, "body": item.body.to_value() }),
+                || serde_json::json!({ "url": item.url, "body": item.body_to_send().to_value() }),
             );
             Ok(())
         })?;
@@ -106,16 +157,29 @@ impl Batch {
 
     /// Checks the whole input, and that the output may be replaced. Nothing is written.
     pub(super) fn job_for(&self, models: Vec<BatchModel>, emit: EventSink<'_>) -> Result<BatchJob> {
-        let opened = Stamp::of(&self.input);
-        let input = self.open_input(&Vec::from_iter(
-            models.iter().map(|model| model.name.clone()),
-        ))?;
-        let watch = InputWatch::start(&self.input, opened)?.into();
-        let mut results = self.output.clone();
+        let listing = self.listing()?;
+        let readers = listing
+            .paths()
+            .into_iter()
+            .fold(self.readers(), Readers::and);
+        let opened = listing
+            .shards()
+            .iter()
+            .map(|path| Stamp::of(path))
+            .collect();
+        let input = self.open_listed(
+            listing,
+            &Vec::from_iter(models.iter().map(|model| model.name.clone())),
+        )?;
+        let watch = InputWatch::start(opened)?.into();
+        let destination = Destination(self.output.clone());
+        let results = if input.input_table().is_some() {
+            destination.results()
+        } else {
+            destination.results_of_lines()?
+        };
         if let Some(input_table) = input.input_table() {
-            let destination = Destination(self.output.clone());
             destination.check_replaceable()?;
-            results = destination.results();
             for note in input_table
                 .notes
                 .iter()
@@ -129,7 +193,7 @@ impl Batch {
             survey: Survey::of(&input, &models, self.limit, |_| Ok(()))?.into(),
             input,
             watch,
-            readers: self.readers(),
+            readers,
             results,
             errors: None,
             models,
@@ -160,26 +224,40 @@ impl Batch {
     }
 
     /// `served` are the names of the endpoint's models, if those are known.
-    fn open_input(&self, served: &[String]) -> Result<BatchInput> {
-        let real_path = |path: &std::path::Path| path.canonicalize().ok();
-        if real_path(&self.output).is_some_and(|output| Some(output) == real_path(&self.input)) {
+    fn open_listed(&self, listing: Listing, served: &[String]) -> Result<BatchInput> {
+        let real_path = |path: &PathBuf| path.canonicalize().ok();
+        if real_path(&self.output).is_some_and(|output| {
+            listing
+                .shards()
+                .iter()
+                .any(|input| real_path(input).as_ref() == Some(&output))
+        }) {
             return Err(Error::usage("the output is the input").with_hint("name another output"));
         }
         if let Some(mut questions) = self.questions.clone() {
             if let Some(name) = &self.model {
                 questions = questions.setting("model", name.as_str());
             }
-            return Ok(BatchInput::Table(
-                InputTable::open(&self.input, &self.output, &questions, served)?.into(),
-            ));
+            let mut table = InputTable::open(listing, &self.output, &questions, served)?;
+            if let Some(folder) = &self.paths_from {
+                table.attachments = AttachmentFinder::new(folder.clone());
+            }
+            return Ok(BatchInput::Table(table.into()));
         }
+        let Some(first) = listing.shards().first() else {
+            return Err(Error::usage(format!(
+                "nothing is asked of the files in {}",
+                self.input.display()
+            ))
+            .with_hint("give --prompt 'Describe this.', --transcribe, or --embed text"));
+        };
         let is_table = |path| {
             let is_named_text =
                 std::path::Path::extension(path).is_some_and(|extension| extension == "txt");
             Format::of(path).is_ok_and(|format| format != Format::JsonLines) && !is_named_text
         };
-        if is_table(&self.input) && !lines::starts_like_json(&self.input) {
-            let table = Table::open(&self.input, &Default::default(), &[])?;
+        if is_table(first) && !lines::starts_like_json(first) {
+            let table = Table::open(first, &Default::default(), &[])?;
             let hint = format!(
                 "give --prompt 'Is this positive? {{COLUMN}}', or --embed COLUMN; its columns are {}",
                 table.listed_columns()
@@ -198,9 +276,11 @@ impl Batch {
             return Err(Error::usage(problem)
                 .with_hint("give --prompt to get a table, or name an output that ends in .jsonl"));
         }
+        let folder = self.paths_from.clone().unwrap_or(first.with_file_name(""));
         let input = BatchInput::Lines {
-            path: self.input.clone(),
+            paths: listing.shards().to_vec(),
             model: self.model.clone(),
+            attachments: Some(AttachmentFinder::new(folder).into()),
         };
         input.check_readable().map(|()| input)
     }
@@ -220,7 +300,7 @@ impl Batch {
     /// If the input cannot be read, or only some lines name one.
     pub fn models(&self) -> Result<Vec<String>> {
         let mut names = BTreeSet::new();
-        input::validate(&self.open_input(&[])?, |item, _| {
+        input::validate(&self.open_listed(self.listing()?, &[])?, |item, _| {
             names.insert(item.model());
             if names.len() > 1 && names.contains(&None) {
                 let error = Error::usage("some lines name a model, and some do not");

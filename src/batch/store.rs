@@ -241,7 +241,7 @@ impl BatchStore {
             server.served_models(),
         );
         let (job, mut output) = os::blocking(move || {
-            let watch = InputWatch::start(&path, Stamp::of(&path))?.into();
+            let watch = InputWatch::start(vec![Stamp::of(&path)])?.into();
             let input = input::BatchInput::lines(&path);
             let survey = Survey::of(&input, &models, None, |item| {
                 if item.url != endpoint {

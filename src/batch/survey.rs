@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::input::{self, BatchInput};
-use super::item::{BYTES_PER_TOKEN, Item};
+use super::item::{BYTES_PER_TOKEN, Item, TRANSCRIPTIONS};
 use super::model::{BatchModel, model_of};
 use crate::error::Result;
 use crate::openai::LABELS_ROUTE;
@@ -41,6 +41,7 @@ impl Survey {
         });
         let mut survey = Self::default();
         let mut sufficient = Some(0);
+        let mut needs_sight = table.is_some_and(|table| table.table.folder().is_some());
         survey.all = input::validate(input, |item, items| {
             check(item)?;
             let model = (!models.is_empty())
@@ -55,6 +56,14 @@ impl Survey {
                 .entry(model.map(|model| model.base.clone()).unwrap_or_default())
                 .or_default() += 1;
             survey.workload.has_labels |= item.url == LABELS_ROUTE;
+
+            needs_sight &= item.refusal.is_some()
+                || item
+                    .attachment
+                    .as_ref()
+                    .is_some_and(|file| file.is_from_folder && !file.is_optional);
+            survey.workload.needs_sight =
+                needs_sight && item.url != TRANSCRIPTIONS && !item.embeds();
 
             let length = item.text_length();
             // No token is shorter than a byte.

@@ -6,6 +6,7 @@ use serde_json::value::RawValue;
 use super::input_table::InputTable;
 use super::pieces::Pieces;
 use super::row_question::RowQuestion;
+use super::transcript::Transcript;
 use crate::openai::{self, Fields};
 use crate::table::Cell;
 use crate::translate::Api;
@@ -46,6 +47,10 @@ fn first_choice(body: &[u8]) -> Result<Content, String> {
 
 fn only_vector(body: &[u8]) -> Result<Vec<f32>, String> {
     Ok(content::vectors(body, 1)?.pop().unwrap_or_default())
+}
+
+fn transcript(body: &[u8]) -> Result<Transcript, String> {
+    serde_json::from_slice(body).map_err(|_| "the engine's answer holds no transcript".into())
 }
 
 /// In the order of `labels`. Together they are above 0.
@@ -133,6 +138,9 @@ impl RowQuestion {
     fn judge(&self, body: &[u8], max_tokens: Option<u64>) -> RowVerdict {
         let verdict = match &self.asked.labels {
             _ if self.embeds() => only_vector(body).map(|_| RowVerdict::Whole { tokens: 0 }),
+            _ if self.asked.transcribes => {
+                transcript(body).map(|_| RowVerdict::Whole { tokens: 0 })
+            }
             Some(labels) => {
                 label_probabilities(body, labels).map(|_| RowVerdict::Whole { tokens: 0 })
             }
@@ -206,6 +214,18 @@ impl RowQuestion {
             let vector = only_vector(body).ok().filter(|_| !has_failed);
             return vec![vector.map_or(Cell::Null, Cell::Vector), error];
         }
+        if self.asked.transcribes {
+            let Some(Transcript { text, segments, .. }) =
+                transcript(body).ok().filter(|_| !has_failed)
+            else {
+                return vec![Cell::Null, Cell::Null, error];
+            };
+            return vec![
+                Cell::Text(text),
+                Cell::Json(serde_json::to_string(&segments).unwrap_or_default()),
+                error,
+            ];
+        }
         if let Some(labels) = &self.asked.labels {
             let mut cells = match label_probabilities(body, labels)
                 .ok()
@@ -256,7 +276,7 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             let input = folder.path().join("in.csv");
             std::fs::write(&input, "text\na\n").unwrap();
-            let input_table = InputTable::open(&input, "out.csv".as_ref(), &Questions::prompt("{text}"), &[]).unwrap();
+            let input_table = InputTable::open(crate::table::Listing::Shards(vec![input]), "out.csv".as_ref(), &Questions::prompt("{text}"), &[]).unwrap();
 
             let choice = json!({ "message": { "content": content }, "finish_reason": reason });
             let body = json!({ "choices": vec![choice; choices], "error": error }).to_string();

@@ -9,55 +9,71 @@ use crate::os::lock;
 use crate::store::Digest;
 
 pub(crate) struct InputWatch {
-    path: PathBuf,
+    /// While a file's stamp stays the same, it need not be read again.
+    files: Mutex<Vec<(Stamp, Digest)>>,
+    /// Of all of them.
     pub digest: Digest,
-    /// While this stays the same, the file need not be read again.
-    stamp: Mutex<Stamp>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Stamp(Option<[i64; 4]>);
+#[derive(Clone, PartialEq)]
+pub(crate) struct Stamp {
+    path: PathBuf,
+    facts: Option<[i64; 4]>,
+}
 
 impl Stamp {
     pub fn of(path: &Path) -> Self {
         let file = std::fs::metadata(path).ok();
-        Self(file.map(|file| {
-            [
-                file.ino() as i64,
-                file.len() as i64,
-                file.ctime(),
-                file.ctime_nsec(),
-            ]
-        }))
-    }
-}
-
-impl InputWatch {
-    /// `opened` is the file's stamp from before it was first read.
-    pub fn start(path: &Path, opened: Stamp) -> Result<Self> {
-        let watch = Self {
+        Self {
             path: path.into(),
-            digest: Digest::of_file(path)?,
-            stamp: opened.into(),
-        };
-        if Stamp::of(path) != opened {
-            return Err(watch.changed());
+            facts: file.map(|file| {
+                [
+                    file.ino() as i64,
+                    file.len() as i64,
+                    file.ctime(),
+                    file.ctime_nsec(),
+                ]
+            }),
         }
-        Ok(watch)
-    }
-
-    pub fn check(&self) -> Result<()> {
-        let now = Stamp::of(&self.path);
-        let mut stamp = lock(&self.stamp);
-        if now != *stamp && Digest::of_file(&self.path) != Ok(self.digest) {
-            return Err(self.changed());
-        }
-        *stamp = now;
-        Ok(())
     }
 
     fn changed(&self) -> Error {
         Error::new(format!("{} has changed while the batch ran", self.path.display()))
             .with_hint("run the same command again: it checks the answers so far against the input, and keeps them")
+    }
+}
+
+impl InputWatch {
+    /// The stamps are from before the files were first read.
+    pub fn start(opened: Vec<Stamp>) -> Result<Self> {
+        let mut files = Vec::new();
+        for stamp in opened {
+            let digest = Digest::of_file(&stamp.path)?;
+            if Stamp::of(&stamp.path) != stamp {
+                return Err(stamp.changed());
+            }
+            files.push((stamp, digest));
+        }
+        let digest = match &files[..] {
+            [(_, only)] => *only,
+            several => Digest::of(String::from_iter(
+                several.iter().map(|(_, digest)| digest.hex()),
+            )),
+        };
+        Ok(Self {
+            files: files.into(),
+            digest,
+        })
+    }
+
+    pub fn check(&self) -> Result<()> {
+        for (stamp, digest) in &mut *lock(&self.files) {
+            let now = Stamp::of(&stamp.path);
+            if now != *stamp && Digest::of_file(&stamp.path) != Ok(*digest) {
+                return Err(stamp.changed());
+            }
+            *stamp = now;
+        }
+        Ok(())
     }
 }

@@ -165,17 +165,17 @@ pub(super) struct Restart {
 
 #[derive(Args)]
 pub(super) struct BatchArgs {
-    /// Lines in OpenAI's batch format, or plain ones; or with --prompt or --embed, a table in CSV, TSV, JSONL or Parquet. HOST:PATH is on the cluster
+    /// Lines in OpenAI's batch format, or plain ones; or with --prompt or --embed, a table, or a folder of shards, pictures, PDFs or recordings. More such files may follow. HOST:PATH is on the cluster, and - is standard input
     #[arg(value_name = "IN")]
     pub input: PathBuf,
-    /// Where the results go. A table's format goes by this name. With HOST:PATH the batch runs there, and its data stays there
+    /// Where the results go. A table's format goes by this name, and - is standard output. With HOST:PATH the batch runs there, and its data stays there
     #[arg(short, long, value_name = "OUT")]
     pub output: PathBuf,
     /// The models to serve, in turns. Each answers every row of a table [default: those that the lines name, or else the only running endpoint's, or else the profile's]
     #[arg(value_name = "MODEL")]
     pub models: Vec<String>,
     /// Use this running endpoint, and leave it running
-    #[arg(long, value_name = "NAME", conflicts_with = "models")]
+    #[arg(long, value_name = "NAME")]
     pub endpoint: Option<String>,
     /// The model or adapter to ask, if there are several. A line that names its own keeps it
     #[arg(long, value_name = "NAME")]
@@ -183,6 +183,9 @@ pub(super) struct BatchArgs {
     /// Send the input to the login node, and run there. The same command later fetches the output
     #[arg(long, conflicts_with = "endpoint")]
     pub unattended: bool,
+    /// The folder at which the paths of pictures and recordings start [default: the input's, or this one for a pipe]
+    #[arg(long, value_name = "FOLDER")]
+    pub paths_from: Option<PathBuf>,
     /// Ask again each line whose result is an error
     #[arg(long)]
     pub retry_failed: bool,

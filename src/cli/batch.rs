@@ -9,9 +9,29 @@ use llmjob::{
 
 use super::attended::Attended;
 use super::batch_progress::{Gauge, conclude, show_preview};
+use super::pipes::Pipes;
 use super::{Printer, arguments, interruptible, only_running};
 
 pub(super) async fn batch(
+    client: &Client,
+    mut arguments: arguments::BatchArgs,
+    printer: &Printer,
+) -> Result<()> {
+    let pipes = Pipes::replace(&mut arguments)?;
+    let ran = batch_of_files(client, arguments, printer).await;
+    if let Some(kept) = pipes.finish()? {
+        printer.note(
+            "kept",
+            format!(
+                "the results so far: -o {} resumes from them",
+                kept.display()
+            ),
+        );
+    }
+    ran
+}
+
+async fn batch_of_files(
     client: &Client,
     arguments: arguments::BatchArgs,
     printer: &Printer,
@@ -19,17 +39,32 @@ pub(super) async fn batch(
     let arguments::BatchArgs {
         input,
         output,
-        models,
+        mut models,
         mut endpoint,
         model,
         unattended,
         retry_failed,
+        paths_from,
         limit,
         dry_run,
         table,
         flags,
     } = arguments;
     let mut batch = Batch::new(input, &output).retry_failed(retry_failed);
+    let more_inputs = models
+        .iter()
+        .take_while(|word| Batch::is_input_name(word))
+        .count();
+    batch = models.drain(..more_inputs).fold(batch, Batch::and_input);
+    if let (Some(_), Some(model)) = (&endpoint, models.first()) {
+        return Err(
+            Error::usage(format!("--endpoint cannot go with the model {model}"))
+                .with_hint("choose among an endpoint's models with --model"),
+        );
+    }
+    if let Some(folder) = paths_from {
+        batch = batch.paths_from(folder);
+    }
     if let Some(limit) = limit {
         batch = batch.limit(limit);
     }

@@ -18,6 +18,7 @@ mod keys;
 mod list;
 mod logs;
 mod models;
+mod pipes;
 mod printer;
 #[cfg(test)]
 mod reference;

@@ -29,6 +29,20 @@ pub(super) struct TableFlags {
     /// Ask several questions: a TOML file with a table for each. Other flags hold where a question does not say
     #[arg(long, value_name = "FILE", group = "asks")]
     questions: Option<PathBuf>,
+    /// Write down the speech in each recording: of a folder, or of the column that --attach names
+    #[arg(long, group = "asks", conflicts_with_all = ["system", "schema", "labels", "too_long", "top_p", "top_k", "max_tokens", "stop", "reasoning_effort", "dimensions"])]
+    transcribe: bool,
+    /// The recordings' language, such as de [default: the engine's choice]
+    #[arg(long, value_name = "CODE", conflicts_with_all = ["prompt", "prompt_file", "embed", "messages", "questions"], requires = "asks")]
+    language: Option<String>,
+    /// Send the picture or the recording that this column holds, as a path from the table's folder or as bytes
+    #[arg(
+        long,
+        value_name = "COLUMN",
+        requires = "asks",
+        conflicts_with = "embed"
+    )]
+    attach: Option<String>,
     /// Give the model's probability of each of these as its answer, and write no text
     #[arg(long, value_name = "A,B", requires = "asks", conflicts_with_all = ["embed", "schema"], allow_hyphen_values = true)]
     labels: Vec<String>,
@@ -97,6 +111,9 @@ pub(super) struct TableFlags {
     /// The rows above the input's header, not counting empty lines [default: those that look like a title]
     #[arg(long, value_name = "N", requires = "asks")]
     skip_rows: Option<usize>,
+    /// A workbook's sheet, by its name or its number [default: the first]
+    #[arg(long, value_name = "NAME", requires = "asks")]
+    sheet: Option<String>,
     /// Take quotes in the input for plain text
     #[arg(long, requires = "asks")]
     no_quotes: bool,
@@ -137,6 +154,8 @@ impl TableFlags {
             Questions::embed(column)
         } else if let Some(column) = self.messages {
             Questions::messages(column)
+        } else if self.transcribe {
+            Questions::transcribe()
         } else if let Some(file) = self.questions {
             let (questions, named_files) = Questions::from_file(&file)?;
             files.extend(named_files);
@@ -150,6 +169,12 @@ impl TableFlags {
             [list] => questions.label_list(list),
             labels => questions.labels(labels),
         };
+        if let Some(column) = self.attach {
+            questions = questions.attach(column);
+        }
+        if let Some(name) = self.sheet {
+            questions = questions.sheet(name);
+        }
         if let Some(column) = self.gold {
             questions = questions.gold(column);
         }
@@ -178,7 +203,8 @@ impl TableFlags {
         if let Some(delimiter) = self.delimiter {
             questions = questions.delimiter(delimiter);
         }
-        let settings: [(&str, Value); 8] = [
+        let settings: [(&str, Value); 9] = [
+            ("language", json!(self.language)),
             ("temperature", json!(self.temperature)),
             ("top_p", json!(self.top_p)),
             ("top_k", json!(self.top_k)),

@@ -16,6 +16,8 @@ pub(crate) struct BatchOrder {
     pub assignment: Assignment,
     pub fingerprint: String,
     pub input: String,
+    #[serde(default)]
+    pub more_inputs: Vec<String>,
     pub output: String,
     pub limit: Option<u64>,
     pub model: Option<String>,
@@ -32,6 +34,11 @@ impl BatchOrder {
     /// `dir` is the batch's directory.
     pub fn batch(&self, dir: &Path) -> Result<Batch> {
         Ok(Batch {
+            more_inputs: self
+                .more_inputs
+                .iter()
+                .map(|path| files::expand_home(path))
+                .collect::<Result<_>>()?,
             limit: self.limit,
             model: self.model.clone(),
             questions: self.questions.clone(),

@@ -108,6 +108,7 @@ impl BatchTransfer<'_> {
             questions,
             assignment: self.assignment.clone(),
             is_retry: retry_failed,
+            more_inputs: Vec::new(),
             stays_in_place: false,
         })
     }

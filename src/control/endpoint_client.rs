@@ -4,13 +4,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::HeaderMap;
 
 use super::contact::Contact;
 use super::handle::Control;
 use crate::batch::{self, Answer, AnswerSource};
 use crate::error::{Context, Result};
 use crate::gateway::{BACKGROUND_HEADER, BATCH_STATUS_ROUTE, max_connections};
-use crate::openai::Sequence;
 use crate::os;
 use crate::types::status::{BatchStatus, Event, Status};
 
@@ -42,12 +42,12 @@ impl EndpointClient {
             .bearer_auth(&self.first.credentials.api_key)
     }
 
-    async fn post(&self, path: &str, body: Bytes, sequence: Sequence) -> Result<Answer> {
+    async fn post(&self, path: &str, body: Bytes, headers: HeaderMap) -> Result<Answer> {
         let request = self
             .request_to(path)
-            .headers(sequence.to_headers())
             .header(BACKGROUND_HEADER, "1")
             .header("content-type", "application/json")
+            .headers(headers)
             .body(body);
         let response = request.send().await.context("no answer")?;
         let status = response.status();
@@ -70,9 +70,9 @@ fn was_turned_away(answer: &Answer) -> bool {
 }
 
 impl AnswerSource for EndpointClient {
-    async fn answer(&self, url: &str, body: Bytes, sequence: Sequence) -> Option<Answer> {
+    async fn answer(&self, url: &str, body: Bytes, headers: HeaderMap) -> Option<Answer> {
         loop {
-            match self.post(url, body.clone(), sequence).await {
+            match self.post(url, body.clone(), headers.clone()).await {
                 Ok(answer) if !was_turned_away(&answer) => return Some(answer),
                 // Once its supervisor has gone, the port may be anyone's.
                 _ if self.status().pid != self.first.status.pid => return None,

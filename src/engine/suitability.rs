@@ -136,6 +136,10 @@ pub(crate) fn fit_for_workload(
         ))
         .with_hint("ask it with a --schema that has an `enum`, or name another model"));
     }
+    if workload.needs_sight && model.is_some_and(|model| !model.sees()) {
+        return Err(Error::usage(format!("{name} does not see, and every row is a picture or a page"))
+            .with_hint("name a model that sees, such as gemma3:4b; for PDFs that have a text layer, put {text} in the prompt"));
+    }
     let (need, is_met): (_, fn(&Engine) -> bool) = if workload.has_labels {
         ("give the probabilities of labels", |engine| {
             engine.gives_tokens()

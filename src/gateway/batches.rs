@@ -8,7 +8,7 @@ use http_body_util::BodyExt;
 use super::users::User;
 use super::{Gateway, ServedModel, receive};
 use crate::batch::{self, Answer, AnswerSource};
-use crate::openai::{ApiError, Fields, Sequence};
+use crate::openai::{ApiError, Fields};
 use crate::types::status::{BatchStatus, Status};
 
 /// The gateway, as one person's batches use it.
@@ -32,7 +32,7 @@ impl BatchServer {
         let name: Option<String> = Fields::parse(body)
             .ok()
             .and_then(|fields| fields.get("model"));
-        self.gateway.model(name.as_deref()).is_err()
+        name.is_some() && self.gateway.model(name.as_deref()).is_err()
     }
 
     /// Works through what the person has sent to the Batch API, until the endpoint ends or their key is removed.
@@ -46,14 +46,14 @@ impl BatchServer {
 }
 
 impl AnswerSource for BatchServer {
-    async fn answer(&self, url: &str, request: Bytes, sequence: Sequence) -> Option<Answer> {
+    async fn answer(&self, url: &str, request: Bytes, headers: http::HeaderMap) -> Option<Answer> {
         self.gateway.queue.check_open().ok()?;
         let (head, body) = receive::for_batch(
             self.gateway.clone(),
             self.person.clone(),
             url,
             request.clone(),
-            sequence,
+            headers,
         )
         .await
         .into_parts();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use http::header::{self, HeaderValue};
+use http::header::{self, HeaderMap, HeaderValue};
 use http::{Method, Request};
 
 use super::answer::Performed;
@@ -15,7 +15,7 @@ use super::queue::Class;
 use super::request_log::LogEntry;
 use super::users::User;
 use super::{BACKGROUND_HEADER, Gateway, answer, hold, ollama_api, origin, split, translated};
-use crate::openai::{ApiError, Sequence};
+use crate::openai::ApiError;
 
 /// Answers a client's request.
 pub(super) async fn for_client(
@@ -66,14 +66,12 @@ pub(super) async fn for_batch(
     person: Arc<User>,
     path: &str,
     body: Bytes,
-    sequence: Sequence,
+    mut headers: HeaderMap,
 ) -> Response {
     let entry = LogEntry::begin(&gateway, &Method::POST, path, Some(&person));
-    let mut headers = sequence.to_headers();
-    headers.insert(
-        header::CONTENT_TYPE,
-        HeaderValue::from_static("application/json"),
-    );
+    headers
+        .entry(header::CONTENT_TYPE)
+        .or_insert(HeaderValue::from_static("application/json"));
     match ParsedRequest::of(
         &gateway,
         person.clone(),

@@ -12,6 +12,7 @@ use super::{
     open_text, quotes,
 };
 use crate::error::{Context, Error, Hint, Result};
+use crate::text::counted;
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 /// The header is looked for in this many rows, within this many bytes.
@@ -30,6 +31,30 @@ pub(super) struct DelimitedLayout {
     /// The first line that has fewer cells than the header has names.
     pub first_short_row: Option<u64>,
     width: usize,
+}
+
+impl DelimitedLayout {
+    pub fn notes(&self, path: &Path) -> Vec<String> {
+        let input = path.display();
+        let mut notes = Vec::new();
+        if self.title_rows > 0 {
+            notes.push(format!(
+                "skipping {} above the header of {input}",
+                counted(self.title_rows as u64, "row")
+            ));
+        }
+        if self.empty_rows > 0 {
+            notes.push(format!(
+                "skipping {} of {input}, so the output is that much shorter",
+                counted(self.empty_rows as u64, "empty row")
+            ));
+        }
+        // Some spreadsheets write such rows, but so does a line break in a text that has no quotes.
+        if let Some(line) = self.first_short_row {
+            notes.push(format!("line {line} of {input} has fewer cells than the header: if a text there has a line break, put it in quotes"));
+        }
+        notes
+    }
 }
 
 fn reader<R: Read>(text: R, delimiter: u8, reading: &ReadOptions) -> csv::Reader<R> {
@@ -55,7 +80,7 @@ pub(super) fn survey(
         .hint("check the disk that it is on")?;
     if start.starts_with(b"PK\x03\x04") || start.starts_with(b"\x1f\x8b") {
         return Err(Error::new("it is a spreadsheet or an archive")
-            .with_hint("save it as CSV, or unpack it"));
+            .with_hint("give it the name of what it is, such as .xlsx or .csv.gz"));
     }
     let is_not_utf8 = str::from_utf8(&start).is_err_and(|error| error.error_len().is_some());
     if is_not_utf8 || start.iter().take(16).any(|byte| *byte == 0) {

@@ -1,22 +1,34 @@
-//! Tables in files: CSV, TSV, JSON lines and Parquet, read and written a row at a time.
+//! Tables in files: CSV, TSV, JSON lines, Parquet and workbooks, read and written a row at a time. Several files of one
+//! shape are one table, and so is a folder of pictures, documents or recordings.
 
+mod compression;
 mod delimited;
 #[cfg(feature = "parquet")]
 mod floats;
+mod folder;
 mod header;
 #[cfg(feature = "parquet")]
 mod int96;
 mod json_lines;
+mod listing;
 mod npy;
 #[cfg_attr(not(feature = "parquet"), path = "no_parquet.rs")]
 mod parquet;
 mod quotes;
 pub(crate) mod records;
+#[cfg_attr(not(feature = "media"), path = "no_workbook.rs")]
+mod workbook;
 
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use std::sync::Arc;
+
+pub(crate) use self::compression::Compression;
+pub(crate) use self::folder::{FileRow, Folder};
+pub(crate) use self::listing::{ListedFile, Listing, is_data_name};
+use bytes::{Buf, Bytes};
 use encoding_rs::Encoding;
 use serde_json::Value;
 
@@ -28,21 +40,30 @@ pub(crate) enum Format {
     Tsv,
     JsonLines,
     Parquet,
+    Xlsx,
+    /// `.xls` and `.ods`, which are only read.
+    OtherWorkbook,
     /// NumPy's, for vectors. It is only written.
     Npy,
 }
 
 impl Format {
     pub fn of(path: &Path) -> Result<Self> {
-        let extension = path.extension().unwrap_or_default().to_string_lossy();
+        let extension = Compression::without(path)
+            .extension()
+            .unwrap_or_default()
+            .to_string_lossy();
+        let is_plain = Compression::of(path).is_none();
         match extension.to_ascii_lowercase().as_str() {
             "csv" => Ok(Self::Csv),
             "tsv" | "tab" | "txt" => Ok(Self::Tsv),
             "jsonl" | "ndjson" | "json" => Ok(Self::JsonLines),
-            "parquet" | "pq" => Ok(Self::Parquet),
-            "npy" => Ok(Self::Npy),
+            "parquet" | "pq" if is_plain => Ok(Self::Parquet),
+            "xlsx" if is_plain => Ok(Self::Xlsx),
+            "xlsm" | "xls" | "ods" if is_plain => Ok(Self::OtherWorkbook),
+            "npy" if is_plain => Ok(Self::Npy),
             _ => Err(Error::usage(format!("cannot tell the format of {} from its name", path.display()))
-                .with_hint("a table's name ends in .csv, .tsv, .jsonl or .parquet; save a spreadsheet as CSV, and unpack an archive")),
+                .with_hint("a table's name ends in .parquet or .xlsx; or in .csv, .tsv or .jsonl, which .gz or .zst may follow")),
         }
     }
 
@@ -172,6 +193,12 @@ pub(crate) struct ReadOptions {
     pub skipped_rows: Option<usize>,
     pub ignores_quotes: bool,
     pub renames_duplicates: bool,
+    /// A workbook's, by its name or its number.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sheet: Option<String>,
+    /// The text to read in place of the file's own: that of a workbook's sheet.
+    #[serde(skip)]
+    converted: Option<Bytes>,
 }
 
 pub(crate) type Rows = Box<dyn Iterator<Item = Result<Vec<Cell>>> + Send>;
@@ -179,6 +206,8 @@ pub(crate) type Rows = Box<dyn Iterator<Item = Result<Vec<Cell>>> + Send>;
 pub(crate) struct Table {
     pub path: PathBuf,
     pub columns: Vec<Column>,
+    /// What its user should know of how it was read.
+    pub notes: Vec<String>,
     source: TableSource,
 }
 
@@ -186,6 +215,8 @@ enum TableSource {
     Delimited(delimited::DelimitedLayout),
     JsonLines(ReadOptions),
     Parquet,
+    Shards(Arc<[Table]>),
+    Folder(Arc<Folder>),
 }
 
 const ENCODING_HINT: &str = "give its encoding, such as --encoding windows-1252 for Excel's plain CSV in Western Europe and America, or utf-16le";
@@ -194,10 +225,6 @@ fn open(path: &Path) -> Result<File> {
     let file = File::open(path)
         .context("it cannot be opened")
         .hint("check the input's path")?;
-    if path.is_dir() {
-        return Err(Error::new("it is a folder")
-            .with_hint("name one file in it, or save its parts as one table"));
-    }
     if !file.metadata().is_ok_and(|file| file.is_file()) {
         return Err(Error::new("it is not a plain file")
             .with_hint("the input is read more than once, so save it to a file first"));
@@ -213,12 +240,16 @@ fn open_text(path: &Path, reading: &ReadOptions) -> Result<impl Read + Send + us
             .context(format!("there is no encoding {label}"))
             .hint(ENCODING_HINT)
     };
+    let bytes: Box<dyn Read + Send> = match &reading.converted {
+        Some(text) => Box::new(text.clone().reader()),
+        None => Compression::unpacked(path, open(path)?).context("it cannot be opened")?,
+    };
     Ok(encoding_rs_io::DecodeReaderBytesBuilder::new()
         .encoding(reading.encoding.as_ref().map(named).transpose()?)
         .bom_override(true)
         .utf8_passthru(true)
         .strip_bom(true)
-        .build(open(path)?))
+        .build(bytes))
 }
 
 fn unreadable(path: &Path, error: Error) -> Error {
@@ -230,11 +261,31 @@ fn unreadable(path: &Path, error: Error) -> Error {
 impl Table {
     /// `needed` are names of columns, which show where a header is and what separates its cells.
     pub fn open(path: &Path, reading: &ReadOptions, needed: &[&str]) -> Result<Self> {
-        let opened = match Format::of(path)? {
-            format @ (Format::Csv | Format::Tsv) => {
-                delimited::survey(path, format, reading, needed)
-                    .map(|(columns, layout)| (columns, TableSource::Delimited(layout)))
+        let format = Format::of(path)?;
+        let mut notes = Vec::new();
+        let delimited = |reading: &ReadOptions| {
+            delimited::survey(path, format, reading, needed)
+                .map(|(columns, layout)| (columns, TableSource::Delimited(layout)))
+        };
+        let opened = match format {
+            Format::Xlsx | Format::OtherWorkbook => {
+                crate::media::guarded(|| workbook::sheet_as_csv(path, reading.sheet.as_deref()))
+                    .and_then(|(csv, note)| {
+                        notes.extend(note);
+                        let converted = Some(csv.into());
+                        delimited(&ReadOptions {
+                            encoding: None,
+                            delimiter: Some(','),
+                            ignores_quotes: false,
+                            converted,
+                            ..reading.clone()
+                        })
+                    })
             }
+            _ if reading.sheet.is_some() => {
+                Err(Error::new("it is no workbook").with_hint("leave out --sheet"))
+            }
+            Format::Csv | Format::Tsv => delimited(reading),
             Format::JsonLines => json_lines::survey(path, reading)
                 .map(|columns| (columns, TableSource::JsonLines(reading.clone()))),
             Format::Parquet => parquet::survey(path).map(|columns| (columns, TableSource::Parquet)),
@@ -242,12 +293,102 @@ impl Table {
                 Err(Error::new("it holds no text").with_hint("give a table as the input"))
             }
         };
-        let (columns, source) = opened.map_err(|error| unreadable(path, error))?;
+        let (columns, source) =
+            opened.map_err(|error| unreadable(path, error.or_hint("check the input's path")))?;
+        if let TableSource::Delimited(layout) = &source {
+            notes.extend(layout.notes(path));
+        }
         Ok(Self {
             path: path.into(),
             columns,
+            notes,
             source,
         })
+    }
+
+    /// Shards must have the same columns, in any order.
+    pub fn of_shards(paths: &[PathBuf], reading: &ReadOptions, needed: &[&str]) -> Result<Self> {
+        if let [only] = paths {
+            return Self::open(only, reading, needed);
+        }
+        let shards = paths
+            .iter()
+            .map(|path| Self::open(path, reading, needed))
+            .collect::<Result<Vec<_>>>()?;
+        let first = shards.first().context("there is no input")?;
+        let mut columns = first.columns.clone();
+        for shard in &shards {
+            let positions = shard
+                .positions_of(&columns)
+                .filter(|_| shard.columns.len() == columns.len())
+                .ok_or_else(|| {
+                    Error::usage(format!(
+                        "{} has other columns than {}",
+                        shard.path.display(),
+                        first.path.display()
+                    ))
+                    .because(format!(
+                        "they are {}, and not {}",
+                        shard.listed_columns(),
+                        first.listed_columns()
+                    ))
+                    .with_hint("name only the parts of one table")
+                })?;
+            for (column, position) in columns.iter_mut().zip(positions) {
+                if column.holds != shard.columns[position].holds {
+                    column.holds = Type::Text;
+                }
+            }
+        }
+        let notes = shards
+            .iter()
+            .flat_map(|shard| shard.notes.clone())
+            .collect();
+        Ok(Self {
+            path: first.path.clone(),
+            columns,
+            notes,
+            source: TableSource::Shards(shards.into()),
+        })
+    }
+
+    pub fn of_files(root: &Path, files: &[ListedFile], needed: &[&str]) -> Result<Self> {
+        let folder = Folder::read(files, needed)?;
+        Ok(Self {
+            path: root.into(),
+            columns: folder.columns.clone(),
+            notes: Vec::new(),
+            source: TableSource::Folder(folder.into()),
+        })
+    }
+
+    pub fn folder(&self) -> Option<&Folder> {
+        match &self.source {
+            TableSource::Folder(folder) => Some(folder),
+            _ => None,
+        }
+    }
+
+    /// The files that its rows come from, in their order.
+    fn parts(&self) -> &[Self] {
+        match &self.source {
+            TableSource::Shards(shards) => shards,
+            _ => std::slice::from_ref(self),
+        }
+    }
+
+    fn positions_of(&self, columns: &[Column]) -> Option<Vec<usize>> {
+        columns
+            .iter()
+            .map(|column| self.position(&column.name))
+            .collect()
+    }
+
+    fn columns_at(&self, positions: &[usize]) -> Vec<Column> {
+        positions
+            .iter()
+            .map(|position| self.columns[*position].clone())
+            .collect()
     }
 
     pub fn listed_columns(&self) -> String {
@@ -256,16 +397,30 @@ impl Table {
 
     /// Refuses columns that would reach a prompt as something other than what they hold.
     pub fn check_has_text(&self, positions: &[usize]) -> Result<()> {
-        match self.source {
-            TableSource::Parquet => parquet::check_has_text(&self.path, positions)
-                .map_err(|error| unreadable(&self.path, error)),
-            TableSource::Delimited(_) | TableSource::JsonLines(_) => Ok(()),
+        for part in self
+            .parts()
+            .iter()
+            .filter(|part| matches!(part.source, TableSource::Parquet))
+        {
+            let positions = part
+                .positions_of(&self.columns_at(positions))
+                .unwrap_or_default();
+            parquet::check_has_text(&part.path, &positions)
+                .map_err(|error| unreadable(&part.path, error))?;
         }
+        Ok(())
     }
 
     /// Parquet has values that no other format can take, and NumPy's rows are known only by their positions.
     pub fn check_writable_as(&self, format: Format) -> Result<()> {
         match (&self.source, format) {
+            (_, Format::OtherWorkbook) => {
+                Err(Error::usage("llmjob writes workbooks only as .xlsx")
+                    .with_hint("name such an output"))
+            }
+            (TableSource::Shards(shards), _) => shards
+                .iter()
+                .try_for_each(|shard| shard.check_writable_as(format)),
             (
                 TableSource::Delimited(delimited::DelimitedLayout {
                     first_gap: Some(line),
@@ -281,35 +436,14 @@ impl Table {
                     "remove the empty rows, or name an output that ends in .parquet or .jsonl",
                 ))
             }
-            (TableSource::Parquet, Format::Csv | Format::Tsv | Format::JsonLines) => {
+            (
+                TableSource::Parquet,
+                Format::Csv | Format::Tsv | Format::JsonLines | Format::Xlsx,
+            ) => {
                 let all = Vec::from_iter(0..self.columns.len());
                 self.rows(&all)?.try_for_each(|row| row.map(drop))
             }
             _ => Ok(()),
-        }
-    }
-
-    /// How many rows above its header were taken for a title.
-    pub fn title_rows(&self) -> usize {
-        match &self.source {
-            TableSource::Delimited(layout) => layout.title_rows,
-            TableSource::JsonLines(_) | TableSource::Parquet => 0,
-        }
-    }
-
-    /// How many rows beneath it are left out, since they have only empty cells.
-    pub fn empty_rows(&self) -> usize {
-        match &self.source {
-            TableSource::Delimited(layout) => layout.empty_rows,
-            TableSource::JsonLines(_) | TableSource::Parquet => 0,
-        }
-    }
-
-    /// Its line. Some spreadsheets write such rows, but so does a line break in a text that has no quotes.
-    pub fn first_short_row(&self) -> Option<u64> {
-        match &self.source {
-            TableSource::Delimited(layout) => layout.first_short_row,
-            TableSource::JsonLines(_) | TableSource::Parquet => None,
         }
     }
 
@@ -330,6 +464,10 @@ impl Table {
             }
             TableSource::JsonLines(reading) => json_lines::rows(&self.path, reading, names()),
             TableSource::Parquet => parquet::rows(&self.path, positions, names()),
+            TableSource::Folder(folder) => return Ok(folder.clone().cells(positions.to_vec())),
+            TableSource::Shards(shards) => {
+                return Ok(rows_of_shards(shards.clone(), self.columns_at(positions)));
+            }
         };
         let path = self.path.clone();
         let rows = rows.map_err(|error| unreadable(&path, error))?;
@@ -347,18 +485,32 @@ impl Table {
     ) -> Result<(Box<dyn TableWriter>, Vec<usize>)> {
         let columns = [&self.columns[..], added].concat();
         let all = Vec::from_iter(0..self.columns.len());
-        Ok(match (format, &self.source) {
-            (Format::Csv | Format::Tsv, _) => (delimited::writer(file, format, &columns)?, all),
-            (Format::JsonLines, _) => (json_lines::writer(file, columns), all),
+        let sources = Vec::from_iter(self.parts().iter().map(|part| part.path.clone()));
+        let is_parquet = self
+            .parts()
+            .iter()
+            .all(|part| matches!(part.source, TableSource::Parquet));
+        Ok(match format {
+            Format::Csv | Format::Tsv => (delimited::writer(file, format, &columns)?, all),
+            Format::JsonLines => (json_lines::writer(file, columns), all),
+            Format::Xlsx | Format::OtherWorkbook => (workbook::writer(file, &columns)?, all),
             // It copies them itself, with their types.
-            (Format::Parquet, TableSource::Parquet) => (
-                parquet::writer(file, Some(&self.path), added.to_vec())?,
-                Vec::new(),
-            ),
-            (Format::Parquet, _) => (parquet::writer(file, None, columns)?, all),
-            (Format::Npy, _) => (npy::writer(file), Vec::new()),
+            Format::Parquet if is_parquet && parquet::are_alike(&sources)? => {
+                (parquet::writer(file, sources, added.to_vec())?, Vec::new())
+            }
+            Format::Parquet => (parquet::writer(file, Vec::new(), columns)?, all),
+            Format::Npy => (npy::writer(file), Vec::new()),
         })
     }
+}
+
+/// Only one shard is open at a time.
+fn rows_of_shards(shards: Arc<[Table]>, columns: Vec<Column>) -> Rows {
+    Box::new((0..shards.len()).flat_map(move |shard| {
+        let shard = &shards[shard];
+        let rows = shard.rows(&shard.positions_of(&columns).unwrap_or_default());
+        rows.unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))
+    }))
 }
 
 pub(crate) trait TableWriter {

@@ -1,7 +1,7 @@
 //! What stands for Parquet in a build without that feature.
 
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::{Column, Rows, TableWriter};
 use crate::error::{Error, Result};
@@ -15,6 +15,10 @@ pub(super) fn survey(_: &Path) -> Result<Vec<Column>> {
     Err(missing())
 }
 
+pub(super) fn are_alike(_: &[PathBuf]) -> Result<bool> {
+    Err(missing())
+}
+
 pub(super) fn check_has_text(_: &Path, _: &[usize]) -> Result<()> {
     Err(missing())
 }
@@ -23,6 +27,6 @@ pub(super) fn rows(_: &Path, _: &[usize], _: Vec<String>) -> Result<Rows> {
     Err(missing())
 }
 
-pub(super) fn writer(_: File, _: Option<&Path>, _: Vec<Column>) -> Result<Box<dyn TableWriter>> {
+pub(super) fn writer(_: File, _: Vec<PathBuf>, _: Vec<Column>) -> Result<Box<dyn TableWriter>> {
     Err(missing())
 }

@@ -1,7 +1,7 @@
 //! Parquet. Cells pass through Arrow's JSON, but the columns of one file go into another as they are.
 
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arrow_array::{RecordBatch, RecordBatchReader, UInt32Array};
@@ -9,9 +9,7 @@ use arrow_json::reader::Decoder;
 use arrow_json::writer::LineDelimited;
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
 use bytes::Bytes;
-use parquet::arrow::arrow_reader::{
-    ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
-};
+use parquet::arrow::arrow_reader::{ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::arrow::{ArrowWriter, ProjectionMask};
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
@@ -76,7 +74,7 @@ pub(super) fn check_has_text(path: &Path, positions: &[usize]) -> Result<()> {
             "its column {} holds bytes, not text",
             field.name()
         ))
-        .with_hint("keep it out of the prompt; if the bytes are text, save it again as strings")),
+        .with_hint("give a picture or a recording with --attach, and keep it out of the prompt; if the bytes are text, save it again as strings")),
         None => Ok(()),
     }
 }
@@ -184,7 +182,7 @@ struct ParquetWriter {
 }
 
 struct SourceRows {
-    batches: ParquetRecordBatchReader,
+    batches: Box<dyn Iterator<Item = Result<RecordBatch>>>,
     current: RecordBatch,
     /// How many rows of that have been started.
     started: u32,
@@ -203,21 +201,47 @@ fn field(column: &Column) -> Field {
     Field::new(&column.name, data_type, true)
 }
 
+/// Whether the files' columns have the same order and types.
+pub(super) fn are_alike(paths: &[PathBuf]) -> Result<bool> {
+    let schemas = paths
+        .iter()
+        .map(|path| Ok(reader(path)?.schema().clone()))
+        .collect::<Result<Vec<_>>>()?;
+    Ok(schemas
+        .windows(2)
+        .all(|pair| pair[0].fields() == pair[1].fields()))
+}
+
+fn batches_of(path: PathBuf) -> Box<dyn Iterator<Item = Result<RecordBatch>>> {
+    match reader(&path).and_then(|reader| reader.build().context(DAMAGED)) {
+        Ok(batches) => Box::new(batches.map(|batch| batch.context(DAMAGED))),
+        Err(error) => Box::new(std::iter::once(Err(error))),
+    }
+}
+
+/// The columns of the `sources`, which must be alike, come first.
 pub(super) fn writer(
     file: File,
-    source: Option<&Path>,
+    sources: Vec<PathBuf>,
     columns: Vec<Column>,
 ) -> Result<Box<dyn TableWriter>> {
     let own = Arc::new(Schema::new(Vec::from_iter(columns.iter().map(field))));
     let mut schema = own.clone();
-    let mut batches = None;
-    if let Some(path) = source {
+    let mut source = None;
+    if let Some(path) = sources.first() {
         let reader = reader(path)?;
         // Such as pandas' note of which column is the index.
         let metadata = reader.schema().metadata().clone();
-        let theirs = batches.insert(reader.build().context(DAMAGED)?).schema();
+        let theirs = reader.build().context(DAMAGED)?.schema();
         let fields = Vec::from_iter(theirs.fields().iter().chain(own.fields()).cloned());
         schema = Arc::new(Schema::new_with_metadata(fields, metadata));
+        let batches = Box::new(sources.into_iter().flat_map(batches_of));
+        source = Some(SourceRows {
+            batches,
+            current: RecordBatch::new_empty(theirs),
+            started: 0,
+            pending: Vec::new(),
+        });
     }
     // Without that, a `date64` would be written as a bare number. It also renames the items of lists, so it is kept for this.
     let has_date64 = schema
@@ -232,12 +256,7 @@ pub(super) fn writer(
         writer: ArrowWriter::try_new(file, schema.clone(), Some(properties.build()))
             .context(UNWRITABLE)?,
         schema,
-        source: batches.map(|batches| SourceRows {
-            current: RecordBatch::new_empty(batches.schema()),
-            batches,
-            started: 0,
-            pending: Vec::new(),
-        }),
+        source,
         columns,
         decoder: decoder.build_decoder().context(UNWRITABLE)?,
     }))
@@ -277,7 +296,7 @@ impl TableWriter for ParquetWriter {
             return Ok(());
         };
         if source.started as usize == source.current.num_rows() {
-            source.current = source.batches.next().context(DAMAGED)?.context(DAMAGED)?;
+            source.current = source.batches.next().context(DAMAGED)??;
             source.started = 0;
         }
         source.started += 1;

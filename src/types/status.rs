@@ -298,6 +298,9 @@ pub struct ModelStatus {
     /// Whether it can choose among tools.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub takes_tools: Option<bool>,
+    /// Whether it takes pictures.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sees: Option<bool>,
     /// Requests that each replica serves at once.
     pub parallel: Option<u32>,
     /// The cache of each replica, if its requests share one.

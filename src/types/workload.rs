@@ -14,6 +14,8 @@ const ESTIMATE_MARGIN: u32 = 4;
 #[serde(default)]
 pub(crate) struct Workload {
     pub has_labels: bool,
+    /// Whether every request has a picture that it cannot do without.
+    pub needs_sight: bool,
     /// Whether long rows are to be cut or split, for which the engine must count their tokens.
     pub counts_tokens: bool,
     /// A context that certainly holds each request with its answer. `None` if an answer has no limit.

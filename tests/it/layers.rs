@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::support::repository;
 
 /// From the top down. A module may import only from those after it.
-const LAYERS: [&str; 25] = [
+const LAYERS: [&str; 26] = [
     "cli",
     "api",
     "daemons",
@@ -18,6 +18,7 @@ const LAYERS: [&str; 25] = [
     "gateway",
     "batch",
     "table",
+    "media",
     "agent",
     "provision",
     "scheduler",

@@ -13,6 +13,7 @@ mod daily;
 mod dashboard;
 mod first_contact;
 mod gateway;
+mod inputs;
 mod installs;
 mod keys;
 mod kubernetes;

@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use crate::support::*;
 
 /// The stand-in's options are in `OPTIONS`.
-fn python(world: &World, script: &str) -> Command {
+pub(crate) fn python(world: &World, script: &str) -> Command {
     let folder = std::path::Path::new(LLMJOB).parent().unwrap().display();
     let path = world.command("printenv").arg("PATH").ok();
     let on = world.target.trim_start_matches("--on ");

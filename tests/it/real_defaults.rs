@@ -171,6 +171,7 @@ fn on_vllm() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn a_chat_model_embeds_when_it_is_served_for_that() {
     let world = World::local();
     let _turn = engine_turn();

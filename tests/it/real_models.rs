@@ -132,6 +132,7 @@ fn an_adapter_changes_only_the_requests_that_name_it() {
 }
 
 #[test]
+#[ignore = "scripts/test --full"]
 fn an_old_ollama_gets_a_models_own_template_or_is_not_given_the_model() {
     let world = World::local();
     let _turn = engine_turn();

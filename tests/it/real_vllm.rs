@@ -145,6 +145,18 @@ fn a_speech_model_and_a_vision_model_do_their_own_kind_of_work() {
         "<class 'str'>"
     );
     assert_has(&world.status()["history"].to_string(), &["starting vllm: "]);
+    let pictures_and_sound = "import os, wave\nfrom PIL import Image\nos.mkdir('files')\n\
+        for colour in ('red', 'blue'): Image.new('RGB', (64, 64), colour).save(f'files/{colour}.tif')\n\
+        with wave.open('files/a.wav', 'wb') as sound: sound.setparams((2, 2, 44100, 0, 'NONE', '')); sound.writeframes(bytes(40 * 176400))";
+    crate::python::python(&world, pictures_and_sound).ok();
+    world
+        .llmjob("batch files -o heard.jsonl --endpoint speech --transcribe --language en")
+        .ok();
+    let heard = world.json_lines("home/heard.jsonl");
+    assert!(
+        heard.len() == 1 && heard[0]["error"].is_null() && heard[0]["answer"].is_string(),
+        "{heard:?}"
+    );
     world.llmjob("stop").ok();
 
     // One tile for each picture, in place of seventeen.
@@ -162,6 +174,11 @@ fn a_speech_model_and_a_vision_model_do_their_own_kind_of_work() {
         json!({ "messages": [{ "role": "user", "content": content }], "max_tokens": 12 }),
     );
     assert_has(&answer.to_lowercase(), &["red"]);
+    world.llmjob("batch files -o seen.jsonl --endpoint vision --prompt 'What colour is this?' --max-tokens 12 --temperature 0").ok();
+    let seen = world.json_lines("home/seen.jsonl");
+    for (row, colour) in [(0, "blue"), (1, "red")] {
+        assert_has(&seen[row]["answer"].to_string().to_lowercase(), &[colour]);
+    }
 }
 
 #[test]

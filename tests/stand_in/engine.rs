@@ -137,6 +137,7 @@ async fn main() {
             post(async || Json(json!({ "choices": [{ "text": " 0" }] }))),
         )
         .route("/v1/labels", post(labels))
+        .route("/v1/audio/transcriptions", post(transcribe))
         .route("/v1/echo", post(echo))
         .route("/tokenize", post(echo))
         .route(
@@ -226,6 +227,11 @@ async fn echo(headers: HeaderMap, body: Bytes) -> Json<Value> {
     Json(
         json!({ "bytes": body.len(), "headers": headers, "arguments": arguments, "env": env, "tokens": tokens }),
     )
+}
+
+/// Each clip says "heard" in its second second.
+async fn transcribe(_clip: Bytes) -> Json<Value> {
+    Json(json!({ "text": " heard", "segments": [{ "start": 1.0, "end": 2.0, "text": " heard" }] }))
 }
 
 /// A label that the last message ends with gets 3/8, and any other 1/8.
@@ -401,10 +407,14 @@ async fn answer(mut request: Value) -> Response {
     if let Some(response) = scripted(&request["messages"][0]["content"]) {
         return response;
     }
-    if let Some(text) = request["messages"][0]["content"]
+    let content = &request["messages"][0]["content"];
+    let said = content
         .as_str()
-        .and_then(|prompt| prompt.strip_prefix("say "))
-    {
+        .and_then(|prompt| prompt.strip_prefix("say "));
+    let repeated = content[0]["image_url"]["url"]
+        .as_str()
+        .filter(|_| content[1]["text"] == "repeat");
+    if let Some(text) = said.or(repeated) {
         let choice = json!({ "message": { "content": text }, "finish_reason": "stop" });
         return Json(json!({ "choices": [choice], "usage": { "completion_tokens": 1 } }))
             .into_response();

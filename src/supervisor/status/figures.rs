@@ -77,6 +77,7 @@ impl View<'_> {
         model.takes_tools = serving.abilities.map(|abilities| abilities.takes_tools);
         model.parallel = serving.parallel;
         model.cache = serving.cache;
+        model.sees = serving.abilities.map(|abilities| abilities.sees);
     }
 
     /// By what it was granted, or else by what it asked for.

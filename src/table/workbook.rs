@@ -1,0 +1,175 @@
+//! Workbooks. A sheet is read as the CSV that a spreadsheet would save of it, so that its header is found in the same way.
+
+use std::fs::File;
+use std::path::Path;
+
+use calamine::{Data, ExcelDateTime, Reader, SheetVisible};
+use rust_xlsxwriter::Workbook;
+
+use super::{Cell, Column, TableWriter, Type, UNWRITABLE};
+use crate::error::{Context, Error, Hint, Result};
+
+const DAMAGED: &str = "it is damaged, encrypted, or no workbook";
+const DAMAGED_HINT: &str = "save it again without a password, or as CSV";
+const LIMITS_HINT: &str = "a sheet holds 1,048,576 rows, and a cell 32,767 characters: name a .csv or .parquet output, and rename the results file to match";
+/// The digits that a spreadsheet keeps of a number.
+const DIGITS: usize = 15;
+
+/// Returns the CSV, and a note if there are other sheets to choose from.
+pub(super) fn sheet_as_csv(path: &Path, wanted: Option<&str>) -> Result<(Vec<u8>, Option<String>)> {
+    let mut workbook = calamine::open_workbook_auto_from_rs(std::io::Cursor::new(
+        bytes::Bytes::from(crate::media::read(path)?),
+    ))
+    .ok()
+    .context(DAMAGED)
+    .hint(DAMAGED_HINT)?;
+    let visible = workbook
+        .sheets_metadata()
+        .iter()
+        .filter(|sheet| sheet.visible == SheetVisible::Visible);
+    let visible = Vec::from_iter(visible.map(|sheet| sheet.name.clone()));
+    let listed = format!(
+        "its sheets are {}",
+        super::header::listed(visible.iter().map(String::as_str))
+    );
+    let name = match wanted {
+        None => visible.first().cloned(),
+        Some(name) if workbook.sheet_names().iter().any(|known| known == name) => Some(name.into()),
+        Some(number) => number
+            .parse()
+            .ok()
+            .and_then(|number: usize| visible.get(number.checked_sub(1)?).cloned()),
+    };
+    let name = name
+        .context(format!("it has no sheet {}", wanted.unwrap_or_default()))
+        .hint(&listed)?;
+    let values = workbook
+        .worksheet_range(&name)
+        .map_err(|error| Error::new(DAMAGED).because(error).with_hint(DAMAGED_HINT))?;
+    let styles = workbook.worksheet_style(&name).ok();
+
+    let (top, left) = values.start().unwrap_or_default();
+    let format_at = |row: u32, column: u32| {
+        let style = styles.as_ref()?.get((row, column))?;
+        Some(style.number_format.as_ref()?.format_code.as_str())
+    };
+    let mut csv = csv::Writer::from_writer(Vec::new());
+    for (row, cells) in (top..).zip(values.rows()) {
+        csv.write_record(
+            (left..)
+                .zip(cells)
+                .map(|(column, value)| shown(value, format_at(row, column))),
+        )
+        .context(DAMAGED)?;
+    }
+    let note = (wanted.is_none() && visible.len() > 1).then(|| {
+        format!(
+            "reading the sheet {name} of {}; --sheet picks another, and {listed}",
+            path.display()
+        )
+    });
+    Ok((csv.into_inner().ok().context(DAMAGED)?, note))
+}
+
+/// A date is written in ISO's way, since its format depends on the reader's country.
+fn shown(value: &Data, format: Option<&str>) -> String {
+    match value {
+        Data::Float(number) => shown_number(*number, format),
+        Data::Int(number) => shown_number(*number as f64, format),
+        Data::Bool(true) => "TRUE".into(),
+        Data::Bool(false) => "FALSE".into(),
+        Data::DateTime(time) => shown_time(time),
+        Data::DateTimeIso(time) => time.trim_end_matches("T00:00:00").replace('T', " "),
+        Data::DurationIso(length) => length
+            .parse()
+            .map_or(length.clone(), |length: jiff::SignedDuration| {
+                clock(length.as_secs())
+            }),
+        other => other.to_string(),
+    }
+}
+
+fn shown_number(number: f64, format: Option<&str>) -> String {
+    let is_general = |format: &&str| format.eq_ignore_ascii_case("general") || *format == "@";
+    let formatted = format
+        .filter(|format| !is_general(format))
+        .and_then(|format| ssfmt::format_default(number, format).ok());
+    formatted.map_or_else(
+        || {
+            format!("{number:.*e}", DIGITS - 1)
+                .parse()
+                .unwrap_or(number)
+                .to_string()
+        },
+        |text| text.trim().into(),
+    )
+}
+
+fn clock(seconds: i64) -> String {
+    let sign = if seconds < 0 { "-" } else { "" };
+    let seconds = seconds.unsigned_abs();
+    format!(
+        "{sign}{:02}:{:02}:{:02}",
+        seconds / 3600,
+        seconds / 60 % 60,
+        seconds % 60
+    )
+}
+
+fn shown_time(time: &ExcelDateTime) -> String {
+    if time.is_duration() || time.as_f64() < 1.0 {
+        return clock((time.as_f64() * 86_400.0).round() as i64);
+    }
+    let (year, month, day, hour, minute, second, _) = time.to_ymd_hms_milli();
+    format!("{year:04}-{month:02}-{day:02} {hour:02}:{minute:02}:{second:02}")
+        .trim_end_matches(" 00:00:00")
+        .into()
+}
+
+struct WorkbookWriter {
+    file: File,
+    workbook: Workbook,
+    types: Vec<Type>,
+    rows: u32,
+}
+
+pub(super) fn writer(file: File, columns: &[Column]) -> Result<Box<dyn TableWriter>> {
+    let mut workbook = Workbook::new();
+    workbook
+        .add_worksheet_with_constant_memory()
+        .context(UNWRITABLE)?;
+    let mut writer = WorkbookWriter {
+        file,
+        workbook,
+        types: columns.iter().map(|column| column.holds).collect(),
+        rows: 0,
+    };
+    writer.write(&Vec::from_iter(
+        columns.iter().map(|column| Cell::Text(column.name.clone())),
+    ))?;
+    Ok(Box::new(writer))
+}
+
+impl TableWriter for WorkbookWriter {
+    /// A text is always a text cell, and so never a formula.
+    fn write(&mut self, row: &[Cell]) -> Result<()> {
+        let sheet = self.workbook.worksheet_from_index(0).context(UNWRITABLE)?;
+        for (column, (cell, holds)) in (0..=u16::MAX).zip(row.iter().zip(&self.types)) {
+            let is_number = matches!(cell, Cell::Json(_))
+                && (*holds == Type::Number
+                    || (*holds == Type::Integer && cell.text().len() <= DIGITS));
+            match cell.text().parse::<f64>() {
+                Ok(number) if is_number => sheet.write_number(self.rows, column, number),
+                _ => sheet.write_string(self.rows, column, cell.text()),
+            }
+            .context(UNWRITABLE)
+            .hint(LIMITS_HINT)?;
+        }
+        self.rows += 1;
+        Ok(())
+    }
+
+    fn finish(mut self: Box<Self>) -> Result<()> {
+        self.workbook.save_to_writer(&self.file).context(UNWRITABLE)
+    }
+}

@@ -1,0 +1,52 @@
+//! Folders, pictures, PDFs, recordings, workbooks, shards and pipes. Other libraries write them and read the results, in
+//! `tests/sdk/inputs.py`.
+
+use crate::python::python;
+use crate::support::*;
+
+fn check(name: &str) {
+    let world = World::local();
+    world.serve("");
+    let script = std::fs::read_to_string(repository("tests/sdk/inputs.py")).unwrap();
+    python(&world, &format!("{script}\n{name}()")).ok();
+}
+
+#[test]
+fn pictures_arrive_upright_and_small_and_a_bad_one_fails_alone() {
+    check("pictures");
+}
+
+#[test]
+fn a_folder_resumes_by_its_files_contents() {
+    check("resuming");
+}
+
+#[test]
+fn a_pdf_gives_a_row_for_each_page_and_a_scan_is_no_empty_prompt() {
+    check("pdfs");
+}
+
+#[test]
+fn a_column_is_opened_only_when_attached_and_is_never_sent_as_text() {
+    check("columns");
+}
+
+#[test]
+fn a_long_recording_has_its_segments_on_one_clock() {
+    check("recordings");
+}
+
+#[test]
+fn a_workbook_is_read_as_shown_and_gets_no_formula() {
+    check("workbooks");
+}
+
+#[test]
+fn shards_archives_and_pipes_give_the_same_table() {
+    check("shards");
+}
+
+#[test]
+fn python_takes_lists_series_arrow_tables_chats_and_pictures() {
+    check("values");
+}

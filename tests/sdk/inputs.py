@@ -1,0 +1,233 @@
+"""Checks on the kinds of input, for tests/it/inputs.rs. The mock answers `repeat` with the picture that it was sent."""
+
+import base64
+import csv
+import datetime
+import gzip
+import io
+import json
+import subprocess
+import wave
+from pathlib import Path
+
+import llmjob
+import openpyxl
+import pandas
+import polars
+import pyarrow
+import pyarrow.parquet
+from PIL import Image
+
+csv.field_size_limit(1 << 30)
+RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
+
+
+def batch(*words, code=0, stdin=None):
+    done = subprocess.run(["llmjob", "batch", *words, "--endpoint", "m"], check=False, capture_output=True, text=True, input=stdin)
+    assert done.returncode == code, (done.returncode, done.stderr)
+    return done
+
+
+def rows(path):
+    with open(path, newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def flag(size=(64, 32)):
+    """Red on the left, and blue on the right."""
+    picture = Image.new("RGB", size, BLUE)
+    picture.paste(RED, (0, 0, size[0] // 2, size[1]))
+    return picture
+
+
+def received(url):
+    picture = Image.open(io.BytesIO(base64.b64decode(url.split(",")[1])))
+    assert picture.format in ("JPEG", "PNG") and picture.getexif().get(0x0112, 1) == 1
+    return picture.convert("RGB")
+
+
+def halves(url):
+    picture = received(url)
+    pixels = (picture.getpixel((picture.width * quarter // 4, picture.height // 2)) for quarter in (1, 3))
+    return tuple(tuple(255 * (value > 127) for value in pixel) for pixel in pixels)
+
+
+def pictures():
+    Path("in/sub").mkdir(parents=True)
+    for kind in ("png", "JPG", "webp", "gif", "bmp", "tif"):
+        flag().save(f"in/sub/flag.{kind}")
+    flag().convert("CMYK").save("in/print.jpg")
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    flag().rotate(90, expand=True).save("in/turned.jpg", exif=turned)
+    flag((3000, 1500)).convert("P").save("in/large.png")
+    Image.new("RGBA", (32, 32), (0, 0, 0, 0)).save("in/clear.png")
+    flag().save("in/fax.tiff", save_all=True, append_images=[flag().rotate(180)])
+    Image.new("1", (20_000, 20_000)).save("in/bomb.png")
+    whole = Path("in/sub/flag.JPG").read_bytes()
+    for name, contents in {"cut.jpg": whole[:-40], "empty.png": b"", ".hidden.jpg": whole, "notes.docx": b"a"}.items():
+        Path("in", name).write_bytes(contents)
+
+    said = batch("in", "-o", "out.csv", "--prompt", "repeat").stderr
+    table = rows("out.csv")
+    assert [row["path"] for row in table] == sorted(row["path"] for row in table) and len(table) == 15, len(table)
+    assert "1 file" in said, said
+    errors = {row["path"]: row["error"] for row in table if row["error"]}
+    assert errors.keys() == {"bomb.png", "cut.jpg", "empty.png"}, errors
+    assert "20000 by 20000 pixels" in errors["bomb.png"] and "cut short" in errors["cut.jpg"], errors
+    answers = {(row["path"], row["page"]): row["answer"] for row in table if not row["error"]}
+    assert received(answers["large.png", ""]).size == (2896, 1448)
+    assert halves(answers.pop(("clear.png", ""))) == (WHITE, WHITE)
+    assert halves(answers.pop(("fax.tiff", "2"))) == (BLUE, RED)
+    assert {name: halves(url) for name, url in answers.items()} == dict.fromkeys(answers, (RED, BLUE))
+
+
+def resuming():
+    def asked():
+        status = json.loads(subprocess.check_output(["llmjob", "status", "--json"]))
+        return status["keys"][0]["counts"]["requests"]
+
+    Path("in").mkdir()
+    for name in "bcd":
+        Path(f"in/{name}.txt").write_text(f"letter {name}")
+    batch("in", "-o", "in/out.csv", "--prompt", "say {text}")
+    before = asked()
+    Path("in/a.txt").write_text("new")
+    Path("in/c.txt").write_text("changed")
+    Path("in/d.txt").unlink()
+    batch("in", "-o", "in/out.csv", "--prompt", "say {text}")
+    assert [(row["path"], row["answer"]) for row in rows("in/out.csv")] == [
+        ("a.txt", "new"),
+        ("b.txt", "letter b"),
+        ("c.txt", "changed"),
+    ]
+    assert asked() - before == 2
+
+
+def typed_pdf(*pages):
+    objects = ["<</Type/Catalog/Pages 2 0 R>>", "", "<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>"]
+    for drawing in pages:
+        objects.append(f"<</Length {len(drawing)}>>\nstream\n{drawing}\nendstream")
+        page = f"/Parent 2 0 R/MediaBox[0 0 144 72]/Resources<</Font<</F 3 0 R>>>>/Contents {len(objects)} 0 R"
+        objects.append(f"<</Type/Page{page}>>")
+    kids = " ".join(f"{5 + 2 * page} 0 R" for page in range(len(pages)))
+    objects[1] = f"<</Type/Pages/Count {len(pages)}/Kids[{kids}]>>"
+    text, index = "%PDF-1.4\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
+    for number, one in enumerate(objects, 1):
+        index += f"{len(text):010} 00000 n \n"
+        text += f"{number} 0 obj\n{one}\nendobj\n"
+    return f"{text}{index}trailer\n<</Size {len(objects) + 1}/Root 1 0 R>>\nstartxref\n{len(text)}\n%%EOF"
+
+
+def pdfs():
+    Path("in").mkdir()
+    flag((144, 72)).save("in/scan.pdf", resolution=72)
+    lines = "BT /F 9 Tf 9 50 Td [(Two)-400(wo)20(rds)] TJ 0 -12 Td (and a line) Tj ET"
+    Path("in/typed.pdf").write_text(typed_pdf(lines, "BT /F 9 Tf 9 50 Td (Overleaf) Tj ET"))
+    Path("in/wrong.pdf").write_text("<html>")
+
+    batch("in", "-o", "seen.csv", "--prompt", "repeat")
+    scan, first, second, wrong = rows("seen.csv")
+    assert halves(scan["answer"]) == (RED, BLUE) and received(first["answer"]).size == (300, 150)
+    assert received(first["answer"]).convert("L").getextrema()[0] < 100, "its letters are drawn"
+    assert [row["page"] for row in (scan, first, second)] == ["1", "1", "2"] and "no PDF" in wrong["error"]
+
+    batch("in", "-o", "read.csv", "--prompt", "{text}", "--labels", "leaf,line")
+    scan, first, second, _ = rows("read.csv")
+    assert [(row["text"], row["answer"]) for row in (first, second)] == [
+        ("Two words\nand a line", "line"),
+        ("Overleaf", "leaf"),
+    ]
+    assert scan["error"] and not scan["answer"], scan
+
+
+def columns():
+    Path("data").mkdir()
+    flag().save("data/flag.png")
+    contents = Path("data/flag.png").read_bytes()
+    Path("data/in.csv").write_text("file\nflag.png\nhttp://127.0.0.1:1/a.png\ngone.png\n")
+    batch("data/in.csv", "-o", "named.csv", "--prompt", "say {file}")
+    assert rows("named.csv")[0]["answer"] == "flag.png"
+    batch("data/in.csv", "-o", "opened.csv", "--prompt", "repeat", "--attach", "file")
+    here, remote, gone = rows("opened.csv")
+    assert halves(here["answer"]) == (RED, BLUE) and "never fetches" in remote["error"] and "cannot be opened" in gone["error"]
+
+    pictures = pyarrow.table({"image": [{"bytes": contents, "path": "a.png"}], "plain": [contents]})
+    pyarrow.parquet.write_table(pictures, "in.parquet")
+    for column in pictures.column_names:
+        batch("in.parquet", "-o", f"{column}.parquet", "--prompt", "repeat", "--attach", column)
+        (row,) = pyarrow.parquet.read_table(f"{column}.parquet").to_pylist()
+        assert halves(row["answer"]) == (RED, BLUE) and row["plain"] == contents
+        assert "--attach" in batch("in.parquet", "-o", "a.csv", "--prompt", f"Describe {{{column}}}", code=2).stderr
+    assert "enum" in batch("data", "-o", "a.csv", "--prompt", "Is it red?", "--labels", "yes,no", code=2).stderr
+
+
+def recordings():
+    Path("in").mkdir()
+    noise, quiet = b"\x00\x40\x00\x40\x00\xc0\x00\xc0" * 4000, bytes(32_000)
+    with wave.open("in/talk.wav", "wb") as sound:
+        sound.setparams((2, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(noise * 26 + quiet + noise * 20)
+    Path("in/wrong.mp3").write_text("no sound")
+    batch("in", "-o", "out.csv", "--transcribe")
+    talk, wrong = rows("out.csv")
+    first, second = json.loads(talk["segments"])
+    assert talk["answer"] == "heard heard" and "damaged" in wrong["error"], (talk, wrong)
+    assert first["start"] == 1 and 27 < second["start"] < 28, "it is cut in the pause"
+
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/audio/transcriptions", "body": {"file": "in/talk.wav"}}
+    Path("in.jsonl").write_text(json.dumps(line))
+    batch("in.jsonl", "-o", "out.jsonl")
+    assert json.loads(Path("out.jsonl").read_text())["response"]["body"]["text"] == "heard heard"
+
+
+def workbooks():
+    book = openpyxl.Workbook()
+    book.active.append(["other"])
+    sheet = book.create_sheet("Data")
+    sheet.append(["value"])
+    for value in ("007", 7, 8.0, 0.1 + 0.2, 0.25, datetime.date(2026, 3, 4), True, "=1+1"):
+        sheet.append([value])
+    sheet["A3"].number_format, sheet["A6"].number_format, sheet["A9"].data_type = "000", "0%", "s"
+    book.save("in.xlsx")
+    batch("in.xlsx", "--sheet", "Data", "-o", "out.xlsx", "--prompt", "say {value}")
+    answers = list(openpyxl.load_workbook("out.xlsx").active["B"])
+    assert [cell.value for cell in answers] == ["answer", "007", "007", "8", "0.3", "25%", "2026-03-04", "TRUE", "=1+1"]
+    assert {cell.data_type for cell in answers} == {"s"}
+    assert "Data" in batch("in.xlsx", "--sheet", "Dta", "-o", "a.csv", "--prompt", "{value}", code=2).stderr
+
+
+def shards():
+    Path("data").mkdir()
+    for number, text in enumerate("ab"):
+        pandas.DataFrame({"text": [text]}).to_parquet(f"data/{number}.parquet")
+        Path(f"{number}.csv.gz").write_bytes(gzip.compress(f"text\n{text}\n".encode()))
+    Path("in.jsonl.zst").write_bytes(pyarrow.compress(b'{"text": "a"}\n{"text": "b"}\n', "zstd"))
+    for number, inputs in enumerate(["data", "data/0.parquet data/1.parquet", "0.csv.gz 1.csv.gz", "in.jsonl.zst"]):
+        batch(*inputs.split(), "-o", f"out{number}.jsonl.gz", "--prompt", "say {text}")
+        lines = gzip.decompress(Path(f"out{number}.jsonl.gz").read_bytes()).splitlines()
+        assert [json.loads(line)["answer"] for line in lines] == ["a", "b"], inputs
+
+    Path("other.csv").write_text("words\nc\n")
+    assert "other.csv" in batch("0.csv.gz", "other.csv", "-o", "a.csv", "--prompt", "{text}", code=2).stderr
+    printed = batch("-", "-o", "-", "--prompt", "say {text}", stdin='{"text": "a"}\n').stdout
+    assert json.loads(printed)["answer"] == "a" and not Path("-").exists()
+
+
+def values():
+    def ask(source, **options):
+        return llmjob.batch(source, endpoint="m", **options)
+
+    said = {"prompt": "say {text}"}
+    assert [row["answer"] for row in ask(["a", "b"], **said)] == ["a", "b"]
+    assert ask([{"text": "a", "n": 1}], **said)[0].items() >= {"n": 1, "answer": "a"}.items()
+    assert ask(pandas.Series(["a"], index=[5]), **said)["answer"].to_dict() == {5: "a"}
+    assert ask(polars.Series(["a"]), **said)["answer"].to_list() == ["a"]
+    assert ask(pyarrow.table({"text": ["a", "b"]}), **said)["answer"].to_pylist() == ["a", "b"]
+    chats = pandas.DataFrame({"messages": [[{"role": "user", "content": "say a"}]]})
+    assert ask(chats)["answer"].tolist() == ["a"]
+
+    flag().save("flag.png")
+    assert [halves(row["answer"]) for row in ask([flag(), Path("flag.png")], prompt="repeat")] == [(RED, BLUE)] * 2
+    mixed = ask([{"cell": flag()}, {"cell": b"words"}], prompt="say {cell}")
+    assert "--attach" in mixed[0]["error"] and mixed[1]["answer"] == "words", mixed
