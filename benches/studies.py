@@ -10,8 +10,9 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from harness import FOLDER, TESTBED, endpoint, interleaved, report, run, status, table
 from streams import connect
+
+from harness import FOLDER, TESTBED, endpoint, interleaved, report, run, status, table
 
 QUESTIONS = ["Is it about the sea?", "Name its longest word.", "Would a child enjoy reading it?", "Give it a title."]
 WORDS = ["the", "a", "of", "ship", "river", "city", "old", "green", "walks", "sees", "under", "stone", "letter", "road"]

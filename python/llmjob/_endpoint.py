@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from llmjob import _batch
 from llmjob._command import Error, flags, run
-from llmjob._questions import File
 from llmjob._holds import Hold
+from llmjob._questions import File
 
 if TYPE_CHECKING:
     import openai
