@@ -4,6 +4,7 @@ import sys
 
 from engines import llamacpp, ollama, start, vllm
 from footprint import batch, download, footprint
+from media import decoding, many_pictures, pictures, recordings
 from paths import paths, wan
 from routing import prefixes, replicas, scale
 from starts import shared_llamacpp, shared_vllm
@@ -12,7 +13,8 @@ from waiting import checkpoints, queue
 
 ON_ENGINES = (llamacpp, ollama, prefixes, start, shared_llamacpp, shared_vllm, vllm, study_llamacpp, study_vllm)
 ON_MOCKS = (paths, wan, queue, checkpoints, footprint, replicas, scale, batch, download)
-BENCHMARKS = {one.__name__: one for one in (*ON_MOCKS, *ON_ENGINES)}
+OF_MEDIA = (pictures, recordings, decoding, many_pictures)
+BENCHMARKS = {one.__name__: one for one in (*ON_MOCKS, *ON_ENGINES, *OF_MEDIA)}
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     sys.exit(f"there is no benchmark {unknown.pop()}: choose from {', '.join(BENCHMARKS)}")

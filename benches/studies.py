@@ -18,7 +18,8 @@ QUESTIONS = ["Is it about the sea?", "Name its longest word.", "Would a child en
 WORDS = ["the", "a", "of", "ship", "river", "city", "old", "green", "walks", "sees", "under", "stone", "letter", "road"]
 # Each engine's cache holds about eight of these documents.
 LLAMACPP = "--engine llamacpp --parallel 4 --context 1024 --env LLAMA_ARG_CACHE_RAM=0"
-VLLM = "--enforce-eager --max-model-len=1024 --num-gpu-blocks-override=48 --block-size=128"
+# A GPU's blocks hold 16 tokens, and the CPU's at least 32.
+VLLM = "--enforce-eager --max-model-len=1024 --num-gpu-blocks-override=192 --block-size=32"
 
 Request = dict[str, Any]
 seeds = count()

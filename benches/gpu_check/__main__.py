@@ -12,7 +12,7 @@ import time
 import zipfile
 from pathlib import Path
 
-from checks import check_all
+from checks import CHECKS, check_all
 from llmjob_command import Llmjob
 from scale import REAL, REHEARSAL, Row
 
@@ -49,7 +49,9 @@ def print_row(row: Row) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--software", action="store_true", help="rehearse on Mesa's software device, with tiny models")
-    is_rehearsal = parser.parse_args().software
+    parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS), help="for when GPU time is short")
+    arguments = parser.parse_args()
+    is_rehearsal = arguments.software
     # As an exception, a signal still stops the endpoint and removes the models.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     started = time.monotonic()
@@ -60,7 +62,7 @@ def main() -> int:
         llmjob = Llmjob(folder, is_rehearsal)
         print(f"{llmjob.run('--version')} on {find_device(llmjob)}\n")
         print(f"{'CHECK':22}{'RESULT':9}FIGURES")
-        for row in check_all(llmjob, REHEARSAL if is_rehearsal else REAL):
+        for row in check_all(llmjob, REHEARSAL if is_rehearsal else REAL, arguments.only):
             print_row(row)
             failures += row.passed is False
     print(f"\n{failures} failed, in {time.monotonic() - started:.0f} s")

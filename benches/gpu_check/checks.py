@@ -31,15 +31,12 @@ ROUNDS = 5
 SETTLING_SECONDS = 15
 
 
-def check_all(llmjob: Llmjob, scale: Scale) -> Iterator[Row]:
+def check_all(llmjob: Llmjob, scale: Scale, wanted: list[str]) -> Iterator[Row]:
     used_before = nvidia_smi.memory_used()
     yield from guarded("inventory", lambda: iter([inventory(llmjob)]))
-    for dimensions in scale.models:
-        write_model(llmjob.model(dimensions.name), dimensions)
-        yield from guarded(f"serving {dimensions.name}", partial(filled, llmjob, dimensions.name))
-    yield from guarded("serving under load", partial(under_load, llmjob, scale))
-    for check in (speed.by_default, speed.passes, speed.long_contexts):
-        yield from guarded(check.__name__.replace("_", " "), partial(check, llmjob, scale))
+    write_model(llmjob.model(scale.models[0].name), scale.models[0])
+    for name in wanted:
+        yield from guarded(name, partial(CHECKS[name], llmjob, scale))
     yield emptied(llmjob, used_before)
 
 
@@ -66,6 +63,12 @@ def inventory(llmjob: Llmjob) -> Row:
     ours = sorted(supply["gpu"] for supply in supplies for _ in range(supply["total"]))
     theirs = sorted(card.name for card in cards)
     return Row("inventory", ours == theirs, f"llmjob: {', '.join(ours)}; nvidia-smi: {', '.join(theirs)}")
+
+
+def memory(llmjob: Llmjob, scale: Scale) -> Iterator[Row]:
+    write_model(llmjob.model(scale.models[1].name), scale.models[1])
+    for dimensions in scale.models:
+        yield from guarded(f"serving {dimensions.name}", partial(filled, llmjob, dimensions.name))
 
 
 def filled(llmjob: Llmjob, name: str) -> Iterator[Row]:
@@ -189,3 +192,12 @@ def processes_of(program: Path) -> list[int]:
             if link.readlink() == program:
                 pids.append(int(link.parent.name))
     return pids
+
+
+CHECKS = {
+    "memory": memory,
+    "load": under_load,
+    "speed": speed.by_default,
+    "passes": speed.passes,
+    "long-contexts": speed.long_contexts,
+}

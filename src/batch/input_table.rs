@@ -16,6 +16,7 @@ use crate::text::counted;
 const PREFIX: &str = "llmjob_";
 const NO_TEXT: &str =
     "the file is text, and this question's prompt has no {text}, so nothing was asked";
+const BLANK_FILE: &str = "it has no text, as a scan has none, so nothing was asked";
 const MAX_SAMPLES: u32 = 1000;
 
 pub(crate) struct InputTable {
@@ -334,6 +335,9 @@ impl InputTable {
         match attachment {
             Some(found) => item.attach(found),
             None if file.is_some() && !has_text() => item.refusal = Some(NO_TEXT.into()),
+            None if file.is_some_and(|file| !file.has_text()) => {
+                item.refusal = Some(BLANK_FILE.into())
+            }
             None => item.refusal = question.refusal(cells).map(String::from),
         }
         item.refusal = question.misuse(cells).map(String::from).or(item.refusal);

@@ -143,15 +143,26 @@ impl Batch {
     ///
     /// # Errors
     ///
-    /// If the input cannot be read, or lacks a column.
+    /// If the input cannot be read, lacks a column, or has no row that would be asked.
     pub fn first_request(&self) -> Result<serde_json::Value> {
-        let mut first = None;
+        let (mut first, mut refusal) = (None, None);
         input::validate(&self.open_listed(self.listing()?, &[])?, |item, _| {
-            first.get_or_insert_with(
-                || serde_json::json!({ "url": item.url, "body": item.body_to_send().to_value() }),
-            );
+            match &item.refusal {
+                Some(reason) => refusal = refusal.take().or_else(|| Some(reason.clone())),
+                None if first.is_none() => {
+                    first = Some(
+                        serde_json::json!({ "url": item.url, "body": item.body_to_send().to_value() }),
+                    );
+                }
+                None => {}
+            }
             Ok(())
         })?;
+        if let (None, Some(reason)) = (&first, refusal) {
+            return Err(Error::usage("every row would fail")
+                .because(reason)
+                .with_hint("check the input, and the prompt"));
+        }
         Ok(first.unwrap_or_default())
     }
 

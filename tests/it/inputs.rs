@@ -50,3 +50,13 @@ fn shards_archives_and_pipes_give_the_same_table() {
 fn python_takes_lists_series_arrow_tables_chats_and_pictures() {
     check("values");
 }
+
+#[test]
+fn a_dry_run_shows_the_first_file_that_would_be_asked_about() {
+    let world = World::local();
+    let dry_run = || world.llmjob("batch in -o out.csv --prompt '{text}' --dry-run");
+    world.write("home/in/a.txt", "a\0b");
+    dry_run().fails(2, &["every row would fail", "not UTF-8 text"]);
+    world.write("home/in/b.txt", "Whole");
+    assert_has(&dry_run().ok(), &["Whole"]);
+}

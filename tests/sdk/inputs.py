@@ -138,7 +138,7 @@ def pdfs():
         ("Two words\nand a line", "line"),
         ("Overleaf", "leaf"),
     ]
-    assert scan["error"] and not scan["answer"], scan
+    assert "it has no text, as a scan" in scan["error"] and not scan["answer"], scan
 
 
 def columns():

@@ -37,7 +37,7 @@ pub(crate) fn clips(
         symphonia::default::get_codecs().make_audio_decoder(parameters, &Default::default());
     let mut decoder = decoder
         .ok()
-        .context("llmjob cannot read its codec, as it cannot Opus: save it as FLAC")?;
+        .context("it is in Opus or another codec that llmjob cannot read: save it as FLAC")?;
     let track = track.id;
 
     let mut cutter = ClipCutter::default();

@@ -351,7 +351,7 @@ fn a_batch_runs_there_with_the_laptop_closed_and_the_same_command_fetches_its_ta
     );
     assert_has(&table, &["\n007,"]);
     assert_eq!(world.jobs_ever(), 1);
-    world.assert_ended("stopped");
+    world.assert_ended("finished");
     assert_eq!(world.on_login("ls ~/.local/state/llmjob/batches").ok(), "");
     let logins = world.ssh_logins();
     world.llmjob(&line).ok();
