@@ -25,7 +25,8 @@ SECONDS_BETWEEN_JOBS = 95
 LONGEST_WAIT = 3600
 # Four hours, and the 30 minutes that llmjob accepts by default.
 MINUTES, LEAST_MINUTES = 8, 1
-# Each is evaluated for five minutes, and either way asks for jobs of four hours.
+IN_GAPS = f"--time {MINUTES}m --time-min {LEAST_MINUTES}m --for {MINUTES}m"
+# Each is evaluated for five minutes, and every way asks for jobs of four hours.
 CHECKPOINTS, EVALUATION = "a b c d e", "sleep 10"
 
 
@@ -72,8 +73,7 @@ def by_sbatch(cluster: Cluster) -> float:
 
 def by_llmjob(cluster: Cluster) -> float:
     started = time.monotonic()
-    times = f"--time {MINUTES}m --time-min {LEAST_MINUTES}m --for {MINUTES}m"
-    url = cluster.llmjob(f"serve {STAND_IN} --on cluster {times} --port auto --detach")
+    url = cluster.llmjob(f"serve {STAND_IN} --on cluster {IN_GAPS} --port auto --detach")
     try:
         load(url.split("/")[2], 1, 0, max_tokens=1)
         return time.monotonic() - started
@@ -82,17 +82,21 @@ def by_llmjob(cluster: Cluster) -> float:
 
 
 def in_one_job(cluster: Cluster) -> float:
-    return evaluate(cluster, [f"--each {CHECKPOINTS}"])
+    return evaluate(cluster, [f"--each {CHECKPOINTS} {IN_GAPS}"])
 
 
 def in_a_job_each(cluster: Cluster) -> float:
-    return evaluate(cluster, CHECKPOINTS.split())
+    return evaluate(cluster, [f"{model} --time {MINUTES}m" for model in CHECKPOINTS.split()])
+
+
+def in_a_gap_each(cluster: Cluster) -> float:
+    return evaluate(cluster, [f"{model} {IN_GAPS}" for model in CHECKPOINTS.split()])
 
 
 def evaluate(cluster: Cluster, runs: list[str]) -> float:
     started = time.monotonic()
-    for models in runs:
-        cluster.llmjob(f"run {models} --command 'stand-in --port {{port}}' --on cluster --time {MINUTES}m -- {EVALUATION}")
+    for arguments in runs:
+        cluster.llmjob(f"run {arguments} --command 'stand-in --port {{port}}' --on cluster --port auto -- {EVALUATION}")
     return time.monotonic() - started
 
 
@@ -129,5 +133,7 @@ def queue() -> None:
 
 def checkpoints() -> None:
     """A script for each of five checkpoints, on the same clusters: in one job, and in one job after another."""
-    seconds = replay_each({"run --each": in_one_job, "a job for each": in_a_job_each})
-    report("the time, of a job for each", seconds["run --each"], seconds["a job for each"], at_most=0.5)
+    seconds = replay_each({"run --each": in_one_job, "a job for each": in_a_job_each, "a gap for each": in_a_gap_each})
+    ours, plain, in_gaps = seconds.values()
+    report("the time, of a plain job for each", ours, plain, at_most=0.5)
+    report("the time, of a job for each that takes gaps too", ours, in_gaps, at_most=1)

@@ -327,7 +327,9 @@ impl InputTable {
                 Attachment::of_file(file, has_text())
                     .transpose()
                     .filter(|found| {
-                        found.is_err() || !(question.embeds() || question.asked.labels.is_some())
+                        let is_of_text =
+                            question.embeds() || (question.asked.labels.is_some() && has_text());
+                        found.is_err() || !is_of_text
                     })
             }
             (None, None) => None,

@@ -184,12 +184,7 @@ impl RowQuestion {
             return Err(Error::usage("--transcribe needs recordings")
                 .with_hint("give a folder of them, or --attach the column that holds them"));
         }
-        let is_for_pictures =
-            this.attached.is_some() || (has_attachments && this.used_cells().next().is_none());
-        if this.asked.labels.is_some() && is_for_pictures {
-            return Err(Error::usage("labels can be read only for text")
-                .with_hint("put {text} in the prompt, or ask about pictures with a --schema that has an `enum`"));
-        }
+
         if this.used_cells().next().is_none() && !has_attachments {
             return Err(needed.names_no_column());
         }

@@ -56,6 +56,7 @@ impl Survey {
                 .entry(model.map(|model| model.base.clone()).unwrap_or_default())
                 .or_default() += 1;
             survey.workload.has_labels |= item.url == LABELS_ROUTE;
+            survey.workload.labels_media |= item.url == LABELS_ROUTE && item.attachment.is_some();
 
             needs_sight &= item.refusal.is_some()
                 || item

@@ -46,6 +46,11 @@ pub(crate) trait EngineDefinition: Sync {
             || EngineOptions::gives_template(&options.engine_arg)
     }
 
+    /// Whether it gives the probabilities of labels for a chat with pictures or sound.
+    fn labels_media(&self) -> bool {
+        false
+    }
+
     /// Whether it tells the tokens of a text, and the probability of any token.
     fn gives_tokens(&self) -> bool {
         false

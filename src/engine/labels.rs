@@ -17,6 +17,7 @@ use super::{CacheOwner, EngineClient, EngineServer};
 use crate::error::{Error, Result};
 use crate::openai::{ApiError, Fields, Sequence};
 use crate::os::lock;
+use crate::translate::items;
 use crate::types::Reasoning;
 
 const FIELDS: [&str; 4] = ["model", "messages", "labels", "chat_template_kwargs"];
@@ -81,6 +82,25 @@ pub(crate) trait Scorer: Send + Sync {
         prompt: &[TokenId],
         wanted: TokenId,
     ) -> Result<NextToken, LabelsFailure>;
+
+    /// The same for a chat with pictures or sound, which its tokens alone do not hold. Its answer begins with `start`.
+    async fn next_token_in_chat(
+        &self,
+        _asker: &Asker<'_>,
+        _chat: MediaChat<'_>,
+        _start: &[TokenId],
+        _wanted: TokenId,
+    ) -> Result<NextToken, LabelsFailure> {
+        let message =
+            "this engine gives labels only for text: use --engine vllm, or a schema with an `enum`";
+        Err(ApiError::invalid(message).of_field("messages").into())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct MediaChat<'a> {
+    pub fields: &'a Fields,
+    pub tokens: &'a [TokenId],
 }
 
 /// Sends the engine the requests that one request for labels takes, as from that request's client.
@@ -168,7 +188,12 @@ impl Labeller {
     ) -> Result<Value, LabelsFailure> {
         let labels = take_labels(&mut chat)?;
         turn_off_reasoning(&mut chat, scorer.reasoning())?;
+        let with_media = has_media(&chat).then(|| chat.clone());
         let prompt = scorer.chat_tokens(&asker, chat).await?;
+        let media_chat = with_media.as_ref().map(|fields| MediaChat {
+            fields,
+            tokens: &prompt,
+        });
         let mut spellings = Vec::new();
         for label in &labels {
             spellings.push(self.tokens_of(scorer, &asker, label).await?);
@@ -183,7 +208,14 @@ impl Labeller {
             let tokens = [&prompt[..], start].concat();
             let mut known = HashMap::new();
             while let Some(missing) = wanted.iter().find(|token| !known.contains_key(*token)) {
-                let next = scorer.next_token(&asker, &tokens, *missing).await?;
+                let next = match media_chat {
+                    Some(chat) => {
+                        scorer
+                            .next_token_in_chat(&asker, chat, start, *missing)
+                            .await?
+                    }
+                    None => scorer.next_token(&asker, &tokens, *missing).await?,
+                };
                 if !next.probabilities.contains_key(missing) {
                     return Err(incomplete("probability for a label's token"));
                 }
@@ -254,16 +286,8 @@ fn take_labels(chat: &mut Fields) -> Result<Vec<String>, ApiError> {
         ))
         .of_field(name));
     }
-    let is_text = |message: &Value| {
-        let parts = crate::translate::items(&message["content"]);
-        parts.iter().all(|part| part["type"] == "text")
-    };
-    let messages = chat.get::<Vec<Value>>("messages").unwrap_or_default();
-    if messages.is_empty() || !messages.iter().all(is_text) {
-        return Err(
-            ApiError::invalid("labels need `messages`, and those may hold only text")
-                .of_field("messages"),
-        );
+    if items(&chat.value("messages")).is_empty() {
+        return Err(ApiError::invalid("labels need `messages`").of_field("messages"));
     }
     let labels = chat
         .get::<Vec<String>>("labels")
@@ -275,6 +299,14 @@ fn take_labels(chat: &mut Fields) -> Result<Vec<String>, ApiError> {
         ))
         .of_field("labels")
     })
+}
+
+fn has_media(chat: &Fields) -> bool {
+    let messages = chat.value("messages");
+    let mut parts = items(&messages)
+        .iter()
+        .flat_map(|message| items(&message["content"]));
+    parts.any(|part| part["type"] != "text")
 }
 
 fn always_reasons() -> ApiError {

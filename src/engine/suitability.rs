@@ -140,7 +140,11 @@ pub(crate) fn fit_for_workload(
         return Err(Error::usage(format!("{name} does not see, and every row is a picture or a page"))
             .with_hint("name a model that sees, such as gemma3:4b; for PDFs that have a text layer, put {text} in the prompt"));
     }
-    let (need, is_met): (_, fn(&Engine) -> bool) = if workload.has_labels {
+    let (need, is_met): (_, fn(&Engine) -> bool) = if workload.labels_media {
+        ("give the probabilities of labels for a picture", |engine| {
+            engine.labels_media()
+        })
+    } else if workload.has_labels {
         ("give the probabilities of labels", |engine| {
             engine.gives_tokens()
         })
@@ -156,7 +160,7 @@ pub(crate) fn fit_for_workload(
     if engines.is_empty() {
         let able = Vec::from_iter(
             Engine::all()
-                .filter(|engine| engine.gives_tokens())
+                .filter(|engine| engine.gives_tokens() && is_met(engine))
                 .map(|engine| engine.name()),
         );
         return Err(Error::usage(format!(
@@ -358,6 +362,26 @@ mod tests {
             .iter()
             .map(|engine| engine.name())
             .collect()
+    }
+
+    #[test]
+    fn labels_choose_among_the_engines_that_can_give_them() {
+        let chosen = |engines: Vec<Engine>, labels_media| {
+            let workload = Workload {
+                has_labels: true,
+                labels_media,
+                ..Workload::default()
+            };
+            let fit = fit_for_workload(engines, "m", None, &workload);
+            fit.map(|engines| Vec::from_iter(engines.iter().map(|engine| engine.name())))
+        };
+        let for_gguf = Engine::able_to_load(&outline(
+            &[FileKind::Weights],
+            shape_for_tests("llama", [2, 64, 4, 4], &[]),
+        ));
+        assert_eq!(chosen(for_gguf.clone(), false).unwrap(), ["llamacpp"]);
+        assert_eq!(chosen(Engine::all().collect(), true).unwrap(), ["vllm"]);
+        assert!(format!("{:?}", chosen(for_gguf, true).unwrap_err()).contains("--engine vllm"));
     }
 
     #[test]

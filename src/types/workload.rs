@@ -14,6 +14,8 @@ const ESTIMATE_MARGIN: u32 = 4;
 #[serde(default)]
 pub(crate) struct Workload {
     pub has_labels: bool,
+    /// Whether some labels are for a picture or a recording.
+    pub labels_media: bool,
     /// Whether every request has a picture that it cannot do without.
     pub needs_sight: bool,
     /// Whether long rows are to be cut or split, for which the engine must count their tokens.

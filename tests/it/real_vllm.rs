@@ -1,5 +1,7 @@
 //! vLLM itself, on the CPU. Each start takes a minute or more.
 
+use std::collections::BTreeMap;
+
 use crate::support::*;
 
 fn serve(world: &World, models: &str) -> String {
@@ -179,6 +181,47 @@ fn a_speech_model_and_a_vision_model_do_their_own_kind_of_work() {
     for (row, colour) in [(0, "blue"), (1, "red")] {
         assert_has(&seen[row]["answer"].to_string().to_lowercase(), &[colour]);
     }
+}
+
+#[test]
+#[ignore = "scripts/test --full"]
+fn labels_for_a_picture_have_the_probabilities_that_transformers_gives() {
+    let _turn = engine_turn();
+    let world = World::local();
+    let oracle = world
+        .command(testbed("vllm/bin/python"))
+        .args([
+            &repository("tests/conformance/picture_labels.py"),
+            &testbed("models/vision"),
+        ])
+        .ok();
+    let expected: BTreeMap<String, f64> = serde_json::from_str(&oracle).unwrap();
+    let settings = "--context 512 --engine-arg=--dtype=float32 --engine-arg=--mm-processor-kwargs.do_image_splitting=false";
+    serve(&world, &format!("{} {settings}", testbed("models/vision")));
+
+    let line = "batch pictures --endpoint vision --prompt 'What colour is this?'";
+    let labels = Vec::from_iter(expected.keys().map(|label| format!("--labels '{label}'")));
+    world
+        .llmjob(&format!("{line} -o out.jsonl {}", labels.join(" ")))
+        .ok();
+    let row = &world.json_lines("home/out.jsonl")[0];
+    assert_eq!(row["answer"], " Red", "{row}");
+    for (label, probability) in expected {
+        let ours =
+            row[format!("p_{label}")].as_f64().unwrap() * row["label_mass"].as_f64().unwrap();
+        assert!(
+            (ours / probability - 1.0).abs() < 0.01,
+            "{label}: {ours}, not {probability}"
+        );
+    }
+
+    // The template puts a space before an answer, so it cannot be made to start with these.
+    world
+        .llmjob(&format!(
+            "{line} -o other.jsonl --labels 'Dark red,Light blue'"
+        ))
+        .outcome();
+    assert_has(&world.read("home/other.jsonl"), &["labels of one token"]);
 }
 
 #[test]

@@ -159,7 +159,8 @@ def columns():
         (row,) = pyarrow.parquet.read_table(f"{column}.parquet").to_pylist()
         assert halves(row["answer"]) == (RED, BLUE) and row["plain"] == contents
         assert "--attach" in batch("in.parquet", "-o", "a.csv", "--prompt", f"Describe {{{column}}}", code=2).stderr
-    assert "enum" in batch("data", "-o", "a.csv", "--prompt", "Is it red?", "--labels", "yes,no", code=2).stderr
+    sorting = batch("data", "-o", "a.csv", "--prompt", "Is it red?", "--labels", "yes,no", "--dry-run")
+    assert json.loads(sorting.stdout)["url"] == "/v1/labels"
 
 
 def recordings():

@@ -110,6 +110,10 @@ impl EngineDefinition for Vllm {
             .then(|| format!("its architecture, {architecture}, is unknown before {first}"))
     }
 
+    fn labels_media(&self) -> bool {
+        true
+    }
+
     fn gives_tokens(&self) -> bool {
         true
     }
