@@ -16,8 +16,8 @@ from harness import FOLDER, TESTBED, endpoint, interleaved, report, run, status,
 
 QUESTIONS = ["Is it about the sea?", "Name its longest word.", "Would a child enjoy reading it?", "Give it a title."]
 WORDS = ["the", "a", "of", "ship", "river", "city", "old", "green", "walks", "sees", "under", "stone", "letter", "road"]
-# Each engine's cache holds about eight of these documents.
-LLAMACPP = "--engine llamacpp --parallel 4 --context 1024 --env LLAMA_ARG_CACHE_RAM=0"
+# Each engine's cache holds at most eight of these documents.
+LLAMACPP = "--engine llamacpp --parallel 4 --env LLAMA_ARG_CACHE_RAM=0"
 # A GPU's blocks hold 16 tokens, and the CPU's at least 32.
 VLLM = "--enforce-eager --max-model-len=1024 --num-gpu-blocks-override=192 --block-size=32"
 
@@ -35,8 +35,8 @@ def documents(how_many: int, words: int) -> list[str]:
     return [" ".join(dice.choices(WORDS, k=dice.randint(words * 3 // 4, words * 5 // 4))) for _ in range(how_many)]
 
 
-def question_by_question(how_many: int) -> list[Request]:
-    texts = documents(how_many, 600)
+def question_by_question(how_many: int, words: int) -> list[Request]:
+    texts = documents(how_many, words)
     return [request(f"{text}\n\n{question}", 2) for question in QUESTIONS for text in texts]
 
 
@@ -68,7 +68,7 @@ def in_file_order(address: str, clients: int, requests: list[Request]) -> list[A
         return list(pool.map(ask, requests))
 
 
-def compare(address: str, crowds: tuple[int, ...], how_many: int) -> float:
+def compare(address: str, crowds: tuple[int, ...], how_many: int, words: int) -> float:
     """Gives llmjob's seconds for each prompt token of the questions."""
     ways: dict[str, Callable[[list[Request]], list[Any]]] = {"llmjob": by_llmjob}
     ways |= {f"{clients} clients": partial(in_file_order, address, clients) for clients in crowds}
@@ -84,7 +84,7 @@ def compare(address: str, crowds: tuple[int, ...], how_many: int) -> float:
 
     names = {name: name for name in ways}
     in_file_order(address, crowds[0], distinct_rows()[:8])
-    questions = interleaved(names, partial(seconds_for_1000_tokens, partial(question_by_question, how_many)))
+    questions = interleaved(names, partial(seconds_for_1000_tokens, partial(question_by_question, how_many, words)))
     table({"ms for a prompt token": questions, "times each is read": readings})
     ours, *theirs = questions.values()
     report("prompt tokens computed, of reading each document once", readings["llmjob"], [1], at_most=1.15)
@@ -96,10 +96,11 @@ def compare(address: str, crowds: tuple[int, ...], how_many: int) -> float:
 
 
 def study_llamacpp() -> None:
-    """Four questions about each of 12 documents, and then distinct rows, on one real llama-server."""
-    with endpoint("study", f"m={TESTBED}/models/chat.gguf --on local {LLAMACPP}"):
-        arguments = status("study")["models"][0]["engine_arguments"]
-        compare(arguments[arguments.index("--host") + 1], (4,), 12)
+    """Four questions about each of 12 documents, and then distinct rows, on one real llama-server. Then with longer ones."""
+    for words, context in ((600, 1024), (1200, 2048)):
+        with endpoint("study", f"m={TESTBED}/models/chat.gguf --on local {LLAMACPP} --context {context}"):
+            arguments = status("study")["models"][0]["engine_arguments"]
+            compare(arguments[arguments.index("--host") + 1], (4,), 12, words)
 
 
 def study_vllm() -> None:
@@ -110,7 +111,7 @@ def study_vllm() -> None:
     flags = " ".join(f"--engine-arg={flag}" for flag in VLLM.split())
     with endpoint("study", f"m={folder} --on local --engine vllm --no-isolate {flags}"):
         arguments = status("study")["models"][0]["engine_arguments"]
-        ours = compare(arguments[arguments.index("--uds") + 1], (8, 96), 24)
+        ours = compare(arguments[arguments.index("--uds") + 1], (8, 96), 24, 600)
 
     def run_batch(requests: list[Request]) -> float:
         started = time.monotonic()
@@ -119,7 +120,7 @@ def study_vllm() -> None:
         return time.monotonic() - started
 
     starting = run_batch(distinct_rows()[:1])
-    seconds = run_batch(question_by_question(24)) - starting
+    seconds = run_batch(question_by_question(24, 600)) - starting
     results = map(json.loads, (FOLDER / "out.jsonl").read_text().splitlines())
     tokens = sum(result["response"]["body"]["usage"]["prompt_tokens"] for result in results)
     report("time, of `vllm run-batch`'s", [ours], [seconds / tokens], at_most=0.4)
