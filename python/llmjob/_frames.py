@@ -19,6 +19,7 @@ from llmjob._command import UsageError
 
 # The column that a list of pictures or paths makes.
 FILE = "file"
+BYTES = bytes | bytearray | memoryview
 
 
 def save(frame: Any, path: Path) -> list[str]:
@@ -51,7 +52,7 @@ def _as_table(source: Any) -> Any:
 def _column_for(value: object) -> str:
     if isinstance(value, list):
         return "messages"
-    return FILE if isinstance(value, bytes | os.PathLike) or _is_picture(value) else "text"
+    return FILE if isinstance(value, BYTES | io.BytesIO | os.PathLike) or _is_picture(value) else "text"
 
 
 def _columns(table: Any) -> list[tuple[str, Iterable[object]]]:
@@ -59,6 +60,8 @@ def _columns(table: Any) -> list[tuple[str, Iterable[object]]]:
         names = dict.fromkeys(name for row in table for name in row)
         return [(str(name), [row.get(name) for row in table]) for name in names]
     if _is_data_set(table):
+        if table.format["type"] == "custom":
+            raise UsageError("the data set has a transform, which is not in its rows", "apply it with map()")
         return _columns(table.with_format("arrow")[:])
     if _is_arrow(table):
         return [(name, _arrow_values(column)) for name, column in zip(table.column_names, table.columns, strict=True)]
@@ -87,7 +90,8 @@ def with_answers(frame: Any, answers: Path) -> Any:
     if _is_data_set(frame) or _is_arrow(frame):
         frame = frame.take(positions) if _is_arrow(frame) else frame.select(positions)
         for name, values in columns.items():
-            frame = frame.append_column(name, [values]) if _is_arrow(frame) else frame.add_column(name, values)
+            column = _arrow_column(values)
+            frame = frame.append_column(name, column) if _is_arrow(frame) else frame.add_column(name, column)
         return frame
     if _is_polars(frame):
         return frame[positions].with_columns(_polars_column(name, values) for name, values in columns.items())
@@ -116,6 +120,14 @@ def _has_long_integer(value: object) -> bool:
 
 def _fit_int64(values: list[object]) -> bool:
     return all(value is None or (type(value) is int and -(2**63) <= value < 2**63) for value in values)
+
+
+def _arrow_column(values: list[object]) -> Any:
+    """Values that share no type become their JSON."""
+    pyarrow = importlib.import_module("pyarrow")
+    with suppress(pyarrow.ArrowException, OverflowError):
+        return pyarrow.array(values)
+    return pyarrow.array([None if value is None else json.dumps(value, ensure_ascii=False) for value in values])
 
 
 def _polars_column(name: str, values: list[object]) -> Any:
@@ -150,7 +162,7 @@ def _is_picture(value: object) -> bool:
 
 
 def _arrow_values(column: Any) -> Iterable[object]:
-    for chunk in column.chunks:
+    for chunk in getattr(column, "chunks", [column]):
         yield from (chunk.cast("string").cast("float64") if chunk.type == "float32" else chunk).to_pylist()
 
 
@@ -165,6 +177,10 @@ def _pandas_values(column: Any) -> Iterable[object]:
 
 def _as_png(picture: Any) -> bytes:
     picture = importlib.import_module("PIL.ImageOps").exif_transpose(picture)
+    if picture.mode in ("I", "F"):
+        raise UsageError(f"a picture of mode {picture.mode} does not say which value is white", "scale it to mode L")
+    if picture.mode.startswith("I;16"):
+        picture = picture.convert("I").convert("I;16")
     fits = picture.mode in ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
     file = io.BytesIO()
     (picture if fits else picture.convert("RGB")).save(file, "PNG", compress_level=1)
@@ -190,8 +206,8 @@ def _as_json(value: Any) -> object:
         return None if math.isnan(value) else str(value)
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")  # pandas holds a date as its midnight.
-    if isinstance(value, bytes):
-        return _text_or_url(value)
+    if isinstance(value, BYTES | io.BytesIO):
+        return _text_or_url(value.getvalue() if isinstance(value, io.BytesIO) else bytes(value))
     if _is_picture(value):
         return _text_or_url(_as_png(value))
     if isinstance(value, os.PathLike):

@@ -1,9 +1,9 @@
 //! A picture, a page or a recording that goes with a request. It is named while the batch is planned, and read when it is sent.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{Seek, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use base64::Engine as _;
@@ -47,15 +47,18 @@ enum Contents {
 
 /// Finds the attachments that cells name. It hashes each file once, however often the table is read.
 pub(crate) struct AttachmentFinder {
-    folder: PathBuf,
+    /// Where a relative path starts. `None` if that is not clear.
+    folder: Option<PathBuf>,
     digests: Mutex<HashMap<PathBuf, Digest>>,
 }
 
 impl AttachmentFinder {
-    /// A path is taken from this folder.
-    pub fn new(folder: PathBuf) -> Self {
+    /// Paths start at the folder that was `named`, or else at that of the `inputs`.
+    pub fn new(named: Option<&Path>, inputs: &[PathBuf]) -> Self {
+        let folders = BTreeSet::from_iter(inputs.iter().map(|input| input.with_file_name("")));
+        let common = (folders.len() <= 1).then(|| folders.first().cloned().unwrap_or_default());
         Self {
-            folder,
+            folder: named.map(Into::into).or(common),
             digests: Mutex::default(),
         }
     }
@@ -85,7 +88,12 @@ impl AttachmentFinder {
                 "it is a URL, which llmjob never fetches: download it, and give its path",
             ));
         }
-        let path = self.folder.join(text.trim());
+        let path = Path::new(text.trim());
+        let start = self
+            .folder
+            .as_deref()
+            .or(path.is_absolute().then_some(path));
+        let path = start.context("its path could start at any of the inputs' folders: give --paths-from, or run each folder by itself")?.join(path);
         let known = lock(&self.digests).get(&path).copied();
         let digest = known.map_or_else(
             || media::open(&path).and_then(|_| Digest::of_file(&path)),
@@ -133,6 +141,17 @@ impl Attachment {
     /// What tells it from any other.
     pub fn id(&self) -> String {
         format!("{}#{}", self.digest, self.page.unwrap_or(0))
+    }
+
+    /// For the user.
+    pub fn describe(&self) -> String {
+        match (&self.contents, self.page) {
+            (Contents::Path(path), None) => path.to_string_lossy().into(),
+            (Contents::Path(path), Some(page)) => {
+                format!("page {page} of {}", path.to_string_lossy())
+            }
+            (Contents::Base64(_), _) => "the bytes in its cell".into(),
+        }
     }
 
     pub fn size(&self) -> usize {

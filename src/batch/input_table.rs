@@ -8,15 +8,16 @@ use super::item::Item;
 use super::questions::{Questions, TooLong};
 use super::row_id::RowId;
 use super::row_question::RowQuestion;
+use super::template::Template;
 use crate::error::{Error, Result};
 use crate::media::Medium;
-use crate::table::{Cell, Column, FileRow, Format, Listing, Rows, Table, Type};
+use crate::table::{Cell, Column, FileRow, Folder, Format, Listing, Rows, Table, Type};
 use crate::text::counted;
 
 const PREFIX: &str = "llmjob_";
 const NO_TEXT: &str =
     "the file is text, and this question's prompt has no {text}, so nothing was asked";
-const BLANK_FILE: &str = "it has no text, as a scan has none, so nothing was asked";
+const BLANK_FILE: &str = "it is empty, or a scan with no text layer, so nothing was asked";
 const MAX_SAMPLES: u32 = 1000;
 
 pub(crate) struct InputTable {
@@ -30,7 +31,7 @@ pub(crate) struct InputTable {
     pub(super) format: Format,
     /// The cells of each row that any question needs.
     needed: Vec<CellPath>,
-    pub(super) attachments: AttachmentFinder,
+    attachments: AttachmentFinder,
     /// Those that tell an output row from others of the same input row, and then each question's.
     pub(super) added: Vec<Column>,
     pub notes: Vec<String>,
@@ -87,6 +88,7 @@ impl InputTable {
     /// Each of `served` answers every row, unless the questions name a model.
     pub fn open(
         input: Listing,
+        attachments: AttachmentFinder,
         output: &Path,
         asked: &Questions,
         served: &[String],
@@ -118,6 +120,11 @@ impl InputTable {
                     .columns,
             );
             names.extend(named.question.attach);
+            if let (Listing::Files { .. }, Some(system)) = (&input, &named.question.system) {
+                names.extend(
+                    Template::naming(system, |name| Folder::COLUMNS.contains(&name)).columns,
+                );
+            }
         }
         let table = open_table(
             input,
@@ -145,7 +152,7 @@ impl InputTable {
 
         let mut this = Self {
             notes: table.notes.clone(),
-            attachments: AttachmentFinder::new(table.path.with_file_name("")),
+            attachments,
             table,
             asked: asked.clone(),
             questions,
@@ -349,14 +356,27 @@ impl InputTable {
 
 /// Of a folder, it takes the files that the questions are for.
 fn open_table(input: Listing, asked: &Questions, needed: &[&str]) -> Result<Table> {
-    let (root, mut files, others) = match input {
+    let (root, mut files, others, first_table) = match input {
         Listing::Shards(paths) => return Table::of_shards(&paths, &asked.reading, needed),
         Listing::Files {
             root,
             files,
             others,
-        } => (root, files, others),
+            first_table,
+        } => (root, files, others, first_table),
     };
+    if let Some(table) = first_table
+        && let Some(column) = needed.iter().find(|name| !Folder::COLUMNS.contains(name))
+    {
+        return Err(Error::usage(format!(
+            "each file in {} is a row, and those have no column {column:?}",
+            root.display()
+        ))
+        .with_hint(format!(
+            "to ask about a table in it, name that: {}",
+            table.display()
+        )));
+    }
     let listed = files.len();
     let is_wanted = |medium: Medium| match medium {
         _ if asked.common.transcribes => medium == Medium::Recording,

@@ -20,6 +20,8 @@ pub(crate) struct Progress {
     pub last_item: u64,
     /// The results for files that have since changed or left their folder. They are kept, and not counted.
     pub former: u64,
+    /// The earlier results that are dropped, to be asked again.
+    retried: u64,
     pub(super) spent: Spent,
 }
 
@@ -55,10 +57,18 @@ impl Resumption {
         };
         this.progress.missing = job.survey.by_model.clone();
         this.progress.last_item = job.survey.asked;
+        if this.earlier.len() + this.progress.retried == 0 && this.progress.former > 1 {
+            let problem = format!(
+                "{} holds results only of other files",
+                job.results.display()
+            );
+            return Err(Error::usage(problem)
+                .with_hint("name another output file, or remove that one to start again"));
+        }
         if this.earlier.len() > 0 {
             this.compare_with_input(job).map_err(|error| match job.input.input_table() {
                 Some(_) => error.rehinted(format!(
-                    "a study can gain rows at its end, questions, models and samples; after any other change, name another output, or remove {} to start again; a higher --max-tokens needs --retry-failed",
+                    "a study can gain rows at its end, questions, models and samples; after any other change, name another output, or remove {} to start again; a higher --max-tokens, or a row that failed and was mended, needs --retry-failed",
                     job.results.display()
                 )),
                 None => error,
@@ -72,6 +82,7 @@ impl Resumption {
         let is_tidy = read_results(path, |line, json| {
             let verdict = job.judge(&line, json);
             if job.retries(&line, &verdict) {
+                self.progress.retried += 1;
                 drops_any = true;
                 return Ok(());
             }

@@ -139,7 +139,7 @@ impl Batch {
         }
     }
 
-    /// The `url` and `body` of the first request, once the whole input has been checked.
+    /// The `url`, the `body` and any `attachment` of the first request, once the whole input has been checked.
     ///
     /// # Errors
     ///
@@ -150,9 +150,11 @@ impl Batch {
             match &item.refusal {
                 Some(reason) => refusal = refusal.take().or_else(|| Some(reason.clone())),
                 None if first.is_none() => {
-                    first = Some(
-                        serde_json::json!({ "url": item.url, "body": item.body_to_send().to_value() }),
-                    );
+                    let mut request = serde_json::json!({ "url": item.url, "body": item.body_to_send().to_value() });
+                    if let Some(attachment) = &item.attachment {
+                        request["attachment"] = attachment.describe().into();
+                    }
+                    first = Some(request);
                 }
                 None => {}
             }
@@ -236,6 +238,7 @@ impl Batch {
 
     /// `served` are the names of the endpoint's models, if those are known.
     fn open_listed(&self, listing: Listing, served: &[String]) -> Result<BatchInput> {
+        let attachments = AttachmentFinder::new(self.paths_from.as_deref(), listing.shards());
         let real_path = |path: &PathBuf| path.canonicalize().ok();
         if real_path(&self.output).is_some_and(|output| {
             listing
@@ -249,10 +252,7 @@ impl Batch {
             if let Some(name) = &self.model {
                 questions = questions.setting("model", name.as_str());
             }
-            let mut table = InputTable::open(listing, &self.output, &questions, served)?;
-            if let Some(folder) = &self.paths_from {
-                table.attachments = AttachmentFinder::new(folder.clone());
-            }
+            let table = InputTable::open(listing, attachments, &self.output, &questions, served)?;
             return Ok(BatchInput::Table(table.into()));
         }
         let Some(first) = listing.shards().first() else {
@@ -287,11 +287,11 @@ impl Batch {
             return Err(Error::usage(problem)
                 .with_hint("give --prompt to get a table, or name an output that ends in .jsonl"));
         }
-        let folder = self.paths_from.clone().unwrap_or(first.with_file_name(""));
+
         let input = BatchInput::Lines {
             paths: listing.shards().to_vec(),
             model: self.model.clone(),
-            attachments: Some(AttachmentFinder::new(folder).into()),
+            attachments: Some(attachments.into()),
         };
         input.check_readable().map(|()| input)
     }

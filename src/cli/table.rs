@@ -111,7 +111,7 @@ pub(super) struct TableFlags {
     /// The rows above the input's header, not counting empty lines [default: those that look like a title]
     #[arg(long, value_name = "N", requires = "asks")]
     skip_rows: Option<usize>,
-    /// A workbook's sheet, by its name or its number [default: the first]
+    /// A workbook's sheet, by its name or its number [default: the first that is visible]
     #[arg(long, value_name = "NAME", requires = "asks")]
     sheet: Option<String>,
     /// Take quotes in the input for plain text

@@ -77,7 +77,7 @@ pub(super) fn survey(
         .take(SAMPLE_BYTES)
         .read_to_end(&mut start);
     read.context("reading it failed")
-        .hint("check the disk that it is on")?;
+        .hint(super::READING_HINT)?;
     if start.starts_with(b"PK\x03\x04") || start.starts_with(b"\x1f\x8b") {
         return Err(Error::new("it is a spreadsheet or an archive")
             .with_hint("give it the name of what it is, such as .xlsx or .csv.gz"));
@@ -116,7 +116,7 @@ pub(super) fn survey(
     let findings = quotes::scan(text, found.delimiter, quote, found.offset);
     let findings = findings
         .context("reading it failed")
-        .hint("check the disk that it is on")?;
+        .hint(super::READING_HINT)?;
     if let Some(line) = findings.stray_quote {
         let problem = format!("line {line} opens a quote that does not end with its cell");
         return Err(Error::new(problem).with_hint(QUOTE_HINT));
@@ -235,7 +235,7 @@ pub(super) fn rows(path: &Path, layout: &DelimitedLayout, positions: Vec<usize>)
     Ok(Box::new(records.map(move |record| {
         let record = record
             .context("reading it failed")
-            .hint("check the disk that it is on")?;
+            .hint(super::READING_HINT)?;
         let line = record.position().map_or(0, csv::Position::line);
         cells(&record, width, &positions)
             .map_err(|error| error.during(format!("cannot use line {line}")))

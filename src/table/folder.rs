@@ -105,6 +105,7 @@ fn inspect_all(files: &[ListedFile], wants_text: bool) -> Vec<Result<Inspection>
 }
 
 impl Folder {
+    pub const COLUMNS: [&str; 3] = ["path", "page", TEXT];
     /// There is a column of texts only if it is among the `needed`, since finding them takes time.
     pub fn read(files: &[ListedFile], needed: &[&str]) -> Result<Self> {
         const UNWRITABLE: &str = "cannot put the files' texts aside";

@@ -26,7 +26,7 @@ fn objects(
         let record = records
             .read()
             .context("reading it failed")
-            .hint("check the disk that it is on")?;
+            .hint(super::READING_HINT)?;
         let Some(record) = record else {
             if records.is_in_array() {
                 return Err(Error::new("its array is never closed")

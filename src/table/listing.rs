@@ -22,6 +22,8 @@ pub(crate) enum Listing {
         root: PathBuf,
         files: Vec<ListedFile>,
         others: u64,
+        /// Among those others.
+        first_table: Option<PathBuf>,
     },
 }
 
@@ -35,6 +37,11 @@ pub(crate) fn is_data_name(path: &Path) -> bool {
     is_table(path) || Medium::of_name(path).is_some()
 }
 
+/// Office keeps a lock of this kind beside a file that it has open.
+fn is_hidden(name: &[u8]) -> bool {
+    name.starts_with(b".") || name.starts_with(b"~$")
+}
+
 /// In the order of their names, without those that are hidden.
 fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let walk = WalkDir::new(folder)
@@ -43,7 +50,7 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
         .into_iter();
     let mut files = Vec::new();
     for entry in walk.filter_entry(|entry| {
-        entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".")
+        entry.depth() == 0 || !is_hidden(entry.file_name().as_encoded_bytes())
     }) {
         match entry {
             Ok(entry) if entry.file_type().is_dir() => {}
@@ -150,6 +157,7 @@ impl Listing {
         };
         Ok(Self::Files {
             root: inputs[0].clone(),
+            first_table: paths.iter().find(|path| is_table(path)).cloned(),
             files: paths.into_iter().filter_map(listed).collect(),
             others,
         })

@@ -14,6 +14,7 @@ mod listing;
 mod npy;
 #[cfg_attr(not(feature = "parquet"), path = "no_parquet.rs")]
 mod parquet;
+mod partition;
 mod quotes;
 pub(crate) mod records;
 #[cfg_attr(not(feature = "media"), path = "no_workbook.rs")]
@@ -209,6 +210,8 @@ pub(crate) struct Table {
     /// What its user should know of how it was read.
     pub notes: Vec<String>,
     source: TableSource,
+    /// The values of its last columns, which its path gives.
+    partition: Vec<Cell>,
 }
 
 enum TableSource {
@@ -219,6 +222,7 @@ enum TableSource {
     Folder(Arc<Folder>),
 }
 
+const READING_HINT: &str = "check that the file is whole, and is packed as its name says";
 const ENCODING_HINT: &str = "give its encoding, such as --encoding windows-1252 for Excel's plain CSV in Western Europe and America, or utf-16le";
 
 fn open(path: &Path) -> Result<File> {
@@ -303,6 +307,7 @@ impl Table {
             columns,
             notes,
             source,
+            partition: Vec::new(),
         })
     }
 
@@ -311,9 +316,19 @@ impl Table {
         if let [only] = paths {
             return Self::open(only, reading, needed);
         }
+        let is_one_folder = paths
+            .windows(2)
+            .all(|pair| pair[0].parent() == pair[1].parent());
         let shards = paths
             .iter()
             .map(|path| Self::open(path, reading, needed))
+            .map(|shard| {
+                if is_one_folder {
+                    shard
+                } else {
+                    shard.map(Self::with_partition)
+                }
+            })
             .collect::<Result<Vec<_>>>()?;
         let first = shards.first().context("there is no input")?;
         let mut columns = first.columns.clone();
@@ -349,7 +364,34 @@ impl Table {
             columns,
             notes,
             source: TableSource::Shards(shards.into()),
+            partition: Vec::new(),
         })
+    }
+
+    fn with_partition(mut self) -> Self {
+        for (name, cell) in partition::cells_of(&self.path) {
+            if matches!(self.source, TableSource::Parquet) && self.position(&name).is_none() {
+                self.columns.push(Column::new(name, Type::Text));
+                self.partition.push(cell);
+            }
+        }
+        self
+    }
+
+    /// Parts these positions into those of its file's own columns, and the cells for the others.
+    fn split_partition(&self, positions: &[usize]) -> (Vec<usize>, Vec<(usize, Cell)>) {
+        let own = self.columns.len() - self.partition.len();
+        let cell = |(at, position): (usize, &usize)| {
+            Some((at, self.partition[position.checked_sub(own)?].clone()))
+        };
+        (
+            positions
+                .iter()
+                .copied()
+                .filter(|position| *position < own)
+                .collect(),
+            positions.iter().enumerate().filter_map(cell).collect(),
+        )
     }
 
     pub fn of_files(root: &Path, files: &[ListedFile], needed: &[&str]) -> Result<Self> {
@@ -359,6 +401,7 @@ impl Table {
             columns: folder.columns.clone(),
             notes: Vec::new(),
             source: TableSource::Folder(folder.into()),
+            partition: Vec::new(),
         })
     }
 
@@ -405,7 +448,7 @@ impl Table {
             let positions = part
                 .positions_of(&self.columns_at(positions))
                 .unwrap_or_default();
-            parquet::check_has_text(&part.path, &positions)
+            parquet::check_has_text(&part.path, &part.split_partition(&positions).0)
                 .map_err(|error| unreadable(&part.path, error))?;
         }
         Ok(())
@@ -418,6 +461,10 @@ impl Table {
                 Err(Error::usage("llmjob writes workbooks only as .xlsx")
                     .with_hint("name such an output"))
             }
+            (TableSource::Folder(_), Format::Npy) => Err(Error::usage(
+                ".npy would not say which file each vector is of",
+            )
+            .with_hint("name an output that ends in .parquet or .jsonl")),
             (TableSource::Shards(shards), _) => shards
                 .iter()
                 .try_for_each(|shard| shard.check_writable_as(format)),
@@ -457,6 +504,8 @@ impl Table {
 
     /// Each row's cells in these columns.
     pub fn rows(&self, positions: &[usize]) -> Result<Rows> {
+        let (positions, of_partition) = self.split_partition(positions);
+        let positions = &positions[..];
         let names = || Vec::from_iter(positions.iter().map(|at| self.columns[*at].name.clone()));
         let rows = match &self.source {
             TableSource::Delimited(layout) => {
@@ -472,7 +521,8 @@ impl Table {
         let path = self.path.clone();
         let rows = rows.map_err(|error| unreadable(&path, error))?;
         Ok(Box::new(rows.map(move |row| {
-            row.map_err(|error| unreadable(&path, error))
+            row.map(|row| partition::insert(row, &of_partition))
+                .map_err(|error| unreadable(&path, error))
         })))
     }
 
@@ -489,7 +539,7 @@ impl Table {
         let is_parquet = self
             .parts()
             .iter()
-            .all(|part| matches!(part.source, TableSource::Parquet));
+            .all(|part| matches!(part.source, TableSource::Parquet) && part.partition.is_empty());
         Ok(match format {
             Format::Csv | Format::Tsv => (delimited::writer(file, format, &columns)?, all),
             Format::JsonLines => (json_lines::writer(file, columns), all),

@@ -90,13 +90,19 @@ fn shown(value: &Data, format: Option<&str>) -> String {
 }
 
 fn shown_number(number: f64, format: Option<&str>) -> String {
+    // Other programs store longer whole numbers, such as ids, and those are exact.
+    let digits = if number.fract() == 0.0 {
+        DIGITS + 2
+    } else {
+        DIGITS
+    };
     let is_general = |format: &&str| format.eq_ignore_ascii_case("general") || *format == "@";
     let formatted = format
         .filter(|format| !is_general(format))
         .and_then(|format| ssfmt::format_default(number, format).ok());
     formatted.map_or_else(
         || {
-            format!("{number:.*e}", DIGITS - 1)
+            format!("{number:.*e}", digits - 1)
                 .parse()
                 .unwrap_or(number)
                 .to_string()
@@ -117,11 +123,16 @@ fn clock(seconds: i64) -> String {
 }
 
 fn shown_time(time: &ExcelDateTime) -> String {
+    let milliseconds = (time.as_f64() * 86_400_000.0).round() as i64;
+    let fraction = match milliseconds.unsigned_abs() % 1000 {
+        0 => String::new(),
+        rest => format!(".{rest:03}"),
+    };
     if time.is_duration() || time.as_f64() < 1.0 {
-        return clock((time.as_f64() * 86_400.0).round() as i64);
+        return clock(milliseconds / 1000) + &fraction;
     }
     let (year, month, day, hour, minute, second, _) = time.to_ymd_hms_milli();
-    format!("{year:04}-{month:02}-{day:02} {hour:02}:{minute:02}:{second:02}")
+    format!("{year:04}-{month:02}-{day:02} {hour:02}:{minute:02}:{second:02}{fraction}")
         .trim_end_matches(" 00:00:00")
         .into()
 }

@@ -27,6 +27,11 @@ fn a_pdf_gives_a_row_for_each_page_and_a_scan_is_no_empty_prompt() {
 }
 
 #[test]
+fn a_page_that_cannot_be_drawn_whole_fails() {
+    check("omissions");
+}
+
+#[test]
 fn a_column_is_opened_only_when_attached_and_is_never_sent_as_text() {
     check("columns");
 }

@@ -103,9 +103,17 @@ def resuming():
     ]
     assert asked() - before == 2
 
+    Path("other").mkdir()
+    Path("other/e.txt").write_text("letter e")
+    assert "other files" in batch("other", "-o", "in/out.csv", "--prompt", "say {text}", code=2).stderr
+    assert len(rows("in/out.csv")) == 3
+    assert "which file" in batch("other", "-o", "out.npy", "--embed", "text", code=2).stderr
+    shown = batch("other", "-o", "a.csv", "--system", "Read {text}", "--prompt", "Hi", "--dry-run").stdout
+    assert json.loads(shown)["body"]["messages"][0]["content"] == "Read letter e"
 
-def typed_pdf(*pages):
-    objects = ["<</Type/Catalog/Pages 2 0 R>>", "", "<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>"]
+
+def typed_pdf(*pages, font="/Subtype/Type1/BaseFont/Helvetica"):
+    objects = ["<</Type/Catalog/Pages 2 0 R>>", "", f"<</Type/Font{font}>>"]
     for drawing in pages:
         objects.append(f"<</Length {len(drawing)}>>\nstream\n{drawing}\nendstream")
         page = f"/Parent 2 0 R/MediaBox[0 0 144 72]/Resources<</Font<</F 3 0 R>>>>/Contents {len(objects)} 0 R"
@@ -138,7 +146,21 @@ def pdfs():
         ("Two words\nand a line", "line"),
         ("Overleaf", "leaf"),
     ]
-    assert "it has no text, as a scan" in scan["error"] and not scan["answer"], scan
+    assert "no text layer" in scan["error"] and not scan["answer"], scan
+
+
+def omissions():
+    Path("in").mkdir()
+    font = "/Subtype/Type0/Encoding/UniJIS-UCS2-H/BaseFont/HeiseiMin-W3/DescendantFonts[<</Type/Font/Subtype/CIDFontType0"
+    font += "/BaseFont/HeiseiMin-W3/CIDSystemInfo<</Registry(Adobe)/Ordering(Japan1)/Supplement 2>>"
+    font += "/FontDescriptor<</Type/FontDescriptor/FontName/HeiseiMin-W3/Flags 6>>>>]"
+    Path("in/font.pdf").write_text(typed_pdf("BT /F 9 Tf 9 50 Td <65E5672C> Tj ET", font=font))
+    flag().save("in/scan.pdf")
+    scan = Path("in/scan.pdf").read_bytes()
+    start = scan.index(b"\xff\xd8")
+    Path("in/scan.pdf").write_bytes(scan[:start] + bytes(200) + scan[start + 200 :])
+    batch("in", "-o", "out.csv", "--prompt", "repeat", code=1)
+    assert [("font" in row["error"], "picture" in row["error"]) for row in rows("out.csv")] == [(True, False), (False, True)]
 
 
 def columns():
@@ -160,7 +182,13 @@ def columns():
         assert halves(row["answer"]) == (RED, BLUE) and row["plain"] == contents
         assert "--attach" in batch("in.parquet", "-o", "a.csv", "--prompt", f"Describe {{{column}}}", code=2).stderr
     sorting = batch("data", "-o", "a.csv", "--prompt", "Is it red?", "--labels", "yes,no", "--dry-run")
-    assert json.loads(sorting.stdout)["url"] == "/v1/labels"
+    assert json.loads(sorting.stdout).items() >= {"url": "/v1/labels", "attachment": "data/flag.png"}.items()
+    assert "data/in.csv" in batch("data", "-o", "a.csv", "--prompt", "repeat", "--attach", "file", code=2).stderr
+
+    Path("in.csv").write_text(f"file\nflag.png\n{Path('data/flag.png').absolute()}\n")
+    batch("data/in.csv", "in.csv", "-o", "both.csv", "--prompt", "repeat", "--attach", "file")
+    *_, relative, absolute = rows("both.csv")
+    assert "--paths-from" in relative["error"] and halves(absolute["answer"]) == (RED, BLUE)
 
 
 def recordings():
@@ -176,6 +204,17 @@ def recordings():
     assert talk["answer"] == "heard heard" and "damaged" in wrong["error"], (talk, wrong)
     assert first["start"] == 1 and 27 < second["start"] < 28, "it is cut in the pause"
 
+    # These frames are silence, at 64 kbit/s and 32,000 samples a second. The first says that a minute follows.
+    Path("mp3").mkdir()
+    frame = b"\xff\xfb\x58\xc0".ljust(288, b"\0")
+    header = frame[:21] + b"Xing" + (1).to_bytes(4) + (1667).to_bytes(4) + b"Lavf58.76"
+    whole = header.ljust(len(frame), b"\0") + frame * 1667
+    Path("mp3/cut.mp3").write_bytes(whole[: len(whole) // 3])
+    Path("mp3/joined.mp3").write_bytes(whole * 2)
+    batch("mp3", "-o", "mp3.csv", "--transcribe")
+    cut, joined = rows("mp3.csv")
+    assert "20 of its 60 seconds" in cut["error"] and json.loads(joined["segments"])[-1]["start"] > 90, (cut, joined)
+
     line = {"custom_id": "a", "method": "POST", "url": "/v1/audio/transcriptions", "body": {"file": "in/talk.wav"}}
     Path("in.jsonl").write_text(json.dumps(line))
     batch("in.jsonl", "-o", "out.jsonl")
@@ -187,13 +226,14 @@ def workbooks():
     book.active.append(["other"])
     sheet = book.create_sheet("Data")
     sheet.append(["value"])
-    for value in ("007", 7, 8.0, 0.1 + 0.2, 0.25, datetime.date(2026, 3, 4), True, "=1+1"):
+    for value in ("007", 7, 8.0, 0.1 + 0.2, 0.25, datetime.date(2026, 3, 4), True, "=1+1", 1234567890123456, datetime.time(1, 2, 3, 456000)):
         sheet.append([value])
     sheet["A3"].number_format, sheet["A6"].number_format, sheet["A9"].data_type = "000", "0%", "s"
     book.save("in.xlsx")
     batch("in.xlsx", "--sheet", "Data", "-o", "out.xlsx", "--prompt", "say {value}")
     answers = list(openpyxl.load_workbook("out.xlsx").active["B"])
-    assert [cell.value for cell in answers] == ["answer", "007", "007", "8", "0.3", "25%", "2026-03-04", "TRUE", "=1+1"]
+    shown = ["answer", "007", "007", "8", "0.3", "25%", "2026-03-04", "TRUE", "=1+1", "1234567890123456", "01:02:03.456"]
+    assert [cell.value for cell in answers] == shown
     assert {cell.data_type for cell in answers} == {"s"}
     assert "Data" in batch("in.xlsx", "--sheet", "Dta", "-o", "a.csv", "--prompt", "{value}", code=2).stderr
 
@@ -208,6 +248,13 @@ def shards():
         batch(*inputs.split(), "-o", f"out{number}.jsonl.gz", "--prompt", "say {text}")
         lines = gzip.decompress(Path(f"out{number}.jsonl.gz").read_bytes()).splitlines()
         assert [json.loads(line)["answer"] for line in lines] == ["a", "b"], inputs
+
+    pandas.DataFrame({"text": ["a", "b"], "year": [2020, 2021], "place": "x/y"}).to_parquet("parts", partition_cols=["year", "place"])
+    Path("parts/~$open.xlsx").write_text("a lock")
+    for prompt, answers in {"say {year}{text}": ["2020a", "2021b"], "say {year}": ["2020", "2021"]}.items():
+        batch("parts", "-o", f"{len(prompt)}.parquet", "--prompt", prompt)
+        joined = pandas.read_parquet(f"{len(prompt)}.parquet")
+        assert joined["answer"].tolist() == answers and joined["place"].tolist() == ["x/y"] * 2, joined
 
     Path("other.csv").write_text("words\nc\n")
     assert "other.csv" in batch("0.csv.gz", "other.csv", "-o", "a.csv", "--prompt", "{text}", code=2).stderr
@@ -232,3 +279,11 @@ def values():
     assert [halves(row["answer"]) for row in ask([flag(), Path("flag.png")], prompt="repeat")] == [(RED, BLUE)] * 2
     mixed = ask([{"cell": flag()}, {"cell": b"words"}], prompt="say {cell}")
     assert "--attach" in mixed[0]["error"] and mixed[1]["answer"] == "words", mixed
+
+    for wrapped in (bytearray, io.BytesIO):
+        assert halves(ask([wrapped(Path("flag.png").read_bytes())], prompt="repeat")[0]["answer"]) == (RED, BLUE)
+    (grey,) = ask([Image.frombytes("I;16B", (8, 8), b"\x80\x00" * 64)], prompt="repeat")
+    assert abs(received(grey["answer"]).convert("L").getpixel((0, 0)) - 128) < 3
+    either = {"properties": {"n": {"type": ["string", "integer"]}}}
+    answered = ask(pyarrow.record_batch({"m": ["1", '"x"']}), prompt='say {{"n": {m}}}', schema=either)
+    assert answered["n"].to_pylist() == ["1", '"x"'], answered

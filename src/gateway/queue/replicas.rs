@@ -129,8 +129,9 @@ impl ReplicaPool {
     fn capacity(&self, replica: &Replica, want: &Want) -> usize {
         match replica.serving.parallel {
             Some(slots) if self.is_shared => slots as usize,
-            // A few more than its slots, so that none stands empty for a round trip.
-            Some(slots) => slots as usize + slots as usize / 4,
+            // A few more than its slots, so that none stands empty for a round trip. Slots that finish in the same step
+            // are then refilled together, and reading their prompts together is quicker.
+            Some(slots) => slots as usize + (slots as usize / 4).next_multiple_of(4),
             // A batch must leave room for clients' requests to go first, so it never queues inside an engine unasked.
             None if want.class == Class::Batch => ASSUMED_SLOTS,
             None => usize::MAX,

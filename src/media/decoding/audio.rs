@@ -3,8 +3,10 @@
 use std::fs::File;
 use std::io::Cursor;
 
-use symphonia::core::formats::TrackType;
+use symphonia::core::codecs::audio::AudioDecoderOptions;
+use symphonia::core::codecs::audio::well_known::CODEC_ID_MP3;
 use symphonia::core::formats::probe::Hint;
+use symphonia::core::formats::{Track, TrackType};
 use symphonia::core::io::MediaSourceStream;
 
 use crate::error::{Context, Error, Result};
@@ -14,6 +16,17 @@ const DAMAGED: &str = "it is damaged, or no recording that llmjob can read";
 const MAX_RATE: u32 = 768_000;
 /// A clip ends in the quietest of these stretches within its last fifth.
 const STRETCHES_A_SECOND: usize = 10;
+
+/// A codec's padding accounts for less than this.
+const MAX_MISSING_SECONDS: f64 = 1.0;
+
+/// `None` if it does not say. Without its encoder's header, an MP3's length is only a guess from its size.
+fn stated_seconds(track: &Track) -> Option<f64> {
+    let is_guess =
+        track.codec_params.as_ref()?.audio()?.codec == CODEC_ID_MP3 && track.delay.is_none();
+    let length = track.time_base?.calc_duration(track.duration?)?;
+    (!is_guess).then(|| length.as_secs_f64())
+}
 
 /// Gives `take` each clip in turn, until that returns `false`.
 pub(crate) fn clips(
@@ -33,18 +46,28 @@ pub(crate) fn clips(
         .as_ref()
         .and_then(|codec| codec.audio())
         .context(DAMAGED)?;
-    let decoder =
-        symphonia::default::get_codecs().make_audio_decoder(parameters, &Default::default());
+    // It would otherwise drop all that lies beyond the stated length, as in MP3s that were joined.
+    let options = AudioDecoderOptions::default().gapless(false);
+    let decoder = symphonia::default::get_codecs().make_audio_decoder(parameters, &options);
     let mut decoder = decoder
         .ok()
-        .context("it is in Opus or another codec that llmjob cannot read: save it as FLAC")?;
-    let track = track.id;
+        .context("llmjob cannot read its codec, which may be Opus or ADPCM: save it as FLAC")?;
+    let (track, time_base, mut stated) = (
+        track.id,
+        track.time_base,
+        stated_seconds(track).unwrap_or(0.0),
+    );
+    let mut first_time = None;
 
     let mut cutter = ClipCutter::default();
     let mut interleaved = Vec::<i16>::new();
     while let Some(packet) = format.next_packet().context(DAMAGED)? {
         if packet.track_id != track {
             continue;
+        }
+        if let Some(time) = time_base.and_then(|base| base.calc_time(packet.pts)) {
+            let time = time.as_secs_f64();
+            stated = stated.max(time - *first_time.get_or_insert(time));
         }
         let decoded = decoder.decode(&packet).context(DAMAGED)?;
         cutter.set_rate(decoded.spec().rate())?;
@@ -67,7 +90,15 @@ pub(crate) fn clips(
     if cutter.samples.is_empty() {
         return Err(Error::new("it has no sound"));
     }
-    take(cutter.cut(cutter.samples.len())?);
+    let last = cutter.cut(cutter.samples.len())?;
+    // The readers skip what they cannot make sense of.
+    let found = last.start_seconds + last.seconds;
+    if stated - found > MAX_MISSING_SECONDS {
+        return Err(Error::new(format!(
+            "it is damaged: only {found:.0} of its {stated:.0} seconds can be read"
+        )));
+    }
+    take(last);
     Ok(())
 }
 

@@ -1,12 +1,13 @@
 //! A PDF's pages: as pictures, and as the text of their text layer in the order in which it is drawn.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use hayro::hayro_interpret::font::{Glyph, GlyphRun};
 use hayro::hayro_interpret::hayro_cmap::BfString;
 use hayro::hayro_interpret::{
     BlendMode, ClipPath, Context as PageContext, Device, DrawMode, DrawProps, Image,
-    ImageDrawProps, InterpreterCache, InterpreterSettings, SoftMask, interpret_page,
+    ImageDrawProps, InterpreterCache, InterpreterSettings, InterpreterWarning, SoftMask,
+    interpret_page,
 };
 use hayro::hayro_syntax::page::Page;
 use hayro::hayro_syntax::{LoadPdfError, Pdf};
@@ -25,6 +26,11 @@ const SCALE: f32 = 150.0 / 72.0;
 const EM: f64 = 1000.0;
 /// A gap of this many of those is a space.
 const WORD_GAP: f64 = 150.0;
+
+/// A page is not drawn if more than one of this many letters has no shape.
+const LETTERS_PER_MISSING: usize = 10;
+const NO_FONT: &str =
+    "its page has a font that is not in the file, or cannot be read: print it to a new PDF";
 
 fn load(bytes: Arc<Vec<u8>>) -> Result<Pdf> {
     let pdf = Pdf::new(bytes).map_err(|error| match error {
@@ -49,7 +55,7 @@ pub(crate) fn texts(bytes: Vec<u8>, wants_text: bool) -> Result<Vec<String>> {
         .iter()
         .map(|page| {
             if wants_text {
-                text_of(page, &cache)
+                read(page, &cache).text.trim().into()
             } else {
                 String::new()
             }
@@ -57,7 +63,7 @@ pub(crate) fn texts(bytes: Vec<u8>, wants_text: bool) -> Result<Vec<String>> {
         .collect())
 }
 
-fn text_of<'a>(page: &'a Page<'a>, cache: &InterpreterCache<'a>) -> String {
+fn read<'a>(page: &'a Page<'a>, cache: &InterpreterCache<'a>) -> TextReader {
     let (width, height) = page.render_dimensions();
     let bounds = Rect::new(0.0, 0.0, width.into(), height.into());
     let mut context = PageContext::new(
@@ -69,13 +75,37 @@ fn text_of<'a>(page: &'a Page<'a>, cache: &InterpreterCache<'a>) -> String {
     );
     let mut reader = TextReader::default();
     interpret_page(page, &mut context, &mut reader);
-    reader.text.trim().into()
+    reader
 }
 
 /// `page` counts from 1.
 pub(crate) fn render(bytes: Arc<Vec<u8>>, page: usize) -> Result<Picture> {
     let pdf = load(bytes)?;
     let page = pdf.pages().get(page - 1).context("it has lost that page")?;
+    let TextReader {
+        letters,
+        shapeless_letters,
+        ..
+    } = read(page, &InterpreterCache::new());
+    if shapeless_letters * LETTERS_PER_MISSING > letters {
+        return Err(Error::new(NO_FONT));
+    }
+    let omission = Arc::new(OnceLock::new());
+    let noted = omission.clone();
+    let note = move |warning| {
+        match warning {
+            InterpreterWarning::UnsupportedFont => noted.get_or_init(|| NO_FONT),
+            InterpreterWarning::ImageDecodeFailure => {
+                noted.get_or_init(|| "its page has a picture that is damaged, or cannot be read")
+            }
+            _ => return,
+        };
+    };
+    let interpreter = InterpreterSettings {
+        warning_sink: Arc::new(note),
+        ..InterpreterSettings::default()
+    };
+
     let (width, height) = page.render_dimensions();
     let scale = SCALE
         .min((USEFUL_PIXELS as f32 / (width * height)).sqrt())
@@ -88,10 +118,13 @@ pub(crate) fn render(bytes: Arc<Vec<u8>>, page: usize) -> Result<Picture> {
     let pixmap = hayro::render(
         page,
         &RenderCache::new(),
-        &InterpreterSettings::default(),
+        &interpreter,
         &RenderSettings::default(),
         &settings,
     );
+    if let Some(reason) = omission.get() {
+        return Err(Error::new(*reason));
+    }
     let pixels = RgbaImage::from_raw(
         pixmap.width().into(),
         pixmap.height().into(),
@@ -105,11 +138,17 @@ struct TextReader {
     text: String,
     /// Where the last glyph starts and ends on the page.
     last: Option<(Point, Point)>,
+    /// Those that are meant to be seen.
+    letters: usize,
+    shapeless_letters: usize,
 }
 
 impl Device<'_> for TextReader {
-    fn draw_glyph_run(&mut self, run: &GlyphRun<'_, '_>, props: DrawProps<'_>, _: &DrawMode) {
+    fn draw_glyph_run(&mut self, run: &GlyphRun<'_, '_>, props: DrawProps<'_>, mode: &DrawMode) {
         for glyph in run.glyphs() {
+            if !matches!(mode, DrawMode::Invisible) {
+                self.count_letter(glyph);
+            }
             let to_page = props.transform * glyph.transform();
             let start = to_page * Point::ZERO;
             let advance = match &**glyph {
@@ -149,6 +188,13 @@ impl Device<'_> for TextReader {
 }
 
 impl TextReader {
+    fn count_letter(&mut self, glyph: &Glyph<'_>) {
+        if matches!(glyph.as_unicode(), Some(BfString::Char(letter)) if letter.is_alphanumeric()) {
+            self.letters += 1;
+            self.shapeless_letters +=
+                usize::from(matches!(glyph, Glyph::Outline(shape) if shape.outline().is_empty()));
+        }
+    }
     /// `last_end` is where the last glyph ends, as seen from the next one.
     fn separate(&mut self, last_end: Point) {
         if last_end.y.abs() > EM * 0.6 {
