@@ -100,7 +100,7 @@ def study_llamacpp() -> None:
     for words, context in ((600, 1024), (1200, 2048)):
         with endpoint("study", f"m={TESTBED}/models/chat.gguf --on local {LLAMACPP} --context {context}"):
             arguments = status("study")["models"][0]["engine_arguments"]
-            compare(arguments[arguments.index("--host") + 1], (4,), 12, words)
+            compare(arguments[arguments.index("--host") + 1], (4, 24), 12, words)
 
 
 def study_vllm() -> None:
