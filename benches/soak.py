@@ -19,6 +19,8 @@ WALLTIME = min(60, SECONDS // 2)
 # The load stops after each, so that what the gateway holds can be counted at rest.
 PHASES = 4
 # What may come and go with a job's overlap, a query, or the allocator's mood.
+# In MB above the gateway's size at rest, which counts its executable.
+PEAK_SLACK = 60
 SLACK = {"MB": 15, "descriptors": 8, "tasks": 16, "relay's MB": 15, "relay's descriptors": 8, "agent's MB": 15}
 # It may keep a connection to each of its two engines for each client.
 SLACK["agent's descriptors"] = 2 * len(MIX)
@@ -125,5 +127,5 @@ print(dict(sorted(outcomes.items())))
 faults += [f"{what} grew" for what, slack in SLACK.items() if rests[-1][what] > rests[0][what] + slack]
 faults += [f"no {client.__name__} request ended well" for client in set(MIX) if not outcomes[client.__name__]]
 faults += [] if reasons["released"] + reasons["walltime"] else ["no job was renewed"]
-faults += ["the gateway held a stalled client's answer"] if peak > 150 else []
+faults += ["the gateway held a stalled client's answer"] if peak > rests[0]["MB"] + PEAK_SLACK else []
 sys.exit("\n".join(faults) or None)
