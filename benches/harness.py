@@ -60,6 +60,17 @@ def endpoint(name: str, arguments: str) -> Iterator[str]:
 
 
 @contextmanager
+def on_vllm(name: str, model: str, flags: str) -> Iterator[str]:
+    """Serves one of the test bed's models on the real vLLM, and gives the engine's own socket."""
+    (FOLDER / "bin/vllm").unlink(missing_ok=True)
+    (FOLDER / "bin/vllm").symlink_to(TESTBED / "vllm/bin/vllm")
+    flags = " ".join(f"--engine-arg={flag}" for flag in flags.split())
+    with endpoint(name, f"m={TESTBED}/models/{model} --on local --engine vllm --no-isolate {flags}"):
+        arguments = status(name)["models"][0]["engine_arguments"]
+        yield arguments[arguments.index("--uds") + 1]
+
+
+@contextmanager
 def process(line: str) -> Iterator[subprocess.Popen[bytes]]:
     nowhere = subprocess.DEVNULL
     child = subprocess.Popen(shlex.split(line), stdin=nowhere, stdout=nowhere, stderr=nowhere, start_new_session=True)

@@ -13,14 +13,14 @@ import time
 import wave
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 from PIL import Image
 from streams import connect
 
 from footprint import peak_of
-from harness import FOLDER, STAND_IN, TESTBED, endpoint, interleaved, load, process, report, run, status, table
+from harness import FOLDER, STAND_IN, endpoint, interleaved, load, on_vllm, process, report, run, table
 from paths import paced
 
 FILES = FOLDER / "files"
@@ -57,20 +57,9 @@ def tune(seed: int, seconds: int) -> bytes:
     return file.getvalue()
 
 
-@contextmanager
-def on_vllm(model: str, flags: str) -> Iterator[str]:
-    """Gives the engine's own socket."""
-    (FOLDER / "bin/vllm").unlink(missing_ok=True)
-    (FOLDER / "bin/vllm").symlink_to(TESTBED / "vllm/bin/vllm")
-    flags = " ".join(f"--engine-arg={flag}" for flag in flags.split())
-    with endpoint("media", f"m={TESTBED}/models/{model} --on local --engine vllm --no-isolate {flags}"):
-        arguments = status("media")["models"][0]["engine_arguments"]
-        yield arguments[arguments.index("--uds") + 1]
-
-
 def by_llmjob(question: str) -> None:
     for earlier in FOLDER.glob(f"{OUTPUT.name}*"):
-        shutil.rmtree(earlier) if earlier.is_dir() else earlier.unlink()
+        earlier.unlink()
     run(f"llmjob batch {FILES} -o {OUTPUT} --endpoint media {question}")
     with OUTPUT.open() as rows:
         if errors := [row["error"] for row in csv.DictReader(rows) if row["error"]]:
@@ -112,7 +101,8 @@ def pictures() -> None:
         return json.dumps({"model": "m", "messages": messages, "max_tokens": 4, "temperature": 0}).encode()
 
     bodies = list(map(chat, fill_folder(".jpg", (photograph(seed, (1600, 1200)) for seed in range(8)))))
-    with on_vllm("vision", f"{NO_CACHES} --max-model-len=512 --mm-processor-kwargs.do_image_splitting=false") as address:
+    flags = f"{NO_CACHES} --max-model-len=512 --mm-processor-kwargs.do_image_splitting=false"
+    with on_vllm("media", "vision", flags) as address:
         compare(
             lambda: by_llmjob(f"--prompt {shlex.quote(PROMPT)} --max-tokens 4 --temperature 0"),
             lambda: by_script(address, "/v1/chat/completions", "application/json", bodies),
@@ -129,7 +119,7 @@ def recordings() -> None:
         return (text + head.format('"file"; filename="a.wav"')).encode() + file.read_bytes() + b"\r\n--part--\r\n"
 
     bodies = list(map(form, fill_folder(".wav", (tune(seed, 20) for seed in range(12)))))
-    with on_vllm("speech", NO_CACHES) as address:
+    with on_vllm("media", "speech", NO_CACHES) as address:
         compare(
             lambda: by_llmjob("--transcribe --language en"),
             lambda: by_script(address, "/v1/audio/transcriptions", "multipart/form-data; boundary=part", bodies),

@@ -18,9 +18,9 @@ SECONDS, SEED = map(int, sys.argv[1:])
 WALLTIME = min(60, SECONDS // 2)
 # The load stops after each, so that what the gateway holds can be counted at rest.
 PHASES = 4
-# What may come and go with a job's overlap, a query, or the allocator's mood.
 # In MB above the gateway's size at rest, which counts its executable.
 PEAK_SLACK = 60
+# What may come and go with a job's overlap, a query, or the allocator's mood.
 SLACK = {"MB": 15, "descriptors": 8, "tasks": 16, "relay's MB": 15, "relay's descriptors": 8, "agent's MB": 15}
 # It may keep a connection to each of its two engines for each client.
 SLACK["agent's descriptors"] = 2 * len(MIX)

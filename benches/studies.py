@@ -12,7 +12,7 @@ from typing import Any
 
 from streams import connect
 
-from harness import FOLDER, TESTBED, endpoint, interleaved, report, run, status, table
+from harness import FOLDER, TESTBED, endpoint, interleaved, on_vllm, report, run, status, table
 
 QUESTIONS = ["Is it about the sea?", "Name its longest word.", "Would a child enjoy reading it?", "Give it a title."]
 WORDS = ["the", "a", "of", "ship", "river", "city", "old", "green", "walks", "sees", "under", "stone", "letter", "road"]
@@ -106,12 +106,8 @@ def study_llamacpp() -> None:
 def study_vllm() -> None:
     """The same with 24 documents on one real vLLM, and against its `run-batch` without the time that it takes to start."""
     program, folder = TESTBED / "vllm/bin/vllm", TESTBED / "models/chat"
-    (FOLDER / "bin/vllm").unlink(missing_ok=True)
-    (FOLDER / "bin/vllm").symlink_to(program)
-    flags = " ".join(f"--engine-arg={flag}" for flag in VLLM.split())
-    with endpoint("study", f"m={folder} --on local --engine vllm --no-isolate {flags}"):
-        arguments = status("study")["models"][0]["engine_arguments"]
-        ours = compare(arguments[arguments.index("--uds") + 1], (8, 96), 24, 600)
+    with on_vllm("study", "chat", VLLM) as address:
+        ours = compare(address, (8, 96), 24, 600)
 
     def run_batch(requests: list[Request]) -> float:
         started = time.monotonic()
