@@ -390,7 +390,7 @@ fn open_table(input: Listing, asked: &Questions, needed: &[&str]) -> Result<Tabl
         return Err(Error::usage(format!("{} has no file of a kind that is asked about", root.display()))
             .with_hint("recordings take --transcribe, pictures and PDFs a --prompt, and text files a prompt with {text}"));
     }
-    let mut table = Table::of_files(&root, &files, needed)?;
+    let mut table = Table::of_files(&root, &files, &asked.reading, needed)?;
     if let count @ 1.. = others + (listed - files.len()) as u64 {
         table.notes.push(format!(
             "skipping {} of other kinds in {}",

@@ -9,7 +9,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::listing::ListedFile;
-use super::{Cell, Column, Rows, Type};
+use super::reading::as_utf8;
+use super::{Cell, Column, ReadOptions, Rows, Type};
 use crate::error::{Context, Error, Hint, Result};
 use crate::media::{self, Medium};
 use crate::store::Digest;
@@ -63,7 +64,7 @@ struct Inspection {
     pages: Vec<String>,
 }
 
-fn inspect(file: &ListedFile, wants_text: bool) -> Result<Inspection> {
+fn inspect(file: &ListedFile, reading: &ReadOptions, wants_text: bool) -> Result<Inspection> {
     if matches!(file.medium, Medium::Picture | Medium::Recording) {
         media::open(&file.path)?;
         return Ok(Inspection {
@@ -75,20 +76,24 @@ fn inspect(file: &ListedFile, wants_text: bool) -> Result<Inspection> {
     let digest = Digest::of(&bytes);
     let pages = match file.medium {
         Medium::Pdf => media::pdf::texts(bytes, wants_text)?,
-        Medium::Text => vec![crate::text::read("it", &bytes[..])?],
+        Medium::Text => vec![crate::text::read("it", as_utf8(&bytes[..], reading)?)?],
         _ => vec![String::new(); media::picture::count_pages(&bytes)?],
     };
     Ok(Inspection { digest, pages })
 }
 
-fn inspect_all(files: &[ListedFile], wants_text: bool) -> Vec<Result<Inspection>> {
+fn inspect_all(
+    files: &[ListedFile],
+    reading: &ReadOptions,
+    wants_text: bool,
+) -> Vec<Result<Inspection>> {
     let readers = std::thread::available_parallelism()
         .map_or(1, usize::from)
         .min(MAX_READERS);
     let inspect_part = |part: &[ListedFile]| {
         Vec::from_iter(
             part.iter()
-                .map(|file| media::guarded(|| inspect(file, wants_text))),
+                .map(|file| media::guarded(|| inspect(file, reading, wants_text))),
         )
     };
     std::thread::scope(|scope| {
@@ -106,8 +111,9 @@ fn inspect_all(files: &[ListedFile], wants_text: bool) -> Vec<Result<Inspection>
 
 impl Folder {
     pub const COLUMNS: [&str; 3] = ["path", "page", TEXT];
+
     /// There is a column of texts only if it is among the `needed`, since finding them takes time.
-    pub fn read(files: &[ListedFile], needed: &[&str]) -> Result<Self> {
+    pub fn read(files: &[ListedFile], reading: &ReadOptions, needed: &[&str]) -> Result<Self> {
         const UNWRITABLE: &str = "cannot put the files' texts aside";
         const ROOM_HINT: &str = "make room in TMPDIR, or set that to another folder";
         let wants_text = needed.contains(&TEXT);
@@ -116,7 +122,7 @@ impl Folder {
         let mut length = 0;
         for (file, inspection) in files
             .chunks(FILES_AT_ONCE)
-            .flat_map(|some| some.iter().zip(inspect_all(some, wants_text)))
+            .flat_map(|some| some.iter().zip(inspect_all(some, reading, wants_text)))
         {
             let row = |page, digest, text| FileRow {
                 path: file.path.clone(),

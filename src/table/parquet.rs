@@ -15,7 +15,8 @@ use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
 use super::floats::EveryFloat;
-use super::{Cell, Column, Rows, TableWriter, Type, UNWRITABLE, header, int96, json_lines, open};
+use super::reading::open;
+use super::{Cell, Column, Rows, TableWriter, Type, UNWRITABLE, header, int96, json_lines};
 use crate::error::{Context, Error, Hint, Result};
 use crate::openai::Fields;
 

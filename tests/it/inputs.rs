@@ -47,6 +47,11 @@ fn a_workbook_is_read_as_shown_and_gets_no_formula() {
 }
 
 #[test]
+fn xls_and_ods_are_read_as_shown_too() {
+    check("older_workbooks");
+}
+
+#[test]
 fn shards_archives_and_pipes_give_the_same_table() {
     check("shards");
 }

@@ -11,11 +11,15 @@ import wave
 from pathlib import Path
 
 import llmjob
+import odf.opendocument
+import odf.table
+import odf.text
 import openpyxl
 import pandas
 import polars
 import pyarrow
 import pyarrow.parquet
+import xlwt
 from PIL import Image
 
 csv.field_size_limit(1 << 30)
@@ -62,6 +66,7 @@ def pictures():
     flag().rotate(90, expand=True).save("in/turned.jpg", exif=turned)
     flag((3000, 1500)).convert("P").save("in/large.png")
     Image.new("RGBA", (32, 32), (0, 0, 0, 0)).save("in/clear.png")
+    Image.new("I;16", (32, 32), 4095).save("in/twelve-bits.tif")
     flag().save("in/fax.tiff", save_all=True, append_images=[flag().rotate(180)])
     Image.new("1", (20_000, 20_000)).save("in/bomb.png")
     whole = Path("in/sub/flag.JPG").read_bytes()
@@ -70,7 +75,7 @@ def pictures():
 
     said = batch("in", "-o", "out.csv", "--prompt", "repeat").stderr
     table = rows("out.csv")
-    assert [row["path"] for row in table] == sorted(row["path"] for row in table) and len(table) == 15, len(table)
+    assert [row["path"] for row in table] == sorted(row["path"] for row in table) and len(table) == 16, len(table)
     assert "1 file" in said, said
     errors = {row["path"]: row["error"] for row in table if row["error"]}
     assert errors.keys() == {"bomb.png", "cut.jpg", "empty.png"}, errors
@@ -78,6 +83,7 @@ def pictures():
     answers = {(row["path"], row["page"]): row["answer"] for row in table if not row["error"]}
     assert received(answers["large.png", ""]).size == (2896, 1448)
     assert halves(answers.pop(("clear.png", ""))) == (WHITE, WHITE)
+    assert halves(answers.pop(("twelve-bits.tif", "1"))) == (WHITE, WHITE)
     assert halves(answers.pop(("fax.tiff", "2"))) == (BLUE, RED)
     assert {name: halves(url) for name, url in answers.items()} == dict.fromkeys(answers, (RED, BLUE))
 
@@ -111,13 +117,17 @@ def resuming():
     shown = batch("other", "-o", "a.csv", "--system", "Read {text}", "--prompt", "Hi", "--dry-run").stdout
     assert json.loads(shown)["body"]["messages"][0]["content"] == "Read letter e"
 
+    Path("other/e.txt").write_bytes("café".encode("cp1252"))
+    batch("other", "-o", "legacy.csv", "--prompt", "say {text}", "--encoding", "windows-1252")
+    assert rows("legacy.csv")[0]["answer"] == "café"
 
-def typed_pdf(*pages, font="/Subtype/Type1/BaseFont/Helvetica"):
+
+def typed_pdf(*pages, font="/Subtype/Type1/BaseFont/Helvetica", annotations=""):
     objects = ["<</Type/Catalog/Pages 2 0 R>>", "", f"<</Type/Font{font}>>"]
     for drawing in pages:
         objects.append(f"<</Length {len(drawing)}>>\nstream\n{drawing}\nendstream")
         page = f"/Parent 2 0 R/MediaBox[0 0 144 72]/Resources<</Font<</F 3 0 R>>>>/Contents {len(objects)} 0 R"
-        objects.append(f"<</Type/Page{page}>>")
+        objects.append(f"<</Type/Page{page}/Annots[{annotations}]>>")
     kids = " ".join(f"{5 + 2 * page} 0 R" for page in range(len(pages)))
     objects[1] = f"<</Type/Pages/Count {len(pages)}/Kids[{kids}]>>"
     text, index = "%PDF-1.4\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
@@ -161,6 +171,14 @@ def omissions():
     Path("in/scan.pdf").write_bytes(scan[:start] + bytes(200) + scan[start + 200 :])
     batch("in", "-o", "out.csv", "--prompt", "repeat", code=1)
     assert [("font" in row["error"], "picture" in row["error"]) for row in rows("out.csv")] == [(True, False), (False, True)]
+
+    Path("forms").mkdir()
+    for name, value in {"blank": "", "filled": "Oslo"}.items():
+        field = f"<</Subtype/Widget/FT/Tx/T(city)/V({value})/Rect[9 9 99 29]>>"
+        Path(f"forms/{name}.pdf").write_text(typed_pdf("BT /F 9 Tf 9 50 Td (City) Tj ET", annotations=field))
+    batch("forms", "-o", "forms.csv", "--prompt", "repeat")
+    blank, filled = rows("forms.csv")
+    assert not blank["error"] and "form was filled in" in filled["error"], (blank, filled)
 
 
 def columns():
@@ -237,6 +255,45 @@ def workbooks():
     assert {cell.data_type for cell in answers} == {"s"}
     assert "Data" in batch("in.xlsx", "--sheet", "Dta", "-o", "a.csv", "--prompt", "{value}", code=2).stderr
 
+    sheet["A9"].data_type = "f"
+    book.save("in.xlsx")
+    assert "formula in A9" in batch("in.xlsx", "--sheet", "Data", "-o", "a.csv", "--prompt", "{value}", code=2).stderr
+
+
+def older_workbooks():
+    def answers(name):
+        batch(name, "--sheet", "2", "-o", f"{name}.csv", "--prompt", "say {a}|{b}|{c}")
+        return [row["answer"] for row in rows(f"{name}.csv")]
+
+    book = xlwt.Workbook()
+    book.add_sheet("Other").write(1, 0, 1, xlwt.easyxf(num_format_str="0.000"))
+    sheet = book.add_sheet("Data")
+    table = [[("a", "@"), ("b", "@"), ("c", "@")], [(7, "000"), (8.0, "General"), (0.25, "0%")], [(1 / 3, '0.0" €"'), ("x", "@")]]
+    for row, cells in enumerate(table):
+        for column, (value, code) in enumerate(cells):
+            sheet.write(row, column, value, xlwt.easyxf(num_format_str=code))
+    book.save("in.xls")
+    assert answers("in.xls") == ["007|8|25%", "0.3 €|x|"]
+
+    def add_row(sheet, *cells, **repeats):
+        row = odf.table.TableRow(**repeats)
+        for shown, attributes in cells:
+            cell = odf.table.TableCell(valuetype="float" if attributes else "string", **attributes)
+            cell.addElement(odf.text.P(text=shown))
+            row.addElement(cell)
+        sheet.addElement(row)
+
+    book = odf.opendocument.OpenDocumentSpreadsheet()
+    other, sheet = odf.table.Table(name="Other"), odf.table.Table(name="Data")
+    add_row(other, ("1.000", {"value": 1}))
+    add_row(sheet, ("a", {}), ("b", {}), ("c", {}))
+    add_row(sheet, ("007", {"value": 7, "numbercolumnsrepeated": 2}), ("<1", {"value": 0.5}), numberrowsrepeated=2)
+    add_row(sheet, ("8.0", {"value": 8}), ("x", {}), ("1.23E+15", {"value": 1234567890123456}))
+    book.spreadsheet.addElement(other)
+    book.spreadsheet.addElement(sheet)
+    book.save("in.ods")
+    assert answers("in.ods") == ["007|007|<1", "007|007|<1", "8|x|1234567890123456"]
+
 
 def shards():
     Path("data").mkdir()
@@ -249,12 +306,14 @@ def shards():
         lines = gzip.decompress(Path(f"out{number}.jsonl.gz").read_bytes()).splitlines()
         assert [json.loads(line)["answer"] for line in lines] == ["a", "b"], inputs
 
-    pandas.DataFrame({"text": ["a", "b"], "year": [2020, 2021], "place": "x/y"}).to_parquet("parts", partition_cols=["year", "place"])
+    day = datetime.date(2026, 3, 4)
+    pandas.DataFrame({"text": ["a", "b"], "year": [2020, 2021], "place": "x/y", "day": day}).to_parquet("parts", partition_cols=["year", "place"])
     Path("parts/~$open.xlsx").write_text("a lock")
     for prompt, answers in {"say {year}{text}": ["2020a", "2021b"], "say {year}": ["2020", "2021"]}.items():
         batch("parts", "-o", f"{len(prompt)}.parquet", "--prompt", prompt)
         joined = pandas.read_parquet(f"{len(prompt)}.parquet")
         assert joined["answer"].tolist() == answers and joined["place"].tolist() == ["x/y"] * 2, joined
+        assert joined["day"].tolist() == [day] * 2, "a file's own columns keep their types"
 
     Path("other.csv").write_text("words\nc\n")
     assert "other.csv" in batch("0.csv.gz", "other.csv", "-o", "a.csv", "--prompt", "{text}", code=2).stderr

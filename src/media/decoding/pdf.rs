@@ -9,6 +9,8 @@ use hayro::hayro_interpret::{
     ImageDrawProps, InterpreterCache, InterpreterSettings, InterpreterWarning, SoftMask,
     interpret_page,
 };
+use hayro::hayro_syntax::object::dict::keys;
+use hayro::hayro_syntax::object::{self, Array, Dict};
 use hayro::hayro_syntax::page::Page;
 use hayro::hayro_syntax::{LoadPdfError, Pdf};
 use hayro::kurbo::{Affine, BezPath, Point, Rect};
@@ -26,6 +28,9 @@ const SCALE: f32 = 150.0 / 72.0;
 const EM: f64 = 1000.0;
 /// A gap of this many of those is a space.
 const WORD_GAP: f64 = 150.0;
+
+/// The flag of an annotation that no viewer shows.
+const HIDDEN: u32 = 2;
 
 /// A page is not drawn if more than one of this many letters has no shape.
 const LETTERS_PER_MISSING: usize = 10;
@@ -49,6 +54,11 @@ fn load(bytes: Arc<Vec<u8>>) -> Result<Pdf> {
 /// One for each page. They are all empty unless it `wants_text`.
 pub(crate) fn texts(bytes: Vec<u8>, wants_text: bool) -> Result<Vec<String>> {
     let pdf = load(bytes.into())?;
+    if pdf.pages().iter().any(has_undrawn_value) {
+        return Err(Error::new(
+            "its form was filled in without saving how the values look: print it to a new PDF",
+        ));
+    }
     let cache = InterpreterCache::new();
     Ok(pdf
         .pages()
@@ -61,6 +71,25 @@ pub(crate) fn texts(bytes: Vec<u8>, wants_text: bool) -> Result<Vec<String>> {
             }
         })
         .collect())
+}
+
+/// A program that fills in a form may leave the drawing of each value to the viewer. The model would see an empty field.
+fn has_undrawn_value(page: &Page<'_>) -> bool {
+    let has_value = |field: &Dict<'_>| {
+        let value = field.get::<object::String<'_>>(keys::V);
+        value.is_some_and(|text| !matches!(text.as_bytes(), b"" | b"\xFE\xFF"))
+    };
+    let is_undrawn = |widget: Dict<'_>| {
+        let is_hidden = widget
+            .get::<u32>(keys::F)
+            .is_some_and(|flags| flags & HIDDEN != 0);
+        let parent = widget.get::<Dict<'_>>(keys::PARENT);
+        (has_value(&widget) || parent.as_ref().is_some_and(has_value))
+            && !is_hidden
+            && widget.get::<Dict<'_>>(keys::AP).is_none()
+    };
+    let annotations = page.raw().get::<Array<'_>>(keys::ANNOTS);
+    annotations.is_some_and(|all| all.iter::<Dict<'_>>().any(is_undrawn))
 }
 
 fn read<'a>(page: &'a Page<'a>, cache: &InterpreterCache<'a>) -> TextReader {
@@ -195,6 +224,7 @@ impl TextReader {
                 usize::from(matches!(glyph, Glyph::Outline(shape) if shape.outline().is_empty()));
         }
     }
+
     /// `last_end` is where the last glyph ends, as seen from the next one.
     fn separate(&mut self, last_end: Point) {
         if last_end.y.abs() > EM * 0.6 {

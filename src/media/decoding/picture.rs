@@ -119,6 +119,7 @@ pub(crate) fn prepare(bytes: &[u8], page: Option<usize>) -> Result<Picture> {
         picture = picture.thumbnail_exact(scaled(width), scaled(height));
     }
     picture.apply_orientation(orientation);
+    use_full_range(&mut picture);
     encode(&on_white(picture))
 }
 
@@ -130,6 +131,20 @@ fn is_whole_jpeg(bytes: &[u8]) -> bool {
     let starts = memchr::memmem::find_iter(bytes, &[0xFF, 0xD8, 0xFF]).count();
     let last_scan = memchr::memmem::rfind(bytes, &START_OF_SCAN);
     ends >= starts || memchr::memmem::rfind(bytes, &END_OF_IMAGE) > last_scan
+}
+
+/// Scanners and microscopes save 10, 12 or 14 bits in 16, which would look black.
+fn use_full_range(picture: &mut DynamicImage) {
+    let samples: &mut [u16] = match picture {
+        DynamicImage::ImageLuma16(grey) => grey,
+        DynamicImage::ImageRgb16(colour) => colour,
+        _ => return,
+    };
+    let brightest = samples.iter().copied().max().unwrap_or_default();
+    let unused_bits = (brightest.leading_zeros() / 2 * 2).min(8);
+    for sample in samples {
+        *sample <<= unused_bits;
+    }
 }
 
 /// Engines drop the transparency, which leaves black text on black.

@@ -1,9 +1,15 @@
 //! Workbooks. A sheet is read as the CSV that a spreadsheet would save of it, so that its header is found in the same way.
 
+mod ods;
+mod xls;
+
+use std::collections::HashMap;
 use std::fs::File;
+use std::io::Cursor;
 use std::path::Path;
 
-use calamine::{Data, ExcelDateTime, Reader, SheetVisible};
+use bytes::Bytes;
+use calamine::{Data, ExcelDateTime, Range, Reader, SheetVisible, Sheets, StyleRange};
 use rust_xlsxwriter::Workbook;
 
 use super::{Cell, Column, TableWriter, Type, UNWRITABLE};
@@ -15,14 +21,55 @@ const LIMITS_HINT: &str = "a sheet holds 1,048,576 rows, and a cell 32,767 chara
 /// The digits that a spreadsheet keeps of a number.
 const DIGITS: usize = 15;
 
+/// A cell's row and column, from 0.
+type Position = (u32, u32);
+
+/// How a sheet shows its numbers. Each kind of workbook says that in its own way.
+enum Appearance {
+    Xlsx(StyleRange),
+    Xls(xls::NumberFormats),
+    Ods(HashMap<Position, String>),
+}
+
+impl Appearance {
+    fn of_sheet(workbook: &mut Sheets<Cursor<Bytes>>, file: &[u8], name: &str) -> Option<Self> {
+        let sheet = workbook
+            .sheet_names()
+            .iter()
+            .position(|known| known == name)?;
+        match workbook {
+            Sheets::Xls(_) => xls::NumberFormats::of_sheet(file, sheet).map(Self::Xls),
+            Sheets::Ods(_) => ods::shown_numbers(file, sheet).map(Self::Ods),
+            Sheets::Xlsx(_) | Sheets::Xlsb(_) => {
+                workbook.worksheet_style(name).ok().map(Self::Xlsx)
+            }
+        }
+    }
+
+    fn show(&self, number: f64, position: Position) -> String {
+        match self {
+            Self::Xlsx(styles) => {
+                let format = styles
+                    .get(position)
+                    .and_then(|style| style.number_format.as_ref());
+                shown_number(number, format.map(|format| format.format_code.as_str()))
+            }
+            Self::Xls(formats) => shown_number(number, formats.at(position)),
+            Self::Ods(texts) => match texts.get(&position) {
+                Some(text) => text.clone(),
+                None => shown_number(number, None),
+            },
+        }
+    }
+}
+
 /// Returns the CSV, and a note if there are other sheets to choose from.
 pub(super) fn sheet_as_csv(path: &Path, wanted: Option<&str>) -> Result<(Vec<u8>, Option<String>)> {
-    let mut workbook = calamine::open_workbook_auto_from_rs(std::io::Cursor::new(
-        bytes::Bytes::from(crate::media::read(path)?),
-    ))
-    .ok()
-    .context(DAMAGED)
-    .hint(DAMAGED_HINT)?;
+    let file = Bytes::from(crate::media::read(path)?);
+    let mut workbook = calamine::open_workbook_auto_from_rs(Cursor::new(file.clone()))
+        .ok()
+        .context(DAMAGED)
+        .hint(DAMAGED_HINT)?;
     let visible = workbook
         .sheets_metadata()
         .iter()
@@ -46,19 +93,24 @@ pub(super) fn sheet_as_csv(path: &Path, wanted: Option<&str>) -> Result<(Vec<u8>
     let values = workbook
         .worksheet_range(&name)
         .map_err(|error| Error::new(DAMAGED).because(error).with_hint(DAMAGED_HINT))?;
-    let styles = workbook.worksheet_style(&name).ok();
+    if let Sheets::Xlsx(workbook) = &mut workbook {
+        let formulas = workbook
+            .worksheet_formula(&name)
+            .context(DAMAGED)
+            .hint(DAMAGED_HINT)?;
+        check_is_calculated(&formulas, &values)?;
+    }
+    let appearance = Appearance::of_sheet(&mut workbook, &file, &name)
+        .context("the formats of its numbers cannot be read")
+        .hint("save it again, as .xlsx or CSV")?;
 
     let (top, left) = values.start().unwrap_or_default();
-    let format_at = |row: u32, column: u32| {
-        let style = styles.as_ref()?.get((row, column))?;
-        Some(style.number_format.as_ref()?.format_code.as_str())
-    };
     let mut csv = csv::Writer::from_writer(Vec::new());
     for (row, cells) in (top..).zip(values.rows()) {
         csv.write_record(
             (left..)
                 .zip(cells)
-                .map(|(column, value)| shown(value, format_at(row, column))),
+                .map(|(column, value)| shown(value, &appearance, (row, column))),
         )
         .context(DAMAGED)?;
     }
@@ -71,11 +123,27 @@ pub(super) fn sheet_as_csv(path: &Path, wanted: Option<&str>) -> Result<(Vec<u8>
     Ok((csv.into_inner().ok().context(DAMAGED)?, note))
 }
 
+/// A program that writes a formula may leave its value to the next spreadsheet that opens the file.
+fn check_is_calculated(formulas: &Range<String>, values: &Range<Data>) -> Result<()> {
+    let (top, left) = formulas.start().unwrap_or_default();
+    for (row, column, _) in formulas.used_cells() {
+        let (row, column) = (top + row as u32, left + column as u32);
+        if matches!(values.get_value((row, column)), None | Some(Data::Empty)) {
+            let cell = rust_xlsxwriter::utility::row_col_to_cell(row, column as u16);
+            return Err(
+                Error::new(format!("the formula in {cell} was saved without its value"))
+                    .with_hint("open it in a spreadsheet, and save it again"),
+            );
+        }
+    }
+    Ok(())
+}
+
 /// A date is written in ISO's way, since its format depends on the reader's country.
-fn shown(value: &Data, format: Option<&str>) -> String {
+fn shown(value: &Data, appearance: &Appearance, position: Position) -> String {
     match value {
-        Data::Float(number) => shown_number(*number, format),
-        Data::Int(number) => shown_number(*number as f64, format),
+        Data::Float(number) => appearance.show(*number, position),
+        Data::Int(number) => appearance.show(*number as f64, position),
         Data::Bool(true) => "TRUE".into(),
         Data::Bool(false) => "FALSE".into(),
         Data::DateTime(time) => shown_time(time),

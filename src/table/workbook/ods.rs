@@ -1,0 +1,95 @@
+//! The numbers of an `.ods` sheet as they are shown. calamine gives only their values, but the file also has their texts.
+
+use std::collections::HashMap;
+use std::io::{BufReader, Cursor};
+
+use quick_xml::events::{BytesStart, Event};
+
+use super::Position;
+
+/// `sheet` counts from 0. A number that has no format is left out.
+pub(super) fn shown_numbers(file: &[u8], sheet: usize) -> Option<HashMap<Position, String>> {
+    let mut archive = zip::ZipArchive::new(Cursor::new(file)).ok()?;
+    let content = BufReader::new(archive.by_name("content.xml").ok()?);
+    let mut xml = quick_xml::Reader::from_reader(content);
+    xml.config_mut().expand_empty_elements = true;
+
+    let mut texts = HashMap::new();
+    let mut sheets_passed = 0;
+    let (mut rows, mut columns) = (0..0, 0..0);
+    // That of the cell that is being read, if it holds a number.
+    let mut text: Option<String> = None;
+    let (mut buffer, mut skipped) = (Vec::new(), Vec::new());
+    loop {
+        buffer.clear();
+        match xml.read_event_into(&mut buffer).ok()? {
+            Event::Start(element) => match element.name().0 {
+                "table:table" if sheets_passed < sheet => {
+                    xml.read_to_end_into(element.name(), &mut skipped).ok()?;
+                    sheets_passed += 1;
+                }
+                "table:table-row" => {
+                    let count = repeats(&element, "table:number-rows-repeated");
+                    rows = rows.end..count.saturating_add(rows.end);
+                    columns = 0..0;
+                }
+                "table:table-cell" | "table:covered-table-cell" => {
+                    let count = repeats(&element, "table:number-columns-repeated");
+                    columns = columns.end..count.saturating_add(columns.end);
+                    text = element
+                        .try_get_attribute("office:value")
+                        .ok()?
+                        .map(|_| String::new());
+                }
+                "office:annotation" | "draw:frame" => {
+                    xml.read_to_end_into(element.name(), &mut skipped).ok()?;
+                }
+                "text:s" => append(&mut text, " "),
+                _ => {}
+            },
+            Event::Text(piece) => append(&mut text, &piece.xml10_content()),
+            Event::GeneralRef(entity) => {
+                let escaped = format!("&{};", entity.xml10_content());
+                append(&mut text, &quick_xml::escape::unescape(&escaped).ok()?);
+            }
+            Event::End(element) => match element.name().0 {
+                "table:table" => return Some(texts),
+                "table:table-cell" | "table:covered-table-cell" => {
+                    let text = text.take().unwrap_or_default();
+                    if is_formatted(text.trim()) {
+                        for row in rows.clone() {
+                            texts.extend(
+                                columns
+                                    .clone()
+                                    .map(|column| ((row, column), text.trim().into())),
+                            );
+                        }
+                    }
+                }
+                _ => {}
+            },
+            Event::Eof => return None,
+            _ => {}
+        }
+    }
+}
+
+fn append(text: &mut Option<String>, piece: &str) {
+    if let Some(text) = text {
+        text.push_str(piece);
+    }
+}
+
+fn repeats(element: &BytesStart<'_>, attribute: &str) -> u32 {
+    let attribute = element.try_get_attribute(attribute).ok().flatten();
+    attribute
+        .and_then(|count| count.value.parse().ok())
+        .unwrap_or(1)
+}
+
+/// Without a format, pandas spells 8 as `8.0`, and LibreOffice rounds a long number to fit an exponent.
+fn is_formatted(text: &str) -> bool {
+    let is_plain =
+        text.parse::<f64>().is_ok() && (text.ends_with(".0") || text.contains(['e', 'E']));
+    !text.is_empty() && !is_plain
+}
