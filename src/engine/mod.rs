@@ -146,3 +146,61 @@ impl FromStr for Engine {
             .ok_or_else(|| format!("{name:?} is not one of {}", Self::names().join(", ")))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::Engine;
+    use crate::openai::Fields;
+    use crate::translate::{Api, Request};
+    use crate::types::{Abilities, Reasoning};
+
+    /// The budgets that the engine is sent, and whether the request is refused.
+    fn with_budget(engine: &str, reasoning: Reasoning, budget: u64) -> (Value, bool) {
+        let asked = json!({
+            "messages": [{ "role": "user", "content": "Hi" }],
+            "max_tokens": 4000,
+            "thinking": { "type": "enabled", "budget_tokens": budget },
+        });
+        let fields = Fields::parse(&asked.to_string().into()).unwrap();
+        let abilities = Abilities {
+            reasoning,
+            ..Abilities::default()
+        };
+        let table = engine.parse::<Engine>().unwrap().fields().unwrap();
+        let request = Request::translated(Api::Messages, fields, abilities, table);
+        let budgets = request
+            .fields
+            .names()
+            .filter(|name| name.contains("budget"));
+        let sent = budgets
+            .map(|name| (name, request.fields.value(name)))
+            .collect();
+        (sent, !request.refusals.is_empty())
+    }
+
+    #[test]
+    fn anthropics_thinking_budget_is_obeyed_or_refused_where_it_could_be_exceeded() {
+        let outcome = |engine| with_budget(engine, Reasoning::OnOrOff, 1024);
+        assert_eq!(
+            outcome("llamacpp"),
+            (json!({ "thinking_budget_tokens": 1024 }), false)
+        );
+        assert_eq!(
+            outcome("vllm"),
+            (json!({ "thinking_token_budget": 1024 }), false)
+        );
+        assert_eq!(outcome("ollama"), (json!({}), true));
+        for engine in ["llamacpp", "vllm", "ollama"] {
+            assert_eq!(
+                with_budget(engine, Reasoning::Never, 1024),
+                (json!({}), false)
+            );
+            assert_eq!(
+                with_budget(engine, Reasoning::OnOrOff, 3999),
+                (json!({}), false)
+            );
+        }
+    }
+}

@@ -27,7 +27,6 @@ pub(crate) const LLAMA_CPP: &[Field] = &[
     field("t_max_predict_ms").unless(OFF),
     field("post_sampling_probs"),
     field("reasoning_format"),
-    field("reasoning_budget_tokens").unless(&["-1"]),
     field("lora"),
     field("embd_normalize").unless(&["2"]),
 ];

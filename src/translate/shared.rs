@@ -85,6 +85,14 @@ pub(crate) const REASONING: Rule = Rule::translate(
     reasoning_effort,
 );
 
+/// What llama.cpp's chats, its completions and vLLM each call a limit on a model's reasoning.
+pub(crate) const REASONING_BUDGET_FIELDS: [&str; 3] = [
+    "thinking_budget_tokens",
+    "reasoning_budget_tokens",
+    "thinking_token_budget",
+];
+pub(crate) const REASONING_BUDGET_SUMMARY: &str = "Sent under the engine's own name";
+
 pub(crate) const DIMENSIONS: Rule = Rule::translate(
     &["dimensions"],
     "The vector is cut, and scaled to length 1",
@@ -297,6 +305,31 @@ fn reasoning_effort(request: &mut Request) {
             request.set_template_variable("reasoning_effort", level);
         }
     }
+}
+
+/// Takes out a limit on the model's reasoning, and returns it with its field's name if an answer could exceed it.
+pub(crate) fn take_reasoning_budget(request: &mut Request) -> Option<(&'static str, u64)> {
+    let mut budget = None;
+    for name in REASONING_BUDGET_FIELDS {
+        if let Some(tokens) = request.fields.take(name).and_then(|value| value.as_u64()) {
+            budget = Some((name, tokens));
+        }
+    }
+    let (name, tokens) = budget?;
+
+    let fields = &request.fields;
+    let is_switched_off = fields.value("chat_template_kwargs")["enable_thinking"] == false;
+    if request.abilities.reasoning == Reasoning::Never || is_switched_off {
+        return None;
+    }
+    // Anthropic's API wants a budget below `max_tokens`, so its clients give one token less to mean no limit.
+    let limit = fields
+        .get::<u64>("max_completion_tokens")
+        .or(fields.get("max_tokens"));
+    if limit.is_some_and(|limit| tokens >= limit.saturating_sub(1)) {
+        return None;
+    }
+    Some((name, tokens))
 }
 
 fn dimensions(request: &mut Request) {

@@ -565,6 +565,27 @@ fn namespaced_and_custom_tools_become_functions_and_their_calls_come_back_in_the
 }
 
 #[test]
+fn a_custom_tools_input_is_held_to_its_regular_expression() {
+    let format = json!({ "type": "grammar", "syntax": "regex", "definition": r"\d+|none" });
+    let asked = json!({ "input": "Hi", "tools": [{ "type": "custom", "name": "count", "format": format }] });
+    for (input, fits) in [
+        ("12", true),
+        ("none", true),
+        ("12 apples", false),
+        ("or none", false),
+    ] {
+        let calls = [call(0, "count", &json!({ "input": input }).to_string())];
+        let answer = json!({ "choices": [{ "message": { "tool_calls": calls }, "finish_reason": "tool_calls" }] });
+        let mut filter = translated(Api::Responses, &asked).take_filter();
+        assert_eq!(
+            filter.whole(answer.to_string().into()).is_ok(),
+            fits,
+            "{input}"
+        );
+    }
+}
+
+#[test]
 fn a_hosted_tool_is_left_out_unless_it_is_forced() {
     let messages = json!([{ "role": "user", "content": "Hi" }]);
     let responses = json!({ "input": "Hi", "tools": [{ "type": "web_search" }] });

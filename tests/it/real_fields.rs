@@ -167,6 +167,12 @@ fn probe(route: &str, field: &str) -> Probe {
             &["\"function_call\":{\"name\":\"visit\""],
         ),
         (_, "reasoning_effort") => (none, json!("none"), &[]),
+        // The template opens a thought after this message, since the model would not.
+        _ if field.contains("budget") => (
+            json!({ "messages": [{ "role": "user", "content": "Think of the sea." }], "max_tokens": 16 }),
+            json!(2),
+            &[],
+        ),
         (_, "reasoning") => (none, json!({ "effort": "none" }), &[]),
         (_, "thinking") => (none, json!({ "type": "disabled" }), &[]),
         (_, "think") => (none, json!(false), &[]),
@@ -342,10 +348,15 @@ fn every_cell_holds(engine: &str, column: usize) {
         let (status, answer) =
             http::post(&url, &route, &merged(&without, &json!({ &field: value })));
         let is_excused = |name| REFUSED_ALL_THE_SAME.contains(&(name, &field));
-        if word == "refused" || is_excused(engine) || is_excused("any") {
+        // vLLM has no parser for this model's reasoning, and says so of the budget under its own name.
+        let is_refused_budget = field.contains("budget") && engine != "llamacpp";
+        if word == "refused" || is_excused(engine) || is_excused("any") || is_refused_budget {
             let text = answer.to_string().replace("multimodal", "image");
             let names_it = text.contains(field.trim_end_matches('s'))
-                || (field == "continue_final_message" && text.contains("carry on"));
+                || (field == "continue_final_message" && text.contains("carry on"))
+                || (is_refused_budget
+                    && engine == "vllm"
+                    && text.contains("thinking_token_budget"));
             if status != 400 || !names_it {
                 faults.push(format!(
                     "{route} {field} is not refused: {status} {answer:.300}",

@@ -27,6 +27,17 @@ const REPETITION_PENALTY: Rule = Rule::translate(
     repetition_penalty,
 );
 
+/// A chat overwrites the name that its completions go by.
+const REASONING_BUDGET: Rule = Rule::translate(
+    &shared::REASONING_BUDGET_FIELDS,
+    shared::REASONING_BUDGET_SUMMARY,
+    |request| {
+        if let Some((_, tokens)) = shared::take_reasoning_budget(request) {
+            request.fields.set("thinking_budget_tokens", &tokens);
+        }
+    },
+);
+
 const RESPONSE_FORMAT: Rule = Rule::translate(
     &["response_format", "json_schema"],
     formats::FOR_LLAMA_CPP,
@@ -52,6 +63,7 @@ pub(super) const TABLE: RuleTable = RuleTable {
         shared::SPLIT,
         shared::LOGPROBS,
         shared::REASONING,
+        REASONING_BUDGET,
         tools::FUNCTIONS,
         // Its own `required` lets a model write any amount of prose before the call.
         tools::BY_SCHEMA,

@@ -35,6 +35,11 @@ pub(super) const TABLE: RuleTable = RuleTable {
         shared::LOGPROBS,
         shared::REASONING,
         Rule::translate(
+            &shared::REASONING_BUDGET_FIELDS,
+            "Refused if the model could exceed it",
+            check_reasoning_budget,
+        ),
+        Rule::translate(
             &["chat_template_kwargs"],
             "Only `enable_thinking` and `reasoning_effort`",
             check_template_variables,
@@ -102,6 +107,15 @@ fn check_penalties(request: &mut Request) {
     request
         .fields
         .rename("repetition_penalty", "repeat_penalty");
+}
+
+fn check_reasoning_budget(request: &mut Request) {
+    if let Some((name, _)) = shared::take_reasoning_budget(request) {
+        request.refuse(
+            name,
+            "it cannot limit a model's reasoning: leave the budget out, which in Anthropic's API is `adaptive` thinking",
+        );
+    }
 }
 
 fn check_template_variables(request: &mut Request) {

@@ -50,6 +50,17 @@ const REPEAT_PENALTY: Rule = Rule::translate(
     },
 );
 
+/// It refuses a budget itself, where it has no parser for the model's reasoning.
+const REASONING_BUDGET: Rule = Rule::translate(
+    &shared::REASONING_BUDGET_FIELDS,
+    shared::REASONING_BUDGET_SUMMARY,
+    |request| {
+        if let Some((_, tokens)) = shared::take_reasoning_budget(request) {
+            request.fields.set("thinking_token_budget", &tokens);
+        }
+    },
+);
+
 const RESPONSE_FORMAT: Rule = Rule::translate(
     &["response_format"],
     "The schema's descriptions go in the prompt, and the answer is checked",
@@ -102,6 +113,7 @@ pub(super) const TABLE: RuleTable = RuleTable {
         ]),
         REPEAT_PENALTY,
         shared::REASONING,
+        REASONING_BUDGET,
         tools::FUNCTIONS,
         tools::requiring(|request| tools::choose(request, true, NO_PARSER)),
         RESPONSE_FORMAT,

@@ -101,7 +101,7 @@ fn custom_as_function(tool: &Value) -> Value {
         ),
         None => "The tool's whole input, as plain text".into(),
     };
-    json!({
+    let mut function = json!({
         "name": tool["name"],
         "description": text(&tool["description"]),
         "parameters": {
@@ -109,7 +109,13 @@ fn custom_as_function(tool: &Value) -> Value {
             "properties": { CUSTOM_INPUT: { "type": "string", "description": about_input } },
             "required": [CUSTOM_INPUT],
         },
-    })
+    });
+    if format["syntax"] == "regex" {
+        let pattern = format!("^(?:{})$", text(&format["definition"]));
+        function["parameters"]["properties"][CUSTOM_INPUT]["pattern"] = json!(pattern);
+        function["strict"] = json!(true);
+    }
+    function
 }
 
 fn translate_choice(request: &mut Request) {
