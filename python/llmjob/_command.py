@@ -5,15 +5,15 @@ import json
 import keyword
 import os
 import queue
-import re
 import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import metadata
 from typing import Any
+from urllib.parse import quote
 
 # A line of the command's stderr, as src/cli/driven.rs writes it.
 Message = dict[str, Any]
@@ -78,28 +78,12 @@ def flags(options: Mapping[str, object]) -> list[str]:
     return words
 
 
-def hide_variables(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Moves each value of `--env` out of the command line, which `ps` shows to all, and into the environment."""
-    shown: list[str] = []
-    environment = dict(os.environ)
-    for word in words:
-        found = re.fullmatch(r"(--env=|--model-option=[^=]+\.env=)([^=]+)=(.*)", word, re.DOTALL)
-        # Two models may have different values of one variable. Only the first can then be hidden.
-        if found and "--" not in shown and environment.setdefault(f"LLMJOB_ENV_{found[2]}", found[3]) == found[3]:
-            shown.append(found[1] + found[2])
-        else:
-            shown.append(word)
-    return shown, environment
-
-
 class Command:
     """One run of the command, which terminates itself if this interpreter ends."""
 
     def __init__(self, *words: str) -> None:
-        shown, environment = hide_variables(words)
         self.process = subprocess.Popen(
-            [executable(), f"--driven-by={os.getpid()}", *shown],
-            env=environment,
+            [executable(), f"--driven-by={os.getpid()}"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -115,6 +99,7 @@ class Command:
         self._other_lines = ""
         self._progress_width = 0
         self._background: threading.Thread | None = None
+        self._send(" ".join(quote(os.fsencode(word)) for word in ("llmjob", *words)))
         threading.Thread(target=self._read, daemon=True).start()
 
     def _read(self) -> None:
@@ -180,7 +165,7 @@ class Command:
             elif message["kind"] == "done":
                 self._is_done = True
             elif message["kind"] == "question":
-                self._reply(_ask(message) if can_ask else None)
+                self._send(json.dumps(_ask(message) if can_ask else None))
             else:
                 self._show(message)
             if until(message):
@@ -188,10 +173,10 @@ class Command:
         self._messages.put(None)
         return False
 
-    def _reply(self, answer: str | None) -> None:
+    def _send(self, line: str) -> None:
         assert self.process.stdin
         with suppress(OSError, ValueError):
-            print(json.dumps(answer), file=self.process.stdin, flush=True)
+            print(line, file=self.process.stdin, flush=True)
 
     def _show(self, message: Message) -> None:
         line = f"{message.get('label', ''):10} {message['text']}"

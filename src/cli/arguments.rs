@@ -20,10 +20,6 @@ pub(super) struct Arguments {
     /// Print the supervisor's log to stderr as it is written: each command that is run, and each decision
     #[arg(short, long, global = true)]
     pub verbose: bool,
-    /// For the Python package, whose process this is: stderr is JSON lines, ssh's questions are answered on stdin, and the
-    /// command is terminated when that process ends
-    #[arg(long, global = true, hide = true, value_name = "PID")]
-    pub driven_by: Option<u32>,
 }
 
 #[derive(Subcommand)]

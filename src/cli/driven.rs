@@ -1,9 +1,13 @@
-//! The command as a child of the Python package, which shows what it says and answers its questions.
+//! The command as a child of the Python package, which starts it as `llmjob --driven-by=PID`. Its arguments and the
+//! answers to ssh's questions then come on stdin, its stderr is JSON lines, and it is terminated when that process ends.
 
+use std::ffi::OsString;
 use std::io::Write;
+use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 
 use clap::error::{ContextKind, ErrorKind};
+use percent_encoding::percent_decode_str;
 use rustix::process::{Signal, getpid, kill_process};
 use serde::Serialize;
 
@@ -46,14 +50,22 @@ impl PythonMessage<'_> {
     }
 }
 
-/// For a command line that could not be parsed, in which the package's own flag comes first.
+/// The package's process, if that has started this one.
+pub(super) fn driver() -> Option<u32> {
+    let first = std::env::args_os().nth(1)?;
+    first.to_str()?.strip_prefix("--driven-by=")?.parse().ok()
+}
+
+/// They hold prompts and secrets, which `ps` would show to all. So they come as a line of percent-encoded words.
+pub(super) fn read_arguments() -> Vec<OsString> {
+    let line = std::io::stdin().lines().next().and_then(Result::ok);
+    let decoded = |word| OsString::from_vec(percent_decode_str(word).collect());
+    line.unwrap_or_default().split(' ').map(decoded).collect()
+}
+
 pub(super) fn report_unknown_option(error: &clap::Error) {
-    let is_driven = std::env::args_os()
-        .nth(1)
-        .is_some_and(|first| first.as_encoded_bytes().starts_with(b"--driven-by="));
     let part = |kind| error.get(kind).map(ToString::to_string);
-    if is_driven
-        && error.kind() == ErrorKind::UnknownArgument
+    if error.kind() == ErrorKind::UnknownArgument
         && let Some(option) = part(ContextKind::InvalidArg)
     {
         PythonMessage::UnknownOption {

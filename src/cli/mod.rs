@@ -42,11 +42,8 @@ use self::printer::Printer;
 
 /// Runs the `llmjob` command.
 pub fn main() -> ExitCode {
-    let Arguments {
-        command,
-        verbose,
-        driven_by,
-    } = parse_arguments();
+    let driven_by = driven::driver();
+    let Arguments { command, verbose } = parse_arguments(driven_by.is_some());
     if let Some(parent) = driven_by {
         driven::terminate_after(parent);
     }
@@ -63,13 +60,17 @@ pub fn main() -> ExitCode {
 }
 
 /// Exits after printing the help, or what is wrong.
-fn parse_arguments() -> Arguments {
-    let parsed = help::command()
-        .try_get_matches()
-        .and_then(|matches| Arguments::from_arg_matches(&matches));
+fn parse_arguments(is_driven: bool) -> Arguments {
+    let matches = if is_driven {
+        help::command().try_get_matches_from(driven::read_arguments())
+    } else {
+        help::command().try_get_matches()
+    };
+    let parsed = matches.and_then(|matches| Arguments::from_arg_matches(&matches));
     parsed.unwrap_or_else(|error| {
-        if error.use_stderr() {
+        if is_driven {
             driven::report_unknown_option(&error);
+        } else if error.use_stderr() {
             env::after_bad_usage();
         }
         error.exit()

@@ -155,16 +155,12 @@ impl EngineOptions {
 pub(crate) struct Variable(pub Pair);
 
 impl OptionItem for Variable {
-    /// The Python package gives a value as `LLMJOB_ENV_NAME`, since `NAME` itself may mean something to llmjob.
     fn read(value: &Value) -> Result<Self, String> {
         let text = String::read(value)?;
         if text.contains('=') {
             return text.parse().map(Self);
         }
-        let own = std::env::var(format!("LLMJOB_ENV_{text}"))
-            .ok()
-            .or_else(|| os::var(&text));
-        let value = own.ok_or_else(|| {
+        let value = os::var(&text).ok_or_else(|| {
             format!("there is no variable {text} here: export it, or give NAME=VALUE")
         })?;
         Ok(Self(Pair { key: text, value }))

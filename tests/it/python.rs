@@ -266,14 +266,24 @@ assert os.listdir('../state/frames') == []
 #[test]
 fn python_stops_only_its_own_endpoint_shows_no_secret_and_needs_no_exit_status() {
     let script = r#"
-import pandas, signal, subprocess
+import os, pandas, signal, subprocess, threading, time
+notes = os.path.abspath('../notes')
 old = llmjob.serve('m', **OPTIONS)
 old.stop()
-with llmjob.serve('m', env={'TOKEN': 's3' + 'cret'}, **OPTIONS) as new:
+with llmjob.serve('m', env={'TOKEN': 's3' + 'cret', 'NOTES': notes}, **OPTIONS) as new:
     old.stop()
     assert new.status()['state'] == 'ready'
     assert 's3' + 'cret' not in subprocess.getoutput('ps axww')
     assert 'TOKEN=s3' + 'cret' in new.client().post('/echo', body={}, cast_to=object)['env']
+
+    held = '{{"hold_after": 0, "user": "un' + 'said {text}"}}'
+    asking = threading.Thread(target=lambda: new.batch(['a'], prompt=held, output='held.jsonl'))
+    asking.start()
+    while not new.status()['models'][0]['counts']['in_flight']:
+        time.sleep(0.05)
+    assert 'un' + 'said' not in subprocess.getoutput('ps axww')
+    open(f'{notes}/go', 'w').close()
+    asking.join()
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     open('in.csv', 'w').write('text\na\n')
