@@ -263,7 +263,11 @@ impl<'a> Provisioner<'a> {
     }
 
     async fn settled(&mut self, reference: &Reference, stored: Stored) -> Result<Stored> {
-        if self.target.host.login_node || !convert::is_awaited(&stored.outline) {
+        // Whoever serves a private model converts it, since only they can waive the converter's isolation.
+        if self.target.host.login_node
+            || stored.provenance.is_private
+            || !convert::is_awaited(&stored.outline)
+        {
             return Ok(stored);
         }
         self.convert(reference, stored, Isolation::Required).await

@@ -28,11 +28,16 @@ impl Store {
     pub async fn pull(&self, source: &Source, report: Reporter<'_>) -> Result<Stored> {
         let pull = async {
             let web = self.web()?;
+            let mode = if source.provenance.is_private {
+                files::PRIVATE
+            } else {
+                files::DEFAULT
+            };
             let mut pieces = Vec::new();
             for file in &source.files {
                 let digest = match file.digest {
                     Some(digest) => digest,
-                    None => self.fetch(&web, file, report).await?,
+                    None => self.fetch(&web, file, mode, report).await?,
                 };
                 pieces.push(file.as_blob(digest));
             }
@@ -50,7 +55,7 @@ impl Store {
                 .filter(|file| file.digest.is_none_or(|digest| !self.has_begun(digest)));
             self.check_room(fresh.fold(0, |sum, file| file.size.saturating_add(sum)))?;
             for file in needed {
-                self.fetch(&web, file, report).await?;
+                self.fetch(&web, file, mode, report).await?;
             }
             self.landed(&source.reference)
         };
@@ -101,7 +106,13 @@ impl Store {
     }
 
     /// Downloads one file into the store, and returns its digest.
-    pub async fn fetch(&self, web: &Web, file: &Remote, report: Reporter<'_>) -> Result<Digest> {
+    pub async fn fetch(
+        &self,
+        web: &Web,
+        file: &Remote,
+        mode: u32,
+        report: Reporter<'_>,
+    ) -> Result<Digest> {
         if let Some(digest) = file.digest.filter(|digest| self.holds(*digest, file.size)) {
             return Ok(digest);
         }
@@ -109,7 +120,7 @@ impl Store {
             self,
             file.digest.unwrap_or_else(|| Digest::of(&file.url)),
             file.size,
-            files::DEFAULT,
+            mode,
         )?;
         let emit = || {
             report(Progress {

@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::choice::{FileChoice, base_name};
 use super::web::{self, Web};
-use super::{FileKind, Remote};
+use super::{FileKind, Provenance, Remote};
 use crate::error::{Context, Result};
 
 const MAX_PAGES: usize = 50;
@@ -52,19 +52,32 @@ impl Repository {
         })
     }
 
-    /// The commit that a revision is at. `None` from a mirror that does not tell.
-    pub async fn commit(web: &Web, repo: &str, revision: Option<&str>) -> Option<String> {
+    /// The commit that a revision is at, and who may read it.
+    pub async fn provenance(web: &Web, repo: &str, revision: Option<&str>) -> Provenance {
         #[derive(Deserialize)]
         struct Revision {
             sha: String,
+            #[serde(default)]
+            private: bool,
         }
         let revision = revision.unwrap_or("main").replace('/', "%2F");
         let url = format!(
             "{}/api/models/{repo}/revision/{revision}",
             web.origins.hub()
         );
-        let response = web.get(&url, &[]).await.ok()?;
-        Some(web::json::<Revision>(response).await.ok()?.sha)
+        let described = async { web::json::<Revision>(web.get(&url, &[]).await?).await };
+        match described.await {
+            Ok(revision) => Provenance {
+                revision: Some(revision.sha),
+                is_private: revision.private,
+                ..Provenance::default()
+            },
+            // Some mirrors do not tell. What they give without a token is public.
+            Err(_) => Provenance {
+                is_private: web.origins.has_token(),
+                ..Provenance::default()
+            },
+        }
     }
 
     pub fn paths(&self) -> Vec<String> {

@@ -47,7 +47,7 @@ impl Store {
                 } => {
                     let listed = Repository::list(&web, repo, revision.as_deref()).await;
                     let repository = listed.map_err(|error| self.with_cached_names(error, repo))?;
-                    provenance.revision = Repository::commit(&web, repo, revision.as_deref()).await;
+                    provenance = Repository::provenance(&web, repo, revision.as_deref()).await;
                     choose_by_header(&web, repo, &repository, quant.as_deref()).await?
                 }
                 Reference::Ollama {

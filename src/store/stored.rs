@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::Read;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -83,6 +83,9 @@ pub(crate) struct Provenance {
     /// The commit of the hub's repository.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,
+    /// Whether the hub shows that repository only to its members.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_private: bool,
     /// The fingerprint of the files that were pushed, on their own machine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pushed_from: Option<String>,
@@ -228,10 +231,11 @@ fn fingerprint_of<'a>(files: impl Iterator<Item = &'a File>) -> String {
     let describe = |file: &File| match file.digest {
         Some(digest) => format!("{} {digest}\n", file.name),
         None => {
-            let written = fs::metadata(&file.path)
-                .and_then(|file| file.modified())
+            // Other contents may have the same size and the same `mtime`, which anyone can set. Nobody can set this.
+            let changed = fs::metadata(&file.path)
+                .map(|file| (file.ctime(), file.ctime_nsec()))
                 .ok();
-            format!("{} {} {written:?}\n", file.path.display(), file.size)
+            format!("{} {} {changed:?}\n", file.path.display(), file.size)
         }
     };
     Digest::of(files.map(describe).collect::<String>()).hex()[..12].into()

@@ -66,6 +66,10 @@ impl Origins {
         }
     }
 
+    pub fn has_token(&self) -> bool {
+        self.hub.as_ref().is_some_and(|hub| hub.token.is_some())
+    }
+
     pub fn or(self, other: Self) -> Self {
         Self {
             hub: self.hub.or(other.hub),

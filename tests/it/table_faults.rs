@@ -294,8 +294,14 @@ fn answers_from_other_weights_are_neither_kept_nor_mixed_in() {
     world.write("home/m.gguf", weights::gguf(4096));
     let line = "batch in.csv -o out.csv ./m.gguf --on local --prompt {text}";
     world.llmjob(line).ok();
+    let model = std::fs::File::open(world.path("home/m.gguf")).unwrap();
+    let saved_at = model.metadata().unwrap().modified().unwrap();
+    let mut retrained = weights::gguf(4096);
+    world.write("home/m.gguf", &retrained);
     world.llmjob(line).ok();
-    world.write("home/m.gguf", weights::gguf(8192));
+    *retrained.last_mut().unwrap() ^= 1;
+    world.write("home/m.gguf", retrained);
+    model.set_modified(saved_at).unwrap();
     world.llmjob(line).fails(2, &["weights"]);
 
     let held = json!({ "hold_after": 0 }).to_string();

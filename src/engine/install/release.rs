@@ -109,7 +109,7 @@ impl UpstreamRelease {
                 size,
                 digest,
             };
-            pieces.push(remote.as_blob(store.fetch(&web, &remote, report).await?));
+            pieces.push(remote.as_blob(store.fetch(&web, &remote, files::DEFAULT, report).await?));
         }
         Ok(pieces)
     }

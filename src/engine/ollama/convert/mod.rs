@@ -81,11 +81,12 @@ pub(crate) async fn run(
     isolation: Isolation,
     report: Reporter<'_>,
 ) -> Result<Stored> {
-    // While it works, whoever reaches it can read the weights. Those of a download are on the hub anyway.
-    let isolation = if matches!(reference, Reference::Path(_)) {
-        isolation
-    } else {
+    // While it works, whoever reaches it can read the weights.
+    let is_public = !matches!(reference, Reference::Path(_)) && !model.provenance.is_private;
+    let isolation = if is_public {
         Isolation::Preferred
+    } else {
+        isolation
     };
     report(Progress::step(format!("converting {reference} to GGUF")));
     // The result is written once, and then copied.
