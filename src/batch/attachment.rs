@@ -88,19 +88,29 @@ impl AttachmentFinder {
                 "it is a URL, which llmjob never fetches: download it, and give its path",
             ));
         }
-        let path = Path::new(text.trim());
-        let start = self
-            .folder
-            .as_deref()
-            .or(path.is_absolute().then_some(path));
-        let path = start.context("its path could start at any of the inputs' folders: give --paths-from, or run each folder by itself")?.join(path);
-        let known = lock(&self.digests).get(&path).copied();
-        let digest = known.map_or_else(
-            || media::open(&path).and_then(|_| Digest::of_file(&path)),
-            Ok,
-        )?;
-        lock(&self.digests).insert(path.clone(), digest);
+        let path = self.locate(Path::new(text.trim()))?;
+        let digest = self.digest_of(&path)?;
         Ok(Attachment::new(Contents::Path(path.into()), digest))
+    }
+
+    fn locate(&self, path: &Path) -> Result<PathBuf> {
+        match &self.folder {
+            Some(folder) => Ok(folder.join(path)),
+            None if path.is_absolute() => Ok(path.into()),
+            None => Err(Error::new(
+                "its path could start at any of the inputs' folders: give --paths-from, or run each folder by itself",
+            )),
+        }
+    }
+
+    fn digest_of(&self, path: &Path) -> Result<Digest> {
+        if let Some(digest) = lock(&self.digests).get(path) {
+            return Ok(*digest);
+        }
+        media::open(path)?;
+        let digest = Digest::of_file(path)?;
+        lock(&self.digests).insert(path.into(), digest);
+        Ok(digest)
     }
 }
 

@@ -20,8 +20,7 @@ pub(crate) struct Progress {
     pub last_item: u64,
     /// The results for files that have since changed or left their folder. They are kept, and not counted.
     pub former: u64,
-    /// The earlier results that are dropped, to be asked again.
-    retried: u64,
+
     pub(super) spent: Spent,
 }
 
@@ -40,12 +39,13 @@ impl Resumption {
             progress: Progress::default(),
             untidy: Vec::new(),
         };
+        let mut retried = 0;
         for path in [&job.results]
             .into_iter()
             .chain(&job.errors)
             .filter(|path| path.is_file())
         {
-            this.read_file(job, path)?;
+            retried += this.read_file(job, path)?;
         }
         let failed = this.earlier.failed();
         this.progress.counts = BatchCounts {
@@ -57,7 +57,7 @@ impl Resumption {
         };
         this.progress.missing = job.survey.by_model.clone();
         this.progress.last_item = job.survey.asked;
-        if this.earlier.len() + this.progress.retried == 0 && this.progress.former > 1 {
+        if this.earlier.len() + retried == 0 && this.progress.former > 1 {
             let problem = format!(
                 "{} holds results only of other files",
                 job.results.display()
@@ -77,13 +77,13 @@ impl Resumption {
         Ok(this)
     }
 
-    fn read_file(&mut self, job: &BatchJob, path: &Path) -> Result<()> {
-        let mut drops_any = false;
+    /// Returns how many of its results are dropped, to be asked again.
+    fn read_file(&mut self, job: &BatchJob, path: &Path) -> Result<u64> {
+        let mut retried = 0;
         let is_tidy = read_results(path, |line, json| {
             let verdict = job.judge(&line, json);
             if job.retries(&line, &verdict) {
-                self.progress.retried += 1;
-                drops_any = true;
+                retried += 1;
                 return Ok(());
             }
             if job
@@ -100,10 +100,10 @@ impl Resumption {
             self.earlier
                 .record(line, job.input.input_table().is_some(), &verdict, path)
         })?;
-        if drops_any || !is_tidy {
+        if retried > 0 || !is_tidy {
             self.untidy.push(path.into());
         }
-        Ok(())
+        Ok(retried)
     }
 
     fn compare_with_input(&mut self, job: &BatchJob) -> Result<()> {

@@ -83,18 +83,31 @@ pub(crate) trait Scorer: Send + Sync {
         wanted: TokenId,
     ) -> Result<NextToken, LabelsFailure>;
 
-    /// The same for a chat with pictures or sound, which its tokens alone do not hold. Its answer begins with `start`.
-    async fn next_token_in_chat(
+    /// For a chat with pictures or sound, which its tokens alone do not hold: that chat, with its answer begun by `start`.
+    async fn begin_answer(
         &self,
         _asker: &Asker<'_>,
         _chat: MediaChat<'_>,
         _start: &[TokenId],
+    ) -> Result<Fields, LabelsFailure> {
+        Err(takes_only_text())
+    }
+
+    /// As [`next_token`](Self::next_token), for a chat from [`begin_answer`](Self::begin_answer).
+    async fn next_token_in_chat(
+        &self,
+        _asker: &Asker<'_>,
+        _chat: Fields,
         _wanted: TokenId,
     ) -> Result<NextToken, LabelsFailure> {
-        let message =
-            "this engine gives labels only for text: use --engine vllm, or a schema with an `enum`";
-        Err(ApiError::invalid(message).of_field("messages").into())
+        Err(takes_only_text())
     }
+}
+
+fn takes_only_text() -> LabelsFailure {
+    let message =
+        "this engine gives labels only for text: use --engine vllm, or a schema with an `enum`";
+    ApiError::invalid(message).of_field("messages").into()
 }
 
 #[derive(Clone, Copy)]
@@ -206,12 +219,16 @@ impl Labeller {
         for (number, (start, wanted)) in (1..).zip(&tree.forks) {
             asker.sequence.is_followed = is_followed || number < tree.forks.len();
             let tokens = [&prompt[..], start].concat();
+            let begun_chat = match media_chat {
+                Some(chat) => Some(scorer.begin_answer(&asker, chat, start).await?),
+                None => None,
+            };
             let mut known = HashMap::new();
             while let Some(missing) = wanted.iter().find(|token| !known.contains_key(*token)) {
-                let next = match media_chat {
+                let next = match &begun_chat {
                     Some(chat) => {
                         scorer
-                            .next_token_in_chat(&asker, chat, start, *missing)
+                            .next_token_in_chat(&asker, chat.clone(), *missing)
                             .await?
                     }
                     None => scorer.next_token(&asker, &tokens, *missing).await?,

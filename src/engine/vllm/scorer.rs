@@ -32,36 +32,6 @@ fn cached_tokens(reply: &Value) -> u64 {
         .unwrap_or(0)
 }
 
-/// The chat with an answer begun, such that its template gives exactly the chat's own tokens and then `start`.
-async fn continued(
-    asker: &Asker<'_>,
-    chat: MediaChat<'_>,
-    start: &[TokenId],
-) -> Result<Fields, LabelsFailure> {
-    if start.is_empty() {
-        return Ok(chat.fields.clone());
-    }
-    let spelt = asker
-        .post("/detokenize", Fields::of(json!({ "tokens": start })))
-        .await?;
-    let text = spelt["prompt"].as_str().unwrap_or_default();
-    // Some templates put a space of their own before an answer.
-    for text in [Some(text), text.strip_prefix(' ')].into_iter().flatten() {
-        let mut messages: Vec<Value> = chat.fields.get("messages").unwrap_or_default();
-        messages.push(json!({ "role": "assistant", "content": text }));
-        let mut fields = chat.fields.clone();
-        fields.set("messages", &messages);
-        fields.set("add_generation_prompt", &false);
-        fields.set("continue_final_message", &true);
-        if tokens_in(asker.post("/tokenize", fields.clone()).await?)?
-            == [chat.tokens, start].concat()
-        {
-            return Ok(fields);
-        }
-    }
-    Err(ApiError::invalid(CANNOT_CONTINUE).of_field("labels").into())
-}
-
 #[async_trait]
 impl Scorer for VllmServer {
     fn reasoning(&self) -> Reasoning {
@@ -116,14 +86,43 @@ impl Scorer for VllmServer {
         })
     }
 
-    async fn next_token_in_chat(
+    /// Its template must give exactly the chat's own tokens and then `start`.
+    async fn begin_answer(
         &self,
         asker: &Asker<'_>,
         chat: MediaChat<'_>,
         start: &[TokenId],
+    ) -> Result<Fields, LabelsFailure> {
+        if start.is_empty() {
+            return Ok(chat.fields.clone());
+        }
+        let spelt = asker
+            .post("/detokenize", Fields::of(json!({ "tokens": start })))
+            .await?;
+        let text = spelt["prompt"].as_str().unwrap_or_default();
+        // Some templates put a space of their own before an answer.
+        for text in [Some(text), text.strip_prefix(' ')].into_iter().flatten() {
+            let mut messages: Vec<Value> = chat.fields.get("messages").unwrap_or_default();
+            messages.push(json!({ "role": "assistant", "content": text }));
+            let mut fields = chat.fields.clone();
+            fields.set("messages", &messages);
+            fields.set("add_generation_prompt", &false);
+            fields.set("continue_final_message", &true);
+            if tokens_in(asker.post("/tokenize", fields.clone()).await?)?
+                == [chat.tokens, start].concat()
+            {
+                return Ok(fields);
+            }
+        }
+        Err(ApiError::invalid(CANNOT_CONTINUE).of_field("labels").into())
+    }
+
+    async fn next_token_in_chat(
+        &self,
+        asker: &Asker<'_>,
+        mut request: Fields,
         wanted: TokenId,
     ) -> Result<NextToken, LabelsFailure> {
-        let mut request = continued(asker, chat, start).await?;
         request.set("max_tokens", &1);
         request.set("temperature", &0);
         request.set("allowed_token_ids", &[wanted]);
