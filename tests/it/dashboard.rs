@@ -66,6 +66,27 @@ fn python_with_chromium_is_told_the_truth_from_the_first_screen_to_the_stop() {
 }
 
 #[test]
+fn python_with_chromium_sees_how_far_a_batch_has_got() {
+    let world = World::local();
+    let _turn = engine_turn();
+    let url = world.serve("--parallel 4");
+    let lines = [
+        json!({ "prompt": "a" }),
+        json!({ "prompt": "b" }),
+        json!({ "prompt": "c", "status": 400 }),
+        json!({ "prompt": "d", "hold_after": 0 }),
+    ];
+    world.write(
+        "home/in.jsonl",
+        lines.map(|line| line.to_string()).join("\n"),
+    );
+    let mut batch = world.spawn("batch in.jsonl -o '<b>.jsonl' --endpoint m");
+    browse(&world, "batch", url.trim_end_matches("v1")).ok();
+    world.write("notes/go", "");
+    batch.exits(0, &["3 answered and 1 failed"]);
+}
+
+#[test]
 fn python_with_chromium_gets_snippets_that_suit_an_embedding_model_and_chat_is_refused() {
     let world = World::local();
     let _turn = engine_turn();

@@ -274,6 +274,15 @@ def check_embedder(page):
     screenshot(page, "key")
 
 
+def check_batch(page):
+    """A batch into <b>.jsonl, of which two rows are answered, one has failed and one is held."""
+    cells = page.locator("#batches tbody tr td")
+    expect(cells.first).to_contain_text("<b>.jsonl")
+    for column, count in enumerate(["2", "1", "1"], 1):
+        expect(cells.nth(column)).to_have_text(count)
+    assert_fits_a_phone(page, "batch")
+
+
 def check_stranger(page):
     """Another user of the machine, who has no key."""
     expect(page.locator("#offline")).to_contain_text("key")
