@@ -96,7 +96,7 @@ impl AgentLog {
         self.lines.subscribe()
     }
 
-    pub fn tail(&self, count: usize) -> String {
+    fn tail(&self, count: usize) -> String {
         let lines = self.lines.borrow();
         let last = lines.since(lines.count.saturating_sub(count as u64));
         last.map(|(_, line)| line.as_str())

@@ -9,7 +9,7 @@ use crate::engine::fit::Shortage;
 use crate::engine::{Blame, Engine};
 use crate::error::Error;
 
-pub(super) const TAIL_LINES: usize = 12;
+const TAIL_LINES: usize = 12;
 /// A rank that lives this long after it has printed an error has got over it.
 const COMPLAINT_LASTS: Duration = Duration::from_secs(120);
 
@@ -96,8 +96,13 @@ impl RankHealth {
         self.cause = None;
     }
 
-    /// Puts the reason for a failure before some last lines, if a long traceback has pushed it out of them.
-    pub fn with_cause(&self, output: String) -> String {
+    /// Its last lines, after the reason for a failure if a long traceback has pushed that out of them. They are only of
+    /// this run of this engine, whereas the job's log may quote what others were asked.
+    pub fn output(&self) -> String {
+        self.with_cause(self.last_lines())
+    }
+
+    fn with_cause(&self, output: String) -> String {
         match &self.cause {
             Some((line, at)) if at.elapsed() < COMPLAINT_LASTS && !output.contains(line) => {
                 format!("{line}\n...\n{output}")

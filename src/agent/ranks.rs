@@ -13,7 +13,7 @@ use super::Agent;
 use super::log::AgentLog;
 use super::peers::channel::{PeerChannel, PeerReply, PeerRequest, RankOrder};
 use super::peers::head::Peer;
-use super::rank_health::{self, Diagnosis, RankHealth, TAIL_LINES};
+use super::rank_health::{self, Diagnosis, RankHealth};
 use super::setup::Setup;
 use crate::engine::fit::Shortage;
 use crate::engine::process::{EngineProcess, Wiring};
@@ -163,7 +163,7 @@ impl Ranks {
         let observer = self.observer.clone();
         if observer.ranks.borrow().len() == 1 {
             self.stop().await;
-            let output = observer.ranks.borrow()[0].with_cause(observer.log.tail(TAIL_LINES));
+            let output = observer.output();
             return Diagnosis { error, output };
         }
         // To stop them makes more errors, so the verdict comes first.
@@ -193,6 +193,11 @@ impl Observer {
             [_] => self.log.add(line),
             several => self.log.add(&format!("{} {line}", several[rank].label())),
         }
+    }
+
+    /// What the first rank has printed last.
+    pub fn output(&self) -> String {
+        self.ranks.borrow()[0].output()
     }
 
     /// How far the first rank has got with loading.

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::Agent;
 use super::health::{self, HealthFailure, Ready};
 use super::peers::head::Peer;
-use super::rank_health::{Diagnosis, TAIL_LINES};
+use super::rank_health::Diagnosis;
 use super::ranks::{Observer, Ranks};
 use super::setup::{self, Setup};
 use crate::engine::EngineClient;
@@ -326,7 +326,7 @@ impl LocalReplica {
             (Some(failure), verdict.output)
         } else {
             ranks.stop().await;
-            (failure, agent.log.tail(TAIL_LINES))
+            (failure, observer.output())
         };
         Ok(EngineRun {
             failure,

@@ -205,8 +205,7 @@ impl ClusterBatch {
                 .into_iter()
                 .map(|model| [model.name, model.source]),
         );
-        let (assignment, login_node) =
-            resolved.moved_to_login_node(Supervision::UnattendedBatch)?;
+        let (assignment, login_node) = resolved.moved_to_login_node(Supervision::BatchInPlace)?;
         let control = self
             .client
             .machines_for(&spec)

@@ -54,7 +54,7 @@ impl Client {
             ));
             return Err(error.with_hint(format!("run `llmjob stop {name}` first")));
         }
-        if supervision == Supervision::UnattendedBatch {
+        if supervision.runs_batch() {
             let error = Error::new(format!("{name} was an unattended batch's endpoint"));
             return Err(error.with_hint("run that batch's command again"));
         }

@@ -56,9 +56,13 @@ fn play(name: &str, arguments: &[String]) -> Result<u8> {
             Role::Hello => writeln!(std::io::stdout(), "{}", types::greeting())
                 .context("cannot write to stdout")?,
             Role::Supervisor => daemons::run(sockets::stdio()).await?,
-            Role::Control => control::serve(ThisMachine::new(Home::find()?), sockets::stdio())
-                .await
-                .unwrap_or_default(),
+            Role::Control => {
+                let machine = ThisMachine {
+                    has_remote_caller: true,
+                    ..ThisMachine::new(Home::find()?)
+                };
+                control::serve(machine, sockets::stdio()).await;
+            }
             Role::Relay => {
                 tokio::spawn(transport::install::keep_in_use(role::executable()?));
                 transport::relay::serve(sockets::stdio()).await;

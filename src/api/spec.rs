@@ -76,7 +76,7 @@ impl Resolved {
         let is_announced = self.desired.endpoint().on_ready.is_some();
         let (desired, pool) = self.desired.moved_to_login_node(supervision)?;
         let mut warnings = self.warnings;
-        if is_announced && pool.is_some() && supervision == Supervision::UnattendedBatch {
+        if is_announced && pool.is_some() && supervision.runs_batch() {
             warnings
                 .push("--on-ready has no effect on a batch that runs on another machine".into());
         }

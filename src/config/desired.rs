@@ -67,6 +67,14 @@ pub(crate) enum Supervision {
     Unattended,
     /// Its supervisor also runs a batch, so only that batch's command starts another.
     UnattendedBatch,
+    /// Such a batch, whose data may not leave that machine.
+    BatchInPlace,
+}
+
+impl Supervision {
+    pub fn runs_batch(self) -> bool {
+        matches!(self, Self::UnattendedBatch | Self::BatchInPlace)
+    }
 }
 
 /// What they say is in the endpoint's name and in its models. A model that is added later gets no earlier one's adapter.

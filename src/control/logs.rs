@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use super::calls::{Log, LogPart, ReadLog};
 use super::this_machine::ThisMachine;
-use crate::error::Result;
+use crate::config::Supervision;
+use crate::error::{Error, Result};
+use crate::os;
 use crate::os::log_writer::LogFile;
 use crate::rpc::Parts;
 
@@ -32,6 +34,17 @@ impl ThisMachine {
             Log::Supervisor => dir.supervisor_log(),
             Log::Requests => dir.request_log(),
         };
+        let is_in_place = dir
+            .record()
+            .is_ok_and(|record| record.desired.supervision == Supervision::BatchInPlace);
+        if matches!(call.log, Log::Jobs) && is_in_place && self.has_remote_caller {
+            let problem = format!("an engine may quote the rows of {} in its log", call.name);
+            return Err(Error::new(problem).with_hint(format!(
+                "read it on {}, in {}",
+                os::hostname(),
+                log.path.display()
+            )));
+        }
         let mut follower = LogFollower {
             file: File::open(log.older_part()).ok(),
             log,

@@ -16,6 +16,8 @@ pub(crate) struct ThisMachine {
     pub home: Home,
     pub prompter: Prompter,
     pub listener: Arc<dyn Fn(Event) + Send + Sync>,
+    /// Whether its answers leave it, over ssh.
+    pub has_remote_caller: bool,
 }
 
 impl ThisMachine {
@@ -26,6 +28,7 @@ impl ThisMachine {
             home,
             prompter: Prompter::default(),
             listener: Arc::new(drop),
+            has_remote_caller: false,
         }
     }
 

@@ -188,9 +188,7 @@ fn check_is_meant(record: &Record, assignment: &Assignment) -> Result<()> {
             "exists, with other models or options",
         ));
     }
-    if matches!(assignment, Assignment::Attach { .. })
-        && record.desired.supervision == Supervision::UnattendedBatch
-    {
+    if matches!(assignment, Assignment::Attach { .. }) && record.desired.supervision.runs_batch() {
         return Err(Error::new(format!(
             "{} is an unattended batch's endpoint",
             record.desired.name

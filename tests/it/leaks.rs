@@ -158,6 +158,56 @@ fn on_slurm_a_private_model_stays_private_when_it_is_pushed() {
 }
 
 #[test]
+fn a_private_repository_is_downloaded_for_its_owner_alone() {
+    let mut world = World::local();
+    let hub = hub::Hub::serving(&mut world);
+    world.set("HF_TOKEN", "secret");
+    let cases = [
+        ("open", Some(false), 0o644),
+        ("closed", Some(true), 0o600),
+        ("untold", None, 0o600),
+    ];
+    for (size, (name, is_private, expected)) in (4096..).zip(cases) {
+        hub.repository(
+            &format!("lab/{name}"),
+            &[("m-Q4_K_M.gguf", &weights::gguf(size))],
+        );
+        if let Some(is_private) = is_private {
+            let described = json!({ "sha": "0".repeat(40), "private": is_private });
+            hub.put(
+                &format!("/api/models/lab/{name}/revision/main"),
+                described.to_string(),
+            );
+        }
+        let path = world
+            .llmjob(&format!("models pull hf:lab/{name} --on local"))
+            .ok();
+        assert_eq!(
+            fs::metadata(path).unwrap().permissions().mode() & 0o777,
+            expected,
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn an_endpoints_error_quotes_nothing_that_an_earlier_run_of_its_engine_printed() {
+    let world = World::local();
+    let script =
+        "cd ~; [ -e ran ] && echo BROKEN && exit 1; touch ran; stand-in --port $1; echo SECRET";
+    write_script(world.path("bin/engine"), script);
+    let url = world.serve_models("m --on local --gpus 0 --command 'engine {port}'");
+    http::chat(&url, json!({ "crash": true }));
+    world.assert_ended("failed");
+    let status = world.llmjob("status").ok();
+    assert!(
+        status.contains("BROKEN") && !status.contains("SECRET"),
+        "{status}"
+    );
+    assert_has(&world.llmjob("logs").ok(), &["SECRET"]);
+}
+
+#[test]
 fn a_port_off_loopback_serves_https_unless_that_is_waived() {
     let world = World::local();
     let url_with = |options: &str| {

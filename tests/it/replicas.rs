@@ -35,7 +35,7 @@ fn a_long_prefix_stays_with_its_replica_and_short_prompts_go_round() {
 }
 
 #[test]
-fn a_gpu_that_is_in_use_is_avoided_or_warned_of() {
+fn a_gpu_that_is_in_use_is_taken_only_by_name() {
     let world = World::local();
     write_script(
         world.path("bin/nvidia-smi"),
@@ -67,6 +67,12 @@ fn a_gpu_that_is_in_use_is_avoided_or_warned_of() {
             .stderr,
         &["GPU 0 is in use"],
     );
+    world
+        .llmjob(&format!(
+            "serve {}",
+            world.stand_in("--name n --replicas 2")
+        ))
+        .fails(1, &["GPU 0 is in use", "--gpu-ids"]);
     world
         .llmjob(&format!(
             "serve {}",

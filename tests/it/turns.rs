@@ -57,6 +57,23 @@ fn on_slurm_models_take_turns_in_one_job_and_one_that_fails_costs_only_its_rows(
 }
 
 #[test]
+fn on_kubernetes_models_take_turns_in_one_pod() {
+    let world = World::kubernetes();
+    world.write("home/in.csv", "text\none\n");
+    let models = three_models(&world, "--name m");
+    world
+        .llmjob(&format!(
+            "batch in.csv -o out.jsonl --prompt 'say {{text}}' {models}"
+        ))
+        .ok();
+    let rows = world.json_lines("home/out.jsonl");
+    let answers = Value::from_iter(rows.iter().map(|row| json!([row["model"], row["answer"]])));
+    assert_eq!(answers, json!([["a", "one"], ["b", "one"], ["c", "one"]]));
+    assert_eq!(world.status()["jobs"].as_array().unwrap().len(), 1);
+    world.assert_released();
+}
+
+#[test]
 fn on_slurm_a_cancelled_job_is_not_replaced_for_the_next_model() {
     let world = World::slurm();
     world.write("home/in.csv", "text\n\"{\"\"hold_after\"\": 0}\"\n");
@@ -227,6 +244,10 @@ fn on_slurm_a_batch_on_the_clusters_files_leaves_no_row_on_this_machine() {
         &world.on_login("cat out.csv").ok(),
         &["SECRET-2,b,SECRET-2,stop"],
     );
+    world
+        .llmjob("logs")
+        .fails(1, &["may quote the rows", "read it on login"]);
+    assert_has(&world.llmjob("logs --requests").ok(), &["status=200"]);
     let found = world
         .command("grep")
         .args(["-rl", "SECRET", &world.path("home"), &world.path("state")])

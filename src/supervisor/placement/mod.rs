@@ -224,8 +224,7 @@ impl<'a> Placer<'a> {
                 provide::note_engines(layout, self.pool, &draft.candidates);
             }
         }
-        self.warn_of_busy_gpus(layout, &BTreeSet::new(), &draft.terms);
-        Ok(())
+        self.check_gpus_are_free(layout, &BTreeSet::new(), &draft.terms)
     }
 
     fn note_known_site(&self) {

@@ -298,33 +298,37 @@ impl Placer<'_> {
         }
     }
 
-    /// On a plain machine, where nothing keeps others off a GPU. Those at the `known` positions were ours already.
-    pub(super) fn warn_of_busy_gpus(
+    /// On a plain machine, nothing but this keeps an engine off a GPU that someone else's work depends on. Those at the
+    /// `known` positions were ours already.
+    pub(super) fn check_gpus_are_free(
         &self,
         layout: &Layout,
         known: &BTreeSet<usize>,
         terms: &PoolTerms,
-    ) {
-        let Some(pool) = layout.pools.get(&self.pool) else {
-            return;
+    ) -> Result<()> {
+        let (Some(pool), Some(devices)) = (layout.pools.get(&self.pool), &terms.devices) else {
+            return Ok(());
         };
-        for id in layout
-            .gpu_positions(self.pool)
-            .difference(known)
-            .filter_map(|position| pool.gpu_ids.get(*position))
-        {
-            let device = terms
-                .devices
-                .iter()
-                .flatten()
-                .find(|device| device.id == *id);
-            if let Some(device) = device.filter(|device| device.is_mostly_free() == Some(false)) {
-                let free = Size(device.free.unwrap_or(0)).rounded();
-                self.warn(format!(
-                    "GPU {id} is in use, with only {free} free; --gpu-ids chooses another"
+        let positions = layout.gpu_positions(self.pool);
+        let wanted = Vec::from_iter(
+            positions
+                .difference(known)
+                .filter_map(|position| pool.gpu_ids.get(*position)),
+        );
+        let busy = devices.iter().filter(|device| {
+            wanted.contains(&&device.id) && device.is_mostly_free() == Some(false)
+        });
+        for device in busy {
+            let free = Size(device.free.unwrap_or(0)).rounded();
+            let problem = format!("GPU {} is in use, with only {free} free", device.id);
+            if self.site.gpu_ids.is_empty() && !terms.offer.is_in_allocation {
+                return Err(Error::new(problem).with_hint(
+                    "wait until it is free; or, if you may share it, name the GPUs to use with --gpu-ids",
                 ));
             }
+            self.warn(problem);
         }
+        Ok(())
     }
 
     pub(super) fn policy(&self, offer: &Offer) -> Result<Policy> {

@@ -124,7 +124,7 @@ impl Placer<'_> {
         amendment.chains = Some(self.chain_specs(&layout, &terms.offer));
         self.try_out_new_jobs(plan, &amended(plan, &layout, &amendment)?, changes)
             .await?;
-        self.warn_of_busy_gpus(&layout, &plan.layout.gpu_positions(self.pool), &terms);
+        self.check_gpus_are_free(&layout, &plan.layout.gpu_positions(self.pool), &terms)?;
 
         let must_wait =
             |candidate: &Candidate| store.is_some() && provide::is_missing_something(candidate);
