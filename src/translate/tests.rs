@@ -586,6 +586,46 @@ fn a_custom_tools_input_is_held_to_its_regular_expression() {
 }
 
 #[test]
+fn what_an_api_puts_beside_a_document_or_a_tool_reaches_the_model_or_is_refused() {
+    let mut document = json!({ "type": "document", "title": "T", "context": "C", "source": { "type": "text", "data": "D" } });
+    let tools = json!([{ "name": "f", "input_schema": {}, "input_examples": [{ "n": 7 }] }]);
+    let asked = |document: &Value| json!({ "messages": [{ "role": "user", "content": [document] }], "tools": tools });
+    let request = translated(Api::Messages, &asked(&document));
+    assert_eq!(
+        request.fields.value("messages")[0]["content"],
+        "T\n\nC\n\nD"
+    );
+    let description = &request.fields.value("tools")[0]["function"]["description"];
+    assert!(
+        super::text(description).ends_with(r#"{"n":7}"#),
+        "{description}"
+    );
+
+    document["citations"] = json!({ "enabled": true });
+    let messages = json!([{ "role": "user", "content": "Hi" }]);
+    for (api, asked, field) in [
+        (Api::Messages, asked(&document), "messages"),
+        (
+            Api::Responses,
+            json!({ "input": "Hi", "messages": messages }),
+            "messages",
+        ),
+        (
+            Api::Responses,
+            json!({ "input": "Hi", "text": { "type": "json_object" } }),
+            "text",
+        ),
+        (
+            Api::OllamaChat,
+            json!({ "messages": messages, "tools": [{ "name": "f" }] }),
+            "tools",
+        ),
+    ] {
+        assert_eq!(refused(&translated(api, &asked)), [field], "{asked}");
+    }
+}
+
+#[test]
 fn a_hosted_tool_is_left_out_unless_it_is_forced() {
     let messages = json!([{ "role": "user", "content": "Hi" }]);
     let responses = json!({ "input": "Hi", "tools": [{ "type": "web_search" }] });

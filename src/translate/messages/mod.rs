@@ -151,7 +151,14 @@ fn parts(content: &Value, request: &mut Request) -> Vec<Value> {
         let source = &block["source"];
         match (text(&block["type"]), text(&source["type"])) {
             ("text", _) => parts.push(chat::text_part(text(&block["text"]))),
-            ("document", "text") => parts.push(chat::text_part(text(&source["data"]))),
+            ("document", "text") => {
+                if block["citations"]["enabled"] == true {
+                    request.refuse_part_of("messages", "no engine gives citations of a document");
+                }
+                let texts = [&block["title"], &block["context"], &source["data"]];
+                let texts = Vec::from_iter(texts.into_iter().filter_map(Value::as_str));
+                parts.push(chat::text_part(&texts.join("\n\n")));
+            }
             ("image", "url") => parts.push(chat::image_part(text(&source["url"]))),
             ("image", "base64") => {
                 let (kind, data) = (text(&source["media_type"]), text(&source["data"]));
@@ -176,8 +183,12 @@ fn translate_tools(request: &mut Request) {
         if !tool["input_schema"].is_object() {
             return tool.clone();
         }
+        let mut description = text(&tool["description"]).to_owned();
+        for example in items(&tool["input_examples"]) {
+            description += &format!("\nAn example of its input: {example}");
+        }
         let mut function = json!({
-            "name": tool["name"], "description": text(&tool["description"]), "parameters": tool["input_schema"],
+            "name": tool["name"], "description": description, "parameters": tool["input_schema"],
         });
         if tool["strict"] == true {
             function["strict"] = json!(true);

@@ -133,8 +133,17 @@ pub(super) fn translate(request: &mut Request) -> AnswerTranslator {
                 request.fields.set("continue_final_message", &true);
             }
             request.fields.set("messages", &messages);
-            if asked.has("tools") {
-                request.fields.set("tools", &tools(&asked.value("tools")));
+            let offered = asked.value("tools");
+            if items(&offered)
+                .iter()
+                .any(|tool| !tool["function"].is_object())
+            {
+                request.refuse(
+                    "tools",
+                    "each must have its name and its parameters under `function`",
+                );
+            } else if asked.has("tools") {
+                request.fields.set("tools", &tools(&offered));
             }
         }
         Api::OllamaGenerate => translate_prompt(&asked, request),

@@ -46,6 +46,13 @@ pub(super) fn translate(request: &mut Request) -> AnswerTranslator {
         request.fields.remove(name);
     }
     chat::refuse_several_choices(request);
+    if request.fields.has("messages") {
+        request.refuse("messages", "this API takes them as `input`");
+    }
+    let settings = request.fields.value("text");
+    if settings.get("type").is_some() || settings.get("schema").is_some() {
+        request.refuse("text", "an answer's format goes under `text.format`");
+    }
     let messages = messages(request);
     writer.tools = tools::translate(request);
 
