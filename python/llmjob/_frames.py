@@ -198,6 +198,11 @@ def _text_or_url(contents: bytes) -> str:
 def _as_json(value: Any) -> object:
     if value is None or isinstance(value, str | int):
         return value
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    # NumPy would give nanoseconds as a bare number.
+    if str(getattr(value, "dtype", "")) in ("datetime64[ns]", "timedelta64[ns]"):
+        return _as_json(value.astype(str(value.dtype).replace("ns", "us")).tolist())
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Rational):

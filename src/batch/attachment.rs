@@ -14,6 +14,7 @@ use serde_json::Value;
 use crate::error::{Context, Error, Result};
 use crate::media::{self, Medium};
 use crate::os::lock;
+use crate::os::readers::Readers;
 use crate::store::Digest;
 use crate::table::{Cell, FileRow};
 
@@ -91,6 +92,13 @@ impl AttachmentFinder {
         let path = self.locate(Path::new(text.trim()))?;
         let digest = self.digest_of(&path)?;
         Ok(Attachment::new(Contents::Path(path.into()), digest))
+    }
+
+    /// Those of `readers` who may also read each file that it has found.
+    pub(super) fn narrow(&self, readers: Readers) -> Readers {
+        lock(&self.digests)
+            .keys()
+            .fold(readers, |readers, path| readers.and(path))
     }
 
     fn locate(&self, path: &Path) -> Result<PathBuf> {

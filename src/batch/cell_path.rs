@@ -33,26 +33,37 @@ impl CellPath {
         !self.keys.is_empty()
     }
 
-    /// `cell` is the column's.
-    pub fn follow(&self, cell: Cell) -> Cell {
-        self.keys
-            .iter()
-            .try_fold(cell, |cell, key| part_of(cell.text(), key))
-            .unwrap_or(Cell::Missing)
+    /// `cell` is the column's, in the row of this number.
+    pub fn follow(&self, mut cell: Cell, row: u64) -> Result<Cell> {
+        for key in &self.keys {
+            cell = part_of(cell.text(), key).map_err(|error| {
+                Error::usage(format!(
+                    "cannot find {key:?} in row {row}, whose cell is not valid JSON"
+                ))
+                .because(error)
+                .with_hint("save that column as JSON, with double quotes, and with null for NaN")
+            })?;
+        }
+        Ok(cell)
     }
 }
 
-fn part_of(json: &str, key: &str) -> Option<Cell> {
-    if json.trim_start().starts_with('[') {
-        let items: Vec<&RawValue> = serde_json::from_str(json).ok()?;
-        return Some(Cell::of_json(
-            items.get(key.parse::<usize>().ok()?)?.get().as_bytes(),
-        ));
-    }
-    Fields::parse(&json.to_owned().into())
-        .ok()?
-        .raw(key)
-        .map(Cell::of_json)
+fn part_of(json: &str, key: &str) -> serde_json::Result<Cell> {
+    let part = match json.trim_start().chars().next() {
+        Some('[') => {
+            let items: Vec<&RawValue> = serde_json::from_str(json)?;
+            let item = key
+                .parse()
+                .ok()
+                .and_then(|position: usize| items.get(position));
+            item.map(|item| Cell::of_json(item.get().as_bytes()))
+        }
+        Some('{') => Fields::parse(&json.to_owned().into())?
+            .raw(key)
+            .map(Cell::of_json),
+        _ => None,
+    };
+    Ok(part.unwrap_or(Cell::Missing))
 }
 
 /// Collects the cells that questions name.
@@ -86,12 +97,11 @@ impl NeededCells<'_> {
     }
 
     fn has_any(&self, path: &CellPath) -> Result<bool> {
-        for row in self.table.rows(&[path.column])? {
-            if row?
-                .into_iter()
-                .any(|cell| path.follow(cell) != Cell::Missing)
-            {
-                return Ok(true);
+        for (number, row) in (1..).zip(self.table.rows(&[path.column])?) {
+            for cell in row? {
+                if path.follow(cell, number)? != Cell::Missing {
+                    return Ok(true);
+                }
             }
         }
         Ok(false)

@@ -39,6 +39,13 @@ impl BatchInput {
         Items::open(self).map(drop)
     }
 
+    pub(super) fn attachments(&self) -> Option<&AttachmentFinder> {
+        match self {
+            Self::Lines { attachments, .. } => attachments.as_deref(),
+            Self::Table(input_table) => Some(&input_table.attachments),
+        }
+    }
+
     pub fn input_table(&self) -> Option<&InputTable> {
         match self {
             Self::Lines { .. } => None,
@@ -323,6 +330,10 @@ mod tests {
                 json!({ "key": "a", "request": { "contents": { "parts": { "text": "Hi" } }, "generationConfig": { "max_output_tokens": 5 } } }),
                 CHAT,
             ),
+            (
+                json!({ "key": "a", "request": { "contents": contents }, "generation_config": { "maxOutputTokens": 5 } }),
+                CHAT,
+            ),
         ] {
             assert_eq!(read(line).unwrap(), ("a".into(), url.into(), chat.clone()));
         }
@@ -332,6 +343,12 @@ mod tests {
         );
         assert!(read(json!({ "body": { "input": "Hi", "instructions": "x" } })).is_err());
         assert!(read(json!({ "request": { "contents": contents, "tools": [] } })).is_err());
+        assert!(
+            read(json!({ "request": { "contents": { "role": "system", "parts": "Hi" } } }))
+                .is_err()
+        );
+        assert!(read(json!({ "body": { "prompt": "Hi" }, "temperature": 0 })).is_err());
+        assert!(read(json!({ "params": { "messages": [] }, "max_tokens": 5 })).is_err());
     }
 
     #[test]

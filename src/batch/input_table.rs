@@ -5,7 +5,7 @@ use std::path::Path;
 use super::attachment::{Attachment, AttachmentFinder};
 use super::cell_path::{CellPath, NeededCells};
 use super::item::Item;
-use super::questions::{Questions, TooLong};
+use super::questions::{NamedQuestion, Questions, TooLong};
 use super::row_id::RowId;
 use super::row_question::RowQuestion;
 use super::template::Template;
@@ -31,7 +31,7 @@ pub(crate) struct InputTable {
     pub(super) format: Format,
     /// The cells of each row that any question needs.
     needed: Vec<CellPath>,
-    attachments: AttachmentFinder,
+    pub(super) attachments: AttachmentFinder,
     /// Those that tell an output row from others of the same input row, and then each question's.
     pub(super) added: Vec<Column>,
     pub notes: Vec<String>,
@@ -57,6 +57,17 @@ fn check_study(asked: &Questions, models: &[String], format: Format) -> Result<(
         );
     }
     let questions = asked.each();
+    let has_own_form =
+        |named: &NamedQuestion| named.question.labels.is_some() || named.question.schema.is_some();
+    if (asked.common.labels.is_some() || asked.common.schema.is_some())
+        && !asked.named.is_empty()
+        && asked.named.iter().all(has_own_form)
+    {
+        return refuse(
+            "--labels and --schema reach no question, since each has its own labels or schema",
+            "leave the flag out, or change the questions",
+        );
+    }
     if asked.too_long.is_some()
         && questions
             .iter()
@@ -280,13 +291,13 @@ impl InputTable {
         let rows = self
             .table
             .rows(&Vec::from_iter(paths.iter().map(|path| path.column)))?;
-        Ok(Box::new(rows.map(move |row| {
-            Ok(row?
-                .into_iter()
-                .zip(&paths)
-                .map(|(cell, path)| path.follow(cell))
-                .collect())
-        })))
+        let follow = move |(number, row): (u64, Result<Vec<Cell>>)| {
+            let cells = row?.into_iter().zip(&paths);
+            cells
+                .map(|(cell, path)| path.follow(cell, number))
+                .collect()
+        };
+        Ok(Box::new((1..).zip(rows).map(follow)))
     }
 
     pub(super) fn name_of_cell(&self, position: usize) -> &str {
@@ -357,7 +368,9 @@ impl InputTable {
 /// Of a folder, it takes the files that the questions are for.
 fn open_table(input: Listing, asked: &Questions, needed: &[&str]) -> Result<Table> {
     let (root, mut files, others, first_table) = match input {
-        Listing::Shards(paths) => return Table::of_shards(&paths, &asked.reading, needed),
+        Listing::Shards { root, paths, .. } => {
+            return Table::of_shards(&root, &paths, &asked.reading, needed);
+        }
         Listing::Files {
             root,
             files,

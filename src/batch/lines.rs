@@ -157,8 +157,10 @@ pub(super) fn item(mut fields: Fields, position: u64) -> Result<Item> {
     };
     fields.remove("custom_id");
     let (url, mut body) = if fields.has("body") {
+        check_has_no_stray_setting(&fields)?;
         in_batch_format(&fields)?
     } else if let Some(request) = providers::request(&fields) {
+        check_has_no_stray_setting(&fields)?;
         request?
     } else {
         plain(fields)?
@@ -186,6 +188,19 @@ pub(super) fn item(mut fields: Fields, position: u64) -> Result<Item> {
         body,
         ..Item::default()
     })
+}
+
+/// For a line that holds its request under one key. Its other keys may be the user's own notes.
+fn check_has_no_stray_setting(line: &Fields) -> Result<()> {
+    let mut settings = NUMBERS
+        .into_iter()
+        .filter(|name| *name != "n")
+        .chain(["response_format", "reasoning_effort"]);
+    match settings.find(|name| line.has(name)) {
+        Some(name) => Err(Error::new(format!("its {name} stands beside its request"))
+            .with_hint("move it inside, next to the messages")),
+        None => Ok(()),
+    }
 }
 
 fn in_batch_format(fields: &Fields) -> Result<(String, Fields)> {

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::table::{Column, Type};
-use crate::translate::items;
+use crate::translate::{items, put, text};
 
 /// A schema without any of these would let every answer pass.
 const KEYWORDS: [&str; 8] = [
@@ -25,9 +25,19 @@ const WRAPPERS: [&str; 5] = [
     "input_schema",
 ];
 
-pub(super) fn unwrapped(mut schema: &Value) -> &Value {
+/// It keeps its wrapper's description, which those APIs show to the model.
+pub(super) fn unwrapped(mut schema: &Value) -> Value {
+    let mut description = None;
     for wrapper in WRAPPERS {
-        schema = schema.get(wrapper).unwrap_or(schema);
+        if let Some(inner) = schema.get(wrapper) {
+            description = schema["description"].as_str().or(description);
+            schema = inner;
+        }
+    }
+    let mut schema = schema.clone();
+    if let Some(outer) = description.filter(|text| !text.is_empty()) {
+        let both = format!("{outer}\n{}", text(&schema["description"]));
+        put(&mut schema, "description", both.trim_end());
     }
     schema
 }
@@ -37,7 +47,16 @@ pub(super) fn constrains(schema: &Value) -> bool {
 }
 
 pub(super) fn columns(schema: &Value) -> Vec<Column> {
-    let properties = referred_to(schema, schema)["properties"].as_object();
+    let whole = referred_to(schema, schema);
+    let parts = items(&whole["allOf"])
+        .iter()
+        .map(|part| referred_to(part, schema));
+    let mut properties = serde_json::Map::new();
+    for part in std::iter::once(whole).chain(parts) {
+        for (name, property) in part["properties"].as_object().into_iter().flatten() {
+            properties.entry(name).or_insert_with(|| property.clone());
+        }
+    }
     let column = |(name, property): (&String, &Value)| {
         let mut names = type_names(property, schema, &mut Vec::new());
         names.retain(|name| *name != "null");
@@ -51,7 +70,7 @@ pub(super) fn columns(schema: &Value) -> Vec<Column> {
         };
         Column::new(name, holds)
     };
-    properties.into_iter().flatten().map(column).collect()
+    properties.iter().map(column).collect()
 }
 
 fn referred_to<'a>(part: &'a Value, schema: &'a Value) -> &'a Value {
@@ -106,8 +125,11 @@ mod tests {
             json!({ "type": "function", "function": { "name": "f", "parameters": schema } }),
             json!({ "name": "f", "input_schema": schema }),
         ] {
-            assert_eq!(unwrapped(&wrapped), &schema);
+            assert_eq!(unwrapped(&wrapped), schema);
         }
+        let described = json!({ "function": { "description": "Rates it", "parameters": schema } });
+        assert_eq!(unwrapped(&described)["description"], "Rates it");
+        assert_eq!(columns(&json!({ "allOf": [schema, schema] })).len(), 1);
         assert!(constrains(&schema) && !constrains(&json!({ "score": "integer" })));
     }
 

@@ -78,9 +78,15 @@ pub(super) fn request(line: &Fields) -> Option<Result<(String, Fields)>> {
             )),
         });
     }
-    let request = line
+    let mut request = line
         .object("request")
         .filter(|request| request.has("contents"))?;
+    // Some of Gemini's own examples have it here.
+    for name in ["generation_config", "generationConfig"] {
+        if let Some(settings) = line.object(name).filter(|_| !request.has(name)) {
+            request.set(name, &settings.to_value());
+        }
+    }
     Some(from_gemini(&request).map(|body| (CHAT.into(), body)))
 }
 
@@ -114,10 +120,10 @@ fn from_gemini(request: &Fields) -> Result<Fields> {
         match plain_name(name).as_str() {
             "contents" => {
                 for turn in one_or_several(&value) {
-                    let role = if text(&turn["role"]) == "model" {
-                        "assistant"
-                    } else {
-                        "user"
+                    let role = match text(&turn["role"]).to_lowercase().as_str() {
+                        "model" | "assistant" => "assistant",
+                        "user" | "" => "user",
+                        other => return Err(unclear(&format!("the role {other}"))),
                     };
                     messages.push(message(role, turn)?);
                 }

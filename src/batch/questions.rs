@@ -187,7 +187,7 @@ impl Questions {
 
     /// A JSON schema that each answer is held to and checked against. Its properties become columns.
     pub fn schema(mut self, schema: Value) -> Self {
-        self.common.schema = Some(super::properties::unwrapped(&schema).clone());
+        self.common.schema = Some(super::properties::unwrapped(&schema));
         self
     }
 

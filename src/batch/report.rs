@@ -6,6 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::input_table::InputTable;
+use super::row_question::RowQuestion;
 use super::row_results::OutputRow;
 use super::statistics::{Class, Estimate, Pairs, RowPairs};
 use crate::error::{Error, Result};
@@ -88,14 +89,42 @@ impl fmt::Display for Score {
     }
 }
 
-/// What is compared of a cell: neither spaces around it, its case, a full stop after it, nor how a number is spelt.
+/// What is compared of a cell: neither spaces or JSON's quotes around it, its case, a full stop after it, nor how a
+/// number or a truth value is spelt.
 fn class_name(cell: &Cell) -> String {
     let text = cell.text().trim();
-    let text = text.strip_suffix('.').unwrap_or(text);
-    let whole = text
-        .strip_suffix(".0")
-        .filter(|digits| digits.parse::<i64>().is_ok());
-    whole.unwrap_or(text).to_lowercase()
+    let text = serde_json::from_str::<String>(text).unwrap_or_else(|_| text.into());
+    let is_decimal =
+        text.contains('.') && !text.contains(['e', 'E']) && text.parse::<f64>().is_ok();
+    let text = if is_decimal {
+        text.trim_end_matches('0')
+    } else {
+        &text
+    };
+    match text
+        .strip_suffix('.')
+        .unwrap_or(text)
+        .to_lowercase()
+        .as_str()
+    {
+        "true" => "1".into(),
+        "false" => "0".into(),
+        other => other.into(),
+    }
+}
+
+/// R writes `NA` for a row that nobody has coded. But it is a class like any other, if the question offers it.
+fn is_coded(gold: &Cell, question: &RowQuestion) -> bool {
+    const MISSING: &str = "NA";
+    let is_offered = || {
+        let asked = serde_json::to_string(&question.asked)
+            .unwrap_or_default()
+            .replace("\\n", " ");
+        asked
+            .split(|letter: char| !letter.is_alphanumeric())
+            .any(|word| word == MISSING)
+    };
+    !gold.is_empty() && (gold.text() != MISSING || is_offered())
 }
 
 /// Refuses a gold column that has none of its question's labels. Returns a note for each that has some other values.
@@ -113,7 +142,7 @@ pub(super) fn check_gold(table: &InputTable) -> Result<Vec<String>> {
         let (mut matching, mut others) = (0, 0);
         for row in table.rows()? {
             match &row?[gold] {
-                cell if cell.is_empty() => {}
+                cell if !is_coded(cell, question) => {}
                 cell if classes.contains(&class_name(cell)) => matching += 1,
                 _ => others += 1_u64,
             }
@@ -158,9 +187,7 @@ impl QuestionTally {
     }
 
     fn add_row(&mut self, gold: Option<&Cell>, answers: &[(&OutputRow, &Cell)]) {
-        let gold = gold
-            .filter(|cell| !cell.is_empty())
-            .map(|cell| self.class_of(cell));
+        let gold = gold.map(|cell| self.class_of(cell));
         let answers = Vec::from_iter(answers.iter().map(|(row, cell)| (row, self.class_of(cell))));
         let mut of_row = BTreeMap::<_, RowPairs>::new();
         let mut add = |rival, model, pair| {
@@ -235,7 +262,8 @@ impl<'a> Report<'a> {
                     .filter(|(_, answer)| !answer.has_failed)
                     .map(|(row, answer)| (row, &answer.cells[column])),
             );
-            tally.add_row(question.gold.map(|gold| &cells[gold]), &answers);
+            let gold = question.gold.map(|gold| &cells[gold]);
+            tally.add_row(gold.filter(|gold| is_coded(gold, question)), &answers);
             let is_long = answers
                 .iter()
                 .any(|(_, cell)| cell.text().len() > MAX_CLASS_BYTES);

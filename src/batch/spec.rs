@@ -171,7 +171,10 @@ impl Batch {
     /// Checks the whole input, and that the output may be replaced. Nothing is written.
     pub(super) fn job_for(&self, models: Vec<BatchModel>, emit: EventSink<'_>) -> Result<BatchJob> {
         let listing = self.listing()?;
-        let readers = listing
+        if let Some(note) = listing.note() {
+            emit(Event::Note(note));
+        }
+        let mut readers = listing
             .paths()
             .into_iter()
             .fold(self.readers(), Readers::and);
@@ -201,9 +204,14 @@ impl Batch {
                 emit(Event::Note(note.clone()));
             }
         }
+        // This finds every attachment too.
+        let survey = Survey::of(&input, &models, self.limit, |_| Ok(()))?;
+        if let Some(attachments) = input.attachments() {
+            readers = attachments.narrow(readers);
+        }
         Ok(BatchJob {
             name: crate::os::files::name(&self.output),
-            survey: Survey::of(&input, &models, self.limit, |_| Ok(()))?.into(),
+            survey: survey.into(),
             input,
             watch,
             readers,

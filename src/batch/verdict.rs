@@ -276,7 +276,7 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             let input = folder.path().join("in.csv");
             std::fs::write(&input, "text\na\n").unwrap();
-            let input_table = InputTable::open(crate::table::Listing::Shards(vec![input]), crate::batch::attachment::AttachmentFinder::new(None, &[]), "out.csv".as_ref(), &Questions::prompt("{text}"), &[]).unwrap();
+            let input_table = InputTable::open(crate::table::Listing::of(&[input], "out.csv".as_ref()).unwrap(), crate::batch::attachment::AttachmentFinder::new(None, &[]), "out.csv".as_ref(), &Questions::prompt("{text}"), &[]).unwrap();
 
             let choice = json!({ "message": { "content": content }, "finish_reason": reason });
             let body = json!({ "choices": vec![choice; choices], "error": error }).to_string();

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -22,6 +23,16 @@ fn unusable(error: io::Error) -> Error {
     Error::new("cannot pass a pipe's data through TMPDIR")
         .because(error)
         .with_hint("make room there, or name files")
+}
+
+/// The copy of a file that not everyone may read is private, and so the output is too.
+fn save_standard_input(path: &Path) -> io::Result<()> {
+    let source = File::from(io::stdin().as_fd().try_clone_to_owned()?).metadata()?;
+    let mut copy = File::create(path)?;
+    if source.is_file() && source.permissions().mode() & 0o004 == 0 {
+        copy.set_permissions(PermissionsExt::from_mode(0o600))?;
+    }
+    io::copy(&mut io::stdin(), &mut copy).map(drop)
 }
 
 impl Pipes {
@@ -51,9 +62,7 @@ impl Pipes {
         if reads {
             paths_from.get_or_insert(".".into());
             *input = folder.path().join("stdin.jsonl");
-            File::create(&input)
-                .and_then(|mut file| io::copy(&mut io::stdin(), &mut file))
-                .map_err(unusable)?;
+            save_standard_input(input).map_err(unusable)?;
         }
         if writes {
             *output = folder.path().join("stdout.jsonl");

@@ -62,14 +62,39 @@ fn type_of(json: &[u8]) -> Option<Type> {
     }
 }
 
+/// As pandas writes a frame by default: `{"text": {"0": "a", "1": "b"}}`.
+fn holds_whole_columns(fields: &Fields) -> bool {
+    let row_labels = |name| {
+        Some(Vec::from_iter(
+            fields.object(name)?.names().map(String::from),
+        ))
+    };
+    let Some(columns) = fields.names().map(row_labels).collect::<Option<Vec<_>>>() else {
+        return false;
+    };
+    match &columns[..] {
+        [] => false,
+        [only] => !only.is_empty() && only.iter().all(|label| label.parse::<i64>().is_ok()),
+        [first, others @ ..] => first.len() > 1 && others.iter().all(|labels| labels == first),
+    }
+}
+
 /// Every key that any row has, in the order in which they first appear. Mixed values make a column of text, and so do
 /// numbers that a float would round.
 pub(super) fn survey(path: &Path, reading: &ReadOptions) -> Result<Vec<Column>> {
     let mut names = Vec::new();
     let mut beyond_floats = HashSet::new();
     let mut types: HashMap<String, Option<Type>> = HashMap::new();
-    for fields in objects(path, reading)? {
+    let mut rows = objects(path, reading)?.enumerate().peekable();
+    while let Some((position, fields)) = rows.next() {
         let fields = fields?;
+        if position == 0 && rows.peek().is_none() && holds_whole_columns(&fields) {
+            return Err(
+                Error::new("it is one object, with a key for each column").with_hint(
+                    "save it with an object for each row, which in pandas is orient='records'",
+                ),
+            );
+        }
         for (name, json) in fields.in_written_order() {
             if !types.contains_key(name) {
                 names.push(name.to_owned());

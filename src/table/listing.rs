@@ -1,5 +1,6 @@
 //! What a batch's input paths stand for: the shards of one table, or files that are each a row.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
@@ -7,6 +8,7 @@ use walkdir::WalkDir;
 use super::Format;
 use crate::error::{Context, Error, Hint, Result};
 use crate::media::Medium;
+use crate::text::counted;
 
 pub(crate) struct ListedFile {
     pub path: PathBuf,
@@ -16,8 +18,13 @@ pub(crate) struct ListedFile {
 }
 
 pub(crate) enum Listing {
-    /// There is at least one.
-    Shards(Vec<PathBuf>),
+    Shards {
+        root: PathBuf,
+        /// There is at least one.
+        paths: Vec<PathBuf>,
+        /// The files beside them in their folder.
+        skipped: Vec<PathBuf>,
+    },
     Files {
         root: PathBuf,
         files: Vec<ListedFile>,
@@ -81,7 +88,11 @@ impl Listing {
             && !only.is_dir()
             && Medium::of_name(only).is_none_or(|_| Format::of(only).is_ok())
         {
-            return Ok(Self::Shards(inputs.to_vec()));
+            return Ok(Self::Shards {
+                root: only.clone(),
+                paths: inputs.to_vec(),
+                skipped: Vec::new(),
+            });
         }
         let real = |path: &Path| {
             std::path::absolute(path)
@@ -117,17 +128,7 @@ impl Listing {
         let texts = count(|path| Medium::of_name(path) == Some(Medium::Text));
         let media = count(|path| Medium::of_name(path).is_some()) - texts;
         if media == 0 && count(is_table) >= texts.max(1) {
-            paths.retain(|path| is_table(path));
-            // A data set's folder describes itself in JSON, beside its shards.
-            let is_json = |path: &PathBuf| {
-                path.extension()
-                    .is_some_and(|extension| extension == "json")
-                    && !inputs.contains(path)
-            };
-            if !paths.iter().all(is_json) {
-                paths.retain(|path| !is_json(path));
-            }
-            return Ok(Self::Shards(paths));
+            return Ok(Self::of_tables(inputs, paths));
         }
         if media + texts == 0 {
             return Err(Error::usage(format!(
@@ -163,16 +164,47 @@ impl Listing {
         })
     }
 
+    /// A file that was named is never skipped.
+    fn of_tables(inputs: &[PathBuf], files: Vec<PathBuf>) -> Self {
+        // A data set's folder describes itself in JSON, beside its shards.
+        let is_json = |path: &Path| {
+            path.extension()
+                .is_some_and(|extension| extension == "json")
+        };
+        let has_other_tables = files.iter().any(|path| is_table(path) && !is_json(path));
+        let named = HashSet::<&PathBuf>::from_iter(inputs);
+        let (paths, skipped) = files.into_iter().partition(|path| {
+            named.contains(path) || (is_table(path) && !(is_json(path) && has_other_tables))
+        });
+        Self::Shards {
+            root: inputs[0].clone(),
+            paths,
+            skipped,
+        }
+    }
+
+    /// What its user should know, if it is of shards.
+    pub fn note(&self) -> Option<String> {
+        let Self::Shards { skipped, .. } = self else {
+            return None;
+        };
+        let example = skipped.first()?.display();
+        Some(format!(
+            "skipping {} beside the table's shards, such as {example}",
+            counted(skipped.len() as u64, "file")
+        ))
+    }
+
     pub fn shards(&self) -> &[PathBuf] {
         match self {
-            Self::Shards(paths) => paths,
+            Self::Shards { paths, .. } => paths,
             Self::Files { .. } => &[],
         }
     }
 
     pub fn paths(&self) -> Vec<&Path> {
         match self {
-            Self::Shards(paths) => paths.iter().map(PathBuf::as_path).collect(),
+            Self::Shards { paths, .. } => paths.iter().map(PathBuf::as_path).collect(),
             Self::Files { files, .. } => files.iter().map(|file| file.path.as_path()).collect(),
         }
     }

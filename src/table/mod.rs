@@ -4,13 +4,11 @@
 mod cell;
 mod compression;
 mod delimited;
-#[cfg(feature = "parquet")]
-mod floats;
+
 mod folder;
 mod format;
 mod header;
-#[cfg(feature = "parquet")]
-mod int96;
+
 mod json_lines;
 mod listing;
 mod npy;
@@ -91,6 +89,10 @@ impl Table {
                 Err(Error::new("it is no workbook").with_hint("leave out --sheet"))
             }
             Format::Csv | Format::Tsv => delimited(reading),
+            _ if reading.skipped_rows.is_some() => {
+                Err(Error::new("it has no header with rows above it")
+                    .with_hint("leave out --skip-rows"))
+            }
             Format::JsonLines => json_lines::survey(path, reading)
                 .map(|columns| (columns, TableSource::JsonLines(reading.clone()))),
             Format::Parquet => parquet::survey(path).map(|columns| (columns, TableSource::Parquet)),
@@ -143,6 +145,16 @@ impl Table {
         }
     }
 
+    fn paths(&self) -> Vec<PathBuf> {
+        self.parts().iter().map(|part| part.path.clone()).collect()
+    }
+
+    fn is_parquet(&self) -> bool {
+        self.parts()
+            .iter()
+            .all(|part| matches!(part.source, TableSource::Parquet))
+    }
+
     fn positions_of(&self, columns: &[Column]) -> Option<Vec<usize>> {
         columns
             .iter()
@@ -188,6 +200,9 @@ impl Table {
                 ".npy would not say which file each vector is of",
             )
             .with_hint("name an output that ends in .parquet or .jsonl")),
+            (TableSource::Shards(_), Format::Parquet) if self.is_parquet() => {
+                parquet::check_joinable(&self.paths())
+            }
             (TableSource::Shards(shards), _) => shards
                 .iter()
                 .try_for_each(|shard| shard.check_writable_as(format)),
@@ -258,21 +273,16 @@ impl Table {
     ) -> Result<(Box<dyn TableWriter>, Vec<usize>)> {
         let columns = [&self.columns[..], added].concat();
         let all = Vec::from_iter(0..self.columns.len());
-        let sources = Vec::from_iter(self.parts().iter().map(|part| part.path.clone()));
-        let is_parquet = self
-            .parts()
-            .iter()
-            .all(|part| matches!(part.source, TableSource::Parquet));
         Ok(match format {
             Format::Csv | Format::Tsv => (delimited::writer(file, format, &columns)?, all),
             Format::JsonLines => (json_lines::writer(file, columns), all),
             Format::Xlsx | Format::OtherWorkbook => (workbook::writer(file, &columns)?, all),
             // It copies them itself, with their types.
-            Format::Parquet if is_parquet && parquet::are_alike(&sources)? => {
+            Format::Parquet if self.is_parquet() => {
                 let of_partition = self.parts()[0].partition_columns();
                 let positions = self.positions_of(of_partition).unwrap_or_default();
                 (
-                    parquet::writer(file, sources, [of_partition, added].concat())?,
+                    parquet::writer(file, self.paths(), [of_partition, added].concat())?,
                     positions,
                 )
             }

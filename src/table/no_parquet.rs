@@ -15,7 +15,7 @@ pub(super) fn survey(_: &Path) -> Result<Vec<Column>> {
     Err(missing())
 }
 
-pub(super) fn are_alike(_: &[PathBuf]) -> Result<bool> {
+pub(super) fn check_joinable(_: &[PathBuf]) -> Result<()> {
     Err(missing())
 }
 

@@ -9,8 +9,9 @@ use super::{Cell, Column, Table, TableSource, Type};
 const MISSING: &str = "__HIVE_DEFAULT_PARTITION__";
 
 impl Table {
-    pub(super) fn with_partition(mut self) -> Self {
-        for (name, cell) in cells_of(&self.path) {
+    /// `path` is the part of its own that may name partitions.
+    pub(super) fn with_partition(mut self, path: &Path) -> Self {
+        for (name, cell) in cells_of(path) {
             if matches!(self.source, TableSource::Parquet) && self.position(&name).is_none() {
                 self.columns.push(Column::new(name, Type::Text));
                 self.partition.push(cell);

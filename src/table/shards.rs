@@ -1,31 +1,35 @@
 //! Several files of one shape as one table.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Column, ReadOptions, Rows, Table, TableSource, Type};
 use crate::error::{Context, Error, Result};
 
 impl Table {
-    /// Shards must have the same columns, in any order.
-    pub fn of_shards(paths: &[PathBuf], reading: &ReadOptions, needed: &[&str]) -> Result<Self> {
-        if let [only] = paths {
-            return Self::open(only, reading, needed);
-        }
+    /// Shards must have the same columns, in any order. `root` is the input that was named first.
+    pub fn of_shards(
+        root: &Path,
+        paths: &[PathBuf],
+        reading: &ReadOptions,
+        needed: &[&str],
+    ) -> Result<Self> {
         let is_one_folder = paths
             .windows(2)
             .all(|pair| pair[0].parent() == pair[1].parent());
-        let shards = paths
-            .iter()
-            .map(|path| Self::open(path, reading, needed))
-            .map(|shard| {
-                if is_one_folder {
-                    shard
-                } else {
-                    shard.map(Self::with_partition)
-                }
-            })
-            .collect::<Result<Vec<_>>>()?;
+        let mut shards = Vec::new();
+        for path in paths {
+            // The folders above what was named may be called anything, such as `lr=0.1`.
+            let partitions = if is_one_folder {
+                path.strip_prefix(root).unwrap_or(Path::new(""))
+            } else {
+                path
+            };
+            shards.push(Self::open(path, reading, needed)?.with_partition(partitions));
+        }
+        if shards.len() == 1 {
+            return Ok(shards.remove(0));
+        }
         let first = shards.first().context("there is no input")?;
         let mut columns = first.columns.clone();
         for shard in &shards {

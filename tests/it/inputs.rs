@@ -52,6 +52,11 @@ fn xls_and_ods_are_read_as_shown_too() {
 }
 
 #[test]
+fn what_pandas_keeps_outside_its_cells_reaches_the_prompt_and_the_output() {
+    check("saved_by_pandas");
+}
+
+#[test]
 fn shards_archives_and_pipes_give_the_same_table() {
     check("shards");
 }

@@ -158,6 +158,23 @@ fn on_slurm_a_private_model_stays_private_when_it_is_pushed() {
 }
 
 #[test]
+fn an_output_is_as_private_as_an_attachment_or_as_the_file_on_standard_input() {
+    let world = World::local();
+    world.serve("");
+    world.write("home/private.jsonl", r#"{"file": "private.jsonl"}"#);
+    world.write("home/open.csv", "file\nprivate.jsonl\n");
+    chmod(&world, "home/private.jsonl", 0o600);
+    let asking = "--endpoint m --prompt 'say {file}'";
+    let script = format!(
+        "{LLMJOB} batch - -o piped.csv {asking} <private.jsonl; {LLMJOB} batch open.csv -o attached.csv {asking} --attach file"
+    );
+    world.command("sh").args(["-c", &script]).outcome();
+    for name in ["piped.csv", "attached.csv", "attached.csv.results.jsonl"] {
+        assert_eq!(mode(&world, &format!("home/{name}")), 0o600, "{name}");
+    }
+}
+
+#[test]
 fn a_private_repository_is_downloaded_for_its_owner_alone() {
     let mut world = World::local();
     let hub = hub::Hub::serving(&mut world);

@@ -343,3 +343,82 @@ fn an_engine_is_not_restarted_on_other_weights_than_its_answers_name() {
     world.assert_ended("failed");
     assert_has(&world.llmjob("status").ok(), &["weights have changed"]);
 }
+
+#[test]
+fn a_file_that_was_named_is_read_and_one_that_a_folder_skips_is_counted() {
+    let world = served();
+    for name in ["in/a.csv", "in/b.txt", "in/c.csv.bz2"] {
+        world.write(&format!("home/{name}"), "text\nsay a\n");
+    }
+    let said = |line: &str| batch(&world, line).outcome().stderr;
+    assert_has(
+        &said("in/a.csv in/b.txt -o named.csv --prompt {text}"),
+        &["2 answered"],
+    );
+    assert_has(
+        &said("in -o folder.csv --prompt {text}"),
+        &["skipping 2 files", "in/b.txt", "1 answered"],
+    );
+}
+
+#[test]
+fn what_would_be_read_as_something_else_or_have_no_effect_is_refused() {
+    let world = served();
+    world.write("home/columns.json", r#"{"text": {"0": "a", "1": "b"}}"#);
+    world.write(
+        "home/nested.csv",
+        "id,data\n1,\"{\"\"text\"\": 1}\"\n2,\"{\"\"text\"\": NaN}\"\n",
+    );
+    world.write(
+        "home/study.toml",
+        "[a]\nprompt = '{text}'\nlabels = ['x', 'y']",
+    );
+    write_rows(&world, &["a".into()]);
+    for (line, words) in [
+        ("columns.json --prompt {text}", "orient='records'"),
+        ("nested.csv --prompt {id}{data.text}", "in row 2"),
+        ("in.jsonl --prompt {text} --skip-rows 1", "--skip-rows"),
+        (
+            "in.jsonl --questions study.toml --labels a,b",
+            "reach no question",
+        ),
+    ] {
+        batch(&world, &format!("{line} -o out.csv")).fails(2, &[words]);
+    }
+}
+
+#[test]
+fn a_right_answer_is_scored_as_right_however_the_gold_is_spelt() {
+    let world = served();
+    let rows = [
+        (r#""pos""#, "pos"),
+        ("true", "1"),
+        ("2", "2.00"),
+        ("0.5", "0.50"),
+        ("10", "1"),
+        ("yes", "NA"),
+    ];
+    let rows = rows.map(|(text, gold)| json!({ "text": text, "gold": gold }).to_string());
+    world.write("home/in.jsonl", rows.join("\n"));
+    let score = |line: &str| {
+        batch(
+            &world,
+            &format!("in.jsonl --prompt 'say {{text}}' --gold gold {line}"),
+        )
+        .outcome()
+        .stderr
+    };
+    assert_has(&score("-o a.csv"), &["accuracy 0.800", "on 5 rows"]);
+    world.write(
+        "home/any.json",
+        r#"{"enum": ["pos", true, 2, 0.5, 10, "NA"]}"#,
+    );
+    world.write(
+        "home/in.jsonl",
+        json!({ "text": "\"NA\"", "gold": "NA" }).to_string(),
+    );
+    assert_has(
+        &score("-o b.csv --schema any.json"),
+        &["accuracy 1.000", "on 1 row"],
+    );
+}

@@ -321,6 +321,38 @@ def shards():
     assert json.loads(printed)["answer"] == "a" and not Path("-").exists()
 
 
+def saved_by_pandas():
+    def answers(name, prompt):
+        batch(name, "-o", f"{name}.csv", "--prompt", prompt)
+        return [row["answer"] for row in rows(f"{name}.csv")]
+
+    pandas.DataFrame({"text": "a"}, index=pandas.RangeIndex(101, 700, 2, name="id")).to_parquet("ids.parquet")
+    assert answers("ids.parquet", "say {id}") == [str(number) for number in range(101, 700, 2)]
+    batch("ids.parquet", "-o", "twice.parquet", "--prompt", "say {text}", "--samples", "2", "--limit", "2")
+    assert pandas.read_parquet("twice.parquet").index.tolist() == [101, 101, 103, 103]
+    batch("ids.parquet", "-o", "ids.xlsx", "--prompt", "say {text}", "--limit", "1")
+    assert openpyxl.load_workbook("ids.xlsx").active["B2"].value == 101
+
+    pandas.DataFrame({"text": ["a"], "year": 2020}).to_parquet("lr=1", partition_cols=["year"])
+    assert answers("lr=1", "say {year}") == ["2020"] and "lr" not in rows("lr=1.csv")[0]
+
+    Path("shards").mkdir()
+    pandas.DataFrame({"n": [1], "bytes": [b"\x89"], "note": [None], "share": [1]}).to_parquet("shards/0.parquet")
+    pandas.DataFrame({"note": [[7]], "n": [2], "bytes": [b"\x90"], "share": [0.5]}).to_parquet("shards/1.parquet")
+    batch("shards", "-o", "joined.parquet", "--prompt", "say {n}")
+    joined = pyarrow.parquet.read_table("joined.parquet").to_pydict()
+    assert joined.items() >= {"n": [1, 2], "bytes": [b"\x89", b"\x90"], "note": [None, [7]], "share": ["1", "0.5"]}.items()
+    assert pandas.read_parquet("joined.parquet")["n"].tolist() == [1, 2]
+    pandas.DataFrame({"n": [3], "bytes": [b""], "note": ["x"], "share": [1]}).to_parquet("shards/2.parquet")
+    assert "the column note" in batch("shards", "-o", "a.parquet", "--prompt", "say {n}", code=2).stderr
+
+    born = [datetime.date(1850, 5, 5), datetime.date(1999, 1, 2), datetime.date(2000, 1, 2)]
+    grouped = pandas.DataFrame({"group": ["A", "A", "B"], "key": [1, 2, 1], "born": born}).set_index(["group", "key"])
+    for name in ("grouped.xlsx", "grouped.ods"):
+        grouped.to_excel(name)
+        assert answers(name, "say {group} {born}") == ["A 1850-05-05", "A 1999-01-02", "B 2000-01-02"], name
+
+
 def values():
     def ask(source, **options):
         return llmjob.batch(source, endpoint="m", **options)
@@ -331,6 +363,8 @@ def values():
     assert ask(pandas.Series(["a"], index=[5]), **said)["answer"].to_dict() == {5: "a"}
     assert ask(polars.Series(["a"]), **said)["answer"].to_list() == ["a"]
     assert ask(pyarrow.table({"text": ["a", "b"]}), **said)["answer"].to_pylist() == ["a", "b"]
+    moment = pandas.Timestamp("2020-01-02 03:04:05").as_unit("ns").to_datetime64()
+    assert [row["answer"] for row in ask([pandas.NA, pandas.NaT, moment], **said)] == [None, None, "2020-01-02 03:04:05"]
     chats = pandas.DataFrame({"messages": [[{"role": "user", "content": "say a"}]]})
     assert ask(chats)["answer"].tolist() == ["a"]
 

@@ -9,7 +9,7 @@ use std::io::Cursor;
 use std::path::Path;
 
 use bytes::Bytes;
-use calamine::{Data, ExcelDateTime, Range, Reader, SheetVisible, Sheets, StyleRange};
+use calamine::{Data, Dimensions, ExcelDateTime, Range, Reader, SheetVisible, Sheets, StyleRange};
 use rust_xlsxwriter::Workbook;
 
 use super::{Cell, Column, TableWriter, Type, UNWRITABLE};
@@ -20,6 +20,7 @@ const DAMAGED_HINT: &str = "save it again without a password, or as CSV";
 const LIMITS_HINT: &str = "a sheet holds 1,048,576 rows, and a cell 32,767 characters: name a .csv or .parquet output, and rename the results file to match";
 /// The digits that a spreadsheet keeps of a number.
 const DIGITS: usize = 15;
+const DAY_ZERO: jiff::civil::DateTime = jiff::civil::datetime(1899, 12, 30, 0, 0, 0, 0);
 
 /// A cell's row and column, from 0.
 type Position = (u32, u32);
@@ -28,7 +29,7 @@ type Position = (u32, u32);
 enum Appearance {
     Xlsx(StyleRange),
     Xls(xls::NumberFormats),
-    Ods(HashMap<Position, String>),
+    Ods(ods::SheetLayout),
 }
 
 impl Appearance {
@@ -39,7 +40,7 @@ impl Appearance {
             .position(|known| known == name)?;
         match workbook {
             Sheets::Xls(_) => xls::NumberFormats::of_sheet(file, sheet).map(Self::Xls),
-            Sheets::Ods(_) => ods::shown_numbers(file, sheet).map(Self::Ods),
+            Sheets::Ods(_) => ods::layout(file, sheet).map(Self::Ods),
             Sheets::Xlsx(_) | Sheets::Xlsb(_) => {
                 workbook.worksheet_style(name).ok().map(Self::Xlsx)
             }
@@ -55,7 +56,7 @@ impl Appearance {
                 shown_number(number, format.map(|format| format.format_code.as_str()))
             }
             Self::Xls(formats) => shown_number(number, formats.at(position)),
-            Self::Ods(texts) => match texts.get(&position) {
+            Self::Ods(layout) => match layout.shown_numbers.get(&position) {
                 Some(text) => text.clone(),
                 None => shown_number(number, None),
             },
@@ -104,23 +105,54 @@ pub(super) fn sheet_as_csv(path: &Path, wanted: Option<&str>) -> Result<(Vec<u8>
         .context("the formats of its numbers cannot be read")
         .hint("save it again, as .xlsx or CSV")?;
 
-    let (top, left) = values.start().unwrap_or_default();
-    let mut csv = csv::Writer::from_writer(Vec::new());
-    for (row, cells) in (top..).zip(values.rows()) {
-        csv.write_record(
-            (left..)
-                .zip(cells)
-                .map(|(column, value)| shown(value, &appearance, (row, column))),
-        )
-        .context(DAMAGED)?;
-    }
+    let merged_cells = match (&mut workbook, &appearance) {
+        (Sheets::Xlsx(workbook), _) => workbook.merge_cells_by_sheet_name(&name).context(DAMAGED),
+        (Sheets::Xls(workbook), _) => workbook.merge_cells_by_sheet_name(&name).context(DAMAGED),
+        (_, Appearance::Ods(layout)) => Ok(layout.merged_cells.clone()),
+        _ => Ok(Vec::new()),
+    };
+    let csv = as_csv(&values, &appearance, &merged_cells.hint(DAMAGED_HINT)?)?;
     let note = (wanted.is_none() && visible.len() > 1).then(|| {
         format!(
             "reading the sheet {name} of {}; --sheet picks another, and {listed}",
             path.display()
         )
     });
-    Ok((csv.into_inner().ok().context(DAMAGED)?, note))
+    Ok((csv, note))
+}
+
+/// A cell that is merged across rows belongs to each of them. One that is merged across columns stays in the first.
+fn as_csv(
+    values: &Range<Data>,
+    appearance: &Appearance,
+    merged_cells: &[Dimensions],
+) -> Result<Vec<u8>> {
+    let bottoms = HashMap::<Position, u32>::from_iter(
+        merged_cells.iter().map(|cells| (cells.start, cells.end.0)),
+    );
+    // For each column, the latest merged cell's position and its last row.
+    let mut merged_above = HashMap::new();
+    let (top, left) = values.start().unwrap_or_default();
+    let mut csv = csv::Writer::from_writer(Vec::new());
+    for (row, cells) in (top..).zip(values.rows()) {
+        let mut texts = Vec::new();
+        for (column, _) in (left..).zip(cells) {
+            if let Some(bottom) = bottoms.get(&(row, column)) {
+                merged_above.insert(column, ((row, column), *bottom));
+            }
+            let position = match merged_above.get(&column) {
+                Some((first, bottom)) if row <= *bottom => *first,
+                _ => (row, column),
+            };
+            texts.push(shown(
+                values.get_value(position).unwrap_or(&Data::Empty),
+                appearance,
+                position,
+            ));
+        }
+        csv.write_record(texts).context(DAMAGED)?;
+    }
+    csv.into_inner().ok().context(DAMAGED)
 }
 
 /// A program that writes a formula may leave its value to the next spreadsheet that opens the file.
@@ -196,6 +228,16 @@ fn shown_time(time: &ExcelDateTime) -> String {
         0 => String::new(),
         rest => format!(".{rest:03}"),
     };
+    // Excel has no dates before 1900, but other programs count the days back.
+    if !time.is_duration()
+        && time.as_f64() <= -1.0
+        && let Ok(moment) = DAY_ZERO.checked_add(jiff::SignedDuration::from_millis(milliseconds))
+    {
+        return moment
+            .to_string()
+            .trim_end_matches("T00:00:00")
+            .replace('T', " ");
+    }
     if time.is_duration() || time.as_f64() < 1.0 {
         return clock(milliseconds / 1000) + &fraction;
     }
@@ -238,7 +280,9 @@ impl TableWriter for WorkbookWriter {
                 && (*holds == Type::Number
                     || (*holds == Type::Integer && cell.text().len() <= DIGITS));
             match cell.text().parse::<f64>() {
-                Ok(number) if is_number => sheet.write_number(self.rows, column, number),
+                Ok(number) if is_number && number.is_finite() => {
+                    sheet.write_number(self.rows, column, number)
+                }
                 _ => sheet.write_string(self.rows, column, cell.text()),
             }
             .context(UNWRITABLE)

@@ -1,20 +1,28 @@
-//! The numbers of an `.ods` sheet as they are shown. calamine gives only their values, but the file also has their texts.
+//! What calamine does not give of an `.ods` sheet: its numbers as they are shown, and its merged cells.
 
 use std::collections::HashMap;
 use std::io::{BufReader, Cursor};
 
+use calamine::Dimensions;
 use quick_xml::events::{BytesStart, Event};
 
 use super::Position;
 
-/// `sheet` counts from 0. A number that has no format is left out.
-pub(super) fn shown_numbers(file: &[u8], sheet: usize) -> Option<HashMap<Position, String>> {
+#[derive(Default)]
+pub(super) struct SheetLayout {
+    /// A number that has no format is left out.
+    pub shown_numbers: HashMap<Position, String>,
+    pub merged_cells: Vec<Dimensions>,
+}
+
+/// `sheet` counts from 0.
+pub(super) fn layout(file: &[u8], sheet: usize) -> Option<SheetLayout> {
     let mut archive = zip::ZipArchive::new(Cursor::new(file)).ok()?;
     let content = BufReader::new(archive.by_name("content.xml").ok()?);
     let mut xml = quick_xml::Reader::from_reader(content);
     xml.config_mut().expand_empty_elements = true;
 
-    let mut texts = HashMap::new();
+    let mut layout = SheetLayout::default();
     let mut sheets_passed = 0;
     let (mut rows, mut columns) = (0..0, 0..0);
     // That of the cell that is being read, if it holds a number.
@@ -29,13 +37,20 @@ pub(super) fn shown_numbers(file: &[u8], sheet: usize) -> Option<HashMap<Positio
                     sheets_passed += 1;
                 }
                 "table:table-row" => {
-                    let count = repeats(&element, "table:number-rows-repeated");
+                    let count = count_in(&element, "table:number-rows-repeated");
                     rows = rows.end..count.saturating_add(rows.end);
                     columns = 0..0;
                 }
                 "table:table-cell" | "table:covered-table-cell" => {
-                    let count = repeats(&element, "table:number-columns-repeated");
+                    let count = count_in(&element, "table:number-columns-repeated");
                     columns = columns.end..count.saturating_add(columns.end);
+                    if let height @ 2.. = count_in(&element, "table:number-rows-spanned") {
+                        let bottom = (height - 1).saturating_add(rows.start);
+                        layout.merged_cells.push(Dimensions::new(
+                            (rows.start, columns.start),
+                            (bottom, columns.start),
+                        ));
+                    }
                     text = element
                         .try_get_attribute("office:value")
                         .ok()?
@@ -53,12 +68,12 @@ pub(super) fn shown_numbers(file: &[u8], sheet: usize) -> Option<HashMap<Positio
                 append(&mut text, &quick_xml::escape::unescape(&escaped).ok()?);
             }
             Event::End(element) => match element.name().0 {
-                "table:table" => return Some(texts),
+                "table:table" => return Some(layout),
                 "table:table-cell" | "table:covered-table-cell" => {
                     let text = text.take().unwrap_or_default();
                     if is_formatted(text.trim()) {
                         for row in rows.clone() {
-                            texts.extend(
+                            layout.shown_numbers.extend(
                                 columns
                                     .clone()
                                     .map(|column| ((row, column), text.trim().into())),
@@ -80,7 +95,7 @@ fn append(text: &mut Option<String>, piece: &str) {
     }
 }
 
-fn repeats(element: &BytesStart<'_>, attribute: &str) -> u32 {
+fn count_in(element: &BytesStart<'_>, attribute: &str) -> u32 {
     let attribute = element.try_get_attribute(attribute).ok().flatten();
     attribute
         .and_then(|count| count.value.parse().ok())
