@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::gpu::{self, Device, Inventory};
 use crate::os::{self, files};
 use crate::store::upkeep::ModelLease;
-use crate::store::{FileKind, Reporter, Shape, Stored};
+use crate::store::{Digest, FileKind, Reporter, Shape, Stored};
 use std::sync::Arc;
 
 use crate::types::{Reference, ReplicaSpec, Serving};
@@ -76,6 +76,8 @@ pub(super) async fn prepare(
             engine: engine.to_string(),
             context: spec.context,
             parallel: spec.parallel,
+            // Its arguments may choose its weights.
+            stamp: Some(Digest::of(spec.args.join("\0")).hex()[..12].into()),
             ..Serving::default()
         },
         compile_cache: compile_cache(agent, spec, &launch).await?,

@@ -9,6 +9,7 @@ use super::flags::OptionBuilder;
 use crate::config::{Catalogue, ChangeSet, Config, DesiredState, End, Home, Model};
 use crate::control::calls::{ChangeEndpoint, ReadRecord};
 use crate::error::{Error, Result};
+use crate::os::files;
 use crate::types::status::Status;
 use crate::types::units::{Replicas, Span};
 
@@ -106,7 +107,12 @@ impl Changes {
     }
 
     /// Looks the models up in this machine's catalogue, and checks all that can be checked without the supervisor.
-    pub(super) fn resolve(&self, home: &Home, desired: &DesiredState) -> Result<ChangeSet> {
+    pub(super) fn resolve(
+        &self,
+        home: &Home,
+        desired: &DesiredState,
+        is_supervised_here: bool,
+    ) -> Result<ChangeSet> {
         let mut changes = ChangeSet {
             end: self.end,
             add: Vec::new(),
@@ -117,8 +123,15 @@ impl Changes {
         if !self.add.is_empty() {
             let catalogue = Catalogue::load(home, &Config::load(home)?)?;
             let options = changes.settings_over(desired)?;
+            let is_in_other_folder = is_supervised_here
+                && desired.has_paths_here()
+                && desired.command_line.folder != files::current_folder();
             for text in &self.add {
-                changes.add.push(Model::parse(text, &catalogue, &options)?);
+                let mut model = Model::parse(text, &catalogue, &options)?;
+                if is_in_other_folder {
+                    model.make_paths_absolute()?;
+                }
+                changes.add.push(model);
             }
         }
         if changes.is_empty() {
@@ -140,7 +153,7 @@ impl Client {
     pub async fn set(&self, name: &str, changes: Changes) -> Result<Status> {
         let control = self.control(name)?;
         let desired = control.call(ReadRecord(name.into())).await?.desired;
-        let changes = changes.resolve(self.home(), &desired)?;
+        let changes = changes.resolve(self.home(), &desired, control.pointer().is_none())?;
         control
             .call_for_status(ChangeEndpoint {
                 name: name.into(),

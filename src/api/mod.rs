@@ -89,7 +89,7 @@ mod tests {
         let desired = DesiredState::empty("m".into(), Target::LOCAL);
         let error = Changes::new()
             .extend(Duration::MAX)
-            .resolve(&home, &desired)
+            .resolve(&home, &desired, true)
             .unwrap_err();
         assert_eq!(error.to_string(), "--for is too long");
     }

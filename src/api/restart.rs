@@ -14,7 +14,7 @@ use crate::types::units::Port;
 
 impl Client {
     /// Serves an ended endpoint again, with the models, options, port and keys that it last had. Its time and its budget
-    /// start afresh. Its relative paths start from the current folder, which should be
+    /// start afresh. If a model has a relative path, the current folder must be
     /// [the one that it was started in](crate::Inspection::folder).
     ///
     /// # Errors

@@ -30,7 +30,7 @@ pub struct Inspection {
     pub error: Option<Error>,
     /// The options that are in force. One that takes several values is here once for each.
     pub settings: Vec<Setting>,
-    /// The folder that it was started in, where that is known.
+    /// The folder that its supervisor was started in, where that is known.
     pub folder: Option<PathBuf>,
     /// Whether its supervisor does without this machine's terminal: it is unattended, or is on another machine.
     pub is_unattended: bool,

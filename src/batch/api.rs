@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use axum::body::{Body, Bytes};
-use axum::extract::{DefaultBodyLimit, Multipart, Path, Query, Request};
+use axum::extract::{DefaultBodyLimit, FromRequest, Multipart, Path, Query, Request};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
+use futures_util::StreamExt;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -15,6 +16,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::store::{BatchStore, Stage, StoredBatch, StoredFile};
 use crate::openai::ApiError;
+use crate::translate::text;
 
 const MAX_FILE_BYTES: usize = 2 << 30;
 
@@ -68,26 +70,34 @@ struct Page {
     after: Option<String>,
     limit: Option<usize>,
     purpose: Option<String>,
+    #[serde(default)]
+    order: PageOrder,
+}
+
+#[derive(Default, Deserialize)]
+enum PageOrder {
+    #[default]
+    #[serde(rename = "desc")]
+    NewestFirst,
+    #[serde(rename = "asc")]
+    OldestFirst,
 }
 
 impl Page {
-    /// Newest first.
-    fn of(&self, objects: impl DoubleEndedIterator<Item = Value>) -> Json<Value> {
-        let mut data: Vec<_> = objects
-            .rev()
-            .filter(|object| {
-                self.purpose
-                    .as_ref()
-                    .is_none_or(|purpose| object["purpose"] == *purpose)
-            })
-            .collect();
-        data.drain(
-            ..self.after.as_ref().map_or(0, |after| {
-                data.iter()
-                    .position(|object| object["id"] == *after)
-                    .map_or(data.len(), |at| at + 1)
-            }),
-        );
+    /// Ids sort by age, so a page also follows an object that has been deleted since.
+    fn of(&self, objects: impl Iterator<Item = Value>) -> Json<Value> {
+        let compare = |one: &str, other: &str| match self.order {
+            PageOrder::OldestFirst => one.cmp(other),
+            PageOrder::NewestFirst => other.cmp(one),
+        };
+        let mut data = Vec::from_iter(objects);
+        if let Some(purpose) = &self.purpose {
+            data.retain(|object| object["purpose"] == *purpose);
+        }
+        if let Some(after) = &self.after {
+            data.retain(|object| compare(text(&object["id"]), after).is_gt());
+        }
+        data.sort_by(|one, other| compare(text(&one["id"]), text(&other["id"])));
         let has_more = !data
             .split_off(self.limit.unwrap_or(100).min(data.len()))
             .is_empty();
@@ -116,7 +126,26 @@ fn find_batch(store: &BatchStore, id: &str) -> ApiResult<StoredBatch> {
         .ok_or_else(|| ApiError::not_found(format!("there is no batch {id}")))
 }
 
-async fn upload(Extension(store): SharedStore, mut form: Multipart) -> ApiResult {
+fn never_expires(field: &str) -> ApiError {
+    ApiError::invalid(format!(
+        "`{field}` cannot be obeyed: a file stays until you delete it"
+    ))
+    .of_field(field)
+}
+
+/// multer takes a form for cut short if all of it arrives between two looks for its start. So that must be there first.
+async fn form_in(request: Request) -> ApiResult<Multipart> {
+    let (head, body) = request.into_parts();
+    let mut chunks = body.into_data_stream().peekable();
+    std::pin::Pin::new(&mut chunks).peek().await;
+    let request = Request::from_parts(head, Body::from_stream(chunks));
+    Multipart::from_request(request, &())
+        .await
+        .map_err(ApiError::invalid)
+}
+
+async fn upload(Extension(store): SharedStore, request: Request) -> ApiResult {
+    let mut form = form_in(request).await?;
     let id = store.new_id("file-").map_err(failed)?;
     let draft = tempfile::TempPath::try_from_path(store.contents(&id).with_extension("part"))
         .map_err(failed)?;
@@ -144,6 +173,11 @@ async fn upload(Extension(store): SharedStore, mut form: Multipart) -> ApiResult
                     .unwrap_or_default(),
             )
             .into();
+        } else if field
+            .name()
+            .is_some_and(|name| name.starts_with("expires_after"))
+        {
+            return Err(never_expires("expires_after"));
         }
     }
     let filename = filename.ok_or_else(|| ApiError::invalid("the form has no `file`"))?;
@@ -198,6 +232,7 @@ struct Order {
     completion_window: String,
     #[serde(default)]
     metadata: Value,
+    output_expires_after: Option<Value>,
 }
 
 async fn create(Extension(store): SharedStore, body: Bytes) -> ApiResult {
@@ -206,7 +241,11 @@ async fn create(Extension(store): SharedStore, body: Bytes) -> ApiResult {
         endpoint,
         completion_window,
         metadata,
+        output_expires_after,
     } = serde_json::from_slice(&body).map_err(ApiError::invalid)?;
+    if output_expires_after.is_some() {
+        return Err(never_expires("output_expires_after"));
+    }
     let batch = StoredBatch {
         input_file_id: find_file(&store, &input_file_id)?.id,
         id: store.new_id("batch_").map_err(failed)?,

@@ -16,6 +16,7 @@ use super::verdict::RowVerdict;
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::files;
 use crate::table::records::Records;
+use crate::types::Sampling;
 
 /// The version of the `llmjob` field of each result.
 pub(super) const VERSION: u32 = 1;
@@ -118,6 +119,8 @@ struct AnsweringWeights {
     digest: Option<String>,
     stamp: Option<String>,
     adapter_stamp: Option<String>,
+    /// By the engine, since each rounds them in its own way.
+    default_sampling: HashMap<String, Sampling>,
 }
 
 /// A table's row may have a result from each of several models, and a line has only one.
@@ -347,12 +350,24 @@ impl Earlier {
         } else if let (Some(before), Some(now)) = (&earlier.stamp, &origin.stamp)
             && before != now
         {
-            return refuse("its files have been written again since".into());
+            return refuse(
+                "its files have been written again since, or its command has other arguments"
+                    .into(),
+            );
         }
         if let (Some(before), Some(now)) = (&earlier.adapter_stamp, &origin.adapter_stamp)
             && before != now
         {
             return refuse("its adapter has been written again since".into());
+        }
+        if let (Some(engine), Some(now)) = (&origin.engine, origin.default_sampling) {
+            match earlier.default_sampling.get(engine) {
+                Some(before) if *before != now => {
+                    return refuse("its default sampling has changed since".into());
+                }
+                Some(_) => {}
+                None => drop(earlier.default_sampling.insert(engine.clone(), now)),
+            }
         }
         earlier.adapter_stamp = origin
             .adapter_stamp

@@ -232,7 +232,7 @@ impl Item {
 }
 
 /// Stands for an item's id or its request, so that a million of them take little memory.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct ItemKey([u64; 2]);
 
 impl ItemKey {

@@ -52,6 +52,9 @@ impl BatchJob {
 
     /// Whether an earlier result is to be dropped, and its line asked again.
     pub(super) fn retries(&self, line: &earlier::EarlierLine, verdict: &RowVerdict) -> bool {
+        if !self.retry_failed || !self.survey.is_within_limit(&line.custom_id) {
+            return false;
+        }
         let has_new_limit = || {
             let limit = self
                 .input
@@ -63,8 +66,8 @@ impl BatchJob {
         };
         match verdict {
             RowVerdict::Whole { .. } => false,
-            RowVerdict::Cut => self.retry_failed && has_new_limit(),
-            RowVerdict::Failed(_) => self.retry_failed,
+            RowVerdict::Cut => has_new_limit(),
+            RowVerdict::Failed(_) => true,
         }
     }
 

@@ -1,9 +1,9 @@
 //! What one reading of a batch's whole input shows, before anything is queued.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::input::{self, BatchInput};
-use super::item::{BYTES_PER_TOKEN, Item, TRANSCRIPTIONS};
+use super::item::{BYTES_PER_TOKEN, Item, ItemKey, TRANSCRIPTIONS};
 use super::model::{BatchModel, model_of};
 use crate::error::Result;
 use crate::openai::LABELS_ROUTE;
@@ -25,9 +25,16 @@ pub(crate) struct Survey {
     pub prompt_tokens: u64,
     pub longest_tokens: u64,
     pub workload: Workload,
+    /// The ids of those items, if there is a limit.
+    within_limit: Option<BTreeSet<ItemKey>>,
 }
 
 impl Survey {
+    pub fn is_within_limit(&self, custom_id: &str) -> bool {
+        self.within_limit
+            .as_ref()
+            .is_none_or(|ids| ids.contains(&ItemKey::of(custom_id)))
+    }
     /// `limit` counts rows or lines. If no `models` are known, the items' are not checked. `check` may refuse any item.
     pub fn of(
         input: &BatchInput,
@@ -39,7 +46,10 @@ impl Survey {
         let most = limit.map_or(u64::MAX, |limit| {
             limit.saturating_mul(table.map_or(1, |table| table.items_in_row()))
         });
-        let mut survey = Self::default();
+        let mut survey = Self {
+            within_limit: limit.map(|_| BTreeSet::new()),
+            ..Self::default()
+        };
         let mut sufficient = Some(0);
         let mut needs_sight = table.is_some_and(|table| table.table.folder().is_some());
         survey.all = input::validate(input, |item, items| {
@@ -51,6 +61,9 @@ impl Survey {
                 return Ok(());
             }
             survey.asked += 1;
+            if let Some(ids) = &mut survey.within_limit {
+                ids.insert(ItemKey::of(item.custom_id.as_str()));
+            }
             *survey
                 .by_model
                 .entry(model.map(|model| model.base.clone()).unwrap_or_default())

@@ -4,7 +4,7 @@ use llmjob::{Client, Endpoint, Forward, Place, Result, State, Status, Terminatio
 
 use super::arguments::{Attach, Background, Restart, Serve};
 use super::attended::Attended;
-use super::{Printer, failed, interruptible};
+use super::{Printer, interruptible};
 
 pub(super) async fn serve(client: &Client, arguments: Serve, printer: &Printer) -> Result<()> {
     let Serve {
@@ -72,7 +72,10 @@ pub(super) async fn attach(client: &Client, arguments: Attach, printer: &Printer
     }
     match background.until() {
         Some(until) => printer.data(client.attach_detached(&name, port, until).await?),
-        None => stay_with(client.attach(&name, port), printer).await?,
+        None => {
+            enter_folder_of(&client.inspect(&name).await?);
+            stay_with(client.attach(&name, port), printer).await?;
+        }
     }
     Ok(())
 }
@@ -97,10 +100,7 @@ pub(super) async fn restart(client: &Client, arguments: Restart, printer: &Print
         )
         .await;
     }
-    if let Some(folder) = last.folder.filter(|folder| folder.is_dir()) {
-        std::env::set_current_dir(&folder)
-            .map_err(failed(format!("cannot enter {}", folder.display())))?;
-    }
+    enter_folder_of(&last);
     match background
         .until()
         .or(last.is_unattended.then_some(Until::Ready))
@@ -109,6 +109,13 @@ pub(super) async fn restart(client: &Client, arguments: Restart, printer: &Print
         None => stay_with(client.restart(&name), printer).await?,
     }
     Ok(())
+}
+
+/// Its relative paths start there. If that folder has gone, its supervisor says whether that matters.
+fn enter_folder_of(endpoint: &llmjob::Inspection) {
+    if let Some(folder) = &endpoint.folder {
+        std::env::set_current_dir(folder).ok();
+    }
 }
 
 /// Keeps the port of an endpoint on a login node, until either it ends or the user leaves.

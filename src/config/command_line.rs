@@ -12,7 +12,7 @@ pub(crate) struct CommandLine {
     models: Vec<String>,
     /// Each option's key, and the words that give it.
     flags: Vec<(String, Vec<String>)>,
-    /// Where it was run, and so where its relative paths start.
+    /// Where its supervisor runs, and so where its relative paths start.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub folder: Option<String>,
 }
@@ -22,9 +22,7 @@ impl CommandLine {
         let mut line = Self {
             models: models.into(),
             flags: Vec::new(),
-            folder: std::env::current_dir()
-                .ok()
-                .and_then(|folder| folder.into_os_string().into_string().ok()),
+            folder: crate::os::files::current_folder(),
         };
         for (key, value) in flags.edits() {
             let values = value

@@ -251,12 +251,28 @@ impl DesiredState {
         for pool in self.pools.values_mut() {
             pool.target = pool.target.as_named_there();
         }
+        self.command_line.folder = None;
         self.options.edit(|options| options.remove("on-ready"))?;
         // Only this machine's port matters, unless others are to use the one there.
         if !self.endpoint().is_public() {
             self.options.edit(|options| options.set("port", "auto"))?;
         }
         Ok((self, Some(first)))
+    }
+
+    /// Whether its jobs find a relative path from its supervisor's folder, and not from the home on another machine.
+    pub fn has_paths_here(&self) -> bool {
+        self.pools
+            .values()
+            .any(|pool| pool.target.ssh_host().is_none())
+    }
+
+    /// The only folder from which its models' paths mean the right files, if that matters.
+    pub fn needed_folder(&self) -> Option<&str> {
+        let mut references = self.models.values().flat_map(Model::references);
+        let is_needed = self.has_paths_here()
+            && references.any(|reference| reference.relative_path().is_some());
+        self.command_line.folder.as_deref().filter(|_| is_needed)
     }
 
     /// Notes where its certificate's files are on this machine, for a supervisor that starts in another folder.
@@ -424,7 +440,9 @@ impl DesiredState {
                 .map()
                 .only(layer::keys().filter(|key| !["port", "on-ready"].contains(&key.name)))
         };
+        let folders = self.needed_folder().zip(other.needed_folder());
         self.name == other.name
+            && folders.is_none_or(|(ours, theirs)| ours == theirs)
             && self.models.values().eq(other.models.values())
             && self.pools == other.pools
             && self.model_options_in == other.model_options_in
@@ -484,6 +502,15 @@ mod tests {
             warnings.is_empty(),
             "a profile may hold what only other targets use"
         );
+    }
+
+    #[test]
+    fn a_variable_of_a_flag_beats_the_one_that_a_profile_gives_a_model() {
+        let profile =
+            "default = 'p'\n[profiles.p]\non = 'local'\nmodels.m.env = ['A=profile', 'B=profile']";
+        let (desired, _) = resolve(profile, &["m.gguf"], &[("env", json!("A=flag"))]).unwrap();
+        let variables = &desired.options.of_model("m").engine.env;
+        assert_eq!(json!(variables), json!(["A=flag", "B=profile"]));
     }
 
     #[test]

@@ -75,6 +75,17 @@ fn settled(mut setting: ModelSetting) -> Result<ModelSetting> {
     Ok(setting)
 }
 
+/// Each is `NAME=VALUE`.
+fn sets_same_variable(pairs: &Value, pair: &str) -> bool {
+    let name = pair.split('=').next();
+    let mut pairs = pairs
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str);
+    pairs.any(|other| other.split('=').next() == name)
+}
+
 /// Values that have been checked, in the order in which they were given. `null` turns an option off.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Layer {
@@ -163,10 +174,15 @@ impl Layer {
     /// A value that this layer gives all models also beats what an earlier layer gave one of them.
     pub fn lay_over(&self, options: &mut Options) -> Result<()> {
         let is_replaced = |setting: &ModelSetting| {
-            let is_list = read_setting(setting).is_ok_and(|(key, _)| key.arity == Arity::Many);
-            self.edits
-                .iter()
-                .any(|(name, value)| *name == setting.key && (!is_list || value.is_null()))
+            let Ok((key, _)) = read_setting(setting) else {
+                return false;
+            };
+            let mut values = self.edits.iter().filter(|(name, _)| *name == setting.key);
+            values.any(|(_, value)| {
+                key.arity != Arity::Many
+                    || value.is_null()
+                    || (key.is_secret && sets_same_variable(value, &setting.value))
+            })
         };
         let mut settings: Vec<ModelSetting> = options.get(MODEL_OPTION)?;
         settings.retain(|setting| !is_replaced(setting));

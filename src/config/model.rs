@@ -7,6 +7,7 @@ use super::settings::Settings;
 use crate::batch;
 use crate::engine::{Engine, Weights};
 use crate::error::{Error, Result};
+use crate::os::files;
 use crate::store::{self, BareWord, Digest};
 use crate::types::{AdapterSpec, Reference};
 
@@ -108,6 +109,23 @@ impl Model {
         self.reference
             .iter()
             .chain(self.adapters.iter().map(|adapter| &adapter.reference))
+    }
+
+    /// For a supervisor in another folder of this machine. A file name that is not here may be that of a pushed model.
+    pub fn make_paths_absolute(&mut self) -> Result<()> {
+        let of_adapters = self
+            .adapters
+            .iter_mut()
+            .map(|adapter| &mut adapter.reference);
+        for reference in self.reference.iter_mut().chain(of_adapters) {
+            if let Some(path) = reference.relative_path()
+                && (path.exists() || path.components().count() > 1)
+            {
+                let absolute = files::expand(&path.to_string_lossy())?;
+                *reference = Reference::Path(absolute.to_string_lossy().into());
+            }
+        }
+        Ok(())
     }
 
     /// As much as tells it from other models before it is loaded.

@@ -20,6 +20,10 @@ pub(super) async fn run(
     signals: Terminations,
     starter: &mut Starter,
 ) -> Result<Error> {
+    // If the folder has gone, the claim says whether that matters.
+    if let Some(folder) = assignment.folder(&here.home) {
+        std::env::set_current_dir(folder).ok();
+    }
     let supervisor = Handle::launch(here.home.clone(), assignment, here.prompter.clone()).await?;
     starter.report_started();
     let run_batch = async {

@@ -203,6 +203,15 @@ pub(crate) fn expand(path: &str) -> Result<PathBuf> {
     std::path::absolute(expanded).context(format!("cannot resolve the path {path:?}"))
 }
 
+/// `None` if it has been removed, or its name is not text.
+pub(crate) fn current_folder() -> Option<String> {
+    std::env::current_dir()
+        .ok()?
+        .into_os_string()
+        .into_string()
+        .ok()
+}
+
 /// With a leading `~/` replaced, and otherwise as it is.
 pub(crate) fn expand_home(path: &str) -> Result<PathBuf> {
     if path.starts_with("~/") {

@@ -35,6 +35,21 @@ pub(crate) enum Assignment {
 }
 
 impl Assignment {
+    /// Where the endpoint's last supervisor ran, or where its first is meant to.
+    pub fn folder(&self, home: &Home) -> Option<String> {
+        match self {
+            Self::Serve { desired, .. } => desired.command_line.folder.clone(),
+            Self::Attach { name, .. } => {
+                EndpointDir::of(home, name)
+                    .ok()?
+                    .record()
+                    .ok()?
+                    .desired
+                    .command_line
+                    .folder
+            }
+        }
+    }
     pub fn name(&self) -> &str {
         match self {
             Self::Serve { desired, .. } => &desired.name,
@@ -106,6 +121,7 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
         }
     };
 
+    note_folder(&mut record.desired)?;
     record.desired.anchor_certificate()?;
     let listener = listen(home, &record.desired, port)?;
     record.port = listener.address.port();
@@ -152,6 +168,22 @@ pub(super) fn claim(home: &Home, assignment: Assignment) -> Result<Claim> {
         lease,
         warnings,
     })
+}
+
+/// Refuses to run in a folder from which the endpoint's relative paths would mean other models.
+fn note_folder(desired: &mut DesiredState) -> Result<()> {
+    let here = files::current_folder();
+    if let Some(folder) = desired
+        .needed_folder()
+        .filter(|folder| here.as_deref() != Some(folder))
+    {
+        let problem = format!("{} has a model whose path starts at {folder}", desired.name);
+        return Err(Error::new(problem).with_hint(
+            "run this from that folder; if it has moved, stop the endpoint, and serve the model from where it is now",
+        ));
+    }
+    desired.command_line.folder = here;
+    Ok(())
 }
 
 fn listen(home: &Home, desired: &DesiredState, port: Option<Port>) -> Result<Listener> {

@@ -106,7 +106,8 @@ impl AnswerTranslator {
                 );
             }
         }
-        self.calls.absorb(&message["tool_calls"]);
+        self.calls
+            .absorb(&message["tool_calls"], choice.get("message").is_none());
 
         let ending = &mut self.ending;
         ending.is_cut |= choice["finish_reason"] == "length";

@@ -19,14 +19,17 @@ pub(super) struct ToolCalls(BTreeMap<u64, ToolCall>);
 
 impl ToolCalls {
     /// Takes the `tool_calls` of a whole message, or the pieces in one event.
-    pub fn absorb(&mut self, calls: &Value) {
+    pub fn absorb(&mut self, calls: &Value, is_streamed: bool) {
         for (position, piece) in (0..).zip(items(calls)) {
-            let index = piece["index"].as_u64().unwrap_or(position);
+            let index = piece["index"]
+                .as_u64()
+                .filter(|_| is_streamed)
+                .unwrap_or(position);
             let call = self.0.entry(index).or_default();
             if call.id.is_empty() {
                 call.id = text(&piece["id"]).into();
             }
-            call.name += text(&piece["function"]["name"]);
+            call.add_to_name(text(&piece["function"]["name"]));
             match &piece["function"]["arguments"] {
                 Value::Null => {}
                 Value::String(more) => call.arguments += more,
@@ -45,6 +48,12 @@ impl ToolCalls {
 }
 
 impl ToolCall {
+    /// A stream may split a name, or repeat all of it with each piece of the arguments.
+    pub fn add_to_name(&mut self, piece: &str) {
+        if self.name != piece {
+            self.name += piece;
+        }
+    }
     pub fn function(&self) -> Value {
         json!({ "name": self.name, "arguments": self.arguments })
     }

@@ -143,7 +143,7 @@ impl AnswerFilter {
                 Some(index) => transcript.streamed_calls.entry(index).or_default(),
                 None => transcript.whole_calls.push_mut(ToolCall::default()),
             };
-            call.name += &piece.name;
+            call.add_to_name(&piece.name);
             call.arguments += &piece.arguments;
         }
         let Some(finish) = content.finish else {

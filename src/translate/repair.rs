@@ -189,7 +189,9 @@ impl Repairs {
             *content = rest.into();
         }
         let pieces = message.shift_remove("tool_calls");
-        progress.calls.absorb(&pieces.unwrap_or_default());
+        progress
+            .calls
+            .absorb(&pieces.unwrap_or_default(), is_streamed);
         if is_streamed && finish_reason.is_empty() {
             return Ok(());
         }

@@ -626,6 +626,29 @@ fn what_an_api_puts_beside_a_document_or_a_tool_reaches_the_model_or_is_refused(
 }
 
 #[test]
+fn a_repeated_name_or_index_neither_joins_calls_nor_renames_one() {
+    let calls_in = |answers: &[Value]| {
+        let mut translator = translated(Api::Responses, &json!({ "input": "Hi" }))
+            .translator
+            .unwrap();
+        for choice in answers {
+            translator.take(&json!({ "choices": [choice] }), &mut Vec::new());
+        }
+        let output = translator.finish(&mut Vec::new())["output"].take();
+        Value::from_iter(
+            super::items(&output)
+                .iter()
+                .map(|call| json!([call["name"], call["arguments"]])),
+        )
+    };
+    let pieces =
+        ["{", "}"].map(|piece| json!({ "delta": { "tool_calls": [call(0, "f", piece)] } }));
+    assert_eq!(calls_in(&pieces), json!([["f", "{}"]]));
+    let whole = json!({ "message": { "tool_calls": [call(0, "f", "{}"), call(0, "g", "")] } });
+    assert_eq!(calls_in(&[whole]), json!([["f", "{}"], ["g", "{}"]]));
+}
+
+#[test]
 fn a_hosted_tool_is_left_out_unless_it_is_forced() {
     let messages = json!([{ "role": "user", "content": "Hi" }]);
     let responses = json!({ "input": "Hi", "tools": [{ "type": "web_search" }] });

@@ -55,6 +55,14 @@ impl Reference {
         })
     }
 
+    /// Its path, if that depends on the current folder.
+    pub fn relative_path(&self) -> Option<&Path> {
+        match self {
+            Self::Path(path) if !path.starts_with(['/', '~', '$']) => Some(Path::new(path)),
+            _ => None,
+        }
+    }
+
     /// Whether it is written with a prefix or as an address, and so cannot be a path.
     pub fn names_its_origin(text: &str) -> bool {
         text.starts_with("ollama:") || page_at(&OLLAMA_HOSTS, text).is_some()

@@ -208,7 +208,9 @@ impl Status {
         let chats = |model: &&ModelStatus| model.task.is_none_or(|task| task == Task::Chat);
         let Some(name) = name else {
             let error = Error::new(format!("{} has no model that chats", self.name));
-            let found = self.models.iter().find(chats);
+            let is_served =
+                |model: &&ModelStatus| self.turn.as_ref().is_none_or(|turn| *turn == model.name);
+            let found = self.models.iter().filter(is_served).find(chats);
             return found
                 .ok_or(error.with_hint("serve a chat model, or add one with `llmjob set --add`"));
         };

@@ -130,6 +130,36 @@ fn on_slurm_restart_brings_back_an_unattended_endpoint_too() {
 }
 
 #[test]
+fn a_relative_path_means_the_file_in_the_folder_where_it_was_typed() {
+    let world = World::local();
+    world.install(&example("stand-in"), "llama-server");
+    let from = |folder: &str, line: &str| {
+        let mut command = world.llmjob(line);
+        command.current_dir(world.path(&format!("home/{folder}")));
+        command
+    };
+    for folder in ["one", "two"] {
+        world.write(&format!("home/{folder}/m.gguf"), weights::gguf(4096));
+    }
+    let serve = "serve ./m.gguf --on local --port auto --detach --for 1h";
+    from("one", serve).ok();
+    from("two", serve).fails(1, &["other models"]);
+    world.kill_supervisor();
+    from("two", "attach --detach").ok();
+    from("two", "set --add n=./m.gguf").ok();
+    from("one", "set --add o=./m.gguf").ok();
+    world.llmjob("wait").ok();
+    for (model, folder) in ["one", "two", "one"].into_iter().enumerate() {
+        let path = world.status()["models"][model]["path"].take();
+        assert_eq!(path, world.path(&format!("home/{folder}/m.gguf")));
+    }
+
+    world.llmjob("stop").ok();
+    std::fs::rename(world.path("home/one"), world.path("home/moved")).unwrap();
+    from("two", "restart --detach").fails(1, &["starts at", "home/one"]);
+}
+
+#[test]
 fn restart_finds_a_relative_path_from_any_folder() {
     let world = World::local();
     world.install(&example("stand-in"), "llama-server");

@@ -252,3 +252,20 @@ fn about_json_is_enough_for_a_methods_section() {
     let sampling = ["temperature", "top_p", "max_tokens"].map(|name| by["sampling"][name].as_f64());
     assert_eq!(sampling, [Some(0.5), Some(1.0), Some(2.0)], "{by}");
 }
+
+#[test]
+fn a_table_does_not_resume_with_other_default_sampling() {
+    let world = World::local();
+    let _turn = engine_turn();
+    world.provide("llamacpp");
+    world.write("home/in.csv", "text\nHi\nHello\n");
+    let model = testbed("models/chat.gguf");
+    let line = format!(
+        "batch in.csv -o out.csv {model} --on local --cpus 1 --prompt {{text}} --max-tokens 2"
+    );
+    world.llmjob(&format!("{line} --limit 1")).ok();
+    world
+        .llmjob(&format!("{line} --engine-arg=--temp --engine-arg=0"))
+        .fails(2, &["default sampling"]);
+    world.llmjob(&line).ok();
+}

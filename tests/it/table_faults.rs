@@ -422,3 +422,33 @@ fn a_right_answer_is_scored_as_right_however_the_gold_is_spelt() {
         &["accuracy 1.000", "on 1 row"],
     );
 }
+
+#[test]
+fn a_retry_under_a_limit_keeps_the_failures_beyond_it() {
+    let world = served();
+    let failing = json!({ "status": 400 }).to_string();
+    write_rows(&world, &[failing.clone(), "say a".into(), failing]);
+    let line = "in.jsonl -o out.jsonl --prompt {text}";
+    batch(&world, line).ok();
+    world.write("notes/mended", "");
+    batch(&world, &format!("{line} --retry-failed --limit 1")).ok();
+    let failures = json_lines(&world, "out.jsonl")
+        .into_iter()
+        .map(|row| row["error"].is_string());
+    assert_eq!(Vec::from_iter(failures), [false, false, true]);
+}
+
+#[test]
+fn a_batch_does_not_resume_on_a_command_with_other_arguments() {
+    let world = World::local();
+    write_rows(&world, &["say a".into(), "say b".into()]);
+    let batch = |options| {
+        world.llmjob(&format!(
+            "batch in.jsonl -o out.csv --prompt {{text}} {}",
+            world.stand_in(options)
+        ))
+    };
+    batch("--engine-arg=--model=one --limit 1").ok();
+    batch("--engine-arg=--model=two").fails(2, &["other arguments"]);
+    batch("--engine-arg=--model=one").ok();
+}

@@ -57,3 +57,15 @@ else:
     assert [one.status for one in client.batches.list(limit=1)] == ["completed", "cancelled", "failed"]
     assert client.files.delete(batch.output_file_id).deleted
     assert batch.output_file_id not in [file.id for file in client.files.list()]
+
+    oldest_first = [file.id for file in client.files.list(order="asc", limit=2)]
+    assert len(oldest_first) > 4 and oldest_first[::-1] == [file.id for file in client.files.list()]
+    for file in client.files.list(limit=2):
+        client.files.delete(file.id)
+    assert not list(client.files.list())
+    try:
+        client.files.create(file=b"{}", purpose="batch", expires_after={"anchor": "created_at", "seconds": 3600})
+    except openai.BadRequestError as error:
+        assert "expires_after" in error.message
+    else:
+        raise AssertionError("a file would never expire")

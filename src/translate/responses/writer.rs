@@ -175,6 +175,8 @@ impl ResponseWriter {
                 .as_str()
                 .map_or_else(|| arguments.to_string(), String::from);
             ("custom_tool_call", "input", input)
+        } else if arguments.is_some() && call.arguments.trim().is_empty() {
+            ("function_call", "arguments", "{}".into())
         } else {
             ("function_call", "arguments", call.arguments.clone())
         };
