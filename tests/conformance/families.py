@@ -124,7 +124,7 @@ def check_every_key_is_varied(architecture, variations):
     assert not unknown, f"{architecture} has keys that no case varies: {unknown}"
 
 
-def save_model(architecture, settings, folder, shard_size="1GB"):
+def save_model(architecture, settings, folder, shard_size="1GB", unlikely_tokens=()):
     model_class = getattr(transformers, architecture)
     tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
     torch.manual_seed(0)
@@ -133,6 +133,8 @@ def save_model(architecture, settings, folder, shard_size="1GB"):
     for name, weights in model.named_parameters():
         is_scale = "norm" in name.lower() and name.endswith("weight") and "Gemma" not in architecture
         weights.data.normal_(1.0 if is_scale else 0.0, 0.15)
+    for token in unlikely_tokens:
+        model.get_output_embeddings().weight.data[token] = 0
     model.save_pretrained(folder, max_shard_size=shard_size)
 
 
@@ -209,5 +211,7 @@ def cases(models, work):
         folder = work / f"pieces-{tokenizer_class.__name__.lower()}"
         folder.mkdir(exist_ok=True)
         save_sentencepiece(tokenizer_class, folder)
-        save_model(architecture, {**FAMILIES[architecture][0], "vocab_size": 904}, folder)
+        # llama.cpp fails a chat whose answer is not UTF-8, and random weights would write stray bytes.
+        bytes_beyond_ascii = range(3 + 0x80, 3 + 0x100)
+        save_model(architecture, {**FAMILIES[architecture][0], "vocab_size": 904}, folder, unlikely_tokens=bytes_beyond_ascii)
         yield case(folder.name, str(folder))

@@ -1,10 +1,11 @@
 //! An Ollama that keeps everything in one folder, for as long as one job or one task needs it.
 
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use crate::engine::process::{EngineProcess, Wiring};
 use crate::engine::{EngineClient, Invocation, ListensOn};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::gpu;
 use crate::os::files;
 use crate::os::sockets::Address;
@@ -41,7 +42,14 @@ pub(super) async fn briefly<T, Work: Future<Output = Result<T>>>(
     invocation
         .env("TMPDIR", folder.display())
         .env("CUDA_VISIBLE_DEVICES", -1);
-    let mut server = EngineProcess::start(&invocation, &gpu::SELECTORS, &wiring, drop)?;
+    let panic = Arc::new(OnceLock::new());
+    let noted = panic.clone();
+    let note_panic = move |line: String| {
+        if line.starts_with("panic:") {
+            noted.get_or_init(|| line);
+        }
+    };
+    let mut server = EngineProcess::start(&invocation, &gpu::SELECTORS, &wiring, note_panic)?;
     let client = EngineClient::new(wiring);
     let work = async {
         client.wait_for("/").await?;
@@ -52,5 +60,8 @@ pub(super) async fn briefly<T, Work: Future<Output = Result<T>>>(
         error = server.exited() => Err(error),
     };
     server.stop().await;
-    outcome
+    match panic.get() {
+        Some(line) if outcome.is_err() => Err(Error::new("Ollama has crashed").because(line)),
+        _ => outcome,
+    }
 }

@@ -226,9 +226,10 @@ pub(super) fn files_for_converter(model: &Outline) -> [(&'static str, Value); 3]
     let ids = added
         .clone()
         .map(|token| (text(&token["content"]), token["id"].clone()));
+    // Transformers takes plain texts here too, but they crash the converter.
     let specials = added
         .filter(|token| token["special"] == true)
-        .map(|token| token["content"].clone());
+        .map(|token| json!({ "content": token["content"] }));
     [
         (TOKENIZER_CONFIG, config),
         ("added_tokens.json", ids.collect()),
