@@ -1,12 +1,15 @@
 //! The real coding agents. They run only inside the Slurm cluster, which has no route out, and with an empty environment.
 
 use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 
 use crate::support::*;
 
 const PORT: u16 = 11500;
 const PROXY_PORT: u16 = 11501;
+/// Beside the other tests on two cores, aider takes over two minutes to make its first request.
+const START_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(480);
 
 struct Agent {
     name: &'static str,
@@ -139,11 +142,16 @@ fn edits_a_file_across_a_killed_engine_and_a_renewal(agent: &Agent) -> Vec<(Stri
             let status: Value = serde_json::from_str(&status).unwrap_or_default();
             status["jobs"][0]["state"] == "ended" && status["jobs"][1]["ready_at"].is_string()
         };
-        wait_until("its second call", || {
-            session.is_finished() || !world.notes("waiting").is_empty()
-        });
-        wait_until("a renewal", || session.is_finished() || is_renewed());
+        let waited = catch_unwind(AssertUnwindSafe(|| {
+            let has_called = || session.is_finished() || !world.notes("waiting").is_empty();
+            wait_within(START_TIMEOUT, "its second call", || {
+                has_called().then_some(())
+            });
+            wait_until("a renewal", || session.is_finished() || is_renewed());
+        }));
+        // The session would not end without this, even if the test has failed.
         world.write("notes/go", "");
+        waited.unwrap();
         session.join().unwrap()
     });
     assert_eq!(code, Some(0), "{stdout}{stderr}");
