@@ -90,23 +90,21 @@ impl fmt::Display for Score {
 }
 
 /// What is compared of a cell: neither spaces or JSON's quotes around it, its case, a full stop after it, nor how a
-/// number or a truth value is spelt.
+/// whole number or a truth value is spelt.
 fn class_name(cell: &Cell) -> String {
     let text = cell.text().trim();
     let text = serde_json::from_str::<String>(text).unwrap_or_else(|_| text.into());
-    let is_decimal =
-        text.contains('.') && !text.contains(['e', 'E']) && text.parse::<f64>().is_ok();
-    let text = if is_decimal {
-        text.trim_end_matches('0')
-    } else {
-        &text
+    let text = text.strip_suffix('.').unwrap_or(&text);
+    // 2.00 is 2, but a codebook's 1.10 is not its 1.1.
+    let text = match text.split_once('.') {
+        Some((whole, zeros))
+            if whole.parse::<i64>().is_ok() && zeros.trim_matches('0').is_empty() =>
+        {
+            whole
+        }
+        _ => text,
     };
-    match text
-        .strip_suffix('.')
-        .unwrap_or(text)
-        .to_lowercase()
-        .as_str()
-    {
+    match text.to_lowercase().as_str() {
         "true" => "1".into(),
         "false" => "0".into(),
         other => other.into(),

@@ -394,8 +394,8 @@ fn a_right_answer_is_scored_as_right_however_the_gold_is_spelt() {
         (r#""pos""#, "pos"),
         ("true", "1"),
         ("2", "2.00"),
-        ("0.5", "0.50"),
-        ("10", "1"),
+        ("10", "10.0"),
+        ("1.1", "1.10"),
         ("yes", "NA"),
     ];
     let rows = rows.map(|(text, gold)| json!({ "text": text, "gold": gold }).to_string());
@@ -409,10 +409,7 @@ fn a_right_answer_is_scored_as_right_however_the_gold_is_spelt() {
         .stderr
     };
     assert_has(&score("-o a.csv"), &["accuracy 0.800", "on 5 rows"]);
-    world.write(
-        "home/any.json",
-        r#"{"enum": ["pos", true, 2, 0.5, 10, "NA"]}"#,
-    );
+    world.write("home/any.json", r#"{"enum": ["pos", "NA"]}"#);
     world.write(
         "home/in.jsonl",
         json!({ "text": "\"NA\"", "gold": "NA" }).to_string(),

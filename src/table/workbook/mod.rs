@@ -56,7 +56,7 @@ impl Appearance {
                 shown_number(number, format.map(|format| format.format_code.as_str()))
             }
             Self::Xls(formats) => shown_number(number, formats.at(position)),
-            Self::Ods(layout) => match layout.shown_numbers.get(&position) {
+            Self::Ods(layout) => match layout.shown_number(position) {
                 Some(text) => text.clone(),
                 None => shown_number(number, None),
             },

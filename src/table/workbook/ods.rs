@@ -1,18 +1,33 @@
 //! What calamine does not give of an `.ods` sheet: its numbers as they are shown, and its merged cells.
 
-use std::collections::HashMap;
 use std::io::{BufReader, Cursor};
+use std::ops::Range;
 
 use calamine::Dimensions;
 use quick_xml::events::{BytesStart, Event};
 
 use super::Position;
 
+/// The file has a value once for a run of equal rows or columns, which may be a million long. They are in order.
+type Runs<T> = Vec<(Range<u32>, T)>;
+
+fn in_runs<T>(runs: &Runs<T>, position: u32) -> Option<&T> {
+    let (range, value) = runs.get(runs.partition_point(|(range, _)| range.end <= position))?;
+    range.contains(&position).then_some(value)
+}
+
 #[derive(Default)]
 pub(super) struct SheetLayout {
-    /// A number that has no format is left out.
-    pub shown_numbers: HashMap<Position, String>,
+    /// By row, and then by column.
+    shown_numbers: Runs<Runs<String>>,
     pub merged_cells: Vec<Dimensions>,
+}
+
+impl SheetLayout {
+    /// `None` for a number that has no format.
+    pub fn shown_number(&self, (row, column): Position) -> Option<&String> {
+        in_runs(in_runs(&self.shown_numbers, row)?, column)
+    }
 }
 
 /// `sheet` counts from 0.
@@ -40,6 +55,7 @@ pub(super) fn layout(file: &[u8], sheet: usize) -> Option<SheetLayout> {
                     let count = count_in(&element, "table:number-rows-repeated");
                     rows = rows.end..count.saturating_add(rows.end);
                     columns = 0..0;
+                    layout.shown_numbers.push((rows.clone(), Vec::new()));
                 }
                 "table:table-cell" | "table:covered-table-cell" => {
                     let count = count_in(&element, "table:number-columns-repeated");
@@ -72,13 +88,8 @@ pub(super) fn layout(file: &[u8], sheet: usize) -> Option<SheetLayout> {
                 "table:table-cell" | "table:covered-table-cell" => {
                     let text = text.take().unwrap_or_default();
                     if is_formatted(text.trim()) {
-                        for row in rows.clone() {
-                            layout.shown_numbers.extend(
-                                columns
-                                    .clone()
-                                    .map(|column| ((row, column), text.trim().into())),
-                            );
-                        }
+                        let (_, of_row) = layout.shown_numbers.last_mut()?;
+                        of_row.push((columns.clone(), text.trim().into()));
                     }
                 }
                 _ => {}
