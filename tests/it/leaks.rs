@@ -278,6 +278,43 @@ fn without_namespaces_an_engine_listens_on_a_socket_or_is_refused() {
 }
 
 #[test]
+fn real_ollama_converts_a_private_model_only_in_a_private_network() {
+    let mut world = World::local();
+    world.provide("ollama");
+    let hub = hub::Hub::serving(&mut world);
+    let files = [
+        "config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "model.safetensors",
+    ]
+    .map(|name| {
+        (
+            name,
+            fs::read(testbed(&format!("models/chat/{name}"))).unwrap(),
+        )
+    });
+    hub.repository(
+        "lab/m",
+        &Vec::from_iter(files.iter().map(|(name, bytes)| (*name, &bytes[..]))),
+    );
+    hub.put(
+        "/api/models/lab/m/revision/main",
+        json!({ "sha": "0".repeat(40), "private": true }).to_string(),
+    );
+    world.llmjob("models pull hf:lab/m --on local").ok();
+
+    // These limits are those of the namespaces that are made here.
+    let script = format!(
+        "ip link set lo up; echo 0 >/proc/sys/user/max_user_namespaces; {LLMJOB} serve hf:lab/m --engine ollama --on local"
+    );
+    world
+        .command("unshare")
+        .args(["-Urn", "sh", "-c", &script])
+        .fails(1, &["while it is converted", "--no-isolate"]);
+}
+
+#[test]
 fn a_key_opens_a_later_endpoint_only_if_that_is_given_the_name() {
     let world = World::local();
     world.serve("");

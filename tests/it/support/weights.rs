@@ -156,7 +156,6 @@ impl World {
         }
     }
 
-    /// Saves an adapter for the real test model as PEFT does.
     /// A GGUF model of one small layer, which a real engine can run.
     pub fn write_random_model(&self, name: &str) {
         let write = "import pathlib, sys, random_model as m; \
@@ -169,6 +168,7 @@ impl World {
         );
     }
 
+    /// Saves an adapter for the real test model as PEFT does.
     pub fn save_spoiling_adapter(&self, folder: &str) {
         let half = noise();
         let entry = |shape: [usize; 2], start: usize| json!({ "dtype": "F32", "shape": shape, "data_offsets": [start, start + half.len()] });

@@ -16,6 +16,7 @@ use serde_json::{Map, Value, json};
 use super::{FIRST_WITHOUT_CONVERTER, private};
 use crate::engine::Version;
 use crate::engine::install::EngineProgram;
+use crate::engine::process::can_isolate;
 use crate::error::{Context, Error, Hint, Result};
 use crate::os::{self, files};
 use crate::store::documents::{CONFIG, MODULES, TOKENIZER, is_document};
@@ -88,6 +89,15 @@ pub(crate) async fn run(
     } else {
         isolation
     };
+    if isolation == Isolation::Required && !can_isolate().await {
+        let problem = format!(
+            "other users of {} could read {reference} while it is converted",
+            os::hostname()
+        );
+        return Err(Error::new(problem)
+            .because("the converter has no key, and the system allows no private network namespace")
+            .with_hint("use --engine vllm, which needs no conversion, or accept the risk with --no-isolate"));
+    }
     report(Progress::step(format!("converting {reference} to GGUF")));
     // The result is written once, and then copied.
     store.check_room(model.outline.shape.weights.saturating_mul(2))?;
