@@ -159,7 +159,8 @@ pub(in crate::supervisor) fn about_budget(endpoint: &str, planner: &Planner) -> 
 pub(in crate::supervisor) fn about_end(endpoint: &str, planner: &Planner) -> Option<String> {
     let end = planner.expected_end()?;
     let start = planner.jobs().next()?.started_at?;
-    let notice = (end.duration_since(start).unsigned_abs() / 3).min(MAX_NOTICE);
+    // A job stops taking requests well before its end, and the warning is of no use after that.
+    let notice = (end.duration_since(start).unsigned_abs() / 2).min(MAX_NOTICE);
     if planner.is_stopping() || planner.clock().now() < end.checked_sub(notice).ok()? {
         return None;
     }
